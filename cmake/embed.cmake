@@ -1,0 +1,25 @@
+# Writes embedded.cpp: the text of HEADERS, which lie under ROOT, and a digest of the files DECIDERS.
+set(entries "")
+foreach(header IN LISTS HEADERS)
+  file(READ ${ROOT}/${header} text)
+  string(APPEND entries "      {\"${header}\", R\"kiln_header(${text})kiln_header\"},\n")
+endforeach()
+
+set(digests "")
+foreach(path IN LISTS DECIDERS)
+  file(SHA256 ${path} digest)
+  string(APPEND digests ${digest})
+endforeach()
+string(SHA256 digest "${digests}")
+string(SUBSTRING ${digest} 0 32 digest)
+
+file(WRITE embedded.cpp "#include \"kernel_src/embedded.h\"
+
+std::span<const kiln::EmbeddedHeader> kiln::embedded_headers() {
+  static constexpr EmbeddedHeader headers[] = {
+${entries}  };
+  return headers;
+}
+
+std::string_view kiln::build_digest() { return \"${digest}\"; }
+")

@@ -1,0 +1,30 @@
+// Orders the plans that could serve a problem, by rule alone.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "heuristics/buckets.h"
+#include "jit/graph/problem.h"
+#include "jit/target/gpu_profile.h"
+#include "kiln/mode.h"
+
+namespace kiln {
+
+struct Refusal {
+  std::string engine;
+  std::string reason;
+};
+
+struct Ranking {
+  std::vector<std::string> plans;  // best first, as names for emit_plan; empty if nothing serves the problem
+  std::vector<Refusal> refusals;
+};
+
+// A pure function. Every plan in the result is correct over the whole of `sizes`, up to its limits on tile
+// counts and the like.
+Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
+                   Mode mode);
+
+}  // namespace kiln

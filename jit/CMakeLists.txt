@@ -1,0 +1,7 @@
+kiln_layer(support support)
+kiln_layer(target target USES support)
+kiln_layer(graph graph USES support)
+kiln_layer(launch launch USES graph target)
+kiln_layer(compile compile USES launch kernel_src)
+kiln_layer(reference reference USES compile)
+kiln_layer(engines engines USES compile)

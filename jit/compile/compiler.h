@@ -1,0 +1,35 @@
+// Turns rendered source into a cubin with NVRTC, which is opened on first use.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "jit/launch/kernel.h"
+#include "jit/target/gpu_profile.h"
+
+namespace kiln {
+
+struct KernelSource {
+  std::string entry;  // an extern "C" __global__ function that takes one struct
+  std::string text;   // may include the embedded headers: #include "ptx/wgmma.cuh"
+  Arch arch;
+  int param_bytes;  // the size of that struct by its table, to check against the cubin
+};
+
+// The rest throw Error (compiler) if NVRTC cannot be found.
+
+// "NVRTC 13.0"
+std::string compiler_version();
+
+// Covers the source, the headers that it includes at any depth, the options and the compiler's version.
+Key kernel_key(const KernelSource& source);
+
+struct Compilation {
+  Kernel kernel;
+  std::vector<std::string> warnings;  // from the compiler, ptxas's C75xx among them
+};
+
+// Safe to call from several threads. Throws Error (compiler) with the log if the source does not compile.
+Compilation compile(const KernelSource& source);
+
+}  // namespace kiln

@@ -1,0 +1,74 @@
+// The checked form of a graph, which every layer reads.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "jit/graph/expr.h"
+#include "jit/graph/ops.h"
+#include "kiln/graph.h"
+
+namespace kiln {
+
+// An index into Dataflow::values.
+using ValueId = int;
+inline constexpr ValueId no_value = -1;
+
+// Limits that let a launch work on the stack.
+inline constexpr int max_tensors = 64;
+inline constexpr int max_symbols = 32;
+// Kernels index each axis with 32 bits. Offsets, which multiply by strides, have 64.
+inline constexpr std::int64_t max_extent = (std::int64_t{1} << 31) - 1024;
+
+struct ValueDef {
+  Shape shape;
+  int input = -1;     // the tensor that it is read from, or else
+  int producer = -1;  // the node that computes it, in f32
+};
+
+struct Node {
+  Op op;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+};
+
+// A tensor in the caller's memory.
+struct TensorDef {
+  ValueId value;  // gives its shape
+  bool is_output;
+  DType dtype;
+  std::vector<Expr> strides;  // in elements
+  int align;                  // of its address, and of the strides of axes longer than 1 that are not 1
+  bool constant = false;
+  int alias = -1;  // for an output, the input tensor at the same address, of the same dtype and layout
+};
+
+struct Dataflow {
+  std::vector<ValueDef> values;
+  std::vector<Node> nodes;         // each after the nodes that it reads from
+  std::vector<TensorDef> tensors;  // inputs, then outputs
+
+  const Shape& shape_of(int tensor) const { return values[tensors[tensor].value].shape; }
+};
+
+// A graph as its author wrote it. Variable i of its expressions is symbols[i], and its tensors stand in
+// binding order.
+struct GraphDef : Dataflow {
+  std::string name;
+  std::vector<std::string> symbols;
+  std::vector<std::string> tensor_names;
+  DimValues dims;
+  std::uint64_t identity = 0;  // tells this graph's Values from another's
+};
+
+// The way into Graph and Value for Kiln's own code.
+struct GraphAccess {
+  static const GraphDef& def(const Graph& graph) { return *graph.def_; }
+  static GraphDef& def(Graph& graph) { return *graph.def_; }
+  static Value value(const GraphDef& def, ValueId id) { return {def.identity, id}; }
+  // Throws Error (invalid_graph) for a value of another graph.
+  static ValueId id(const GraphDef& def, Value value);
+};
+
+}  // namespace kiln

@@ -1,0 +1,105 @@
+// The ops of a graph and their attributes.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "kiln/graph.h"
+
+namespace kiln {
+
+// `max`, `min` and `relu` pass a NaN on, as PyTorch does. `gelu` is the exact (erf) form.
+enum class PointwiseKind {
+  // Two operands.
+  add,
+  sub,
+  mul,
+  div,
+  max,
+  min,
+  // One operand.
+  relu,
+  gelu,
+  gelu_tanh,
+  silu,
+  sigmoid,
+  tanh,
+  exp,
+  log,
+  sqrt,
+  rsqrt,
+  abs,
+  neg,
+  identity,
+};
+
+// As graph files spell it.
+std::string_view pointwise_name(PointwiseKind kind);
+
+// A number, already rounded to f32. No inputs; its shape is [].
+struct ConstantOp {
+  float number;
+};
+
+struct PointwiseOp {
+  PointwiseKind kind;
+};
+
+// Rounds to `dtype`, to nearest even. FP8 saturates at its largest finite value.
+struct CastOp {
+  DType dtype;
+};
+
+// [..., m, k] x [..., k, n]; the leading axes broadcast. Both operands are read as `operand_dtype`: an
+// operand that is a declared input has that dtype, and a computed one is rounded to it.
+struct MatmulOp {
+  DType operand_dtype;
+};
+
+// `axes` is ascending and explicit, and the result drops them. Over no elements, `max` is -inf and the
+// others are 0.
+struct ReduceOp {
+  Reduction kind;
+  std::vector<int> axes;
+};
+
+// Key j is visible to query i if d - window_left <= j <= d + window_right, where -1 is unbounded and the
+// diagonal d is i (top left) or i + keys - queries (bottom right), per sequence. A causal mask is
+// window_right == 0.
+struct AttentionOp {
+  // Positions in Node::inputs and Node::outputs, which always have them all; an absent one is no_value.
+  enum Input {
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_kv,
+    seqlens_kv,
+    page_table,
+    sinks,
+    q_scale,
+    k_scale,
+    v_scale,
+    input_count
+  };
+  enum Output { o, lse, probability_amax, output_count };
+
+  DType operand_dtype;  // as in MatmulOp
+  bool bottom_right;
+  std::int64_t window_left;
+  std::int64_t window_right;
+  float scale;
+  float softcap;  // 0: none
+  bool lse_base2;
+};
+
+// Inputs o_a, lse_a, o_b, lse_b; outputs o, lse.
+struct MergeOp {
+  bool lse_base2;
+};
+
+using Op = std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp>;
+
+}  // namespace kiln

@@ -1,0 +1,144 @@
+// Describes a computation: its tensors, with their dtypes and layouts, and the ops between them.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "kiln/dtype.h"
+#include "kiln/error.h"
+#include "kiln/export.h"
+#include "kiln/list.h"
+
+namespace kiln {
+
+inline constexpr int max_rank = 8;
+
+// An extent or a stride: a number, or a symbol whose value arrives at run time.
+struct Size {
+  Size(std::integral auto number) : value(static_cast<std::int64_t>(number)) {}
+  Size(const char* symbol) : value(std::string(symbol)) {}
+  Size(std::string symbol) : value(std::move(symbol)) {}
+
+  std::variant<std::int64_t, std::string> value;
+};
+
+// The value of one symbol.
+struct Dim {
+  std::string_view symbol;
+  std::int64_t value;
+};
+
+// For each symbol, the values to warm or run, in every combination.
+using DimValues = std::map<std::string, std::vector<std::int64_t>, std::less<>>;
+
+// An input, a constant or the result of an op. It belongs to the graph that returned it, and to its copies.
+class Value {
+  friend struct GraphAccess;
+  Value(std::uint64_t graph, int index) : graph_(graph), index_(index) {}
+
+  std::uint64_t graph_;
+  int index_;
+};
+
+struct InputOptions {
+  int align = 0;          // of the address and strides, in bytes; 0: up to 16, as the fixed strides allow
+  bool constant = false;  // nothing has written it since the stream was last synchronised
+};
+
+struct OutputOptions {
+  std::vector<Size> stride = {};  // in elements; empty: row-major, or that of the aliased input
+  int align = 0;
+  std::string alias = {};  // the input that this output overwrites
+};
+
+enum class Reduction { sum, max, amax };
+
+// The corner of the score matrix that the diagonal starts from.
+enum class Causal { none, top_left, bottom_right };
+
+struct AttentionOptions {
+  Causal causal = Causal::none;
+  std::int64_t window_left = -1;  // keys kept on each side of the diagonal; -1 is unbounded
+  std::int64_t window_right = -1;
+  std::optional<double> scale = {};  // default: 1 / sqrt(head size)
+  double softcap = 0;                // 0: none
+  bool lse_base2 = false;
+  std::optional<Value> cu_seqlens_q = {}, cu_seqlens_kv = {}, seqlens_kv = {}, page_table = {}, sinks = {};
+  std::optional<Value> q_scale = {}, k_scale = {}, v_scale = {};
+};
+
+// Results that no output depends on are never computed.
+struct AttentionResult {
+  Value o;
+  Value lse;
+  Value probability_amax;
+};
+
+struct MergedAttention {
+  Value o;
+  Value lse;
+};
+
+struct GraphDef;
+
+// Each method checks its own rule at once. It throws Error (invalid_graph) and leaves the graph as it was.
+class KILN_API Graph {
+ public:
+  explicit Graph(std::string name = "graph");
+  Graph(const Graph& other);
+  Graph(Graph&& other) noexcept;
+  Graph& operator=(Graph other) noexcept;
+  ~Graph();
+
+  // `origin` starts every error message; from_file uses the path.
+  static Graph from_json(std::string_view text, std::string_view origin = "graph");
+  static Graph from_file(const std::string& path);
+  std::string to_json() const;
+
+  const std::string& name() const;
+  // The names of the tensors in binding order: inputs, then outputs, as declared.
+  std::vector<std::string> tensor_names() const;
+
+  const DimValues& dims() const;
+  void set_dims(std::string_view symbol, std::vector<std::int64_t> values);
+
+  // Strides count elements, and default to row-major.
+  Value input(std::string_view name, DType dtype, List<Size> shape, List<Size> stride = {},
+              const InputOptions& options = {});
+  void output(std::string_view name, Value value, DType dtype, const OutputOptions& options = {});
+  Value constant(double number);
+
+  Value matmul(Value a, Value b);
+
+  // Any pointwise op by its name in graph files. Operands broadcast as in NumPy.
+  Value pointwise(std::string_view op, List<Value> operands);
+  Value add(Value a, Value b) { return pointwise("add", {a, b}); }
+  Value sub(Value a, Value b) { return pointwise("sub", {a, b}); }
+  Value mul(Value a, Value b) { return pointwise("mul", {a, b}); }
+  Value div(Value a, Value b) { return pointwise("div", {a, b}); }
+  Value relu(Value x) { return pointwise("relu", {x}); }
+  Value gelu(Value x) { return pointwise("gelu", {x}); }
+  Value silu(Value x) { return pointwise("silu", {x}); }
+  Value cast(Value x, DType dtype);
+
+  // The reduced axes are dropped; no axes means all of them.
+  Value reduce(Value x, Reduction kind, List<int> axes = {});
+
+  AttentionResult sdpa(Value q, Value k, Value v, const AttentionOptions& options = {});
+  // Joins attention over two disjoint sets of keys.
+  MergedAttention sdpa_merge(MergedAttention a, MergedAttention b, bool lse_base2 = false);
+
+ private:
+  friend struct GraphAccess;
+  std::unique_ptr<GraphDef> def_;
+};
+
+}  // namespace kiln

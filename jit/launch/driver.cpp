@@ -1,0 +1,63 @@
+// Opens the machine's CUDA driver.
+#include "jit/launch/driver.h"
+
+#include <dlfcn.h>
+
+#include "jit/support/fail.h"
+
+namespace kiln {
+namespace {
+
+// cuKernelGetParamInfo is the newest function that Kiln calls.
+constexpr std::string_view oldest_driver = "12.4";
+
+Driver open_driver() {
+  // Never closed: kernels stay loaded until the process ends.
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) fail(ErrorCode::device, "no NVIDIA driver was found ({})", dlerror());
+  const auto find = reinterpret_cast<PFN_cuGetProcAddress_v12000>(dlsym(library, "cuGetProcAddress_v2"));
+  const auto require = [&](const char* name, int version) {
+    void* function = nullptr;
+    if (find != nullptr) find(name, &function, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+    if (function == nullptr) {
+      fail(ErrorCode::device, "libcuda.so.1 has no {}: Kiln needs a driver for CUDA {} or later, not a stub",
+           name, oldest_driver);
+    }
+    return function;
+  };
+
+  Driver driver;
+#define KILN_RESOLVE(function, version, member) \
+  driver.member = reinterpret_cast<decltype(driver.member)>(require(#function, version));
+  KILN_DRIVER_FUNCTIONS(KILN_RESOLVE)
+#undef KILN_RESOLVE
+  driver.check(driver.init(0), "starting the CUDA driver");
+  return driver;
+}
+
+}  // namespace
+
+void Driver::raise(CUresult result, std::string_view doing) const {
+  const char* name = nullptr;
+  const char* meaning = nullptr;
+  if (error_name(result, &name) != CUDA_SUCCESS || error_string(result, &meaning) != CUDA_SUCCESS) {
+    fail(ErrorCode::device, "{}: CUDA error {}", doing, static_cast<int>(result));
+  }
+  fail(ErrorCode::device, "{}: {} ({})", doing, meaning, name);
+}
+
+const Driver& system_driver() {
+  static const Driver driver = open_driver();
+  return driver;
+}
+
+bool has_gpu() {
+  try {
+    system_driver();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,69 @@
+// The GPUs that Kiln knows by name.
+#include "jit/target/gpu_profile.h"
+
+#include <llvm/ADT/StringRef.h>
+
+#include <array>
+
+#include "jit/support/fail.h"
+#include "jit/support/suggest.h"
+
+namespace kiln {
+
+std::string_view arch_name(Arch arch) {
+  constexpr std::array names{"sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"};
+  return names.at(static_cast<std::size_t>(arch));
+}
+
+Arch arch_of(int major, int minor) {
+  // A cubin runs on later minor versions of its major version, unless its target ends in "a".
+  if (major == 8) return minor >= 9 ? Arch::sm89 : minor >= 6 ? Arch::sm86 : Arch::sm80;
+  if (major == 9 && minor == 0) return Arch::sm90a;
+  if (major == 10) return Arch::sm100;
+  if (major == 12) return Arch::sm120;
+  fail(ErrorCode::unsupported, "the GPU has compute capability {}.{}; Kiln supports 8.x, 9.0, 10.x and 12.x",
+       major, minor);
+}
+
+std::string GpuProfile::identity() const {
+  return fmt::format("{} sms={} shared={}", arch_name(arch), sm_count, block_shared_bytes);
+}
+
+std::span<const GpuProfile> known_gpus() {
+  constexpr int kib = 1024;
+  constexpr std::int64_t mib = 1 << 20;
+  static const GpuProfile gpus[] = {
+      {"h100", Arch::sm90a, 132, 227 * kib, 50 * mib},
+      {"h100-pcie", Arch::sm90a, 114, 227 * kib, 50 * mib},
+      {"h200", Arch::sm90a, 132, 227 * kib, 50 * mib},
+      {"a100", Arch::sm80, 108, 163 * kib, 40 * mib},
+      {"l40s", Arch::sm89, 142, 99 * kib, 96 * mib},
+      {"rtx4090", Arch::sm89, 128, 99 * kib, 72 * mib},
+      {"b200", Arch::sm100, 148, 227 * kib, 126 * mib},
+      {"rtx5090", Arch::sm120, 170, 99 * kib, 96 * mib},
+      {"rtx-pro-6000", Arch::sm120, 188, 99 * kib, 128 * mib},
+  };
+  return gpus;
+}
+
+const GpuProfile& gpu_named(std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const GpuProfile& gpu : known_gpus()) {
+    if (llvm::StringRef(name).equals_insensitive(gpu.name)) return gpu;
+    names.emplace_back(gpu.name);
+  }
+  fail(ErrorCode::invalid_argument, "\"{}\" is not a known GPU{}", name, suggest(name, names));
+}
+
+GpuProfile identify_gpu(std::string_view driver_name, Arch arch, int sm_count, int block_shared_bytes,
+                        std::int64_t l2_bytes) {
+  GpuProfile detected{std::string(driver_name), arch, sm_count, block_shared_bytes, l2_bytes};
+  const GpuProfile* match = nullptr;
+  for (const GpuProfile& gpu : known_gpus()) {
+    if (gpu.identity() != detected.identity()) continue;
+    if (match == nullptr || llvm::StringRef(driver_name).contains_insensitive(gpu.name)) match = &gpu;
+  }
+  return match != nullptr ? *match : detected;
+}
+
+}  // namespace kiln

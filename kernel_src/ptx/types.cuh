@@ -1,0 +1,44 @@
+// The integer and element types of device code, which includes no toolkit header.
+#pragma once
+
+namespace kiln {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+using f32 = float;
+
+// Narrow floats are storage only. Arithmetic happens in f32.
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
+
+// A CUtensorMap, which only the copy engine reads.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+
+// A compile-time integer that can be passed to a lambda.
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
+}  // namespace kiln

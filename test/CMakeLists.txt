@@ -1,0 +1,21 @@
+# One test program for each folder, mirroring the sources.
+find_package(doctest REQUIRED)
+
+file(GLOB fixtures CONFIGURE_DEPENDS support/*.cpp)
+add_library(kiln_test_support STATIC ${fixtures})
+target_link_libraries(kiln_test_support PUBLIC doctest::doctest kiln_harness)
+target_compile_definitions(kiln_test_support PUBLIC KILN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# Test code is many macros and little work: optimising it costs more than it saves.
+target_compile_options(kiln_test_support PUBLIC -O0)
+
+file(GLOB_RECURSE folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+list(TRANSFORM folders REPLACE "/[^/]*$" "")
+list(REMOVE_DUPLICATES folders)
+foreach(folder IN LISTS folders)
+  string(REPLACE "/" "_" name test_${folder})
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE kiln_test_support)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
