@@ -5,3 +5,7 @@ kiln_layer(launch launch USES graph target)
 kiln_layer(compile compile USES launch kernel_src)
 kiln_layer(reference reference USES compile)
 kiln_layer(engines engines USES compile)
+
+# The last place where NVRTC is looked for.
+cmake_path(GET KILN_CUDA_INCLUDE PARENT_PATH toolkit)
+set_source_files_properties(compile/nvrtc.cpp PROPERTIES COMPILE_DEFINITIONS KILN_BUILD_TOOLKIT="${toolkit}")

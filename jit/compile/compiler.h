@@ -1,11 +1,13 @@
 // Turns rendered source into a cubin with NVRTC, which is opened on first use.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
 #include "jit/launch/kernel.h"
 #include "jit/target/gpu_profile.h"
+#include "kernel_src/embedded.h"
 
 namespace kiln {
 
@@ -22,7 +24,7 @@ struct KernelSource {
 std::string compiler_version();
 
 // Covers the source, the headers that it includes at any depth, the options and the compiler's version.
-Key kernel_key(const KernelSource& source);
+Key kernel_key(const KernelSource& source, std::span<const EmbeddedHeader> headers = embedded_headers());
 
 struct Compilation {
   Kernel kernel;
@@ -30,6 +32,6 @@ struct Compilation {
 };
 
 // Safe to call from several threads. Throws Error (compiler) with the log if the source does not compile.
-Compilation compile(const KernelSource& source);
+Compilation compile(const KernelSource& source, std::span<const EmbeddedHeader> headers = embedded_headers());
 
 }  // namespace kiln

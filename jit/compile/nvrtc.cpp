@@ -1,0 +1,113 @@
+// Finds and opens NVRTC.
+#include "jit/compile/nvrtc.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <mutex>
+
+#include "jit/support/fail.h"
+
+namespace kiln {
+namespace {
+
+struct AddedFolders {
+  std::mutex mutex;
+  std::vector<std::string> folders;
+};
+
+AddedFolders& added() {
+  static AddedFolders folders;
+  return folders;
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+std::vector<std::string> candidate_files() {
+  if (const std::string file = environment("KILN_NVRTC"); !file.empty()) return {file};
+
+  std::vector<std::string> prefixes{""};  // a bare name searches the loader's path
+  {
+    const std::lock_guard lock(added().mutex);
+    for (const std::string& folder : added().folders) prefixes.push_back(folder + "/");
+  }
+  for (const std::string& toolkit :
+       {environment("CUDA_HOME"), std::string("/usr/local/cuda"), std::string(KILN_BUILD_TOOLKIT)}) {
+    if (!toolkit.empty()) prefixes.insert(prefixes.end(), {toolkit + "/lib64/", toolkit + "/lib/"});
+  }
+  std::vector<std::string> files;
+  for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
+    for (const std::string& prefix : prefixes) files.push_back(prefix + name);
+  }
+  return files;
+}
+
+Nvrtc bind(void* library) {
+  link_map* mapping = nullptr;
+  dlinfo(library, RTLD_DI_LINKMAP, &mapping);
+  Nvrtc nvrtc{.path = mapping->l_name};
+  const auto require = [&]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    if (function == nullptr) fail(ErrorCode::compiler, "{} is not NVRTC: it has no {}", nvrtc.path, name);
+  };
+  decltype(&nvrtcVersion) version = nullptr;
+  require(version, "nvrtcVersion");
+  require(nvrtc.error_string, "nvrtcGetErrorString");
+  require(nvrtc.create_program, "nvrtcCreateProgram");
+  require(nvrtc.destroy_program, "nvrtcDestroyProgram");
+  require(nvrtc.compile_program, "nvrtcCompileProgram");
+  require(nvrtc.log_size, "nvrtcGetProgramLogSize");
+  require(nvrtc.log, "nvrtcGetProgramLog");
+  require(nvrtc.cubin_size, "nvrtcGetCUBINSize");
+  require(nvrtc.cubin, "nvrtcGetCUBIN");
+  version(&nvrtc.major, &nvrtc.minor);
+  if (nvrtc.major < 12) {
+    fail(ErrorCode::compiler, "{} is NVRTC {}.{}, but Kiln needs 12 or later", nvrtc.path, nvrtc.major,
+         nvrtc.minor);
+  }
+  return nvrtc;
+}
+
+// NVRTC asks the loader for its builtins by bare name, which finds a library that is already open.
+void open_builtins(const Nvrtc& nvrtc) {
+  const std::string name = fmt::format("libnvrtc-builtins.so.{}.{}", nvrtc.major, nvrtc.minor);
+  const std::string beside = nvrtc.path.substr(0, nvrtc.path.rfind('/') + 1) + name;
+  if (dlopen(beside.c_str(), RTLD_NOW) == nullptr && dlopen(name.c_str(), RTLD_NOW) == nullptr) {
+    fail(ErrorCode::compiler, "{} needs {} beside it", nvrtc.path, name);
+  }
+}
+
+}  // namespace
+
+Nvrtc open_nvrtc(const std::vector<std::string>& files) {
+  for (const std::string& file : files) {
+    // Never closed: NVRTC keeps state of its own until the process ends.
+    if (void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+      Nvrtc nvrtc = bind(library);
+      open_builtins(nvrtc);
+      return nvrtc;
+    }
+    if (access(file.c_str(), F_OK) == 0) fail(ErrorCode::compiler, "NVRTC cannot be opened: {}", dlerror());
+  }
+  fail(ErrorCode::compiler,
+       "NVRTC was not found: install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, or set KILN_NVRTC to "
+       "the library's file (tried {})",
+       join(files));
+}
+
+const Nvrtc& system_nvrtc() {
+  static const Nvrtc nvrtc = open_nvrtc(candidate_files());
+  return nvrtc;
+}
+
+void add_nvrtc_folder(std::string folder) {
+  const std::lock_guard lock(added().mutex);
+  added().folders.push_back(std::move(folder));
+}
+
+}  // namespace kiln
