@@ -20,6 +20,12 @@ inline constexpr int max_tensors = 64;
 inline constexpr int max_symbols = 32;
 // Kernels index each axis with 32 bits. Offsets, which multiply by strides, have 64.
 inline constexpr std::int64_t max_extent = (std::int64_t{1} << 31) - 1024;
+// Limits far above real use, past which a graph is refused at once.
+inline constexpr int max_ops = 1024;
+inline constexpr int max_name_bytes = 256;
+inline constexpr int max_align = 4096;
+inline constexpr std::int64_t max_tensor_bytes = std::int64_t{1} << 48;
+inline constexpr std::int64_t max_dim_combinations = 65536;
 
 struct ValueDef {
   Shape shape;
@@ -59,14 +65,17 @@ struct GraphDef : Dataflow {
   std::vector<std::string> symbols;
   std::vector<std::string> tensor_names;
   DimValues dims;
-  std::uint64_t identity = 0;  // tells this graph's Values from another's
+  std::vector<bool> declares_align;  // for each tensor, whether its author chose `align`
+  // Each copy of a graph has an identity of its own, and each value keeps that of the copy that made it.
+  std::uint64_t identity = 0;
+  std::vector<std::uint64_t> value_origins;
 };
 
 // The way into Graph and Value for Kiln's own code.
 struct GraphAccess {
   static const GraphDef& def(const Graph& graph) { return *graph.def_; }
   static GraphDef& def(Graph& graph) { return *graph.def_; }
-  static Value value(const GraphDef& def, ValueId id) { return {def.identity, id}; }
+  static Value value(const GraphDef& def, ValueId id) { return {def.value_origins[id], id}; }
   // Throws Error (invalid_graph) for a value of another graph.
   static ValueId id(const GraphDef& def, Value value);
 };

@@ -1,6 +1,7 @@
 // The ops of a graph and their attributes.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 #include <variant>
@@ -37,6 +38,10 @@ enum class PointwiseKind {
 
 // As graph files spell it.
 std::string_view pointwise_name(PointwiseKind kind);
+std::string_view reduction_name(Reduction kind);
+// In the order of their enums.
+const std::vector<std::string_view>& pointwise_names();
+const std::vector<std::string_view>& reduction_names();
 
 // A number, already rounded to f32. No inputs; its shape is [].
 struct ConstantOp {
@@ -95,11 +100,24 @@ struct AttentionOp {
   bool lse_base2;
 };
 
+// As graph files spell them, in the order of AttentionOp::Input.
+inline constexpr std::array<std::string_view, AttentionOp::input_count> attention_input_names{
+    "q",          "k",     "v",       "cu_seqlens_q", "cu_seqlens_kv", "seqlens_kv",
+    "page_table", "sinks", "q_scale", "k_scale",      "v_scale"};
+// The options that hold the inputs from cu_seqlens_q on.
+inline constexpr std::array attention_side_inputs{
+    &AttentionOptions::cu_seqlens_q, &AttentionOptions::cu_seqlens_kv, &AttentionOptions::seqlens_kv,
+    &AttentionOptions::page_table,   &AttentionOptions::sinks,         &AttentionOptions::q_scale,
+    &AttentionOptions::k_scale,      &AttentionOptions::v_scale};
+
 // Inputs o_a, lse_a, o_b, lse_b; outputs o, lse.
 struct MergeOp {
   bool lse_base2;
 };
 
 using Op = std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp>;
+
+// As graph files spell it.
+std::string_view op_name(const Op& op);
 
 }  // namespace kiln

@@ -24,6 +24,9 @@ struct Problem : Dataflow {
   std::string text() const;
 };
 
+// An op with its attributes, as Problem::text() has it.
+std::string op_text(const Op& op);
+
 struct CanonicalGraph {
   Problem problem;
   std::vector<int> bindings;    // for each tensor of the problem, its position in the graph

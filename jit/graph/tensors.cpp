@@ -1,0 +1,198 @@
+// Declaring a graph's inputs and outputs.
+#include <llvm/ADT/StringExtras.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "jit/graph/layout.h"
+#include "jit/graph/rules.h"
+#include "jit/support/suggest.h"
+#include "jit/support/text.h"
+
+namespace kiln {
+namespace {
+
+bool is_identifier(std::string_view text) {
+  const auto is_word = [](char letter) { return llvm::isAlnum(letter) || letter == '_'; };
+  return !text.empty() && !llvm::isDigit(text[0]) && std::all_of(text.begin(), text.end(), is_word);
+}
+
+int element_bytes(DType dtype) { return std::max(dtype_bits(dtype) / 8, 1); }
+
+bool is_lse(const Node* node, ValueId value) {
+  return node != nullptr && node->outputs.size() > 1 && node->outputs[1] == value &&
+         (std::holds_alternative<AttentionOp>(node->op) || std::holds_alternative<MergeOp>(node->op));
+}
+
+// One new tensor. Unless it gets as far as add(), the symbols that it brought are taken back.
+class Declaration : public Rules {
+ public:
+  Declaration(GraphDef& def, std::string_view role, std::string_view name)
+      : Rules(def, fmt::format("{} {}", role, quote(name.substr(0, max_name_bytes)))),
+        def_(def),
+        name_(name),
+        kept_symbols_(def.symbols.size()) {
+    check_name(name);
+    if (std::find(def.tensor_names.begin(), def.tensor_names.end(), name) != def.tensor_names.end()) {
+      refuse("another tensor has this name");
+    }
+    if (def.tensors.size() >= max_tensors) refuse("a graph has at most {} inputs and outputs", max_tensors);
+  }
+  ~Declaration() { def_.symbols.resize(kept_symbols_); }
+
+  int input_count() const {
+    const auto is_input = [](const TensorDef& tensor) { return !tensor.is_output; };
+    return static_cast<int>(std::count_if(def_.tensors.begin(), def_.tensors.end(), is_input));
+  }
+
+  Shape read_shape(List<Size> extents) {
+    if (extents.size() > max_rank) refuse("the rank is {}, over the limit of {}", extents.size(), max_rank);
+    Shape result = read_sizes("shape", extents, max_extent);
+    if (!fits_memory(result)) refuse("the shape {} is over the limit of 2^48 bytes", show(result));
+    return result;
+  }
+
+  std::vector<Expr> read_strides(List<Size> strides, const Shape& extents) {
+    if (strides.empty()) return row_major_strides(extents);
+    if (strides.size() != extents.size()) {
+      refuse("the shape {} needs {} strides, but there are {}", show(extents), extents.size(),
+             strides.size());
+    }
+    return read_sizes("stride", strides, max_tensor_bytes);
+  }
+
+  void check_span(const Layout& layout) const {
+    std::array<std::int64_t, max_symbols> ones{};
+    ones.fill(1);
+    if (layout.span_bytes(ones) <= max_tensor_bytes) return;
+    refuse("the shape {} with strides {} spans more than the limit of 2^48 bytes", show(layout.shape),
+           show(layout.strides));
+  }
+
+  int read_align(int asked, const Layout& layout) const {
+    const int least = element_bytes(layout.dtype);
+    int align = asked == 0 ? useful_align : asked;
+    while (asked == 0 && align > least && layout.axis_breaking(align) >= 0) align /= 2;
+    if (align < least || align > max_align || !std::has_single_bit(static_cast<unsigned>(align))) {
+      refuse("align is {}, but must be a power of two from the element size, {}, to {}", align, least,
+             max_align);
+    }
+    if (const int axis = layout.axis_breaking(align); axis >= 0) {
+      refuse("the stride of axis {}, {} elements of {}, is no multiple of the alignment, {} bytes", axis,
+             show(layout.strides[axis]), dtype_name(layout.dtype), align);
+    }
+    return align;
+  }
+
+  int read_alias(std::string_view alias, const Shape& extents, DType dtype) const {
+    const std::vector<std::string_view> inputs(def_.tensor_names.begin(),
+                                               def_.tensor_names.begin() + input_count());
+    const int index = static_cast<int>(std::find(inputs.begin(), inputs.end(), alias) - inputs.begin());
+    if (index == std::ssize(inputs))
+      refuse("the alias {} is not an input{}", quote(alias), suggest(alias, inputs));
+    const TensorDef& input = def_.tensors[index];
+    if (input.constant)
+      refuse("the alias {} is declared constant, so it cannot be overwritten", quote(alias));
+    if (input.dtype != dtype || def_.shape_of(index) != extents) {
+      refuse("it is {} {}, but its alias {} is {} {}", dtype_name(dtype), show(extents), quote(alias),
+             dtype_name(input.dtype), show(def_.shape_of(index)));
+    }
+    for (std::size_t other = 0; other < def_.tensors.size(); ++other) {
+      if (def_.tensors[other].alias != index) continue;
+      refuse("the output {} already overwrites {}", quote(def_.tensor_names[other]), quote(alias));
+    }
+    return index;
+  }
+
+  // Nothing refers to an output by its position, so an input may go in front of them.
+  void add(TensorDef tensor, bool declares_align) {
+    const std::ptrdiff_t position = tensor.is_output ? std::ssize(def_.tensors) : input_count();
+    def_.tensors.insert(def_.tensors.begin() + position, std::move(tensor));
+    def_.tensor_names.emplace(def_.tensor_names.begin() + position, name_);
+    def_.declares_align.insert(def_.declares_align.begin() + position, declares_align);
+    kept_symbols_ = def_.symbols.size();
+  }
+
+ private:
+  std::vector<Expr> read_sizes(std::string_view field, List<Size> sizes, std::int64_t most) {
+    std::vector<Expr> result;
+    for (const Size& size : sizes) {
+      const auto* number = std::get_if<std::int64_t>(&size.value);
+      if (number != nullptr && (*number < 0 || *number > most)) {
+        refuse("{}[{}] is {}, but must be from 0 to {}, or a symbol", field, result.size(), *number, most);
+      }
+      result.push_back(number != nullptr ? Expr(*number) : read_symbol(std::get<std::string>(size.value)));
+    }
+    return result;
+  }
+
+  Expr read_symbol(const std::string& symbol) {
+    std::vector<std::string>& symbols = def_.symbols;
+    const auto index = std::find(symbols.begin(), symbols.end(), symbol) - symbols.begin();
+    if (index == std::ssize(symbols)) {
+      check_name(symbol);
+      if (!is_identifier(symbol)) {
+        refuse(
+            "{} is not a size: write a number without quotes, or a symbol of ASCII letters, digits and _ "
+            "that starts with no digit",
+            quote(symbol));
+      }
+      if (index == max_symbols) refuse("a graph has at most {} symbols", max_symbols);
+      symbols.push_back(symbol);
+    }
+    return Expr::variable(static_cast<int>(index));
+  }
+
+  GraphDef& def_;
+  std::string name_;
+  std::size_t kept_symbols_;
+};
+
+}  // namespace
+
+Value Graph::input(std::string_view name, DType dtype, List<Size> shape, List<Size> stride,
+                   const InputOptions& options) {
+  Declaration rules(*def_, "input", name);
+  const Shape extents = rules.read_shape(shape);
+  const std::vector<Expr> strides = rules.read_strides(stride, extents);
+  const Layout layout{extents, strides, dtype};
+  rules.check_span(layout);
+  const int align = rules.read_align(options.align, layout);
+
+  const ValueId value = rules.add_value({.shape = extents, .input = rules.input_count()});
+  rules.add({value, false, dtype, strides, align, options.constant}, options.align != 0);
+  return GraphAccess::value(*def_, value);
+}
+
+void Graph::output(std::string_view name, Value value, DType dtype, const OutputOptions& options) {
+  Declaration rules(*def_, "output", name);
+  rules.check_dtype("the dtype", dtype, writable_dtypes);
+  const ValueId id = rules.operand(value);
+  const Shape& extents = rules.shape(id);
+  std::vector<Expr> strides = rules.read_strides(options.stride, extents);
+
+  const int alias = options.alias.empty() ? -1 : rules.read_alias(options.alias, extents, dtype);
+  if (alias >= 0) {
+    const std::vector<Expr>& shared = def_->tensors[alias].strides;
+    if (!options.stride.empty() && strides != shared) {
+      rules.refuse("its strides are {}, but those of its alias {} are {}", rules.show(strides),
+                   quote(options.alias), rules.show(shared));
+    }
+    strides = shared;
+  }
+  const Layout layout{extents, strides, dtype};
+  rules.check_span(layout);
+  if (const int axis = layout.overlapping_axis(); axis >= 0) {
+    rules.refuse("with the shape {} and strides {}, elements overlap along axis {}", rules.show(extents),
+                 rules.show(strides), axis);
+  }
+
+  int align = rules.read_align(options.align, layout);
+  if (options.align == 0 && alias >= 0) align = def_->tensors[alias].align;
+  // The rows of a log-sum-exp are as long as the sequence, which may be any number.
+  if (options.align == 0 && is_lse(rules.producer(id), id)) align = element_bytes(dtype);
+  rules.add({id, true, dtype, strides, align, false, alias}, options.align != 0);
+}
+
+}  // namespace kiln
