@@ -1,0 +1,114 @@
+// The cache folder: where it is, its files, whose they are, and setting a damaged one aside.
+#include "cache/folder.h"
+
+#include <llvm/ADT/SmallString.h>
+#include <llvm/Support/FileSystem.h>
+#include <llvm/Support/Path.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <ctime>
+
+#include "cache/store.h"
+#include "jit/support/fail.h"
+
+namespace kiln {
+namespace {
+
+namespace fs = llvm::sys::fs;
+namespace paths = llvm::sys::path;
+using PathBuffer = llvm::SmallString<256>;
+
+constexpr const char* journal_suffix = "-journal";
+
+}  // namespace
+
+std::string default_cache_dir() {
+  const char* chosen = std::getenv("KILN_CACHE_DIR");
+  if (chosen != nullptr && *chosen != '\0') return chosen;
+  PathBuffer path;
+  // The XDG specification says to ignore an empty or relative value, which LLVM passes on.
+  if (!paths::cache_directory(path) || !paths::is_absolute(path)) {
+    if (!paths::home_directory(path) || !paths::is_absolute(path)) return {};
+    paths::append(path, ".cache");
+  }
+  paths::append(path, "kiln");
+  return std::string(path);
+}
+
+Folder::Folder(const std::string& path, bool trust_others) : trust_others_(trust_others) {
+  PathBuffer resolved;
+  // No shell expands "~" in a container's or a service's environment.
+  fs::expand_tilde(path, resolved);
+  if (resolved.empty() || fs::make_absolute(resolved)) return;
+  paths::remove_dots(resolved);
+  path_ = std::string(resolved);
+  paths::append(resolved, "kiln.db");
+  database_ = std::string(resolved);
+}
+
+std::optional<FileId> Folder::database_id() const {
+  struct stat status {};
+  if (stat(database_.c_str(), &status) != 0) {
+    if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
+    fail(ErrorCode::storage, "{}", std::generic_category().message(errno));
+  }
+  if (!S_ISREG(status.st_mode)) fail(ErrorCode::storage, "it is not a regular file");
+  return FileId{status.st_dev, status.st_ino};
+}
+
+void Folder::create() const {
+  if (path_.empty()) fail(ErrorCode::storage, "there is no cache folder; set KILN_CACHE_DIR");
+  if (const std::error_code error = fs::create_directories(path_, true, fs::owner_all)) {
+    fail(ErrorCode::storage, "its folder cannot be created: {}", error.message());
+  }
+  if (!fs::is_directory(path_)) fail(ErrorCode::storage, "{} is not a folder", path_);
+}
+
+void Folder::check_owner(const std::string& path) const {
+  struct stat file {};
+  struct stat parent {};
+  if (trust_others_ || lstat(path.c_str(), &file) != 0 || file.st_uid == 0 || file.st_uid == geteuid())
+    return;
+  if (stat(paths::parent_path(path).str().c_str(), &parent) != 0 || (parent.st_mode & S_IWOTH) == 0) return;
+  fail(ErrorCode::storage,
+       "{} belongs to user {} and lies in a folder that everyone can write; choose another folder, or set "
+       "KILN_CACHE_TRUST=everyone to run other users' kernels",
+       path, file.st_uid);
+}
+
+void Folder::check_owners_up_from(const std::string& path) const {
+  for (llvm::StringRef part = path; !part.empty(); part = paths::parent_path(part)) check_owner(part.str());
+}
+
+void Folder::check_database_owner() const { check_owners_up_from(database_); }
+
+void Folder::check_journal_owner() const { check_owner(database_ + journal_suffix); }
+
+CompileLock Folder::lock(const Key& key, std::chrono::milliseconds patience) const {
+  const std::string path = path_ + "/kiln.lock";
+  try {
+    create();
+    check_owners_up_from(path);
+  } catch (const Error&) {
+    return {};
+  }
+  return {path, key, patience};
+}
+
+std::optional<std::string> Folder::set_aside(FileId damaged) const {
+  // Of several processes that meet the damage, only the first may rename: the next would move a new file.
+  const CompileLock first = lock(Key{}, std::chrono::seconds(1));
+  if (database_id() != damaged) return std::nullopt;
+  const std::string aside = fmt::format("{}.damaged-{}-{}", database_, std::time(nullptr), damaged.inode);
+  // There is seldom a journal. One that is there belongs with this file and not with its successor.
+  static_cast<void>(fs::rename(database_ + journal_suffix, aside + journal_suffix));
+  if (const std::error_code error = fs::rename(database_, aside)) {
+    fail(ErrorCode::storage, "it is damaged, and cannot be set aside: {}", error.message());
+  }
+  return aside;
+}
+
+}  // namespace kiln

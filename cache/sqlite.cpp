@@ -1,0 +1,129 @@
+// Owners for SQLite's handles. This is the only file that calls SQLite.
+#include "cache/sqlite.h"
+
+#include <sqlite3.h>
+
+#include <system_error>
+
+namespace kiln::sql {
+namespace {
+
+Failure::Kind kind_of(int code) {
+  switch (code) {
+    case SQLITE_BUSY: return Failure::Kind::busy;
+    // Kiln's statements are fixed, so a plain error ("no such column") means that the schema is not Kiln's.
+    case SQLITE_ERROR:
+    case SQLITE_CORRUPT:
+    case SQLITE_NOTADB: return Failure::Kind::damaged;
+    default: return Failure::Kind::other;
+  }
+}
+
+void check(sqlite3* connection, int code) {
+  if (code == SQLITE_OK || code == SQLITE_ROW || code == SQLITE_DONE) return;
+  std::string message = sqlite3_errmsg(connection);
+  const int cause = sqlite3_system_errno(connection);
+  if (code == SQLITE_IOERR && cause != 0) message += ": " + std::generic_category().message(cause);
+  throw Failure(kind_of(code), message);
+}
+
+void check(sqlite3_stmt* statement, int code) { check(sqlite3_db_handle(statement), code); }
+
+// SQLite binds a null pointer as NULL, whatever its length.
+const char* first_byte(std::string_view bytes) { return bytes.empty() ? "" : bytes.data(); }
+
+}  // namespace
+
+void Rows::Reset::operator()(sqlite3_stmt* statement) const {
+  sqlite3_reset(statement);
+  sqlite3_clear_bindings(statement);
+}
+
+bool Rows::next() {
+  const int code = sqlite3_step(statement_.get());
+  check(statement_.get(), code);
+  return code == SQLITE_ROW;
+}
+
+std::string_view Rows::bytes(int column) const {
+  const auto* first = static_cast<const char*>(sqlite3_column_blob(statement_.get(), column));
+  if (first == nullptr) return "";
+  return {first, static_cast<std::size_t>(sqlite3_column_bytes(statement_.get(), column))};
+}
+
+std::int64_t Rows::integer(int column) const { return sqlite3_column_int64(statement_.get(), column); }
+
+double Rows::real(int column) const { return sqlite3_column_double(statement_.get(), column); }
+
+void Rows::bind(int index, std::string_view text) {
+  check(statement_.get(), sqlite3_bind_text64(statement_.get(), index, first_byte(text), text.size(),
+                                              SQLITE_TRANSIENT, SQLITE_UTF8));
+}
+
+void Rows::bind(int index, Blob blob) {
+  check(statement_.get(), sqlite3_bind_blob64(statement_.get(), index, first_byte(blob.bytes),
+                                              blob.bytes.size(), SQLITE_TRANSIENT));
+}
+
+void Rows::bind(int index, double number) {
+  check(statement_.get(), sqlite3_bind_double(statement_.get(), index, number));
+}
+
+void Rows::bind_integer(int index, std::int64_t number) {
+  check(statement_.get(), sqlite3_bind_int64(statement_.get(), index, number));
+}
+
+void Connection::Release::operator()(sqlite3* connection) const { sqlite3_close_v2(connection); }
+
+void Connection::Release::operator()(sqlite3_stmt* statement) const { sqlite3_finalize(statement); }
+
+Connection::Connection(const std::string& path, bool create) {
+  sqlite3* opened = nullptr;
+  const int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX | (create ? SQLITE_OPEN_CREATE : 0);
+  const int code = sqlite3_open_v2(path.c_str(), &opened, flags, nullptr);
+  handle_.reset(opened);
+  check(opened, code);
+  // Neither reads the file. Some builds zero deleted pages by default, which makes clearing a cache need
+  // as much free space again.
+  run_script("PRAGMA cell_size_check = ON; PRAGMA secure_delete = OFF");
+}
+
+void Connection::set_patience(std::chrono::milliseconds patience) {
+  sqlite3_busy_timeout(handle_.get(), static_cast<int>(patience.count()));
+}
+
+void Connection::run_script(const std::string& statements) {
+  check(handle_.get(), sqlite3_exec(handle_.get(), statements.c_str(), nullptr, nullptr, nullptr));
+}
+
+std::int64_t Connection::integer(const char* statement) {
+  Rows rows = query(statement);
+  return rows.next() ? rows.integer(0) : 0;
+}
+
+sqlite3_stmt* Connection::prepare(const char* statement) {
+  auto& kept = statements_[statement];
+  if (!kept) {
+    sqlite3_stmt* prepared = nullptr;
+    check(handle_.get(), sqlite3_prepare_v2(handle_.get(), statement, -1, &prepared, nullptr));
+    kept.reset(prepared);
+  }
+  return kept.get();
+}
+
+std::int64_t Connection::changed_rows() const { return sqlite3_changes(handle_.get()); }
+
+Transaction::Transaction(Connection& connection, bool writes) : connection_(connection) {
+  // A transaction that reads and then asks to write fails at once, without waiting, if another is writing.
+  connection_.change(writes ? "BEGIN IMMEDIATE" : "BEGIN");
+}
+
+Transaction::~Transaction() {
+  sqlite3* handle = connection_.handle_.get();
+  // If this fails the journal stays, and the next connection rolls it back.
+  if (sqlite3_get_autocommit(handle) == 0) sqlite3_exec(handle, "ROLLBACK", nullptr, nullptr, nullptr);
+}
+
+void Transaction::commit() { connection_.change("COMMIT"); }
+
+}  // namespace kiln::sql
