@@ -4,6 +4,7 @@
 #include <llvm/ADT/StringRef.h>
 
 #include "jit/support/format.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 
@@ -14,6 +15,8 @@ std::string suggest(std::string_view typed, const std::vector<std::string_view>&
   unsigned best = tolerance + 1;
   std::string_view nearest;
   for (const std::string_view name : known) {
+    // The distance is at least the difference in length, so a huge name costs nothing.
+    if (typed.size() > name.size() + tolerance) continue;
     const unsigned distance = llvm::StringRef(lowered).edit_distance(llvm::StringRef(name).lower(),
                                                                      /*AllowReplacements=*/true, tolerance);
     if (distance < best) {
@@ -21,9 +24,9 @@ std::string suggest(std::string_view typed, const std::vector<std::string_view>&
       nearest = name;
     }
   }
-  if (!nearest.empty()) return fmt::format("; did you mean \"{}\"?", nearest);
+  if (!nearest.empty()) return fmt::format("; did you mean {}?", quote(nearest));
   if (known.empty() || known.size() > most_listed) return "";
-  return "; expected one of: " + join(known);
+  return "; expected one of: " + join(known, ", ", printable);
 }
 
 }  // namespace kiln

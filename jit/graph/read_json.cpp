@@ -1,0 +1,258 @@
+// Reads a graph file, by making the calls on the builder that it stands for.
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <map>
+#include <system_error>
+
+#include "jit/graph/json_field.h"
+#include "jit/graph/problem.h"
+#include "jit/support/suggest.h"
+#include "jit/support/text.h"
+
+namespace kiln {
+namespace {
+
+using Values = std::vector<Value>;
+
+DType read_dtype(const JsonField& field) {
+  const std::string& name = field.string();
+  return field.attempt([&] { return parse_dtype(name); });
+}
+
+std::vector<Size> read_sizes(const std::optional<JsonField>& field) {
+  std::vector<Size> sizes;
+  if (!field) return sizes;
+  for (const JsonField& item : field->items()) {
+    if (!item.is_string() && !item.is_number()) item.refuse_type("a whole number or a symbol");
+    sizes.push_back(item.is_string() ? Size(item.string()) : Size(item.integer()));
+  }
+  return sizes;
+}
+
+int read_align(const JsonField& tensor) {
+  const auto align = tensor.find("align");
+  if (align && align->small_integer() == 0) align->refuse_type("a power of two");
+  return align ? align->small_integer() : 0;
+}
+
+bool read_lse_base2(const JsonField& op) {
+  const auto base = op.find("lse_base");
+  if (!base || (base->is_string() && base->string() == "e")) return false;
+  if (!base->is_number() || base->number() != 2) base->refuse_type("\"e\" or 2");
+  return true;
+}
+
+class Reader {
+ public:
+  Graph read(const JsonField& file) && {
+    file.allow_keys({"name", "dims", "inputs", "ops", "outputs"});
+    if (const auto name = file.find("name")) graph_ = Graph(name->string());
+    for (const auto& [name, field] : file.at("inputs").members()) read_input(name, field);
+    if (const auto ops = file.find("ops")) ops_ = ops->items();
+    for (; next_op_ < ops_.size(); ++next_op_) read_op(ops_[next_op_]);
+    for (const auto& [name, field] : file.at("outputs").members()) read_output(name, field);
+    if (const auto dims = file.find("dims")) {
+      for (const auto& [symbol, field] : dims->members()) read_dims(symbol, field);
+    }
+    canonicalize(GraphAccess::def(graph_));
+    return std::move(graph_);
+  }
+
+ private:
+  struct OpForm {
+    std::string_view name;
+    std::string_view operands;  // for the error; the builder counts those of pointwise ops
+    std::size_t operand_count;
+    std::vector<std::string_view> attributes;
+    Values (Reader::*build)(const JsonField& op, const Values& in);
+  };
+
+  static const std::vector<OpForm>& op_forms() {
+    static const std::vector<OpForm> forms = [] {
+      std::vector<std::string_view> attention{"causal", "window", "scale", "softcap", "lse_base"};
+      attention.insert(attention.end(), attention_input_names.begin() + AttentionOp::cu_seqlens_q,
+                       attention_input_names.end());
+      std::vector<OpForm> all{
+          {"matmul", "a and b", 2, {}, &Reader::matmul},
+          {"cast", "one operand", 1, {"dtype"}, &Reader::cast},
+          {"reduce", "one operand", 1, {"kind", "axes"}, &Reader::reduce},
+          {"sdpa", "q, k and v", 3, attention, &Reader::sdpa},
+          {"sdpa_merge", "o_a, lse_a, o_b and lse_b", 4, {"lse_base"}, &Reader::sdpa_merge},
+      };
+      for (const std::string_view name : pointwise_names())
+        all.push_back({name, "", 0, {}, &Reader::pointwise});
+      return all;
+    }();
+    return forms;
+  }
+
+  // Calls the builder on behalf of an op.
+  template <class Step>
+  static auto build(const JsonField& op, Step step) {
+    return op.attempt(step, op.at("op").string());
+  }
+
+  Values pointwise(const JsonField& op, const Values& in) {
+    return {build(op, [&] { return graph_.pointwise(op.at("op").string(), in); })};
+  }
+
+  Values matmul(const JsonField& op, const Values& in) {
+    return {build(op, [&] { return graph_.matmul(in[0], in[1]); })};
+  }
+
+  Values cast(const JsonField& op, const Values& in) {
+    const DType dtype = read_dtype(op.at("dtype"));
+    return {build(op, [&] { return graph_.cast(in[0], dtype); })};
+  }
+
+  Values reduce(const JsonField& op, const Values& in) {
+    const auto kind = static_cast<Reduction>(op.at("kind").choice(reduction_names()));
+    std::vector<int> axes;
+    if (const auto field = op.find("axes")) {
+      for (const JsonField& axis : field->items()) axes.push_back(axis.small_integer());
+      if (axes.empty()) field->refuse("the list is empty; leave it out to reduce over all axes");
+    }
+    return {build(op, [&] { return graph_.reduce(in[0], kind, axes); })};
+  }
+
+  Values sdpa(const JsonField& op, const Values& in) {
+    AttentionOptions options{.lse_base2 = read_lse_base2(op)};
+    if (const auto causal = op.find("causal")) {
+      options.causal = static_cast<Causal>(causal->choice({"none", "top_left", "bottom_right"}));
+    }
+    if (const auto window = op.find("window")) {
+      const std::vector<JsonField> sides = window->items();
+      if (sides.size() != 2) window->refuse("expected [left, right], where -1 is unbounded");
+      options.window_left = sides[0].integer();
+      options.window_right = sides[1].integer();
+    }
+    if (const auto scale = op.find("scale")) options.scale = scale->number();
+    if (const auto softcap = op.find("softcap")) options.softcap = softcap->number();
+    for (std::size_t side = 0; side < attention_side_inputs.size(); ++side) {
+      const auto name = op.find(attention_input_names[AttentionOp::cu_seqlens_q + side]);
+      if (name) options.*attention_side_inputs[side] = lookup(*name, name->string());
+    }
+    const AttentionResult result = build(op, [&] { return graph_.sdpa(in[0], in[1], in[2], options); });
+    return {result.o, result.lse, result.probability_amax};
+  }
+
+  Values sdpa_merge(const JsonField& op, const Values& in) {
+    const bool base2 = read_lse_base2(op);
+    const MergedAttention result = build(op, [&] {
+      return graph_.sdpa_merge({in[0], in[1]}, {in[2], in[3]}, base2);
+    });
+    return {result.o, result.lse};
+  }
+
+  void read_op(const JsonField& entry) {
+    std::vector<std::string_view> names;
+    for (const OpForm& form : op_forms()) names.push_back(form.name);
+    const OpForm& form = op_forms()[entry.at("op").choice(names)];
+    const JsonField op = entry.named(fmt::format("ops[{}] ({})", next_op_, form.name));
+    std::vector<std::string_view> keys{"op", "in", "out"};
+    keys.insert(keys.end(), form.attributes.begin(), form.attributes.end());
+    op.allow_keys(keys);
+
+    Values in;
+    for (const JsonField& operand : op.at("in").items()) in.push_back(read_operand(op, operand));
+    if (form.operand_count != 0 && in.size() != form.operand_count) {
+      op.refuse("takes {}, but \"in\" lists {}", form.operands, in.size());
+    }
+    const std::vector<JsonField> out = op.at("out").items();
+    const Values results = (this->*form.build)(op, in);
+    if (out.empty() || out.size() > results.size()) {
+      op.refuse("has {} result{}, but \"out\" lists {}", results.size(), results.size() == 1 ? "" : "s",
+                out.size());
+    }
+    for (std::size_t index = 0; index < out.size(); ++index) {
+      if (out[index].is_null() && results.size() > 1) continue;
+      if (!values_.emplace(out[index].string(), results[index]).second) {
+        op.refuse("{} is already the name of a tensor", quote(out[index].string()));
+      }
+      if (out[index].string().empty() || out[index].string().size() > max_name_bytes) {
+        out[index].refuse("a name has 1 to {} bytes", max_name_bytes);
+      }
+    }
+  }
+
+  Value read_operand(const JsonField& user, const JsonField& operand) {
+    if (operand.is_number())
+      return user.attempt([&] { return graph_.constant(operand.number()); }, "constant");
+    if (!operand.is_string()) operand.refuse_type("the name of a tensor, or a number");
+    return lookup(user, operand.string());
+  }
+
+  Value lookup(const JsonField& user, const std::string& name) const {
+    if (const auto found = values_.find(name); found != values_.end()) return found->second;
+    for (std::size_t later = next_op_; later < ops_.size(); ++later) {
+      for (const JsonField& result : ops_[later].at("out").items()) {
+        if (!result.is_string() || result.string() != name) continue;
+        user.refuse("{} is read before ops[{}] computes it; list each op after those it reads from",
+                    quote(name), later);
+      }
+    }
+    std::vector<std::string_view> known;
+    for (const auto& entry : values_) known.emplace_back(entry.first);
+    user.refuse("{} is not a tensor{}", quote(name.substr(0, max_name_bytes)), suggest(name, known));
+  }
+
+  void read_input(const std::string& name, const JsonField& entry) {
+    const JsonField input = entry.named("input " + quote(name.substr(0, max_name_bytes)));
+    input.allow_keys({"dtype", "shape", "stride", "align", "constant"});
+    const DType dtype = read_dtype(input.at("dtype"));
+    const std::vector<Size> shape = read_sizes(input.at("shape"));
+    const std::vector<Size> stride = read_sizes(input.find("stride"));
+    const auto constant = input.find("constant");
+    const InputOptions options{read_align(input), constant && constant->boolean()};
+    values_.emplace(name, graph_.input(name, dtype, shape, stride, options));
+  }
+
+  void read_output(const std::string& name, const JsonField& entry) {
+    const JsonField output = entry.named("output " + quote(name.substr(0, max_name_bytes)));
+    output.allow_keys({"dtype", "stride", "align", "alias", "value"});
+    const auto source = output.find("value");
+    const Value value = source ? read_operand(output, *source) : lookup(output, name);
+    const DType dtype = read_dtype(output.at("dtype"));
+    const auto alias = output.find("alias");
+    if (alias && alias->string().empty()) alias->refuse_type("the name of an input");
+    graph_.output(name, value, dtype,
+                  {read_sizes(output.find("stride")), read_align(output), alias ? alias->string() : ""});
+  }
+
+  void read_dims(const std::string& symbol, const JsonField& field) {
+    std::vector<std::int64_t> numbers;
+    for (const JsonField& item : field.is_number() ? std::vector{field} : field.items())
+      numbers.push_back(item.integer());
+    graph_.set_dims(symbol, std::move(numbers));
+  }
+
+  Graph graph_;
+  std::map<std::string, Value> values_;
+  std::vector<JsonField> ops_;
+  std::size_t next_op_ = 0;
+};
+
+}  // namespace
+
+Graph Graph::from_json(std::string_view text, std::string_view origin) {
+  try {
+    return Reader().read(JsonField::parse(text));
+  } catch (const Error& error) {
+    fail(error.code(), "{}: {}", printable(origin), error.what());
+  }
+}
+
+Graph Graph::from_file(const std::string& path) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rbe"), &std::fclose);
+  // One byte past the limit is enough to refuse a file, even an endless one.
+  std::string text(file ? max_json_bytes + 1 : 0, '\0');
+  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (!file || std::ferror(file.get()) != 0) {
+    const std::string cause = std::generic_category().message(errno);
+    fail(ErrorCode::invalid_argument, "{}: cannot read the file: {}", printable(path), cause);
+  }
+  return from_json(text, path);
+}
+
+}  // namespace kiln
