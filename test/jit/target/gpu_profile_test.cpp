@@ -1,0 +1,30 @@
+// GPU profiles.
+#include "jit/target/gpu_profile.h"
+
+#include <doctest/doctest.h>
+
+#include "kiln/error.h"
+
+namespace kiln {
+namespace {
+
+TEST_CASE("a detected GPU has the profile of its name") {
+  const auto hopper = [](std::string_view name, int sms) {
+    return identify_gpu(name, arch_of(9, 0), sms, 232448, 50 << 20);
+  };
+  CHECK(hopper("NVIDIA H100 80GB HBM3", 132).name == "h100");
+  CHECK(hopper("NVIDIA H100 PCIe", 114).name == "h100-pcie");
+  CHECK(hopper("NVIDIA H200", 132).name == "h200");
+  CHECK(hopper("NVIDIA H200", 132).identity() == gpu_named("H100").identity());
+  CHECK(hopper("NVIDIA H20", 78).name == "NVIDIA H20");
+  CHECK(hopper("NVIDIA H20", 78).identity() != gpu_named("h100").identity());
+}
+
+TEST_CASE("unknown GPUs are refused") {
+  CHECK(arch_name(arch_of(8, 7)) == "sm_86");
+  CHECK_THROWS_WITH_AS(arch_of(7, 5), doctest::Contains("compute capability 7.5"), Error);
+  CHECK_THROWS_WITH_AS(gpu_named("rtx409"), doctest::Contains("did you mean \"rtx4090\""), Error);
+}
+
+}  // namespace
+}  // namespace kiln
