@@ -1,0 +1,56 @@
+// The inside of sessions and plans, for Kiln's own code.
+#include "api/session/access.h"
+
+#include "api/session/plan_state.h"
+#include "api/session/resolve.h"
+#include "kernel_src/embedded.h"
+
+namespace kiln {
+
+Session SessionAccess::open(const SessionOptions& options, Machine& machine) {
+  Session session(options);
+  session.state_->use(machine);
+  return session;
+}
+
+Store& SessionAccess::store(const Session& session) { return session.state_->store; }
+const Logger& SessionAccess::log(const Session& session) { return session.state_->log; }
+Mode SessionAccess::mode(const Session& session) { return session.state_->mode; }
+const GpuProfile& SessionAccess::gpu(const Session& session) { return session.state_->gpu(); }
+
+std::shared_ptr<const PlanRecord> SessionAccess::record(const Plan& plan, List<Dim> dims) {
+  const PlanState& inside = state(plan);
+  return resolve(*inside.session, inside.request, inside.signature.rules().read(dims), {}).record;
+}
+
+void SessionAccess::record_timing(const Plan& plan, List<Dim> dims, double time_us) {
+  const PlanState& inside = state(plan);
+  const SymbolValues symbols = inside.signature.rules().read(dims);
+  const Resolution found = resolve(*inside.session, inside.request, symbols, {});
+  inside.session->store.put_timing({.problem = found.record->problem,
+                                    .candidate = candidate_key(*found.record),
+                                    .plan = found.record->variant.name,
+                                    .sizes = found.request->concrete_sizes(symbols),
+                                    .gpu = inside.session->gpu().name,
+                                    .time_us = time_us});
+}
+
+PlanInfo SessionAccess::describe(const PlanSummary& summary) {
+  PlanInfo info{.key = summary.key.hex(),
+                .name = summary.name,
+                .plan = summary.plan,
+                .gpu = summary.gpu,
+                .sizes = summary.sizes,
+                .time_us = summary.time_us,
+                .stale = summary.build != build_digest()};
+  for (const PlanSummary::KernelUse& kernel : summary.kernels) {
+    info.kernels.push_back(
+        {kernel.key.hex(), kernel.bytes, kernel.registers, kernel.spill_bytes, kernel.shared_bytes});
+  }
+  return info;
+}
+
+Plan SessionAccess::wrap(std::shared_ptr<PlanState> state) { return Plan(std::move(state)); }
+Launch SessionAccess::wrap(std::unique_ptr<LaunchState> state) { return Launch(std::move(state)); }
+
+}  // namespace kiln

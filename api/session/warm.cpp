@@ -1,0 +1,147 @@
+// Compiles graphs into the cache ahead of their use.
+#include <algorithm>
+#include <exception>
+#include <set>
+#include <system_error>
+#include <thread>
+
+#include "api/session/resolve.h"
+#include "api/session/symbols.h"
+#include "jit/support/fail.h"
+#include "jit/support/suggest.h"
+
+namespace kiln {
+namespace {
+
+// One plan to find or build.
+struct Target {
+  std::shared_ptr<const Request> request;
+  std::vector<std::int64_t> symbols;
+};
+
+using Interval = std::pair<std::int64_t, std::int64_t>;
+
+// The options' values of a symbol, or else the graph's.
+std::vector<Interval> wanted_values(const GraphDef& graph, int symbol, const WarmOptions& options) {
+  const std::string& name = graph.symbols[symbol];
+  std::vector<Interval> wanted;
+  const auto add_values = [&](const DimValues& dims) {
+    if (!dims.contains(name)) return;
+    for (const std::int64_t value : dims.at(name)) wanted.emplace_back(value, value);
+  };
+  if (options.ranges.contains(name)) wanted.push_back(options.ranges.at(name));
+  add_values(options.dims);
+  if (wanted.empty()) add_values(graph.dims);
+  return wanted;
+}
+
+void check_symbols(List<Graph> graphs, const WarmOptions& options) {
+  std::vector<std::string_view> known;
+  for (const Graph& graph : graphs) {
+    const GraphDef& def = GraphAccess::def(graph);
+    const SymbolRules rules(def);
+    for (int symbol = 0; symbol < std::ssize(def.symbols); ++symbol) {
+      const std::string& name = def.symbols[symbol];
+      if (std::find(known.begin(), known.end(), name) == known.end()) known.emplace_back(name);
+      for (const auto& [first, last] : wanted_values(def, symbol, options)) {
+        rules.check_range(symbol, first);
+        rules.check_range(symbol, last);
+        if (first > last)
+          fail(ErrorCode::invalid_argument, "the range {}={}..{} is empty", name, first, last);
+      }
+    }
+  }
+  const auto check_name = [&](const std::string& name) {
+    if (std::find(known.begin(), known.end(), name) != known.end()) return;
+    fail(ErrorCode::invalid_argument, "no graph has the symbol \"{}\"{}", name, suggest(name, known));
+  };
+  for (const auto& [name, values] : options.dims) check_name(name);
+  for (const auto& [name, range] : options.ranges) check_name(name);
+}
+
+// One value in each bucket that is wanted.
+std::vector<std::int64_t> choose_values(const GraphDef& graph, const Request::Bucketed& axis,
+                                        const WarmOptions& options) {
+  std::set<std::int64_t> chosen;
+  for (const auto& [first, last] : wanted_values(graph, axis.symbol, options)) {
+    const std::int64_t bound = *std::lower_bound(axis.bounds.begin(), axis.bounds.end(), last);
+    for (const std::int64_t value : one_per_bucket(axis.bounds, first, bound)) chosen.insert(value);
+  }
+  if (chosen.empty()) {
+    fail(ErrorCode::invalid_argument,
+         "{0}: the choice of plan depends on {1}, which has no values; list them in the graph's \"dims\", or "
+         "give them as in --dim {1}=1..4096",
+         graph.name, graph.symbols[axis.symbol]);
+  }
+  return {chosen.begin(), chosen.end()};
+}
+
+std::vector<Target> list_targets(SessionState& session, List<Graph> graphs, const WarmOptions& options) {
+  std::vector<Target> targets;
+  std::set<Key> seen;
+  for (const Graph& graph : graphs) {
+    const auto request = std::make_shared<const Request>(graph, "");
+    const GraphDef& def = request->def();
+    std::vector<std::vector<std::int64_t>> choices;
+    for (const auto& axis : request->bucketed()) choices.push_back(choose_values(def, axis, options));
+    for_each_combination(
+        *request, choices, std::vector<std::int64_t>(def.symbols.size()), [&](Values symbols) {
+          if (seen.insert(request->plan_key(request->bucket(symbols), session.gpu(), session.mode)).second) {
+            targets.push_back({request, {symbols.begin(), symbols.end()}});
+          }
+        });
+  }
+  return targets;
+}
+
+// Runs task(0) to task(count - 1). After a task throws, no more start, and the first exception is rethrown.
+void run_in_parallel(std::size_t count, std::size_t jobs, const std::function<void(std::size_t)>& task) {
+  std::atomic<std::size_t> next = 0;
+  std::atomic_flag failed;
+  std::exception_ptr failure;
+  const auto work = [&] {
+    try {
+      for (std::size_t index = next++; index < count && !failed.test(); index = next++) task(index);
+    } catch (...) {
+      if (!failed.test_and_set()) failure = std::current_exception();
+    }
+  };
+  std::vector<std::jthread> helpers;
+  try {
+    while (helpers.size() + 1 < std::min(jobs, count)) helpers.emplace_back(work);
+  } catch (const std::system_error&) {
+    // The threads that did start do all the work.
+  }
+  work();
+  helpers.clear();
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace
+
+WarmResult Session::warm(List<Graph> graphs, const WarmOptions& options) const {
+  if (options.jobs < 0) fail(ErrorCode::invalid_argument, "jobs is {}, but must be 0 or more", options.jobs);
+  check_symbols(graphs, options);
+  const std::vector<Target> targets = list_targets(*state_, graphs, options);
+
+  WarmResult result{.plans = std::vector<PlanInfo>(targets.size())};
+  std::mutex mutex;
+  int done = 0;
+  const unsigned jobs = options.jobs > 0 ? options.jobs : std::thread::hardware_concurrency();
+  run_in_parallel(targets.size(), jobs, [&](std::size_t index) {
+    const Resolution found =
+        resolve(*state_, targets[index].request, targets[index].symbols, {.stored = true});
+    const auto summary = state_->store.summary(found.record->key);
+    if (!summary)
+      fail(ErrorCode::storage, "{}: the cache was cleared while it was warmed", found.record->name);
+
+    const std::lock_guard lock(mutex);
+    result.plans[index] = SessionAccess::describe(*summary);
+    result.compiled += found.compiled;
+    result.hits += found.built ? 0 : 1;
+    if (options.progress) options.progress(result.plans[index], ++done, static_cast<int>(targets.size()));
+  });
+  return result;
+}
+
+}  // namespace kiln
