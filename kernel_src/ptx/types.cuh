@@ -35,6 +35,17 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
+template <bool First, class A, class B>
+struct Chooser {
+  using Type = A;
+};
+template <class A, class B>
+struct Chooser<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B>
+using Choose = typename Chooser<First, A, B>::Type;
+
 // A compile-time integer that can be passed to a lambda.
 template <int Value>
 struct Constant {

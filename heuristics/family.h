@@ -1,0 +1,44 @@
+// What the ranking rule of each family of ops is given, and how it answers.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "heuristics/rank.h"
+#include "jit/engines/engine.h"
+
+namespace kiln {
+
+// Gathers the candidates for one group.
+class Contest {
+ public:
+  Contest(const Group& entrant, const GpuProfile& target, std::span<const SizeRange> sizes, Mode chosen);
+
+  // An extent at the bucket's typical sizes, and at its least.
+  std::int64_t typical(const Expr& extent) const { return extent.evaluate(typical_); }
+  std::int64_t least(const Expr& extent) const { return extent.evaluate(least_); }
+
+  // Whether an engine takes the group. If not, its reason is kept.
+  bool admits(const Engine& engine);
+  void refuse(const Engine& engine, std::string reason);
+
+  // Settles the knobs, and says whether they fit.
+  bool fits(Choice& choice) const { return !choice.settle(group, gpu); }
+  // Adds a candidate, after those so far, if it fits and is new.
+  void offer(Choice choice);
+
+  const Group& group;
+  const GpuProfile& gpu;
+  const Mode mode;
+  Ranking ranking;
+
+ private:
+  std::vector<std::int64_t> typical_;
+  std::vector<std::int64_t> least_;
+};
+
+void rank_gemm(Contest& contest);
+
+}  // namespace kiln

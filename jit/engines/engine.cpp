@@ -1,0 +1,67 @@
+// The list of engines, their capabilities, and the names of their plans.
+#include "jit/engines/engine.h"
+
+#include <llvm/ADT/SmallVector.h>
+#include <llvm/ADT/StringRef.h>
+
+#include <array>
+
+#include "jit/support/fail.h"
+#include "jit/support/suggest.h"
+
+namespace kiln {
+namespace {
+
+const Engine& engine_named(std::string_view name) {
+  std::vector<std::string_view> known;
+  for (const Engine* engine : all_engines()) {
+    if (engine->name == name) return *engine;
+    known.push_back(engine->name);
+  }
+  fail(ErrorCode::invalid_argument, "\"{}\" is not an engine{}", name, suggest(name, known));
+}
+
+}  // namespace
+
+std::span<const Engine* const> all_engines() {
+  static constexpr std::array engines{&hopper_gemm, &hopper_split, &general_gemm, &pointwise, &reduce};
+  return engines;
+}
+
+Objection Engine::declines(const Group& group, const GpuProfile& gpu) const {
+  if (group.kind != capability.kind) return "it computes another kind of op";
+  if (!capability.architectures.contains(gpu.arch))
+    return fmt::format("it does not run on {}", arch_name(gpu.arch));
+  if (!group.operands.empty() && !capability.input_dtypes.contains(group.operands[0]->dtype)) {
+    return fmt::format("it does not take {} operands", dtype_name(group.operands[0]->dtype));
+  }
+  for (const Placement& store : group.stores) {
+    if (!capability.output_dtypes.contains(store.operand.dtype)) {
+      return fmt::format("it does not write {}", dtype_name(store.operand.dtype));
+    }
+  }
+  return inspect != nullptr ? inspect(group) : std::nullopt;
+}
+
+Choice Choice::parse(std::string_view name) {
+  auto [engine_name, list] = llvm::StringRef(name).trim().split('[');
+  Choice choice(engine_named(engine_name.trim()));
+  if (name.find('[') != std::string_view::npos && !list.consume_back("]")) {
+    fail(ErrorCode::invalid_argument, "the list of knobs must end with \"]\"");
+  }
+  llvm::SmallVector<llvm::StringRef> settings;
+  list.split(settings, ',', /*MaxSplit=*/-1, /*KeepEmpty=*/false);
+  for (const llvm::StringRef setting : settings) {
+    const auto [knob, digits] = setting.split('=');
+    int value = 0;
+    if (digits.trim().getAsInteger(10, value)) {
+      fail(ErrorCode::invalid_argument, "\"{}\" is not of the form knob=integer", setting.str());
+    }
+    choice.knobs.set(knob.trim(), value);
+  }
+  return choice;
+}
+
+std::string Choice::name() const { return fmt::format("{}[{}]", engine->name, knobs.text()); }
+
+}  // namespace kiln

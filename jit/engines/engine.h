@@ -1,0 +1,88 @@
+// What an engine is: a family of kernels, what it supports, its knobs, and the source that it emits.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "jit/engines/group.h"
+#include "jit/engines/knobs.h"
+#include "jit/target/gpu_profile.h"
+
+namespace kiln {
+
+class PlanBuilder;
+
+template <class Enum>
+class Set {
+ public:
+  constexpr Set(std::initializer_list<Enum> members = {}) {
+    for (const Enum member : members) bits_ |= 1U << static_cast<int>(member);
+  }
+  constexpr bool contains(Enum member) const { return (bits_ >> static_cast<int>(member) & 1U) != 0; }
+
+ private:
+  std::uint32_t bits_ = 0;
+};
+
+inline constexpr Set<Arch> every_architecture{Arch::sm80,  Arch::sm86,  Arch::sm89,
+                                              Arch::sm90a, Arch::sm100, Arch::sm120};
+inline constexpr Set<DType> scalar_dtypes{DType::f32,  DType::f16,  DType::bf16,
+                                          DType::e4m3, DType::e5m2, DType::i32};
+
+// Left empty, it supports nothing.
+struct Capability {
+  GroupKind kind;
+  Set<Arch> architectures = {};
+  Set<DType> input_dtypes = {};  // of the anchor's first operand
+  Set<DType> output_dtypes = {};
+};
+
+// A reason to refuse, or nothing.
+using Objection = std::optional<std::string>;
+
+struct Engine {
+  std::string_view name;
+  Capability capability;
+  std::span<const Knob> knobs;
+
+  // What the capability cannot say. May be null.
+  Objection (*inspect)(const Group& group) = nullptr;
+  // Fills in the derived knobs, and objects to a combination that does not fit the group or the GPU. May be
+  // null.
+  Objection (*settle)(const Group& group, const GpuProfile& gpu, Knobs& knobs) = nullptr;
+  void (*emit)(const Group& group, const Knobs& knobs, PlanBuilder& plan);
+
+  // Why no setting of the knobs would serve this group.
+  Objection declines(const Group& group, const GpuProfile& gpu) const;
+};
+
+// An engine with its knobs.
+struct Choice {
+  explicit Choice(const Engine& chosen, std::initializer_list<Knobs::Setting> settings = {})
+      : engine(&chosen), knobs(chosen.knobs, settings) {}
+
+  // From "engine" or "engine[knob=value,...]". Throws Error (invalid_argument).
+  static Choice parse(std::string_view name);
+  std::string name() const;
+
+  Objection settle(const Group& group, const GpuProfile& gpu) {
+    return engine->settle != nullptr ? engine->settle(group, gpu, knobs) : std::nullopt;
+  }
+
+  const Engine* engine;
+  Knobs knobs;
+};
+
+extern const Engine hopper_gemm;
+extern const Engine hopper_split;
+extern const Engine general_gemm;
+extern const Engine pointwise;
+extern const Engine reduce;
+
+std::span<const Engine* const> all_engines();
+
+}  // namespace kiln

@@ -1,0 +1,48 @@
+// Sees the tensors of a group as a batch of matrices.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "jit/engines/group.h"
+#include "jit/engines/kernel_builder.h"
+
+namespace kiln {
+
+struct Axis {
+  // An axis that no tensor has: its extent is 1.
+  static constexpr int missing = -max_rank - 1;
+
+  int index = missing;  // from the end, as in Operand::stride
+  Expr extent = 1;
+};
+
+struct Frame {
+  std::vector<Axis> batch;  // outermost first, without those of fixed extent 1
+  Axis row;
+  Axis column;
+
+  Expr matrices() const;
+  Expr tiles(int tile_rows, int tile_columns) const {
+    return matrices() * ceil_div(row.extent, tile_rows) * ceil_div(column.extent, tile_columns);
+  }
+};
+
+// The axes of `shape` that can be longer than 1.
+std::vector<Axis> long_axes(const Shape& shape);
+
+// Declares the frame's extents as the parameters `{prefix}rows`, `{prefix}columns` and `{prefix}batch0`, ...,
+// and returns a function `extents` that gives them as a Position.
+std::string render_extents(KernelBuilder& kernel, std::string_view prefix, const Frame& frame);
+
+// Declares an operand's address and strides, and returns the expression for its View at the Position `at`.
+// `rows` and `columns` are the expressions for the frame's extents.
+std::string render_view(KernelBuilder& kernel, const std::string& name, const Operand& operand,
+                        const Frame& frame, std::string_view rows, std::string_view columns);
+
+// The tensor map of an operand whose contiguous axis is the frame's column. A batch axis that the operand
+// lacks gets extent 1.
+TensorMapRecipe map_recipe(const Operand& operand, const Frame& frame, int box_rows, int box_columns);
+
+}  // namespace kiln

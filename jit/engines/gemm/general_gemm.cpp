@@ -1,0 +1,51 @@
+// The engine of gemm/general_gemm.cuh, which takes every product.
+#include "jit/engines/engine.h"
+#include "jit/engines/epilogue.h"
+#include "jit/engines/gemm/product.h"
+#include "jit/engines/plan_builder.h"
+#include "jit/support/format.h"
+
+namespace kiln {
+namespace {
+
+constexpr Capability capability{
+    .kind = GroupKind::matmul,
+    .architectures = every_architecture,
+    .input_dtypes = {DType::f32, DType::f16, DType::bf16},
+    .output_dtypes = scalar_dtypes,
+};
+
+constexpr Knob knob_domains[] = {{"tile", 64, 64, 128, 64}, {"dependent", 1, 0, 1}};
+
+void declare_factor(KernelBuilder& kernel, const std::string& name, const Factor& factor, const Frame& frame,
+                    std::string_view outer) {
+  kernel.flag(name + "_transposed", factor.transposed());
+  kernel.member(fmt::format(
+      "static auto {}(const Params& params, const Position<batch_axes>& at) {{\n  return {};\n}}", name,
+      render_view(kernel, name, factor.operand, {frame.batch, factor.outer, factor.depth}, outer,
+                  "params.k")));
+}
+
+void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
+  const Product product(group);
+  const int tile = knobs["tile"];
+  KernelBuilder kernel("gemm/general_gemm.cuh", "GeneralGemm");
+  kernel.shape = {.grid = {product.frame.tiles(tile, tile), 1, 1},
+                  .threads = 256,
+                  .shared_bytes = 2 * 16 * (tile + 4) * 4,
+                  .dependent = knobs["dependent"] != 0};
+  kernel.constant("tile", tile);
+  kernel.size("k", product.k());
+  render_epilogue(kernel, group, product.frame);
+  declare_factor(kernel, "a", product.a, product.frame, "params.rows");
+  declare_factor(kernel, "b", product.b, product.frame, "params.columns");
+  plan.limit("the number of tiles", kernel.shape.grid[0]);
+  plan.add_step(kernel);
+}
+
+}  // namespace
+
+constinit const Engine general_gemm{
+    .name = "general_gemm", .capability = capability, .knobs = knob_domains, .emit = emit};
+
+}  // namespace kiln

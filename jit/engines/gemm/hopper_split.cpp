@@ -1,0 +1,80 @@
+// The engine of gemm/hopper_split.cuh: few rows, or a depth that is split within a cluster.
+#include "jit/engines/epilogue.h"
+#include "jit/engines/gemm/hopper_mainloop.h"
+#include "jit/engines/occupancy.h"
+
+namespace kiln {
+namespace {
+
+constexpr Knob knob_domains[] = {
+    {"m", 64, 64, 256, 64},  // wgmma's rows: with `swap`, the result's columns
+    {"n", 64, 8, 256, 8},
+    {"k", 64, 64, 256, 64},
+    {"stages", Knob::derived, 2, 16},  // as many as fit in half an SM, or else in a whole one
+    {"groups", Knob::derived, 1, 3},
+    {"swap", 1, 0, 1},
+    {"split", 1, 1, 8},
+    {"cluster_m", 1, 1, 4},
+    {"cluster_n", 1, 1, 4},
+    {"band", 8, 1, 64},
+    {"dependent", 1, 0, 1},
+    {"prefetch", 1, 0, 4},
+    {"early", 0, 0, 1},
+    {"once", 0, 0, 2},
+};
+
+// The epilogue runs once the accumulators are gone, so the main loop's needs are all that count.
+constexpr int working_registers = 32;
+
+struct Layout {
+  Layout(const Group& group, const Knobs& knobs)
+      : swapped(knobs["swap"] != 0),
+        loop(swapped ? Product(group).transposed() : Product(group), knobs, false, knobs["split"]) {}
+
+  int shared_bytes() const {
+    const int partial = 4 * (swapped ? loop.tile_n * (loop.tile_m + 4) : loop.tile_m * (loop.tile_n + 8));
+    return static_cast<int>(round_up(std::max(loop.stages * loop.stage_bytes(), partial), 1024) + 1024);
+  }
+  int threads() const { return 128 * loop.groups + 32; }
+  bool has_registers_for(int blocks) const {
+    return loop.accumulators() + working_registers <= registers_per_thread(blocks * threads());
+  }
+
+  bool swapped;
+  HopperMainloop loop;
+};
+
+Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+  knobs.derive("groups", knobs["m"] == 256 ? 2 : knobs["m"] / 64);
+  Layout layout(group, knobs);
+  const auto stages_within = [&](int blocks) {
+    return (shared_bytes_per_block(gpu, blocks) - 1024) / layout.loop.stage_bytes();
+  };
+  knobs.derive("stages", stages_within(stages_within(2) >= 4 && layout.has_registers_for(2) ? 2 : 1));
+  layout.loop.stages = knobs["stages"];
+
+  if (Objection objection = layout.loop.misfit()) return objection;
+  if (!layout.has_registers_for(1)) return "the accumulators do not fit in registers";
+  return shared_memory_misfit(layout.shared_bytes(), gpu);
+}
+
+void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(group, knobs);
+  KernelBuilder kernel("gemm/hopper_split.cuh", "HopperSplit");
+  kernel.shape.grid[0] = layout.loop.clusters() * layout.loop.cluster_blocks();
+  kernel.shape.threads = layout.threads();
+  kernel.shape.shared_bytes = layout.shared_bytes();
+  if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
+    kernel.resident_blocks = 2;
+  layout.loop.declare(kernel, knobs, plan);
+  kernel.flag("swapped", layout.swapped);
+  render_epilogue(kernel, group, Product(group).frame);
+  plan.add_step(kernel);
+}
+
+}  // namespace
+
+constinit const Engine hopper_split{"hopper_split",         hopper_product, knob_domains,
+                                    inspect_hopper_product, settle,         emit};
+
+}  // namespace kiln

@@ -1,0 +1,60 @@
+// The part of a problem that one engine computes.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "jit/graph/problem.h"
+#include "jit/launch/variant.h"
+
+namespace kiln {
+
+// A tensor that a kernel reads or writes: the caller's, or an intermediate one in the workspace. As in a
+// Problem, a stride is the constant 0 on an axis of fixed extent 1, and the constant 1 on the contiguous
+// axis.
+struct Operand {
+  Location location;
+  DType dtype;
+  Shape shape;
+  std::vector<Expr> strides;
+  int align;
+  bool constant = false;
+
+  int element_bytes() const { return dtype_bits(dtype) / 8; }
+  // Axes count from the end, as broadcasting aligns them: -1 is the last. A missing axis has stride 0.
+  Expr stride(int axis) const { return -axis > std::ssize(strides) ? 0 : strides.end()[axis]; }
+};
+
+// A value of the graph, and where it is in memory.
+struct Placement {
+  ValueId value;
+  Operand operand;
+};
+
+enum class GroupKind { pointwise, matmul, reduce, attention, merge };
+
+struct Group {
+  const Problem* problem;
+  GroupKind kind;
+
+  // The op that is not pointwise, if any, and where its inputs are.
+  const Node* anchor = nullptr;
+  std::vector<std::optional<Operand>> operands = {};
+
+  // Pointwise ops in order, evaluated at each element of `shape`, and the values that they load.
+  Shape shape = {};
+  std::vector<const Node*> epilogue = {};
+  std::vector<Placement> loads = {};
+
+  std::vector<Placement> stores = {};
+
+  // Where a result of an anchor that takes no epilogue goes, if it is used.
+  const Operand* destination(int result) const {
+    for (const Placement& store : stores) {
+      if (store.value == anchor->outputs[result]) return &store.operand;
+    }
+    return nullptr;
+  }
+};
+
+}  // namespace kiln

@@ -1,0 +1,20 @@
+// Splits a problem into groups that single engines can compute.
+#pragma once
+
+#include <vector>
+
+#include "jit/engines/group.h"
+#include "jit/engines/workspace.h"
+
+namespace kiln {
+
+struct Partition {
+  std::vector<Group> groups;  // in launch order; they point into the problem
+  WorkspaceLayout workspace;  // holds the values that pass between them
+};
+
+// Each product takes the pointwise ops that follow it at its own shape, and the other pointwise ops get
+// kernels of their own. A pointwise op that two groups need is computed in both.
+Partition partition(const Problem& problem);
+
+}  // namespace kiln

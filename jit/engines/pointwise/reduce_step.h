@@ -1,0 +1,15 @@
+// Emits a launch of pointwise/reduce.cuh. Engines that leave partial results end with one too.
+#pragma once
+
+#include <vector>
+
+#include "jit/engines/plan_builder.h"
+
+namespace kiln {
+
+// Reduces `axes` of `source`, which are ascending, into `destination`, which has the other axes. With several
+// `parts`, the destination has a further, contiguous axis of that extent.
+void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, const std::vector<int>& axes,
+                     const Operand& destination, int parts = 1);
+
+}  // namespace kiln

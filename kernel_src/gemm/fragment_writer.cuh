@@ -1,0 +1,93 @@
+// Takes a warp's accumulators through the epilogue to global memory, a chunk of columns at a time. Warps work
+// alone here, so none waits for another.
+#pragma once
+
+#include "ptx/thread.cuh"
+#include "ptx/tma.cuh"
+#include "tile/epilogue.cuh"
+#include "tile/shared_tile.cuh"
+
+namespace kiln {
+
+template <class Config>
+class FragmentWriter {
+ public:
+  using Params = typename Config::Params;
+  using Epilogue = typename Config::Epilogue;
+  using Origin = Position<Config::batch_axes>;
+  static constexpr int chunk = Config::chunk_columns;
+
+  // `staging` is this warp's Config::buffers buffers. With none, results go straight from registers.
+  FragmentWriter(const Params& params, u8* staging) : params_(params), staging_(staging) {}
+
+  // `origin` is the first of the warp's 16 rows.
+  void write(const float (&sum)[Config::tile_n / 2], const Origin& origin) {
+#pragma unroll
+    for (int first = 0; first < Config::tile_n; first += chunk) {
+      const Origin corner = origin.moved(0, first);
+      float results[Epilogue::outputs][chunk / 2];
+#pragma unroll
+      for (int i = 0; i < chunk / 2; i += 2) {
+        Strip<2> pairs[Epilogue::outputs];
+        Epilogue::compute(params_, element(corner, i), Strip<2>{sum[first / 2 + i], sum[first / 2 + i + 1]},
+                          pairs);
+#pragma unroll
+        for (int output = 0; output < Epilogue::outputs; ++output) {
+          results[output][i] = pairs[output][0];
+          results[output][i + 1] = pairs[output][1];
+        }
+      }
+      Epilogue::each_output(params_, corner, [&](int output, const auto&... destination) {
+        store(results[output], corner, destination...);
+      });
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  void drain() const {
+    if (Config::buffers > 0 && lane_index() == 0) wait_for_stores<0>();
+  }
+
+ private:
+  static Origin element(const Origin& corner, int index) {
+    return corner.moved(fragment_row(lane_index(), index), fragment_column(lane_index(), index));
+  }
+
+  template <class Element, int Vector>
+  void store(const float (&values)[chunk / 2], const Origin& corner,
+             const View<Element, Vector>& view) const {
+#pragma unroll
+    for (int i = 0; i < chunk / 2; i += 2) {
+      const Origin at = element(corner, i);
+      view.store(at.row, at.column, Strip<2>{values[i], values[i + 1]});
+    }
+  }
+
+  template <class Element>
+  void store(const float (&values)[chunk / 2], const Origin& corner, Element, const TensorMap& map) {
+    using Tile = SharedTile<Element, 16, chunk, chunk * sizeof(Element)>;
+    static_assert(sizeof(Tile) <= Config::buffer_bytes);
+    Tile& tile = *reinterpret_cast<Tile*>(staging_ + buffer_ * Config::buffer_bytes);
+    buffer_ = (buffer_ + 1) % Config::buffers;
+
+    if (lane_index() == 0) wait_for_stores<Config::buffers - 1>();
+    __syncwarp();
+    tile.write_fragment(0, lane_index(), values);
+    fence_async_shared();
+    __syncwarp();
+    if (lane_index() == 0) {
+      Box<2 + Config::batch_axes> box{corner.column, corner.row};
+#pragma unroll
+      for (int axis = 0; axis < Config::batch_axes; ++axis)
+        box.at[1 + Config::batch_axes - axis] = corner.batch[axis];
+      store_box<Config::stream_output ? Reuse::once : Reuse::normal>(map, box, tile.box_address(0));
+      commit_stores();
+    }
+  }
+
+  const Params& params_;
+  u8* staging_;
+  unsigned buffer_ = 0;
+};
+
+}  // namespace kiln

@@ -1,0 +1,45 @@
+// The shared-memory barrier that counts arrivals and the bytes of asynchronous copies.
+#pragma once
+
+#include "ptx/shared.cuh"
+
+namespace kiln {
+
+class Barrier {
+ public:
+  void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  void arrive_in_block(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(address(), rank))
+                 : "memory");
+  }
+
+  // Arrives, and keeps the phase open until copies have delivered `bytes`.
+  void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the phase of this parity to end. On a new barrier, parity 1 counts as ended.
+  void wait(int parity) const {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(
+            address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  u32 address() const { return shared_address(&state_); }
+
+ private:
+  u64 state_;
+};
+
+// Comes between initialising barriers and the synchronisation that lets others use them.
+inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+}  // namespace kiln

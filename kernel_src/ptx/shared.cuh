@@ -1,0 +1,48 @@
+// Shared memory: the block's own, and that of the other blocks of its cluster.
+#pragma once
+
+#include "ptx/types.cuh"
+
+namespace kiln {
+
+extern __shared__ __align__(1024) u8 dynamic_shared[];
+
+// The engine asks for Bytes at launch. Asking for more than the kernel uses would otherwise go unnoticed.
+template <class Storage, int Bytes>
+Storage& shared_storage() {
+  static_assert(sizeof(Storage) == Bytes, "the engine and the kernel disagree on shared memory");
+  return *reinterpret_cast<Storage*>(dynamic_shared);
+}
+
+inline u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+inline void store_shared(u32 address, float x, float y) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900
+// Stores four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
+inline void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a),
+               "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+// Orders this thread's accesses to shared memory with those of the copy engine and the tensor cores.
+inline void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The same place in the shared memory of the cluster's block `rank`.
+inline u32 address_in_block(u32 address, int rank) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
+inline void load_from_cluster(u32 address, float (&x)[4]) {
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+               : "r"(address));
+}
+#endif
+
+}  // namespace kiln

@@ -1,0 +1,76 @@
+// Where a thread is, and how it waits for other threads, blocks and kernels.
+#pragma once
+
+#include "ptx/types.cuh"
+
+namespace kiln {
+
+constexpr u32 whole_warp = 0xffffffff;
+constexpr int warpgroup_threads = 128;
+
+inline int lane_index() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the result is the same across the warp, so that what is computed from
+// it can live in uniform registers.
+inline int warp_index() { return __shfl_sync(whole_warp, threadIdx.x / 32, 0); }
+inline int warpgroup_index() { return __shfl_sync(whole_warp, threadIdx.x / warpgroup_threads, 0); }
+
+// Barrier 0 belongs to __syncthreads.
+inline void barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+inline void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Returns once the previous kernel of the stream has finished and its writes are visible.
+inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start its prologue once one thread of every block has said so.
+inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 900
+// True in one lane of a converged warp.
+inline bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+// Waits for every thread of the block's cluster, and makes their writes visible.
+template <int Blocks>
+void cluster_sync() {
+  if constexpr (Blocks == 1) {
+    __syncthreads();
+  } else {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+}
+
+// The same, but it orders no memory, and so does not wait for stores to land.
+template <int Blocks>
+void cluster_meet() {
+  if constexpr (Blocks > 1)
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// A whole warpgroup gives registers back, or takes those that another gave.
+template <int Registers>
+void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers>
+void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+#endif
+
+}  // namespace kiln

@@ -1,0 +1,84 @@
+// The copy engine (TMA): boxes of a tensor map, between global and shared memory.
+#pragma once
+
+#include "ptx/mbarrier.cuh"
+
+namespace kiln {
+
+// The first element of a box, innermost axis first. Axes from Rank up are not used.
+template <int Rank>
+struct Box {
+  static_assert(Rank >= 2 && Rank <= 5);
+  int at[5];
+};
+
+// How long L2 should keep what a copy touches.
+enum class Reuse { normal, once };
+
+template <Reuse Expected>
+u64 cache_policy() {
+  u64 policy;
+  if constexpr (Expected == Reuse::once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// One instruction for each rank. In `before` and `after`, the further operands are %6 and up.
+#define KILN_BOX_ASM(rank, coordinates, name, before, after, ...)                             \
+  if constexpr (Rank == rank)                                                                 \
+  asm volatile(name #rank before "[%0, {" coordinates "}]" after ::"l"(&map), "r"(box.at[0]), \
+               "r"(box.at[1]), "r"(box.at[2]), "r"(box.at[3]), "r"(box.at[4]), __VA_ARGS__    \
+               : "memory")
+#define KILN_BOX_INSTRUCTION(...)                 \
+  KILN_BOX_ASM(2, "%1, %2", __VA_ARGS__);         \
+  KILN_BOX_ASM(3, "%1, %2, %3", __VA_ARGS__);     \
+  KILN_BOX_ASM(4, "%1, %2, %3, %4", __VA_ARGS__); \
+  KILN_BOX_ASM(5, "%1, %2, %3, %4, %5", __VA_ARGS__)
+
+template <Reuse Expected = Reuse::normal, int Rank>
+void load_box(u32 destination, const TensorMap& map, const Box<Rank>& box, Barrier& landed) {
+  KILN_BOX_INSTRUCTION("cp.async.bulk.tensor.",
+                       "d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%6], ",
+                       ", [%7], %8;", "r"(destination), "r"(landed.address()), "l"(cache_policy<Expected>()));
+}
+
+// Delivers the box to the same place, and signals the same barrier, in each block whose bit is set.
+template <Reuse Expected = Reuse::normal, int Rank>
+void multicast_box(u32 destination, const TensorMap& map, const Box<Rank>& box, Barrier& landed, u16 blocks) {
+  KILN_BOX_INSTRUCTION(
+      "cp.async.bulk.tensor.",
+      "d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint [%6], ",
+      ", [%7], %8, %9;", "r"(destination), "r"(landed.address()), "h"(blocks), "l"(cache_policy<Expected>()));
+}
+
+// Brings the box into L2. L2 is coherent, so this is safe while an earlier kernel still writes the tensor.
+template <Reuse Expected = Reuse::normal, int Rank>
+void prefetch_box(const TensorMap& map, const Box<Rank>& box) {
+  KILN_BOX_INSTRUCTION("cp.async.bulk.prefetch.tensor.", "d.L2.global.L2::cache_hint ", ", %6;",
+                       "l"(cache_policy<Expected>()));
+}
+
+// What lies outside the tensor is not written.
+template <Reuse Expected = Reuse::normal, int Rank>
+void store_box(const TensorMap& map, const Box<Rank>& box, u32 source) {
+  KILN_BOX_INSTRUCTION("cp.async.bulk.tensor.", "d.global.shared::cta.bulk_group.L2::cache_hint ",
+                       ", [%6], %7;", "r"(source), "l"(cache_policy<Expected>()));
+}
+
+#undef KILN_BOX_INSTRUCTION
+#undef KILN_BOX_ASM
+
+inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the latest Pending commits of this thread have read their shared memory.
+template <int Pending>
+void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+}  // namespace kiln

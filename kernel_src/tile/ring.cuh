@@ -1,0 +1,45 @@
+// The ring of shared-memory stages between a loader and the warpgroups that multiply.
+#pragma once
+
+#include "ptx/mbarrier.cuh"
+
+namespace kiln {
+
+template <int Stages>
+struct Ring {
+  void init(int writers, int readers) {
+#pragma unroll
+    for (int slot = 0; slot < Stages; ++slot) {
+      full[slot].init(writers);
+      empty[slot].init(readers);
+    }
+  }
+
+  Barrier full[Stages];
+  Barrier empty[Stages];
+};
+
+// A place in the ring. It runs on from tile to tile, and the parity of its lap names the barriers' phase.
+template <int Stages>
+struct RingCursor {
+  void advance() {
+    if (++slot == Stages) {
+      slot = 0;
+      lap ^= 1;
+    }
+  }
+
+  void skip(u32 count) {
+    lap ^= (slot + count) / Stages & 1;
+    slot = (slot + count) % Stages;
+  }
+
+  void wait_until_full(const Ring<Stages>& ring) const { ring.full[slot].wait(lap); }
+  // On the first lap every stage is empty.
+  void wait_until_empty(const Ring<Stages>& ring) const { ring.empty[slot].wait(lap ^ 1); }
+
+  int slot = 0;
+  int lap = 0;
+};
+
+}  // namespace kiln

@@ -1,0 +1,67 @@
+// The order in which blocks take the tiles of a batch of matrices. Compiles on the host too.
+#pragma once
+
+#include "tile/layout.cuh"
+
+namespace kiln {
+
+// An element of a batch of matrices.
+template <int BatchAxes>
+struct Position {
+  constexpr Position moved(int rows, int columns) const {
+    Position other = *this;
+    other.row += rows;
+    other.column += columns;
+    return other;
+  }
+
+  int row;
+  int column;
+  int batch[BatchAxes + 1];  // outermost first; the spare one avoids an empty array
+};
+
+// Tiles are numbered down the columns of a band of tile rows, so that those in flight together share their
+// operands in L2. The engine limits the count to 31 bits.
+template <int TileRows, int TileColumns, int BatchAxes>
+class TileSchedule {
+ public:
+  constexpr TileSchedule(const Position<BatchAxes>& extents, int band)
+      : extents_(extents),
+        down_(divide_up<unsigned>(extents.row, TileRows)),
+        across_(divide_up<unsigned>(extents.column, TileColumns)),
+        band_(lesser<unsigned>(band, down_)) {}
+
+  constexpr unsigned count() const {
+    unsigned tiles = down_ * across_;
+    for (int axis = 0; axis < BatchAxes; ++axis) tiles *= extents_.batch[axis];
+    return tiles;
+  }
+
+  // The tile's first element.
+  constexpr Position<BatchAxes> operator[](unsigned index) const {
+    Position<BatchAxes> origin{};
+    if constexpr (BatchAxes > 0) {
+      unsigned matrix = index / (down_ * across_);
+      index -= matrix * down_ * across_;
+      for (int axis = BatchAxes - 1; axis > 0; --axis) {
+        origin.batch[axis] = matrix % extents_.batch[axis];
+        matrix /= extents_.batch[axis];
+      }
+      origin.batch[0] = matrix;
+    }
+    const unsigned band_top = index / (band_ * across_) * band_;
+    const unsigned height = lesser(band_, down_ - band_top);
+    const unsigned in_band = index - band_top * across_;
+    origin.row = (band_top + in_band % height) * TileRows;
+    origin.column = in_band / height * TileColumns;
+    return origin;
+  }
+
+ private:
+  Position<BatchAxes> extents_;
+  unsigned down_;
+  unsigned across_;
+  unsigned band_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,62 @@
+// A matrix in shared memory, laid out as the copy engine writes it and the tensor cores read it.
+#pragma once
+
+#include "ptx/convert.cuh"
+#include "ptx/shared.cuh"
+#include "ptx/wgmma.cuh"
+#include "tile/layout.cuh"
+
+namespace kiln {
+
+// Columns run along the axis that is contiguous in global memory, and are cut into boxes one swizzle wide.
+template <class Element, int Rows, int Columns, int SwizzleBytes = 128>
+struct alignas(8 * SwizzleBytes) SharedTile {
+  static constexpr int rows = Rows;
+  static constexpr int box_columns = SwizzleBytes / sizeof(Element);
+  static constexpr int boxes = Columns / box_columns;
+  static constexpr int box_bytes = Rows * SwizzleBytes;
+  static_assert(Rows % 8 == 0, "the swizzle repeats every 8 rows");
+  static_assert(Columns % box_columns == 0);
+
+  // For the copy engine; `row` is a multiple of 8.
+  u32 box_address(int box, int row = 0) const {
+    return shared_address(this) + box * box_bytes + row * SwizzleBytes;
+  }
+
+  // For ordinary loads and stores.
+  u32 address(int row, int column) const {
+    return box_address(column / box_columns) +
+           swizzle<SwizzleBytes>(row, column % box_columns * sizeof(Element));
+  }
+
+  // For wgmma: the operand that starts at (row, column) is descriptor() + step_to(row, column).
+  u64 descriptor() const { return matrix_descriptor<SwizzleBytes>(shared_address(this), box_bytes); }
+  static constexpr u32 step_to(int row, int column) {
+    return (column / box_columns * box_bytes + row * SwizzleBytes + column % box_columns * sizeof(Element)) /
+           16;
+  }
+
+  // A warp writes its accumulators to 16 rows from `first_row`.
+  void write_fragment(int first_row, int lane, const float (&values)[Columns / 2]) {
+    if constexpr (sizeof(Element) == 2) {
+#pragma unroll
+      for (int i = 0; i < Columns / 2; i += 8) {
+        store_matrices(address(first_row + lane % 16, 2 * i + lane / 16 * 8),
+                       pack<Element>(values[i], values[i + 1]), pack<Element>(values[i + 2], values[i + 3]),
+                       pack<Element>(values[i + 4], values[i + 5]),
+                       pack<Element>(values[i + 6], values[i + 7]));
+      }
+    } else {
+      static_assert(is_same<Element, f32>);
+#pragma unroll
+      for (int i = 0; i < Columns / 2; i += 2) {
+        store_shared(address(first_row + fragment_row(lane, i), fragment_column(lane, i)), values[i],
+                     values[i + 1]);
+      }
+    }
+  }
+
+  u8 bytes[boxes * box_bytes];
+};
+
+}  // namespace kiln
