@@ -1,0 +1,7 @@
+"""Kiln's kernels as PyTorch ops. They allocate their results and run on the current stream."""
+
+from ._attention import attention, merge_attention
+from ._host import session, set_session
+from ._linear import linear
+
+__all__ = ["attention", "linear", "merge_attention", "session", "set_session"]

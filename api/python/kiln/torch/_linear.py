@@ -1,0 +1,172 @@
+"""A linear layer with a fused epilogue, and its gradients."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ._host import FLOATS, check_choice, check_tensor, host
+
+aten = torch.ops.aten
+
+# The gradient before each activation, from the gradient after it and its input.
+DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "relu": lambda dy, z: aten.threshold_backward(dy, z, 0),
+    "gelu": lambda dy, z: aten.gelu_backward(dy, z),
+    "gelu_tanh": lambda dy, z: aten.gelu_backward(dy, z, approximate="tanh"),
+    "silu": lambda dy, z: aten.silu_backward(dy, z),
+    "sigmoid": lambda dy, z: aten.sigmoid_backward(dy, z.sigmoid()),
+    "tanh": lambda dy, z: aten.tanh_backward(dy, z.tanh()),
+}
+
+_try_eager = host.try_linear
+
+
+def linear(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    *,
+    constant: bool = False,
+) -> Tensor:
+    """Computes `activation(x @ w.T + bias) + residual` in f32, and rounds once.
+
+    `x` is [..., k] and `w` is [n, k], as in `F.linear`. `activation` is "relu", "gelu", "gelu_tanh", "silu",
+    "sigmoid" or "tanh". `residual` and `out` are [..., n], and may be one tensor. `constant` promises that
+    nothing has written `w` since the stream was last synchronised, so that its loads may start early.
+    """
+    if not is_dynamo_compiling():
+        y = _try_eager(x, w, bias, activation, residual, out, constant)
+        if y is not None:
+            return y
+
+    check_choice("constant", constant, (False, True))
+    given = w
+    if torch.is_autocast_enabled("cuda"):
+        x, w, bias, residual = (_autocast(tensor) for tensor in (x, w, bias, residual))
+    shape = _check(x, w, bias, activation, residual)
+    if out is not None:
+        check_tensor("out", out, [x.dtype], x.device, shape)
+    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, w, bias))
+    keep = learns and activation is not None
+    # The promise does not cover a copy that was made just now.
+    result: Tensor = _linear(x, w, bias, activation, residual, constant and w is given, keep)[0]
+    return result if out is None else out.copy_(result)
+
+
+def _autocast(tensor: Any) -> Any:
+    eligible = isinstance(tensor, Tensor) and tensor.is_cuda and tensor.dtype in FLOATS
+    return tensor.to(torch.get_autocast_dtype("cuda")) if eligible else tensor
+
+
+def _check(
+    x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
+) -> tuple[int, ...]:
+    """Returns the shape of the result."""
+    check_tensor("x", x, FLOATS)
+    check_tensor("w", w, [x.dtype], x.device)
+    if x.dim() == 0:
+        raise ValueError("x: the shape is [], but must be [..., k]")
+    if w.dim() != 2 or w.shape[1] != x.shape[-1]:
+        raise ValueError(f"w: the shape is {list(w.shape)}, but must be [n, {x.shape[-1]}] to match x")
+    shape = (*x.shape[:-1], w.shape[0])
+    if bias is not None:
+        check_tensor("bias", bias, [x.dtype], x.device, shape[-1:])
+    if residual is not None:
+        check_tensor("residual", residual, [x.dtype], x.device, shape)
+    check_choice("activation", activation, (None, *DERIVATIVES))
+    return shape
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    """A view if one stride can step through the leading axes, else a copy."""
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _allocate(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    constant: bool,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
+    shape = _check(x, w, bias, activation, residual)
+    return x.new_empty(shape), x.new_empty(shape if keep else (0,))
+
+
+@torch.library.custom_op("kiln::linear", mutates_args=())
+def _linear(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    constant: bool,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
+    """The second result is the activation's input with `keep`, and otherwise empty."""
+    y, z = _allocate(x, w, bias, activation, residual, constant, keep)
+    residual = None if residual is None else _rows(residual)
+    host.linear(_rows(x), w, bias, activation, residual, constant, _rows(y), _rows(z) if keep else None)
+    return y, z
+
+
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, w, bias, ctx.activation, _, _, ctx.kept = inputs
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x, w, output[1] if ctx.kept else bias)
+
+
+def _linear_backward(ctx: Any, dy: Tensor | None, dz_outside: Tensor | None) -> tuple[Tensor | None, ...]:
+    x, w, saved = ctx.saved_tensors
+    needs_x, needs_w, needs_bias, _, needs_residual = ctx.needs_input_grad[:5]
+    dx = dw = dbias = None
+    dz = dy if needs_x or needs_w or needs_bias else None
+    if dz is not None and ctx.activation is not None:
+        z = saved if ctx.kept else linear(x, w, saved)
+        dz = DERIVATIVES[ctx.activation](dz, z)
+    # Only a second derivative comes in through the kept value.
+    if ctx.kept and dz_outside is not None:
+        dz = dz_outside if dz is None else dz + dz_outside
+    if dz is not None:
+        # The gradient of a sum is one element, expanded, which only the general kernel can read.
+        dz = dz.contiguous() if dz.stride(-1) == 0 else dz
+        dx = linear(dz, w.t()) if needs_x else None
+        dw = _weight_gradient(_rows(dz), _rows(x)) if needs_w else None
+        dbias = _rows(dz).sum(0) if needs_bias else None
+    return dx, dw, dbias, None, dy if needs_residual else None, None, None
+
+
+def _allocate_weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+    return x.new_empty((dy.shape[1], x.shape[1]))
+
+
+@torch.library.custom_op("kiln::weight_gradient", mutates_args=())
+def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+    """`dy.T @ x`. Unlike in `linear`, the axis that is summed over has any length with no new plan."""
+    dw = _allocate_weight_gradient(dy, x)
+    host.weight_gradient(dy, x, dw)
+    return dw
+
+
+def _save_weight_gradient(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _weight_gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    dy, x = ctx.saved_tensors
+    return linear(x, gradient), linear(dy, gradient.t())
+
+
+_linear.register_fake(_allocate)
+_linear.register_autograd(_linear_backward, setup_context=_save_linear)
+_weight_gradient.register_fake(_allocate_weight_gradient)
+_weight_gradient.register_autograd(_weight_gradient_backward, setup_context=_save_weight_gradient)

@@ -1,0 +1,105 @@
+// kiln.Graph.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+
+#include "api/python/native/bindings.h"
+
+namespace kiln::python {
+namespace {
+
+using Sizes = std::vector<std::variant<std::int64_t, std::string>>;
+using MaybeValue = std::optional<Value>;
+
+std::vector<Size> to_sizes(const Sizes& items) {
+  std::vector<Size> sizes;
+  sizes.reserve(items.size());
+  for (const auto& item : items)
+    sizes.push_back(std::visit([](const auto& size) { return Size(size); }, item));
+  return sizes;
+}
+
+// The dtypes of PyTorch and NumPy print as names that parse_dtype knows.
+DType to_dtype(nb::handle dtype) { return parse_dtype(nb::str(dtype).c_str()); }
+
+Value input(Graph& graph, std::string_view name, nb::handle dtype, const Sizes& shape, const Sizes& stride,
+            int align, bool constant) {
+  return graph.input(name, to_dtype(dtype), to_sizes(shape), to_sizes(stride), {align, constant});
+}
+
+void output(Graph& graph, std::string_view name, Value value, nb::handle dtype, const Sizes& stride,
+            int align, const std::optional<std::string>& alias) {
+  graph.output(name, value, to_dtype(dtype), {to_sizes(stride), align, alias.value_or("")});
+}
+
+Value reduce(Graph& graph, Value x, std::string_view kind, const std::vector<int>& axes) {
+  return graph.reduce(x, static_cast<Reduction>(choose("kind", kind, {"sum", "max", "amax"})), axes);
+}
+
+std::tuple<Value, Value, Value> sdpa(Graph& graph, Value q, Value k, Value v,
+                                     const std::optional<std::string>& causal,
+                                     std::pair<std::int64_t, std::int64_t> window,
+                                     std::optional<double> scale, double softcap, bool lse_base2,
+                                     MaybeValue cu_seqlens_q, MaybeValue cu_seqlens_kv, MaybeValue seqlens_kv,
+                                     MaybeValue page_table, MaybeValue sinks, MaybeValue q_scale,
+                                     MaybeValue k_scale, MaybeValue v_scale) {
+  const AttentionResult result =
+      graph.sdpa(q, k, v,
+                 {to_causal(causal), window.first, window.second, scale, softcap, lse_base2, cu_seqlens_q,
+                  cu_seqlens_kv, seqlens_kv, page_table, sinks, q_scale, k_scale, v_scale});
+  return {result.o, result.lse, result.probability_amax};
+}
+
+std::pair<Value, Value> sdpa_merge(Graph& graph, std::pair<Value, Value> a, std::pair<Value, Value> b,
+                                   bool lse_base2) {
+  const MergedAttention merged = graph.sdpa_merge({a.first, a.second}, {b.first, b.second}, lse_base2);
+  return {merged.o, merged.lse};
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& module) {
+  const nb::class_<Value> value(module, "Value");
+  const auto none = nb::none();
+
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<std::string>(), "name"_a = "graph")
+      .def_static("from_json", &Graph::from_json, "text"_a, "origin"_a = "graph")
+      .def_static(
+          "from_file", [](nb::handle path) { return Graph::from_file(to_path(path)); }, "path"_a)
+      .def("to_json", &Graph::to_json)
+      .def_prop_ro("name", &Graph::name)
+      .def_prop_ro("tensor_names", &Graph::tensor_names)
+      .def_prop_ro("dims", &Graph::dims)
+      .def("set_dims", &Graph::set_dims, "symbol"_a, "values"_a)
+      .def("input", input, "name"_a, "dtype"_a, "shape"_a, "stride"_a = nb::tuple(), nb::kw_only(),
+           "align"_a = 0, "constant"_a = false)
+      .def("output", output, "name"_a, "value"_a, "dtype"_a, "stride"_a = nb::tuple(), nb::kw_only(),
+           "align"_a = 0, "alias"_a = none)
+      .def("constant", &Graph::constant, "number"_a)
+      .def("matmul", &Graph::matmul, "a"_a, "b"_a)
+      .def(
+          "pointwise",
+          [](Graph& graph, std::string_view op, const std::vector<Value>& operands) {
+            return graph.pointwise(op, operands);
+          },
+          "op"_a, "operands"_a)
+      .def("add", &Graph::add, "a"_a, "b"_a)
+      .def("sub", &Graph::sub, "a"_a, "b"_a)
+      .def("mul", &Graph::mul, "a"_a, "b"_a)
+      .def("div", &Graph::div, "a"_a, "b"_a)
+      .def("relu", &Graph::relu, "x"_a)
+      .def("gelu", &Graph::gelu, "x"_a)
+      .def("silu", &Graph::silu, "x"_a)
+      .def(
+          "cast", [](Graph& graph, Value x, nb::handle dtype) { return graph.cast(x, to_dtype(dtype)); },
+          "x"_a, "dtype"_a)
+      .def("reduce", reduce, "x"_a, "kind"_a, "axes"_a = nb::tuple())
+      .def("sdpa", sdpa, "q"_a, "k"_a, "v"_a, nb::kw_only(), "causal"_a = none,
+           "window"_a = nb::make_tuple(-1, -1), "scale"_a = none, "softcap"_a = 0.0, "lse_base2"_a = false,
+           "cu_seqlens_q"_a = none, "cu_seqlens_kv"_a = none, "seqlens_kv"_a = none, "page_table"_a = none,
+           "sinks"_a = none, "q_scale"_a = none, "k_scale"_a = none, "v_scale"_a = none)
+      .def("sdpa_merge", sdpa_merge, "a"_a, "b"_a, nb::kw_only(), "lse_base2"_a = false);
+}
+
+}  // namespace kiln::python

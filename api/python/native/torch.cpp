@@ -1,0 +1,32 @@
+// kiln._native.TorchHost, which only kiln.torch uses.
+#include <algorithm>
+
+#include "api/python/native/bindings.h"
+#include "api/python/native/torch_ops.h"
+
+namespace kiln::python {
+namespace {
+
+bool is_eager(const TorchHost& host, const std::vector<nb::handle>& tensors) {
+  const auto has_memory = [&](nb::handle tensor) { return tensor.is_none() || host.try_view(tensor); };
+  return host.is_eager(tensors) && std::all_of(tensors.begin(), tensors.end(), has_memory);
+}
+
+}  // namespace
+
+void bind_torch(nb::module_& module) {
+  const auto optional = nb::arg().none();
+  const auto required = nb::arg();
+  nb::class_<TorchHost>(module, "TorchHost")
+      .def(nb::init<>())
+      .def("session", &TorchHost::session, nb::rv_policy::copy)
+      .def("set_session", &TorchHost::set_session)
+      .def("is_eager", is_eager)
+      .def("try_linear", try_linear, optional, optional, optional, optional, optional, optional, optional)
+      .def("linear", linear, required, required, optional, optional, optional, required, required, optional)
+      .def("weight_gradient", weight_gradient)
+      .def("attention", attention)
+      .def("merge_attention", merge_attention);
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,136 @@
+// What the PyTorch ops need of PyTorch.
+#include "api/python/native/torch_host.h"
+
+#include <algorithm>
+
+#include "jit/support/fail.h"
+
+namespace kiln::python {
+namespace {
+
+bool is_true(nb::handle answer) { return answer.is(Py_True); }
+
+bool is_empty(const TensorView& view) {
+  const auto end = view.shape.begin() + view.rank;
+  return std::find(view.shape.begin(), end, 0) != end;
+}
+
+// PyTorch's strides are never negative, so a tensor starts at its address.
+const char* end_of(const TensorView& view) {
+  std::int64_t last = 0;
+  for (int axis = 0; axis < view.rank; ++axis) last += (view.shape[axis] - 1) * view.stride[axis];
+  return static_cast<const char*>(view.data) + (last + 1) * dtype_bits(view.dtype) / 8;
+}
+
+// True if each axis steps over all that the axes of lesser stride reach.
+bool has_distinct_elements(const TensorView& view) {
+  for (int axis = 0; axis < view.rank; ++axis) {
+    std::int64_t reach = 0;
+    for (int inner = 0; inner < view.rank; ++inner) {
+      if (inner != axis && view.stride[inner] <= view.stride[axis])
+        reach += (view.shape[inner] - 1) * view.stride[inner];
+    }
+    if (view.shape[axis] > 1 && view.stride[axis] <= reach) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool can_fill(const TensorView& out, List<TensorView> inputs) {
+  if (is_empty(out)) return true;
+  const char* end = end_of(out);
+  const auto overlaps = [&](const TensorView& input) {
+    return !is_empty(input) && input.data < end && out.data < end_of(input);
+  };
+  return has_distinct_elements(out) && std::none_of(inputs.begin(), inputs.end(), overlaps);
+}
+
+TorchHost::TorchHost() {
+  const nb::module_ torch = nb::module_::import_("torch");
+  tensor_type_ = torch.attr("Tensor");
+  exchange_ = ExchangeTable::of(tensor_type_);
+  if (exchange_ == nullptr) throw nb::import_error("kiln.torch needs PyTorch 2.10 or later");
+  parameter_type_ = torch.attr("nn").attr("Parameter");
+  byte_type_ = torch.attr("uint8");
+  is_grad_enabled_ = torch.attr("is_grad_enabled");
+  is_neg_ = tensor_type_.attr("is_neg");
+  new_empty_ = tensor_type_.attr("new_empty");
+  requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
+
+  const nb::object core = torch.attr("_C");
+  dispatch_modes_ = core.attr("_len_torch_dispatch_stack");
+  is_tracing_ = core.attr("_is_tracing");
+  is_autocasting_ = core.attr("_is_any_autocast_enabled");
+  increment_version_ = core.attr("_increment_version");
+}
+
+const Session& TorchHost::session() {
+  if (!session_) session_.emplace();
+  return *session_;
+}
+
+void TorchHost::set_session(const Session& session) {
+  session_ = session;
+  plans_.clear();
+}
+
+bool TorchHost::is_eager(List<nb::handle> tensors) const {
+  if (nb::cast<int>(dispatch_modes_()) != 0 || is_true(is_tracing_()) || is_true(is_autocasting_()))
+    return false;
+  const bool records_gradients = is_true(is_grad_enabled_());
+  return std::all_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
+    if (tensor.is_none()) return true;
+    if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return false;
+    return !(records_gradients && is_true(nb::getattr(tensor, requires_grad_))) && !is_true(is_neg_(tensor));
+  });
+}
+
+std::optional<TensorView> TorchHost::try_view(nb::handle tensor) const {
+  DLTensor described;
+  // The wrappers of torch.func have no memory: some say so, and others give a null address.
+  if (exchange_->describe(tensor.ptr(), &described) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  return described.data != nullptr ? python::try_view(described) : std::nullopt;
+}
+
+TensorView TorchHost::view(nb::handle tensor, std::string_view name) const {
+  DLTensor described;
+  if (exchange_->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+  return to_view(described, name);
+}
+
+nb::object TorchHost::new_empty(nb::handle like, List<std::int64_t> shape) const {
+  nb::list extents;
+  for (const std::int64_t extent : shape) extents.append(extent);
+  return new_empty_(like, extents);
+}
+
+void TorchHost::mark_written(nb::handle tensor) const { increment_version_(nb::make_tuple(tensor)); }
+
+Plan TorchHost::plan_for(const StandardOp& op) {
+  // An op with a NaN in it is ordered like its neighbour, but equals nothing, and its graph is refused.
+  if (const auto found = plans_.find(op); found != plans_.end() && found->first == op) return found->second;
+  const Plan plan = session().plan(std::visit([](const auto& each) { return each.graph(); }, op));
+  return plans_.emplace(op, plan).first->second;
+}
+
+void TorchHost::launch(const StandardOp& op, List<TensorView> views, nb::handle like) {
+  const Plan plan = plan_for(op);
+  const Stream stream = exchange_->stream_on(views[0].device);
+  std::size_t bytes = 0;
+  {
+    const nb::gil_scoped_release unlocked;
+    bytes = plan.workspace_bytes_for(views);
+    if (bytes == 0) return plan.execute(views, stream);
+  }
+  // The allocator hands freed memory only to later work on the same stream, so it can go back at once.
+  const nb::object memory = new_empty_(like, bytes, nb::arg("dtype") = byte_type_);
+  const Workspace workspace = Borrower(stream).workspace(memory);
+  const nb::gil_scoped_release unlocked;
+  plan.execute(views, stream, workspace);
+}
+
+}  // namespace kiln::python

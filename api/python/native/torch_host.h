@@ -1,0 +1,61 @@
+// What the PyTorch ops need of PyTorch, reached through DLPack and a few Python calls: Kiln never links it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <map>
+#include <optional>
+#include <string_view>
+#include <variant>
+
+#include "api/python/native/dlpack.h"
+#include "api/standard/attention.h"
+#include "api/standard/linear.h"
+#include "kiln/session.h"
+
+namespace kiln::python {
+
+using StandardOp =
+    std::variant<standard::Linear, standard::WeightGradient, standard::Attention, standard::MergeAttention>;
+
+// The GIL guards its state.
+class TorchHost {
+ public:
+  TorchHost();
+
+  // Opened on first use, so that a program may still set the environment after its imports.
+  const Session& session();
+  void set_session(const Session& session);
+
+  // Whether a call on these tensors and Nones may skip the dispatcher: nothing traces, transforms, autocasts
+  // or differentiates it, and each tensor's memory holds its values.
+  bool is_eager(List<nb::handle> tensors) const;
+
+  // Empty for a tensor that view() refuses.
+  std::optional<TensorView> try_view(nb::handle tensor) const;
+  TensorView view(nb::handle tensor, std::string_view name) const;
+
+  // An uninitialised tensor with the dtype and device of `like`.
+  nb::object new_empty(nb::handle like, List<std::int64_t> shape) const;
+
+  // Lets autograd notice that a tensor which it saved has been overwritten.
+  void mark_written(nb::handle tensor) const;
+
+  // Runs on the current stream of the device of `like`, with workspace from PyTorch's allocator.
+  void launch(const StandardOp& op, List<TensorView> views, nb::handle like);
+
+ private:
+  Plan plan_for(const StandardOp& op);
+
+  const ExchangeTable* exchange_;
+  nb::object tensor_type_, parameter_type_, byte_type_;
+  nb::object dispatch_modes_, is_tracing_, is_autocasting_, is_grad_enabled_, increment_version_;
+  nb::object is_neg_, new_empty_, requires_grad_;
+  std::optional<Session> session_;
+  std::map<StandardOp, Plan> plans_;
+};
+
+// Whether a kernel can fill `out` while it reads `inputs`. It errs towards no.
+bool can_fill(const TensorView& out, List<TensorView> inputs);
+
+}  // namespace kiln::python

@@ -1,0 +1,141 @@
+// The launches behind kiln.torch.linear.
+#include <algorithm>
+#include <array>
+
+#include "api/python/native/torch_ops.h"
+
+namespace kiln::python {
+namespace {
+
+using standard::form_of;
+
+TensorView transposed(TensorView matrix) {
+  std::swap(matrix.shape[0], matrix.shape[1]);
+  std::swap(matrix.stride[0], matrix.stride[1]);
+  return matrix;
+}
+
+// Joins all axes but the last into one, if a single stride can step through them.
+bool flatten(TensorView& view) {
+  const int last = view.rank - 1;
+  std::int64_t rows = 1;
+  std::int64_t stride = 0;
+  for (int axis = last - 1; axis >= 0; --axis) {
+    if (rows == 1) stride = view.stride[axis];
+    if (view.shape[axis] > 1 && view.stride[axis] != rows * stride) return false;
+    rows *= view.shape[axis];
+  }
+  view.shape = {rows, view.shape[last]};
+  view.stride = {stride, view.stride[last]};
+  view.rank = 2;
+  return true;
+}
+
+// Gathers one launch's tensors in binding order, without the heap.
+class LinearCall {
+ public:
+  LinearCall(const TensorView& x, const TensorView& w, std::string_view activation, bool constant) {
+    op_.n = w.shape[0];
+    op_.k = w.shape[1];
+    op_.x = add(x);
+    op_.w = add(transposed(w));
+    op_.activation = activation;
+    op_.constant_weights = constant;
+  }
+
+  void add_bias(const TensorView& bias) { op_.bias = add(bias); }
+  void add_residual(const TensorView& residual) { op_.residual = add(residual); }
+  void add_preactivation(const TensorView& preactivation) { op_.preactivation = add(preactivation); }
+
+  // Returns whether the kernels can write it there.
+  bool add_result(const TensorView& y) {
+    const TensorView& latest = views_[count_ - 1];
+    op_.in_place = op_.residual && y.data != nullptr && y.data == latest.data && y.stride == latest.stride;
+    const bool writable = can_fill(y, {views_.data(), op_.in_place ? count_ - 1 : count_});
+    op_.y = add(y);
+    return writable;
+  }
+
+  void launch(TorchHost& host, nb::handle like) const { host.launch(op_, {views_.data(), count_}, like); }
+
+ private:
+  standard::Form add(const TensorView& view) { return form_of(views_[count_++] = view); }
+
+  standard::Linear op_{};
+  std::array<TensorView, 6> views_;
+  std::size_t count_ = 0;
+};
+
+// Those that kiln.torch can also differentiate.
+std::optional<std::string_view> known_activation(nb::handle activation) {
+  if (activation.is_none()) return "";
+  std::string_view name;
+  if (!nb::try_cast(activation, name)) return std::nullopt;
+  for (const std::string_view known : {"relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"}) {
+    if (name == known) return known;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias, nb::handle activation,
+                      nb::handle residual, nb::handle out, nb::handle constant) {
+  const auto activation_name = known_activation(activation);
+  if (!activation_name || !nb::isinstance<nb::bool_>(constant)) return nb::none();
+  if (x.is_none() || w.is_none() || !host.is_eager({x, w, bias, residual, out})) return nb::none();
+  std::optional<TensorView> rows = host.try_view(x);
+  const std::optional<TensorView> weights = host.try_view(w);
+  if (!rows || !weights || rows->rank == 0 || weights->rank != 2) return nb::none();
+
+  const DType dtype = weights->dtype;
+  const auto fits = [&](const std::optional<TensorView>& view, List<std::int64_t> shape) {
+    return view && view->dtype == dtype && view->device == weights->device &&
+           std::equal(shape.begin(), shape.end(), view->shape.begin(), view->shape.begin() + view->rank);
+  };
+  auto extents = rows->shape;
+  const std::span shape(extents.data(), rows->rank);
+  shape.back() = weights->shape[1];
+  const bool is_float = dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f32;
+  if (!is_float || !fits(rows, shape) || !flatten(*rows)) return nb::none();
+  shape.back() = weights->shape[0];
+
+  LinearCall call(*rows, *weights, *activation_name, constant.is(Py_True));
+  if (!bias.is_none()) {
+    const std::optional<TensorView> view = host.try_view(bias);
+    if (!fits(view, {shape.back()})) return nb::none();
+    call.add_bias(*view);
+  }
+  if (!residual.is_none()) {
+    std::optional<TensorView> view = host.try_view(residual);
+    if (!fits(view, shape) || !flatten(*view)) return nb::none();
+    call.add_residual(*view);
+  }
+  nb::object y = out.is_none() ? host.new_empty(x, shape) : nb::borrow(out);
+  std::optional<TensorView> result = host.try_view(y);
+  if (!fits(result, shape) || !flatten(*result) || !call.add_result(*result)) return nb::none();
+
+  call.launch(host, x);
+  if (!out.is_none()) host.mark_written(out);
+  return y;
+}
+
+void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias,
+            const std::optional<std::string>& activation, nb::handle residual, bool constant, nb::handle y,
+            nb::handle preactivation) {
+  LinearCall call(host.view(x, "x"), host.view(w, "w"), activation.value_or(""), constant);
+  if (!bias.is_none()) call.add_bias(host.view(bias, "bias"));
+  if (!residual.is_none()) call.add_residual(host.view(residual, "residual"));
+  call.add_result(host.view(y, "out"));
+  if (!preactivation.is_none()) call.add_preactivation(host.view(preactivation, "preactivation"));
+  call.launch(host, x);
+}
+
+void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw) {
+  const TensorView views[] = {transposed(host.view(dy, "dy")), host.view(x, "x"), host.view(dw, "dw")};
+  const standard::WeightGradient op{views[2].shape[0], views[2].shape[1], form_of(views[0]),
+                                    form_of(views[1]), form_of(views[2])};
+  host.launch(op, views, x);
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,31 @@
+// The launches behind kiln.torch. Each reads the real layout of its tensors and runs the graph for it.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "api/python/native/torch_host.h"
+
+namespace kiln::python {
+
+// The whole of an eager call of kiln.torch.linear. Returns None, having done nothing, if the call needs the
+// dispatcher, a copy or an error message.
+nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias, nb::handle activation,
+                      nb::handle residual, nb::handle out, nb::handle constant);
+
+// These take matrices that Python has checked, and fresh results.
+void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias,
+            const std::optional<std::string>& activation, nb::handle residual, bool constant, nb::handle y,
+            nb::handle preactivation);
+void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw);
+
+// `sides` and `results` have a tensor or None for each optional input and each output of standard::Attention.
+// Returns false, having done nothing, if the first result is the caller's and the kernels cannot write it.
+bool attention(TorchHost& host, nb::handle q, nb::handle k, nb::handle v, const nb::list& sides,
+               const std::optional<std::string>& causal, std::int64_t window_left, std::int64_t window_right,
+               std::optional<double> scale, double softcap, bool lse_base2, const nb::list& results,
+               bool callers_out);
+void merge_attention(TorchHost& host, nb::handle o_a, nb::handle lse_a, nb::handle o_b, nb::handle lse_b,
+                     bool lse_base2, nb::handle o, nb::handle lse);
+
+}  // namespace kiln::python

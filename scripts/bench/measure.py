@@ -1,0 +1,68 @@
+"""Timing and checking on the GPU.
+
+Large products run into the power limit, so a time depends on what ran before. Each side is therefore captured
+in a CUDA graph over inputs that together exceed L2, the graphs' replays alternate, and medians are compared.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+
+MIN_SAMPLES = 5
+EAGER_BATCH = 200  # well under the depth of the launch queue, so the host never waits for the GPU
+
+
+def largest_error(got: Tensor, expected: Tensor) -> float:
+    """Each element's error over its own size plus that of its row. NaN if any element is."""
+    expected = expected.float()
+    size = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt()
+    return ((got - expected).abs() / size).max().item()
+
+
+def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    """Captures on the current stream, which must not be the default one."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for call in calls:
+            call()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def time_replay(graph: torch.cuda.CUDAGraph) -> float:
+    """Microseconds for a replay that follows another, which hides its launch."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
+def time_eager(call: Call) -> float:
+    """Microseconds of host time for one call."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(EAGER_BATCH):
+        call()
+    return (time.perf_counter() - start) * 1e6 / EAGER_BATCH
+
+
+def alternate(timers: Mapping[str, Callable[[], float]], seconds_each: float) -> dict[str, float]:
+    """The median of each timer, taken in turns, forwards and backwards."""
+    samples: dict[str, list[float]] = {side: [] for side in timers}
+    order = list(timers)
+    deadline = time.perf_counter() + seconds_each * len(order)
+    while order and (len(samples[order[0]]) < MIN_SAMPLES or time.perf_counter() < deadline):
+        for side in order:
+            samples[side].append(timers[side]())
+        order.reverse()
+    return {side: statistics.median(times) for side, times in samples.items()}

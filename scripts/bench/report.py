@@ -1,0 +1,69 @@
+"""Turns results into a table, JSON and a plot."""
+
+import json
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+
+from results import RULE, Result
+
+HEADER = f"{'case':<40} {'us':>9} {'peer us':>9} {'speedup':>7} {'TFLOP/s':>7} {'GB/s':>5}  peer, plan"
+
+
+def rows(result: Result) -> str:
+    """The rule's plan, then the other sides from the fastest."""
+    peer = result.peer
+    lines = []
+    for timing in sorted(result.ours, key=lambda each: (each.side != RULE, each.us or float("inf"))):
+        label = "  forced" if timing.side == timing.plan else f"  {timing.side}"
+        label = result.case if timing.side == RULE else label
+        if not timing.us:
+            lines.append(f"{label:<40} FAILED {timing.plan} {timing.failure}")
+            continue
+        rates = f"{result.flops / timing.us / 1e6:7.1f} {result.bytes / timing.us / 1e3:5.0f}"
+        against = f"{peer.us:9.2f} {peer.us / timing.us:7.3f}" if peer and peer.us else f"{'-':>9} {'-':>7}"
+        lines.append(f"{label:<40} {timing.us:9.2f} {against} {rates}  {peer and peer.side}, {timing.plan}")
+    return "\n".join(lines)
+
+
+def by_set(results: list[Result]) -> dict[str, list[Result]]:
+    sets: dict[str, list[Result]] = {}
+    for result in results:
+        sets.setdefault(result.set, []).append(result)
+    return sets
+
+
+def summary(results: list[Result]) -> str:
+    lines = [f"{'set':<14} {'measured':>8} {'geomean':>7} {'minimum':>7}"]
+    for name, members in by_set(results).items():
+        speedups = [speedup for result in members if (speedup := result.speedup())]
+        figures = f" {statistics.geometric_mean(speedups):7.3f} {min(speedups):7.3f}" if speedups else ""
+        lines.append(f"{name:<14} {f'{len(speedups)}/{len(members)}':>8}{figures}")
+    return "\n".join(lines)
+
+
+def write(results: list[Result], folder: Path) -> None:
+    table = "\n".join([HEADER, *map(rows, results), "", summary(results), ""])
+    (folder / "table.txt").write_text(table)
+    records = [asdict(result) | {"speedup": result.speedup()} for result in results]
+    (folder / "results.json").write_text(json.dumps(records, indent=1))
+
+
+def plot(results: list[Result], path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import, and not needed until the end
+
+    figure = Figure(figsize=(9, 1.5 + 0.22 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for name, members in by_set(results).items():
+        cases = [result.case for result in members]
+        speedups = [result.speedup() for result in members]
+        bars = axes.barh(cases, [speedup or 0 for speedup in speedups], label=name)
+        labels = [f"{speedup:.2f}" if speedup else "failed" for speedup in speedups]
+        axes.bar_label(bars, labels, padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.08, y=0.01)
+    axes.invert_yaxis()
+    axes.tick_params(labelsize=8)
+    axes.set_xlabel("the peer's time over Kiln's (above 1, Kiln is faster)")
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=120)

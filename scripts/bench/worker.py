@@ -1,0 +1,154 @@
+"""The benchmark's child process: compiles every plan, then checks and times one case after another."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+
+import torch
+
+import kiln
+import kiln.torch
+import measure
+from results import RULE, Job, Result, Timing
+from workloads import SETS, EagerLinear, Round, Workload
+
+ROTATION_BYTES = 128 << 20  # over twice the L2 of an H100
+REPLAY_SECONDS = 1e-3  # long enough to dwarf the cost of starting a replay
+
+
+@dataclass
+class Entry:
+    """One of Kiln's sides, compiled."""
+
+    plan: kiln.Plan
+    name: str
+    workspace_bytes: int
+
+
+def build(session: kiln.Session, graph: kiln.Graph, dims: dict[str, int], name: str | None) -> Entry:
+    plan = session.plan(graph, name)
+    launch = plan.prepare(dims)
+    return Entry(plan, launch.name, launch.workspace_bytes)
+
+
+def sides_of(
+    session: kiln.Session, job: Job, workload: Workload, top: int
+) -> dict[str, tuple[kiln.Graph, str | None]]:
+    """Each of Kiln's sides, with its graph and the plan that it forces."""
+    plain = workload.graphs[""]
+    sides: dict[str, tuple[kiln.Graph, str | None]] = {
+        label or RULE: (graph, None) for label, graph in workload.graphs.items()
+    }
+    try:
+        ranked = [candidate.plan for candidate in session.explain(plain, workload.dims).plans]
+    except kiln.Error:
+        ranked = []  # building the first side fails in the same way, and reports it
+    if workload.few_rows and ranked and "dependent=1" in ranked[0]:
+        sides["no dependent launch"] = (plain, ranked[0].replace("dependent=1", "dependent=0"))
+    sides |= {name: (plain, name) for name in ranked[1:top] + job.forced}
+    return {side: request for side, request in sides.items() if side not in job.failed}
+
+
+class Contest:
+    """Measures one case. It tells the driver before each side first runs, so that a hang has a culprit."""
+
+    def __init__(self, job: Job, workload: Workload, driver: Connection) -> None:
+        self.job, self.workload, self.driver = job, workload, driver
+        self.timings = {side: Timing(side, failure=why) for side, why in job.failed.items()}
+
+    def check(self, timing: Timing, call: measure.Call, got: torch.Tensor, expected: torch.Tensor) -> bool:
+        got.fill_(math.nan)
+        call()
+        error = measure.largest_error(got, expected)
+        timing.error = error if math.isfinite(error) else None
+        if not error <= self.workload.tolerance:
+            timing.failure = f"wrong result: error {error:.3g}, over {self.workload.tolerance}"
+        return not timing.failure
+
+    def time_replays(self, entries: dict[str, Future[Entry]], seconds: float) -> dict[str, float]:
+        workload = self.workload
+        rounds = [workload.make_round() for _ in range(math.ceil(ROTATION_BYTES / workload.bytes))]
+        estimate = max(workload.flops / 800e12, workload.bytes / 3e12, 2e-6)
+        schedule = rounds * math.ceil(REPLAY_SECONDS / (estimate * len(rounds)))
+        first = rounds[0]
+        expected = first.expected()
+        graphs = {}
+        workspaces = []
+
+        for side, peer in first.peers.items():
+            if side in self.job.failed:
+                continue
+            self.driver.send(side)
+            self.timings[side] = Timing(side, is_peer=True)
+            peer()
+            graphs[side] = measure.capture([each.peers[side] for each in schedule])
+            torch.cuda.synchronize()
+
+        for side, future in entries.items():
+            self.driver.send(side)
+            timing = self.timings[side] = Timing(side)
+            if failure := future.exception():
+                timing.failure = str(failure)
+                continue
+            entry = future.result()
+            timing.plan = entry.name
+            workspaces.append(torch.empty(entry.workspace_bytes, dtype=torch.uint8, device="cuda"))
+            run = partial(entry.plan.execute, workspace=workspaces[-1])
+            # Once alone, and once back to back with itself as it will be timed.
+            if self.check(timing, partial(run, first.tensors), first.tensors[-1], expected):
+                graph = measure.capture([partial(run, each.tensors) for each in schedule])
+                if self.check(timing, graph.replay, first.tensors[-1], expected):
+                    graphs[side] = graph
+
+        self.driver.send("")
+        timers = {side: partial(measure.time_replay, graph) for side, graph in graphs.items()}
+        return {side: us / len(schedule) for side, us in measure.alternate(timers, seconds).items()}
+
+    def time_host(self, tensors: Round, seconds: float) -> dict[str, float]:
+        x, w_transposed, y = tensors.tensors
+        w = w_transposed.t()
+        torch.backends.cuda.preferred_blas_library("default")
+        calls: dict[str, measure.Call] = {
+            RULE: lambda: kiln.torch.linear(x, w, out=y),
+            "torch.mm": lambda: torch.mm(x, w_transposed, out=y),
+        }
+        timers = {}
+        for side, call in calls.items():
+            self.timings[side] = Timing(side, is_peer=side != RULE)
+            if self.check(self.timings[side], call, y, tensors.expected()):
+                timers[side] = partial(measure.time_eager, call)
+        return measure.alternate(timers, seconds)
+
+    def run(self, entries: dict[str, Future[Entry]], seconds: float) -> Result:
+        if isinstance(self.workload, EagerLinear):
+            times = self.time_host(self.workload.make_round(), seconds)
+        else:
+            times = self.time_replays(entries, seconds)
+        for side, us in times.items():
+            self.timings[side].us = us
+        timings = list(self.timings.values())
+        return Result(self.job.set, self.job.case, timings, self.workload.flops, self.workload.bytes)
+
+
+def work(jobs: list[Job], top: int, seconds: float, driver: Connection) -> None:
+    """Sends None as a sign of life until the first case, then sides' names and Results."""
+    session = kiln.torch.session()
+    workloads = [SETS[job.set](job.case) for job in jobs]
+    with ThreadPoolExecutor() as pool:
+        entries = [
+            {
+                side: pool.submit(build, session, graph, workload.dims, name)
+                for side, (graph, name) in sides_of(session, job, workload, top).items()
+            }
+            for job, workload in zip(jobs, workloads, strict=True)
+        ]
+        torch.cuda.set_stream(torch.cuda.Stream())
+        for _ in as_completed(future for sides in entries for future in sides.values()):
+            driver.send(None)
+
+    torch.manual_seed(0)
+    for job, workload, sides in zip(jobs, workloads, entries, strict=True):
+        driver.send("")
+        driver.send(Contest(job, workload, driver).run(sides, seconds))
