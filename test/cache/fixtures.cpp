@@ -179,6 +179,8 @@ void Child::wait_until_stopped() const {
   REQUIRE(change.si_code == CLD_STOPPED);
 }
 
+void Child::resume() const { ::kill(process_, SIGCONT); }
+
 void drop_privileges(uid_t user) {
   if (geteuid() != 0) return;
   REQUIRE(setgroups(0, nullptr) == 0);

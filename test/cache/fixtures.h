@@ -54,6 +54,7 @@ class Child {
   void kill();
   // Returns once the child has stopped itself with SIGSTOP.
   void wait_until_stopped() const;
+  void resume() const;
 
  private:
   pid_t process_;
