@@ -18,11 +18,11 @@ enum class Fault { once, from_then_on, full, death };
 // While it lives, new connections go through it, and it fails the change to the disk with a given number.
 class FaultyDisk {
  public:
-  FaultyDisk(Fault fault, int code, int failing_change)
+  FaultyDisk(Fault fault, int failing_change)
       : vfs_(*sqlite3_vfs_find(nullptr)),
         real_(sqlite3_vfs_find(nullptr)),
         fault_(fault),
-        code_(code),
+        code_(fault == Fault::full ? SQLITE_FULL : SQLITE_IOERR_WRITE),
         changes_left_(failing_change) {
     current = this;
     vfs_.zName = "faulty";
@@ -92,10 +92,7 @@ void fail_everywhere(int older, const std::function<bool(Store&)>& act,
   ScratchCache original;
   original.fill(older);
   const std::string start = file_bytes(original.database);
-  for (const auto& [fault, code] : {std::pair{Fault::once, SQLITE_IOERR_WRITE},
-                                    {Fault::from_then_on, SQLITE_IOERR_WRITE},
-                                    {Fault::full, SQLITE_FULL},
-                                    {Fault::death, SQLITE_OK}}) {
+  for (const Fault fault : {Fault::once, Fault::from_then_on, Fault::full, Fault::death}) {
     int change = 0;
     for (bool struck = true; struck; ++change) {
       INFO("fault ", static_cast<int>(fault), " at change ", change);
@@ -103,8 +100,8 @@ void fail_everywhere(int older, const std::function<bool(Store&)>& act,
       cache.run_sql("");
       set_file_bytes(cache.database, start);
       bool acknowledged = false;
-      const auto run = [&, fault = fault, code = code] {
-        const FaultyDisk disk(fault, code, change);
+      const auto run = [&] {
+        const FaultyDisk disk(fault, change);
         Store store = cache.open();
         acknowledged = act(store);
         struck = disk.struck();
@@ -167,7 +164,7 @@ TEST_CASE_FIXTURE(ScratchCache,
                   "a full disk serves hits, and gives one warning for all that it cannot store") {
   fill(1);
   run_sql("UPDATE plans SET last_used = 0");
-  const FaultyDisk disk(Fault::full, SQLITE_FULL, 0);
+  const FaultyDisk disk(Fault::full, 0);
   Store store = open();
   for (int number = 1; number < 4; ++number) {
     CHECK(store.find_plan(numbered_key(0)) == sample_plan(0));
