@@ -26,6 +26,7 @@ add_subdirectory(jit)
 add_subdirectory(cache)
 add_subdirectory(heuristics)
 add_subdirectory(api)
+include(cmake/library.cmake)
 
 if(KILN_BUILD_TESTS)
   enable_testing()

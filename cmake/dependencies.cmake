@@ -14,8 +14,9 @@ find_library(KILN_LLVM_SUPPORT libLLVMSupport.a HINTS ${KILN_LLVM_INCLUDE}/../li
 find_library(KILN_LLVM_DEMANGLE libLLVMDemangle.a HINTS ${KILN_LLVM_INCLUDE}/../lib REQUIRED)
 find_library(KILN_TINFO_LIBRARY NAMES libtinfo.a tinfo REQUIRED)
 
+# scripts/setup fills .deps/cuda only if no other toolkit will do.
 find_path(KILN_CUDA_INCLUDE cudaTypedefs.h
-  HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+  HINTS ${PROJECT_SOURCE_DIR}/.deps/cuda ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
   PATH_SUFFIXES include targets/x86_64-linux/include targets/sbsa-linux/include)
 if(NOT KILN_CUDA_INCLUDE)
   message(FATAL_ERROR "The CUDA headers were not found. Set CUDA_HOME, or run scripts/setup to fetch them.")

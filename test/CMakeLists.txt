@@ -19,3 +19,8 @@ foreach(folder IN LISTS folders)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+# test/project builds the examples against the installed package. This target only tells linters their flags.
+file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*/*.cpp)
+add_library(kiln_examples OBJECT EXCLUDE_FROM_ALL ${examples})
+target_link_libraries(kiln_examples PRIVATE kiln_settings)

@@ -66,7 +66,7 @@ class KILN_API Launch {
 
  private:
   friend struct SessionAccess;
-  struct State;
+  struct KILN_HIDDEN State;
   explicit Launch(std::unique_ptr<State> state);
   std::unique_ptr<State> state_;
 };
@@ -91,7 +91,7 @@ class KILN_API Plan {
 
  private:
   friend struct SessionAccess;
-  struct State;
+  struct KILN_HIDDEN State;
   explicit Plan(std::shared_ptr<State> state);
   std::shared_ptr<State> state_;
 };

@@ -123,7 +123,7 @@ class KILN_API Session {
 
  private:
   friend struct SessionAccess;
-  struct State;
+  struct KILN_HIDDEN State;
   std::shared_ptr<State> state_;
 };
 
