@@ -5,6 +5,10 @@ target_include_directories(kiln_settings INTERFACE
 target_compile_options(kiln_settings INTERFACE
   -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffunction-sections -fdata-sections
   $<$<BOOL:${KILN_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # When it optimises, GCC 12 sees an overlapping copy in "text" + std::string.
+  target_compile_options(kiln_settings INTERFACE $<$<CONFIG:Release,RelWithDebInfo>:-Wno-restrict>)
+endif()
 target_link_options(kiln_settings INTERFACE LINKER:--gc-sections LINKER:--as-needed)
 target_link_libraries(kiln_settings INTERFACE kiln_dependencies)
 
