@@ -4,6 +4,8 @@ kiln_layer(graph graph USES support)
 kiln_layer(launch launch USES graph target)
 kiln_layer(compile compile USES launch kernel_src)
 kiln_layer(reference reference USES compile)
+# The host compiles the same task headers as NVRTC.
+target_include_directories(kiln_reference PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
 kiln_layer(engines engines USES compile)
 
 # The last place where NVRTC is looked for.

@@ -1,0 +1,193 @@
+// Chooses lengths, offsets and page tables on the host, and leaves the bulk to the processor.
+#include "api/harness/inputs.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "jit/reference/evaluate.h"
+#include "jit/reference/sequences.h"
+#include "jit/support/fail.h"
+#include "jit/support/math.h"
+#include "jit/support/suggest.h"
+#include "reference/contents.cuh"
+
+namespace kiln::harness {
+namespace {
+
+using namespace reference;
+using enum AttentionOp::Input;
+
+class InputMaker {
+ public:
+  InputMaker(Processor& processor, const GraphDef& graph, std::span<const std::int64_t> symbols, u64 seed)
+      : processor_(processor), graph_(graph), symbols_(symbols), random_(seed) {
+    for (const TensorDef& tensor : graph.tensors) {
+      if (tensor.is_output) break;
+      const Extents shape = extents_at(graph.values[tensor.value].shape, symbols);
+      const Tensor& made = inputs_.tensors.emplace_back(allocate(processor, format_of(tensor.dtype), shape));
+      processor.run(Randomize{random_(), made}, made.count());
+    }
+    chosen_.resize(inputs_.tensors.size());
+  }
+
+  void give(const std::string& name, const std::vector<double>& numbers) {
+    const std::vector<std::string_view> names(graph_.tensor_names.begin(),
+                                              graph_.tensor_names.begin() + std::ssize(inputs_.tensors));
+    const int tensor = static_cast<int>(std::find(names.begin(), names.end(), name) - names.begin());
+    if (tensor == std::ssize(names)) {
+      fail(ErrorCode::invalid_argument, "\"{}\" is not an input{}", name, suggest(name, names));
+    }
+    const i64 count = inputs_.tensors[tensor].count();
+    if (numbers.size() != 1 && std::ssize(numbers) != count) {
+      fail(ErrorCode::invalid_argument, "{}: {} numbers were given for its {} elements", name, numbers.size(),
+           count);
+    }
+    set(tensor, numbers);
+  }
+
+  Inputs finish() && {
+    for (const Node& node : graph_.nodes) {
+      if (std::holds_alternative<AttentionOp>(node.op)) prepare(node);
+    }
+    return std::move(inputs_);
+  }
+
+ private:
+  bool is_open(int tensor) const { return tensor != -1 && !chosen_[tensor]; }
+
+  void set(int tensor, std::span<const double> numbers) {
+    write(processor_, inputs_.tensors[tensor], numbers);
+    chosen_[tensor] = true;
+  }
+
+  // From 0 to `most`. Unlike the standard distributions, it gives the same numbers with every library.
+  std::int64_t up_to(std::int64_t most) { return static_cast<std::int64_t>(random_() % (most + 1)); }
+  bool now_and_then() { return up_to(7) == 0; }
+
+  void prepare(const Node& node) {
+    const AttentionSequences op(graph_, node, symbols_);
+    for (const AttentionOp::Input scale : {q_scale, k_scale, v_scale}) {
+      if (is_open(op.tensor(scale))) set(op.tensor(scale), std::array{0.5 + up_to(1000) / 1000.0});
+    }
+    if (is_open(op.tensor(cu_seqlens_q))) set(op.tensor(cu_seqlens_q), offsets(op.batch(), op.shape(q)[0]));
+    if (is_open(op.tensor(cu_seqlens_kv))) set(op.tensor(cu_seqlens_kv), offsets(op.batch(), op.shape(k)[0]));
+    if (is_open(op.tensor(seqlens_kv))) set(op.tensor(seqlens_kv), lengths(op));
+    const std::vector<Sequence> sequences = op.in_use(processor_, inputs_.tensors);
+    if (is_open(op.tensor(page_table))) {
+      const bool junk = readers(node.inputs[page_table]) == 1 && !repeats(op.tensor(page_table), 1);
+      set(op.tensor(page_table), table(op, sequences, junk));
+    }
+    if (!op.has(seqlens_kv) && !op.has(cu_seqlens_kv)) return;
+
+    const std::vector<u8> used = used_slots(op, sequences);
+    const int roles = node.inputs[k] == node.inputs[v] ? 2 : 1;
+    if (readers(node.inputs[k]) == roles) poison(op.tensor(k), used);
+    if (readers(node.inputs[v]) == 1) poison(op.tensor(v), used);
+  }
+
+  int readers(ValueId value) const {
+    std::int64_t count = 0;
+    for (const Node& node : graph_.nodes) count += std::count(node.inputs.begin(), node.inputs.end(), value);
+    return static_cast<int>(count);
+  }
+
+  // Whether one of the first axes has a stride of 0, so that an unused place is also a used one.
+  bool repeats(int tensor, int axes) const {
+    const Extents strides = extents_at(graph_.tensors[tensor].strides, symbols_);
+    for (int axis = 0; axis < axes; ++axis) {
+      if (strides[axis] == 0 && inputs_.tensors[tensor].shape[axis] > 1) return true;
+    }
+    return false;
+  }
+
+  std::vector<double> offsets(int batch, std::int64_t tokens) {
+    std::vector<double> cuts{0};
+    while (std::ssize(cuts) < batch) cuts.push_back(now_and_then() ? cuts.back() : up_to(tokens));
+    if (batch > 0) cuts.push_back(tokens);
+    std::sort(cuts.begin(), cuts.end());
+    return cuts;
+  }
+
+  // The first sequence is never empty, so that there is always something to check and to time.
+  std::vector<double> lengths(const AttentionSequences& op) {
+    std::vector<double> result;
+    for (const Sequence& room : op.at_capacity(processor_, inputs_.tensors)) {
+      const bool empty = room.keys == 0 || (room.batch > 0 && now_and_then());
+      result.push_back(empty ? 0 : now_and_then() ? room.keys : 1 + up_to(room.keys - 1));
+    }
+    return result;
+  }
+
+  // Deals pages from a shuffled pool, which starts again when it runs out. Entries past a sequence's end
+  // are junk, or else pages too.
+  std::vector<double> table(const AttentionSequences& op, std::span<const Sequence> sequences, bool junk) {
+    const std::int64_t page_size = op.shape(k)[1], width = op.shape(page_table)[1];
+    std::vector<int> pool(op.shape(k)[0]);
+    std::iota(pool.begin(), pool.end(), 0);
+    for (std::int64_t i = std::ssize(pool) - 1; i > 0; --i) std::swap(pool[i], pool[up_to(i)]);
+
+    std::vector<double> entries;
+    std::size_t dealt = 0;
+    for (const Sequence& sequence : sequences) {
+      const std::int64_t used = junk || pool.empty() ? ceil_div(sequence.keys, page_size) : width;
+      for (std::int64_t i = 0; i < width; ++i) {
+        entries.push_back(i < used ? pool[dealt++ % pool.size()] : static_cast<std::int32_t>(random_()));
+      }
+    }
+    return entries;
+  }
+
+  // One flag for each key's place in K and V.
+  std::vector<u8> used_slots(const AttentionSequences& op, std::span<const Sequence> sequences) const {
+    const Extents keys = op.shape(k);
+    const std::int64_t run = op.has(cu_seqlens_kv) ? 1 : keys[1];
+    std::vector<u8> used(keys[0] * run);
+    const auto mark = [&](std::int64_t first, std::int64_t count) {
+      std::fill_n(used.begin() + first, count, 1);
+    };
+    if (!op.has(page_table)) {
+      for (const Sequence& sequence : sequences) {
+        mark(op.has(cu_seqlens_kv) ? sequence.first_key : sequence.batch * run, sequence.keys);
+      }
+      return used;
+    }
+    const std::vector<std::vector<int>> pages = op.pages(processor_, inputs_.tensors, sequences);
+    for (const Sequence& sequence : sequences) {
+      std::int64_t left = sequence.keys;
+      for (const int page : pages[sequence.batch]) {
+        mark(page * run, std::min(left, run));
+        left -= run;
+      }
+    }
+    return used;
+  }
+
+  void poison(int tensor, const std::vector<u8>& used) {
+    if (tensor == -1 || used.empty()) return;
+    const Tensor& target = inputs_.tensors[tensor];
+    if (repeats(tensor, target.rank - 2)) return;
+    const i64 slot_elements = target.count() / std::ssize(used);
+    const Memory flags = processor_.copy_of<u8>(used);
+    processor_.run(PoisonSlots{flags.get(), slot_elements, target}, target.count());
+    inputs_.unused_bytes += std::count(used.begin(), used.end(), 0) * slot_elements * target.format.bytes;
+  }
+
+  Processor& processor_;
+  const GraphDef& graph_;
+  std::span<const std::int64_t> symbols_;
+  std::mt19937_64 random_;
+  Inputs inputs_;
+  std::vector<bool> chosen_;  // for each input: whether its contents are final
+};
+
+}  // namespace
+
+Inputs make_inputs(Processor& processor, const GraphDef& graph, std::span<const std::int64_t> symbols,
+                   const TrialOptions& options) {
+  InputMaker maker(processor, graph, symbols, options.seed);
+  for (const auto& [name, numbers] : options.inputs) maker.give(name, numbers);
+  return std::move(maker).finish();
+}
+
+}  // namespace kiln::harness

@@ -1,0 +1,211 @@
+// Places, resets and verifies a graph's tensors.
+#include "api/harness/tensor_set.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+
+#include "api/session/symbols.h"
+#include "jit/graph/layout.h"
+#include "jit/graph/rules.h"
+#include "jit/launch/variant.h"
+#include "jit/reference/evaluate.h"
+#include "jit/support/fail.h"
+#include "jit/support/suggest.h"
+
+namespace kiln::harness {
+namespace {
+
+using namespace reference;
+
+std::vector<std::int64_t> bind_symbols(const GraphDef& graph, List<Dim> dims) {
+  const SymbolRules rules(graph);
+  const SymbolValues symbols = rules.read(dims);
+  const Values values = symbols;
+  rules.check_layouts(values);
+  for (const ValueDef& value : graph.values) {
+    if (fits_memory(value.shape, values)) continue;
+    fail(ErrorCode::invalid_argument, "{}: the shape [{}] is over the limit of 2^48 bytes", graph.name,
+         join(extents_at(value.shape, values)));
+  }
+  return {values.begin(), values.end()};
+}
+
+// Checks that run on the processor, and are read together.
+class Inspection {
+ public:
+  using Describe = std::function<std::string(const Finding&)>;
+
+  Inspection(Processor& processor, std::size_t most_checks)
+      : processor_(processor), findings_(most_checks), memory_(processor.copy_of<Finding>(findings_)) {}
+
+  // Where the next check reports. `describe` is called if it is the first to find a fault.
+  Finding* add(Describe describe) {
+    describers_.push_back(std::move(describe));
+    return reinterpret_cast<Finding*>(memory_.get()) + (describers_.size() - 1);
+  }
+
+  // All in the buffer but the guards and gaps must have been poisoned again.
+  void find_stray_write(const Guarded& buffer, const std::string& name) {
+    buffer.find_write(processor_, add([&buffer, name](const Finding& finding) {
+                        return fmt::format(
+                            "{}: a byte outside its elements was written, {} bytes from its start", name,
+                            buffer.distance(finding));
+                      }));
+  }
+
+  Verdict conclude() {
+    if (!findings_.empty())
+      processor_.download(findings_.data(), memory_.get(), findings_.size() * sizeof(Finding));
+    Verdict verdict{.passed = true};
+    for (std::size_t i = 0; i < describers_.size(); ++i) {
+      verdict.worst = std::max(verdict.worst, std::bit_cast<double>(findings_[i].worst));
+      if (findings_[i].first_fault == Finding::none || !verdict.passed) continue;
+      verdict.passed = false;
+      verdict.message = describers_[i](findings_[i]);
+    }
+    return verdict;
+  }
+
+ private:
+  Processor& processor_;
+  std::vector<Finding> findings_;
+  Memory memory_;
+  std::vector<Describe> describers_;
+};
+
+Bounded element(Processor& processor, const Array& array, i64 index) {
+  const Array one{array.data + array.offset(index) * array.format.bytes, array.format, 0};
+  return read(processor, one).front();
+}
+
+}  // namespace
+
+TensorSet::TensorSet(Processor& processor, Graph graph, List<Dim> dims, const TrialOptions& options)
+    : processor_(processor),
+      graph_(std::move(graph)),
+      symbols_(bind_symbols(def(), dims)),
+      inputs_(make_inputs(processor, def(), symbols_, options)) {
+  for (int tensor = 0; tensor < std::ssize(def().tensors); ++tensor) place(tensor);
+  reset();
+  // Where elements of an input share an address, the one that landed there stands for them all.
+  for (int i = 0; i < input_count(); ++i)
+    processor.run(Copy{arrays_[i], inputs_.tensors[i]}, arrays_[i].count());
+}
+
+void TensorSet::place(int tensor) {
+  const TensorDef& declared = def().tensors[tensor];
+  buffers_.push_back(declared.alias == -1 ? Guarded(processor_, span_bytes(tensor), alignment(tensor))
+                                          : buffers_[declared.alias]);
+
+  Array array = dense_layout(format_of(declared.dtype), extents_at(def().shape_of(tensor), symbols_));
+  const Extents strides = extents_at(declared.strides, symbols_);
+  std::copy(strides.begin(), strides.end(), array.stride);
+  array.data = buffers_.back().data();
+  arrays_.push_back(array);
+}
+
+const Array& TensorSet::array(std::string_view name) const {
+  const std::vector<std::string>& names = def().tensor_names;
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found != names.end()) return arrays_[found - names.begin()];
+  fail(ErrorCode::invalid_argument, "\"{}\" is not a tensor{}", name,
+       suggest(name, {names.begin(), names.end()}));
+}
+
+std::int64_t TensorSet::span_bytes(int tensor) const {
+  const TensorDef& declared = def().tensors[tensor];
+  return Layout{def().shape_of(tensor), declared.strides, declared.dtype}.span_bytes(symbols_);
+}
+
+int TensorSet::alignment(int tensor) const {
+  int align = def().tensors[tensor].align;
+  for (const TensorDef& other : def().tensors) {
+    if (other.alias == tensor) align = std::max(align, other.align);
+  }
+  return align;
+}
+
+std::int64_t TensorSet::touched_bytes() const {
+  std::int64_t bytes = -inputs_.unused_bytes;
+  for (int i = 0; i < std::ssize(arrays_); ++i) {
+    if (def().tensors[i].alias != -1) continue;
+    bytes += std::min<std::int64_t>(arrays_[i].count() * arrays_[i].format.bytes, span_bytes(i));
+  }
+  return bytes;
+}
+
+u8* TensorSet::workspace(std::int64_t bytes) {
+  const auto [entry, is_new] = workspaces_.try_emplace(bytes, processor_, bytes, workspace_alignment);
+  if (is_new) entry->second.poison(processor_);
+  return entry->second.data();
+}
+
+void TensorSet::reset() {
+  for (const auto& [bytes, buffer] : workspaces_) buffer.poison(processor_);
+  for (int i = 0; i < std::ssize(arrays_); ++i) {
+    if (def().tensors[i].alias == -1) buffers_[i].poison(processor_);
+    if (i < input_count()) processor_.run(Copy{inputs_.tensors[i], arrays_[i]}, arrays_[i].count());
+  }
+}
+
+const std::vector<Tensor>& TensorSet::expected() {
+  if (expected_.empty()) expected_ = evaluate(processor_, def(), symbols_, inputs_.tensors);
+  return expected_;
+}
+
+std::string TensorSet::describe_element(int tensor, i64 index, const Array& wanted) const {
+  const Array& stored = arrays_[tensor];
+  Extents place = extents_of(stored);
+  i64 rest = index;
+  for (int axis = stored.rank - 1; axis >= 0; --axis) {
+    place[axis] = rest % stored.shape[axis];
+    rest /= stored.shape[axis];
+  }
+  const std::string start = fmt::format("{}[{}] is {:.9g}", def().tensor_names[tensor], join(place),
+                                        element(processor_, stored, index).value);
+  const Bounded right = element(processor_, wanted, index);
+  if (tensor < input_count()) return fmt::format("{}, but it is an input and was {:.9g}", start, right.value);
+  return fmt::format("{}, but should be {:.9g}, within {:.3g} before rounding", start, right.value,
+                     right.error);
+}
+
+Verdict TensorSet::verify() {
+  const std::vector<Tensor>& outputs = expected();
+  Inspection inspection(processor_, 2 * arrays_.size() + workspaces_.size());
+  std::vector<int> checked;
+  for (int i = 0; i < std::ssize(arrays_); ++i) {
+    const auto overwrites = [&](const TensorDef& tensor) { return tensor.alias == i; };
+    if (std::none_of(def().tensors.begin(), def().tensors.end(), overwrites)) checked.push_back(i);
+  }
+
+  i64 largest = 0;
+  for (const int i : checked) {
+    const Array& wanted = i < input_count() ? inputs_.tensors[i] : outputs[i - input_count()];
+    Finding* finding = inspection.add([this, i, &wanted](const Finding& found) {
+      return describe_element(i, static_cast<i64>(found.first_fault), wanted);
+    });
+    processor_.run(Compare{arrays_[i], wanted, finding}, wanted.count());
+    largest = std::max(largest, wanted.count() * arrays_[i].format.bytes);
+  }
+
+  // With a tensor's elements set aside, its buffer holds nothing but poison, whatever its strides are.
+  const Memory aside = processor_.allocate(largest + sizeof(u64));
+  processor_.fill(aside.get(), poison_byte, sizeof(u64));
+  for (const int i : checked) {
+    const Array& array = arrays_[i];
+    Array saved = dense_layout(array.format, extents_of(array));
+    saved.data = aside.get() + sizeof(u64);
+    processor_.run(Copy{array, saved}, array.count());
+    processor_.run(Copy{broadcast({aside.get(), array.format, 0}, extents_of(array)), array}, array.count());
+    inspection.find_stray_write(buffers_[i], def().tensor_names[i]);
+    processor_.run(Copy{saved, array}, array.count());
+  }
+  for (const auto& [bytes, buffer] : workspaces_) {
+    processor_.fill(buffer.data(), poison_byte, bytes);
+    inspection.find_stray_write(buffer, "the workspace");
+  }
+  return inspection.conclude();
+}
+
+}  // namespace kiln::harness

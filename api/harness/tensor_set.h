@@ -1,0 +1,60 @@
+// A graph's tensors at concrete sizes, laid out as declared, and the check of what a run left in them. It
+// works on any processor.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "api/harness/guarded.h"
+#include "api/harness/inputs.h"
+#include "api/harness/trial.h"
+
+namespace kiln::harness {
+
+class TensorSet {
+ public:
+  // Starts as after reset(). Throws Error (invalid_argument) for sizes or contents that do not fit the graph.
+  TensorSet(reference::Processor& processor, Graph graph, List<Dim> dims, const TrialOptions& options = {});
+
+  const GraphDef& def() const { return GraphAccess::def(graph_); }
+  std::span<const std::int64_t> symbols() const { return symbols_; }
+
+  // In binding order.
+  const std::vector<reference::Array>& arrays() const { return arrays_; }
+  const reference::Array& array(std::string_view name) const;
+  // From a tensor's first element to the end of its last.
+  std::int64_t span_bytes(int tensor) const;
+  // As declared for it, or for the output that overwrites it if that is more.
+  int alignment(int tensor) const;
+  // About how much memory a run reads and writes.
+  std::int64_t touched_bytes() const;
+
+  // The same size gives the same memory.
+  reference::u8* workspace(std::int64_t bytes);
+
+  // Restores the inputs, and poisons all else.
+  void reset();
+  // Leaves the tensors' elements as they are.
+  Verdict verify();
+
+  // The reference's outputs, in binding order. They are computed on the first call.
+  const std::vector<reference::Tensor>& expected();
+
+ private:
+  int input_count() const { return static_cast<int>(inputs_.tensors.size()); }
+  void place(int tensor);
+  std::string describe_element(int tensor, reference::i64 index, const reference::Array& wanted) const;
+
+  reference::Processor& processor_;
+  Graph graph_;
+  std::vector<std::int64_t> symbols_;
+  Inputs inputs_;
+  std::vector<Guarded> buffers_;  // an output shares its alias's
+  std::vector<reference::Array> arrays_;
+  std::map<std::int64_t, Guarded> workspaces_;
+  std::vector<reference::Tensor> expected_;
+};
+
+}  // namespace kiln::harness

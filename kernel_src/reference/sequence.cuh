@@ -1,0 +1,15 @@
+// Where one sequence of an attention op lies in its tensors.
+#pragma once
+
+namespace kiln::reference {
+
+struct Sequence {
+  int batch;
+  int first_query;  // 0 unless packed
+  int queries;
+  int first_key;  // 0 unless packed
+  int keys;
+  int repeats;  // the most times that it uses one page, and at least 1
+};
+
+}  // namespace kiln::reference

@@ -1,0 +1,18 @@
+// The reference's tasks as GPU kernels, as far as they can be checked without a GPU.
+#include <doctest/doctest.h>
+
+#include "jit/reference/gpu_processor.h"
+#include "reference/tasks.cuh"
+
+namespace kiln::reference {
+
+// The compiler also holds the size of the host's parameter struct against the cubin's.
+TEST_CASE_TEMPLATE("a task compiles, and fits the shared memory of every GPU", Task, Copy, Randomize,
+                   PoisonSlots, Compare, FindWrite, Pointwise, Cast, Reduce, Product, Attention, Merge) {
+  constexpr TaskInfo task = task_info<Task>();
+  const Compilation compiled = compile(source_of(task, Arch::sm90a));
+  CHECK_MESSAGE(compiled.warnings.empty(), compiled.warnings.front());
+  for (const GpuProfile& gpu : known_gpus()) CHECK(task.shared_bytes <= gpu.block_shared_bytes);
+}
+
+}  // namespace kiln::reference

@@ -1,0 +1,84 @@
+// Builds the graphs of attention cases.
+#include "test/support/attention_case.h"
+
+#include "jit/support/math.h"
+
+namespace kiln {
+
+Graph AttentionCase::graph() const {
+  Graph graph;
+  const auto rows = [&](const char* name, bool packed, int outer, int inner, int head_count, int size) {
+    return packed ? graph.input(name, dtype, {outer * inner, head_count, size})
+                  : graph.input(name, dtype, {outer, inner, head_count, size});
+  };
+  const bool paged = page_size > 0;
+  const int outer = paged ? pages : batch, inner = paged ? page_size : keys;
+  const Value q = rows("q", packed_q, batch, queries, heads, depth);
+  const Value k = rows("k", packed_kv, outer, inner, kv_heads, depth);
+  const Value v = rows("v", packed_kv, outer, inner, kv_heads, columns);
+
+  AttentionOptions all = options;
+  if (packed_q) all.cu_seqlens_q = graph.input("cu_q", DType::i32, {batch + 1});
+  if (packed_kv) all.cu_seqlens_kv = graph.input("cu_kv", DType::i32, {batch + 1});
+  if (lengths || paged) all.seqlens_kv = graph.input("lengths", DType::i32, {batch});
+  if (paged) all.page_table = graph.input("table", DType::i32, {batch, ceil_div(keys, page_size)});
+  if (sinks) all.sinks = graph.input("sinks", DType::f32, {heads});
+  if (dtype == DType::e4m3) {
+    all.q_scale = graph.input("q_scale", DType::f32, {1});
+    all.k_scale = graph.input("k_scale", DType::f32, {1});
+    all.v_scale = graph.input("v_scale", DType::f32, {1});
+  }
+  const AttentionResult attention = graph.sdpa(q, k, v, all);
+  graph.output("o", attention.o, result);
+  graph.output("lse", attention.lse, DType::f32);
+  graph.output("amax", attention.probability_amax, DType::f32);
+  return graph;
+}
+
+std::vector<AttentionCase> varied_attention_cases() {
+  using enum Causal;
+  return {
+      {.batch = 2, .queries = 70, .keys = 135, .options = {.causal = bottom_right}},
+      {.dtype = DType::f16, .queries = 5, .keys = 66, .depth = 40, .columns = 200},
+      {.queries = 135,
+       .keys = 70,
+       .heads = 2,
+       .sinks = true,
+       .options = {.causal = bottom_right, .window_left = 9, .softcap = 2, .lse_base2 = true}},
+      {.result = DType::bf16,
+       .batch = 3,
+       .queries = 9,
+       .keys = 80,
+       .heads = 4,
+       .kv_heads = 2,
+       .lengths = true,
+       .options = {.window_left = 20, .window_right = 3}},
+      {.dtype = DType::f16,
+       .batch = 5,
+       .queries = 20,
+       .keys = 30,
+       .heads = 2,
+       .packed_q = true,
+       .packed_kv = true,
+       .lengths = true,
+       .options = {.causal = top_left, .scale = 3}},
+      {.batch = 4,
+       .queries = 3,
+       .keys = 100,
+       .heads = 2,
+       .packed_q = true,
+       .page_size = 16,
+       .pages = 40,
+       .options = {.causal = bottom_right}},
+      {.batch = 2, .keys = 600, .columns = 64, .page_size = 1, .pages = 5},
+      {.dtype = DType::e4m3,
+       .result = DType::f16,
+       .queries = 66,
+       .keys = 66,
+       .depth = 32,
+       .options = {.causal = top_left}},
+      {.dtype = DType::e4m3, .queries = 30, .keys = 90, .options = {.scale = 4}},
+  };
+}
+
+}  // namespace kiln

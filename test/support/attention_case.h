@@ -1,0 +1,30 @@
+// Attention graphs with every feature, from a few numbers.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kiln/graph.h"
+
+namespace kiln {
+
+// Its inputs are q, k, v and, as needed, cu_q, cu_kv, lengths, table, sinks, q_scale, k_scale and v_scale.
+// Its outputs are o, lse and amax.
+struct AttentionCase {
+  DType dtype = DType::bf16;
+  DType result = DType::f32;
+  int batch = 1;
+  int queries = 1, keys = 1;  // for each sequence, or on average if packed
+  int heads = 1, kv_heads = 1;
+  int depth = 16, columns = 16;
+  bool packed_q = false, packed_kv = false, lengths = false, sinks = false;
+  int page_size = 0, pages = 0;
+  AttentionOptions options = {};
+
+  Graph graph() const;
+};
+
+// Small cases that between them use each feature, and cross the reference's tile edges on every axis.
+std::vector<AttentionCase> varied_attention_cases();
+
+}  // namespace kiln
