@@ -5,6 +5,8 @@
 
 #include <system_error>
 
+#include "jit/support/text.h"
+
 namespace kiln::sql {
 namespace {
 
@@ -21,7 +23,8 @@ Failure::Kind kind_of(int code) {
 
 void check(sqlite3* connection, int code) {
   if (code == SQLITE_OK || code == SQLITE_ROW || code == SQLITE_DONE) return;
-  std::string message = sqlite3_errmsg(connection);
+  // It may quote a damaged schema.
+  std::string message = printable(sqlite3_errmsg(connection));
   const int cause = sqlite3_system_errno(connection);
   if (code == SQLITE_IOERR && cause != 0) message += ": " + std::generic_category().message(cause);
   throw Failure(kind_of(code), message);

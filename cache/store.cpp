@@ -7,6 +7,7 @@
 #include "cache/database.h"
 #include "cache/rows.h"
 #include "jit/support/fail.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 namespace {
@@ -188,8 +189,8 @@ Key Store::resolve(std::string_view prefix) {
   for (char& digit : digits) digit = static_cast<char>(std::tolower(static_cast<unsigned char>(digit)));
   if (digits.empty() || digits.size() > 32 ||
       digits.find_first_not_of("0123456789abcdef") != std::string::npos) {
-    fail(ErrorCode::invalid_argument, "\"{}\" is not a plan's key, which is up to 32 hexadecimal digits",
-         prefix);
+    fail(ErrorCode::invalid_argument, "{} is not a plan's key, which is up to 32 hexadecimal digits",
+         quote(prefix));
   }
   std::vector<Key> matches;
   state_->database.transact(Access::read, [&](sql::Connection& connection) {
