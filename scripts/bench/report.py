@@ -14,11 +14,12 @@ def rows(result: Result) -> str:
     """The rule's plan, then the other sides from the fastest."""
     peer = result.peer
     lines = []
-    for timing in sorted(result.ours, key=lambda each: (each.side != RULE, each.us or float("inf"))):
-        label = "  forced" if timing.side == timing.plan else f"  {timing.side}"
+    shown = [timing for timing in result.timings if timing.failure or not timing.is_peer]
+    for timing in sorted(shown, key=lambda each: (each.side != RULE, each.us or float("inf"))):
+        label = "  forced" if timing.us and timing.side == timing.plan else f"  {timing.side}"
         label = result.case if timing.side == RULE else label
         if not timing.us:
-            lines.append(f"{label:<40} FAILED {timing.plan} {timing.failure}")
+            lines.append(f"{label:<40} FAILED: {timing.failure} {timing.plan}")
             continue
         rates = f"{result.flops / timing.us / 1e6:7.1f} {result.bytes / timing.us / 1e3:5.0f}"
         against = f"{peer.us:9.2f} {peer.us / timing.us:7.3f}" if peer and peer.us else f"{'-':>9} {'-':>7}"

@@ -43,10 +43,6 @@ class Result:
         peers = (timing for timing in self.timings if timing.is_peer and timing.us)
         return min(peers, key=lambda timing: timing.us or 0, default=None)
 
-    @property
-    def ours(self) -> list[Timing]:
-        return [timing for timing in self.timings if not timing.is_peer]
-
-    def speedup(self, side: str = RULE) -> float | None:
-        us = next((timing.us for timing in self.ours if timing.side == side), None)
+    def speedup(self) -> float | None:
+        us = next((timing.us for timing in self.timings if timing.side == RULE), None)
         return self.peer.us / us if us and self.peer and self.peer.us else None

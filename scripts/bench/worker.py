@@ -1,7 +1,9 @@
 """The benchmark's child process: compiles every plan, then checks and times one case after another."""
 
 import math
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -58,14 +60,24 @@ class Contest:
         self.job, self.workload, self.driver = job, workload, driver
         self.timings = {side: Timing(side, failure=why) for side, why in job.failed.items()}
 
-    def check(self, timing: Timing, call: measure.Call, got: torch.Tensor, expected: torch.Tensor) -> bool:
+    @contextmanager
+    def trying(self, timing: Timing) -> Iterator[Timing]:
+        """Keeps a side's failure and goes on, unless the GPU has faulted, which ends the worker."""
+        self.driver.send(timing.side)
+        self.timings[timing.side] = timing
+        try:
+            yield timing
+        except RuntimeError as error:
+            timing.failure = str(error)
+        torch.cuda.synchronize()
+
+    def check(self, timing: Timing, call: measure.Call, got: torch.Tensor, expected: torch.Tensor) -> None:
         got.fill_(math.nan)
         call()
         error = measure.largest_error(got, expected)
         timing.error = error if math.isfinite(error) else None
         if not error <= self.workload.tolerance:
-            timing.failure = f"wrong result: error {error:.3g}, over {self.workload.tolerance}"
-        return not timing.failure
+            raise RuntimeError(f"wrong result: error {error:.3g}, over {self.workload.tolerance}")
 
     def time_replays(self, entries: dict[str, Future[Entry]], seconds: float) -> dict[str, float]:
         workload = self.workload
@@ -77,30 +89,22 @@ class Contest:
         graphs = {}
         workspaces = []
 
-        for side, peer in first.peers.items():
-            if side in self.job.failed:
-                continue
-            self.driver.send(side)
-            self.timings[side] = Timing(side, is_peer=True)
-            peer()
-            graphs[side] = measure.capture([each.peers[side] for each in schedule])
-            torch.cuda.synchronize()
+        for side in [side for side in first.peers if side not in self.job.failed]:
+            with self.trying(Timing(side, is_peer=True)):
+                first.peers[side]()
+                graphs[side] = measure.capture([each.peers[side] for each in schedule])
 
         for side, future in entries.items():
-            self.driver.send(side)
-            timing = self.timings[side] = Timing(side)
-            if failure := future.exception():
-                timing.failure = str(failure)
-                continue
-            entry = future.result()
-            timing.plan = entry.name
-            workspaces.append(torch.empty(entry.workspace_bytes, dtype=torch.uint8, device="cuda"))
-            run = partial(entry.plan.execute, workspace=workspaces[-1])
-            # Once alone, and once back to back with itself as it will be timed.
-            if self.check(timing, partial(run, first.tensors), first.tensors[-1], expected):
+            with self.trying(Timing(side)) as timing:
+                entry = future.result()
+                timing.plan = entry.name
+                workspaces.append(torch.empty(entry.workspace_bytes, dtype=torch.uint8, device="cuda"))
+                run = partial(entry.plan.execute, workspace=workspaces[-1])
+                # Once alone, and once back to back with itself as it will be timed.
+                self.check(timing, partial(run, first.tensors), first.tensors[-1], expected)
                 graph = measure.capture([partial(run, each.tensors) for each in schedule])
-                if self.check(timing, graph.replay, first.tensors[-1], expected):
-                    graphs[side] = graph
+                self.check(timing, graph.replay, first.tensors[-1], expected)
+                graphs[side] = graph
 
         self.driver.send("")
         timers = {side: partial(measure.time_replay, graph) for side, graph in graphs.items()}
@@ -115,10 +119,11 @@ class Contest:
             "torch.mm": lambda: torch.mm(x, w_transposed, out=y),
         }
         timers = {}
-        for side, call in calls.items():
-            self.timings[side] = Timing(side, is_peer=side != RULE)
-            if self.check(self.timings[side], call, y, tensors.expected()):
-                timers[side] = partial(measure.time_eager, call)
+        for side in [side for side in calls if side not in self.job.failed]:
+            with self.trying(Timing(side, is_peer=side != RULE)) as timing:
+                self.check(timing, calls[side], y, tensors.expected())
+                timers[side] = partial(measure.time_eager, calls[side])
+        self.driver.send("")
         return measure.alternate(timers, seconds)
 
     def run(self, entries: dict[str, Future[Entry]], seconds: float) -> Result:
