@@ -187,7 +187,8 @@ def merge_attention(
     check_tensor("o_a", o_a, FLOATS)
     if o_a.dim() not in (3, 4):
         raise ValueError(
-            f"o_a: the shape is {list(o_a.shape)}, but must be [batch, seq, heads, dim] or [tokens, heads, dim]"
+            f"o_a: the shape is {list(o_a.shape)}, but must be [batch, seq, heads, dim] "
+            "or [tokens, heads, dim]"
         )
     check_tensor("o_b", o_b, [o_a.dtype], o_a.device, o_a.shape)
     check_tensor("lse_a", lse_a, [torch.float32], o_a.device, _lse_shape(o_a))

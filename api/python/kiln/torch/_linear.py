@@ -42,7 +42,7 @@ def linear(
     nothing has written `w` since the stream was last synchronised, so that its loads may start early.
     """
     if not is_dynamo_compiling():
-        y = _try_eager(x, w, bias, activation, residual, out, constant)
+        y: Tensor | None = _try_eager(x, w, bias, activation, residual, out, constant)
         if y is not None:
             return y
 

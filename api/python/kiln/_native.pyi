@@ -1,0 +1,238 @@
+import builtins
+import os
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal, Protocol, TypeAlias, final
+
+class _DLPack(Protocol):
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Sizes: TypeAlias = Sequence[int | str]
+_Dims: TypeAlias = Mapping[str, int]
+_Tensors: TypeAlias = list[Any] | tuple[_DLPack, ...] | dict[str, Any]
+
+version: str
+
+@final
+class Value:
+    """An input, a constant or the result of an op. It belongs to the graph that returned it."""
+
+@final
+class Graph:
+    """Tensors and the ops between them. Each method checks its rule at once, and raises InputError.
+
+    A size is a number or a symbol. A dtype is a name such as "bf16", or a dtype of PyTorch or NumPy.
+    """
+
+    def __init__(self, name: str = "graph") -> None: ...
+    @staticmethod
+    def from_json(text: str, origin: str = "graph") -> Graph: ...
+    @staticmethod
+    def from_file(path: _Path) -> Graph: ...
+    def to_json(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def tensor_names(self) -> list[str]:
+        """In binding order: inputs, then outputs, as declared."""
+    @property
+    def dims(self) -> dict[str, list[int]]:
+        """A copy of the values to warm for each symbol."""
+    def set_dims(self, symbol: str, values: Sequence[int]) -> None: ...
+    def input(
+        self,
+        name: str,
+        dtype: object,
+        shape: _Sizes,
+        stride: _Sizes = (),
+        *,
+        align: int = 0,
+        constant: bool = False,
+    ) -> Value:
+        """Strides count elements and default to row-major. `align` is in bytes."""
+    def output(
+        self,
+        name: str,
+        value: Value,
+        dtype: object,
+        stride: _Sizes = (),
+        *,
+        align: int = 0,
+        alias: str | None = None,
+    ) -> None:
+        """`alias` names the input that it overwrites."""
+    def constant(self, number: float) -> Value: ...
+    def matmul(self, a: Value, b: Value) -> Value: ...
+    def pointwise(self, op: str, operands: Sequence[Value]) -> Value:
+        """Any pointwise op, by its name in graph files."""
+    def add(self, a: Value, b: Value) -> Value: ...
+    def sub(self, a: Value, b: Value) -> Value: ...
+    def mul(self, a: Value, b: Value) -> Value: ...
+    def div(self, a: Value, b: Value) -> Value: ...
+    def relu(self, x: Value) -> Value: ...
+    def gelu(self, x: Value) -> Value: ...
+    def silu(self, x: Value) -> Value: ...
+    def cast(self, x: Value, dtype: object) -> Value: ...
+    def reduce(self, x: Value, kind: Literal["sum", "max", "amax"], axes: Sequence[int] = ()) -> Value:
+        """The reduced axes are dropped; no axes means all of them."""
+    def sdpa(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        *,
+        causal: str | None = None,
+        window: tuple[int, int] = (-1, -1),
+        scale: float | None = None,
+        softcap: float = 0.0,
+        lse_base2: bool = False,
+        cu_seqlens_q: Value | None = None,
+        cu_seqlens_kv: Value | None = None,
+        seqlens_kv: Value | None = None,
+        page_table: Value | None = None,
+        sinks: Value | None = None,
+        q_scale: Value | None = None,
+        k_scale: Value | None = None,
+        v_scale: Value | None = None,
+    ) -> tuple[Value, Value, Value]:
+        """Returns (o, lse, probability_amax). What no output depends on is never computed."""
+    def sdpa_merge(
+        self, a: tuple[Value, Value], b: tuple[Value, Value], *, lse_base2: bool = False
+    ) -> tuple[Value, Value]:
+        """Joins two pairs (o, lse) over disjoint sets of keys."""
+
+@final
+class Launch:
+    """A prepared parameter block."""
+
+    def run(
+        self, addresses: Sequence[int], stream: int = 0, workspace: int = 0, workspace_bytes: int = 0
+    ) -> None:
+        """Checks only the number and the alignment of the addresses."""
+    def resize(self, dims: _Dims) -> None:
+        """Changes some symbols and keeps the kernels."""
+    @property
+    def workspace_bytes(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+
+@final
+class Plan:
+    """A graph that is ready to run. The first use of each bucket of sizes loads or compiles its kernels."""
+
+    def execute(self, tensors: _Tensors, stream: int | None = None, workspace: _DLPack | None = None) -> None:
+        """Checks the tensors, given in binding order or by name, and launches.
+
+        With no `stream`, it uses PyTorch's current stream if the first tensor is PyTorch's, and otherwise
+        the default stream.
+        """
+    def prepare(self, dims: _Dims = {}, device: int | None = None) -> Launch: ...
+    def workspace_bytes(self, dims: _Dims = {}) -> int: ...
+    def workspace_bytes_for(self, tensors: _Tensors) -> int: ...
+    def max_workspace_bytes(self, dims: _Dims) -> int:
+        """Enough for all sizes up to `dims`."""
+    @property
+    def graph(self) -> Graph: ...
+
+@final
+class KernelInfo:
+    key: str
+    bytes: int
+    registers: int
+    spill_bytes: int
+    dynamic_smem: int
+
+@final
+class PlanInfo:
+    key: str
+    name: str
+    plan: str
+    gpu: str
+    sizes: str
+    time_us: float | None
+    stale: bool
+    kernels: list[KernelInfo]
+
+@final
+class WarmResult:
+    compiled: int
+    hits: int
+    plans: list[PlanInfo]
+
+@final
+class Candidate:
+    plan: str
+    launches: int
+
+@final
+class Declined:
+    engine: str
+    reason: str
+
+@final
+class Explanation:
+    plans: list[Candidate]
+    declined: list[Declined]
+
+@final
+class Counters:
+    hits: int
+    misses: int
+    compiles: int
+
+@final
+class Session:
+    """Makes plans, and looks after the cache. What is left None comes from the environment."""
+
+    def __init__(
+        self,
+        cache_dir: _Path | None = None,
+        *,
+        gpu: str | None = None,
+        mode: Literal["own", "best", "fallback"] | None = None,
+        compile: bool | None = None,
+        log_level: Literal["debug", "info", "warning", "error", "off"] | None = None,
+        log_sink: Callable[[str, str], object] | None = None,
+    ) -> None: ...
+    def plan(self, graph: Graph, name: str | None = None) -> Plan:
+        """`name` forces a plan, "engine[knob=value,...]", for all sizes."""
+    def warm(
+        self,
+        graphs: Sequence[Graph],
+        dims: Mapping[str, Sequence[int]] = {},
+        *,
+        ranges: Mapping[str, tuple[int, int]] = {},
+        jobs: int = 0,
+        progress: Callable[[PlanInfo, int, int], object] | None = None,
+    ) -> WarmResult:
+        """Compiles into the cache. `progress` gets each plan, the number done and the total."""
+    def list(self) -> builtins.list[PlanInfo]: ...
+    def clear(
+        self,
+        keys: Sequence[str] = (),
+        *,
+        all: bool = False,
+        stale: bool = False,
+        older_than: timedelta | None = None,
+    ) -> int:
+        """Removes the plans that match any argument, and returns their number."""
+    def explain(self, graph: Graph, dims: _Dims = {}) -> Explanation:
+        """Ranks the plans for these sizes, and compiles nothing."""
+    def counters(self) -> Counters: ...
+
+# Private to the package.
+
+def add_nvrtc_folder(folder: _Path, /) -> None: ...
+
+@final
+class TorchHost:
+    def __init__(self) -> None: ...
+    def session(self) -> Session: ...
+    def set_session(self, session: Session, /) -> None: ...
+    def is_eager(self, tensors: Sequence[object], /) -> bool: ...
+    def try_linear(self, *arguments: object) -> Any: ...
+    def linear(self, *arguments: object) -> None: ...
+    def weight_gradient(self, *arguments: object) -> None: ...
+    def attention(self, *arguments: object) -> bool: ...
+    def merge_attention(self, *arguments: object) -> None: ...

@@ -1,0 +1,74 @@
+"""The benchmark's driver, with a scripted worker in place of the one that needs a GPU."""
+
+import importlib
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import kiln
+
+BENCH = Path(__file__).parents[2] / "scripts" / "bench"
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
+    return importlib.import_module
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_run_goes_on_past_a_hang_and_a_crash(load, monkeypatch, tmp_path):
+    run, results = load("run"), load("results")
+
+    def scripted(jobs, top, seconds, driver):
+        for job in jobs:
+            for plan in job.forced:
+                driver.send(plan)
+                if plan not in job.failed:
+                    threading.Event().wait() if plan == "hangs" else os._exit(1)
+            timings = [results.Timing(side, failure=why) for side, why in job.failed.items()]
+            timings += [results.Timing("kiln", us=1), results.Timing("slow", True, us=99)]
+            timings += [results.Timing("fast", True, us=2 if job.forced else 8)]
+            driver.send(results.Result(job.set, job.case, timings))
+
+    (tmp_path / "plans.json").write_text(json.dumps({"1x6144x4096": ["hangs", "crashes"]}))
+    arguments = [
+        " 16?x6144",
+        "--plans",
+        tmp_path / "plans.json",
+        "--timeout=1",
+        "--out",
+        tmp_path,
+        "--no-plot",
+    ]
+    monkeypatch.setattr(sys, "argv", ["run.py", *map(str, arguments)])
+    monkeypatch.setattr(run, "start_worker", scripted)
+    assert run.main() == 1
+
+    first, second = json.loads((tmp_path / "results.json").read_text())
+    assert [timing["failure"] for timing in first["timings"][:2]] == ["hung", "stopped the worker"]
+    assert (first["speedup"], second["speedup"]) == (2, 8)
+    assert (tmp_path / "table.txt").read_text().split()[-4:] == ["gemm_bf16", "2/2", "4.000", "2.000"]
+
+
+def test_every_case_has_a_plan_on_an_h100(load):
+    pytest.importorskip("torch")
+    session = kiln.Session(gpu="h100")
+    for line in (BENCH / "cases.csv").read_text().splitlines()[1:]:
+        name, case = line.split(",")
+        workload = load("workloads").SETS[name](case)
+        assert session.explain(workload.graphs[""], workload.dims).plans, case
+
+
+def test_the_check_sees_one_wrong_element(load):
+    torch = pytest.importorskip("torch")
+    expected = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    got = expected.bfloat16()
+    assert load("measure").largest_error(got, expected) < 0.01
+    for wrong in (expected[3, 5] + 0.2, torch.nan):
+        got[3, 5] = wrong
+        assert not load("measure").largest_error(got, expected) <= 0.03

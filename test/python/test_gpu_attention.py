@@ -1,0 +1,126 @@
+"""kiln.torch.attention against a plain form in f32. The kernels' own sweeps are in test/gpu."""
+
+import pytest
+from tensors import DEVICE, assert_close, indices, misaligned, randn, torch
+
+from kiln.torch import attention, merge_attention
+
+pytestmark = pytest.mark.gpu
+
+HEADS, KV_HEADS, SIZE = 4, 2, 64
+TOLERANCE = 0.04
+
+
+def reference(q, k, v, causal=False, left=None, scale=SIZE**-0.5, softcap=None, sinks=None):
+    """Takes [..., seq, heads, dim], masks from the bottom right, and returns (o, lse)."""
+    k, v = (x.float().repeat_interleave(HEADS // KV_HEADS, -2) for x in (k, v))
+    scores = torch.einsum("...qhd,...khd->...hqk", q.float(), k) * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    keys = torch.arange(k.shape[-3], device=DEVICE)
+    behind = keys[-q.shape[-3] :, None] - keys
+    if causal:
+        scores = scores.masked_fill((behind < 0) | (behind > (left or len(keys))), -torch.inf)
+    lse = scores.logsumexp(-1)
+    lse = lse if sinks is None else lse.logaddexp(sinks.float()[:, None])
+    return torch.einsum("...hqk,...khd->...qhd", (scores - lse[..., None]).exp(), v), lse
+
+
+@pytest.fixture
+def qkv():
+    torch.manual_seed(0)
+    return randn(2, 150, HEADS, SIZE), randn(2, 200, KV_HEADS, SIZE), randn(2, 200, KV_HEADS, SIZE)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(lambda x: x, id="compact"),
+        pytest.param(lambda x: x.transpose(1, 2).contiguous().transpose(1, 2), id="heads first"),
+        pytest.param(lambda x: x.transpose(1, 3).contiguous().transpose(1, 3), id="transposed"),
+        pytest.param(lambda x: x[:1].expand_as(x), id="expanded"),
+        pytest.param(misaligned, id="misaligned"),
+    ],
+)
+def test_any_view(view, qkv):
+    q, k, v = map(view, qkv)
+    assert_close(attention(q, k, v), reference(q, k, v)[0], TOLERANCE)
+
+
+def test_any_out(qkv):
+    expected = attention(*qkv)
+    for out in (torch.empty_like(expected), misaligned(expected).zero_(), qkv[0]):
+        version = out._version
+        assert attention(*qkv, out=out) is out
+        assert torch.equal(out, expected)
+        assert out._version > version
+
+
+def test_options(qkv):
+    sinks = randn(HEADS, dtype=torch.float32)
+    o, lse = attention(*qkv, "bottom_right", (70, 0), 0.2, True, softcap=3, sinks=sinks, lse_base=2)
+    expected = reference(*qkv, True, 70, 0.2, 3, sinks)
+    assert_close(o, expected[0], TOLERANCE)
+    assert_close(lse * 0.693147, expected[1], 0.002)
+
+
+def test_packed_sequences(qkv):
+    q, k, v = (x[0] for x in qkv)
+    o = attention(q, k, v, cu_seqlens_q=indices([0, 40, 150]), cu_seqlens_kv=indices([0, 130, 200]))
+    parts = [reference(q[:40], k[:130], v[:130])[0], reference(q[40:], k[130:], v[130:])[0]]
+    assert_close(o, torch.cat(parts), TOLERANCE)
+
+
+def test_paged_decoding_in_a_cuda_graph():
+    q, k, v = randn(2, 1, HEADS, SIZE), randn(6, 16, KV_HEADS, SIZE), randn(6, 16, KV_HEADS, SIZE)
+    table, lengths = indices([[4, 0, 2], [5, 1, 3]]), indices([1, 1])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        o = attention(q, k, v, page_table=table, seqlens_kv=lengths)
+    lengths.copy_(indices([48, 17]))
+    graph.replay()
+    for row, length in enumerate((48, 17)):
+        keys, values = (x[table[row]].flatten(0, 1)[:length] for x in (k, v))
+        assert_close(o[row], reference(q[row], keys, values)[0], TOLERANCE)
+
+
+def test_fp8_with_scales_and_amax(qkv):
+    narrow = [x.to(torch.float8_e4m3fn) for x in qkv]
+    scales = dict(
+        zip(("q_scale", "k_scale", "v_scale"), torch.tensor([0.5, 1.5, 3], device=DEVICE), strict=True)
+    )
+    o, o_amax, probability_amax = attention(*narrow, out_dtype=torch.float16, return_amax=True, **scales)
+    real = [x.float() * scale for x, scale in zip(narrow, scales.values(), strict=True)]
+    assert o.dtype == torch.float16
+    assert_close(o, reference(*real)[0], 0.25)
+    assert_close(o_amax, o.abs().max())
+    assert 0 < probability_amax.item() <= 1
+
+
+def test_merging_halves_gives_the_whole(qkv):
+    q, k, v = qkv
+    first, second = (
+        attention(q, k[:, keys], v[:, keys], return_lse=True) for keys in (slice(100), slice(100, 200))
+    )
+    for got, expected in zip(merge_attention(*first, *second), reference(q, k, v), strict=True):
+        assert_close(got, expected, TOLERANCE)
+    torch.library.opcheck(torch.ops.kiln.merge_attention, (*first, *second, False))
+
+
+def test_opcheck_and_compile(qkv):
+    options = (None, -1, -1, None, 0.0, False, torch.bfloat16, False, False)
+    torch.library.opcheck(torch.ops.kiln.attention, (*qkv, [None] * 8, *options))
+    compiled = torch.compile(attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(*qkv), attention(*qkv))
+
+
+def test_the_graphs_rules_are_value_errors(qkv):
+    q, k, v = qkv
+    with pytest.raises(ValueError, match="no multiple of the 2 heads"):
+        attention(q[:, :, :3], k, v)
+    with pytest.raises(ValueError, match="multiples of 8 up to 256"):
+        attention(q[..., :20], k[..., :20], v[..., :20])
+    with pytest.raises(ValueError, match="seqlens_kv"):
+        attention(q, k, v, seqlens_kv=indices([1, 2, 3]))
+    attention(q, k, v, scale=SIZE**-0.5)
+    with pytest.raises(ValueError, match="scale is nan"):
+        attention(q, k, v, scale=float("nan"))

@@ -1,0 +1,111 @@
+"""kiln.torch.linear against F.linear in f32. The cases share their sizes, and so most of their kernels."""
+
+import pytest
+from tensors import DEVICE, assert_close, misaligned, randn, torch
+
+import kiln.torch
+from kiln.torch import linear
+
+F = torch.nn.functional
+pytestmark = pytest.mark.gpu
+
+M, N, K = 200, 256, 128
+
+
+def reference(x, w, bias=None, activation=lambda z: z, residual=0):
+    return activation(F.linear(x.float(), w.float(), None if bias is None else bias.float())) + residual
+
+
+@pytest.fixture
+def w():
+    torch.manual_seed(0)
+    return randn(N, K) / K**0.5
+
+
+@pytest.mark.parametrize(
+    "make_x",
+    [
+        pytest.param(lambda: randn(M, K), id="matrix"),
+        pytest.param(lambda: randn(K), id="vector"),
+        pytest.param(lambda: randn(0, K), id="empty"),
+        pytest.param(lambda: randn(4, 50, 3 * K)[..., K : 2 * K], id="sliced"),
+        pytest.param(lambda: randn(50, 4, K).transpose(0, 1), id="permuted"),
+        pytest.param(lambda: randn(K, M).t(), id="transposed"),
+        pytest.param(lambda: randn(K).expand(M, K), id="expanded"),
+        pytest.param(lambda: randn(M, 2 * K)[:, ::2], id="stepped"),
+        pytest.param(lambda: misaligned(randn(M, K)), id="misaligned"),
+        pytest.param(lambda: torch._neg_view(randn(M, K)), id="negated"),
+    ],
+)
+def test_any_view(make_x, w):
+    x = make_x()
+    assert_close(linear(x, w), reference(x, w))
+
+
+def test_gradients_match(w):
+    inputs = [randn(4, 50, K, grad=True), w.requires_grad_(), randn(N, grad=True), randn(4, 50, N, grad=True)]
+    x, w, bias, residual = inputs
+    got, expected = linear(x, w, bias, "gelu", residual), reference(x, w, bias, F.gelu, residual)
+    assert_close(got, expected)
+    dy = randn(N, 50, 4).permute(2, 1, 0)
+    pairs = zip(torch.autograd.grad(got, inputs, dy), torch.autograd.grad(expected, inputs, dy), strict=True)
+    for ours, theirs in pairs:
+        assert_close(ours, theirs, 0.03)
+
+
+def test_out_is_filled_in_place_and_autograd_notices(w):
+    x, wide = randn(M, K), randn(M, 2 * N)
+    before, out = wide.clone(), wide[:, :N]
+    saved = randn(M, N, grad=True) * out
+    assert linear(x, w, out=out) is out
+    assert_close(out, reference(x, w))
+    assert torch.equal(wide[:, N:], before[:, N:])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
+
+
+def test_out_may_be_the_residual_or_overlap_an_input(w):
+    x, total = randn(M, K), randn(M, N)
+    expected = reference(x, w, residual=total)
+    assert_close(linear(x, w, residual=total, out=total), expected)
+    expected = reference(total[:, :K], w)
+    assert_close(linear(total[:, :K], w, out=total), expected)
+
+
+def test_a_new_token_count_in_a_bucket_makes_no_plan(w):
+    def step(tokens):
+        linear(randn(tokens, K, grad=True), w.requires_grad_()).sum().backward()
+        return kiln.torch.session().counters().misses
+
+    assert step(M) == step(M - 1)
+
+
+def test_opcheck(w):
+    arguments = (randn(M, K, grad=True), w.requires_grad_(), randn(N, grad=True), "gelu", randn(M, N))
+    torch.library.opcheck(torch.ops.kiln.linear, (*arguments, False, True))
+    torch.library.opcheck(torch.ops.kiln.weight_gradient, (randn(M, N), randn(M, K)))
+
+
+def test_inductor_with_a_symbolic_token_count(w):
+    compiled = torch.compile(lambda x, w: linear(x, w), fullgraph=True, dynamic=True)
+    for tokens in (M, M - 8):
+        x = randn(tokens, K)
+        assert torch.equal(compiled(x, w), linear(x, w))
+        compiled = torch.compiler.set_stance("fail_on_recompile")(compiled)
+
+
+def test_autocast(w):
+    x = randn(M, K)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert torch.equal(linear(x.float(), w.float()), linear(x, w))
+
+
+def test_a_cuda_graph_replays_with_new_contents(w):
+    x = randn(M, K)
+    kiln.torch.set_session(kiln.Session())  # so that the plan is first loaded during the capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = linear(linear(x, w)[:, :K], w)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(y, linear(linear(x, w)[:, :K], w))
