@@ -45,8 +45,9 @@ void check_close(const Numbers& actual, const Numbers& expected) {
     return a == b || (std::isnan(a) && std::isnan(b)) || std::abs(a - b) < 1e-11 * (1 + std::abs(b));
   };
   REQUIRE(actual.size() == expected.size());
-  const auto [mine, theirs] = std::mismatch(actual.begin(), actual.end(), expected.begin(), close);
-  CHECK_MESSAGE((mine == actual.end()), "element ", mine - actual.begin(), " is ", *mine, ", not ", *theirs);
+  const std::size_t i =
+      std::mismatch(actual.begin(), actual.end(), expected.begin(), close).first - actual.begin();
+  CHECK_MESSAGE(i == actual.size(), "element ", i, " is ", actual[i], ", not ", expected[i]);
 }
 
 }  // namespace kiln
