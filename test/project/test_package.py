@@ -68,7 +68,8 @@ def build_against(prefix, source, tree):
     if not (toolkit / "include/crt").exists():
         pytest.skip("the example needs the CUDA runtime, and only NVRTC and the driver's headers are here")
     options = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCUDAToolkit_ROOT={toolkit}"]
-    run("cmake", "-S", source, "-B", tree, *options, CXXFLAGS="-Wall -Wextra -Werror")
+    warnings = "-Wall -Wextra -Werror"
+    run("cmake", "-S", source, "-B", tree, *options, CFLAGS=warnings, CXXFLAGS=warnings)
     run("cmake", "--build", tree)
 
 
@@ -95,3 +96,10 @@ def test_the_cpp_example_builds_against_the_package_and_runs(prefix, tmp_path):
     )
     assert refused.returncode == 1
     assert '"onw"' in refused.stderr
+
+
+def test_the_c_example_builds_against_the_package_and_runs(prefix, tmp_path):
+    build_against(prefix, ROOT / "examples/c", tmp_path)
+    cache = str(tmp_path / "cache")
+    assert "h100" in run(tmp_path / "linear", KILN_CACHE_DIR=cache, CUDA_VISIBLE_DEVICES="")
+    run(tmp_path / "linear", KILN_CACHE_DIR=cache)
