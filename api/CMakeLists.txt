@@ -4,6 +4,11 @@ kiln_layer(harness harness USES session reference)
 kiln_layer(standard standard USES graph)
 kiln_layer(c c USES session)
 
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(kiln_cli ${cli_sources})
+target_link_libraries(kiln_cli PRIVATE kiln_harness)
+set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
+
 option(KILN_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)
 if(KILN_BUILD_PYTHON)
   add_subdirectory(python)

@@ -1,0 +1,98 @@
+// kiln doctor: reports on the driver, the GPUs, NVRTC and the cache.
+#include <llvm/Support/FileSystem.h>
+#include <llvm/Support/Path.h>
+
+#include "api/cli/flags.h"
+#include "api/cli/reports.h"
+#include "api/cli/terminal.h"
+#include "api/session/access.h"
+#include "jit/compile/compiler.h"
+#include "jit/launch/machine.h"
+#include "jit/support/fail.h"
+
+namespace kiln::cli {
+namespace {
+
+template <class Probe>
+Finding examine(const char* topic, Probe probe) {
+  try {
+    return {topic, true, probe()};
+  } catch (const Error& error) {
+    return {topic, false, error.what()};
+  }
+}
+
+std::string describe_driver() {
+  const Driver& driver = system_driver();
+  int number = 0;
+  driver.check(driver.driver_version(&number), "asking for the driver's version");
+  return fmt::format("for CUDA {}.{}", number / 1000, number % 1000 / 10);
+}
+
+std::string describe_gpus() {
+  if (!has_gpu()) fail(ErrorCode::device, "none; all commands but run work with --gpu NAME");
+  int count = 0;
+  system_driver().check(system_driver().device_count(&count), "counting the GPUs");
+  std::vector<std::string> gpus;
+  for (int device = 0; device < count; ++device) {
+    const GpuProfile gpu = system_machine().profile(device);
+    gpus.push_back(fmt::format("{}: {} ({}, {} SMs)", device, gpu.name, arch_name(gpu.arch), gpu.sm_count));
+  }
+  return join(gpus, "; ");
+}
+
+// NVRTC can load and still fail to compile, as when its library of built-ins is missing.
+std::string describe_compiler() {
+  const char* source =
+      "struct Params { int* out; };\nextern \"C\" __global__ void probe(Params params) { *params.out = 1; "
+      "}\n";
+  return compile({"probe", source, Arch::sm90a, sizeof(int*)}).kernel.compiler;
+}
+
+bool can_store_in(llvm::StringRef folder) {
+  while (!folder.empty() && !llvm::sys::fs::exists(folder)) folder = llvm::sys::path::parent_path(folder);
+  if (folder.empty()) folder = ".";
+  return llvm::sys::fs::is_directory(folder) && llvm::sys::fs::can_write(folder);
+}
+
+std::string describe_cache(const Session& session) {
+  const std::string& folder = SessionAccess::store(session).folder();
+  if (folder.empty()) fail(ErrorCode::storage, "there is no home folder; set KILN_CACHE_DIR or give --cache");
+  std::int64_t plans = 0;
+  std::int64_t stale = 0;
+  session.list([&](const PlanInfo& plan) {
+    ++plans;
+    stale += plan.stale ? 1 : 0;
+  });
+  const bool writable = can_store_in(folder);
+  if (!writable && plans == 0) fail(ErrorCode::storage, "{} holds no plans, and cannot be written", folder);
+  return fmt::format("{}: {}, {} stale{}", folder, counted(plans, "plan"), stale,
+                     writable ? "" : ", read-only");
+}
+
+}  // namespace
+
+ExitStatus doctor(const Invocation& invocation) {
+  Flags flags;
+  flags.parse(invocation, {});
+  const Session session = flags.open_session();
+  const Finding compiler = examine("nvrtc", describe_compiler);
+  const Finding cache = examine("cache", [&] { return describe_cache(session); });
+  const std::vector<Finding> findings{{"kiln", true, fmt::format("{}, build {}", version(), build_digest())},
+                                      examine("driver", describe_driver),
+                                      examine("gpu", describe_gpus),
+                                      compiler,
+                                      cache};
+  if (flags.json()) {
+    print_json(findings);
+  } else {
+    Table rows;
+    for (const Finding& finding : findings)
+      rows.push_back({finding.topic, finding.ok ? "ok" : "no", finding.detail});
+    print_table(std::move(rows));
+  }
+  // A machine that only warms a cache needs no GPU.
+  return compiler.ok && cache.ok ? done : failed;
+}
+
+}  // namespace kiln::cli

@@ -1,0 +1,142 @@
+// Reads a stored plan back into the words of its graph.
+#include "api/cli/plan_details.h"
+
+#include <llvm/ADT/StringRef.h>
+
+#include <array>
+
+#include "api/session/access.h"
+#include "jit/graph/problem.h"
+#include "jit/launch/tables.h"
+#include "jit/support/fail.h"
+
+namespace kiln::cli {
+namespace {
+
+// In the order of SlotKind.
+constexpr std::array slot_kind_names{"address", "tensor_map", "size", "stride", "scalar"};
+
+// A plan's tables, with a name for each tensor and variable that they refer to.
+class NamedVariant {
+ public:
+  explicit NamedVariant(const PlanRecord& record) : variant_(record.variant) {
+    validate(variant_, record.kernels.size());
+    const Graph graph = Graph::from_json(record.graph, "the plan's graph");
+    const GraphDef& def = GraphAccess::def(graph);
+    const CanonicalGraph canonical = canonicalize(def);
+    if (hash_fields({canonical.problem.text()}) != record.problem) {
+      // Another build's canonical form may order them otherwise, so they can only be numbered.
+      for (int index = 0; index < variant_.tensor_count; ++index)
+        tensors_.push_back(fmt::format("#{}", index));
+      for (int index = 0; index < variant_.variable_count; ++index)
+        symbols_.push_back(fmt::format("${}", index));
+      return;
+    }
+    tensors_ = def.tensor_names;
+    symbols_ = def.symbols;
+    for (int size = 0; size < canonical.problem.size_count; ++size)
+      sizes_.push_back(show(canonical.variables[size]));
+    variant_ = rename(std::move(variant_), canonical.variables, static_cast<int>(symbols_.size()),
+                      canonical.bindings, static_cast<int>(tensors_.size()));
+  }
+
+  const Variant& variant() const { return variant_; }
+  std::string show(const Expr& expr) const { return expr.to_string(symbols_); }
+
+  // "128,4096" becomes "m=128 n=4096".
+  std::string name_sizes(llvm::StringRef values) const {
+    if (sizes_.empty()) return values.str();
+    return join(sizes_, " ", [&](const std::string& size) {
+      const auto [value, rest] = values.split(',');
+      values = rest;
+      return size + "=" + value.str();
+    });
+  }
+
+  void add_tables(const Step& step, PlanDetails::Launch& launch) const {
+    for (const Expr& extent : step.shape.grid) launch.grid.push_back(show(extent));
+    for (const Slot& slot : step.table.slots) {
+      launch.parameters.push_back({slot.offset, slot_bytes(slot.kind),
+                                   slot_kind_names.at(static_cast<std::size_t>(slot.kind)), slot.name,
+                                   show(slot)});
+    }
+    for (int tensor = Location::workspace; tensor < std::ssize(tensors_); ++tensor) {
+      auto group = slots_where(
+          step, [&](const Slot& slot) { return has_location(slot.kind) && slot.location.tensor == tensor; });
+      if (!group.empty()) launch.tensor_patches.emplace_back(tensor_name(tensor), std::move(group));
+    }
+    for (std::size_t symbol = 0; symbol < symbols_.size(); ++symbol) {
+      const auto reads = [&](const auto& part) { return (variables_of(part) & variable_bit(symbol)) != 0; };
+      auto group = slots_where(step, reads);
+      if (reads(step.shape)) group.emplace_back("(grid)");
+      if (!group.empty()) launch.symbol_patches.emplace_back(symbols_[symbol], std::move(group));
+    }
+  }
+
+ private:
+  template <class Belongs>
+  static std::vector<std::string> slots_where(const Step& step, Belongs belongs) {
+    std::vector<std::string> names;
+    for (const Slot& slot : step.table.slots) {
+      if (belongs(slot)) names.push_back(slot.name);
+    }
+    return names;
+  }
+
+  std::string tensor_name(int tensor) const {
+    return tensor == Location::workspace ? "(workspace)" : tensors_[tensor];
+  }
+
+  std::string show(const Slot& slot) const {
+    if (slot.kind == SlotKind::scalar)
+      return fmt::format("{:#010x}", static_cast<std::uint32_t>(slot.value.evaluate({})));
+    if (!has_location(slot.kind)) return show(slot.value);
+    std::string text = tensor_name(slot.location.tensor);
+    if (slot.location.byte_offset != 0) text += " + " + show(slot.location.byte_offset);
+    if (slot.kind == SlotKind::address) return text;
+    const auto list = [&](const std::vector<Expr>& exprs) {
+      return join(exprs, ", ", [&](const Expr& each) { return show(each); });
+    };
+    return fmt::format("{}: extents [{}], byte strides [{}], box [{}], swizzle {}", text,
+                       list(slot.map.extents), list(slot.map.byte_strides), join(slot.map.box),
+                       slot.map.swizzle_bytes);
+  }
+
+  Variant variant_;
+  std::vector<std::string> tensors_, symbols_;
+  std::vector<std::string> sizes_;  // in the problem's order
+};
+
+}  // namespace
+
+PlanDetails read_details(const Session& session, std::string_view key_prefix, bool with_source) {
+  Store& store = SessionAccess::store(session);
+  const Key key = store.resolve(key_prefix);
+  const auto summary = store.summary(key);
+  const auto record = store.find_plan(key);
+  if (!summary || !record)
+    fail(ErrorCode::storage, "the plan {} is damaged or gone; warming its graph rebuilds it", key.hex());
+
+  const NamedVariant named(*record);
+  PlanDetails details{SessionAccess::describe(*summary), record->graph,
+                      named.show(named.variant().workspace_bytes)};
+  for (const Step& step : named.variant().steps) {
+    const Kernel& kernel = record->kernels[step.kernel];
+    PlanDetails::Launch launch{.kernel = details.info.kernels.at(details.launches.size()),
+                               .entry = kernel.entry,
+                               .compiler = kernel.compiler,
+                               .shape = step.shape,
+                               .parameter_bytes = step.table.bytes,
+                               .source = with_source ? kernel.source : ""};
+    named.add_tables(step, launch);
+    details.launches.push_back(std::move(launch));
+  }
+  const Key candidate = candidate_key(*record);
+  for (const Timing& timing : store.timings(record->problem)) {
+    if (timing.candidate == candidate)
+      details.timings.push_back({named.name_sizes(timing.sizes), timing.gpu, timing.time_us});
+  }
+  return details;
+}
+
+}  // namespace kiln::cli
