@@ -42,12 +42,19 @@ class Watcher {
     if (event == Event::object_start || event == Event::array_start) {
       if (open_.size() == max_json_depth)
         refuse(fmt::format("the nesting is deeper than the limit of {}", max_json_depth));
+      if (++containers_ > max_containers) {
+        fail(ErrorCode::invalid_graph, "there are more than the limit of {} lists and objects",
+             max_containers);
+      }
       open_.emplace_back();
     }
     return true;
   }
 
  private:
+  // An op takes at most four, so no valid graph comes near.
+  static constexpr int max_containers = 8 * max_ops;
+
   struct Container {
     std::set<std::string> keys;
     std::string key;  // the latest
@@ -64,6 +71,7 @@ class Watcher {
   }
 
   std::vector<Container> open_;
+  int containers_ = 0;
 };
 
 }  // namespace

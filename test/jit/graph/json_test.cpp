@@ -123,6 +123,9 @@ TEST_CASE("text past the limits is refused") {
   std::string ops = "\"ops\": [";
   for (int count = 0; count < 2000; ++count) ops += "{},";
   CHECK_REFUSED(edited("\"ops\": [", ops), "ops: there are more than the limit of 1024");
+  std::string lists = "[";
+  for (int count = 0; count < 1000; ++count) lists += "[{}, {}, {}, {}, {}, {}, {}, {}],";
+  CHECK_REFUSED(Graph::from_json(lists), "8192 lists and objects");
 }
 
 TEST_CASE("a file with any one byte missing is read or refused, and nothing else") {
