@@ -24,6 +24,3 @@ endforeach()
 file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*/*.cpp)
 add_library(kiln_examples OBJECT EXCLUDE_FROM_ALL ${examples})
 target_link_libraries(kiln_examples PRIVATE kiln_settings)
-
-add_dependencies(test_api_cli kiln_cli)
-target_compile_definitions(test_api_cli PRIVATE KILN_PROGRAM="$<TARGET_FILE:kiln_cli>")
