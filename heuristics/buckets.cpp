@@ -11,6 +11,9 @@ namespace {
 constexpr std::array<std::int64_t, 17> fine{8,   16,   32,   64,   128,  192,  256,  384,       512,
                                             768, 1024, 1536, 2048, 3072, 4096, 8192, max_extent};
 constexpr std::array<std::int64_t, 8> coarse{1, 4, 16, 64, 256, 1024, 4096, max_extent};
+// Attention splits its keys by how far the batch falls short of filling the GPU.
+constexpr std::array<std::int64_t, 8> batches{1, 2, 4, 8, 16, 32, 64, max_extent};
+constexpr std::array<std::int64_t, 8> lengths{1, 16, 64, 256, 1024, 4096, 16384, max_extent};
 // A depth of 0 has a bucket of its own, because no tensor map can describe it.
 constexpr std::array<std::int64_t, 5> depths{0, 256, 1024, 4096, max_extent};
 constexpr std::array<std::int64_t, 1> whole{max_extent};
@@ -38,6 +41,15 @@ Buckets::Buckets(const Problem& problem) : bounds_(problem.size_count, whole) {
         const bool is_matrix = axis + (result.end()[-2] == 1 ? 3 : 2) >= result.size();
         divide(result[axis], is_matrix ? std::span<const std::int64_t>(fine) : coarse);
       }
+    } else if (std::holds_alternative<AttentionOp>(node.op)) {
+      const auto shape_of = [&](AttentionOp::Input which) -> const Shape& {
+        return problem.values[node.inputs[which]].shape;
+      };
+      const bool is_paged = node.inputs[AttentionOp::page_table] != no_value;
+      const bool is_packed = node.inputs[AttentionOp::cu_seqlens_q] != no_value;
+      divide(shape_of(AttentionOp::q).end()[-3], lengths);
+      divide(is_paged ? shape_of(AttentionOp::page_table)[1] : shape_of(AttentionOp::k).end()[-3], lengths);
+      divide(shape_of(is_packed ? AttentionOp::cu_seqlens_q : AttentionOp::q)[0], batches);
     } else if (std::holds_alternative<ReduceOp>(node.op)) {
       for (const Expr& extent : problem.values[node.inputs[0]].shape) divide(extent, coarse);
     }

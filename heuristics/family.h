@@ -40,5 +40,6 @@ class Contest {
 };
 
 void rank_gemm(Contest& contest);
+void rank_attention(Contest& contest);
 
 }  // namespace kiln

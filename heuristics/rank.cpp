@@ -19,16 +19,17 @@ void rank_reduce(Contest& contest) {
   const std::int64_t wanted = 8 * contest.gpu.sm_count / std::max<std::int64_t>(results / 32, 1);
   const auto parts =
       std::clamp<std::uint64_t>(std::min(wanted, reduced / (results < 32 ? 4096 : 128)), 1, 1024);
-  contest.offer(Choice(reduce, {{"parts", static_cast<int>(std::bit_floor(parts))}}));
-  contest.offer(Choice(reduce));
+  contest.offer(Choice(engines::reduce, {{"parts", static_cast<int>(std::bit_floor(parts))}}));
+  contest.offer(Choice(engines::reduce));
 }
 
 void rank_group(Contest& contest) {
   switch (contest.group.kind) {
     case GroupKind::matmul: return rank_gemm(contest);
     case GroupKind::reduce: return rank_reduce(contest);
-    case GroupKind::pointwise: return contest.offer(Choice(pointwise));
-    default: return;
+    case GroupKind::pointwise: return contest.offer(Choice(engines::pointwise));
+    case GroupKind::attention: return rank_attention(contest);
+    case GroupKind::merge: return contest.offer(Choice(engines::merge));
   }
 }
 

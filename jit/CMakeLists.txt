@@ -4,9 +4,10 @@ kiln_layer(graph graph USES support)
 kiln_layer(launch launch USES graph target)
 kiln_layer(compile compile USES launch kernel_src)
 kiln_layer(reference reference USES compile)
-# The host compiles the same task headers as NVRTC.
-target_include_directories(kiln_reference PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
 kiln_layer(engines engines USES compile)
+# The host compiles some of the same headers as NVRTC.
+target_include_directories(kiln_reference PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
+target_include_directories(kiln_engines PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
 
 # The last place where NVRTC is looked for.
 cmake_path(GET KILN_CUDA_INCLUDE PARENT_PATH toolkit)

@@ -20,6 +20,9 @@ foreach(folder IN LISTS folders)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+add_executable(sweep ${PROJECT_SOURCE_DIR}/scripts/bench/sweep.cpp)
+target_link_libraries(sweep PRIVATE kiln_harness)
+
 # test/project builds the examples against the installed package. This target only tells linters their flags.
 file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*/*.cpp)
 add_library(kiln_examples OBJECT EXCLUDE_FROM_ALL ${examples})

@@ -24,8 +24,10 @@ const Engine& engine_named(std::string_view name) {
 }  // namespace
 
 std::span<const Engine* const> all_engines() {
-  static constexpr std::array engines{&hopper_gemm, &hopper_split, &general_gemm, &pointwise, &reduce};
-  return engines;
+  using namespace engines;
+  static constexpr std::array all{&hopper_gemm, &hopper_split, &general_gemm, &hopper_attention,
+                                  &merge,       &pointwise,    &reduce};
+  return all;
 }
 
 Objection Engine::declines(const Group& group, const GpuProfile& gpu) const {
@@ -62,6 +64,9 @@ Choice Choice::parse(std::string_view name) {
   return choice;
 }
 
-std::string Choice::name() const { return fmt::format("{}[{}]", engine->name, knobs.text()); }
+std::string Choice::name() const {
+  return engine->knobs.empty() ? std::string(engine->name)
+                               : fmt::format("{}[{}]", engine->name, knobs.text());
+}
 
 }  // namespace kiln

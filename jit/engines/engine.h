@@ -77,11 +77,15 @@ struct Choice {
   Knobs knobs;
 };
 
+namespace engines {
 extern const Engine hopper_gemm;
 extern const Engine hopper_split;
 extern const Engine general_gemm;
+extern const Engine hopper_attention;
+extern const Engine merge;
 extern const Engine pointwise;
 extern const Engine reduce;
+}  // namespace engines
 
 std::span<const Engine* const> all_engines();
 

@@ -31,6 +31,13 @@ struct Placement {
   Operand operand;
 };
 
+// A reduction over all of a value, which the group that computes the value folds as it goes.
+struct Total {
+  Reduction kind;
+  ValueId value;
+  Operand destination;
+};
+
 enum class GroupKind { pointwise, matmul, reduce, attention, merge };
 
 struct Group {
@@ -47,6 +54,7 @@ struct Group {
   std::vector<Placement> loads = {};
 
   std::vector<Placement> stores = {};
+  std::vector<Total> totals = {};
 
   // Where a result of an anchor that takes no epilogue goes, if it is used.
   const Operand* destination(int result) const {

@@ -3,8 +3,9 @@
 
 #include <algorithm>
 
+#include "jit/engines/engine.h"
+#include "jit/support/format.h"
 #include "jit/support/math.h"
-#include "jit/target/gpu_profile.h"
 
 namespace kiln {
 
@@ -16,6 +17,11 @@ constexpr int registers_per_thread(int resident_threads) {
 // The driver keeps 1 KiB for each resident block.
 inline int shared_bytes_per_block(const GpuProfile& gpu, int resident_blocks) {
   return (gpu.block_shared_bytes + 1024) / resident_blocks - 1024;
+}
+
+inline Objection shared_memory_misfit(int bytes, const GpuProfile& gpu) {
+  if (bytes <= gpu.block_shared_bytes) return std::nullopt;
+  return fmt::format("it needs {} bytes of shared memory, and a block has {}", bytes, gpu.block_shared_bytes);
 }
 
 }  // namespace kiln

@@ -97,7 +97,7 @@ class Partitioner {
   // The anchor's group stores what it can, and pointwise groups after it store the rest.
   void build_stage(int node) {
     std::vector<Placement> rest = std::exchange(stages_[node + 1], {});
-    if (rest.empty()) return;
+    if (rest.empty() && !totals_.contains(node)) return;
     const Node* anchor = node >= 0 ? &problem_.nodes[node] : nullptr;
     std::vector<Placement> own =
         anchor != nullptr ? take_own_stores(*anchor, rest) : std::vector<Placement>();
@@ -115,6 +115,8 @@ class Partitioner {
     Group group{&problem_, kind_of(*anchor), anchor};
     group.stores = std::move(own);
     group.stores.insert(group.stores.end(), stages_[node + 1].begin(), stages_[node + 1].end());
+    group.totals = std::move(totals_[node]);
+    if (hand_over_reduction(group)) return;
     if (group.kind == GroupKind::matmul) {
       group.shape = problem_.values[anchor->outputs[0]].shape;
       add_epilogue(group);
@@ -124,6 +126,19 @@ class Partitioner {
                                                  : std::optional(locate(input, operand_dtype(*anchor))));
     }
     result_.groups.push_back(std::move(group));
+  }
+
+  // Attention takes the amax of its output as it stores it.
+  bool hand_over_reduction(const Group& group) {
+    const auto* reduction = std::get_if<ReduceOp>(&group.anchor->op);
+    if (reduction == nullptr || reduction->kind != Reduction::amax) return false;
+    const ValueId value = group.anchor->inputs[0];
+    const auto& [shape, input, producer] = problem_.values[value];
+    if (input >= 0 || reduction->axes.size() != shape.size()) return false;
+    const Node& source = problem_.nodes[producer];
+    if (kind_of(source) != GroupKind::attention || value != source.outputs[AttentionOp::o]) return false;
+    totals_[producer].push_back({reduction->kind, value, group.stores.front().operand});
+    return true;
   }
 
   std::vector<Placement> take_own_stores(const Node& anchor, std::vector<Placement>& stores) const {
@@ -213,6 +228,7 @@ class Partitioner {
   const Problem& problem_;
   std::vector<std::vector<Placement>> stages_;  // what to store after no anchor, after node 0, ...
   std::map<std::pair<ValueId, DType>, Operand> intermediates_;
+  std::map<int, std::vector<Total>> totals_;  // by the node that folds them
   Partition result_;
 };
 

@@ -10,10 +10,11 @@ constexpr int warpgroup_threads = 128;
 
 inline int lane_index() { return threadIdx.x % 32; }
 
-// The shuffle tells the compiler that the result is the same across the warp, so that what is computed from
-// it can live in uniform registers.
-inline int warp_index() { return __shfl_sync(whole_warp, threadIdx.x / 32, 0); }
-inline int warpgroup_index() { return __shfl_sync(whole_warp, threadIdx.x / warpgroup_threads, 0); }
+// Tells the compiler that a value is the same across the warp, so that what is computed from it can live in
+// uniform registers, and branches on it are known not to diverge.
+inline int uniform(int value) { return __shfl_sync(whole_warp, value, 0); }
+
+inline int warp_index() { return uniform(threadIdx.x / 32); }
 
 // Barrier 0 belongs to __syncthreads.
 inline void barrier_sync(int id, int threads) {

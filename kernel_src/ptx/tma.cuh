@@ -9,6 +9,9 @@ namespace kiln {
 template <int Rank>
 struct Box {
   static_assert(Rank >= 2 && Rank <= 5);
+
+  Box moved(int columns) const { return {at[0] + columns, at[1], at[2], at[3], at[4]}; }
+
   int at[5];
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ptx/mbarrier.cuh"
+#include "ptx/thread.cuh"
 
 namespace kiln {
 
@@ -18,6 +19,11 @@ struct Ring {
   Barrier full[Stages];
   Barrier empty[Stages];
 };
+
+inline void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  if (lane_index() == 0) barrier.arrive();
+}
 
 // A place in the ring. It runs on from tile to tile, and the parity of its lap names the barriers' phase.
 template <int Stages>
@@ -37,6 +43,10 @@ struct RingCursor {
   void wait_until_full(const Ring<Stages>& ring) const { ring.full[slot].wait(lap); }
   // On the first lap every stage is empty.
   void wait_until_empty(const Ring<Stages>& ring) const { ring.empty[slot].wait(lap ^ 1); }
+
+  // A whole warp counts as one reader or writer.
+  void release_as_warp(Ring<Stages>& ring) const { arrive_as_warp(ring.empty[slot]); }
+  void publish_as_warp(Ring<Stages>& ring) const { arrive_as_warp(ring.full[slot]); }
 
   int slot = 0;
   int lap = 0;

@@ -19,6 +19,8 @@ struct Strip {
 // number of columns are all multiples of it.
 template <class Element, int Vector>
 struct View {
+  View moved(i64 elements) const { return {base + elements, row_stride, column_stride, rows, columns}; }
+
   // Reads past the edge repeat the edge. Their results are never stored, and loads without a condition can be
   // shared between rows and issued early.
   template <int Width>

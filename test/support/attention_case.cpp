@@ -1,15 +1,25 @@
 // Builds the graphs of attention cases.
 #include "test/support/attention_case.h"
 
+#include "jit/support/format.h"
 #include "jit/support/math.h"
 
 namespace kiln {
 
 Graph AttentionCase::graph() const {
-  Graph graph;
+  Graph graph(fmt::format("{} b{} q{}{} k{}{}{} page{} h{}/{} d{}/{} mask{}[{},{}]", dtype_name(dtype), batch,
+                          queries, packed_q ? " packed" : "", keys, packed_kv ? " packed" : "",
+                          lengths ? " lengths" : "", page_size, heads, kv_heads, depth, columns,
+                          static_cast<int>(options.causal), options.window_left, options.window_right));
+  const auto strides = [&](bool packed, int inner, int head_count, int size) {
+    const std::int64_t token = head_count * (size + head_gap) + token_gap;
+    std::vector<Size> all{inner * token, token, size + head_gap, 1};
+    return std::vector<Size>(all.begin() + (packed ? 1 : 0), all.end());
+  };
   const auto rows = [&](const char* name, bool packed, int outer, int inner, int head_count, int size) {
-    return packed ? graph.input(name, dtype, {outer * inner, head_count, size})
-                  : graph.input(name, dtype, {outer, inner, head_count, size});
+    const std::vector<Size> stride = strides(packed, inner, head_count, size);
+    return packed ? graph.input(name, dtype, {outer * inner, head_count, size}, stride)
+                  : graph.input(name, dtype, {outer, inner, head_count, size}, stride);
   };
   const bool paged = page_size > 0;
   const int outer = paged ? pages : batch, inner = paged ? page_size : keys;
@@ -29,9 +39,10 @@ Graph AttentionCase::graph() const {
     all.v_scale = graph.input("v_scale", DType::f32, {1});
   }
   const AttentionResult attention = graph.sdpa(q, k, v, all);
-  graph.output("o", attention.o, result);
-  graph.output("lse", attention.lse, DType::f32);
-  graph.output("amax", attention.probability_amax, DType::f32);
+  graph.output("o", attention.o, result, {.stride = strides(packed_q, queries, heads, columns)});
+  if (lse) graph.output("lse", attention.lse, DType::f32);
+  if (amax) graph.output("amax", attention.probability_amax, DType::f32);
+  if (o_amax) graph.output("o_amax", graph.reduce(attention.o, Reduction::amax), DType::f32);
   return graph;
 }
 

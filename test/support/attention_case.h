@@ -9,7 +9,7 @@
 namespace kiln {
 
 // Its inputs are q, k, v and, as needed, cu_q, cu_kv, lengths, table, sinks, q_scale, k_scale and v_scale.
-// Its outputs are o, lse and amax.
+// Its outputs are o and, as wanted, lse, amax (of the probabilities) and o_amax.
 struct AttentionCase {
   DType dtype = DType::bf16;
   DType result = DType::f32;
@@ -20,7 +20,10 @@ struct AttentionCase {
   bool packed_q = false, packed_kv = false, lengths = false, sinks = false;
   int page_size = 0, pages = 0;
   AttentionOptions options = {};
+  bool lse = true, amax = true, o_amax = false;
+  int head_gap = 0, token_gap = 0;  // in elements, in each of q, k, v and o
 
+  // Its name describes it.
   Graph graph() const;
 };
 

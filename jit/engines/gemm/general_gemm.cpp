@@ -45,7 +45,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine general_gemm{
+constinit const Engine engines::general_gemm{
     .name = "general_gemm", .capability = capability, .knobs = knob_domains, .emit = emit};
 
 }  // namespace kiln

@@ -109,7 +109,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine hopper_gemm{"hopper_gemm",          hopper_product, knob_domains,
-                                   inspect_hopper_product, settle,         emit};
+constinit const Engine engines::hopper_gemm{"hopper_gemm",          hopper_product, knob_domains,
+                                            inspect_hopper_product, settle,         emit};
 
 }  // namespace kiln

@@ -119,9 +119,4 @@ void HopperMainloop::declare(KernelBuilder& kernel, const Knobs& knobs, PlanBuil
   plan.limit("the number of tiles", clusters() * cluster_blocks());
 }
 
-Objection shared_memory_misfit(int bytes, const GpuProfile& gpu) {
-  if (bytes <= gpu.block_shared_bytes) return std::nullopt;
-  return fmt::format("it needs {} bytes of shared memory, and a block has {}", bytes, gpu.block_shared_bytes);
-}
-
 }  // namespace kiln

@@ -37,7 +37,4 @@ struct HopperMainloop {
   int cluster_m, cluster_n, split;
 };
 
-// Objects if a block would need more than the GPU has.
-Objection shared_memory_misfit(int bytes, const GpuProfile& gpu);
-
 }  // namespace kiln

@@ -65,7 +65,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine pointwise{
+constinit const Engine engines::pointwise{
     .name = "pointwise", .capability = capability, .knobs = knob_domains, .settle = settle, .emit = emit};
 
 }  // namespace kiln

@@ -29,7 +29,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine reduce{
+constinit const Engine engines::reduce{
     .name = "reduce", .capability = capability, .knobs = knob_domains, .emit = emit};
 
 }  // namespace kiln

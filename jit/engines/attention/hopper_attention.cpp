@@ -1,0 +1,208 @@
+// The engine of attention/hopper_attention.cuh.
+#include <algorithm>
+#include <numeric>
+
+#include "jit/engines/attention/tensors.h"
+#include "jit/engines/engine.h"
+#include "jit/engines/occupancy.h"
+#include "jit/engines/wgmma.h"
+#include "jit/support/format.h"
+
+namespace kiln {
+namespace {
+
+using In = AttentionOp::Input;
+
+constexpr Capability capability{
+    .kind = GroupKind::attention,
+    .architectures = {Arch::sm90a},
+    .input_dtypes = {DType::f16, DType::bf16, DType::e4m3},
+    .output_dtypes = {DType::f16, DType::bf16, DType::f32},
+};
+
+// How blocks come by their tiles: one each; every gridDim.x-th; or the next that a counter hands out.
+enum Schedule { one_tile, strided, claimed };
+
+constexpr Knob knob_domains[] = {
+    {"m", 128, 64, 192, 64},  // rows: queries times packed heads
+    {"n", 64, 32, 256, 16},   // keys
+    {"stages", 2, 2, 8},      // of K and of V
+    {"q_stages", 1, 1, 2},
+    {"q_registers", 0, 0, 1},
+    {"pack", Knob::derived, 1, 192},  // query heads of one key head that share a tile
+    {"split", 1, 1, 256},             // parts of the keys
+    {"schedule", one_tile, one_tile, claimed},
+    {"section", 1, 1, 1 << 20},  // heads or packs whose tiles are walked together
+    {"once", 0, 0, 1},           // keys are read once, and should leave L2 first
+    {"dependent", 1, 0, 1},
+    {"turns", 1, 0, 1},
+    {"emulate", 0, 0, 16},
+    {"slack", 8, 0, 8},
+    {"promote", 1024, 0, 65536},
+    {"helper", Knob::derived, 24, 56, 8},
+};
+
+// What a math thread needs beside its operands and accumulators.
+constexpr int working_registers = 28;
+
+struct Layout {
+  Layout(const Group& group, const GpuProfile& gpu, const Knobs& knobs)
+      : attention(group),
+        element_bytes(group.operands[0]->element_bytes()),
+        groups(knobs["m"] / 64),
+        tile_n(knobs["n"]),
+        value_columns(static_cast<int>(round_up(attention.value_size, 32))) {
+    const auto row_bytes = [&](int size) { return static_cast<int>(round_up(size * element_bytes, 128)); };
+    const int stage_row =
+        row_bytes(attention.head_size) + row_bytes(attention.value_size) + (is_fp8() ? value_columns : 0);
+    shared_bytes = knobs["q_stages"] * knobs["m"] * row_bytes(attention.head_size) +
+                   knobs["stages"] * tile_n * stage_row + 1024;
+    const int query_registers =
+        static_cast<int>(ceil_div(attention.head_size * element_bytes, 32)) * 4 * knobs["q_registers"];
+    needed_registers =
+        tile_n / 2 + tile_n * element_bytes / 8 + value_columns / 2 + query_registers + working_registers;
+
+    // A lone warpgroup cannot hide its own latencies, so it shares the SM if it can.
+    resident_blocks =
+        groups == 1 && shared_bytes <= shared_bytes_per_block(gpu, 2) && needed_registers <= 200 ? 2 : 1;
+    const int at_launch = registers_per_thread(resident_blocks * threads());
+    helper_registers = knobs["helper"] != Knob::derived ? knobs["helper"]
+                       : groups == 3                    ? 32
+                       : groups == 2                    ? 40
+                                                        : 56;
+    math_registers = at_launch == 255 ? 0 : (at_launch * (groups + 1) - helper_registers) / groups / 8 * 8;
+  }
+
+  bool is_fp8() const { return element_bytes == 1; }
+  int threads() const { return 128 * (groups + 1); }
+  int spare_registers() const { return (math_registers == 0 ? 255 : math_registers) - needed_registers; }
+
+  Attention attention;
+  int element_bytes, groups, tile_n, value_columns;
+  int shared_bytes, resident_blocks;
+  int needed_registers, helper_registers;
+  int math_registers;  // 0: there are enough at launch
+};
+
+Objection inspect(const Group& group) {
+  const std::pair<const char*, const Operand*> tensors[] = {{"q", &*group.operands[In::q]},
+                                                            {"k", &*group.operands[In::k]},
+                                                            {"v", &*group.operands[In::v]},
+                                                            {"o", group.destination(AttentionOp::o)}};
+  for (const auto& [name, operand] : tensors) {
+    if (operand == nullptr) continue;
+    if (operand->stride(-1) != 1) return fmt::format("{} must have a stride of 1 along the head size", name);
+    if (operand->align < 16) {
+      return fmt::format(
+          "the address and the batch, token and head strides of {} must be multiples of 16 bytes, but its "
+          "alignment is {}",
+          name, operand->align);
+    }
+  }
+  return std::nullopt;
+}
+
+Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+  const Layout layout(group, gpu, knobs);
+  const int sharing = layout.attention.heads_per_key_head;
+  knobs.derive("pack", std::gcd(sharing, knobs["m"]));
+  knobs.derive("helper", layout.helper_registers);
+  if (sharing % knobs["pack"] != 0 || knobs["pack"] > knobs["m"]) {
+    return fmt::format("pack must divide the {} query heads of a key head, and be at most m", sharing);
+  }
+  if (layout.is_fp8() && layout.tile_n % 32 != 0) return "with FP8, n must be a multiple of 32";
+  if (knobs["split"] > 1 &&
+      (!group.totals.empty() || group.destination(AttentionOp::probability_amax) != nullptr)) {
+    return "keys cannot be split where an amax is wanted";
+  }
+  if (layout.spare_registers() < 0) return "the tile does not fit in registers";
+  return shared_memory_misfit(layout.shared_bytes, gpu);
+}
+
+void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTiling& tiling) {
+  const Attention& attention = layout.attention;
+  const int piece_rows = std::gcd(layout.tile_n, attention.page_size);
+  kernel.constant("piece_rows", piece_rows);
+  kernel.flag("stale_values", attention.has(In::seqlens_kv) || attention.has(In::cu_seqlens_kv));
+  for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}}) {
+    const Operand& operand = *attention.input(which);
+    TensorMapRecipe recipe =
+        map_recipe(operand, Attention::frame_of(operand), which == In::q ? tiling.tile_queries : piece_rows,
+                   128 / layout.element_bytes);
+    if (which == In::q) recipe.box[2] = tiling.pack;
+    // A wider fetch than the head would bring in its neighbour's keys, which another block wants at another
+    // time.
+    if (operand.shape.back().as_constant().value() * layout.element_bytes % 256 != 0)
+      recipe.l2_promotion_bytes = 128;
+    kernel.tensor_map(name, operand.location, std::move(recipe));
+  }
+}
+
+void declare_softmax(KernelBuilder& kernel, const Layout& layout, const Knobs& knobs) {
+  // FP8 weights are scaled to the top of their range, where the largest is exact. 16-bit weights have range
+  // to spare, unless their maximum is a result.
+  const bool is_exact =
+      layout.is_fp8() || layout.attention.group.destination(AttentionOp::probability_amax) != nullptr;
+  kernel.constant("boost", layout.is_fp8() ? 8 : 0);
+  kernel.constant("slack", is_exact ? 0 : knobs["slack"]);
+  kernel.constant("emulate", knobs["emulate"]);
+  kernel.constant("promote", layout.is_fp8() ? knobs["promote"] / layout.tile_n : 0);
+  kernel.flag("promote_in_registers", layout.spare_registers() >= layout.value_columns / 2 + 8);
+}
+
+// Returns the counter's place.
+Location add_clear_counter_step(PlanBuilder& plan) {
+  const Location counter = plan.workspace.allocate(DType::i32, {}).location;
+  KernelBuilder kernel("pointwise/clear_counter.cuh", "ClearCounter");
+  kernel.shape = {.threads = 1, .dependent = true};
+  kernel.address("counter", DType::i32, counter);
+  plan.add_step(kernel);
+  return counter;
+}
+
+void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(group, plan.gpu, knobs);
+  const AttentionTiling tiling{knobs["pack"], knobs["m"] / knobs["pack"], knobs["split"], knobs["section"]};
+  const Expr tiles = tiling.count(layout.attention);
+  const DType element = group.operands[0]->dtype;
+
+  KernelBuilder kernel("attention/hopper_attention.cuh", "HopperAttention");
+  kernel.shape = {
+      .grid = {knobs["schedule"] == one_tile ? tiles : min(tiles, plan.gpu.sm_count * layout.resident_blocks),
+               1, 1},
+      .threads = layout.threads(),
+      .shared_bytes = layout.shared_bytes,
+      .dependent = knobs["dependent"] != 0};
+  kernel.resident_blocks = layout.resident_blocks;
+  declare_wgmma(kernel, element, layout.tile_n);
+  declare_wgmma(kernel, element, layout.value_columns);
+  kernel.type("Element", dtype_name(element));
+  for (const auto& [name, value] : {std::pair("groups", layout.groups),
+                                    {"tile_n", layout.tile_n},
+                                    {"value_columns", layout.value_columns},
+                                    {"stages", knobs["stages"]},
+                                    {"query_stages", knobs["q_stages"]},
+                                    {"helper_registers", layout.helper_registers},
+                                    {"math_registers", layout.math_registers}}) {
+    kernel.constant(name, value);
+  }
+  kernel.flag("query_registers", knobs["q_registers"] != 0);
+  kernel.flag("take_turns", layout.groups > 1 && knobs["turns"] != 0);
+  kernel.flag("keys_read_once", knobs["once"] != 0);
+  kernel.flag("claims_tiles", knobs["schedule"] == claimed);
+  if (knobs["schedule"] == claimed) kernel.address("claimed", DType::i32, add_clear_counter_step(plan));
+  declare_maps(kernel, layout, tiling);
+  declare_softmax(kernel, layout, knobs);
+  declare_attention_inputs(kernel, plan, layout.attention, tiling);
+  const AttentionResults results(kernel, plan, layout.attention, tiling.parts,
+                                 kernel.shape.grid[0] * 4 * layout.groups);
+  plan.add_step(kernel);
+  results.finish(plan);
+}
+
+}  // namespace
+
+constinit const Engine engines::hopper_attention{
+    "hopper_attention", capability, knob_domains, inspect, settle, emit};
+
+}  // namespace kiln

@@ -1,0 +1,176 @@
+// Declares what attention/work.cuh and attention/output.cuh read.
+#include "jit/engines/attention/tensors.h"
+
+#include <algorithm>
+#include <numbers>
+
+#include "jit/engines/attention/merge_step.h"
+#include "jit/engines/pointwise/reduce_step.h"
+#include "jit/support/format.h"
+#include "kernel_src/tile/mask.cuh"
+
+namespace kiln {
+namespace {
+
+using In = AttentionOp::Input;
+
+void declare_sequences(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention) {
+  // `entries` is how many more than one for each sequence the tensor has.
+  const auto declare = [&](In which, std::string_view name, int entries) {
+    const Operand* operand = attention.input(which);
+    if (operand == nullptr) return false;
+    kernel.address(name, operand->dtype, operand->location);
+    if (operand->shape[0] != attention.sequences + entries && which != In::cu_seqlens_q) {
+      plan.limit(fmt::format("the number of sequences in {}, less the number in q,", name),
+                 operand->shape[0] + attention.sequences * -1 + -entries, 0, 0);
+    }
+    return true;
+  };
+  kernel.flag("packed_queries", declare(In::cu_seqlens_q, "cu_seqlens_q", 1));
+  kernel.flag("packed_keys", declare(In::cu_seqlens_kv, "cu_seqlens_kv", 1));
+  kernel.flag("used_keys", declare(In::seqlens_kv, "seqlens_kv", 0));
+  if (declare(In::page_table, "page_table", 0))
+    kernel.stride("page_table_stride", attention.input(In::page_table)->strides[0]);
+  kernel.constant("page_size", attention.page_size);
+  kernel.size("sequences", attention.sequences);
+  kernel.size("queries", attention.queries);
+  kernel.size("keys", attention.keys);
+  plan.limit("the number of queries", attention.queries, 0, longest_sequence);
+  plan.limit("the number of keys", attention.keys, 0, longest_sequence);
+}
+
+void declare_scores(KernelBuilder& kernel, const Attention& attention) {
+  const AttentionOp& op = attention.op;
+  const auto bound = [](std::int64_t window) {
+    return window < 0 ? longest_sequence : std::min<std::int64_t>(window, longest_sequence);
+  };
+  kernel.flag("has_window", op.window_left >= 0);
+  kernel.size("window_left", bound(op.window_left));
+  kernel.size("window_right", bound(op.window_right));
+  kernel.size("bottom_right", op.bottom_right ? 1 : 0);
+
+  kernel.flag("has_softcap", op.softcap != 0);
+  if (op.softcap != 0) {
+    kernel.scalar("softcap", op.softcap);
+    kernel.scalar("inverse_softcap", 1 / op.softcap);
+  }
+  kernel.flag("has_sinks", attention.has(In::sinks));
+  if (const Operand* sinks = attention.input(In::sinks))
+    kernel.address("sinks", sinks->dtype, sinks->location);
+
+  const auto times = [&](In which, std::string_view name) {
+    const Operand* scale = attention.input(which);
+    return scale == nullptr ? std::string() : " * *" + kernel.address(name, DType::f32, scale->location);
+  };
+  std::string scale = kernel.scalar("scale", op.scale);
+  scale += times(In::q_scale, "q_scale");
+  scale += times(In::k_scale, "k_scale");
+  // A scale of 0 would turn a masked score into NaN.
+  kernel.member(fmt::format(
+      "static float score_scale(const Params& params) {{ return max_or_nan({}, 1e-30f); }}", scale));
+  kernel.member(fmt::format("static float value_scale(const Params& params) {{ return 1.0f{}; }}",
+                            times(In::v_scale, "v_scale")));
+}
+
+// Declares the function `name`, from a RowIndex to its address. The axes count from the operand's end.
+void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_parts,
+                  int token_axis, int head_axis) {
+  kernel.flag("has_" + name, operand != nullptr);
+  if (operand == nullptr) return;
+  const int batch_axis = std::min(token_axis, head_axis) - 1;
+  std::string address = kernel.address(name, operand->dtype, operand->location);
+  const auto step = [&](std::string_view index, const Expr& stride) {
+    address += fmt::format(" +\n         at.{} * {}", index,
+                           kernel.stride(fmt::format("{}_{}_stride", name, index), stride));
+  };
+  if (has_parts) step("part", operand->strides[0]);
+  // In a packed tensor the batch index is always 0.
+  step("batch", operand->stride(batch_axis));
+  step("token", operand->stride(token_axis));
+  step("head", operand->stride(head_axis));
+  kernel.member(fmt::format("static auto* {}(const Params& params, const RowIndex& at) {{\n  return {};\n}}",
+                            name, address));
+}
+
+Shape with_parts(Shape shape, int parts) {
+  shape.insert(shape.begin(), parts);
+  return shape;
+}
+
+}  // namespace
+
+Expr AttentionTiling::streams(const Attention& attention) const {
+  // Packed sequences share their streams, but with no sequence there is nothing to do.
+  return (attention.has(In::cu_seqlens_q) ? min(attention.sequences, 1) : attention.sequences) *
+         (attention.heads / pack);
+}
+
+Expr AttentionTiling::tiles(const Attention& attention) const {
+  const Expr full = ceil_div(attention.queries, tile_queries);
+  return attention.has(In::cu_seqlens_q) ? (full + attention.sequences) * min(attention.queries, 1) : full;
+}
+
+void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
+                              const AttentionTiling& tiling) {
+  kernel.constant("head_size", attention.head_size);
+  kernel.constant("value_size", attention.value_size);
+  kernel.constant("pack", tiling.pack);
+  kernel.constant("tile_queries", tiling.tile_queries);
+  kernel.flag("split", tiling.parts > 1);
+  kernel.size("heads", attention.heads);
+  kernel.size("heads_per_key_head", attention.heads_per_key_head);
+  kernel.size("streams", tiling.streams(attention));
+  kernel.size("tiles", tiling.tiles(attention));
+  kernel.size("parts", tiling.parts);
+  kernel.size("section", tiling.section);
+  plan.limit("the number of tiles", tiling.count(attention));
+  declare_sequences(kernel, plan, attention);
+  declare_scores(kernel, attention);
+}
+
+AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
+                                   int parts, const Expr& warps)
+    : attention_(attention), shape_(attention.input(In::q)->shape) {
+  const Group& group = attention.group;
+  shape_.back() = attention.value_size;
+  const Operand* o = group.destination(AttentionOp::o);
+  const Operand* lse = group.destination(AttentionOp::lse);
+  if (parts > 1) {
+    o = &partial_o_.emplace(plan.workspace.allocate(DType::f32, with_parts(shape_, parts)));
+    lse = &partial_lse_.emplace(plan.workspace.allocate(DType::f32, with_parts(lse_shape(shape_), parts)));
+  }
+  kernel.member("struct RowIndex {\n  int part, batch, token, head;\n};");
+  declare_rows(kernel, "o", o, parts > 1, -3, -2);
+  declare_rows(kernel, "lse", lse, parts > 1, -1, -2);
+  kernel.scalar("lse_unit", parts > 1 || attention.op.lse_base2 ? 1 : std::numbers::ln2_v<float>);
+
+  const auto declare_amax = [&](const std::string& name, bool wanted, std::optional<Operand>& partials) {
+    kernel.flag("has_" + name, wanted);
+    if (wanted)
+      kernel.address(name, DType::f32,
+                     partials.emplace(plan.workspace.allocate(DType::f32, {warps})).location);
+  };
+  declare_amax("o_amax", !group.totals.empty(), o_amax_);
+  declare_amax("probability_amax", group.destination(AttentionOp::probability_amax) != nullptr,
+               probability_amax_);
+}
+
+void AttentionResults::finish(PlanBuilder& plan) const {
+  const Group& group = attention_.group;
+  if (partial_o_) {
+    add_merge_step(plan, {shape_,
+                          {{*partial_o_, *partial_lse_}},
+                          true,
+                          group.destination(AttentionOp::o),
+                          group.destination(AttentionOp::lse),
+                          attention_.op.lse_base2});
+  }
+  for (const Total& total : group.totals)
+    add_reduce_step(plan, Reduction::amax, *o_amax_, {0}, total.destination);
+  if (probability_amax_) {
+    add_reduce_step(plan, Reduction::amax, *probability_amax_, {0},
+                    *group.destination(AttentionOp::probability_amax));
+  }
+}
+
+}  // namespace kiln

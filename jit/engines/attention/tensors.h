@@ -1,0 +1,43 @@
+// Declares what attention/work.cuh and attention/output.cuh read, which does not depend on how a kernel
+// multiplies.
+#pragma once
+
+#include <optional>
+
+#include "jit/engines/attention/attention.h"
+#include "jit/engines/plan_builder.h"
+
+namespace kiln {
+
+struct AttentionTiling {
+  int pack;          // heads that share a tile
+  int tile_queries;  // of each of them
+  int parts;         // of the keys
+  int section;       // streams that are walked together
+
+  Expr streams(const Attention& attention) const;
+  Expr tiles(const Attention& attention) const;
+  Expr count(const Attention& attention) const { return streams(attention) * tiles(attention) * parts; }
+};
+
+// Lengths, offsets, the mask and the scales.
+void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
+                              const AttentionTiling& tiling);
+
+// Where the kernel writes. Split keys and maxima leave partial results in the workspace.
+class AttentionResults {
+ public:
+  // `warps` is the number of math warps in the whole grid.
+  AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention, int parts,
+                   const Expr& warps);
+
+  // Adds the launches that follow the kernel's.
+  void finish(PlanBuilder& plan) const;
+
+ private:
+  const Attention& attention_;
+  Shape shape_;
+  std::optional<Operand> partial_o_, partial_lse_, o_amax_, probability_amax_;
+};
+
+}  // namespace kiln

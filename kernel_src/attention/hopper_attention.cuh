@@ -1,0 +1,196 @@
+// Attention forward on Hopper: prefill and decoding, over dense, packed or paged keys.
+//
+// A math warpgroup owns 64 rows. It starts one block's scores and the previous block's values together, and
+// takes the softmax of the first under the second. The stream of blocks runs on from tile to tile, so a
+// tile's end costs only its store. Warpgroups take turns at the tensor cores, so one's softmax also runs
+// under another's products.
+#pragma once
+
+#include "attention/hopper_loaders.cuh"
+#include "attention/hopper_products.cuh"
+#include "attention/output.cuh"
+#include "attention/promotion.cuh"
+
+namespace kiln {
+
+template <class Config>
+class HopperAttention {
+ public:
+  using Params = typename Config::Params;
+  using Shared = AttentionShared<Config>;
+
+  static void run(const Params& params) {
+    Shared& shared = shared_storage<Shared, Config::shared_bytes>();
+    if (threadIdx.x == 0) {
+      prefetch_map(params.q);
+      prefetch_map(params.k);
+      prefetch_map(params.v);
+      shared.init();
+    }
+    __syncthreads();
+    wait_for_previous_kernel();
+
+    const int warp = warp_index();
+    if (warp >= Shared::math_warps) {
+      if constexpr (Config::math_registers > 0) shrink_registers<Config::helper_registers>();
+      help(params, shared, warp - Shared::math_warps);
+    } else {
+      if constexpr (Config::math_registers > 0) grow_registers<Config::math_registers>();
+      HopperAttention(params, shared, warp).attend();
+    }
+  }
+
+ private:
+  static void help(const Params& params, Shared& shared, int helper) {
+    if (helper == 0) {
+      find_work<Config>(params, shared);
+    } else if (helper == 1) {
+      load_blocks<Config, true, Shared::fp8>(params, shared);
+    } else if constexpr (Shared::fp8) {
+      transpose_values<Config>(shared, helper - 2);
+    } else if (helper == 2) {
+      load_blocks<Config, false, true>(params, shared);
+    }
+  }
+
+  HopperAttention(const Params& params, Shared& shared, int warp)
+      : params_(params),
+        shared_(shared),
+        group_(warp / 4),
+        queue_(shared),
+        products_(shared, warp),
+        output_(params, warp) {
+    scale_ = Config::score_scale(params);
+  }
+
+  void attend() {
+    if (open_tile()) stream_blocks();
+    output_.finish();
+  }
+
+  void stream_blocks() {
+    alignas(16) typename Promotion<Config>::Totals totals;
+    Promotion<Config> promotion(totals, params_.heads >> 31);
+    float factor[2];
+
+    if (group_ == Config::groups - 1) pass_turn();
+    products_.wait_for_keys();
+    wait_for_turn();
+    products_.start_scores();
+    pass_turn();
+    products_.template finish_scores<0>(is_last_block());
+    weigh_scores(factor);
+    products_.keep_weights();
+
+    bool accumulate = false;
+    OnlineSoftmax<Config> closed;
+    int closed_slot;
+    while (true) {
+      const bool closes_tile = is_last_block();
+      ++blocks_.first;
+      if (closes_tile) {
+        closed = softmax_;
+        closed_slot = queue_.slot();
+        queue_.advance();
+        if (!open_tile()) break;
+      }
+
+      products_.wait_for_keys();
+      wait_for_turn();
+      products_.start_scores();
+      products_.start_values(accumulate);
+      pass_turn();
+      products_.template finish_scores<1>(is_last_block());
+      const bool rescales = weigh_scores(factor);
+      products_.finish_values();
+      products_.keep_weights();
+
+      if (closes_tile) {
+        store_tile(closed_slot, closed, promotion);
+        accumulate = false;
+      } else {
+        accumulate = !promotion.take(products_.values);
+        if (rescales) {
+          promotion.rescale(factor);
+#pragma unroll
+          for (int i = 0; i < Config::value_columns / 2; ++i) products_.values[i] *= factor[i / 2 % 2];
+        }
+      }
+    }
+    products_.start_values(accumulate);
+    products_.finish_values();
+    store_tile(closed_slot, closed, promotion);
+  }
+
+  bool open_tile() {
+    blocks_ = queue_.blocks();
+    if (blocks_.empty()) return false;
+    clear_blocks_ = {uniform(queue_.work().clear_blocks.first), uniform(queue_.work().clear_blocks.end)};
+    softmax_ = {};
+    products_.open_queries();
+    return true;
+  }
+
+  bool is_last_block() const { return blocks_.first + 1 == blocks_.end; }
+
+  // Scales, caps and masks the current block's scores, and turns them into weights.
+  bool weigh_scores(float (&factor)[2]) {
+    auto& scores = products_.scores;
+    float scale = scale_ * log2_e;
+    if constexpr (Config::has_softcap) {
+      const float inward = scale_ * params_.inverse_softcap;
+#pragma unroll
+      for (float& score : scores) score = fast_tanh(score * inward);
+      scale = params_.softcap * log2_e;
+    }
+    if (!clear_blocks_.contains(blocks_.first)) mask_scores();
+    const bool rescales = softmax_.absorb(scores, scale, factor);
+    pin(scores);
+    return rescales;
+  }
+
+  void mask_scores() {
+    const Work& work = queue_.work();
+    const int first_key = blocks_.first * Config::tile_n + fragment_column(lane_index(), 0);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const Interval visible =
+          work.mask.visible(work.queries.first + output_.tile_row(row) % Config::tile_queries);
+      const Interval columns{visible.first - first_key, visible.end - first_key};
+#pragma unroll
+      for (int pair = 0; pair < Config::tile_n / 4; ++pair) {
+        const int i = pair / 2 * 4 + 2 * row + pair % 2;
+        const int column = fragment_column(0, i);
+        if (column >= columns.end || (Config::has_window && column < columns.first))
+          products_.scores[i] = -infinity();
+      }
+    }
+  }
+
+  void store_tile(int slot, const OnlineSoftmax<Config>& softmax, Promotion<Config>& promotion) {
+    promotion.give_back(products_.values);
+    output_.store(shared_.work[slot], softmax, products_.values);
+    queue_.release(slot);
+  }
+
+  void wait_for_turn() const {
+    if constexpr (Config::take_turns) barrier_sync(1 + group_, 2 * warpgroup_threads);
+  }
+  void pass_turn() const {
+    if constexpr (Config::take_turns)
+      barrier_arrive(group_ == Config::groups - 1 ? 1 : 2 + group_, 2 * warpgroup_threads);
+  }
+
+  const Params& params_;
+  Shared& shared_;
+  int group_;
+  WorkReader<Shared> queue_;
+  AttentionProducts<Config> products_;
+  AttentionOutput<Config> output_;
+  OnlineSoftmax<Config> softmax_;
+  float scale_;
+  Interval blocks_;  // from the current block to the tile's end
+  Interval clear_blocks_;
+};
+
+}  // namespace kiln

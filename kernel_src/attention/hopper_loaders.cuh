@@ -1,0 +1,198 @@
+// The warps that feed Hopper's attention kernel. Each has one job, so none holds up another.
+#pragma once
+
+#include "attention/hopper_shared.cuh"
+#include "ptx/tma.cuh"
+
+namespace kiln {
+
+// Finds this block's tiles, queues them for the other warps, and loads their queries.
+template <class Config>
+void find_work(const typename Config::Params& params, AttentionShared<Config>& shared) {
+  using Shared = AttentionShared<Config>;
+  using Tile = typename Shared::QueryTile;
+  const WorkFinder<Config> finder(params);
+  RingCursor<Shared::queue_slots> entry;
+  RingCursor<Config::query_stages> stage;
+  const auto enqueue = [&](const Work& work) {
+    entry.wait_until_empty(shared.queue);
+    if (lane_index() == 0) shared.work[entry.slot] = work;
+    entry.publish_as_warp(shared.queue);
+    entry.advance();
+  };
+
+  for (unsigned index = blockIdx.x; index < finder.order().count();) {
+    const Work work = finder[index];
+    if (!work.queries.empty()) {
+      enqueue(work);
+      Box<4> box{0, work.query_base + work.queries.first, work.head,
+                 Config::packed_queries ? 0 : work.sequence};
+      // With one stage, the load can start only just before it is needed, so it should come from L2.
+      if (Config::query_stages == 1 && index != blockIdx.x && elect_one()) {
+        for (int i = 0; i < Tile::boxes; ++i) prefetch_box(params.q, box.moved(i * Tile::box_columns));
+      }
+      stage.wait_until_empty(shared.query_ring);
+      if (elect_one()) {
+        Barrier& landed = shared.query_ring.full[stage.slot];
+        landed.arrive_expecting(Tile::boxes * Config::tile_queries * Config::pack * 128);
+        for (int i = 0; i < Tile::boxes; ++i) {
+          load_box<Reuse::once>(shared.queries[stage.slot].box_address(i), params.q,
+                                box.moved(i * Tile::box_columns), landed);
+        }
+      }
+      stage.advance();
+    }
+    if constexpr (Config::claims_tiles) {
+      // Claiming sooner than the next queries can load would only unbalance the blocks.
+      if constexpr (Config::query_stages > 1) stage.wait_until_empty(shared.query_ring);
+      index = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(params.claimed, 1) : 0);
+    } else {
+      index += gridDim.x;
+    }
+  }
+  enqueue({});
+}
+
+// Loads the blocks of K or of V, in pieces of Config::piece_rows keys that lie within one page.
+template <class Config, class Tile, bool IsValues>
+class BlockLoader {
+ public:
+  using Params = typename Config::Params;
+
+  BlockLoader(const Params& params, AttentionShared<Config>& shared, Tile* tiles)
+      : params_(params), shared_(shared), tiles_(tiles) {}
+
+  void load(const Work& work, int block) {
+    Ring<Config::stages>& ring = IsValues ? shared_.value_ring : shared_.key_ring;
+    const int first_key = block * Config::tile_n;
+    const int live_rows = work.mask.keys - first_key;
+    const int first_page = page_of(work, first_key + lane_index() * Config::piece_rows);
+    // Rows past the sequence may hold anything, and a weight of 0 does not cancel a NaN.
+    const bool is_ragged = IsValues && Config::stale_values && live_rows < Config::tile_n;
+    Barrier& landed = is_ragged ? shared_.ragged_values : ring.full[cursor_.slot];
+
+    cursor_.wait_until_empty(ring);
+    if (elect_one()) landed.arrive_expecting(sizeof(Tile));
+    if constexpr (Config::page_size == 0) {
+      // A box that lies outside the tensor is filled with zeros, and reads nothing.
+      const int row = live_rows > 0 ? work.key_base + first_key : -Config::tile_n;
+      if (elect_one()) copy(0, {0, row, head_of(work), Config::packed_keys ? 0 : work.sequence}, landed);
+    } else {
+      __syncwarp();
+#pragma unroll 1
+      for (int row = lane_index() * Config::piece_rows, page = first_page; row < Config::tile_n;) {
+        const int next_row = row + 32 * Config::piece_rows;
+        const int next_page = next_row < Config::tile_n ? page_of(work, first_key + next_row) : 0;
+        copy(row, {0, (first_key + row) % Config::page_size, head_of(work), page}, landed);
+        row = next_row;
+        page = next_page;
+      }
+      __syncwarp();
+    }
+    if (is_ragged) {
+      landed.wait(ragged_lap_);
+      ragged_lap_ ^= 1;
+      clear_rows_from(live_rows);
+      cursor_.publish_as_warp(ring);
+    }
+    cursor_.advance();
+  }
+
+ private:
+  int head_of(const Work& work) const {
+    return static_cast<unsigned>(work.head) / params_.heads_per_key_head;
+  }
+
+  // Entries past the sequence's end may be junk, and are not read.
+  int page_of(const Work& work, int key) const {
+    if constexpr (Config::page_size > 0) {
+      if (key < work.mask.keys)
+        return params_.page_table[work.sequence * params_.page_table_stride + key / Config::page_size];
+    }
+    return -1;
+  }
+
+  void copy(int row, const Box<4>& box, Barrier& landed) const {
+#pragma unroll
+    for (int i = 0; i < Tile::boxes; ++i) {
+      load_box<Config::keys_read_once ? Reuse::once : Reuse::normal>(
+          tiles_[cursor_.slot].box_address(i, row), IsValues ? params_.v : params_.k,
+          box.moved(i * Tile::box_columns), landed);
+    }
+  }
+
+  void clear_rows_from(int row) const {
+#pragma unroll 1
+    for (int byte = row * 128 + lane_index() * 16; byte < Tile::box_bytes; byte += 32 * 16) {
+      for (int i = 0; i < Tile::boxes; ++i) clear_16_bytes(tiles_[cursor_.slot].box_address(i) + byte);
+    }
+    fence_async_shared();
+  }
+
+  const Params& params_;
+  AttentionShared<Config>& shared_;
+  Tile* tiles_;
+  RingCursor<Config::stages> cursor_;
+  int ragged_lap_ = 0;
+};
+
+template <class Config, bool Keys, bool Values>
+void load_blocks(const typename Config::Params& params, AttentionShared<Config>& shared) {
+  using Shared = AttentionShared<Config>;
+  BlockLoader<Config, typename Shared::KeyTile, false> keys(params, shared, shared.keys);
+  BlockLoader<Config, typename Shared::ValueTile, true> values(params, shared, shared.values);
+  WorkReader<Shared>(shared).for_each_block([&](const Work& work, int block) {
+    if constexpr (Keys) keys.load(work, block);
+    if constexpr (Values) values.load(work, block);
+  });
+  if constexpr (Values) admit_next_kernel();
+}
+
+// Transposes FP8 values, 32 keys by 16 columns at a time; two warps take alternate columns.
+//
+// ldmatrix transposes pairs of bytes, and a byte permutation splits the pairs. That leaves each run of 16
+// keys in the order 0 1 8 9, 2 3 10 11, ..., which is the order in which a thread holds its weights.
+template <class Config>
+void transpose_values(AttentionShared<Config>& shared, int half) {
+  const int lane = lane_index();
+  // Half of the lanes take the odd column first, so that the 8 rows of a store fall on different banks.
+  const u32 first_column = lane < 16 ? 0x6420 : 0x7531;
+  const u32 second_column = first_column ^ 0x1111;
+  const int store_row = lane % 8 * 2 + (lane / 8 % 2 ^ lane % 8 / 4);
+  RingCursor<Config::stages> cursor;
+
+  WorkReader<AttentionShared<Config>>(shared).for_each_block([&](const Work&, int) {
+    cursor.wait_until_full(shared.value_ring);
+    cursor.wait_until_empty(shared.transposed_ring);
+#pragma unroll 1
+    for (int column = 16 * half; column < Config::value_columns; column += 32) {
+      constexpr int runs = Config::tile_n / 32;
+      constexpr int batch = Config::helper_registers < 40 ? (runs % 2 == 0 ? 2 : 1)
+                            : runs % 4 == 0               ? 4
+                            : runs % 3 == 0               ? 3
+                            : runs % 2 == 0               ? 2
+                                                          : 1;
+#pragma unroll
+      for (int first = 0; first < runs; first += batch) {
+        u32 x[batch][4];
+#pragma unroll
+        for (int i = 0; i < batch; ++i) {
+          load_matrices<true>(shared.values[cursor.slot].address(32 * (first + i) + lane, column), x[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < batch; ++i) {
+          store_matrices(
+              shared.transposed[cursor.slot].address(column + store_row, 32 * (first + i) + lane / 16 * 16),
+              __byte_perm(x[i][0], x[i][1], first_column), __byte_perm(x[i][0], x[i][1], second_column),
+              __byte_perm(x[i][2], x[i][3], first_column), __byte_perm(x[i][2], x[i][3], second_column));
+        }
+      }
+    }
+    fence_async_shared();
+    cursor.publish_as_warp(shared.transposed_ring);
+    cursor.release_as_warp(shared.value_ring);
+    cursor.advance();
+  });
+}
+
+}  // namespace kiln

@@ -1,0 +1,123 @@
+// The two products of attention for one warpgroup, and the registers that they work on.
+#pragma once
+
+#include "attention/hopper_shared.cuh"
+
+namespace kiln {
+
+template <class Config>
+class AttentionProducts {
+ public:
+  using Shared = AttentionShared<Config>;
+  using Element = typename Config::Element;
+  static constexpr int depth = wgmma_depth<Element>;
+  static constexpr int head_steps = divide_up(Config::head_size, depth);
+  static constexpr int key_steps = Config::tile_n / depth;
+
+  AttentionProducts(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
+
+  // Takes the next tile's queries. Held in registers, they spare a third of the first product's reads of
+  // shared memory, and free their stage at once.
+  void open_queries() {
+    query_stage_.wait_until_full(shared_.query_ring);
+    if constexpr (Config::query_registers) {
+#pragma unroll
+      for (int step = 0; step < head_steps; ++step) {
+        const int column = step * depth + lane_index() / 16 * depth / 2;
+        load_matrices(shared_.queries[query_stage_.slot].address(16 * warp_ + lane_index() % 16, column),
+                      queries_[step]);
+      }
+      fence_async_shared();
+      query_stage_.release_as_warp(shared_.query_ring);
+      query_stage_.advance();
+    }
+  }
+
+  void wait_for_keys() const { key_stage_.wait_until_full(shared_.key_ring); }
+
+  // scores = Q K^T.
+  void start_scores() {
+    using Product = Wgmma<Element, Config::tile_n>;
+    using Tile = typename Shared::QueryTile;
+    const u64 q = shared_.queries[query_stage_.slot].descriptor() + warp_ / 4 * Tile::step_to(64, 0);
+    const u64 k = shared_.keys[key_stage_.slot].descriptor();
+    if constexpr (Config::query_registers) pin(queries_);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < head_steps; ++step) {
+      const u64 keys = k + Shared::KeyTile::step_to(0, step * depth);
+      if constexpr (Config::query_registers) {
+        Product::template multiply<false>(scores, queries_[step], keys, step > 0);
+      } else {
+        Product::template multiply<false, false>(scores, q + Tile::step_to(0, step * depth), keys, step > 0);
+      }
+    }
+    wgmma_commit();
+  }
+
+  // `Pending` later products may still be running.
+  template <int Pending>
+  void finish_scores(bool closes_tile) {
+    wgmma_wait<Pending>();
+    pin(scores);
+    release(shared_.key_ring, key_stage_);
+    if (!Config::query_registers && closes_tile) release(shared_.query_ring, query_stage_);
+  }
+
+  // Rounds the scores, which have become weights, into the operand of the second product.
+  void keep_weights() {
+#pragma unroll
+    for (int i = 0; i < 4 * key_steps; ++i) {
+      if constexpr (Shared::fp8) {
+        const float* x = scores + i / 2 * 8 + i % 2 * 2;
+        weights_[i / 4][i % 4] = pack<Element>(x[0], x[1]) | pack<Element>(x[4], x[5]) << 16;
+      } else {
+        weights_[i / 4][i % 4] = pack<Element>(scores[2 * i], scores[2 * i + 1]);
+      }
+    }
+  }
+
+  // values = weights V, plus values if `accumulate`.
+  void start_values(bool accumulate) {
+    const auto& tile = shared_.operand_values(value_stage_.slot);
+    const u64 v = tile.descriptor();
+    value_stage_.wait_until_full(shared_.operand_ring());
+    pin(values);
+    pin(weights_);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < key_steps; ++step) {
+      const u32 offset = Shared::fp8 ? tile.step_to(0, step * depth) : tile.step_to(step * depth, 0);
+      Wgmma<Element, Config::value_columns>::template multiply<!Shared::fp8>(
+          values, weights_[step], v + offset, accumulate || step > 0);
+    }
+    wgmma_commit();
+  }
+
+  void finish_values() {
+    wgmma_wait<0>();
+    pin(values);
+    pin(weights_);
+    release(shared_.operand_ring(), value_stage_);
+  }
+
+  float scores[Config::tile_n / 2];
+  float values[Config::value_columns / 2];
+
+ private:
+  template <int Stages>
+  static void release(Ring<Stages>& ring, RingCursor<Stages>& stage) {
+    if (threadIdx.x % warpgroup_threads == 0) ring.empty[stage.slot].arrive();
+    stage.advance();
+  }
+
+  Shared& shared_;
+  int warp_;
+  u32 queries_[head_steps][4];
+  u32 weights_[key_steps][4];
+  RingCursor<Config::query_stages> query_stage_;
+  RingCursor<Config::stages> key_stage_;
+  RingCursor<Config::stages> value_stage_;
+};
+
+}  // namespace kiln

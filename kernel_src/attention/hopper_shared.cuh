@@ -1,0 +1,101 @@
+// The shared memory of Hopper's attention kernel, through which its warps pass everything.
+#pragma once
+
+#include "attention/work.cuh"
+#include "tile/ring.cuh"
+#include "tile/shared_tile.cuh"
+
+namespace kiln {
+
+template <class Config>
+struct AttentionShared {
+  using Element = typename Config::Element;
+  static constexpr bool fp8 = sizeof(Element) == 1;
+  static constexpr int math_warps = 4 * Config::groups;
+  // The loading warpgroup: one warp finds work and loads Q, and two load K and V. With FP8, one loads both
+  // and two transpose V.
+  static constexpr int helper_warps = fp8 ? 4 : 3;
+  // One tile is being stored, one computed, and the next loaded.
+  static constexpr int queue_slots = 3;
+
+  // TMA fills the columns past a head's size with zeros.
+  static constexpr int padded(int head_size) {
+    return divide_up(head_size, 128 / sizeof(Element)) * 128 / sizeof(Element);
+  }
+  using QueryTile = SharedTile<Element, 64 * Config::groups, padded(Config::head_size)>;
+  using KeyTile = SharedTile<Element, Config::tile_n, padded(Config::head_size)>;
+  using ValueTile = SharedTile<Element, Config::tile_n, padded(Config::value_size)>;
+  // wgmma cannot transpose 8-bit operands.
+  using TransposedTile = SharedTile<Element, Config::value_columns, Config::tile_n,
+                                    Config::tile_n % 128 == 0  ? 128
+                                    : Config::tile_n % 64 == 0 ? 64
+                                                               : 32>;
+
+  void init() {
+    queue.init(1, math_warps + helper_warps - 1);
+    query_ring.init(1, Config::query_registers ? math_warps : Config::groups);
+    key_ring.init(1, Config::groups);
+    value_ring.init(1, fp8 ? 2 : Config::groups);
+    transposed_ring.init(2, Config::groups);
+    ragged_values.init(1);
+    publish_barriers();
+  }
+
+  // The values as the tensor cores read them.
+  const auto& operand_values(int slot) const {
+    if constexpr (fp8) {
+      return transposed[slot];
+    } else {
+      return values[slot];
+    }
+  }
+  Ring<Config::stages>& operand_ring() { return fp8 ? transposed_ring : value_ring; }
+
+  QueryTile queries[Config::query_stages];
+  KeyTile keys[Config::stages];
+  ValueTile values[Config::stages];
+  Choose<fp8, TransposedTile, u8> transposed[Config::stages];
+
+  Work work[queue_slots];
+  Ring<queue_slots> queue;
+  Ring<Config::query_stages> query_ring;
+  Ring<Config::stages> key_ring;
+  Ring<Config::stages> value_ring;
+  Ring<Config::stages> transposed_ring;
+  Barrier ragged_values;
+};
+
+// A warp's way through the queue of work, which ends with an entry that has no blocks.
+template <class Shared>
+class WorkReader {
+ public:
+  explicit WorkReader(Shared& shared) : shared_(shared) {}
+
+  // Waits for the current entry.
+  Interval blocks() const {
+    cursor_.wait_until_full(shared_.queue);
+    return {uniform(work().blocks.first), uniform(work().blocks.end)};
+  }
+  const Work& work() const { return shared_.work[cursor_.slot]; }
+  int slot() const { return cursor_.slot; }
+
+  // An entry can be read until it is released, which may come after moving on.
+  void advance() { cursor_.advance(); }
+  void release(int slot) const { arrive_as_warp(shared_.queue.empty[slot]); }
+
+  template <class Visit>
+  void for_each_block(Visit visit) {
+    for (Interval range = blocks(); !range.empty(); range = blocks()) {
+#pragma unroll 1
+      for (int block = range.first; block < range.end; ++block) visit(work(), block);
+      release(slot());
+      advance();
+    }
+  }
+
+ private:
+  Shared& shared_;
+  RingCursor<Shared::queue_slots> cursor_;
+};
+
+}  // namespace kiln

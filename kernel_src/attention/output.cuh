@@ -1,0 +1,117 @@
+// Normalises a warp's 16 rows of attention and stores them straight from registers, so that no shared memory
+// is needed and any layout of rows will do.
+#pragma once
+
+#include "attention/work.cuh"
+#include "ptx/convert.cuh"
+#include "tile/softmax.cuh"
+
+namespace kiln {
+
+template <class Config>
+class AttentionOutput {
+ public:
+  using Params = typename Config::Params;
+  using Values = float[Config::value_columns / 2];
+
+  AttentionOutput(const Params& params, int warp) : params_(params), warp_(warp) {}
+
+  // Of this thread's two rows.
+  int tile_row(int row) const { return 16 * warp_ + fragment_row(lane_index(), 2 * row); }
+
+  void store(const Work& work, const OnlineSoftmax<Config>& softmax, const Values& values) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = work.queries.first + tile_row(row) % Config::tile_queries;
+      const int head_in_pack = tile_row(row) / Config::tile_queries;
+      const bool is_live = query < work.queries.end && head_in_pack < Config::pack;
+      const int head = work.head + min(head_in_pack, Config::pack - 1);
+      const typename Config::RowIndex at{work.part, Config::packed_queries ? 0 : work.sequence,
+                                         work.query_base + query, head};
+
+      float sink = -infinity();
+      if constexpr (Config::has_sinks) sink = work.part == 0 ? widen(params_.sinks[head]) * log2_e : sink;
+      const auto [normaliser, log2_sum] = softmax.finish(row, sink);
+      const float scale = normaliser * Config::value_scale(params_);
+
+      if constexpr (Config::has_o) store_row(Config::o(params_, at), is_live, values, row, scale);
+      if constexpr (Config::has_lse) {
+        if (is_live && lane_index() % 4 == 0) set(Config::lse(params_, at), log2_sum * params_.lse_unit);
+      }
+      if (!is_live) continue;
+      if constexpr (Config::has_probability_amax) {
+        // Without slack, the largest weight is exactly the boost.
+        if (softmax.reference[row] != softmax.lowest)
+          probability_amax_ = Amax::fold(probability_amax_, normaliser * (1 << Config::boost));
+      }
+      if constexpr (Config::has_o_amax) {
+#pragma unroll
+        for (int i = 0; i < Config::value_columns / 4; ++i)
+          o_amax_ = Amax::fold(o_amax_, values[i / 2 * 4 + 2 * row + i % 2] * scale);
+      }
+    }
+  }
+
+  // Each warp leaves its own maxima, for a later launch to reduce.
+  void finish() const {
+    const i64 slot = static_cast<i64>(blockIdx.x) * 4 * Config::groups + warp_;
+    const auto leave = [&](float* partials, float amax) {
+      amax = fold_lanes<Amax>(amax);
+      if (lane_index() == 0) partials[slot] = amax;
+    };
+    if constexpr (Config::has_o_amax) leave(params_.o_amax, o_amax_);
+    if constexpr (Config::has_probability_amax) leave(params_.probability_amax, probability_amax_);
+  }
+
+ private:
+  template <class Element>
+  static void set(Element* address, float value) {
+    *address = narrow<Element>(value);
+  }
+
+  static void store_row(f32* destination, bool is_live, const Values& values, int row, float scale) {
+#pragma unroll
+    for (int i = 2 * row; i < Config::value_size / 2; i += 4) {
+      const float2 pair{values[i] * scale, values[i + 1] * scale};
+      if (is_live) *reinterpret_cast<float2*>(destination + fragment_column(lane_index(), i)) = pair;
+    }
+  }
+
+  // The four lanes of a row trade pairs, so that each has 16 adjacent bytes.
+  template <class Element>
+  static void store_row(Element* destination, bool is_live, const Values& values, int row, float scale) {
+#pragma unroll
+    for (int first = 0; first < Config::value_columns; first += 32) {
+      u32 pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int i = first / 2 + 4 * j + 2 * row;
+        pairs[j] = pack<Element>(values[i] * scale, values[i + 1] * scale);
+      }
+      trade<1>(pairs[0], pairs[1]);
+      trade<1>(pairs[2], pairs[3]);
+      trade<2>(pairs[0], pairs[2]);
+      trade<2>(pairs[1], pairs[3]);
+      const int column = first + lane_index() % 4 * 8;
+      if (is_live && column < Config::value_size) {
+        *reinterpret_cast<uint4*>(destination + column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      }
+    }
+  }
+
+  // Transposes the 2 x 2 matrix that two lanes hold.
+  template <int Distance>
+  static void trade(u32& low, u32& high) {
+    const bool is_upper = (lane_index() & Distance) != 0;
+    const u32 received = __shfl_xor_sync(whole_warp, is_upper ? low : high, Distance);
+    low = is_upper ? received : low;
+    high = is_upper ? high : received;
+  }
+
+  const Params& params_;
+  int warp_;
+  float o_amax_ = 0;
+  float probability_amax_ = 0;
+};
+
+}  // namespace kiln

@@ -1,0 +1,55 @@
+// Which keys a query sees, and which blocks of keys a tile of queries must visit. Compiles on the host too.
+#pragma once
+
+#include "tile/layout.cuh"
+
+namespace kiln {
+
+// The integers from `first` up to, but not including, `end`.
+struct Interval {
+  constexpr bool empty() const { return end <= first; }
+  constexpr bool contains(int index) const { return index >= first && index < end; }
+
+  // One of `parts` nearly equal pieces.
+  constexpr Interval piece(int part, int parts) const {
+    const int length = (end - first) / parts;
+    const int longer = (end - first) % parts;
+    return {first + part * length + lesser(part, longer),
+            first + (part + 1) * length + lesser(part + 1, longer)};
+  }
+
+  int first;
+  int end;
+};
+
+// The engine keeps lengths and windows at or under this, so that their sums fit 32 bits. As a window, it is
+// no bound at all.
+constexpr int longest_sequence = 1 << 29;
+
+// The mask of one sequence.
+struct Mask {
+  constexpr Interval visible(int query) const {
+    return {greater(query + diagonal - left, 0), lesser(query + diagonal + right + 1, keys)};
+  }
+
+  // The blocks in which any of these queries sees a key.
+  template <int BlockKeys>
+  constexpr Interval touched_blocks(Interval queries) const {
+    const Interval seen{visible(queries.first).first, visible(queries.end - 1).end};
+    return seen.empty() ? Interval{0, 0} : Interval{seen.first / BlockKeys, divide_up(seen.end, BlockKeys)};
+  }
+
+  // The blocks in which all of them see every key.
+  template <int BlockKeys>
+  constexpr Interval clear_blocks(Interval queries) const {
+    return {divide_up(visible(queries.end - 1).first, BlockKeys),
+            greater(visible(queries.first).end, 0) / BlockKeys};
+  }
+
+  int keys;
+  int diagonal;  // the key that lines up with query 0
+  int left;
+  int right;
+};
+
+}  // namespace kiln

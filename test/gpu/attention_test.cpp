@@ -1,0 +1,230 @@
+// The attention kernels against the reference, element by element.
+#include <doctest/doctest.h>
+
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "jit/launch/driver.h"
+#include "kiln/session.h"
+#include "test/support/attention_case.h"
+#include "test/support/kernel_cases.h"
+
+namespace kiln::test {
+namespace {
+
+using enum Causal;
+
+AttentionCase draw_case(std::mt19937& random) {
+  const auto pick = [&](auto... choices) { return std::array{choices...}[random() % sizeof...(choices)]; };
+  const auto one_in = [&](unsigned odds) { return random() % odds == 0; };
+  const auto up_to = [&](unsigned most) { return static_cast<int>(1 + random() % most); };
+
+  AttentionCase one{.dtype = pick(DType::bf16, DType::bf16, DType::f16, DType::e4m3)};
+  const int unit = one.dtype == DType::e4m3 ? 16 : 8;
+  one.result = pick(DType::bf16, DType::f16, DType::bf16, DType::f32);
+  one.batch = up_to(one_in(8) ? 40 : 4);
+  one.queries = pick(1, up_to(8), up_to(200), up_to(500));
+  one.keys = pick(one.queries, up_to(200), up_to(700), up_to(2500));
+  one.kv_heads = up_to(3);
+  one.heads = one.kv_heads * pick(1, 1, 2, 4, 5, 8);
+  one.depth = one_in(2) ? pick(64, 128, 192, 256) : unit * up_to(256 / unit);
+  one.columns = one_in(4) ? unit * up_to(256 / unit) : one.depth == 192 ? 128 : one.depth;
+  one.packed_q = one_in(3);
+  if (one_in(3)) {
+    one.page_size = pick(1, 16, 16, 64, 256, up_to(50));
+    one.pages = one.batch * (one.keys / one.page_size + 2);
+  } else {
+    one.packed_kv = one.packed_q && !one_in(4);
+    one.lengths = one_in(3);
+  }
+  one.sinks = one_in(4);
+  one.options = {.causal = pick(none, top_left, bottom_right, bottom_right),
+                 .window_left = one_in(3) ? up_to(300) - 1 : -1,
+                 .softcap = one_in(4) ? 3.0 : 0.0,
+                 .lse_base2 = one_in(2)};
+  if (one.options.causal == none && one_in(3)) one.options.window_right = up_to(100) - 1;
+  one.lse = one_in(2);
+  one.amax = one_in(8);
+  one.o_amax = one_in(8);
+  one.head_gap = one_in(4) ? 16 : 0;
+  one.token_gap = one_in(4) ? 48 : 0;
+  return one;
+}
+
+std::vector<double> run_and_read(const AttentionCase& one, const TrialOptions& options) {
+  const Graph graph = one.graph();
+  Trial trial(graph, {}, options);
+  const Verdict verdict = trial.check(Session().plan(graph));
+  CHECK_MESSAGE(verdict.passed, verdict.message);
+  return trial.read("o");
+}
+
+}  // namespace
+
+TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
+  TEST_CASE("each feature is right") {
+    std::vector<KernelCase> cases;
+    for (const AttentionCase& one : varied_attention_cases()) cases.push_back({one.graph()});
+    check_on_gpu(cases);
+  }
+
+  TEST_CASE("seeded combinations of features are right") {
+    std::mt19937 random(4);
+    std::vector<KernelCase> cases;
+    while (cases.size() < 320) {
+      const Graph graph = draw_case(random).graph();
+      const std::vector<std::string> plans = ranked_plans(graph);
+      cases.push_back({graph, plans.at(random() % 2 == 0 ? 0 : random() % plans.size())});
+    }
+    check_on_gpu(cases);
+  }
+
+  TEST_CASE("every plan that the rule offers is right, over several waves") {
+    std::vector<KernelCase> cases;
+    for (const DType dtype : {DType::bf16, DType::e4m3}) {
+      for (const auto [depth, columns] :
+           {std::array{64, 64}, {96, 96}, {128, 128}, {192, 128}, {192, 192}, {256, 256}}) {
+        for (const auto [queries, causal] : {std::pair{1, none}, {1300, none}, {1300, bottom_right}}) {
+          const Graph graph = AttentionCase{.dtype = dtype,
+                                            .result = DType::bf16,
+                                            .batch = 4,
+                                            .queries = queries,
+                                            .keys = 2200,
+                                            .heads = 16,
+                                            .kv_heads = 8,
+                                            .depth = depth,
+                                            .columns = columns,
+                                            .options = {.causal = causal},
+                                            .amax = false}
+                                  .graph();
+          for (const std::string& plan : ranked_plans(graph)) cases.push_back({graph, plan});
+        }
+      }
+    }
+    check_on_gpu(cases);
+  }
+
+  TEST_CASE("head sizes that fill no box, and more heads than a grid has rows, are right") {
+    std::vector<KernelCase> cases;
+    for (const int size : {8, 40, 72, 80, 96, 112}) {
+      cases.push_back({AttentionCase{.result = DType::bf16,
+                                     .queries = 129,
+                                     .keys = 129,
+                                     .heads = 3,
+                                     .kv_heads = 3,
+                                     .depth = size,
+                                     .columns = size}
+                           .graph()});
+    }
+    cases.push_back({AttentionCase{.queries = 2, .keys = 3, .heads = 70000, .kv_heads = 70000}.graph()});
+    cases.push_back({AttentionCase{.queries = 2, .keys = 300, .heads = 200}.graph()});
+    check_on_gpu(cases);
+  }
+
+  TEST_CASE("offsets have 64 bits") {
+    check_on_gpu({{AttentionCase{.result = DType::bf16,
+                                 .queries = 160,
+                                 .keys = 160,
+                                 .depth = 64,
+                                 .columns = 64,
+                                 .token_gap = (1 << 25) - 64}
+                       .graph()}});
+  }
+
+  TEST_CASE("the diagonal starts from the corner that was asked for") {
+    struct Expectation {
+      int queries, keys;
+      Causal corner;
+      std::vector<double> rows;
+    };
+    for (const Expectation& expected : {Expectation{2, 5, bottom_right, {2.5, 3}},
+                                        {5, 2, bottom_right, {0, 0, 0, 1, 1.5}},
+                                        {2, 5, top_left, {1, 1.5}},
+                                        {5, 2, top_left, {1, 1.5, 1.5, 1.5, 1.5}}}) {
+      std::vector<double> v;
+      for (int key = 1; key <= expected.keys; ++key) v.insert(v.end(), 16, key);
+      const auto o = run_and_read({.result = DType::bf16,
+                                   .queries = expected.queries,
+                                   .keys = expected.keys,
+                                   .options = {.causal = expected.corner}},
+                                  {.inputs = {{"q", {0}}, {"v", v}}});
+      for (int query = 0; query < expected.queries; ++query) CHECK(o[16 * query] == expected.rows[query]);
+    }
+  }
+
+  TEST_CASE("sequences without queries or keys give zeros and do not hang") {
+    const auto o = run_and_read({.batch = 3, .queries = 2, .keys = 3, .packed_q = true, .packed_kv = true},
+                                {.inputs = {{"cu_q", {0, 0, 3, 6}}, {"cu_kv", {0, 5, 9, 9}}}});
+    CHECK(std::count(o.begin() + 3 * 16, o.end(), 0.0) == 3 * 16);
+
+    std::vector<KernelCase> cases;
+    for (const std::string empty : {"b", "sq", "sk"}) {
+      Graph graph("empty " + empty);
+      const Value q = graph.input("q", DType::f16, {"b", "sq", 2, 64});
+      const Value k = graph.input("k", DType::f16, {"b", "sk", 2, 64});
+      const AttentionResult result = graph.sdpa(q, k, graph.input("v", DType::f16, {"b", "sk", 2, 64}));
+      graph.output("o", result.o, DType::f16);
+      graph.output("lse", result.lse, DType::f32);
+      for (const char* symbol : {"b", "sq", "sk"}) graph.set_dims(symbol, {symbol == empty ? 0 : 3});
+      cases.push_back({graph});
+    }
+    check_on_gpu(cases);
+  }
+
+  TEST_CASE("unused slots and page-table entries may hold anything") {
+    for (const int page_size : {0, 1, 16, 128}) {
+      const auto o = run_and_read({.result = DType::bf16,
+                                   .batch = 2,
+                                   .keys = 128,
+                                   .lengths = true,
+                                   .page_size = page_size,
+                                   .pages = 300},
+                                  {.inputs = {{"v", {2}}, {"lengths", {1, 37}}}});
+      CHECK(std::count(o.begin(), o.end(), 2.0) == std::ssize(o));
+    }
+  }
+
+  TEST_CASE("scores far from 0 neither overflow nor vanish") {
+    std::vector<KernelCase> cases;
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      AttentionCase one{
+          .dtype = dtype, .queries = 192, .keys = 700, .depth = 64, .columns = 64, .amax = false};
+      cases.push_back({one.graph(), "", {.inputs = {{"q", {-5}}, {"k", {3}}}}});
+      one.options.scale = 6;
+      cases.push_back({one.graph()});
+    }
+    check_on_gpu(cases);
+  }
+
+  TEST_CASE("FP8 keeps the small terms of a long row") {
+    const auto o =
+        run_and_read({.dtype = DType::e4m3, .queries = 256, .keys = 65536, .depth = 128, .columns = 128},
+                     {.inputs = {{"q", {0}}, {"v", {1.875}}, {"v_scale", {1}}}});
+    CHECK(o.front() == doctest::Approx(1.875).epsilon(0.01));
+  }
+
+  TEST_CASE("merging, and ops on both sides of attention, are right") {
+    std::vector<KernelCase> cases;
+    for (const bool base_2 : {false, true}) {
+      Graph graph("two sets of keys");
+      const Value q = graph.mul(graph.input("q", DType::bf16, {2, 50, 4, 72}), graph.constant(2));
+      const auto attend = [&](const std::string& name, int keys, Causal causal) -> MergedAttention {
+        const Value k = graph.input("k" + name, DType::bf16, {2, keys, 2, 72});
+        const Value v = graph.input("v" + name, DType::bf16, {2, keys, 2, 72});
+        const AttentionResult result = graph.sdpa(q, k, v, {.causal = causal, .lse_base2 = base_2});
+        return {result.o, result.lse};
+      };
+      const MergedAttention prefix = attend("0", 300, none);
+      const MergedAttention merged = graph.sdpa_merge(prefix, attend("1", 20, bottom_right), base_2);
+      graph.output("o", merged.o, DType::bf16);
+      graph.output("lse", merged.lse, DType::f32);
+      graph.output("gated", graph.silu(prefix.o), DType::f16);
+      cases.push_back({graph});
+    }
+    check_on_gpu(cases);
+  }
+}
+
+}  // namespace kiln::test

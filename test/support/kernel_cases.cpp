@@ -1,0 +1,72 @@
+// Checks many plans at once.
+#include "test/support/kernel_cases.h"
+
+#include <doctest/doctest.h>
+#include <llvm/Support/Parallel.h>
+
+#include "jit/engines/emit.h"
+#include "jit/support/format.h"
+#include "kiln/session.h"
+
+namespace kiln::test {
+namespace {
+
+std::vector<Dim> first_dims(const Graph& graph) {
+  std::vector<Dim> dims;
+  for (const auto& [symbol, values] : graph.dims()) dims.push_back({symbol, values.front()});
+  return dims;
+}
+
+// `fault_of` gives an empty string for a case that is right.
+template <class Function>
+void check_each(const std::vector<KernelCase>& cases, Function fault_of) {
+  REQUIRE(!cases.empty());
+  std::vector<std::string> faults(cases.size());
+  llvm::parallelForEachN(0, cases.size(), [&](std::size_t i) {
+    try {
+      faults[i] = fault_of(cases[i]);
+    } catch (const std::exception& error) {
+      faults[i] = error.what();
+    }
+  });
+  for (std::size_t i = 0; i < cases.size(); ++i) {
+    const std::string report = fmt::format("{} {}: {}", cases[i].graph.name(), cases[i].plan, faults[i]);
+    CHECK_MESSAGE(faults[i].empty(), report);
+  }
+}
+
+}  // namespace
+
+void check_on_gpu(const std::vector<KernelCase>& cases) {
+  const Session session;
+  check_each(cases, [&](const KernelCase& one) {
+    const Plan plan = session.plan(one.graph, {one.plan});
+    const std::string name = plan.prepare(first_dims(one.graph)).name();
+    const Verdict verdict = Trial(one.graph, first_dims(one.graph), one.options).check(plan);
+    return verdict.passed ? std::string() : fmt::format("{}: {}", name, verdict.message);
+  });
+}
+
+void check_compiles(const std::vector<KernelCase>& cases, const std::string& gpu) {
+  check_each(cases, [&](const KernelCase& one) {
+    const Problem problem = canonicalize(GraphAccess::def(one.graph)).problem;
+    const std::string name = one.plan.empty() ? ranked_plans(one.graph, gpu).at(0) : one.plan;
+    std::string faults;
+    for (const KernelSource& source : emit_plan(problem, gpu_named(gpu), name).sources) {
+      const Compilation result = compile(source);
+      faults += join(result.warnings, "\n");
+      if (result.kernel.spill_bytes > 0)
+        faults += fmt::format("{} spills {} bytes", name, result.kernel.spill_bytes);
+    }
+    return faults;
+  });
+}
+
+std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu) {
+  std::vector<std::string> names;
+  for (const auto& candidate : Session({.gpu = gpu}).explain(graph, first_dims(graph)).plans)
+    names.push_back(candidate.plan);
+  return names;
+}
+
+}  // namespace kiln::test

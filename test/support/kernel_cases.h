@@ -1,0 +1,27 @@
+// Checks many plans at once: on the GPU against the reference, or without one through the compiler.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "api/harness/trial.h"
+#include "kiln/graph.h"
+
+namespace kiln::test {
+
+struct KernelCase {
+  Graph graph;
+  std::string plan = {};  // empty: the rule's first choice
+  TrialOptions options = {};
+};
+
+// Runs each case at the first value of each of its graph's dims, in parallel, and reports every fault.
+void check_on_gpu(const std::vector<KernelCase>& cases);
+
+// Compiles each case's kernels, and reports any error, warning or spill.
+void check_compiles(const std::vector<KernelCase>& cases, const std::string& gpu = "h100");
+
+// The plans that the rule offers at the first value of each of the graph's dims, best first.
+std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu = "h100");
+
+}  // namespace kiln::test

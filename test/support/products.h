@@ -1,0 +1,30 @@
+// Graphs of matrix products, for the tests of engines, rules and kernels.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "kiln/graph.h"
+
+namespace kiln::test {
+
+struct ProductSpec {
+  std::int64_t m, n, k;
+  // For a, b and the result: 'r' is row-major and 'c' is column-major. The default is a linear layer's.
+  std::string layout = "rcr";
+  DType operands = DType::bf16;
+  DType result = DType::bf16;
+  std::int64_t pitch_multiple = 1;  // rows are padded to this many elements
+  bool constant = false;            // of b
+  std::function<Value(Graph&, Value)> epilogue = {};
+};
+
+// Its name describes it.
+Graph product_graph(const ProductSpec& spec);
+
+// A row vector, a column vector, a matrix and a scalar, of three dtypes, around an activation.
+std::function<Value(Graph&, Value)> mixed_epilogue(std::int64_t m, std::int64_t n);
+
+}  // namespace kiln::test
