@@ -25,15 +25,16 @@ std::string KernelBuilder::tensor_map(std::string_view name, const Location& loc
 }
 
 std::string KernelBuilder::size(std::string_view name, const Expr& value) {
-  return declare("i32", {SlotKind::size, std::string(name), 0, {}, value});
+  return declare("i32", {SlotKind::size, std::string(name), 0, Location(), value});
 }
 
 std::string KernelBuilder::stride(std::string_view name, const Expr& value) {
-  return declare("i64", {SlotKind::stride, std::string(name), 0, {}, value});
+  return declare("i64", {SlotKind::stride, std::string(name), 0, Location(), value});
 }
 
 std::string KernelBuilder::scalar(std::string_view name, float value) {
-  return declare("f32", {SlotKind::scalar, std::string(name), 0, {}, std::bit_cast<std::uint32_t>(value)});
+  return declare("f32",
+                 {SlotKind::scalar, std::string(name), 0, Location(), std::bit_cast<std::uint32_t>(value)});
 }
 
 std::string KernelBuilder::stride_or_literal(std::string_view name, const Expr& value) {
