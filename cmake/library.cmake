@@ -22,9 +22,7 @@ set_target_properties(kiln_shared PROPERTIES
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Kiln)
 install(TARGETS kiln_shared EXPORT Kiln INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-if(TARGET kiln_cli)
-  install(TARGETS kiln_cli)
-endif()
+install(TARGETS kiln_cli)
 install(DIRECTORY jit/include/kiln api/include/kiln TYPE INCLUDE)
 # The library has no dependency to find, so its target is the whole of the package's configuration.
 install(EXPORT Kiln NAMESPACE Kiln:: FILE KilnConfig.cmake DESTINATION ${package_folder})
