@@ -13,9 +13,10 @@ target_link_libraries(kiln_native PRIVATE kiln_session kiln_standard)
 target_link_options(kiln_native PRIVATE LINKER:--exclude-libs,ALL)
 
 install(TARGETS kiln_native DESTINATION kiln COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS kiln_cli DESTINATION kiln/bin COMPONENT python EXCLUDE_FROM_ALL)
 install(DIRECTORY kiln DESTINATION . COMPONENT python EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)
 
 add_custom_target(kiln_python
   COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --component python --strip
           --prefix ${PROJECT_BINARY_DIR}/python
-  DEPENDS kiln_native)
+  DEPENDS kiln_native kiln_cli)
