@@ -151,11 +151,12 @@ class HopperAttention {
 
   void mask_scores() {
     const Work& work = queue_.work();
-    const int first_key = blocks_.first * Config::tile_n + fragment_column(lane_index(), 0);
+    const int lane = fresh_lane_index();
+    const int first_key = blocks_.first * Config::tile_n + fragment_column(lane, 0);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const Interval visible =
-          work.mask.visible(work.queries.first + output_.tile_row(row) % Config::tile_queries);
+          work.mask.visible(work.queries.first + output_.tile_row(lane, row) % Config::tile_queries);
       const Interval columns{visible.first - first_key, visible.end - first_key};
 #pragma unroll
       for (int pair = 0; pair < Config::tile_n / 4; ++pair) {

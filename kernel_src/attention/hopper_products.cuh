@@ -21,10 +21,11 @@ class AttentionProducts {
   void open_queries() {
     query_stage_.wait_until_full(shared_.query_ring);
     if constexpr (Config::query_registers) {
+      const int lane = fresh_lane_index();
 #pragma unroll
       for (int step = 0; step < head_steps; ++step) {
-        const int column = step * depth + lane_index() / 16 * depth / 2;
-        load_matrices(shared_.queries[query_stage_.slot].address(16 * warp_ + lane_index() % 16, column),
+        const int column = step * depth + lane / 16 * depth / 2;
+        load_matrices(shared_.queries[query_stage_.slot].address(16 * warp_ + lane % 16, column),
                       queries_[step]);
       }
       fence_async_shared();
@@ -95,6 +96,8 @@ class AttentionProducts {
   }
 
   void finish_values() {
+    // This returns at once. Its loop stops the assembler from moving the wait below above the softmax.
+    if constexpr (Config::fence) value_stage_.wait_until_full(shared_.operand_ring());
     wgmma_wait<0>();
     pin(values);
     pin(weights_);
@@ -107,7 +110,7 @@ class AttentionProducts {
  private:
   template <int Stages>
   static void release(Ring<Stages>& ring, RingCursor<Stages>& stage) {
-    if (threadIdx.x % warpgroup_threads == 0) ring.empty[stage.slot].arrive();
+    ring.empty[stage.slot].arrive_if(threadIdx.x % warpgroup_threads == 0);
     stage.advance();
   }
 

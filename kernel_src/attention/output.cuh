@@ -4,6 +4,7 @@
 
 #include "attention/work.cuh"
 #include "ptx/convert.cuh"
+#include "ptx/global.cuh"
 #include "tile/softmax.cuh"
 
 namespace kiln {
@@ -17,13 +18,14 @@ class AttentionOutput {
   AttentionOutput(const Params& params, int warp) : params_(params), warp_(warp) {}
 
   // Of this thread's two rows.
-  int tile_row(int row) const { return 16 * warp_ + fragment_row(lane_index(), 2 * row); }
+  unsigned tile_row(int lane, int row) const { return 16 * warp_ + fragment_row(lane, 2 * row); }
 
   void store(const Work& work, const OnlineSoftmax<Config>& softmax, const Values& values) {
+    const int lane = fresh_lane_index();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int query = work.queries.first + tile_row(row) % Config::tile_queries;
-      const int head_in_pack = tile_row(row) / Config::tile_queries;
+      const int query = work.queries.first + tile_row(lane, row) % Config::tile_queries;
+      const int head_in_pack = tile_row(lane, row) / Config::tile_queries;
       const bool is_live = query < work.queries.end && head_in_pack < Config::pack;
       const int head = work.head + min(head_in_pack, Config::pack - 1);
       const typename Config::RowIndex at{work.part, Config::packed_queries ? 0 : work.sequence,
@@ -34,20 +36,21 @@ class AttentionOutput {
       const auto [normaliser, log2_sum] = softmax.finish(row, sink);
       const float scale = normaliser * Config::value_scale(params_);
 
-      if constexpr (Config::has_o) store_row(Config::o(params_, at), is_live, values, row, scale);
+      if constexpr (Config::has_o) store_row(Config::o(params_, at), is_live, lane, values, row, scale);
       if constexpr (Config::has_lse) {
-        if (is_live && lane_index() % 4 == 0) set(Config::lse(params_, at), log2_sum * params_.lse_unit);
+        if (is_live && lane % 4 == 0) set(Config::lse(params_, at), log2_sum * params_.lse_unit);
       }
-      if (!is_live) continue;
       if constexpr (Config::has_probability_amax) {
         // Without slack, the largest weight is exactly the boost.
-        if (softmax.reference[row] != softmax.lowest)
-          probability_amax_ = Amax::fold(probability_amax_, normaliser * (1 << Config::boost));
+        const bool has_keys = is_live && softmax.reference[row] != softmax.lowest;
+        probability_amax_ = Amax::fold(probability_amax_, has_keys ? normaliser * (1 << Config::boost) : 0);
       }
       if constexpr (Config::has_o_amax) {
+        float amax = 0;
 #pragma unroll
         for (int i = 0; i < Config::value_columns / 4; ++i)
-          o_amax_ = Amax::fold(o_amax_, values[i / 2 * 4 + 2 * row + i % 2] * scale);
+          amax = Amax::fold(amax, values[i / 2 * 4 + 2 * row + i % 2]);
+        o_amax_ = Amax::fold(o_amax_, is_live ? amax * scale : 0);
       }
     }
   }
@@ -69,17 +72,18 @@ class AttentionOutput {
     *address = narrow<Element>(value);
   }
 
-  static void store_row(f32* destination, bool is_live, const Values& values, int row, float scale) {
+  static void store_row(f32* destination, bool is_live, int lane, const Values& values, int row,
+                        float scale) {
 #pragma unroll
     for (int i = 2 * row; i < Config::value_size / 2; i += 4) {
-      const float2 pair{values[i] * scale, values[i + 1] * scale};
-      if (is_live) *reinterpret_cast<float2*>(destination + fragment_column(lane_index(), i)) = pair;
+      store_if(is_live, destination + fragment_column(lane, i), values[i] * scale, values[i + 1] * scale);
     }
   }
 
   // The four lanes of a row trade pairs, so that each has 16 adjacent bytes.
   template <class Element>
-  static void store_row(Element* destination, bool is_live, const Values& values, int row, float scale) {
+  static void store_row(Element* destination, bool is_live, int lane, const Values& values, int row,
+                        float scale) {
 #pragma unroll
     for (int first = 0; first < Config::value_columns; first += 32) {
       u32 pairs[4];
@@ -88,21 +92,20 @@ class AttentionOutput {
         const int i = first / 2 + 4 * j + 2 * row;
         pairs[j] = pack<Element>(values[i] * scale, values[i + 1] * scale);
       }
-      trade<1>(pairs[0], pairs[1]);
-      trade<1>(pairs[2], pairs[3]);
-      trade<2>(pairs[0], pairs[2]);
-      trade<2>(pairs[1], pairs[3]);
-      const int column = first + lane_index() % 4 * 8;
-      if (is_live && column < Config::value_size) {
-        *reinterpret_cast<uint4*>(destination + column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-      }
+      trade<1>(lane, pairs[0], pairs[1]);
+      trade<1>(lane, pairs[2], pairs[3]);
+      trade<2>(lane, pairs[0], pairs[2]);
+      trade<2>(lane, pairs[1], pairs[3]);
+      const int column = first + lane % 4 * 8;
+      store_if(is_live && (first + 32 <= Config::value_size || column < Config::value_size),
+               destination + column, pairs);
     }
   }
 
   // Transposes the 2 x 2 matrix that two lanes hold.
   template <int Distance>
-  static void trade(u32& low, u32& high) {
-    const bool is_upper = (lane_index() & Distance) != 0;
+  static void trade(int lane, u32& low, u32& high) {
+    const bool is_upper = (lane & Distance) != 0;
     const u32 received = __shfl_xor_sync(whole_warp, is_upper ? low : high, Distance);
     low = is_upper ? received : low;
     high = is_upper ? high : received;

@@ -216,7 +216,7 @@ class StageMultiplier {
   void release() const {
     const int thread = threadIdx.x % warpgroup_threads;
     if constexpr (Place::tiles == 1) {
-      if (thread == 0) ring_.empty[unreleased_].arrive();
+      ring_.empty[unreleased_].arrive_if(thread == 0);
     } else {
       if (thread < Place::tiles)
         ring_.empty[unreleased_].arrive_in_block(Place::part() * Place::tiles + thread);

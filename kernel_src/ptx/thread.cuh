@@ -10,6 +10,14 @@ constexpr int warpgroup_threads = 128;
 
 inline int lane_index() { return threadIdx.x % 32; }
 
+// For code that seldom runs: what is computed from this is not hoisted out of a loop to sit in registers.
+inline int fresh_lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < 32);
+  return lane;
+}
+
 // Tells the compiler that a value is the same across the warp, so that what is computed from it can live in
 // uniform registers, and branches on it are known not to diverge.
 inline int uniform(int value) { return __shfl_sync(whole_warp, value, 0); }

@@ -22,7 +22,7 @@ struct Ring {
 
 inline void arrive_as_warp(Barrier& barrier) {
   __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
+  barrier.arrive_if(lane_index() == 0);
 }
 
 // A place in the ring. It runs on from tile to tile, and the parity of its lap names the barriers' phase.

@@ -36,6 +36,7 @@ constexpr Knob knob_domains[] = {
     {"once", 0, 0, 1},           // keys are read once, and should leave L2 first
     {"dependent", 1, 0, 1},
     {"turns", 1, 0, 1},
+    {"fence", 1, 0, 1},
     {"emulate", 0, 0, 16},
     {"slack", 8, 0, 8},
     {"promote", 1024, 0, 65536},
@@ -188,6 +189,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   }
   kernel.flag("query_registers", knobs["q_registers"] != 0);
   kernel.flag("take_turns", layout.groups > 1 && knobs["turns"] != 0);
+  kernel.flag("fence", knobs["fence"] != 0);
   kernel.flag("keys_read_once", knobs["once"] != 0);
   kernel.flag("claims_tiles", knobs["schedule"] == claimed);
   if (knobs["schedule"] == claimed) kernel.address("claimed", DType::i32, add_clear_counter_step(plan));
