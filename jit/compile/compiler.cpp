@@ -15,7 +15,7 @@ namespace {
 
 std::vector<std::string> compiler_options(Arch arch) {
   std::vector<std::string> options{fmt::format("--gpu-architecture={}", arch_name(arch)), "-std=c++20",
-                                   "-default-device", "--ptxas-options=-v"};
+                                   "-default-device", "--minimal", "--ptxas-options=-v"};
   // From 12.9 NVRTC has a cache of its own, for which it would start the driver.
   const Nvrtc& nvrtc = system_nvrtc();
   if (std::pair(nvrtc.major, nvrtc.minor) >= std::pair(12, 9)) options.emplace_back("--no-cache");

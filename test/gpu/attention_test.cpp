@@ -84,9 +84,9 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
   TEST_CASE("every plan that the rule offers is right, over several waves") {
     std::vector<KernelCase> cases;
     for (const DType dtype : {DType::bf16, DType::e4m3}) {
-      for (const auto [depth, columns] :
+      for (const auto& [depth, columns] :
            {std::array{64, 64}, {96, 96}, {128, 128}, {192, 128}, {192, 192}, {256, 256}}) {
-        for (const auto [queries, causal] : {std::pair{1, none}, {1300, none}, {1300, bottom_right}}) {
+        for (const auto& [queries, causal] : {std::pair{1, none}, {1300, none}, {1300, bottom_right}}) {
           const Graph graph = AttentionCase{.dtype = dtype,
                                             .result = DType::bf16,
                                             .batch = 4,

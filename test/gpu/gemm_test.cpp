@@ -30,17 +30,17 @@ void check_with_each_kernel(const std::vector<Graph>& graphs, const TrialOptions
 TEST_SUITE("products" * doctest::skip(!has_gpu())) {
   TEST_CASE("common shapes are right on the rule's plan") {
     std::vector<KernelCase> cases;
-    for (const auto [m, n, k] : {std::array{256, 256, 128},
-                                 {128, 256, 64},
-                                 {1024, 1024, 512},
-                                 {512, 2048, 256},
-                                 {4096, 4096, 1024},
-                                 {128, 128, 64},
-                                 {2048, 512, 128},
-                                 {256, 4096, 512},
-                                 {3, 50257, 768},
-                                 {300, 50257, 64},
-                                 {70, 576, 2880}}) {
+    for (const auto& [m, n, k] : {std::array{256, 256, 128},
+                                  {128, 256, 64},
+                                  {1024, 1024, 512},
+                                  {512, 2048, 256},
+                                  {4096, 4096, 1024},
+                                  {128, 128, 64},
+                                  {2048, 512, 128},
+                                  {256, 4096, 512},
+                                  {3, 50257, 768},
+                                  {300, 50257, 64},
+                                  {70, 576, 2880}}) {
       cases.push_back({product_graph({m, n, k})});
     }
     check_on_gpu(cases);
@@ -61,7 +61,7 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
     for (const char* layout : {"rcr", "crr"}) {
       std::set<std::string> plans;
       for (const int m : {1, 16, 32, 64, 128, 256, 1024, 8192}) {
-        for (const auto [n, k] : {std::array{256, 128}, {1024, 8192}, {6144, 4096}, {28672, 512}}) {
+        for (const auto& [n, k] : {std::array{256, 128}, {1024, 8192}, {6144, 4096}, {28672, 512}}) {
           for (const std::string& plan :
                ranked_plans(product_graph({m, n, k, layout, DType::bf16, DType::bf16, 8})))
             plans.insert(plan);
