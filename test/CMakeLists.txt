@@ -27,3 +27,10 @@ target_link_libraries(sweep PRIVATE kiln_harness)
 file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*/*.cpp)
 add_library(kiln_examples OBJECT EXCLUDE_FROM_ALL ${examples})
 target_link_libraries(kiln_examples PRIVATE kiln_settings)
+
+# These borrow the store's scratch caches and child processes.
+target_sources(test_api_session PRIVATE cache/fixtures.cpp)
+target_sources(test_gpu PRIVATE cache/fixtures.cpp)
+
+add_executable(host_cost ${PROJECT_SOURCE_DIR}/scripts/bench/host_cost.cpp)
+target_link_libraries(host_cost PRIVATE kiln_session)

@@ -56,7 +56,7 @@ class Executable {
   const std::vector<Stage>& stages() const { return stages_; }
 
   void make_ready(int device) const {
-    if (device >= max_devices || !ready_[device].load(std::memory_order_acquire)) configure(device);
+    if (device < 0 || device >= max_devices || !ready_[device]) configure(device);
   }
 
   // Throws Error (invalid_argument) unless the values lie within the variant's limits.
