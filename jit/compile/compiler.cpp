@@ -15,10 +15,12 @@ namespace {
 
 std::vector<std::string> compiler_options(Arch arch) {
   std::vector<std::string> options{fmt::format("--gpu-architecture={}", arch_name(arch)), "-std=c++20",
-                                   "-default-device", "--minimal", "--ptxas-options=-v"};
+                                   "-default-device", "--ptxas-options=-v"};
+  const std::pair version(system_nvrtc().major, system_nvrtc().minor);
+  // Leaves out textures and the device runtime, which no kernel uses and each compile would parse.
+  if (version >= std::pair(12, 4)) options.emplace_back("--minimal");
   // From 12.9 NVRTC has a cache of its own, for which it would start the driver.
-  const Nvrtc& nvrtc = system_nvrtc();
-  if (std::pair(nvrtc.major, nvrtc.minor) >= std::pair(12, 9)) options.emplace_back("--no-cache");
+  if (version >= std::pair(12, 9)) options.emplace_back("--no-cache");
   return options;
 }
 
