@@ -2,6 +2,7 @@
 #include "api/session/resolve.h"
 
 #include <algorithm>
+#include <chrono>
 #include <set>
 
 #include "heuristics/rank.h"
@@ -158,7 +159,11 @@ class Search {
       if (!record.kernels[index].cubin.empty()) continue;
       session_.log(LogLevel::info, "{}: compiling {} for {}", subject(), sources[index].entry,
                    record.variant.name);
+      const auto start = std::chrono::steady_clock::now();
       const Compilation result = compile(sources[index]);
+      const std::chrono::duration<double> duration = std::chrono::steady_clock::now() - start;
+      session_.log(LogLevel::info, "{}: compiled kernel {} of plan {} in {:.2f} s", subject(),
+                   result.kernel.key.hex(), key_.hex(), duration.count());
       ++compiled_;
       ++session_.compiles;
       for (const std::string& warning : result.warnings) {
@@ -218,6 +223,7 @@ class Search {
 
 Resolution resolve(SessionState& session, const std::shared_ptr<const Request>& request, Values symbols,
                    const Need& need) {
+  if (!need.stored) session.recording.add(*request, symbols);
   if (need.device) check_architecture(session.machine(), session.gpu(*need.device), *need.device);
   Search exact(session, request, symbols, need);
   if (auto found = exact.find()) return *found;

@@ -7,6 +7,7 @@
 
 #include "api/session/access.h"
 #include "api/session/recent_plans.h"
+#include "api/session/recording.h"
 #include "jit/launch/machine.h"
 
 namespace kiln {
@@ -28,6 +29,7 @@ struct Session::State {
   const bool gpu_is_named;
   Store store;
   RecentPlans recent;
+  Recording recording{log};
   std::atomic<std::int64_t> hits = 0, misses = 0, compiles = 0;
 
  private:

@@ -1,12 +1,10 @@
 // Reads a graph file, by making the calls on the builder that it stands for.
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 #include <map>
-#include <system_error>
 
 #include "jit/graph/json_field.h"
 #include "jit/graph/problem.h"
+#include "jit/support/file.h"
 #include "jit/support/suggest.h"
 #include "jit/support/text.h"
 
@@ -243,16 +241,6 @@ Graph Graph::from_json(std::string_view text, std::string_view origin) {
   }
 }
 
-Graph Graph::from_file(const std::string& path) {
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rbe"), &std::fclose);
-  // One byte past the limit is enough to refuse a file, even an endless one.
-  std::string text(file ? max_json_bytes + 1 : 0, '\0');
-  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
-  if (!file || std::ferror(file.get()) != 0) {
-    const std::string cause = std::generic_category().message(errno);
-    fail(ErrorCode::invalid_argument, "{}: cannot read the file: {}", printable(path), cause);
-  }
-  return from_json(text, path);
-}
+Graph Graph::from_file(const std::string& path) { return from_json(read_file(path, max_json_bytes), path); }
 
 }  // namespace kiln

@@ -1,0 +1,102 @@
+// Writes and reads recordings.
+#include "api/session/recording.h"
+
+#include <fcntl.h>
+#include <llvm/ADT/SmallString.h>
+#include <llvm/Support/FileSystem.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+
+#include "jit/graph/json_field.h"
+#include "jit/support/file.h"
+#include "jit/support/text.h"
+
+namespace kiln {
+namespace {
+
+constexpr std::size_t max_recording_bytes = 64 << 20;
+
+// Absolute, because the process may change its folder later.
+std::string path_from_environment() {
+  const char* given = std::getenv("KILN_RECORD");
+  if (given == nullptr || *given == '\0') return "";
+  llvm::SmallString<128> path(given);
+  return llvm::sys::fs::make_absolute(path) ? given : std::string(path);
+}
+
+// Its sizes are an end of the bucket and not those that were met, so all processes write the same line.
+std::string line_for(const Request& request, BucketId bucket) {
+  Graph graph = request.graph();
+  DimValues& dims = GraphAccess::def(graph).dims;
+  dims.clear();
+  for (const Request::Bucketed& axis : request.bucketed()) {
+    const SizeRange range = request.ranges(bucket)[axis.size];
+    dims[request.def().symbols[axis.symbol]] = {range.most == max_extent ? range.least : range.most};
+  }
+  std::string line = graph.to_json();
+  std::erase(line, '\n');
+  return line + '\n';
+}
+
+// One write, so that the lines of several processes never mix. Returns errno.
+int append(const std::string& path, std::string_view line) {
+  // A pipe that nobody reads must not stop the job.
+  const int file = open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
+  if (file < 0) return errno;
+  const ssize_t written = write(file, line.data(), line.size());
+  const int error = written < 0 ? errno : written < std::ssize(line) ? ENOSPC : 0;
+  return close(file) != 0 && error == 0 ? errno : error;
+}
+
+bool is_recording(llvm::StringRef text) {
+  const auto [first, rest] = text.ltrim().split('\n');
+  if (rest.ltrim().empty()) return false;
+  try {
+    JsonField::parse(first);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+Recording::Recording(Logger log) : log_(std::move(log)), path_(path_from_environment()) {}
+
+void Recording::add(const Request& request, Values symbols) {
+  // A graph file cannot name a plan.
+  if (path_.empty() || !request.forced_name().empty()) return;
+  const BucketId bucket = request.bucket(symbols);
+  const std::lock_guard lock(mutex_);
+  if (!written_.emplace(request.problem_key(), bucket).second) return;
+  const int error = append(path_, line_for(request, bucket));
+  if (error != 0 && !std::exchange(warned_, true)) {
+    log_(LogLevel::warning, "KILN_RECORD: cannot write to {}: {}", printable(path_),
+         std::generic_category().message(error));
+  }
+}
+
+std::vector<Graph> read_graphs(const std::string& path) {
+  const std::string text = read_file(path, max_recording_bytes);
+  if (!is_recording(text)) return {Graph::from_json(text, path)};
+  if (text.size() > max_recording_bytes) {
+    fail(ErrorCode::invalid_argument,
+         "{}: the recording is over the limit of {} MiB; drop its repeated lines with `sort -u`",
+         printable(path), max_recording_bytes >> 20);
+  }
+  std::vector<Graph> graphs;
+  std::set<std::string_view> seen;
+  int number = 1;
+  for (llvm::StringRef rest = text; !rest.empty(); rest = rest.split('\n').second, ++number) {
+    const std::string_view line = rest.split('\n').first.trim();
+    if (line.empty() || !seen.insert(line).second) continue;
+    graphs.push_back(Graph::from_json(line, fmt::format("{}:{}", path, number)));
+  }
+  return graphs;
+}
+
+}  // namespace kiln
