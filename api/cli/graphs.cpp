@@ -48,15 +48,10 @@ Intervals parse_dims(const std::vector<std::string>& dims) {
 }
 
 std::vector<std::int64_t> values_in(const std::vector<Interval>& intervals, const Request& request,
-                                    int symbol) {
-  std::span<const std::int64_t> bounds;
-  for (const Request::Bucketed& axis : request.bucketed()) {
-    if (axis.symbol == symbol) bounds = axis.bounds;
-  }
+                                    std::string_view symbol) {
   llvm::SetVector<std::int64_t, std::vector<std::int64_t>, std::set<std::int64_t>> values;
   for (const auto& [first, last] : intervals) {
-    values.insert(first);
-    for (const std::int64_t value : one_per_bucket(bounds, first, last)) values.insert(value);
+    for (const std::int64_t value : request.cover(symbol, first, last)) values.insert(value);
   }
   return values.takeVector();
 }
@@ -67,34 +62,44 @@ void apply(const Intervals& intervals, Graph& graph) {
   // The values that are about to go must not count against the limits.
   std::erase_if(GraphAccess::def(graph).dims,
                 [&](const auto& entry) { return intervals.contains(entry.first); });
-  for (int symbol = 0; symbol < std::ssize(symbols); ++symbol) {
-    const auto found = intervals.find(symbols[symbol]);
-    if (found != intervals.end()) graph.set_dims(found->first, values_in(found->second, request, symbol));
+  for (const std::string& symbol : symbols) {
+    const auto found = intervals.find(symbol);
+    if (found != intervals.end()) graph.set_dims(symbol, values_in(found->second, request, symbol));
   }
 }
 
 }  // namespace
 
-std::vector<Graph> load_graphs(const std::vector<std::string>& paths, const std::vector<std::string>& dims) {
+std::vector<Graph> with_dims(std::vector<GraphSource> sources, const std::vector<std::string>& dims) {
   const Intervals intervals = parse_dims(dims);
   std::vector<Graph> graphs;
   std::set<std::string> known;
-  for (const std::string& path : paths) {
-    Graph& graph = graphs.emplace_back(Graph::from_file(path));
-    const std::vector<std::string>& symbols = GraphAccess::def(graph).symbols;
-    known.insert(symbols.begin(), symbols.end());
-    try {
-      apply(intervals, graph);
-    } catch (const Error& error) {
-      fail(error.code(), "{} with --dim: {}", path, error.what());
+  for (GraphSource& source : sources) {
+    for (Graph& graph : source.graphs) {
+      const std::vector<std::string>& symbols = GraphAccess::def(graph).symbols;
+      known.insert(symbols.begin(), symbols.end());
+      try {
+        apply(intervals, graph);
+      } catch (const Error& error) {
+        fail(error.code(), "{} with --dim: {}", source.origin, error.what());
+      }
+      graphs.push_back(std::move(graph));
     }
   }
   for (const auto& [symbol, values] : intervals) {
     if (known.contains(symbol)) continue;
     fail(ErrorCode::invalid_argument, "--dim: {} is not a symbol of {}{}", quote(symbol),
-         paths.size() == 1 ? paths[0] : "any of the graphs", suggest(symbol, {known.begin(), known.end()}));
+         sources.size() == 1 ? sources[0].origin : "any of the graphs",
+         suggest(symbol, {known.begin(), known.end()}));
   }
   return graphs;
+}
+
+std::vector<Graph> load_graphs(const std::vector<std::string>& paths, const std::vector<std::string>& dims) {
+  std::vector<GraphSource> sources;
+  sources.reserve(paths.size());
+  for (const std::string& path : paths) sources.push_back({path, {Graph::from_file(path)}});
+  return with_dims(std::move(sources), dims);
 }
 
 std::vector<Sizes> combinations(const Graph& graph) {

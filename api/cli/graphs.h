@@ -8,8 +8,15 @@
 
 namespace kiln::cli {
 
-// Reads the files, and gives them the values of each --dim. A range stands for its two ends and for the
-// greatest value of each bucket between them.
+struct GraphSource {
+  std::string origin;  // for messages
+  std::vector<Graph> graphs;
+};
+
+// Gives the graphs the values of each --dim. A range stands for its two ends and for the greatest value of
+// each bucket between them.
+std::vector<Graph> with_dims(std::vector<GraphSource> sources, const std::vector<std::string>& dims);
+// The same for graph files.
 std::vector<Graph> load_graphs(const std::vector<std::string>& paths, const std::vector<std::string>& dims);
 
 // One value for each symbol that has some. It refers to the graph's symbols.

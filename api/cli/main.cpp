@@ -18,7 +18,7 @@ struct Command {
 };
 
 constexpr Command commands[] = {
-    {"warm", "GRAPH...", "compiles graphs into the cache", warm},
+    {"warm", "GRAPH...", "compiles graphs, or a whole model, into the cache", warm},
     {"list", "", "lists the cached plans", list},
     {"show", "KEY", "shows a plan's graph, knobs, parameter tables, resources and timings", show},
     {"clear", "KEY...", "removes plans from the cache", clear},

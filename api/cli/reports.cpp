@@ -43,6 +43,8 @@ Json encode(const Explanation::Declined& declined) {
   return {{"engine", declined.engine}, {"reason", declined.reason}};
 }
 
+Json encode(const model::Skipped& part) { return {{"name", part.name}, {"reason", part.reason}}; }
+
 Json encode(const Measurement& measurement) {
   Json object{{"plan", measurement.plan},
               {"dims", encode(measurement.sizes)},
@@ -112,11 +114,16 @@ Json encode(const PlanDetails::Launch& launch) {
 
 }  // namespace
 
-void print_json(const WarmResult& result) {
-  print_object({{"compiled", result.compiled}, {"hits", result.hits}, {"plans", encode_all(result.plans)}});
+void print_json(const WarmResult& result, const std::vector<model::Skipped>& skipped) {
+  print_object({{"compiled", result.compiled},
+                {"hits", result.hits},
+                {"plans", encode_all(result.plans)},
+                {"skipped", encode_all(skipped)}});
 }
 
-void print_json(const std::vector<Graph>& graphs) { print_object({{"graphs", encode_all(graphs)}}); }
+void print_json(const std::vector<Graph>& graphs, const std::vector<model::Skipped>& skipped) {
+  print_object({{"graphs", encode_all(graphs)}, {"skipped", encode_all(skipped)}});
+}
 
 void print_json(const PlanDetails& details) {
   Json object = encode(details.info);

@@ -9,6 +9,7 @@
 
 #include "api/cli/graphs.h"
 #include "api/harness/trial.h"
+#include "api/model/config.h"
 #include "jit/launch/variant.h"
 #include "kiln/session.h"
 
@@ -61,8 +62,8 @@ struct PlanDetails {
   std::vector<Time> timings = {};
 };
 
-void print_json(const WarmResult& result);
-void print_json(const std::vector<Graph>& graphs);
+void print_json(const WarmResult& result, const std::vector<model::Skipped>& skipped);
+void print_json(const std::vector<Graph>& graphs, const std::vector<model::Skipped>& skipped);
 void print_json(const PlanDetails& details);
 void print_json(const std::vector<Explained>& cases);
 void print_json(const std::vector<Measurement>& measurements);

@@ -1,7 +1,10 @@
-// kiln warm: compiles graphs into the cache.
+// kiln warm: compiles graphs, recordings, a model or stale plans into the cache.
 #include "api/cli/flags.h"
 #include "api/cli/reports.h"
+#include "api/cli/stale.h"
 #include "api/cli/terminal.h"
+#include "api/session/access.h"
+#include "api/session/recording.h"
 #include "jit/support/fail.h"
 
 namespace kiln::cli {
@@ -17,6 +20,47 @@ int parse_jobs(const std::string& text) {
   return static_cast<int>(jobs);
 }
 
+std::int64_t parse_positive(std::string_view flag, const std::string& text) {
+  constexpr std::int64_t most = 1 << 24;
+  const std::int64_t count = parse_count(text).value_or(0);
+  if (count < 1 || count > most)
+    fail(ErrorCode::invalid_argument, "--{} is {}, but must be a whole number from 1 to {}", flag, text,
+         most);
+  return count;
+}
+
+DType parse_activation_dtype(const std::string& text) {
+  const DType dtype = parse_dtype(text);
+  if (dtype != DType::bf16 && dtype != DType::f16 && dtype != DType::f32) {
+    fail(ErrorCode::invalid_argument,
+         "--dtype is {}, but must be bf16, f16 or f32; the config says whether weights are quantised", text);
+  }
+  return dtype;
+}
+
+struct ModelFlags {
+  explicit ModelFlags(Flags& flags)
+      : path(flags.text("model", "CONFIG", "Warm the model of this Hugging Face config.json")),
+        ranks(flags.text("tp", "N", "The model's ranks of tensor parallelism (default: 1)")),
+        dtype(flags.text("dtype", "DTYPE",
+                         "The model's activations (default: f16 if the config says so, else bf16)")),
+        max_tokens(flags.text("max-tokens", "N", "The model's most tokens in a step (default: 8192)")),
+        fused_qkv(flags.toggle("fused-qkv", "The model projects q, k and v with one product")) {}
+
+  model::Deployment deployment() const {
+    if (path.empty() && (fused_qkv || !ranks.empty() || !dtype.empty() || !max_tokens.empty()))
+      fail(ErrorCode::invalid_argument, "--tp, --dtype, --max-tokens and --fused-qkv need --model");
+    model::Deployment result{.fused_qkv = fused_qkv};
+    if (!ranks.empty()) result.ranks = parse_positive("tp", ranks);
+    if (!dtype.empty()) result.dtype = parse_activation_dtype(dtype);
+    if (!max_tokens.empty()) result.max_tokens = parse_positive("max-tokens", max_tokens);
+    return result;
+  }
+
+  const std::string &path, &ranks, &dtype, &max_tokens;
+  const bool& fused_qkv;
+};
+
 void print_graphs(const std::vector<Graph>& graphs) {
   Table rows{{"GRAPH", "SIZES"}};
   for (const Graph& graph : graphs) {
@@ -26,6 +70,12 @@ void print_graphs(const std::vector<Graph>& graphs) {
   print_table(std::move(rows));
 }
 
+void print_result(const WarmResult& result) {
+  if (!result.plans.empty()) print_plans(result.plans);
+  print("{}: {} already cached, {} compiled", counted(std::ssize(result.plans), "plan"), result.hits,
+        counted(result.compiled, "kernel"));
+}
+
 }  // namespace
 
 ExitStatus warm(const Invocation& invocation) {
@@ -33,26 +83,37 @@ ExitStatus warm(const Invocation& invocation) {
   const auto& dims = flags.dims();
   const auto& jobs = flags.text("jobs", "N", "Compiles at once (default: one on each processor)");
   const bool& dry_run = flags.toggle("dry-run", "List the graphs and their sizes, and compile nothing");
-  const std::vector<std::string> paths = flags.parse(invocation, {"GRAPH", 1, Flags::unlimited});
-  const std::vector<Graph> graphs = load_graphs(paths, dims);
+  const bool& stale = flags.toggle("stale", "Rebuild the plans that other builds of Kiln made");
+  const ModelFlags model(flags);
+  const std::vector<std::string> paths = flags.parse(invocation, {"GRAPH", 0, Flags::unlimited});
+  const model::Deployment deployment = model.deployment();
+  if (paths.empty() && model.path.empty() && !stale)
+    fail(ErrorCode::invalid_argument, "usage: kiln warm GRAPH... | --model CONFIG | --stale [FLAGS]");
   const auto progress = [](const PlanInfo& plan, int count, int total) {
     note("[{}/{}] {} {}", count, total, plan.name, plan.sizes);
   };
   const WarmOptions options{.jobs = parse_jobs(jobs), .progress = progress};
   const Session session = flags.open_session();
-  if (dry_run) {
-    flags.json() ? print_json(graphs) : print_graphs(graphs);
-    return done;
-  }
 
-  const WarmResult result = session.warm(graphs, options);
-  if (flags.json()) {
-    print_json(result);
+  std::vector<GraphSource> sources;
+  std::vector<model::Skipped> skipped;
+  const auto add = [&](const std::string& origin, model::Workload workload) {
+    if (!dry_run) model::skip_unserved(workload, SessionAccess::gpu(session), SessionAccess::mode(session));
+    sources.push_back({origin, std::move(workload.graphs)});
+    skipped.insert(skipped.end(), workload.skipped.begin(), workload.skipped.end());
+  };
+  for (const std::string& path : paths) sources.push_back({path, read_graphs(path)});
+  if (!model.path.empty()) add(model.path, model::load_workload(model.path, deployment));
+  if (stale) add("the stale plans", stale_workload(session));
+  const std::vector<Graph> graphs = with_dims(std::move(sources), dims);
+
+  if (dry_run) {
+    flags.json() ? print_json(graphs, skipped) : print_graphs(graphs);
   } else {
-    print_plans(result.plans);
-    print("{}: {} already cached, {} compiled", counted(std::ssize(result.plans), "plan"), result.hits,
-          counted(result.compiled, "kernel"));
+    const WarmResult result = session.warm(graphs, options);
+    flags.json() ? print_json(result, skipped) : print_result(result);
   }
+  for (const model::Skipped& part : skipped) note("skipped {}: {}", part.name, part.reason);
   return done;
 }
 

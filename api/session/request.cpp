@@ -28,6 +28,17 @@ Request::Request(Graph graph, std::string forced_name)
   }
 }
 
+std::vector<std::int64_t> Request::cover(std::string_view symbol, std::int64_t first,
+                                         std::int64_t last) const {
+  std::span<const std::int64_t> bounds;
+  for (const Bucketed& axis : bucketed_) {
+    if (def().symbols[axis.symbol] == symbol) bounds = axis.bounds;
+  }
+  std::vector<std::int64_t> values = one_per_bucket(bounds, first, last);
+  if (values.front() != first) values.insert(values.begin(), first);
+  return values;
+}
+
 BucketId Request::bucket(Values symbols) const {
   if (!forced_name_.empty()) return 0;
   std::array<std::int64_t, max_symbols> sizes;

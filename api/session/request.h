@@ -36,6 +36,9 @@ class Request {
   // Empty for a forced plan, which serves all sizes.
   const std::vector<Bucketed>& bucketed() const { return bucketed_; }
 
+  // The ends of a symbol's range, and the greatest value of each of its buckets between them.
+  std::vector<std::int64_t> cover(std::string_view symbol, std::int64_t first, std::int64_t last) const;
+
   // Allocates nothing.
   BucketId bucket(Values symbols) const;
   std::vector<SizeRange> ranges(BucketId bucket) const { return buckets_.ranges(bucket); }
