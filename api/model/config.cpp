@@ -2,7 +2,6 @@
 #include "api/model/config.h"
 
 #include <cmath>
-#include <map>
 #include <set>
 
 #include "api/model/settings.h"
@@ -70,7 +69,8 @@ void read_masks(const Settings& settings, Config& config) {
   attention.full = types.erase("full_attention") + types.erase("attention") != 0;
   if (types.erase("sliding_attention") != 0) attention.window = settings.size({"sliding_window"}).value;
   for (const std::string& type : types) {
-    config.skipped.push_back({fmt::format("layers of type {}", quote(type)), "unsupported: no op computes them"});
+    config.skipped.push_back(
+        {fmt::format("layers of type {}", quote(type)), "unsupported: no op computes them"});
   }
 }
 
@@ -80,7 +80,7 @@ void read_attention(const Settings& settings, const Dimension& hidden, Config& c
   read_masks(settings, config);
 
   // These families have biases on their input projections alone.
-  const bool is_qwen2 = settings.text({"model_type"}).starts_with("qwen2");
+  const bool is_qwen2 = settings.family().starts_with("qwen2");
   const bool bias = settings.flag_or({"attention_bias"}, is_qwen2 || has_biases(settings));
   attention.qkv_bias = settings.flag_or({"qkv_bias"}, bias);
   attention.o_bias = bias && !is_qwen2 && !settings.is_one_of({"glm", "glm4", "glm4_moe"});
@@ -120,21 +120,33 @@ bool has_dense_layers(const Settings& settings) {
          settings.size_or({"decoder_sparse_step", "interleave_moe_layer_step"}, 1) > 1;
 }
 
+// The pointwise op, or nothing where Kiln has none like it. An unknown name is refused, because the shape of
+// the MLP depends on it.
+std::string read_activation(const Settings& settings) {
+  constexpr std::pair<std::string_view, const char*> known[] = {{"silu", "silu"},
+                                                                {"swish", "silu"},
+                                                                {"relu", "relu"},
+                                                                {"gelu", "gelu"},
+                                                                {"gelu_new", "gelu_tanh"},
+                                                                {"gelu_fast", "gelu_tanh"},
+                                                                {"gelu_pytorch_tanh", "gelu_tanh"},
+                                                                {"relu2", ""},
+                                                                {"quick_gelu", ""},
+                                                                {"xielu", ""}};
+  const auto field = settings.find({"hidden_activation", "hidden_act", "activation_function"});
+  if (!field) return settings.find({"n_embd"}) ? "gelu_tanh" : "silu";
+  std::vector<std::string_view> names;
+  for (const auto& [name, op] : known) names.push_back(name);
+  return known[field->choice(names)].second;
+}
+
 MlpConfig read_mlp(const Settings& settings, const Dimension& hidden) {
-  const std::map<std::string, std::string> ops{{"silu", "silu"},
-                                               {"swish", "silu"},
-                                               {"relu", "relu"},
-                                               {"gelu", "gelu"},
-                                               {"gelu_new", "gelu_tanh"},
-                                               {"gelu_fast", "gelu_tanh"},
-                                               {"gelu_pytorch_tanh", "gelu_tanh"}};
-  const std::string name = settings.text({"hidden_activation", "hidden_act", "activation_function"});
-  MlpConfig mlp{.activation = ops.contains(name) ? ops.at(name) : "",
+  MlpConfig mlp{.activation = read_activation(settings),
                 .bias = settings.flag_or({"mlp_bias"}, has_biases(settings)),
                 .experts = read_experts(settings)};
   // No key says so, but SiLU comes with a gate, and the others without one except in Gemma.
-  mlp.gated = name.empty() || mlp.activation == "silu" || settings.find({"hidden_activation"}) ||
-              settings.text({"model_type"}).starts_with("gemma");
+  mlp.gated = mlp.activation == "silu" || settings.find({"hidden_activation"}) ||
+              settings.family().starts_with("gemma");
 
   if (hidden.key == "n_embd") {
     mlp.dense_width = settings.find_size({"n_inner"}).value_or(Dimension{"4 * n_embd", 4 * hidden.value});

@@ -1,6 +1,8 @@
 // Looks up the keys of a config.json.
 #include "api/model/settings.h"
 
+#include <llvm/ADT/StringRef.h>
+
 #include <algorithm>
 
 namespace kiln::model {
@@ -64,8 +66,10 @@ std::string Settings::text(Keys keys) const {
   return field ? field->string() : "";
 }
 
+std::string Settings::family() const { return llvm::StringRef(text({"model_type"})).trim().lower(); }
+
 bool Settings::is_one_of(Keys types) const {
-  return std::find(types.begin(), types.end(), text({"model_type"})) != types.end();
+  return std::find(types.begin(), types.end(), family()) != types.end();
 }
 
 }  // namespace kiln::model

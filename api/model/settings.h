@@ -31,7 +31,8 @@ class Settings {
   bool flag_or(Keys keys, bool otherwise) const;
   std::string text(Keys keys) const;
 
-  // Whether "model_type" is one of these, for what a family's code decides and no key says.
+  // The "model_type", for what a family's code decides and no key says.
+  std::string family() const;
   bool is_one_of(Keys types) const;
 
  private:

@@ -1,0 +1,65 @@
+"""After `kiln warm --model`, a model's layers run through kiln.torch with compiling forbidden."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tensors import assert_close, indices, randn, torch
+
+import kiln.torch
+from kiln.torch import attention, linear
+
+pytestmark = pytest.mark.gpu
+
+MODELS = Path(__file__).parents[2] / "examples" / "models"
+MOST = 8192
+
+
+@pytest.fixture
+def warm(tmp_path):
+    def warm_and_forbid_compiling(name):
+        command = [sys.executable, "-m", "kiln", "warm", "--model", MODELS / name, "--cache", tmp_path]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        kiln.torch.set_session(kiln.Session(tmp_path, compile=False))
+
+    before = kiln.torch.session()
+    yield warm_and_forbid_compiling
+    kiln.torch.set_session(before)
+
+
+def token_counts(count):
+    generator = random.Random(0)
+    return [1, 2, MOST] + [round(MOST ** generator.random()) for _ in range(count - 3)]
+
+
+def test_llama_runs_at_any_token_count(warm):
+    warm("Llama-3.1-8B.json")
+    shapes = [(4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336), (128256, 4096)]
+    square, narrow, up, down, head = (randn(n, k) / k**0.5 for n, k in shapes)
+    for tokens in token_counts(200):
+        x = randn(1, tokens, 4096)
+        q = linear(x, square).view(1, tokens, 32, 128)
+        k = linear(x, narrow).view(1, tokens, 8, 128)
+        v = linear(randn(1, tokens, 4096), narrow).view(1, tokens, 8, 128)
+        prefill = attention(q, k, v, causal="bottom_right")
+        decode = attention(q[:, -1:], k, v, causal="bottom_right", seqlens_kv=indices([tokens]))
+        assert_close(decode, prefill[:, -1:], tolerance=0.04)
+
+        hidden = linear(linear(linear(prefill.flatten(2), square), up), down)
+        assert_close(linear(hidden, head)[0, -1], head @ hidden[0, -1], tolerance=0.04)
+
+    with pytest.raises(kiln.Error, match="KILN_COMPILE"):
+        linear(randn(MOST + 1, 4096), square)
+
+
+def test_biases_an_activation_and_an_odd_vocabulary(warm):
+    warm("GPT-2.json")
+    fused, up, head = (randn(n, 768) / 768**0.5 for n in (2304, 3072, 50257))
+    for tokens in token_counts(20):
+        x = randn(1, tokens, 768)
+        q, k, v = linear(x, fused, randn(2304)).view(1, tokens, 3, 12, 64).unbind(2)
+        assert_close(attention(q, k, v, causal="bottom_right")[:, 0], v[:, 0])
+        assert torch.isfinite(linear(x, up, randn(3072), "gelu_tanh")).all()
+        assert_close(linear(x, head)[0, -1], head @ x[0, -1], tolerance=0.04)
