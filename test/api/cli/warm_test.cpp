@@ -13,6 +13,7 @@ namespace {
 
 using Json = nlohmann::json;
 
+constexpr const char* llama = KILN_SOURCE_DIR "/examples/models/Llama-3.1-8B.json";
 // Its heads are too narrow for attention, so that only a product is compiled.
 constexpr const char* tiny = R"({"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 16,
                                  "vocab_size": 64, "hidden_act": "silu"})";
@@ -41,9 +42,8 @@ TEST_CASE_FIXTURE(Warming, "a model is warmed once, and what it skips is reporte
 }
 
 TEST_CASE_FIXTURE(Warming, "the flags reach a model's graphs") {
-  const Json graphs =
-      result({"--model", KILN_SOURCE_DIR "/examples/models/Llama-3.1-8B.json", "--dry-run", "--tp", "2",
-              "--dtype", "float16", "--max-tokens", "100", "--fused-qkv", "--dim", "keys=30000"})["graphs"];
+  const Json graphs = result({"--model", llama, "--dry-run", "--tp", "2", "--dtype", "float16",
+                              "--max-tokens", "100", "--fused-qkv", "--dim", "keys=30000"})["graphs"];
   CHECK(graphs[0]["inputs"]["w"]["shape"] == Json{4096, 3072});
   CHECK(graphs[0]["inputs"]["w"]["dtype"] == "f16");
   CHECK(graphs[0]["dims"]["m"].back() == 100);
