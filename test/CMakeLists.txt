@@ -29,6 +29,7 @@ add_library(kiln_examples OBJECT EXCLUDE_FROM_ALL ${examples})
 target_link_libraries(kiln_examples PRIVATE kiln_settings)
 
 # These borrow the store's scratch caches and child processes.
+target_sources(test_api_c PRIVATE cache/fixtures.cpp)
 target_sources(test_api_cli PRIVATE cache/fixtures.cpp)
 target_sources(test_api_session PRIVATE cache/fixtures.cpp)
 target_sources(test_gpu PRIVATE cache/fixtures.cpp)

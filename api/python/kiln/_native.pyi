@@ -224,7 +224,6 @@ class Session:
 # Private to the package.
 
 def add_nvrtc_folder(folder: _Path, /) -> None: ...
-
 @final
 class TorchHost:
     def __init__(self) -> None: ...
