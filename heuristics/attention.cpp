@@ -63,11 +63,12 @@ class AttentionRule {
   }
 
   void offer_decode() {
-    for (const int stages : {3, 2}) {
+    for (const int stages : {6, 4, 3, 2}) {
       Choice choice(engines::hopper_attention, {{"m", 64},
                                                 {"n", 64},
                                                 {"stages", stages},
                                                 {"section", 1 << 20},
+                                                {"once", 1},
                                                 {"pack", widest_pack(attention_.heads_per_key_head, 64)}});
       if (contest_.fits(choice)) return offer_split(choice, contest_.gpu.sm_count);
     }
@@ -79,7 +80,7 @@ class AttentionRule {
                                                 {"n", tile.n},
                                                 {"q_registers", tile.q_registers ? 1 : 0},
                                                 {"q_stages", tile.q_stages}});
-      if (!contest_.fits(choice)) continue;
+      if (!contest_.fits(choice) || (tile.m == 192 && attention_.value_size > 64)) continue;
       const AttentionOp& op = attention_.op;
       const bool is_even = op.window_right < 0 && op.window_left < 0 &&
                            !attention_.has(AttentionOp::cu_seqlens_q) &&

@@ -78,11 +78,11 @@ void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& fra
   for (std::size_t i = 0; i < group.stores.size(); ++i) {
     const std::string name = fmt::format("output{}", i);
     const Operand& operand = group.stores[i].operand;
-    const std::string destination =
-        box_columns == 0 ? view(name, group.stores[i])
-                         : fmt::format("{}{{}}, {}", dtype_name(operand.dtype),
-                                       kernel.tensor_map(name, operand.location,
-                                                         map_recipe(operand, frame, 16, box_columns)));
+    std::string destination = view(name, group.stores[i]);
+    if (box_columns > 0) {
+      destination += ", " + kernel.tensor_map(name + "_map", operand.location,
+                                              map_recipe(operand, frame, 16, box_columns));
+    }
     outputs += fmt::format("    visit({}, {});\n", i, destination);
   }
   kernel.member(code + render_compute(group) + render_visitor("each_input", inputs) +

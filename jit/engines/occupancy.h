@@ -14,6 +14,13 @@ constexpr int registers_per_thread(int resident_threads) {
   return std::min(255, static_cast<int>(512 / ceil_div(resident_threads, 128)) / 8 * 8);
 }
 
+// How many clusters surely run at once, with one block on each SM. A cluster lies within one of up to eight
+// groups of SMs, whose even sizes differ from card to card, so larger clusters strand a few SMs in each.
+inline int resident_clusters(const GpuProfile& gpu, int blocks) {
+  const int stranded = blocks <= 2 ? 0 : blocks <= 4 ? 12 : blocks == 8 ? 20 : 30;
+  return std::max((gpu.sm_count - stranded) / blocks, 1);
+}
+
 // The driver keeps 1 KiB for each resident block.
 inline int shared_bytes_per_block(const GpuProfile& gpu, int resident_blocks) {
   return (gpu.block_shared_bytes + 1024) / resident_blocks - 1024;

@@ -10,6 +10,7 @@ namespace {
 
 // Starting a replay costs a few microseconds, which vanish beside this.
 constexpr double least_replay_us = 1500;
+constexpr std::size_t eraser_bytes = std::size_t{128} << 20;
 constexpr int most_runs_per_replay = 1024;
 constexpr double least_rounds = 5;
 constexpr double most_rounds = 1000;
@@ -61,15 +62,22 @@ std::vector<double> time_in_turns(const DeviceStream& stream, std::span<const Co
   const double budget_us = budget_ms_each * 1000 * static_cast<double>(replays.size());
   const int rounds = static_cast<int>(std::clamp(budget_us / round_us, least_rounds, most_rounds));
 
-  // Everything is queued before anything is awaited, behind one replay that is not timed, so that the GPU
-  // never waits for the host between two events.
+  // Loads that ask to leave L2 first never displace what another contender left there, and would go on
+  // hitting it. So L2 is overwritten before each replay. Everything is queued before anything is awaited,
+  // behind one replay that is not timed, so that the GPU never waits for the host between two events.
+  const DeviceBuffer eraser(stream, eraser_bytes);
   replays.back().run();
-  std::vector<DeviceEvent> marks;
-  marks.emplace_back(stream);
+  std::vector<DeviceEvent> starts;
+  std::vector<DeviceEvent> ends;
   for (int round = 0; round < rounds; ++round) {
     for (const Replay& replay : replays) {
+      stream.driver().check(
+          stream.driver().fill_bytes(device_pointer(eraser.data()), 0, eraser_bytes, stream.get()),
+          "clearing L2");
+
+      starts.emplace_back(stream);
       replay.run();
-      marks.emplace_back(stream);
+      ends.emplace_back(stream);
     }
   }
   stream.synchronize();
@@ -77,8 +85,8 @@ std::vector<double> time_in_turns(const DeviceStream& stream, std::span<const Co
   std::vector<double> medians;
   for (std::size_t i = 0; i < replays.size(); ++i) {
     std::vector<double> times;
-    for (std::size_t mark = i; mark + 1 < marks.size(); mark += replays.size()) {
-      times.push_back(marks[mark + 1].microseconds_since(marks[mark]) / replays[i].runs());
+    for (std::size_t mark = i; mark < starts.size(); mark += replays.size()) {
+      times.push_back(ends[mark].microseconds_since(starts[mark]) / replays[i].runs());
     }
     std::nth_element(times.begin(), times.begin() + rounds / 2, times.end());
     medians.push_back(times[rounds / 2]);

@@ -79,8 +79,8 @@ class HopperAttention {
     products_.start_scores();
     pass_turn();
     products_.template finish_scores<0>(is_last_block());
-    weigh_scores(factor);
-    products_.keep_weights();
+    cap_and_mask();
+    weigh(true, factor);
 
     bool accumulate = false;
     OnlineSoftmax<Config> closed;
@@ -101,9 +101,9 @@ class HopperAttention {
       products_.start_values(accumulate);
       pass_turn();
       products_.template finish_scores<1>(is_last_block());
-      const bool rescales = weigh_scores(factor);
+      cap_and_mask();
       products_.finish_values();
-      products_.keep_weights();
+      const bool rescales = weigh(closes_tile, factor);
 
       if (closes_tile) {
         store_tile(closed_slot, closed, promotion);
@@ -133,20 +133,19 @@ class HopperAttention {
 
   bool is_last_block() const { return blocks_.first + 1 == blocks_.end; }
 
-  // Scales, caps and masks the current block's scores, and turns them into weights.
-  bool weigh_scores(float (&factor)[2]) {
-    auto& scores = products_.scores;
-    float scale = scale_ * log2_e;
+  void cap_and_mask() {
     if constexpr (Config::has_softcap) {
       const float inward = scale_ * params_.inverse_softcap;
 #pragma unroll
-      for (float& score : scores) score = fast_tanh(score * inward);
-      scale = params_.softcap * log2_e;
+      for (float& score : products_.scores) score = fast_tanh(score * inward);
     }
     if (!clear_blocks_.contains(blocks_.first)) mask_scores();
-    const bool rescales = softmax_.absorb(scores, scale, factor);
-    pin(scores);
-    return rescales;
+  }
+
+  bool weigh(bool opens_tile, float (&factor)[2]) {
+    float scale = scale_;
+    if constexpr (Config::has_softcap) scale = params_.softcap;
+    return softmax_.absorb(products_.scores, scale * log2_e, opens_tile, products_.weights, factor);
   }
 
   void mask_scores() {

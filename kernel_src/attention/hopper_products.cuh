@@ -65,46 +65,32 @@ class AttentionProducts {
     if (!Config::query_registers && closes_tile) release(shared_.query_ring, query_stage_);
   }
 
-  // Rounds the scores, which have become weights, into the operand of the second product.
-  void keep_weights() {
-#pragma unroll
-    for (int i = 0; i < 4 * key_steps; ++i) {
-      if constexpr (Shared::fp8) {
-        const float* x = scores + i / 2 * 8 + i % 2 * 2;
-        weights_[i / 4][i % 4] = pack<Element>(x[0], x[1]) | pack<Element>(x[4], x[5]) << 16;
-      } else {
-        weights_[i / 4][i % 4] = pack<Element>(scores[2 * i], scores[2 * i + 1]);
-      }
-    }
-  }
-
   // values = weights V, plus values if `accumulate`.
   void start_values(bool accumulate) {
     const auto& tile = shared_.operand_values(value_stage_.slot);
     const u64 v = tile.descriptor();
     value_stage_.wait_until_full(shared_.operand_ring());
     pin(values);
-    pin(weights_);
+    pin(weights);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < key_steps; ++step) {
       const u32 offset = Shared::fp8 ? tile.step_to(0, step * depth) : tile.step_to(step * depth, 0);
       Wgmma<Element, Config::value_columns>::template multiply<!Shared::fp8>(
-          values, weights_[step], v + offset, accumulate || step > 0);
+          values, weights + 4 * step, v + offset, accumulate || step > 0);
     }
     wgmma_commit();
   }
 
   void finish_values() {
-    // This returns at once. Its loop stops the assembler from moving the wait below above the softmax.
-    if constexpr (Config::fence) value_stage_.wait_until_full(shared_.operand_ring());
     wgmma_wait<0>();
     pin(values);
-    pin(weights_);
+    pin(weights);
     release(shared_.operand_ring(), value_stage_);
   }
 
   float scores[Config::tile_n / 2];
+  u32 weights[4 * key_steps];
   float values[Config::value_columns / 2];
 
  private:
@@ -117,7 +103,7 @@ class AttentionProducts {
   Shared& shared_;
   int warp_;
   u32 queries_[head_steps][4];
-  u32 weights_[key_steps][4];
+
   RingCursor<Config::query_stages> query_stage_;
   RingCursor<Config::stages> key_stage_;
   RingCursor<Config::stages> value_stage_;

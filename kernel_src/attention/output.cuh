@@ -41,9 +41,10 @@ class AttentionOutput {
         if (is_live && lane % 4 == 0) set(Config::lse(params_, at), log2_sum * params_.lse_unit);
       }
       if constexpr (Config::has_probability_amax) {
-        // Without slack, the largest weight is exactly the boost.
+        // The reference is exact, so the largest weight is known.
         const bool has_keys = is_live && softmax.reference[row] != softmax.lowest;
-        probability_amax_ = Amax::fold(probability_amax_, has_keys ? normaliser * (1 << Config::boost) : 0);
+        probability_amax_ =
+            Amax::fold(probability_amax_, has_keys ? normaliser * (1 << softmax.log2_top) : 0);
       }
       if constexpr (Config::has_o_amax) {
         float amax = 0;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ptx/thread.cuh"
-#include "ptx/tma.cuh"
+#include "tile/box.cuh"
 #include "tile/epilogue.cuh"
 #include "tile/shared_tile.cuh"
 
@@ -63,8 +63,9 @@ class FragmentWriter {
     }
   }
 
-  template <class Element>
-  void store(const float (&values)[chunk / 2], const Origin& corner, Element, const TensorMap& map) {
+  template <class Element, int Vector>
+  void store(const float (&values)[chunk / 2], const Origin& corner, const View<Element, Vector>& view,
+             const TensorMap& map) {
     using Tile = SharedTile<Element, 16, chunk, chunk * sizeof(Element)>;
     static_assert(sizeof(Tile) <= Config::buffer_bytes);
     Tile& tile = *reinterpret_cast<Tile*>(staging_ + buffer_ * Config::buffer_bytes);
@@ -75,12 +76,18 @@ class FragmentWriter {
     tile.write_fragment(0, lane_index(), values);
     fence_async_shared();
     __syncwarp();
+    // TMA clips a row only to 16 bytes, so it would write past a ragged end.
+    const bool is_ragged = Config::ragged_rows && view.columns * sizeof(Element) % 16 != 0 &&
+                           corner.column + chunk > view.columns;
+    if (is_ragged) {
+#pragma unroll 1
+      for (int i = lane_index(); i < 16 * chunk; i += 32) {
+        view.store(corner.row + i / chunk, corner.column + i % chunk,
+                   Strip<1>{widen(tile.element(i / chunk, i % chunk))});
+      }
+    }
     if (lane_index() == 0) {
-      Box<2 + Config::batch_axes> box{corner.column, corner.row};
-#pragma unroll
-      for (int axis = 0; axis < Config::batch_axes; ++axis)
-        box.at[1 + Config::batch_axes - axis] = corner.batch[axis];
-      store_box<Config::stream_output ? Reuse::once : Reuse::normal>(map, box, tile.box_address(0));
+      if (!is_ragged) store_box(map, box_at(corner, corner.row, corner.column), tile.box_address(0));
       commit_stores();
     }
   }

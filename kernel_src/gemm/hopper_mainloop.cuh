@@ -3,9 +3,8 @@
 #pragma once
 
 #include "ptx/thread.cuh"
-#include "ptx/tma.cuh"
+#include "tile/box.cuh"
 #include "tile/ring.cuh"
-#include "tile/schedule.cuh"
 #include "tile/shared_tile.cuh"
 
 namespace kiln {
@@ -78,15 +77,18 @@ class StageLoader {
 #pragma unroll 1
     for (int slot = 0; slot < early; ++slot) {
       ring_.full[slot].arrive_expecting(sizeof(Stage<Config>));
-      fetch<Fetch::early>(origin, first_step + slot, slot);
+      fetch<A::constant, B::constant>(origin, first_step + slot, slot);
     }
-#pragma unroll 1
-    for (int step = first_step + early; step < min(end_step, first_step + Config::prefetch); ++step) {
-      fetch<Fetch::to_l2>(origin, step, 0);
+    if constexpr (Config::prefetch) {
+      const Origin extents = Config::extents(params_);
+      prefetch<A>(origin, first_step, early, origin.column, extents.column,
+                  Config::tile_n * Config::cluster_n);
+      prefetch<B>(origin, first_step, early, origin.row, extents.row, Config::tile_m * Config::cluster_m);
     }
     wait_for_previous_kernel();
 #pragma unroll 1
-    for (int slot = 0; slot < early; ++slot) fetch<Fetch::late>(origin, first_step + slot, slot);
+    for (int slot = 0; slot < early; ++slot)
+      fetch<!A::constant, !B::constant>(origin, first_step + slot, slot);
     cursor_.skip(early);
     load(origin, first_step + early, end_step);
   }
@@ -96,7 +98,7 @@ class StageLoader {
     for (int step = first_step; step < end_step; ++step) {
       cursor_.wait_until_empty(ring_);
       ring_.full[cursor_.slot].arrive_expecting(sizeof(Stage<Config>));
-      fetch<Fetch::all>(origin, step, cursor_.slot);
+      fetch<true, true>(origin, step, cursor_.slot);
       cursor_.advance();
     }
   }
@@ -112,46 +114,60 @@ class StageLoader {
   }
 
  private:
-  // What is fetched before the dependency wait, what is left for after it, both, or nothing but a prefetch.
-  enum class Fetch { early, late, all, to_l2 };
+  using A = typename Config::A;
+  using B = typename Config::B;
 
-  template <Fetch What>
+  template <bool LoadA, bool LoadB>
   void fetch(const Origin& origin, int step, int slot) {
-    Stage<Config>& stage = stages_[slot];
-    fetch_operand<What>(stage.a, params_.a, origin, origin.row, step, Place::column(), Place::same_row(),
-                        slot);
-    fetch_operand<What>(stage.b, params_.b, origin, origin.column, step, Place::row(), Place::same_column(),
-                        slot);
+    if constexpr (LoadA) fetch_operand(stages_[slot].a, origin, step, ring_.full[slot]);
+    if constexpr (LoadB) fetch_operand(stages_[slot].b, origin, step, ring_.full[slot]);
   }
 
-  template <Fetch What, class Side>
-  void fetch_operand(OperandTile<Config, Side>& operand, const TensorMap& map, const Origin& origin,
-                     int outer, int step, int slice, u16 sharers, int slot) {
-    using Operand = OperandTile<Config, Side>;
-    constexpr bool loads = What == Fetch::all || What == (Side::constant ? Fetch::early : Fetch::late);
-    constexpr bool prefetches = !loads && What != Fetch::late && Config::prefetch > 0;
-    constexpr Reuse reuse = Side::read_once ? Reuse::once : Reuse::normal;
+  template <class Side>
+  void fetch_operand(OperandTile<Config, Side>& operand, const Origin& origin, int step, Barrier& landed) {
+    each_box<Side>(origin, step, [&](const TensorMap& map, const auto& box, int index, int first_row) {
+      const u32 destination = operand.tile.box_address(index, first_row);
+      if constexpr (Side::sharers > 1) {
+        multicast_box<reuse<Side>>(destination, map, box, landed,
+                                   is_same<Side, A> ? Place::same_row() : Place::same_column());
+      } else {
+        load_box<reuse<Side>>(destination, map, box, landed);
+      }
+    });
+  }
 
-    const int depth = step * Config::tile_k;
-    const int first_row = slice * Operand::slice_rows;
-    Box<2 + Config::batch_axes> box{Side::transposed ? outer : depth,
-                                    (Side::transposed ? depth : outer) + first_row};
-#pragma unroll
-    for (int axis = 0; axis < Config::batch_axes; ++axis) {
-      box.at[1 + Config::batch_axes - axis] = Side::batched >> axis & 1 ? origin.batch[axis] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < Operand::Tile::boxes; ++i, box.at[0] += Operand::Tile::box_columns) {
-      const u32 destination = operand.tile.box_address(i, first_row);
-      if constexpr (prefetches) {
-        prefetch_box<reuse>(map, box);
-      } else if constexpr (loads && Side::sharers > 1) {
-        multicast_box<reuse>(destination, map, box, ring_.full[slot], sharers);
-      } else if constexpr (loads) {
-        load_box<reuse>(destination, map, box, ring_.full[slot]);
+  // The clusters along the other axis all want these steps, so they share them out: a second prefetch of a
+  // line costs L2 as much as a load.
+  template <class Side>
+  void prefetch(const Origin& origin, int first_step, int steps, unsigned place, unsigned extent, int span) {
+    if constexpr (!Side::constant) {
+#pragma unroll 1
+      for (int step = place / span; step < steps; step += divide_up(extent, span)) {
+        each_box<Side>(origin, first_step + step, [](const TensorMap& map, const auto& box, int, int) {
+          prefetch_box<reuse<Side>>(map, box);
+        });
       }
     }
   }
+
+  // The boxes of this block's slice of an operand, at one step of the depth.
+  template <class Side, class Visit>
+  void each_box(const Origin& origin, int step, Visit visit) const {
+    using Operand = OperandTile<Config, Side>;
+    constexpr bool is_a = is_same<Side, A>;
+    const int outer = is_a ? origin.row : origin.column;
+    const int depth = step * Config::tile_k;
+    const int first_row = (is_a ? Place::column() : Place::row()) * Operand::slice_rows;
+    const auto box = box_at<Side::batched>(origin, (Side::transposed ? depth : outer) + first_row,
+                                           Side::transposed ? outer : depth);
+#pragma unroll
+    for (int i = 0; i < Operand::Tile::boxes; ++i) {
+      visit(is_a ? params_.a : params_.b, box.moved(i * Operand::Tile::box_columns), i, first_row);
+    }
+  }
+
+  template <class Side>
+  static constexpr Reuse reuse = Side::read_once ? Reuse::once : Reuse::normal;
 
   const Params& params_;
   Stage<Config>* stages_;
@@ -234,7 +250,7 @@ class StageMultiplier {
 template <class Config>
 void start_ring(const typename Config::Params& params, Ring<Config::stages>& ring) {
   using Place = ClusterPlace<Config>;
-  if constexpr (Config::admit_early) admit_next_kernel();
+
   if (threadIdx.x == 0) {
     prefetch_map(params.a);
     prefetch_map(params.b);

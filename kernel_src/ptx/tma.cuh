@@ -64,11 +64,10 @@ void prefetch_box(const TensorMap& map, const Box<Rank>& box) {
                        "l"(cache_policy<Expected>()));
 }
 
-// What lies outside the tensor is not written.
-template <Reuse Expected = Reuse::normal, int Rank>
+// What lies outside the tensor is not written, except to fill the last 16 bytes of a row.
+template <int Rank>
 void store_box(const TensorMap& map, const Box<Rank>& box, u32 source) {
-  KILN_BOX_INSTRUCTION("cp.async.bulk.tensor.", "d.global.shared::cta.bulk_group.L2::cache_hint ",
-                       ", [%6], %7;", "r"(source), "l"(cache_policy<Expected>()));
+  KILN_BOX_INSTRUCTION("cp.async.bulk.tensor.", "d.global.shared::cta.bulk_group ", ", [%6];", "r"(source));
 }
 
 #undef KILN_BOX_INSTRUCTION

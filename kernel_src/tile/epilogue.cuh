@@ -4,8 +4,8 @@
 //   static Position extents(params);
 //   static void compute(params, at, product, results);  // one strip of each output
 //   static void each_input(params, at, visit);          // visit(View)
-//   static void each_output(params, at, visit);         // visit(index, View), or visit(index, Element,
-//   TensorMap)
+//   static void each_output(params, at, visit);         // visit(index, View), and its TensorMap if it has
+//   one
 #pragma once
 
 #include "tile/pointwise_ops.cuh"

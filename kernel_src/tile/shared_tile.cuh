@@ -29,6 +29,10 @@ struct alignas(8 * SwizzleBytes) SharedTile {
            swizzle<SwizzleBytes>(row, column % box_columns * sizeof(Element));
   }
 
+  Element element(int row, int column) const {
+    return *reinterpret_cast<const Element*>(bytes + (address(row, column) - shared_address(this)));
+  }
+
   // For wgmma: the operand that starts at (row, column) is descriptor() + step_to(row, column).
   u64 descriptor() const { return matrix_descriptor<SwizzleBytes>(shared_address(this), box_bytes); }
   static constexpr u32 step_to(int row, int column) {

@@ -14,6 +14,7 @@ from torch import Tensor
 Call = Callable[[], object]
 
 MIN_SAMPLES = 5
+L2_ERASER_BYTES = 128 << 20
 EAGER_BATCH = 200  # well under the depth of the launch queue, so the host never waits for the GPU
 
 
@@ -37,7 +38,11 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 
 def time_replay(graph: torch.cuda.CUDAGraph) -> float:
-    """Microseconds for a replay that follows another, which hides its launch."""
+    """Microseconds for a replay that follows another, which hides its launch.
+
+    L2 is overwritten first: loads that ask to be evicted early would go on hitting what another side left.
+    """
+    torch.zeros(L2_ERASER_BYTES, dtype=torch.uint8, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     graph.replay()
     start.record()

@@ -16,7 +16,11 @@ import measure
 from results import RULE, Job, Result, Timing
 from workloads import SETS, EagerLinear, Round, Workload
 
-ROTATION_BYTES = 128 << 20  # over twice the L2 of an H100
+# The inputs that a measurement rotates through: ten times the L2 of an H100, so that no cache policy can keep
+# a useful part of them, or over twice for tensors so small that this would take too many sets.
+ROTATION_BYTES = 512 << 20
+SMALL_ROTATION_BYTES = 128 << 20
+MANY_SETS = 64
 REPLAY_SECONDS = 1e-3  # long enough to dwarf the cost of starting a replay
 
 
@@ -81,7 +85,8 @@ class Contest:
 
     def time_replays(self, entries: dict[str, Future[Entry]], seconds: float) -> dict[str, float]:
         workload = self.workload
-        rounds = [workload.make_round() for _ in range(math.ceil(ROTATION_BYTES / workload.bytes))]
+        sets = max(min(ROTATION_BYTES / workload.bytes, MANY_SETS), SMALL_ROTATION_BYTES / workload.bytes)
+        rounds = [workload.make_round() for _ in range(math.ceil(sets))]
         estimate = max(workload.flops / 800e12, workload.bytes / 3e12, 2e-6)
         schedule = rounds * math.ceil(REPLAY_SECONDS / (estimate * len(rounds)))
         first = rounds[0]

@@ -4,6 +4,9 @@
 #include <doctest/doctest.h>
 #include <llvm/Support/Parallel.h>
 
+#include <cstdlib>
+#include <future>
+
 #include "jit/engines/emit.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
@@ -16,6 +19,24 @@ std::vector<Dim> first_dims(const Graph& graph) {
   for (const auto& [symbol, values] : graph.dims()) dims.push_back({symbol, values.front()});
   return dims;
 }
+
+// A kernel that hangs cannot be stopped, so this names it and ends the program.
+class Watchdog {
+ public:
+  explicit Watchdog(std::string what)
+      : timer_(std::async(std::launch::async, watch, done_.get_future(), std::move(what))) {}
+  ~Watchdog() { done_.set_value(); }
+
+ private:
+  static void watch(std::future<void> done, const std::string& what) {
+    if (done.wait_for(std::chrono::seconds(20)) == std::future_status::ready) return;
+    fmt::print(stderr, "still running after 20 s: {}\n", what);
+    std::_Exit(1);
+  }
+
+  std::promise<void> done_;
+  std::future<void> timer_;
+};
 
 // `fault_of` gives an empty string for a case that is right.
 template <class Function>
@@ -42,6 +63,7 @@ void check_on_gpu(const std::vector<KernelCase>& cases) {
   check_each(cases, [&](const KernelCase& one) {
     const Plan plan = session.plan(one.graph, {one.plan});
     const std::string name = plan.prepare(first_dims(one.graph)).name();
+    const Watchdog watchdog(fmt::format("{} {}", one.graph.name(), name));
     const Verdict verdict = Trial(one.graph, first_dims(one.graph), one.options).check(plan);
     return verdict.passed ? std::string() : fmt::format("{}: {}", name, verdict.message);
   });

@@ -36,15 +36,13 @@ constexpr Knob knob_domains[] = {
     {"once", 0, 0, 1},           // keys are read once, and should leave L2 first
     {"dependent", 1, 0, 1},
     {"turns", 1, 0, 1},
-    {"fence", 1, 0, 1},
-    {"emulate", 0, 0, 16},
-    {"slack", 8, 0, 8},
+
     {"promote", 1024, 0, 65536},
     {"helper", Knob::derived, 24, 56, 8},
 };
 
 // What a math thread needs beside its operands and accumulators.
-constexpr int working_registers = 28;
+constexpr int working_registers = 24;
 
 struct Layout {
   Layout(const Group& group, const GpuProfile& gpu, const Knobs& knobs)
@@ -140,13 +138,8 @@ void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTi
 }
 
 void declare_softmax(KernelBuilder& kernel, const Layout& layout, const Knobs& knobs) {
-  // FP8 weights are scaled to the top of their range, where the largest is exact. 16-bit weights have range
-  // to spare, unless their maximum is a result.
-  const bool is_exact =
-      layout.is_fp8() || layout.attention.group.destination(AttentionOp::probability_amax) != nullptr;
-  kernel.constant("boost", layout.is_fp8() ? 8 : 0);
-  kernel.constant("slack", is_exact ? 0 : knobs["slack"]);
-  kernel.constant("emulate", knobs["emulate"]);
+  kernel.flag("exact_reference",
+              layout.attention.group.destination(AttentionOp::probability_amax) != nullptr);
   kernel.constant("promote", layout.is_fp8() ? knobs["promote"] / layout.tile_n : 0);
   kernel.flag("promote_in_registers", layout.spare_registers() >= layout.value_columns / 2 + 8);
 }
@@ -189,7 +182,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   }
   kernel.flag("query_registers", knobs["q_registers"] != 0);
   kernel.flag("take_turns", layout.groups > 1 && knobs["turns"] != 0);
-  kernel.flag("fence", knobs["fence"] != 0);
+
   kernel.flag("keys_read_once", knobs["once"] != 0);
   kernel.flag("claims_tiles", knobs["schedule"] == claimed);
   if (knobs["schedule"] == claimed) kernel.address("claimed", DType::i32, add_clear_counter_step(plan));

@@ -16,15 +16,15 @@ constexpr Knob knob_domains[] = {
     {"stages", Knob::derived, 2, 16},  // as many as fit
     {"groups", Knob::derived, 1, 2},   // math warpgroups
     {"pingpong", 0, 0, 1},
-    {"cluster_m", 1, 1, 2},
-    {"cluster_n", 1, 1, 2},
+    {"cluster_m", 1, 1, 4},
+    {"cluster_n", 1, 1, 4},
     {"band", 8, 1, 64},
     {"buffers", Knob::derived, 0, 8},  // for each warp's TMA stores; 0 stores from registers
     {"dependent", 1, 0, 1},
-    {"prefetch", 1, 0, 4},
-    {"early", 0, 0, 1},
+    {"prefetch", 1, 0, 1},
+    {"promo", 256, 0, 256, 128},
     {"once", 0, 0, 2},
-    {"stream", 0, 0, 1},
+
 };
 
 // Beyond its accumulators, a thread needs this many registers for one chunk of a simple epilogue.
@@ -88,7 +88,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const HopperMainloop& loop = layout.loop;
   KernelBuilder kernel("gemm/hopper_gemm.cuh", "HopperGemm");
   kernel.shape.grid[0] =
-      min(loop.clusters(), plan.gpu.sm_count / loop.cluster_blocks()) * loop.cluster_blocks();
+      min(loop.clusters(), resident_clusters(plan.gpu, loop.cluster_blocks())) * loop.cluster_blocks();
   kernel.shape.threads = layout.threads();
   kernel.shape.shared_bytes = layout.shared_bytes();
   // Room for a second block lets the next kernel's prologue overlap this one's end.
@@ -99,7 +99,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   loop.declare(kernel, knobs, plan);
   kernel.flag("pingpong", knobs["pingpong"] != 0);
   kernel.flag("shift_registers", layout.shifts_registers());
-  kernel.flag("stream_output", knobs["stream"] != 0);
+  kernel.flag("ragged_rows", loop.product.n().as_constant().value_or(1) % 8 != 0);
   kernel.constant("chunk_columns", layout.chunk_columns);
   kernel.constant("buffers", layout.buffers);
   kernel.constant("buffer_bytes", layout.buffer_bytes);

@@ -18,8 +18,8 @@ constexpr Knob knob_domains[] = {
     {"cluster_n", 1, 1, 4},
     {"band", 8, 1, 64},
     {"dependent", 1, 0, 1},
-    {"prefetch", 1, 0, 4},
-    {"early", 0, 0, 1},
+    {"prefetch", 1, 0, 1},
+    {"promo", 256, 0, 256, 128},
     {"once", 0, 0, 2},
 };
 
