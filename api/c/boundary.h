@@ -1,6 +1,7 @@
 // Where C meets C++: the handles, checks of pointers, and exceptions turned into statuses.
 #pragma once
 
+#include <memory>
 #include <span>
 
 #include "jit/support/fail.h"
@@ -52,7 +53,7 @@ template <class Handle, class Make>
 kiln_status create(Handle** result, const char* name, Make make) noexcept {
   return guard([&] {
     *required(result, name) = nullptr;
-    *result = new Handle{make()};
+    *result = std::make_unique<Handle>(Handle{make()}).release();
   });
 }
 

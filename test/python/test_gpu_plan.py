@@ -42,6 +42,8 @@ def test_cupy_and_jax_arrays(example):
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     jax = pytest.importorskip("jax")
+    if jax.default_backend() == "cpu":
+        pytest.skip("this JAX has no CUDA")
     again = torch.zeros(y.shape, dtype=torch.float16, device=DEVICE)
     tensors = [jax.device_put(x.get()), jax.device_put(w.get()), again]
     plan.execute(tensors, workspace=workspace_for(plan, tensors))

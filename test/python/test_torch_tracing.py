@@ -5,6 +5,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from kiln.torch import attention, linear, merge_attention  # noqa: E402
+from kiln.torch._linear import DERIVATIVES  # noqa: E402
 
 
 def meta(*shape, dtype=torch.bfloat16, grad=False):
@@ -69,6 +70,15 @@ def test_linear_and_its_gradients_have_the_right_shapes(lead):
     assert described(torch.autograd.grad(y.sum(), inputs)) == described(inputs)
 
 
+@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"])
+def test_each_activation_has_its_own_derivative(name):
+    options = {"approximate": "tanh"} if name == "gelu_tanh" else {}
+    z = torch.linspace(-3, 3, 13, dtype=torch.float64, requires_grad=True)
+    dy = z.detach().cos()
+    y = getattr(torch.nn.functional, name.removesuffix("_tanh"))(z, **options)
+    torch.testing.assert_close(DERIVATIVES[name](dy, z), torch.autograd.grad(y, z, dy)[0])
+
+
 def test_attention_returns_what_was_asked_for():
     q, k, v = (
         meta(9, heads, size, dtype=torch.float8_e4m3fn) for heads, size in ((4, 192), (2, 192), (2, 128))
@@ -88,6 +98,11 @@ def test_attention_says_that_it_has_no_backward():
     o = attention(q, q, q)
     with pytest.raises(NotImplementedError, match="no backward pass"):
         o.sum().backward()
+
+
+def test_a_tangent_is_refused_rather_than_dropped():
+    with pytest.raises(NotImplementedError, match="x: forward-mode"):
+        torch.func.jvp(lambda x: linear(x, meta(16, 8)), (meta(4, 8),), (meta(4, 8),))
 
 
 def test_one_compiled_graph_serves_every_token_count():

@@ -57,6 +57,8 @@ TorchHost::TorchHost() {
   is_neg_ = tensor_type_.attr("is_neg");
   new_empty_ = tensor_type_.attr("new_empty");
   requires_grad_ = nb::steal(PyUnicode_InternFromString("requires_grad"));
+  forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
+  dual_level_ = nb::steal(PyUnicode_InternFromString("_current_level"));
 
   const nb::object core = torch.attr("_C");
   dispatch_modes_ = core.attr("_len_torch_dispatch_stack");
@@ -78,6 +80,7 @@ void TorchHost::set_session(const Session& session) {
 bool TorchHost::is_eager(List<nb::handle> tensors) const {
   if (nb::cast<int>(dispatch_modes_()) != 0 || is_true(is_tracing_()) || is_true(is_autocasting_()))
     return false;
+  if (nb::cast<int>(nb::getattr(forward_ad_, dual_level_)) >= 0) return false;
   const bool records_gradients = is_true(is_grad_enabled_());
   return std::all_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
     if (tensor.is_none()) return true;

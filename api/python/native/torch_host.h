@@ -50,7 +50,7 @@ class TorchHost {
   const ExchangeTable* exchange_;
   nb::object tensor_type_, parameter_type_, byte_type_;
   nb::object dispatch_modes_, is_tracing_, is_autocasting_, is_grad_enabled_, increment_version_;
-  nb::object is_neg_, new_empty_, requires_grad_;
+  nb::object is_neg_, new_empty_, requires_grad_, forward_ad_, dual_level_;
   std::optional<Session> session_;
   std::map<StandardOp, Plan> plans_;
 };

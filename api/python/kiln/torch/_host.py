@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._native import Session, TorchHost
 
@@ -34,6 +35,9 @@ def check_tensor(
         raise TypeError(f"{name}: expected a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name}: sparse and nested tensors are not supported")
+    # The dispatcher would drop the tangent without a word.
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(f"{name}: forward-mode differentiation is not supported")
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name}: the dtype is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
     if not (tensor.is_cuda or tensor.is_meta) if device is None else tensor.device != device:
