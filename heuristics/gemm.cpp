@@ -1,18 +1,140 @@
-// The ranking rule for matrix products.
+// The ranking rule for matrix products: a fixed list of tiles, ordered by a model of their time.
+#include <algorithm>
+
 #include "heuristics/family.h"
+#include "heuristics/gemm_model.h"
 #include "jit/engines/gemm/product.h"
+#include "jit/support/math.h"
 
 namespace kiln {
+namespace {
+
+constexpr std::size_t most_offered = 8;
+
+struct Tile {
+  int m;
+  int n;
+  int pingpong = 0;
+};
+
+constexpr Tile persistent_tiles[] = {{128, 256},    {256, 128}, {256, 144}, {128, 224},    {128, 192},
+                                     {128, 192, 1}, {128, 160}, {128, 128}, {128, 128, 1}, {128, 96},
+                                     {64, 128},     {128, 64},  {64, 64},   {64, 32}};
+
+class ProductRule {
+ public:
+  ProductRule(Contest& contest, const Product& product) : contest_(contest) {
+    const auto bytes = [](const Operand& operand) {
+      return element_count(operand.shape) * operand.element_bytes();
+    };
+    const Expr moved =
+        bytes(product.a.operand) + bytes(product.b.operand) + bytes(contest.group.stores.front().operand);
+    sizes_ = {contest.typical(product.frame.matrices()), contest.typical(product.m()),
+              contest.typical(product.n()), contest.typical(product.k()), contest.typical(moved)};
+  }
+
+  void offer_hopper() {
+    consider_persistent();
+    consider_split();
+    std::stable_sort(estimates_.begin(), estimates_.end(),
+                     [](const auto& a, const auto& b) { return a.first < b.first; });
+    for (std::size_t i = 0; i < std::min(estimates_.size(), most_offered); ++i)
+      contest_.offer(estimates_[i].second);
+  }
+
+  void offer_general() {
+    const bool fills_gpu = ceil_div(sizes_.m, 128) * ceil_div(sizes_.n, 128) >=
+                           ceil_div(contest_.gpu.sm_count, std::max<std::int64_t>(sizes_.matrices, 1));
+    const bool is_large = fills_gpu && std::min(sizes_.m, sizes_.n) > 64 && has_light_epilogue() &&
+                          contest_.mode != Mode::fallback;
+    contest_.offer(Choice(engines::general_gemm, {{"tile", is_large ? 128 : 64}}));
+  }
+
+ private:
+  // At most a bias and an activation, which leave room for more than 128 accumulators.
+  bool has_light_epilogue() const {
+    const Group& group = contest_.group;
+    const bool loads_little = group.loads.empty() || (group.loads.size() == 1 &&
+                                                      long_axes(group.loads[0].operand.shape).size() <= 1);
+    return loads_little && group.stores.size() == 1 && group.epilogue.size() <= 2;
+  }
+
+  // Whether the operand that spans the other axis is read by one cluster only.
+  bool is_read_once(std::int64_t extent, int covered) const {
+    return extent <= covered && sizes_.matrices == 1;
+  }
+
+  void consider(Choice choice) {
+    if (contest_.fits(choice))
+      estimates_.emplace_back(estimate_product(sizes_, choice, contest_.gpu), choice);
+  }
+
+  void consider_persistent() {
+    if (std::min(sizes_.m, sizes_.n) <= 32) return;
+    for (const auto& [m, n, pingpong] : persistent_tiles) {
+      if (m * n / (pingpong != 0 ? 128 : 256) > 128 && !has_light_epilogue()) continue;
+      for (const auto& [cluster_m, cluster_n] : {std::pair(1, 1), {2, 1}, {1, 2}, {2, 2}}) {
+        const bool is_idle = (cluster_m > 1 && sizes_.m <= m) || (cluster_n > 1 && sizes_.n <= n);
+        if (is_idle || (cluster_m * cluster_n > 1 && m * n <= 64 * 64)) continue;
+        Choice choice(engines::hopper_gemm, {{"m", m},
+                                             {"n", n},
+                                             {"pingpong", pingpong},
+                                             {"cluster_m", cluster_m},
+                                             {"cluster_n", cluster_n},
+                                             {"once", is_read_once(sizes_.m, m * cluster_m) ? 2 : 0}});
+        // The smallest tiles stay within half an SM, so that the next kernel can start beside them.
+        if (m * n <= 64 * 64) choice.knobs.set("stages", 6);
+        consider(choice);
+      }
+    }
+  }
+
+  // The result's shorter side takes the narrowest wgmma that holds it.
+  void consider_split() {
+    const bool swap = sizes_.m <= sizes_.n;
+    const std::int64_t few = std::min(sizes_.m, sizes_.n);
+    const std::size_t before = estimates_.size();
+    for (const int n : {8, 16, 32, 64, 128}) {
+      if ((n < few && n < 128) || estimates_.size() > before) continue;
+      for (const int m : {64, 128, 256}) {
+        for (const int split : {1, 2, 3, 4, 6, 8}) {
+          for (const int cluster_m : {1, 2, 4}) {
+            if ((split > 1 && sizes_.k < 256 * split) || (n < 64 && (cluster_m > 1 || m > 128))) continue;
+            consider(Choice(engines::hopper_split, {{"m", m},
+                                                    {"n", n},
+                                                    {"k", m == 64 && n < 64 ? 128 : 64},
+                                                    {"swap", swap ? 1 : 0},
+                                                    {"split", split},
+                                                    {"cluster_m", cluster_m},
+                                                    {"once", is_read_once(few, n) ? 1 : 0}}));
+          }
+        }
+      }
+    }
+  }
+
+  Contest& contest_;
+  ProductSizes sizes_{};
+  std::vector<std::pair<double, Choice>> estimates_;
+};
+
+}  // namespace
 
 void rank_gemm(Contest& contest) {
   const Product product(contest.group);
-  if (contest.mode != Mode::fallback && contest.least(product.k()) > 0 &&
-      contest.admits(engines::hopper_gemm)) {
-    if (contest.typical(product.m()) <= 64) contest.offer(Choice(engines::hopper_split, {{"split", 2}}));
-    contest.offer(Choice(engines::hopper_gemm, {{"n", 256}}));
-    contest.offer(Choice(engines::hopper_gemm));
+  ProductRule rule(contest, product);
+  // The two Hopper engines take the same groups. Both are asked, so that both give their reason.
+  const bool persistent = contest.admits(engines::hopper_gemm);
+  if (contest.admits(engines::hopper_split) && persistent) {
+    if (contest.mode != Mode::fallback && contest.least(product.k()) > 0) {
+      rule.offer_hopper();
+    } else {
+      const char* reason = contest.mode == Mode::fallback ? "the mode is fallback" : "the depth is 0";
+      contest.refuse(engines::hopper_gemm, reason);
+      contest.refuse(engines::hopper_split, reason);
+    }
   }
-  if (contest.admits(engines::general_gemm)) contest.offer(Choice(engines::general_gemm));
+  if (contest.admits(engines::general_gemm)) rule.offer_general();
 }
 
 }  // namespace kiln

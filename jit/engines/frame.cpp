@@ -54,11 +54,12 @@ std::string render_view(KernelBuilder& kernel, const std::string& name, const Op
 
 TensorMapRecipe map_recipe(const Operand& operand, const Frame& frame, int box_rows, int box_columns) {
   const int element_bytes = operand.element_bytes();
+  // Fetching 256 bytes at a time into L2 was up to 5% slower on an H100, for products of few rows.
   TensorMapRecipe recipe{.element_bytes = element_bytes,
                          .extents = {frame.column.extent},
                          .box = {box_columns},
                          .swizzle_bytes = box_columns * element_bytes,
-                         .l2_promotion_bytes = 256};
+                         .l2_promotion_bytes = 128};
   const auto add_axis = [&](const Axis& axis, int box) {
     const Expr stride = operand.stride(axis.index);
     recipe.extents.push_back(stride == 0 ? 1 : axis.extent);

@@ -1,9 +1,8 @@
 // Attention forward on Hopper: prefill and decoding, over dense, packed or paged keys.
 //
-// A math warpgroup owns 64 rows. It starts one block's scores and the previous block's values together, and
-// takes the softmax of the first under the second. The stream of blocks runs on from tile to tile, so a
-// tile's end costs only its store. Warpgroups take turns at the tensor cores, so one's softmax also runs
-// under another's products.
+// A math warpgroup owns 64 rows. It issues one block's scores and the previous block's values together, and
+// then takes the softmax while the next warpgroup has its turn at the tensor cores. The stream of blocks runs
+// on from tile to tile, so a tile's end costs only its store.
 #pragma once
 
 #include "attention/hopper_loaders.cuh"
@@ -58,7 +57,7 @@ class HopperAttention {
         shared_(shared),
         group_(warp / 4),
         queue_(shared),
-        products_(shared, warp),
+        products_(shared, warp / 4),
         output_(params, warp) {
     scale_ = Config::score_scale(params);
   }
@@ -127,7 +126,7 @@ class HopperAttention {
     if (blocks_.empty()) return false;
     clear_blocks_ = {uniform(queue_.work().clear_blocks.first), uniform(queue_.work().clear_blocks.end)};
     softmax_ = {};
-    products_.open_queries();
+    products_.wait_for_queries();
     return true;
   }
 
@@ -137,7 +136,8 @@ class HopperAttention {
     if constexpr (Config::has_softcap) {
       const float inward = scale_ * params_.inverse_softcap;
 #pragma unroll
-      for (float& score : products_.scores) score = fast_tanh(score * inward);
+      for (int i = 0; i < Config::tile_n / 2; ++i)
+        products_.scores[i] = fast_tanh(products_.scores[i] * inward);
     }
     if (!clear_blocks_.contains(blocks_.first)) mask_scores();
   }
@@ -174,10 +174,10 @@ class HopperAttention {
   }
 
   void wait_for_turn() const {
-    if constexpr (Config::take_turns) barrier_sync(1 + group_, 2 * warpgroup_threads);
+    if constexpr (Config::groups > 1) barrier_sync(1 + group_, 2 * warpgroup_threads);
   }
   void pass_turn() const {
-    if constexpr (Config::take_turns)
+    if constexpr (Config::groups > 1)
       barrier_arrive(group_ == Config::groups - 1 ? 1 : 2 + group_, 2 * warpgroup_threads);
   }
 

@@ -67,32 +67,19 @@ class BlockLoader {
     const int first_key = block * Config::tile_n;
     const int live_rows = work.mask.keys - first_key;
     const int first_page = page_of(work, first_key + lane_index() * Config::piece_rows);
-    // Rows past the sequence may hold anything, and a weight of 0 does not cancel a NaN.
-    const bool is_ragged = IsValues && Config::stale_values && live_rows < Config::tile_n;
-    Barrier& landed = is_ragged ? shared_.ragged_values : ring.full[cursor_.slot];
+    // Rows past the sequence may hold anything. Their scores are masked, but a weight of 0 does not cancel a
+    // NaN among the values.
+    const bool is_ragged = live_rows == 0 || (IsValues && Config::stale_values && live_rows < Config::tile_n);
 
     cursor_.wait_until_empty(ring);
-    if (elect_one()) landed.arrive_expecting(sizeof(Tile));
-    if constexpr (Config::page_size == 0) {
-      // A box that lies outside the tensor is filled with zeros, and reads nothing.
-      const int row = live_rows > 0 ? work.key_base + first_key : -Config::tile_n;
-      if (elect_one()) copy(0, {0, row, head_of(work), Config::packed_keys ? 0 : work.sequence}, landed);
-    } else {
-      __syncwarp();
-#pragma unroll 1
-      for (int row = lane_index() * Config::piece_rows, page = first_page; row < Config::tile_n;) {
-        const int next_row = row + 32 * Config::piece_rows;
-        const int next_page = next_row < Config::tile_n ? page_of(work, first_key + next_row) : 0;
-        copy(row, {0, (first_key + row) % Config::page_size, head_of(work), page}, landed);
-        row = next_row;
-        page = next_page;
-      }
-      __syncwarp();
-    }
+    if (live_rows > 0)
+      copy_block(work, first_key, first_page, is_ragged ? shared_.ragged_values : ring.full[cursor_.slot]);
     if (is_ragged) {
-      landed.wait(ragged_lap_);
-      ragged_lap_ ^= 1;
-      clear_rows_from(live_rows);
+      if (live_rows > 0) {
+        shared_.ragged_values.wait(ragged_lap_);
+        ragged_lap_ ^= 1;
+      }
+      if constexpr (IsValues) clear_rows_from(live_rows);
       cursor_.publish_as_warp(ring);
     }
     cursor_.advance();
@@ -110,6 +97,27 @@ class BlockLoader {
         return params_.page_table[work.sequence * params_.page_table_stride + key / Config::page_size];
     }
     return -1;
+  }
+
+  // With pages, each lane copies its own pieces. Page -1 lies outside the tensor, and gives zeros.
+  void copy_block(const Work& work, int first_key, int page, Barrier& landed) const {
+    if (elect_one()) landed.arrive_expecting(sizeof(Tile));
+    if constexpr (Config::page_size == 0) {
+      if (elect_one())
+        copy(0, {0, work.key_base + first_key, head_of(work), Config::packed_keys ? 0 : work.sequence},
+             landed);
+    } else {
+      __syncwarp();
+#pragma unroll 1
+      for (int row = lane_index() * Config::piece_rows; row < Config::tile_n;) {
+        const int next_row = row + 32 * Config::piece_rows;
+        const int next_page = next_row < Config::tile_n ? page_of(work, first_key + next_row) : 0;
+        copy(row, {0, (first_key + row) % Config::page_size, head_of(work), page}, landed);
+        row = next_row;
+        page = next_page;
+      }
+      __syncwarp();
+    }
   }
 
   void copy(int row, const Box<4>& box, Barrier& landed) const {

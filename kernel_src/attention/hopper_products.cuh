@@ -11,47 +11,25 @@ class AttentionProducts {
   using Shared = AttentionShared<Config>;
   using Element = typename Config::Element;
   static constexpr int depth = wgmma_depth<Element>;
-  static constexpr int head_steps = divide_up(Config::head_size, depth);
+
   static constexpr int key_steps = Config::tile_n / depth;
 
-  AttentionProducts(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
+  AttentionProducts(Shared& shared, int group) : shared_(shared), group_(group) {}
 
-  // Takes the next tile's queries. Held in registers, they spare a third of the first product's reads of
-  // shared memory, and free their stage at once.
-  void open_queries() {
-    query_stage_.wait_until_full(shared_.query_ring);
-    if constexpr (Config::query_registers) {
-      const int lane = fresh_lane_index();
-#pragma unroll
-      for (int step = 0; step < head_steps; ++step) {
-        const int column = step * depth + lane / 16 * depth / 2;
-        load_matrices(shared_.queries[query_stage_.slot].address(16 * warp_ + lane % 16, column),
-                      queries_[step]);
-      }
-      fence_async_shared();
-      query_stage_.release_as_warp(shared_.query_ring);
-      query_stage_.advance();
-    }
-  }
-
+  void wait_for_queries() const { query_stage_.wait_until_full(shared_.query_ring); }
   void wait_for_keys() const { key_stage_.wait_until_full(shared_.key_ring); }
 
   // scores = Q K^T.
   void start_scores() {
     using Product = Wgmma<Element, Config::tile_n>;
     using Tile = typename Shared::QueryTile;
-    const u64 q = shared_.queries[query_stage_.slot].descriptor() + warp_ / 4 * Tile::step_to(64, 0);
+    const u64 q = shared_.queries[query_stage_.slot].descriptor() + group_ * Tile::step_to(64, 0);
     const u64 k = shared_.keys[key_stage_.slot].descriptor();
-    if constexpr (Config::query_registers) pin(queries_);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < head_steps; ++step) {
-      const u64 keys = k + Shared::KeyTile::step_to(0, step * depth);
-      if constexpr (Config::query_registers) {
-        Product::template multiply<false>(scores, queries_[step], keys, step > 0);
-      } else {
-        Product::template multiply<false, false>(scores, q + Tile::step_to(0, step * depth), keys, step > 0);
-      }
+    for (int column = 0; column < Config::head_size; column += depth) {
+      Product::template multiply<false, false>(scores, q + Tile::step_to(0, column),
+                                               k + Shared::KeyTile::step_to(0, column), column > 0);
     }
     wgmma_commit();
   }
@@ -62,7 +40,7 @@ class AttentionProducts {
     wgmma_wait<Pending>();
     pin(scores);
     release(shared_.key_ring, key_stage_);
-    if (!Config::query_registers && closes_tile) release(shared_.query_ring, query_stage_);
+    if (closes_tile) release(shared_.query_ring, query_stage_);
   }
 
   // values = weights V, plus values if `accumulate`.
@@ -101,8 +79,7 @@ class AttentionProducts {
   }
 
   Shared& shared_;
-  int warp_;
-  u32 queries_[head_steps][4];
+  int group_;
 
   RingCursor<Config::query_stages> query_stage_;
   RingCursor<Config::stages> key_stage_;

@@ -33,7 +33,7 @@ struct AttentionShared {
 
   void init() {
     queue.init(1, math_warps + helper_warps - 1);
-    query_ring.init(1, Config::query_registers ? math_warps : Config::groups);
+    query_ring.init(1, Config::groups);
     key_ring.init(1, Config::groups);
     value_ring.init(1, fp8 ? 2 : Config::groups);
     transposed_ring.init(2, Config::groups);

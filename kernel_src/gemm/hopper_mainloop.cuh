@@ -79,12 +79,9 @@ class StageLoader {
       ring_.full[slot].arrive_expecting(sizeof(Stage<Config>));
       fetch<A::constant, B::constant>(origin, first_step + slot, slot);
     }
-    if constexpr (Config::prefetch) {
-      const Origin extents = Config::extents(params_);
-      prefetch<A>(origin, first_step, early, origin.column, extents.column,
-                  Config::tile_n * Config::cluster_n);
-      prefetch<B>(origin, first_step, early, origin.row, extents.row, Config::tile_m * Config::cluster_m);
-    }
+    const Origin extents = Config::extents(params_);
+    prefetch<A>(origin, first_step, early, origin.column, extents.column, Config::tile_n * Config::cluster_n);
+    prefetch<B>(origin, first_step, early, origin.row, extents.row, Config::tile_m * Config::cluster_m);
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int slot = 0; slot < early; ++slot)

@@ -3,7 +3,6 @@
 
 #include <array>
 #include <random>
-#include <set>
 
 #include "jit/launch/driver.h"
 #include "jit/support/format.h"
@@ -59,16 +58,8 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
   TEST_CASE("every plan that the rule offers is right, over several waves and with ragged edges") {
     std::vector<KernelCase> cases;
     for (const char* layout : {"rcr", "crr"}) {
-      std::set<std::string> plans;
-      for (const int m : {1, 16, 32, 64, 128, 256, 1024, 8192}) {
-        for (const auto& [n, k] : {std::array{256, 128}, {1024, 8192}, {6144, 4096}, {28672, 512}}) {
-          for (const std::string& plan :
-               ranked_plans(product_graph({m, n, k, layout, DType::bf16, DType::bf16, 8})))
-            plans.insert(plan);
-        }
-      }
       const Graph graph = product_graph({3000, 3336, 1096, layout});
-      for (const std::string& plan : plans) cases.push_back({graph, plan});
+      for (const std::string& plan : offered_products(layout)) cases.push_back({graph, plan});
     }
     check_on_gpu(cases);
   }

@@ -10,6 +10,7 @@
 #include "jit/engines/emit.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
+#include "test/support/products.h"
 
 namespace kiln::test {
 namespace {
@@ -89,6 +90,23 @@ std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu
   for (const auto& candidate : Session({.gpu = gpu}).explain(graph, first_dims(graph)).plans)
     names.push_back(candidate.plan);
   return names;
+}
+
+std::set<std::string> offered_products(const std::string& layout, bool with_mixed_epilogue) {
+  std::set<std::string> plans;
+  for (const int m : {8, 16, 32, 64, 128, 256, 512, 1024, 8192}) {
+    for (const auto& [n, k] :
+         {std::pair{16, 4096}, {256, 128}, {1024, 8192}, {4104, 520}, {6144, 4096}, {28672, 512}}) {
+      const auto ranked =
+          ranked_plans(product_graph({.m = m,
+                                      .n = n,
+                                      .k = k,
+                                      .layout = layout,
+                                      .epilogue = with_mixed_epilogue ? mixed_epilogue(m, n) : nullptr}));
+      plans.insert(ranked.begin(), ranked.end());
+    }
+  }
+  return plans;
 }
 
 }  // namespace kiln::test

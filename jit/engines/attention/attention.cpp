@@ -24,7 +24,8 @@ Attention::Attention(const Group& source) : group(source), op(std::get<Attention
   keys = k.shape.end()[-3];
   if (has(AttentionOp::page_table)) {
     page_size = fixed(k, -3);
-    keys = input(AttentionOp::page_table)->shape[1] * page_size;
+    // An empty pool holds no key, whatever the table says.
+    keys = input(AttentionOp::page_table)->shape[1] * page_size * min(k.shape[0], 1);
   }
 }
 

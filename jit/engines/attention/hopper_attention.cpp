@@ -28,21 +28,21 @@ constexpr Knob knob_domains[] = {
     {"n", 64, 32, 256, 16},   // keys
     {"stages", 2, 2, 8},      // of K and of V
     {"q_stages", 1, 1, 2},
-    {"q_registers", 0, 0, 1},
+
     {"pack", Knob::derived, 1, 192},  // query heads of one key head that share a tile
     {"split", 1, 1, 256},             // parts of the keys
     {"schedule", one_tile, one_tile, claimed},
     {"section", 1, 1, 1 << 20},  // heads or packs whose tiles are walked together
     {"once", 0, 0, 1},           // keys are read once, and should leave L2 first
     {"dependent", 1, 0, 1},
-    {"turns", 1, 0, 1},
+    {"promo", 128, 0, 256, 128},
 
     {"promote", 1024, 0, 65536},
     {"helper", Knob::derived, 24, 56, 8},
 };
 
 // What a math thread needs beside its operands and accumulators.
-constexpr int working_registers = 24;
+constexpr int working_registers = 28;
 
 struct Layout {
   Layout(const Group& group, const GpuProfile& gpu, const Knobs& knobs)
@@ -56,10 +56,7 @@ struct Layout {
         row_bytes(attention.head_size) + row_bytes(attention.value_size) + (is_fp8() ? value_columns : 0);
     shared_bytes = knobs["q_stages"] * knobs["m"] * row_bytes(attention.head_size) +
                    knobs["stages"] * tile_n * stage_row + 1024;
-    const int query_registers =
-        static_cast<int>(ceil_div(attention.head_size * element_bytes, 32)) * 4 * knobs["q_registers"];
-    needed_registers =
-        tile_n / 2 + tile_n * element_bytes / 8 + value_columns / 2 + query_registers + working_registers;
+    needed_registers = tile_n / 2 + tile_n * element_bytes / 8 + value_columns / 2 + working_registers;
 
     // A lone warpgroup cannot hide its own latencies, so it shares the SM if it can.
     resident_blocks =
@@ -118,7 +115,7 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   return shared_memory_misfit(layout.shared_bytes, gpu);
 }
 
-void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTiling& tiling) {
+void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTiling& tiling, int promo) {
   const Attention& attention = layout.attention;
   const int piece_rows = std::gcd(layout.tile_n, attention.page_size);
   kernel.constant("piece_rows", piece_rows);
@@ -129,10 +126,7 @@ void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTi
         map_recipe(operand, Attention::frame_of(operand), which == In::q ? tiling.tile_queries : piece_rows,
                    128 / layout.element_bytes);
     if (which == In::q) recipe.box[2] = tiling.pack;
-    // A wider fetch than the head would bring in its neighbour's keys, which another block wants at another
-    // time.
-    if (operand.shape.back().as_constant().value() * layout.element_bytes % 256 != 0)
-      recipe.l2_promotion_bytes = 128;
+    recipe.l2_promotion_bytes = promo;
     kernel.tensor_map(name, operand.location, std::move(recipe));
   }
 }
@@ -180,13 +174,10 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
                                     {"math_registers", layout.math_registers}}) {
     kernel.constant(name, value);
   }
-  kernel.flag("query_registers", knobs["q_registers"] != 0);
-  kernel.flag("take_turns", layout.groups > 1 && knobs["turns"] != 0);
-
   kernel.flag("keys_read_once", knobs["once"] != 0);
   kernel.flag("claims_tiles", knobs["schedule"] == claimed);
   if (knobs["schedule"] == claimed) kernel.address("claimed", DType::i32, add_clear_counter_step(plan));
-  declare_maps(kernel, layout, tiling);
+  declare_maps(kernel, layout, tiling, knobs["promo"]);
   declare_softmax(kernel, layout, knobs);
   declare_attention_inputs(kernel, plan, layout.attention, tiling);
   const AttentionResults results(kernel, plan, layout.attention, tiling.parts,

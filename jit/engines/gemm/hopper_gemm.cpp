@@ -20,11 +20,8 @@ constexpr Knob knob_domains[] = {
     {"cluster_n", 1, 1, 4},
     {"band", 8, 1, 64},
     {"buffers", Knob::derived, 0, 8},  // for each warp's TMA stores; 0 stores from registers
+    {"once", 0, 0, 2},  // 1: the m side's operand is read once, and should leave L2 first; 2: the n side's
     {"dependent", 1, 0, 1},
-    {"prefetch", 1, 0, 1},
-    {"promo", 256, 0, 256, 128},
-    {"once", 0, 0, 2},
-
 };
 
 // Beyond its accumulators, a thread needs this many registers for one chunk of a simple epilogue.

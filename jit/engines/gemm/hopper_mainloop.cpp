@@ -40,14 +40,12 @@ Objection factor_misfit(const Factor& factor, int extent, int sharers) {
 
 // `read_once`: no other tile needs this operand's data, so it should not push anything out of L2.
 void declare_factor(KernelBuilder& kernel, std::string_view type, std::string_view map, const Factor& factor,
-                    const std::vector<Axis>& batch, int extent, int tile_k, int sharers, bool read_once,
-                    int promo) {
+                    const std::vector<Axis>& batch, int extent, int tile_k, int sharers, bool read_once) {
   const bool transposed = factor.transposed();
   const Frame frame{batch, transposed ? factor.depth : factor.outer,
                     transposed ? factor.outer : factor.depth};
-  auto recipe = map_recipe(factor.operand, frame, (transposed ? tile_k : extent) / sharers, box_columns);
-  recipe.l2_promotion_bytes = promo;
-  kernel.tensor_map(map, factor.operand.location, recipe);
+  kernel.tensor_map(map, factor.operand.location,
+                    map_recipe(factor.operand, frame, (transposed ? tile_k : extent) / sharers, box_columns));
 
   int batched = 0;
   for (std::size_t i = 0; i < batch.size(); ++i)
@@ -108,11 +106,11 @@ void HopperMainloop::declare(KernelBuilder& kernel, const Knobs& knobs, PlanBuil
                                     {"split", split}}) {
     kernel.constant(name, value);
   }
-  kernel.flag("prefetch", knobs["prefetch"] != 0);
+
   declare_factor(kernel, "A", "a", product.a, product.frame.batch, tile_m, tile_k, cluster_n,
-                 knobs["once"] == 1, knobs["promo"]);
+                 knobs["once"] == 1);
   declare_factor(kernel, "B", "b", product.b, product.frame.batch, tile_n, tile_k, cluster_m,
-                 knobs["once"] == 2, knobs["promo"]);
+                 knobs["once"] == 2);
   kernel.member(render_extents(kernel, "product_", product.frame));
   kernel.size("k", product.k());
   kernel.size("band", knobs["band"]);

@@ -17,7 +17,7 @@ inline constexpr Capability hopper_product{
 // Why TMA cannot load the group's operands.
 Objection inspect_hopper_product(const Group& group);
 
-// Read from the knobs m, n, k, stages, groups, cluster_m, cluster_n, band and dependent.
+// Read from the knobs m, n, k, stages, groups, cluster_m, cluster_n, band, once and dependent.
 struct HopperMainloop {
   HopperMainloop(Product oriented, const Knobs& knobs, bool pingpong, int depth_parts);
 

@@ -17,10 +17,8 @@ constexpr Knob knob_domains[] = {
     {"cluster_m", 1, 1, 4},
     {"cluster_n", 1, 1, 4},
     {"band", 8, 1, 64},
+    {"once", 0, 0, 2},  // 1: the m side's operand is read once, and should leave L2 first; 2: the n side's
     {"dependent", 1, 0, 1},
-    {"prefetch", 1, 0, 1},
-    {"promo", 256, 0, 256, 128},
-    {"once", 0, 0, 2},
 };
 
 // The epilogue runs once the accumulators are gone, so the main loop's needs are all that count.

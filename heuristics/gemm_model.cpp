@@ -1,0 +1,80 @@
+// A product takes as long as its slowest resource, plus the epilogues that nothing hides.
+#include "heuristics/gemm_model.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "jit/engines/occupancy.h"
+
+namespace kiln {
+namespace {
+
+// In microseconds, fitted to scripts/bench/sweep's times of bf16 linear layers on an H100. A row is one row
+// of a tile over a step, which is 64 deep: 128 bytes.
+constexpr double multiply_per_element = 1.69e-5;  // of a tile, for one step
+constexpr double fill_per_row = 2.15e-4;          // shared memory, written by TMA
+constexpr double read_per_row = 4.28e-4;          // shared memory, read by wgmma
+constexpr double l2_per_row = 1.63e-5;            // for the whole GPU
+constexpr double memory_per_byte = 1 / 3.05e6;
+constexpr double load_latency = 1.04;
+constexpr double store_per_element = 1.16e-5;
+constexpr double drain_per_element = 1.63e-5;  // of the last tile
+constexpr double transpose_per_element = 6.13e-5;
+constexpr double add_parts_per_element = 1.15e-4;
+constexpr double add_parts_latency = 0.40;
+constexpr double block_start = 0.34;
+constexpr double cluster_start_per_block = 0.028;
+
+// Factors: for rows that straddle L2's lines; for operands that push each other out of L2; and for large
+// clusters, which wait for their slowest block at every tile.
+constexpr double straddling = 2.23;
+constexpr double thrashing = 1.19;
+constexpr double lockstep = 0.063;
+
+// Resources overlap less well the closer they come to each other's time.
+double slowest(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += std::pow(time, 4);
+  return std::pow(sum, 0.25);
+}
+
+}  // namespace
+
+double estimate_product(const ProductSizes& sizes, const Choice& settled, const GpuProfile& gpu) {
+  const Knobs& knobs = settled.knobs;
+  const bool is_split = settled.engine == &engines::hopper_split;
+  const bool swapped = is_split && knobs["swap"] != 0;
+  const int split = is_split ? knobs["split"] : 1;
+  const double m = knobs["m"];
+  const double n = knobs["n"];
+  const int cluster_m = knobs["cluster_m"];
+  const int cluster_n = knobs["cluster_n"];
+  const int cluster = cluster_m * cluster_n * split;
+
+  const double clusters = static_cast<double>(sizes.matrices) *
+                          std::ceil((swapped ? sizes.n : sizes.m) / (m * cluster_m)) *
+                          std::ceil((swapped ? sizes.m : sizes.n) / (n * cluster_n));
+  const double waves = std::max(std::ceil(clusters / resident_clusters(gpu, cluster)), 1.0);
+  const double steps = std::ceil(sizes.k / (64.0 * split));
+  const double ring_steps = knobs["stages"] * knobs["k"] / 64.0;
+  const bool shares_sm = is_split && ring_steps * (m + n) * 128 < shared_bytes_per_block(gpu, 2);
+
+  const double core =
+      waves * steps *
+      std::max(m * n * multiply_per_element, (m + n) * fill_per_row + m / 64 * (64 + n) * read_per_row);
+  const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
+                    (sizes.k % 64 != 0 ? straddling : 1);
+  const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing);
+  const double latency = (shares_sm ? std::max(waves / 2, 1.0) : waves) * steps / ring_steps * load_latency;
+
+  double epilogues =
+      m * n * ((!is_split && knobs["pingpong"] != 0 ? 1 : waves) * store_per_element + drain_per_element);
+  if (is_split) {
+    epilogues = waves * (block_start + (split > 1 ? m * n * add_parts_per_element + add_parts_latency
+                                                  : m * n * transpose_per_element));
+  }
+  return slowest({core, l2, memory, latency}) + epilogues + cluster * cluster_start_per_block +
+         (cluster > 2 && waves > 1 ? core * lockstep : 0);
+}
+
+}  // namespace kiln

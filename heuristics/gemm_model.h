@@ -1,0 +1,18 @@
+// Estimates how long a Hopper product takes with given knobs.
+#pragma once
+
+#include <cstdint>
+
+#include "jit/engines/engine.h"
+
+namespace kiln {
+
+struct ProductSizes {
+  std::int64_t matrices, m, n, k;
+  std::int64_t bytes;  // of all operands and results
+};
+
+// In microseconds on an H100. Only the order of estimates is meant to be right.
+double estimate_product(const ProductSizes& sizes, const Choice& settled, const GpuProfile& gpu);
+
+}  // namespace kiln

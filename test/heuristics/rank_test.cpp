@@ -1,0 +1,97 @@
+// What the ranking rules choose. Speed is the benchmarks' business; these check the rules' reasons.
+#include <doctest/doctest.h>
+
+#include <random>
+
+#include "jit/engines/engine.h"
+#include "kiln/session.h"
+#include "test/support/attention_case.h"
+#include "test/support/kernel_cases.h"
+#include "test/support/products.h"
+
+namespace kiln::test {
+namespace {
+
+Choice first_choice(const Graph& graph, const std::string& gpu = "h100") {
+  return Choice::parse(ranked_plans(graph, gpu).at(0));
+}
+
+}  // namespace
+
+TEST_CASE("few rows take the narrowest swapped tile, and stream their weights") {
+  for (const int m : {1, 16, 32}) {
+    const Choice choice = first_choice(product_graph({m, 6144, 4096}));
+    REQUIRE(choice.engine == &engines::hopper_split);
+    CHECK(choice.knobs["swap"] == 1);
+    CHECK(choice.knobs["n"] == std::max(m, 8));
+    CHECK(choice.knobs["once"] == 1);
+  }
+}
+
+TEST_CASE("few tiles split their depth, and many take the largest tile") {
+  CHECK(first_choice(product_graph({256, 256, 8192})).knobs["split"] >= 4);
+  const Choice large = first_choice(product_graph({8192, 8192, 8192}));
+  REQUIRE(large.engine == &engines::hopper_gemm);
+  CHECK(large.knobs["m"] * large.knobs["n"] >= 128 * 256);
+  CHECK(large.knobs["cluster_m"] * large.knobs["cluster_n"] == 2);
+}
+
+TEST_CASE("the general kernel takes what TMA cannot, and the others say why") {
+  const Session session({.gpu = "h100"});
+  const Explanation odd = session.explain(product_graph({64, 64, 63}));
+  REQUIRE(odd.plans.size() == 1);
+  CHECK(odd.plans[0].plan.starts_with("general_gemm["));
+  REQUIRE(odd.declined.size() == 2);
+  CHECK(odd.declined[0].reason.find("multiples of 16 bytes") != std::string::npos);
+
+  const Graph plain = product_graph({64, 64, 64});
+  CHECK(first_choice(plain, "a100").engine == &engines::general_gemm);
+  CHECK(Session({.gpu = "h100", .mode = Mode::fallback})
+            .explain(plain)
+            .plans.at(0)
+            .plan.starts_with("general_gemm["));
+}
+
+TEST_CASE("any product that TMA can load is offered a Hopper plan that emits") {
+  std::mt19937 random(3);
+  const auto extent = [&] { return 2 + static_cast<std::int64_t>(random() % (2U << random() % 17)); };
+  const auto order = [&] { return "rc"[random() % 2]; };
+  for (int round = 0; round < 60; ++round) {
+    const Graph graph =
+        product_graph({extent(), extent(), extent(), {order(), order(), order()}, DType::f16, DType::f16, 8});
+    CHECK_MESSAGE(first_choice(graph, round % 2 == 0 ? "h100" : "h100-pcie").engine != &engines::general_gemm,
+                  graph.name());
+  }
+}
+
+TEST_CASE("decoding packs a key head's query heads, and splits keys only while SMs would idle") {
+  const auto decode = [](int batch) {
+    return first_choice(AttentionCase{.batch = batch,
+                                      .keys = 32768,
+                                      .heads = 40,
+                                      .kv_heads = 8,
+                                      .depth = 128,
+                                      .columns = 128,
+                                      .amax = false}
+                            .graph());
+  };
+  CHECK(decode(1).knobs["m"] == 64);
+  CHECK(decode(1).knobs["pack"] == 5);
+  CHECK(decode(1).knobs["split"] == 16);
+  CHECK(decode(64).knobs["split"] == 1);
+}
+
+TEST_CASE("every head size has a plan for prefill and for decoding") {
+  for (const DType dtype : {DType::bf16, DType::e4m3}) {
+    for (int size = 16; size <= 256; size += 16) {
+      for (const int queries : {1, 5000}) {
+        const Graph graph =
+            AttentionCase{.dtype = dtype, .queries = queries, .keys = 5000, .depth = size, .columns = size}
+                .graph();
+        CHECK_MESSAGE((first_choice(graph).knobs["m"] == 64) == (queries == 1), graph.name());
+      }
+    }
+  }
+}
+
+}  // namespace kiln::test

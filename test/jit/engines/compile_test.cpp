@@ -1,0 +1,86 @@
+// Every engine really compiles, for each of its architectures, with no warning and no spill.
+#include <doctest/doctest.h>
+
+#include "jit/target/gpu_profile.h"
+#include "test/support/attention_case.h"
+#include "test/support/kernel_cases.h"
+#include "test/support/products.h"
+
+namespace kiln::test {
+
+TEST_CASE("the general kernels compile for every architecture") {
+  Graph graph = product_graph({.m = 70,
+                               .n = 72,
+                               .k = 33,
+                               .layout = "crr",
+                               .operands = DType::f32,
+                               .epilogue = mixed_epilogue(70, 72)});
+  const Value x = graph.input("x", DType::e4m3, {5, 4000, 40});
+  graph.output("narrow", graph.cast(graph.silu(x), DType::e5m2), DType::e4m3);
+  graph.output("total", graph.reduce(x, Reduction::sum, {0, 1}), DType::bf16);
+  const auto part = [&](const std::string& name) -> MergedAttention {
+    return {graph.input("o" + name, DType::f16, {9, 4, 72}), graph.input("lse" + name, DType::f32, {4, 9})};
+  };
+  graph.output("merged", graph.sdpa_merge(part("a"), part("b")).o, DType::f16);
+  for (const char* gpu : {"a100", "l40s", "h100", "b200", "rtx5090"}) check_compiles({{graph}}, gpu);
+}
+
+TEST_CASE(
+    "every tile that the rule offers compiles cleanly, with the heaviest epilogue that it is offered for") {
+  const Graph heavy = product_graph({.m = 512, .n = 512, .k = 512, .epilogue = mixed_epilogue(512, 512)});
+  const Graph light =
+      product_graph({.m = 512, .n = 512, .k = 512, .epilogue = [](Graph& graph, Value product) {
+                       return graph.gelu(graph.add(product, graph.input("bias", DType::f32, {512})));
+                     }});
+  std::vector<KernelCase> cases;
+  // What follows these knobs in a name does not bear on registers.
+  std::set<std::string> tiles;
+  for (const bool is_heavy : {true, false}) {
+    for (const std::string& plan : offered_products("rcr", is_heavy)) {
+      const std::string tile = plan.substr(0, std::min(plan.find(",cluster_m"), plan.find(",swap")));
+      if (tiles.insert(tile).second) cases.push_back({is_heavy ? heavy : light, plan});
+    }
+  }
+  check_compiles(cases);
+}
+
+TEST_CASE("products compile in the other layouts, dtypes and batches") {
+  Graph batched("batched");
+  const Value a = batched.input("a", DType::f16, {2, 1, 3, "m", 64});
+  batched.output("c", batched.matmul(a, batched.input("b", DType::f16, {4, 1, 64, 64})), DType::e4m3);
+  std::vector<KernelCase> cases;
+  for (const char* plan : {"hopper_gemm[cluster_m=2,cluster_n=2]", "hopper_split[split=2]"}) {
+    cases.push_back({product_graph({64, 64, 64, "crc", DType::f16, DType::f32}), plan});
+    cases.push_back({batched, plan});
+  }
+  check_compiles(cases);
+}
+
+TEST_CASE("attention compiles cleanly at each common head size, plain and with every feature") {
+  std::vector<KernelCase> cases;
+  for (const auto& [depth, columns] : {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
+    AttentionCase one{.result = DType::bf16,
+                      .batch = 4,
+                      .queries = 4096,
+                      .keys = 4096,
+                      .heads = 32,
+                      .kv_heads = 8,
+                      .depth = depth,
+                      .columns = columns,
+                      .options = {.causal = Causal::bottom_right},
+                      .amax = false};
+    cases.push_back({one.graph()});
+    one.dtype = depth == 192 ? DType::f16 : DType::e4m3;
+    one.packed_q = one.sinks = one.amax = one.o_amax = true;
+    one.page_size = one.pages = 16;
+    one.options = {.causal = Causal::bottom_right, .window_left = 1000, .softcap = 30};
+    cases.push_back({one.graph()});
+    one.queries = 1;
+    one.dtype = DType::bf16;
+    one.amax = one.o_amax = false;
+    cases.push_back({one.graph()});
+  }
+  check_compiles(cases);
+}
+
+}  // namespace kiln::test
