@@ -47,9 +47,9 @@ Plan::State::State(std::shared_ptr<SessionState> owner, const Graph& graph, cons
 
 const Executable& Plan::State::load(Values symbols, int device) {
   const Resolution found = resolve(*session, request, symbols, {.device = device});
-  auto loaded =
-      std::make_unique<Executable>(session->machine(), found.request->bind(found.record->variant),
-                                   found.record->kernels, session->gpu(), device, request->def().symbols);
+  auto loaded = std::make_unique<Executable>(session->machine(), found.request->bind(found.record->variant),
+                                             found.record->kernels, session->gpu(), device,
+                                             request->def().symbols, symbols);
   return executables_.insert(request->bucket(symbols), std::move(loaded));
 }
 

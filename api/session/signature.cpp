@@ -21,7 +21,10 @@ Signature::Signature(const GraphDef& graph) : graph_(graph), rules_(graph) {
   std::vector<bool> is_extent(graph.symbols.size());
   for (int tensor = 0; tensor < std::ssize(graph.tensors); ++tensor) {
     misaligned_.push_back(graph.tensors[tensor].align - 1);
-    for (int axis = 0; axis < std::ssize(graph.shape_of(tensor)); ++axis) {
+    types_.push_back({graph.tensors[tensor].dtype, static_cast<int>(graph.shape_of(tensor).size())});
+    for (int axis = 0; axis < types_.back().rank; ++axis) {
+      axes_.push_back({tensor, axis, Formula(graph.shape_of(tensor)[axis]),
+                       Formula(graph.tensors[tensor].strides[axis])});
       const auto extent = graph.shape_of(tensor)[axis].as_variable();
       if (extent && !is_extent[*extent]) extent_sources_.push_back({*extent, tensor, axis});
       if (extent) is_extent[*extent] = true;
@@ -64,19 +67,16 @@ Signature::Views Signature::arrange(List<NamedView> tensors, ViewArray& storage)
   return {storage.data(), names.size()};
 }
 
-void Signature::check_type(int tensor, const TensorView& view) const {
+void Signature::refuse_type(int tensor, const TensorView& view) const {
   const TensorDef& declared = graph_.tensors[tensor];
   if (view.dtype != declared.dtype) {
     fail(ErrorCode::invalid_argument,
          "{}: the dtype is {}, but the graph declares {}; convert the tensor, or declare its dtype",
          graph_.tensor_names[tensor], dtype_name(view.dtype), dtype_name(declared.dtype));
   }
-  if (view.rank != std::ssize(declared.strides)) {
-    fail(ErrorCode::invalid_argument, "{}: the rank is {}, but the graph declares the shape [{}]",
-         graph_.tensor_names[tensor], view.rank, join(graph_.shape_of(tensor), ", ", [&](const Expr& size) {
-           return size.to_string(graph_.symbols);
-         }));
-  }
+  fail(ErrorCode::invalid_argument, "{}: the rank is {}, but the graph declares the shape [{}]",
+       graph_.tensor_names[tensor], view.rank,
+       join(graph_.shape_of(tensor), ", ", [&](const Expr& size) { return size.to_string(graph_.symbols); }));
 }
 
 // "4096", or "m = 128".
@@ -108,7 +108,10 @@ void Signature::check_layout(int tensor, const TensorView& view, Values symbols)
 }
 
 SymbolValues Signature::solve(Views views) const {
-  for (int tensor = 0; tensor < std::ssize(views); ++tensor) check_type(tensor, *views[tensor]);
+  for (int tensor = 0; tensor < std::ssize(views); ++tensor) {
+    const TensorView& view = *views[tensor];
+    if (view.dtype != types_[tensor].dtype || view.rank != types_[tensor].rank) refuse_type(tensor, view);
+  }
   SymbolValues symbols(graph_.symbols.size());
   const auto set = [&](int symbol, std::int64_t value) {
     rules_.check_range(symbol, value);
@@ -118,7 +121,12 @@ SymbolValues Signature::solve(Views views) const {
   for (const auto& [symbol, tensor, axis] : stride_sources_) {
     if (stride_matters(*views[tensor], axis)) set(symbol, views[tensor]->stride[axis]);
   }
-  for (int tensor = 0; tensor < std::ssize(views); ++tensor) check_layout(tensor, *views[tensor], symbols);
+  for (const auto& [tensor, axis, extent, stride] : axes_) {
+    const TensorView& view = *views[tensor];
+    if (view.shape[axis] != extent(symbols) || view.stride[axis] != stride(symbols)) [[unlikely]] {
+      check_layout(tensor, view, symbols);
+    }
+  }
   rules_.check_layouts(symbols);
   return symbols;
 }

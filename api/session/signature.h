@@ -48,14 +48,28 @@ class Signature {
     int axis;
   };
 
+  // What the graph declares, copied to lie side by side: a call that fits reads nothing else.
+  struct Type {
+    DType dtype;
+    int rank;
+  };
+  struct Axis {
+    int tensor;
+    int axis;
+    Formula extent;
+    Formula stride;
+  };
+
   [[noreturn]] void refuse_count(std::size_t count) const;
   void check_odd_address(int tensor, std::uintptr_t address, Values symbols) const;
-  void check_type(int tensor, const TensorView& view) const;
+  [[noreturn]] void refuse_type(int tensor, const TensorView& view) const;
   void check_layout(int tensor, const TensorView& view, Values symbols) const;
   std::string spell(const Expr& size, Values symbols) const;
 
   const GraphDef& graph_;
   SymbolRules rules_;
+  std::vector<Type> types_;
+  std::vector<Axis> axes_;
   std::vector<std::uintptr_t> misaligned_;  // for each tensor, the bits that its address must not have
   std::vector<Source> extent_sources_;      // the first of each symbol
   std::vector<Source> stride_sources_;      // all, for the symbols that no extent gives; the first last

@@ -109,16 +109,25 @@ std::vector<int> Expr::variables() const {
 }
 
 std::int64_t Expr::evaluate_terms(std::span<const std::int64_t> values) const noexcept {
+  const auto is_leaf = [](const Term* term) { return term->op <= Op::variable; };
+  const auto read = [&](const Term* term) {
+    return term->op == Op::constant ? term->value : values[term->value];
+  };
   std::array<std::int64_t, max_depth> below;
   std::size_t height = 0;
-  std::int64_t top = 0;
-  for (const Term& term : terms_) {
-    if (term.op == Op::constant || term.op == Op::variable) {
-      below[height++] = top;
-      top = term.op == Op::constant ? term.value : values[term.value];
+  std::int64_t top = read(terms_.data());
+  for (const Term *term = terms_.data() + 1, *end = terms_.data() + terms_.size(); term != end; ++term) {
+    std::int64_t right = top;
+    if (!is_leaf(term)) {
+      top = below[--height];
+    } else if (!is_leaf(term + 1)) {
+      right = read(term++);  // most operands are used at once, and need no stack
     } else {
-      top = apply(term.op, below[--height], top);
+      below[height++] = top;
+      top = read(term);
+      continue;
     }
+    top = apply(term->op, top, right);
   }
   return top;
 }

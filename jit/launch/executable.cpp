@@ -9,8 +9,8 @@
 namespace kiln {
 
 void check_architecture(const Machine& machine, const GpuProfile& gpu, int device) {
+  if (machine.arch(device) == gpu.arch) return;
   const GpuProfile present = machine.profile(device);
-  if (present.arch == gpu.arch) return;
   fail(ErrorCode::unsupported,
        "the plan is for {} ({}), but device {} is {} ({}); open a session for each kind of GPU", gpu.name,
        arch_name(gpu.arch), device, present.name, arch_name(present.arch));
@@ -20,14 +20,18 @@ Executable::Stage::Stage(const Driver& driver, const Step& source, const Key& ke
     : step(source),
       key(kernel_key),
       grid_variables(variables_of(step.shape)),
-      constants(ceil_div(step.table.bytes, sizeof(ParamLine))),
+      draft{.params = std::vector<ParamLine>(ceil_div(step.table.bytes, sizeof(ParamLine)))},
+      grid_{Formula(step.shape.grid[0]), Formula(step.shape.grid[1]), Formula(step.shape.grid[2])},
       kernel_(kernel) {
+  if (grid_variables == 0) draft.grid = grid({});
   for (const Slot& slot : step.table.slots) {
+    const SlotWriter writer(slot);
     const VariableSet variables = variables_of(slot);
     if (variables != 0 || has_location(slot.kind)) {
-      patches.push_back({&slot, variables});
+      draft.patches.push_back({variables, slot.location.tensor});
+      writers.push_back(writer);
     } else {
-      write_slot(driver, slot, {}, nullptr, constants.data());
+      writer.write(driver, {}, nullptr, draft.params.data());
     }
   }
   if (step.shape.cluster > 1) {
@@ -42,10 +46,20 @@ Executable::Stage::Stage(const Driver& driver, const Step& source, const Key& ke
   }
 }
 
+void Executable::Stage::prepare(const Driver& driver, Values values) {
+  draft.grid = grid(values);
+  if (!draft.grid) return;
+  const auto* base = reinterpret_cast<const void*>(unused_address);
+  for (std::size_t index = 0; index < writers.size(); ++index) {
+    draft.patches[index].anchor = writers[index].write(driver, values, base, draft.params.data());
+    draft.patches[index].stale = false;
+  }
+}
+
 std::optional<Executable::Grid> Executable::Stage::grid(Values values) const {
   Grid extents;
   for (std::size_t axis = 0; axis < extents.size(); ++axis) {
-    extents[axis] = step.shape.grid[axis].evaluate(values);
+    extents[axis] = grid_[axis](values);
     if (extents[axis] == 0) return std::nullopt;
   }
   return extents;
@@ -70,10 +84,11 @@ void Executable::Stage::launch(const Driver& driver, const Grid& grid, ParamLine
 }
 
 Executable::Executable(Machine& machine, Variant variant, std::span<const Kernel> kernels, GpuProfile gpu,
-                       int device, std::vector<std::string> variable_names)
+                       int device, std::vector<std::string> variable_names, std::optional<Values> usual)
     : machine_(machine),
       variant_(std::move(variant)),
       limits_(all_limits(variant_)),
+      workspace_bytes_(variant_.workspace_bytes),
       gpu_(std::move(gpu)),
       variable_names_(std::move(variable_names)) {
   check_architecture(machine_, gpu_, device);
@@ -82,6 +97,18 @@ Executable::Executable(Machine& machine, Variant variant, std::span<const Kernel
     stages_.emplace_back(machine_.driver(), step, kernel.key, machine_.load(kernel, step, device));
   }
   ready_[device] = true;
+  if (usual) prepare(*usual, device);
+}
+
+void Executable::prepare(Values usual, int device) {
+  const ContextScope scope(machine_, device);
+  try {
+    check_each_limit(usual);
+    for (Stage& stage : stages_) stage.prepare(machine_.driver(), usual);
+    usual_.emplace(usual.begin(), usual.end());
+  } catch (const Error&) {
+    // Other values may be served, and a launch at these meets the same error.
+  }
 }
 
 void Executable::configure(int device) const {
@@ -90,7 +117,7 @@ void Executable::configure(int device) const {
   ready_[device] = true;
 }
 
-void Executable::check_limits(Values values) const {
+void Executable::check_each_limit(Values values) const {
   for (const Limit& limit : limits_) {
     const std::int64_t value = limit.value.evaluate(values);
     if (value < limit.least || value > limit.most) refuse(limit, values);
@@ -109,12 +136,20 @@ void Executable::refuse(const Limit& limit, Values values) const {
 void Executable::launch(Values values, const Addresses& addresses, CUstream stream) const {
   const Driver& driver = machine_.driver();
   std::array<ParamLine, max_param_bytes / sizeof(ParamLine)> params;
+  const VariableSet changed = unusual(values);
   for (const Stage& stage : stages_) {
-    const auto grid = stage.grid(values);
+    const Stage::Draft& draft = stage.draft;
+    const auto grid = (stage.grid_variables & changed) != 0 ? stage.grid(values) : draft.grid;
     if (!grid) continue;
-    std::copy(stage.constants.begin(), stage.constants.end(), params.begin());
-    for (const auto& [slot, variables] : stage.patches) {
-      write_slot(driver, *slot, values, addresses.base(slot->location.tensor), params.data());
+    std::copy(draft.params.begin(), draft.params.end(), params.begin());
+    for (std::size_t index = 0; const Stage::Patch& patch : draft.patches) {
+      const void* base = addresses.base(patch.tensor);
+      if (patch.stale || (patch.variables & changed) != 0) {
+        stage.writers[index].write(driver, values, base, params.data());
+      } else {
+        patch.anchor.move(driver, base, params.data());
+      }
+      ++index;
     }
     stage.launch(driver, *grid, params.data(), stream);
   }

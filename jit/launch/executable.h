@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,6 +17,14 @@ namespace kiln {
 // Throws Error (unsupported) unless kernels built for `gpu` run on this device.
 void check_architecture(const Machine& machine, const GpuProfile& gpu, int device);
 
+inline VariableSet differences(Values before, Values after) {
+  VariableSet changed = 0;
+  for (std::size_t index = 0; index < before.size(); ++index) {
+    if (before[index] != after[index]) changed |= variable_bit(index);
+  }
+  return changed;
+}
+
 // Safe to share between threads. Once it is ready on a device, it uses neither a lock nor the heap.
 class Executable {
  public:
@@ -24,13 +33,25 @@ class Executable {
   // One step, with all that does not change between its launches worked out.
   class Stage {
    public:
+    // A slot that changes between launches.
     struct Patch {
-      const Slot* slot;
       VariableSet variables;
+      int tensor;
+      bool stale = true;  // it must be written, and not just moved
+      Anchor anchor = {};
+    };
+
+    // The step at some values, but for the addresses of its tensors.
+    struct Draft {
+      std::optional<Grid> grid;
+      std::vector<ParamLine> params;
+      std::vector<Patch> patches;
     };
 
     Stage(const Driver& driver, const Step& step, const Key& key, CUkernel kernel);
 
+    // Fills the draft.
+    void prepare(const Driver& driver, Values values);
     // Nothing if the step is skipped at these values.
     std::optional<Grid> grid(Values values) const;
     void launch(const Driver& driver, const Grid& grid, ParamLine* params, CUstream stream) const;
@@ -38,18 +59,20 @@ class Executable {
     const Step& step;
     Key key;
     VariableSet grid_variables;
-    std::vector<ParamLine> constants;  // the parameters, less the slots in `patches`
-    std::vector<Patch> patches;
+    Draft draft;                      // at the usual values
+    std::vector<SlotWriter> writers;  // one for each patch
 
    private:
+    std::array<Formula, 3> grid_;
     CUkernel kernel_;
     std::vector<CUlaunchAttribute> attributes_;
   };
 
   // Takes a validated variant and kernels built for `gpu`, and is ready on `device`. `variable_names` are
-  // for error messages.
+  // for error messages. Parameters are drafted at the `usual` values, and a launch writes only the slots that
+  // read a variable with another value.
   Executable(Machine& machine, Variant variant, std::span<const Kernel> kernels, GpuProfile gpu, int device,
-             std::vector<std::string> variable_names);
+             std::vector<std::string> variable_names, std::optional<Values> usual = {});
 
   Machine& machine() const { return machine_; }
   const Variant& variant() const { return variant_; }
@@ -59,21 +82,30 @@ class Executable {
     if (device < 0 || device >= max_devices || !ready_[device]) configure(device);
   }
 
+  // The variables whose values are not the usual ones; every bit if it has none.
+  VariableSet unusual(Values values) const { return usual_ ? differences(*usual_, values) : ~VariableSet{0}; }
+
   // Throws Error (invalid_argument) unless the values lie within the variant's limits.
-  void check_limits(Values values) const;
-  std::size_t workspace_bytes(Values values) const { return variant_.workspace_bytes.evaluate(values); }
+  void check_limits(Values values) const {
+    if (unusual(values) != 0) check_each_limit(values);
+  }
+  std::size_t workspace_bytes(Values values) const { return workspace_bytes_(values); }
 
   // Builds each step's parameters on the stack, and launches it. The values must have passed check_limits(),
   // and a device where it is ready must be current.
   void launch(Values values, const Addresses& addresses, CUstream stream) const;
 
  private:
+  void prepare(Values usual, int device);
   void configure(int device) const;
+  void check_each_limit(Values values) const;
   [[noreturn]] void refuse(const Limit& limit, Values values) const;
 
   Machine& machine_;
   const Variant variant_;
   const std::vector<Limit> limits_;
+  const Formula workspace_bytes_;
+  std::optional<std::vector<std::int64_t>> usual_;  // within the limits
   std::vector<Stage> stages_;
   mutable std::array<std::atomic<bool>, max_devices> ready_{};
   const GpuProfile gpu_;

@@ -1,6 +1,8 @@
 // Patches prepared parameters.
 #include "jit/launch/launch_block.h"
 
+#include <algorithm>
+
 namespace kiln {
 
 LaunchBlock::LaunchBlock(const Executable& executable, Values values, int device)
@@ -11,27 +13,26 @@ LaunchBlock::LaunchBlock(const Executable& executable, Values values, int device
   executable.check_limits(values);
   executable.make_ready(device);
   for (const Executable::Stage& stage : executable.stages()) {
-    Block block{&stage, stage.grid(values), stage.constants, {}};
-    for (const auto& patch : stage.patches) {
-      block.fields.push_back({patch, patch.slot->location.tensor, has_location(patch.slot->kind)});
-    }
-    blocks_.push_back(std::move(block));
+    const auto* drafted = reinterpret_cast<const void*>(unused_address);
+    blocks_.push_back({stage.draft, &stage, std::vector(stage.writers.size(), drafted)});
   }
+  outdate(executable.unusual(values));
 }
 
 // Slots are only marked here: a tensor map needs its address and a context, which the next run has.
+void LaunchBlock::outdate(VariableSet changed) {
+  for (Block& block : blocks_) {
+    if ((block.stage->grid_variables & changed) != 0) block.grid = block.stage->grid(values_);
+    for (auto& patch : block.patches) patch.stale = patch.stale || (patch.variables & changed) != 0;
+  }
+}
+
 void LaunchBlock::resize(Values values) {
   executable_.check_limits(values);
-  VariableSet changed = 0;
-  for (std::size_t index = 0; index < values_.size(); ++index) {
-    if (values_[index] != values[index]) changed |= variable_bit(index);
-    values_[index] = values[index];
-  }
+  const VariableSet changed = differences(values_, values);
+  std::copy(values.begin(), values.end(), values_.begin());
   workspace_bytes_ = executable_.workspace_bytes(values);
-  for (Block& block : blocks_) {
-    if ((block.stage->grid_variables & changed) != 0) block.grid = block.stage->grid(values);
-    for (Field& field : block.fields) field.stale = field.stale || (field.variables & changed) != 0;
-  }
+  outdate(changed);
 }
 
 void LaunchBlock::run(const Addresses& addresses, CUstream stream) {
@@ -39,17 +40,18 @@ void LaunchBlock::run(const Addresses& addresses, CUstream stream) {
   const Driver& driver = executable_.machine().driver();
   for (Block& block : blocks_) {
     if (!block.grid) continue;
-    for (Field& field : block.fields) {
-      const void* base = field.located ? addresses.base(field.tensor) : nullptr;
-      if (field.stale) {
-        field.movable = write_slot(driver, *field.slot, values_, base, block.params.data());
-        field.stale = false;
-      } else if (base != field.base && field.movable) {
-        move_slot(driver, *field.slot, values_, base, block.params.data());
+    ParamLine* params = block.params.data();
+    for (std::size_t index = 0; auto& patch : block.patches) {
+      const void* base = addresses.base(patch.tensor);
+      if (patch.stale) {
+        patch.anchor = block.stage->writers[index].write(driver, values_, base, params);
+        patch.stale = false;
+      } else if (base != block.bases[index]) {
+        patch.anchor.move(driver, base, params);
       }
-      field.base = base;
+      block.bases[index++] = base;
     }
-    block.stage->launch(driver, *block.grid, block.params.data(), stream);
+    block.stage->launch(driver, *block.grid, params, stream);
   }
 }
 

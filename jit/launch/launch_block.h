@@ -1,7 +1,6 @@
 // Parameters that are kept between launches, and patched only where something changed.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "jit/launch/executable.h"
@@ -23,20 +22,12 @@ class LaunchBlock {
   std::size_t workspace_bytes() const { return workspace_bytes_; }
 
  private:
-  struct Field : Executable::Stage::Patch {
-    int tensor;
-    bool located;
-    bool stale = true;     // a variable that it reads has changed since it was written
-    bool movable = false;  // as write_slot() answered
-    const void* base = nullptr;
+  struct Block : Executable::Stage::Draft {
+    const Executable::Stage* stage;
+    std::vector<const void*> bases;  // the tensor that each patch points into
   };
 
-  struct Block {
-    const Executable::Stage* stage;
-    std::optional<Executable::Grid> grid;
-    std::vector<ParamLine> params;
-    std::vector<Field> fields;
-  };
+  void outdate(VariableSet changed);
 
   const Executable& executable_;
   int device_;

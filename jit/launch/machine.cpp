@@ -33,20 +33,25 @@ void Machine::check_device(int device) const {
   }
 }
 
-GpuProfile Machine::profile(int device) const {
+int Machine::attribute(CUdevice_attribute which, int device) const {
+  int value = 0;
+  driver_.check(driver_.device_attribute(&value, which, device), "reading the GPU's properties");
+  return value;
+}
+
+Arch Machine::arch(int device) const {
   check_device(device);
-  const auto attribute = [&](CUdevice_attribute which) {
-    int value = 0;
-    driver_.check(driver_.device_attribute(&value, which, device), "reading the GPU's properties");
-    return value;
-  };
+  return arch_of(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device),
+                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
+}
+
+GpuProfile Machine::profile(int device) const {
+  const Arch architecture = arch(device);
   std::array<char, 256> name{};
   driver_.check(driver_.device_name(name.data(), name.size() - 1, device), "reading the GPU's name");
-  const Arch arch = arch_of(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-                            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
-  return identify_gpu(name.data(), arch, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-                      attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-                      attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE));
+  return identify_gpu(name.data(), architecture, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device),
+                      attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device),
+                      attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, device));
 }
 
 CUcontext Machine::primary_context(int device) {

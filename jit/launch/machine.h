@@ -27,6 +27,8 @@ class Machine {
   explicit Machine(const Driver& driver);
 
   const Driver& driver() const { return driver_; }
+  Arch arch(int device) const;
+  // Asks the driver much more than arch() does.
   GpuProfile profile(int device) const;
 
   // The calling thread's device, or -1 if it has no context.
@@ -49,6 +51,7 @@ class Machine {
   };
 
   void check_device(int device) const;
+  int attribute(CUdevice_attribute which, int device) const;
   void check_loading(CUresult result, const std::string& compiler) const;
   Loaded open(const Kernel& kernel, const Step& step, int device) const;
   void check_parameters(CUkernel handle, const Kernel& kernel, const Step& step) const;

@@ -1,32 +1,16 @@
 // Encodes each kind of slot.
 #include "jit/launch/slots.h"
 
-#include <algorithm>
-#include <array>
-#include <cstring>
-
-#include "jit/launch/tables.h"
-
 namespace kiln {
 namespace {
 
 // An empty tensor's address and the stride of an axis with one element may be anything, and are never
-// followed. The driver checks them all the same, so it is given these.
-constexpr std::uintptr_t unused_address = 256;
+// followed. The driver checks them all the same, so it is given unused_address and this.
 constexpr cuuint64_t unused_stride = 16;
 
-std::byte* field(const Slot& slot, ParamLine* params) {
-  return reinterpret_cast<std::byte*>(params) + slot.offset;
-}
-
 template <class T>
-void put(const Slot& slot, ParamLine* params, T value) {
-  std::memcpy(field(slot, params), &value, sizeof value);
-}
-
-void* address_of(const Slot& slot, Values values, const void* base) {
-  return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(base) +
-                                 slot.location.byte_offset.evaluate(values));
+void put(void* field, T value) {
+  std::memcpy(field, &value, sizeof value);
 }
 
 CUtensorMapDataType data_type(int element_bytes) {
@@ -52,57 +36,65 @@ CUtensorMapL2promotion l2_promotion(int bytes) {
   }
 }
 
-bool encode_map(const Driver& driver, const TensorMapRecipe& recipe, Values values, void* address,
-                CUtensorMap* map) {
+}  // namespace
+
+SlotWriter::SlotWriter(const Slot& slot)
+    : kind_(slot.kind),
+      offset_(slot.offset),
+      value_(has_location(slot.kind) ? slot.location.byte_offset : slot.value),
+      rank_(slot.kind == SlotKind::tensor_map ? slot.map.extents.size() : 0),
+      data_type_(data_type(slot.map.element_bytes)),
+      swizzle_(swizzle(slot.map.swizzle_bytes)),
+      l2_promotion_(l2_promotion(slot.map.l2_promotion_bytes)) {
+  for (std::size_t axis = 0; axis < rank_; ++axis) {
+    box_[axis] = slot.map.box[axis];
+    axes_[axis].extent = Formula(slot.map.extents[axis]);
+    if (axis > 0) axes_[axis].byte_stride = Formula(slot.map.byte_strides[axis - 1]);
+  }
+}
+
+bool SlotWriter::encode_map(const Driver& driver, Values values, void* address, CUtensorMap* map) const {
   static constexpr std::array<cuuint32_t, max_map_rank> every_element{1, 1, 1, 1, 1};
   std::array<cuuint64_t, max_map_rank> extents{};
   std::array<cuuint64_t, max_map_rank> strides{};
-  std::array<cuuint32_t, max_map_rank> box{};
-  const std::size_t rank = recipe.extents.size();
   bool empty = false;
-  for (std::size_t axis = 0; axis < rank; ++axis) {
-    const std::int64_t extent = recipe.extents[axis].evaluate(values);
+  for (std::size_t axis = 0; axis < rank_; ++axis) {
+    const std::int64_t extent = axes_[axis].extent(values);
     empty = empty || extent == 0;
     extents[axis] = extent;
-    box[axis] = recipe.box[axis];
-    if (axis > 0)
-      strides[axis - 1] = extent > 1 ? recipe.byte_strides[axis - 1].evaluate(values) : unused_stride;
+    if (axis > 0) strides[axis - 1] = extent > 1 ? axes_[axis].byte_stride(values) : unused_stride;
   }
   if (empty) {
     extents.fill(1);
     strides.fill(unused_stride);
     address = reinterpret_cast<void*>(unused_address);
   }
-  driver.check(
-      driver.encode_tensor_map(map, data_type(recipe.element_bytes), rank, address, extents.data(),
-                               strides.data(), box.data(), every_element.data(),
-                               CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle(recipe.swizzle_bytes),
-                               l2_promotion(recipe.l2_promotion_bytes), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "encoding a tensor map");
+  driver.check(driver.encode_tensor_map(map, data_type_, rank_, address, extents.data(), strides.data(),
+                                        box_.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                        swizzle_, l2_promotion_, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+               "encoding a tensor map");
   return !empty;
 }
 
-}  // namespace
-
-bool write_slot(const Driver& driver, const Slot& slot, Values values, const void* base, ParamLine* params) {
-  switch (slot.kind) {
+Anchor SlotWriter::write(const Driver& driver, Values values, const void* base, ParamLine* params) const {
+  void* field = reinterpret_cast<std::byte*>(params) + offset_;
+  const std::int64_t value = value_(values);
+  Anchor anchor{Anchor::Kind::none, offset_, value};
+  switch (kind_) {
     case SlotKind::tensor_map:
-      return encode_map(driver, slot.map, values, address_of(slot, values, base),
-                        reinterpret_cast<CUtensorMap*>(field(slot, params)));
-    case SlotKind::address: put(slot, params, address_of(slot, values, base)); break;
-    case SlotKind::stride: put(slot, params, slot.value.evaluate(values)); break;
+      if (encode_map(driver, values, anchor.address(base), static_cast<CUtensorMap*>(field))) {
+        anchor.kind = Anchor::Kind::tensor_map;
+      }
+      break;
+    case SlotKind::address:
+      put(field, anchor.address(base));
+      anchor.kind = Anchor::Kind::address;
+      break;
+    case SlotKind::stride: put(field, value); break;
     case SlotKind::size:
-    case SlotKind::scalar: put(slot, params, static_cast<std::uint32_t>(slot.value.evaluate(values))); break;
+    case SlotKind::scalar: put(field, static_cast<std::uint32_t>(value)); break;
   }
-  return true;
-}
-
-void move_slot(const Driver& driver, const Slot& slot, Values values, const void* base, ParamLine* params) {
-  void* address = address_of(slot, values, base);
-  if (slot.kind == SlotKind::address) return put(slot, params, address);
-  driver.check(
-      driver.replace_tensor_map_address(reinterpret_cast<CUtensorMap*>(field(slot, params)), address),
-      "moving a tensor map");
+  return anchor;
 }
 
 }  // namespace kiln

@@ -17,6 +17,16 @@ struct Rig {
     return {recorder.machine(), std::move(variant), {&kernel, 1}, gpu_named("h100"), 0, {"m", "pitch"}};
   }
 
+  Executable load_at(const Sizes& usual, Variant variant = sample_variant()) {
+    return {recorder.machine(),
+            std::move(variant),
+            {&sample_kernel(), 1},
+            gpu_named("h100"),
+            0,
+            {"m", "pitch"},
+            usual};
+  }
+
   Recorder recorder;
   std::array<const void*, 3> tensors{fake_address(0x1000), fake_address(0x2000), fake_address(0x3000)};
   const Addresses addresses{tensors, fake_address(0x100000)};
@@ -88,6 +98,39 @@ TEST_CASE_FIXTURE(Rig, "after any resizes and moves, a block equals a launch bui
     executable.launch(sizes, addresses, nullptr);
     REQUIRE(patched.size() == (sizes[0] == 0 ? 1 : 2));
     REQUIRE(patched == std::exchange(recorder.launches, {}));
+  }
+}
+
+TEST_CASE_FIXTURE(Rig, "a launch encodes only the maps that read an unusual value") {
+  const Executable executable = load_at({128, 64});
+  recorder.encoded.clear();
+  executable.launch(Sizes{128, 64}, addresses, nullptr);
+  CHECK(recorder.encoded.empty());
+  CHECK(recorder.moved_maps == 2);
+
+  executable.launch(Sizes{127, 64}, addresses, nullptr);
+  CHECK(recorder.encoded.size() == 1);
+  CHECK(recorder.moved_maps == 3);
+}
+
+TEST_CASE_FIXTURE(Rig, "the usual values never change what is launched or refused") {
+  Variant variant = sample_variant();
+  variant.steps.push_back(variant.steps[0]);
+  variant.steps[1].shape.grid[0] = 2;
+  const Executable plain = load(variant);
+  // Among them an empty tensor, a size past the limit, and a stride that the driver refuses.
+  for (const Sizes usual : {Sizes{128, 64}, {0, 64}, {1, 3}, {4097, 64}, {128, 3}}) {
+    const Executable drafted = load_at(usual, variant);
+    CHECK_THROWS_AS(drafted.check_limits(Sizes{4097, 64}), Error);
+    CHECK_THROWS_AS(drafted.launch(Sizes{128, 3}, addresses, nullptr), Error);
+    for (const Sizes sizes : {Sizes{128, 64}, {0, 64}, {1, 3}, {129, 64}, {128, 72}}) {
+      plain.launch(sizes, addresses, nullptr);
+      const auto expected = std::exchange(recorder.launches, {});
+      drafted.launch(sizes, addresses, nullptr);
+      CHECK(std::exchange(recorder.launches, {}) == expected);
+      LaunchBlock(drafted, sizes, 0).run(addresses, nullptr);
+      CHECK(std::exchange(recorder.launches, {}) == expected);
+    }
   }
 }
 
