@@ -1,4 +1,5 @@
 // Measures what Kiln costs the host: a launch, a cold compile, a warm start and memory. It needs a GPU.
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -53,10 +54,14 @@ struct Tensors {
     for (std::size_t tensor = 0; tensor < addresses.size(); ++tensor) {
       addresses[tensor] = static_cast<char*>(memory.data()) + tensor * bytes;
     }
-    views = {TensorView(addresses[0], DType::bf16, {rows, width}),
-             TensorView(addresses[1], DType::bf16, {width, width}, {1, width}),
-             TensorView(addresses[2], DType::bf16, {width}),
-             TensorView(addresses[3], DType::bf16, {rows, width})};
+    views = views_at(rows);
+  }
+
+  std::array<TensorView, 4> views_at(std::int64_t m) const {
+    return {TensorView(addresses[0], DType::bf16, {m, width}),
+            TensorView(addresses[1], DType::bf16, {width, width}, {1, width}),
+            TensorView(addresses[2], DType::bf16, {width}),
+            TensorView(addresses[3], DType::bf16, {m, width})};
   }
 
   DeviceBuffer memory;
@@ -91,25 +96,74 @@ bool nvrtc_is_mapped() {
   return maps.find("libnvrtc") != std::string::npos;
 }
 
+double page_faults() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_minflt + usage.ru_majflt;
+}
+
+// What one plan costs from its graph to its first launch: times in microseconds, and page faults.
+struct PlanCost {
+  double total, planning, loading, launching, querying, faults;
+};
+PlanCost cost;
+
+// Makes each of these functions add its time to `account`.
+template <double PlanCost::*account, auto function, auto... others>
+void charge(Driver& driver) {
+  driver.*function = [](auto... arguments) {
+    CUresult result = CUDA_SUCCESS;
+    cost.*account += microseconds([&] { result = (system_driver().*function)(arguments...); });
+    return result;
+  };
+  if constexpr (sizeof...(others) > 0) charge<account, others...>(driver);
+}
+
+Driver timed_driver() {
+  Driver driver = system_driver();
+  charge<&PlanCost::loading, &Driver::load_library, &Driver::library_kernel, &Driver::kernel_param_info,
+         &Driver::set_kernel_attribute>(driver);
+  charge<&PlanCost::launching, &Driver::launch_kernel, &Driver::encode_tensor_map>(driver);
+  charge<&PlanCost::querying, &Driver::device_attribute, &Driver::device_name>(driver);
+  return driver;
+}
+
+// The parts are those of the plan whose total is the median, so they add up.
+void report_further_plan(std::vector<PlanCost> costs) {
+  std::sort(costs.begin(), costs.end(),
+            [](const PlanCost& a, const PlanCost& b) { return a.total < b.total; });
+  const auto& [total, planning, loading, launching, querying, faults] = costs[costs.size() / 2];
+  report("warm cache, each further plan", total / 1e3, "ms", fmt::format("{} page faults", faults));
+  report("  Kiln: the graph and Session::plan", planning / 1e3, "ms");
+  report("  Kiln: the cache and the tables", (total - planning - loading - launching - querying) / 1e3, "ms");
+  report("  driver: loading the kernel", loading / 1e3, "ms");
+  report("  driver: its first launch", launching / 1e3, "ms");
+  report("  driver: the GPU's properties", querying / 1e3, "ms");
+}
+
 void measure_warm_start(const std::string& cache) {
   ensure_context(system_machine());
   const DeviceStream stream(system_driver());
   const Tensors tensors(stream);
   const double bare_memory = resident_megabytes();
 
+  Machine machine(timed_driver());
   std::optional<Session> session;
   std::vector<Plan> plans;
-  std::vector<double> times;
+  std::vector<PlanCost> costs;
   for (const char* activation : activations) {
-    times.push_back(microseconds([&] {
-      if (!session) session.emplace(SessionOptions{.cache_dir = cache, .compile = false});
-      plans.push_back(session->plan(layer(activation)));
+    cost = {.faults = -page_faults()};
+    cost.total = microseconds([&] {
+      if (!session) session = SessionAccess::open({.cache_dir = cache, .compile = false}, machine);
+      cost.planning = microseconds([&] { plans.push_back(session->plan(layer(activation))); });
       plans.back().execute(tensors.views, stream.get());
-    }));
+    });
+    cost.faults += page_faults();
+    costs.push_back(cost);
     stream.synchronize();
   }
-  report("warm cache, from opening to the first launch", times[0] / 1e3, "ms");
-  report("warm cache, each further plan", median({times.begin() + 1, times.end()}) / 1e3, "ms");
+  report("warm cache, from opening to the first launch", costs[0].total / 1e3, "ms");
+  report_further_plan({costs.begin() + 1, costs.end()});
   report("memory over a bare context", resident_megabytes() - bare_memory, "MB",
          nvrtc_is_mapped() ? "NVRTC is mapped" : "NVRTC is not mapped");
 }
@@ -152,6 +206,8 @@ void measure_launches(const std::string& cache) {
   const Plan plan = Session({.cache_dir = cache}).plan(layer("relu"));
   Launch launch = plan.prepare({{"m", rows}});
   Launch resized = plan.prepare({{"m", rows}});
+  // Neither is the size that the plan was loaded at, whose parameters it keeps.
+  const std::array other_views{sets[0].views_at(rows - 1), sets[1].views_at(rows - 2)};
 
   // A batch is far shorter than the driver's queue, where a launch would wait for the GPU.
   constexpr int batch = 100;
@@ -163,8 +219,9 @@ void measure_launches(const std::string& cache) {
            }) /
            batch;
   };
-  constexpr std::array names{"bare cuLaunchKernelEx", "Launch::run, every address new", "Plan::execute",
-                             "Launch::resize and run, every address new"};
+  constexpr std::array names{"bare cuLaunchKernelEx", "Launch::run, every address new",
+                             "Plan::execute, every address new", "Launch::resize and run, every address new",
+                             "Plan::execute, every address and m new"};
   std::array<std::vector<double>, names.size()> times;
   for (int round = 0; round < 500; ++round) {
     times[0].push_back(time_batch([&](int) {
@@ -176,6 +233,7 @@ void measure_launches(const std::string& cache) {
       resized.resize({{"m", rows - set}});
       resized.run(sets[set].addresses, stream.get());
     }));
+    times[4].push_back(time_batch([&](int set) { plan.execute(other_views[set], stream.get()); }));
   }
   for (std::size_t way = 0; way < names.size(); ++way) {
     report(names[way], median(times[way]), "us",
