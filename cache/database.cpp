@@ -6,6 +6,7 @@
 
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "jit/support/fail.h"
 
@@ -101,6 +102,7 @@ bool Database::connect(bool create) {
     folder_.check_database_owner();
     connection_.emplace(folder_.database_path(), create);
     process_ = getpid();
+    page_cache_is_set_ = false;
   }
   folder_.check_journal_owner();
   return true;
@@ -110,6 +112,11 @@ bool Database::run(Access access, const Work& work) {
   sql::Connection& connection = *connection_;
   sql::Transaction reading(connection, false);
   const int format = read_format(connection, migrations_);
+  // A kernel's pages are read once, and fresh memory for them costs more than the reading. A write still
+  // gathers 500 pages before it locks readers out. This reads the schema, so it follows the format's check.
+  if (!std::exchange(page_cache_is_set_, true)) {
+    connection.run_script("PRAGMA cache_size = 24; PRAGMA cache_spill = 500");
+  }
   if (format == 0 && access != Access::create) return false;
   const bool only_reads = access == Access::read && format == std::ssize(migrations_);
   if (only_reads) work(connection);

@@ -55,7 +55,8 @@ class Database {
   std::optional<sql::Connection> connection_;
   std::optional<FileId> file_;  // that connection_ has open
   pid_t process_ = 0;           // that opened connection_
-  bool stalled_ = false;        // a wait has run out, and no write has succeeded since
+  bool page_cache_is_set_ = false;
+  bool stalled_ = false;  // a wait has run out, and no write has succeeded since
   std::set<std::string> reported_;
 };
 

@@ -3,10 +3,10 @@
 
 #include <algorithm>
 #include <charconv>
-#include <limits>
 #include <span>
 
 #include "jit/graph/problem.h"
+#include "jit/launch/tables.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
@@ -16,17 +16,11 @@ namespace {
 constexpr std::array<std::string_view, 1> step_kinds{"cubin"};
 constexpr std::array<std::string_view, 5> slot_kinds{"address", "tensor_map", "size", "stride", "scalar"};
 
-constexpr int max_map_rank = 5;
-constexpr int max_int = std::numeric_limits<int>::max();
-constexpr std::int64_t min_long = std::numeric_limits<std::int64_t>::min();
-constexpr std::int64_t max_long = std::numeric_limits<std::int64_t>::max();
-
 // A number is its digits and a comma. Text is its length as a number, its bytes and a comma.
 class Writer {
  public:
-  void number(std::int64_t value, std::int64_t /*least*/, std::int64_t /*most*/, const char* /*what*/) {
-    put(std::to_string(value));
-  }
+  void number(std::int64_t value) { put(std::to_string(value)); }
+  void count(int value, int /*most*/) { number(value); }
   void text(std::string_view value) {
     put(std::to_string(value.size()));
     put(value);
@@ -39,7 +33,6 @@ class Writer {
     put(std::to_string(items.size()));
     for (const auto& item : items) describe_item(item);
   }
-  void require(bool /*holds*/, const char* /*what*/) {}
 
   std::string written;
 
@@ -52,12 +45,16 @@ class Reader {
   explicit Reader(std::string_view text) : rest_(text) {}
 
   template <class Number>
-  void number(Number& value, std::int64_t least, std::int64_t most, const char* what) {
+  void number(Number& value) {
     std::int64_t parsed = 0;
     const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), parsed);
-    require(error == std::errc() && least <= parsed && parsed <= most, what);
-    take(end - rest_.data());
     value = static_cast<Number>(parsed);
+    require(error == std::errc() && static_cast<std::int64_t>(value) == parsed, "number");
+    take(end - rest_.data());
+  }
+  void count(int& value, int most) {
+    number(value);
+    require(value >= 0 && value <= most, "count");
   }
   void text(std::string& value) { value = take(length()); }
   void expr(Expr& value, int variable_count) {
@@ -83,7 +80,8 @@ class Reader {
  private:
   std::size_t length() {
     std::size_t value = 0;
-    number(value, 0, std::ssize(rest_), "length");
+    number(value);
+    require(value <= rest_.size(), "length");
     return value;
   }
   std::string_view take(std::size_t bytes) {
@@ -98,52 +96,50 @@ class Reader {
 
 void describe_map(auto& io, auto& map, int variable_count) {
   const auto describe_expr = [&](auto& value) { io.expr(value, variable_count); };
-  io.number(map.element_bytes, 1, 4, "element size");
+  io.number(map.element_bytes);
   io.list(map.extents, describe_expr);
   io.list(map.byte_strides, describe_expr);
-  io.list(map.box, [&](auto& extent) { io.number(extent, 1, 256, "box"); });
-  io.number(map.swizzle_bytes, 0, 128, "swizzle");
-  io.number(map.l2_promotion_bytes, 0, 256, "L2 promotion");
-  const std::size_t rank = map.extents.size();
-  io.require(rank <= max_map_rank && map.box.size() == rank && map.byte_strides.size() + 1 == rank, "rank");
+  io.list(map.box, [&](auto& extent) { io.number(extent); });
+  io.number(map.swizzle_bytes);
+  io.number(map.l2_promotion_bytes);
 }
 
-void describe_slot(auto& io, auto& slot, int table_bytes, const Variant& variant) {
+void describe_slot(auto& io, auto& slot, int variable_count) {
   io.kind(slot.kind, slot_kinds, "slot");
   io.text(slot.name);
-  io.number(slot.offset, 0, table_bytes - slot_bytes(slot.kind), "offset");
-  if (slot.kind == SlotKind::address || slot.kind == SlotKind::tensor_map) {
-    io.number(slot.location.tensor, Location::workspace, variant.tensor_count - 1, "tensor");
-    io.expr(slot.location.byte_offset, variant.variable_count);
+  io.number(slot.offset);
+  if (has_location(slot.kind)) {
+    io.number(slot.location.tensor);
+    io.expr(slot.location.byte_offset, variable_count);
   } else {
-    io.expr(slot.value, slot.kind == SlotKind::scalar ? 0 : variant.variable_count);
+    io.expr(slot.value, variable_count);
   }
-  if (slot.kind == SlotKind::tensor_map) describe_map(io, slot.map, variant.variable_count);
+  if (slot.kind == SlotKind::tensor_map) describe_map(io, slot.map, variable_count);
 }
 
-void describe_step(auto& io, auto& step, int kernel_count, const Variant& variant) {
+void describe_step(auto& io, auto& step, int variable_count) {
   io.kind(step.kind, step_kinds, "step");
-  io.number(step.kernel, 0, kernel_count - 1, "kernel");
-  io.number(step.table.bytes, 0, max_param_bytes, "size");
-  io.list(step.table.slots, [&](auto& slot) { describe_slot(io, slot, step.table.bytes, variant); });
-  for (auto& extent : step.shape.grid) io.expr(extent, variant.variable_count);
-  io.number(step.shape.threads, 0, 1024, "block");
-  io.number(step.shape.cluster, 1, max_int, "cluster");
-  io.number(step.shape.shared_bytes, 0, max_int, "shared memory size");
-  io.number(step.shape.dependent, 0, 1, "flag");
+  io.number(step.kernel);
+  io.number(step.table.bytes);
+  io.list(step.table.slots, [&](auto& slot) { describe_slot(io, slot, variable_count); });
+  for (auto& extent : step.shape.grid) io.expr(extent, variable_count);
+  io.number(step.shape.threads);
+  io.number(step.shape.cluster);
+  io.number(step.shape.shared_bytes);
+  io.number(step.shape.dependent);
 }
 
-void describe_variant(auto& io, auto& variant, int kernel_count) {
+void describe_variant(auto& io, auto& variant) {
   io.text(variant.name);
-  io.number(variant.tensor_count, 0, max_tensors, "tensor count");
-  io.number(variant.variable_count, 0, max_variables, "variable count");
-  io.list(variant.steps, [&](auto& step) { describe_step(io, step, kernel_count, variant); });
+  io.count(variant.tensor_count, max_tensors);
+  io.count(variant.variable_count, max_variables);
+  io.list(variant.steps, [&](auto& step) { describe_step(io, step, variant.variable_count); });
   io.expr(variant.workspace_bytes, variant.variable_count);
   io.list(variant.limits, [&](auto& limit) {
     io.text(limit.what);
     io.expr(limit.value, variant.variable_count);
-    io.number(limit.least, min_long, max_long, "limit");
-    io.number(limit.most, min_long, max_long, "limit");
+    io.number(limit.least);
+    io.number(limit.most);
   });
 }
 
@@ -151,15 +147,20 @@ void describe_variant(auto& io, auto& variant, int kernel_count) {
 
 std::string encode_variant(const Variant& variant) {
   Writer writer;
-  describe_variant(writer, variant, max_int);
+  describe_variant(writer, variant);
   return std::move(writer.written);
 }
 
 Variant decode_variant(std::string_view text, int kernel_count) {
   Reader reader(text);
   Variant variant;
-  describe_variant(reader, variant, kernel_count);
+  describe_variant(reader, variant);
   Reader::require(reader.finished(), "length");
+  try {
+    validate(variant, kernel_count);
+  } catch (const Error& error) {
+    fail(ErrorCode::storage, "{}", error.what());
+  }
   return variant;
 }
 

@@ -10,8 +10,8 @@ namespace kiln {
 
 std::string encode_variant(const Variant& variant);
 
-// Every index, offset and variable of the result is in bounds. Throws Error (storage) for any other text,
-// and for a step or a slot of unknown kind.
+// The result passes validate(). Throws Error (storage) for any other text, and for a step or a slot of
+// unknown kind.
 Variant decode_variant(std::string_view text, int kernel_count);
 
 }  // namespace kiln

@@ -61,7 +61,7 @@ TEST_CASE_FIXTURE(ScratchCache, "what could not be read back is not stored") {
   PlanRecord plan = sample_plan(0);
   CHECK(store.put_timing(sample_timing(plan, "1", std::nan(""))));
   plan.kernels.pop_back();
-  CHECK(mentions(store.put_plan(plan).value_or(""), "bad kernel"));
+  CHECK(mentions(store.put_plan(plan).value_or(""), "names no kernel"));
   CHECK(all_plans(store).empty());
   CHECK(files() == std::vector<std::string>{"kiln.db"});
 }

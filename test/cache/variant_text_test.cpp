@@ -14,6 +14,7 @@ std::string refusal(const std::string& text) {
     decode_variant(text, 2);
     return "";
   } catch (const Error& error) {
+    CHECK(error.code() == ErrorCode::storage);
     return error.what();
   }
 }
@@ -49,21 +50,18 @@ TEST_CASE("whatever would lead a launch out of bounds is refused") {
   const auto refused = [](const char* what, const auto& spoil) {
     Variant variant = sample_plan(0).variant;
     spoil(variant.steps[0], variant.steps[0].table.slots);
-    return refusal(encode_variant(variant)) == std::string("its table has a bad ") + what;
+    return mentions(refusal(encode_variant(variant)), what);
   };
-  CHECK(refused("kernel", [](Step& step, auto&) { step.kernel = 2; }));
-  CHECK(refused("size", [](Step& step, auto&) { step.table.bytes = max_param_bytes + 1; }));
-  CHECK(refused("expression", [](Step& step, auto&) { step.shape.grid[2] = Expr::variable(2); }));
-  CHECK(refused("offset", [](Step&, auto& slots) { slots[0].offset = 129; }));
-  CHECK(refused("offset", [](Step&, auto& slots) { slots[4].offset = -1; }));
-  CHECK(refused("tensor", [](Step&, auto& slots) { slots[1].location.tensor = 3; }));
-  CHECK(refused("tensor", [](Step&, auto& slots) { slots[1].location.tensor = -2; }));
-  CHECK(refused("expression", [](Step&, auto& slots) { slots[4].value = Expr::variable(0); }));
-  CHECK(refused("rank", [](Step&, auto& slots) { slots[0].map.box.pop_back(); }));
-  CHECK(refused("rank", [](Step&, auto& slots) { slots[0].map.byte_strides.clear(); }));
-  CHECK(refused("rank", [](Step&, auto& slots) {
-    slots[0].map = {2, std::vector<Expr>(6, 1), std::vector<Expr>(5, 16), std::vector<int>(6, 1)};
+  CHECK(refused("names no kernel", [](Step& step, auto&) { step.kernel = 2; }));
+  CHECK(refused("bad expression", [](Step& step, auto&) { step.shape.grid[2] = Expr::variable(2); }));
+  CHECK(refused("overlaps", [](Step&, auto& slots) { slots[1].offset = 0; }));
+  CHECK(refused("lies outside", [](Step&, auto& slots) { slots[4].offset = -1; }));
+  CHECK(refused("not a valid tensor map", [](Step&, auto& slots) { slots[0].map.box.pop_back(); }));
+  CHECK(refused("not a valid tensor map", [](Step&, auto& slots) {
+    slots[0].map = {2, std::vector<Expr>(6, 1), std::vector<Expr>(5, 16), std::vector<int>(6, 8)};
   }));
+  CHECK(refusal("1,a,65,0,") == "its table has a bad count");
+  CHECK(refusal("1,a,4294967297,0,") == "its table has a bad number");
 }
 
 TEST_CASE("text that is cut short, runs on or claims a vast list is refused") {

@@ -102,8 +102,8 @@ TEST_CASE_FIXTURE(Rig, "a plan without `constant` serves a request with it, but 
 
 TEST_CASE_FIXTURE(Rig, "a stored plan that cannot be used is rebuilt, with one warning") {
   SUBCASE("the driver refuses its cubin") { store_changed(cache, garble_cubin); }
-  SUBCASE("its slots overlap") {
-    store_changed(cache, [](PlanRecord& record) { record.variant.steps[0].table.slots[1].offset = 0; });
+  SUBCASE("its table is not its kernel's") {
+    store_changed(cache, [](PlanRecord& record) { record.variant.steps[0].table.bytes += 8; });
   }
   SUBCASE("it is another problem's") {
     store_changed(cache, [](PlanRecord& record) { ++record.variant.tensor_count; });
