@@ -36,3 +36,13 @@ target_sources(test_gpu PRIVATE cache/fixtures.cpp)
 
 add_executable(host_cost ${PROJECT_SOURCE_DIR}/scripts/bench/host_cost.cpp)
 target_link_libraries(host_cost PRIVATE kiln_session)
+
+file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*_fuzzer.cpp)
+foreach(source IN LISTS fuzzers)
+  cmake_path(GET source STEM name)
+  # They link only with KILN_SANITIZE=address. Other trees tell linters their flags.
+  add_executable(${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(${name} PRIVATE kiln_cache kiln_engines)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  target_compile_definitions(${name} PRIVATE KILN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+endforeach()
