@@ -1,7 +1,6 @@
 // Transactions on kiln.db: connecting, waiting for locks, and recovering from damage.
 #include "cache/database.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -18,16 +17,6 @@ using namespace std::chrono_literals;
 // The longest wait inside SQLite. Between waits, other threads and fork() get their turn.
 constexpr auto wait_slice = 100ms;
 
-// SQLite tracks file locks for the whole process. A child forked during another thread's transaction would
-// inherit that record without the locks, so all use of SQLite, and fork() itself, take turns on this.
-// The host's log sink is never called under it.
-std::mutex& sqlite_turn() {
-  static std::mutex turn;
-  [[maybe_unused]] static const int registered =
-      pthread_atfork([] { turn.lock(); }, [] { turn.unlock(); }, [] { turn.unlock(); });
-  return turn;
-}
-
 }  // namespace
 
 struct Database::Outcome {
@@ -39,14 +28,14 @@ Database::Database(Folder folder, Logger log, std::chrono::milliseconds patience
     : folder_(std::move(folder)), log_(std::move(log)), patience_(patience), migrations_(migrations) {}
 
 Database::~Database() {
-  const std::lock_guard turn(sqlite_turn());
+  const std::lock_guard turn(sql::turn());
   connection_.reset();
 }
 
 bool Database::transact(Access access, const Work& work) {
   const auto deadline = std::chrono::steady_clock::now() + patience_;
   // A disk that damages each new file must not be filled with them.
-  int replacements_left = access == Access::hint ? 0 : 2;
+  int replacements_left = access == Access::hint || access == Access::inspect ? 0 : 2;
   while (true) {
     Outcome outcome{};
     try {
@@ -67,7 +56,7 @@ bool Database::transact(Access access, const Work& work) {
 }
 
 Database::Outcome Database::attempt(Access access, const Work& work, bool may_wait, bool may_set_aside) {
-  const std::lock_guard turn(sqlite_turn());
+  const std::lock_guard turn(sql::turn());
   try {
     if (!connect(access == Access::create)) return {Outcome::Kind::absent};
     connection_->set_patience(access == Access::hint ? 0ms : wait_slice);
@@ -118,7 +107,8 @@ bool Database::run(Access access, const Work& work) {
     connection.run_script("PRAGMA cache_size = 24; PRAGMA cache_spill = 500");
   }
   if (format == 0 && access != Access::create) return false;
-  const bool only_reads = access == Access::read && format == std::ssize(migrations_);
+  const bool only_reads =
+      (access == Access::read || access == Access::inspect) && format == std::ssize(migrations_);
   if (only_reads) work(connection);
   reading.commit();
   if (only_reads) return true;
@@ -136,7 +126,7 @@ bool Database::run(Access access, const Work& work) {
 
 void Database::warn_once(const std::string& trouble, const std::string& message) {
   {
-    const std::lock_guard turn(sqlite_turn());
+    const std::lock_guard turn(sql::turn());
     if (!reported_.insert(trouble).second) return;
   }
   log_(LogLevel::warning, "{}", message);

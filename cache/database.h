@@ -18,9 +18,10 @@ namespace kiln {
 
 enum class Access {
   read,
-  create,  // writes, and makes the folder and the database if need be
-  change,  // writes to a database that exists
-  hint,    // as `change`, for what is fine to lose: it waits for neither a lock nor the disk
+  inspect,  // as `read`, but a damaged file is an error, and stays where it is
+  create,   // writes, and makes the folder and the database if need be
+  change,   // writes to a database that exists
+  hint,     // as `change`, for what is fine to lose: it waits for neither a lock nor the disk
 };
 
 // Safe to share between threads, and to use on both sides of a fork.

@@ -23,6 +23,13 @@ using PathBuffer = llvm::SmallString<256>;
 
 constexpr const char* journal_suffix = "-journal";
 
+// A folder that is yet to be made will be on its parent's file system.
+bool is_on_network(llvm::StringRef path) {
+  bool is_local = true;
+  while (!path.empty() && fs::is_local(path, is_local)) path = paths::parent_path(path);
+  return !is_local;
+}
+
 }  // namespace
 
 std::string default_cache_dir() {
@@ -38,15 +45,31 @@ std::string default_cache_dir() {
   return std::string(path);
 }
 
-Folder::Folder(const std::string& path, bool trust_others) : trust_others_(trust_others) {
+std::string resolve_path(const std::string& path) {
   PathBuffer resolved;
   // No shell expands "~" in a container's or a service's environment.
   fs::expand_tilde(path, resolved);
-  if (resolved.empty() || fs::make_absolute(resolved)) return;
+  if (resolved.empty() || fs::make_absolute(resolved)) return {};
   paths::remove_dots(resolved);
-  path_ = std::string(resolved);
-  paths::append(resolved, "kiln.db");
-  database_ = std::string(resolved);
+  return std::string(resolved);
+}
+
+Folder::Folder(const std::string& path, bool trust_others)
+    : path_(resolve_path(path)),
+      database_(path_.empty() ? "" : path_ + "/kiln.db"),
+      trust_others_(trust_others) {}
+
+bool Folder::is_shared() const {
+  return !path_.empty() && (is_on_network(path_) || fs::is_directory(bundles_path() + "/plans"));
+}
+
+Folder Folder::on_this_host(const std::string& temporary) const {
+  // Clusters often point TMPDIR at shared scratch space, and hosts without a disk mount /tmp too.
+  for (const std::string& root : {resolve_path(temporary), std::string("/tmp"), std::string("/dev/shm")}) {
+    if (root.empty() || !fs::is_directory(root) || !fs::can_write(root) || is_on_network(root)) continue;
+    return {fmt::format("{}/kiln-{}/{}", root, geteuid(), hash_fields({path_}).hex()), false};
+  }
+  return {"", false};
 }
 
 std::optional<FileId> Folder::database_id() const {

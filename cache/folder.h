@@ -18,12 +18,16 @@ struct FileId {
   bool operator==(const FileId&) const = default;
 };
 
+// Absolute, with a leading "~" expanded. Empty if `path` is.
+std::string resolve_path(const std::string& path);
+
 // Its functions throw Error (storage) with a reason that does not repeat the database's path.
 class Folder {
  public:
   // An empty `path` stands for no folder at all. A relative one is resolved now.
   Folder(const std::string& path, bool trust_others);
 
+  const std::string& path() const { return path_; }
   const std::string& database_path() const { return database_; }
   // Nothing if there is no database.
   std::optional<FileId> database_id() const;
@@ -33,6 +37,13 @@ class Folder {
   // Each throws if another user could have planted the file: cubins are code, and a journal rewrites them.
   void check_database_owner() const;
   void check_journal_owner() const;
+  void check_owners_up_from(const std::string& path) const;
+
+  // Whether other hosts may use it: it is on a network file system, or they have published bundles in it.
+  bool is_shared() const;
+  std::string bundles_path() const { return path_ + "/bundles"; }
+  // The folder that takes this one's place on this host, under `temporary` if that is a local one.
+  Folder on_this_host(const std::string& temporary) const;
 
   // Gives a lock that is not held if the lock file cannot be had.
   CompileLock lock(const Key& key, std::chrono::milliseconds patience) const;
@@ -42,7 +53,6 @@ class Folder {
 
  private:
   void check_owner(const std::string& path) const;
-  void check_owners_up_from(const std::string& path) const;
 
   std::string path_;
   std::string database_;

@@ -1,9 +1,11 @@
 // What the store keeps.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "jit/launch/kernel.h"
@@ -22,6 +24,8 @@ struct PlanRecord {
   std::string gpu;
   Variant variant;
   std::vector<Kernel> kernels;  // indexed by Step::kernel
+  std::string bounds = {};      // the bucket, in the order of the problem's sizes: "65..128"; empty for all
+  std::string pin = {};         // the key of the pin that chose it, if one did
 
   bool operator==(const PlanRecord&) const = default;
 };
@@ -41,6 +45,19 @@ struct Timing {
   bool operator==(const Timing&) const = default;
 };
 
+// A person's choice of plan. It holds no hash and no bucket number, so it outlives upgrades.
+struct Pin {
+  std::string graph;  // as JSON
+  std::string gpu;
+  std::string sizes;  // in the graph's symbols: "m=65..128"
+  std::string plan;
+  std::int64_t made = 0;  // in microseconds since 1970; the newest pin that applies wins
+
+  // Of all but `made`.
+  Key key() const;
+  bool operator==(const Pin&) const = default;
+};
+
 // A plan as `list` shows it, which reads no cubin.
 struct PlanSummary {
   struct KernelUse {
@@ -51,10 +68,25 @@ struct PlanSummary {
     int shared_bytes = 0;
   };
 
-  Key key;
-  std::string build, name, plan, sizes, gpu;
-  std::optional<double> time_us;   // the latest timing of its candidate on its GPU
-  std::vector<KernelUse> kernels;  // one for each step
+  Key key, problem, candidate;
+  std::string build, name, plan, sizes, gpu, bounds;
+  std::string pin;                      // empty once that pin is gone
+  std::optional<double> time_us = {};   // the latest timing that is of this plan
+  std::vector<KernelUse> kernels = {};  // one for each step
+
+  // Whether it was taken of this candidate, on this GPU, at sizes in this bucket.
+  bool is_timed_by(const Timing& timing) const;
 };
+
+// All but its time.
+PlanSummary summarize(const PlanRecord& plan);
+
+// Whether `value` lies in a range written "5", "5..8" or "5..".
+bool in_range(std::string_view range, std::int64_t value);
+
+template <class Unit = std::chrono::seconds>
+std::int64_t since_1970() {
+  return std::chrono::duration_cast<Unit>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
 }  // namespace kiln

@@ -23,7 +23,7 @@ std::string kernel_checksum(const Kernel& kernel, std::int64_t cubin_bytes, std:
 
 std::string plan_checksum(const PlanRecord& plan, const Key& candidate, std::string_view variant) {
   return checksum({"plan", plan.key.hex(), plan.problem.hex(), candidate.hex(), plan.build, plan.name,
-                   plan.sizes, plan.gpu, plan.graph, variant,
+                   plan.sizes, plan.gpu, plan.bounds, plan.pin, plan.graph, variant,
                    join(plan.kernels, ",", [](const Kernel& kernel) { return kernel.key.hex(); })});
 }
 
@@ -32,6 +32,8 @@ std::string timing_checksum(const Timing& timing, std::int64_t measured) {
                    timing.plan, std::to_string(std::bit_cast<std::uint64_t>(timing.time_us)),
                    std::to_string(measured)});
 }
+
+std::string pin_checksum(const Pin& pin) { return checksum({pin.key().hex(), std::to_string(pin.made)}); }
 
 // What is not a key becomes one that fails the row's checksum.
 Key key_at(const sql::Rows& row, int column) { return Key::from_hex(row.bytes(column)).value_or(Key{}); }
@@ -49,16 +51,18 @@ Kernel kernel_without_code(const sql::Rows& row, const Key& key) {
   return kernel;
 }
 
-// From the columns candidate, gpu, sizes, plan, time_us, measured and checksum.
-std::optional<Timing> timing_at(const sql::Rows& row, const Key& problem) {
-  Timing timing{.problem = problem,
-                .candidate = key_at(row, 0),
-                .plan = row.text(3),
-                .sizes = row.text(2),
-                .gpu = row.text(1),
-                .time_us = row.real(4)};
-  if (row.bytes(6) != timing_checksum(timing, row.integer(5))) return std::nullopt;
-  return timing;
+template <class Record>
+Found<Record> read_numbered(sql::Connection& connection, sql::Rows numbers,
+                            Record (*read)(sql::Connection&, std::int64_t)) {
+  Found<Record> found;
+  while (numbers.next()) {
+    try {
+      found.whole.push_back(read(connection, numbers.integer(0)));
+    } catch (const DamagedEntry& damage) {
+      found.damage = damage;
+    }
+  }
+  return found;
 }
 
 struct PlanRow : StoredPlan {
@@ -69,7 +73,7 @@ struct PlanRow : StoredPlan {
 std::optional<PlanRow> read_plan_row(sql::Connection& connection, const Key& key) {
   const std::string hex = key.hex();
   sql::Rows row = connection.query(
-      "SELECT last_used, checksum, problem, candidate, build, name, sizes, gpu, graph, variant "
+      "SELECT last_used, checksum, problem, candidate, build, name, sizes, gpu, graph, variant, bounds, pin "
       "FROM plans WHERE key = ?",
       hex);
   if (!row.next()) return std::nullopt;
@@ -79,7 +83,9 @@ std::optional<PlanRow> read_plan_row(sql::Connection& connection, const Key& key
                   .name = row.text(5),
                   .graph = row.text(8),
                   .sizes = row.text(6),
-                  .gpu = row.text(7)};
+                  .gpu = row.text(7),
+                  .bounds = row.text(10),
+                  .pin = row.text(11)};
   sql::Rows uses = connection.query("SELECT kernel FROM plan_kernels WHERE plan = ? ORDER BY position", hex);
   while (uses.next()) plan.kernels.push_back({.key = key_at(uses, 0)});
 
@@ -101,32 +107,6 @@ PlanSummary::KernelUse read_kernel_use(sql::Connection& connection, const Key& k
   if (!row.next()) throw DamagedEntry("kernel", key.hex(), "it is missing");
   const Kernel kernel = kernel_without_code(row, key);
   return {key, row.integer(6), kernel.registers, kernel.spill_bytes, shared_bytes};
-}
-
-std::optional<double> read_latest_time(sql::Connection& connection, const PlanRow& stored) {
-  sql::Rows row = connection.query(
-      "SELECT candidate, gpu, sizes, plan, time_us, measured, checksum FROM timings "
-      "WHERE problem = ? AND candidate = ? AND gpu = ? ORDER BY measured DESC",
-      stored.plan.problem.hex(), stored.candidate.hex(), stored.plan.gpu);
-  while (row.next()) {
-    if (const auto timing = timing_at(row, stored.plan.problem)) return timing->time_us;
-  }
-  return std::nullopt;
-}
-
-void write_kernel(sql::Connection& connection, const Kernel& kernel) {
-  try {
-    // Many plans share a kernel, and reading it costs far less than writing it.
-    if (read_kernel(connection, kernel.key) == kernel) return;
-  } catch (const DamagedEntry&) {
-    // It is replaced below.
-  }
-  const std::string digest = checksum({kernel.source, kernel.cubin});
-  connection.change(
-      "REPLACE INTO kernels (key, checksum, entry, compiler, registers, spill_bytes, digest, source, cubin) "
-      "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-      kernel.key.hex(), kernel_checksum(kernel, std::ssize(kernel.cubin), digest), kernel.entry,
-      kernel.compiler, kernel.registers, kernel.spill_bytes, digest, kernel.source, sql::Blob{kernel.cubin});
 }
 
 }  // namespace
@@ -165,13 +145,11 @@ std::optional<PlanSummary> read_summary(sql::Connection& connection, std::string
   const std::optional<PlanRow> stored = read_plan_row(connection, *parsed);
   if (!stored) return std::nullopt;
   const PlanRecord& plan = stored->plan;
-  PlanSummary summary{plan.key,
-                      plan.build,
-                      plan.name,
-                      plan.variant.name,
-                      plan.sizes,
-                      plan.gpu,
-                      read_latest_time(connection, *stored)};
+  PlanSummary summary{plan.key,          plan.problem, stored->candidate, plan.build,  plan.name,
+                      plan.variant.name, plan.sizes,   plan.gpu,          plan.bounds, plan.pin};
+  for (const StoredTiming& each : read_timings(connection, plan.problem).whole) {
+    if (summary.is_timed_by(each.timing)) summary.time_us = each.timing.time_us;
+  }
   for (const Step& step : plan.variant.steps) {
     summary.kernels.push_back(
         read_kernel_use(connection, plan.kernels[step.kernel].key, step.shape.shared_bytes));
@@ -179,20 +157,60 @@ std::optional<PlanSummary> read_summary(sql::Connection& connection, std::string
   return summary;
 }
 
-StoredTimings read_timings(sql::Connection& connection, const Key& problem) {
-  StoredTimings timings;
+std::optional<std::int64_t> read_last_use(sql::Connection& connection, const Key& key) {
+  sql::Rows row = connection.query("SELECT last_used FROM plans WHERE key = ?", key.hex());
+  return row.next() ? std::optional(row.integer(0)) : std::nullopt;
+}
+
+StoredTiming read_timing(sql::Connection& connection, std::int64_t row_number) {
   sql::Rows row = connection.query(
-      "SELECT candidate, gpu, sizes, plan, time_us, measured, checksum FROM timings "
-      "WHERE problem = ? ORDER BY measured",
-      problem.hex());
-  while (row.next()) {
-    if (auto timing = timing_at(row, problem)) {
-      timings.whole.push_back(std::move(*timing));
-    } else {
-      timings.damage.emplace("a timing of problem", problem.hex(), mismatch);
-    }
+      "SELECT problem, candidate, plan, sizes, gpu, time_us, measured, checksum FROM timings WHERE rowid = ?",
+      row_number);
+  if (!row.next()) throw DamagedEntry("a", "timing", "it is missing");
+  Timing timing{key_at(row, 0), key_at(row, 1), row.text(2), row.text(3), row.text(4), row.real(5)};
+  if (row.bytes(7) != timing_checksum(timing, row.integer(6))) {
+    throw DamagedEntry("a timing of problem", timing.problem.hex(), mismatch);
   }
-  return timings;
+  return {std::move(timing), row.integer(6)};
+}
+
+Pin read_pin(sql::Connection& connection, std::int64_t row_number) {
+  sql::Rows row = connection.query(
+      "SELECT graph, gpu, sizes, plan, made, checksum, key FROM pins WHERE rowid = ?", row_number);
+  if (!row.next()) throw DamagedEntry("a", "pin", "it is missing");
+  Pin pin{row.text(0), row.text(1), row.text(2), row.text(3), row.integer(4)};
+  if (row.bytes(5) != pin_checksum(pin) || key_at(row, 6) != pin.key()) {
+    throw DamagedEntry("pin", key_at(row, 6).hex(), mismatch);
+  }
+  return pin;
+}
+
+Found<StoredTiming> read_timings(sql::Connection& connection, const Key& problem) {
+  auto found = read_numbered(
+      connection,
+      connection.query("SELECT rowid FROM timings WHERE problem = ? ORDER BY measured", problem.hex()),
+      read_timing);
+  std::erase_if(found.whole, [&](const StoredTiming& each) { return each.timing.problem != problem; });
+  return found;
+}
+
+Found<Pin> read_pins(sql::Connection& connection) {
+  return read_numbered(connection, connection.query("SELECT rowid FROM pins"), read_pin);
+}
+
+void write_kernel(sql::Connection& connection, const Kernel& kernel) {
+  try {
+    // Many plans share a kernel, and reading it costs far less than writing it.
+    if (read_kernel(connection, kernel.key) == kernel) return;
+  } catch (const DamagedEntry&) {
+    // It is replaced below.
+  }
+  const std::string digest = checksum({kernel.source, kernel.cubin});
+  connection.change(
+      "REPLACE INTO kernels (key, checksum, entry, compiler, registers, spill_bytes, digest, source, cubin) "
+      "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+      kernel.key.hex(), kernel_checksum(kernel, std::ssize(kernel.cubin), digest), kernel.entry,
+      kernel.compiler, kernel.registers, kernel.spill_bytes, digest, kernel.source, sql::Blob{kernel.cubin});
 }
 
 void write_plan(sql::Connection& connection, const PlanRecord& plan, std::int64_t now) {
@@ -203,10 +221,9 @@ void write_plan(sql::Connection& connection, const PlanRecord& plan, std::int64_
   const Key candidate = candidate_key(plan);
   connection.change(
       "REPLACE INTO plans (key, last_used, checksum, problem, candidate, build, name, sizes, gpu, graph, "
-      "variant) "
-      "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+      "variant, bounds, pin) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
       key, now, plan_checksum(plan, candidate, variant), plan.problem.hex(), candidate.hex(), plan.build,
-      plan.name, plan.sizes, plan.gpu, plan.graph, variant);
+      plan.name, plan.sizes, plan.gpu, plan.graph, variant, plan.bounds, plan.pin);
   connection.change("DELETE FROM plan_kernels WHERE plan = ?", key);
   int position = 0;
   for (const Kernel& kernel : plan.kernels) {
@@ -216,12 +233,22 @@ void write_plan(sql::Connection& connection, const PlanRecord& plan, std::int64_
   }
 }
 
-void write_timing(sql::Connection& connection, const Timing& timing, std::int64_t now_us) {
+void write_last_use(sql::Connection& connection, const Key& key, std::int64_t now) {
+  connection.change("UPDATE plans SET last_used = ? WHERE key = ?", now, key.hex());
+}
+
+void write_timing(sql::Connection& connection, const Timing& timing, std::int64_t measured) {
   connection.change(
       "REPLACE INTO timings (problem, candidate, gpu, sizes, plan, time_us, measured, checksum) "
       "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
       timing.problem.hex(), timing.candidate.hex(), timing.gpu, timing.sizes, timing.plan, timing.time_us,
-      now_us, timing_checksum(timing, now_us));
+      measured, timing_checksum(timing, measured));
+}
+
+void write_pin(sql::Connection& connection, const Pin& pin) {
+  connection.change(
+      "REPLACE INTO pins (key, made, checksum, gpu, sizes, plan, graph) VALUES (?, ?, ?, ?, ?, ?, ?)",
+      pin.key().hex(), pin.made, pin_checksum(pin), pin.gpu, pin.sizes, pin.plan, pin.graph);
 }
 
 }  // namespace kiln

@@ -27,13 +27,31 @@ std::optional<StoredPlan> read_plan(sql::Connection& connection, const Key& key)
 std::optional<Kernel> read_kernel(sql::Connection& connection, const Key& key);
 std::optional<PlanSummary> read_summary(sql::Connection& connection, std::string_view key);
 
-struct StoredTimings {
-  std::vector<Timing> whole;  // oldest first
+// Nothing if there is no such plan. It checks nothing.
+std::optional<std::int64_t> read_last_use(sql::Connection& connection, const Key& key);
+
+struct StoredTiming {
+  Timing timing;
+  std::int64_t measured;  // in microseconds since 1970
+};
+
+// These read the row with this number, and throw DamagedEntry.
+StoredTiming read_timing(sql::Connection& connection, std::int64_t row_number);
+Pin read_pin(sql::Connection& connection, std::int64_t row_number);
+
+template <class Record>
+struct Found {
+  std::vector<Record> whole;
   std::optional<DamagedEntry> damage;
 };
-StoredTimings read_timings(sql::Connection& connection, const Key& problem);
+// Oldest first.
+Found<StoredTiming> read_timings(sql::Connection& connection, const Key& problem);
+Found<Pin> read_pins(sql::Connection& connection);
 
 void write_plan(sql::Connection& connection, const PlanRecord& plan, std::int64_t now);
-void write_timing(sql::Connection& connection, const Timing& timing, std::int64_t now_us);
+void write_last_use(sql::Connection& connection, const Key& key, std::int64_t now);
+void write_kernel(sql::Connection& connection, const Kernel& kernel);
+void write_timing(sql::Connection& connection, const Timing& timing, std::int64_t measured);
+void write_pin(sql::Connection& connection, const Pin& pin);
 
 }  // namespace kiln

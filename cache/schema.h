@@ -12,8 +12,11 @@ using Migrations = std::span<const char* const>;
 
 Migrations store_migrations();
 
+// Both have the same tables. Their marks differ, so that Kiln never writes to a bundle.
+enum class FileKind { cache, bundle };
+
 // Both need a transaction. They throw sql::Failure for another program's file, or one of a newer format.
-int read_format(sql::Connection& connection, Migrations migrations);
-void migrate(sql::Connection& connection, Migrations migrations);
+int read_format(sql::Connection& connection, Migrations migrations, FileKind kind = FileKind::cache);
+void migrate(sql::Connection& connection, Migrations migrations, FileKind kind = FileKind::cache);
 
 }  // namespace kiln

@@ -1,8 +1,11 @@
 // Owners for SQLite's handles. This is the only file that calls SQLite.
 #include "cache/sqlite.h"
 
+#include <pthread.h>
 #include <sqlite3.h>
 
+#include <algorithm>
+#include <new>
 #include <system_error>
 
 #include "jit/support/text.h"
@@ -36,6 +39,13 @@ void check(sqlite3_stmt* statement, int code) { check(sqlite3_db_handle(statemen
 const char* first_byte(std::string_view bytes) { return bytes.empty() ? "" : bytes.data(); }
 
 }  // namespace
+
+std::mutex& turn() {
+  static std::mutex mutex;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  return mutex;
+}
 
 void Rows::Reset::operator()(sqlite3_stmt* statement) const {
   sqlite3_reset(statement);
@@ -80,15 +90,42 @@ void Connection::Release::operator()(sqlite3* connection) const { sqlite3_close_
 
 void Connection::Release::operator()(sqlite3_stmt* statement) const { sqlite3_finalize(statement); }
 
-Connection::Connection(const std::string& path, bool create) {
+Connection::Connection(const std::string& path, bool create)
+    : Connection(path.c_str(), SQLITE_OPEN_READWRITE | (create ? SQLITE_OPEN_CREATE : 0), nullptr) {}
+
+Connection::Connection(const char* path, int flags, const char* file_system) {
   sqlite3* opened = nullptr;
-  const int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX | (create ? SQLITE_OPEN_CREATE : 0);
-  const int code = sqlite3_open_v2(path.c_str(), &opened, flags, nullptr);
+  const int code = sqlite3_open_v2(path, &opened, flags | SQLITE_OPEN_NOMUTEX, file_system);
   handle_.reset(opened);
   check(opened, code);
   // Neither reads the file. Some builds zero deleted pages by default, which makes clearing a cache need
   // as much free space again.
   run_script("PRAGMA cell_size_check = ON; PRAGMA secure_delete = OFF");
+}
+
+Connection Connection::sealed(const std::string& path) {
+  return {path.c_str(), SQLITE_OPEN_READONLY, "unix-none"};
+}
+
+Connection Connection::in_memory(std::string_view image) {
+  Connection connection(":memory:", true);
+  if (image.empty()) return connection;
+  auto* copy = static_cast<unsigned char*>(sqlite3_malloc64(image.size()));
+  if (copy == nullptr) throw std::bad_alloc();
+  std::copy(image.begin(), image.end(), copy);
+  // It frees the copy even if it fails.
+  check(connection.handle_.get(),
+        sqlite3_deserialize(connection.handle_.get(), "main", copy, std::ssize(image), std::ssize(image),
+                            SQLITE_DESERIALIZE_FREEONCLOSE | SQLITE_DESERIALIZE_RESIZEABLE));
+  return connection;
+}
+
+std::string Connection::image() {
+  sqlite3_int64 size = 0;
+  const std::unique_ptr<unsigned char, decltype(&sqlite3_free)> bytes(
+      sqlite3_serialize(handle_.get(), "main", &size, 0), sqlite3_free);
+  if (!bytes) throw Failure(Failure::Kind::other, "it cannot be copied into memory");
+  return {reinterpret_cast<const char*>(bytes.get()), static_cast<std::size_t>(size)};
 }
 
 void Connection::set_patience(std::chrono::milliseconds patience) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -14,6 +15,11 @@ struct sqlite3;
 struct sqlite3_stmt;
 
 namespace kiln::sql {
+
+// SQLite tracks file locks for the whole process. A child forked during another thread's transaction would
+// inherit that record without the locks, so all use of SQLite, and fork() itself, take turns on this.
+// The host's log sink is never called under it.
+std::mutex& turn();
 
 class Failure : public std::runtime_error {
  public:
@@ -64,6 +70,13 @@ class Connection {
  public:
   // A file that cannot be written is opened for reading.
   Connection(const std::string& path, bool create);
+  // For reading a file that nobody writes. It takes no lock, so it is safe on a network file system.
+  static Connection sealed(const std::string& path);
+  // A private copy of these bytes.
+  static Connection in_memory(std::string_view image);
+
+  // The bytes of the database, as a file would have them.
+  std::string image();
 
   // How long a statement waits for another connection's lock before it fails as busy.
   void set_patience(std::chrono::milliseconds patience);
@@ -97,6 +110,7 @@ class Connection {
     void operator()(sqlite3_stmt* statement) const;
   };
 
+  Connection(const char* path, int flags, const char* file_system);
   sqlite3_stmt* prepare(const char* statement);
   std::int64_t changed_rows() const;
 

@@ -8,6 +8,15 @@ find_path(KILN_XXHASH_INCLUDE xxhash.h REQUIRED)
 find_path(KILN_SQLITE_INCLUDE sqlite3.h REQUIRED)
 find_library(KILN_SQLITE_LIBRARY NAMES libsqlite3.a sqlite3 REQUIRED)
 
+# Optional. Its shared library would be one more thing that every machine must have.
+option(KILN_WITH_REDIS "Build the remote tier, if hiredis is found" ON)
+find_path(KILN_HIREDIS_INCLUDE hiredis/hiredis.h)
+find_library(KILN_HIREDIS_LIBRARY libhiredis.a)
+set(KILN_HAS_HIREDIS 0)
+if(KILN_WITH_REDIS AND KILN_HIREDIS_INCLUDE AND KILN_HIREDIS_LIBRARY)
+  set(KILN_HAS_HIREDIS 1)
+endif()
+
 file(GLOB llvm_roots /usr/lib/llvm-*)
 find_path(KILN_LLVM_INCLUDE llvm/Support/Path.h HINTS ${llvm_roots} PATH_SUFFIXES include REQUIRED)
 find_library(KILN_LLVM_SUPPORT libLLVMSupport.a HINTS ${KILN_LLVM_INCLUDE}/../lib REQUIRED)

@@ -37,6 +37,25 @@ target_sources(test_gpu PRIVATE cache/fixtures.cpp)
 add_executable(host_cost ${PROJECT_SOURCE_DIR}/scripts/bench/host_cost.cpp)
 target_link_libraries(host_cost PRIVATE kiln_session)
 
+set_source_files_properties(cache/redis_test.cpp PROPERTIES COMPILE_DEFINITIONS KILN_TESTS_REDIS=${KILN_HAS_HIREDIS})
+
+add_executable(stress EXCLUDE_FROM_ALL stress/stress.cpp cache/fixtures.cpp)
+target_link_libraries(stress PRIVATE kiln_test_support)
+target_compile_definitions(stress PRIVATE KILN_PROGRAM="$<TARGET_FILE:kiln_cli>")
+add_dependencies(stress kiln_cli)
+
+# For scripts/sanitize. They build only the layers that they test.
+if(KILN_SANITIZE)
+  file(GLOB cache_tests CONFIGURE_DEPENDS cache/*.cpp)
+  add_executable(sanitized_cache support/main.cpp ${cache_tests})
+  add_executable(sanitized_session support/main.cpp support/recorder.cpp cache/fixtures.cpp
+    api/session/launch_test.cpp api/session/server_test.cpp)
+  foreach(layer cache session)
+    target_link_libraries(sanitized_${layer} PRIVATE doctest::doctest kiln_${layer})
+    target_compile_definitions(sanitized_${layer} PRIVATE KILN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  endforeach()
+endif()
+
 file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*_fuzzer.cpp)
 foreach(source IN LISTS fuzzers)
   cmake_path(GET source STEM name)

@@ -20,6 +20,10 @@ ExitStatus show(const Invocation& invocation);
 ExitStatus clear(const Invocation& invocation);
 ExitStatus explain(const Invocation& invocation);
 ExitStatus run(const Invocation& invocation);
+ExitStatus pin(const Invocation& invocation);
+ExitStatus verify(const Invocation& invocation);
+ExitStatus export_bundle(const Invocation& invocation);
+ExitStatus import_bundle(const Invocation& invocation);
 ExitStatus doctor(const Invocation& invocation);
 
 }  // namespace kiln::cli

@@ -24,6 +24,10 @@ constexpr Command commands[] = {
     {"clear", "KEY...", "removes plans from the cache", clear},
     {"explain", "GRAPH", "ranks the plans for a graph, and says why other engines decline", explain},
     {"run", "GRAPH", "runs a graph on random inputs, and prints the time", run},
+    {"pin", "GRAPH", "fixes the plan for a graph's sizes; with no graph, lists the pins", pin},
+    {"verify", "", "checks every checksum of the cache", verify},
+    {"export", "FILE", "writes the cache as one sealed bundle", export_bundle},
+    {"import", "FILE", "merges a bundle into the cache", import_bundle},
     {"doctor", "", "reports on the driver, the GPUs, NVRTC and the cache", doctor},
 };
 

@@ -69,6 +69,11 @@ Json encode(const PlanDetails::Time& time) {
   return {{"sizes", time.sizes}, {"gpu", time.gpu}, {"time_us", time.time_us}};
 }
 
+Json encode(const PinInfo& pin) {
+  return {{"key", pin.key}, {"name", pin.name},   {"plan", pin.plan},
+          {"gpu", pin.gpu}, {"sizes", pin.sizes}, {"fault", pin.fault.empty() ? Json() : Json(pin.fault)}};
+}
+
 // These hold lists of the above.
 Json encode(const PlanInfo& plan);
 Json encode(const Explained& explained);
@@ -82,10 +87,9 @@ Json encode_all(const Items& items) {
 }
 
 Json encode(const PlanInfo& plan) {
-  return {{"key", plan.key},     {"name", plan.name},
-          {"plan", plan.plan},   {"gpu", plan.gpu},
-          {"sizes", plan.sizes}, {"time_us", or_null(plan.time_us)},
-          {"stale", plan.stale}, {"kernels", encode_all(plan.kernels)}};
+  return {{"key", plan.key},     {"name", plan.name},     {"plan", plan.plan},
+          {"gpu", plan.gpu},     {"sizes", plan.sizes},   {"time_us", or_null(plan.time_us)},
+          {"stale", plan.stale}, {"pinned", plan.pinned}, {"kernels", encode_all(plan.kernels)}};
 }
 
 Json encode(const Explained& explained) {
@@ -149,6 +153,15 @@ void print_json(const std::vector<Finding>& findings) {
   for (const Finding& finding : findings)
     object[finding.topic] = {{"ok", finding.ok}, {"detail", finding.detail}};
   print_object(object);
+}
+
+void print_json(const std::vector<PinInfo>& pins) { print_object({{"pins", encode_all(pins)}}); }
+
+void print_json(const CacheContents& contents) {
+  print_object({{"plans", contents.plans},
+                {"timings", contents.timings},
+                {"pins", contents.pins},
+                {"damage", contents.damage}});
 }
 
 void print_json_removed(std::int64_t count) { print_object({{"removed", count}}); }

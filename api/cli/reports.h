@@ -68,6 +68,8 @@ void print_json(const PlanDetails& details);
 void print_json(const std::vector<Explained>& cases);
 void print_json(const std::vector<Measurement>& measurements);
 void print_json(const std::vector<Finding>& findings);
+void print_json(const std::vector<PinInfo>& pins);
+void print_json(const CacheContents& contents);
 void print_json_removed(std::int64_t count);
 // In constant memory.
 void print_json_plans(const Session& session);

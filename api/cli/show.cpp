@@ -60,7 +60,7 @@ void print_launch(const PlanDetails::Launch& launch, std::size_t number) {
 void print_details(const PlanDetails& details) {
   const PlanInfo& info = details.info;
   print_table({{"key", info.key + (info.stale ? " (stale: made by another build of Kiln)" : "")},
-               {"plan", info.plan},
+               {"plan", info.plan + (info.pinned ? " (pinned)" : "")},
                {"gpu", info.gpu},
                {"sizes", info.sizes.empty() ? "all" : info.sizes},
                {"workspace", details.workspace_bytes + " bytes"}});

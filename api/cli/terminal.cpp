@@ -11,9 +11,6 @@
 namespace kiln::cli {
 namespace {
 
-// Enough digits to tell apart the keys of any real cache.
-constexpr std::size_t shown_key_digits = 12;
-
 std::size_t width_of(const std::string& cell) {
   const int columns = llvm::sys::unicode::columnWidthUTF8(cell);
   return columns < 0 ? cell.size() : columns;
@@ -53,7 +50,8 @@ void print_plans(const std::vector<PlanInfo>& plans) {
   Table rows{{"KEY", "GRAPH", "SIZES", "GPU", "TIME", "PLAN"}};
   for (const PlanInfo& plan : plans) {
     rows.push_back({plan.key.substr(0, shown_key_digits), plan.name, plan.sizes.empty() ? "-" : plan.sizes,
-                    plan.gpu, show_time(plan.time_us), plan.plan + (plan.stale ? " (stale)" : "")});
+                    plan.gpu, show_time(plan.time_us),
+                    plan.plan + (plan.pinned ? " (pinned)" : "") + (plan.stale ? " (stale)" : "")});
   }
   print_table(std::move(rows));
 }

@@ -33,6 +33,9 @@ void note(fmt::format_string<Args...> line, Args&&... args) {
 using Table = std::vector<std::vector<std::string>>;
 void print_table(Table rows, std::FILE* stream = stdout);
 
+// Enough digits to tell apart the keys of any real cache.
+inline constexpr std::size_t shown_key_digits = 12;
+
 void print_plans(const std::vector<PlanInfo>& plans);
 
 // "1 plan", "2 plans"

@@ -42,7 +42,8 @@ PlanInfo SessionAccess::describe(const PlanSummary& summary) {
                 .gpu = summary.gpu,
                 .sizes = summary.sizes,
                 .time_us = summary.time_us,
-                .stale = summary.build != build_digest()};
+                .stale = summary.build != build_digest(),
+                .pinned = !summary.pin.empty()};
   for (const PlanSummary::KernelUse& kernel : summary.kernels) {
     info.kernels.push_back(
         {kernel.key.hex(), kernel.bytes, kernel.registers, kernel.spill_bytes, kernel.shared_bytes});

@@ -17,16 +17,28 @@ namespace {
 // When this many fail, the cause is not in their knobs.
 constexpr std::size_t max_candidates = 3;
 
+// Trouble with the GPU or the store is no reason to settle for a slower plan.
+bool blames_candidate(const Error& error) {
+  return dynamic_cast<const KernelRefused*>(&error) != nullptr ||
+         (error.code() != ErrorCode::device && error.code() != ErrorCode::storage);
+}
+
+std::string show_range(const SizeRange& range) { return fmt::format("{}..{}", range.least, range.most); }
+
 // The search for one plan key.
 class Search {
  public:
-  Search(SessionState& session, std::shared_ptr<const Request> request, Values symbols, const Need& need)
+  Search(SessionState& session, std::shared_ptr<const Request> request, Values symbols, const Need& need,
+         const ParsedPin* pin)
       : session_(session),
         request_(std::move(request)),
         need_(need),
+        pin_(pin),
         gpu_(session.gpu(need.device.value_or(current_device))),
         bucket_(request_->bucket(symbols)),
-        key_(request_->plan_key(bucket_, gpu_, session.mode)) {}
+        key_(pin == nullptr
+                 ? request_->plan_key(bucket_, gpu_, session.mode)
+                 : hash_fields({request_->plan_key(bucket_, gpu_, Mode::own).hex(), pin->key.hex()})) {}
 
   // Calls no engine, no ranking rule and no compiler.
   std::optional<Resolution> find() {
@@ -35,6 +47,7 @@ class Search {
       auto stored = session_.store.find_plan(key_);
       if (!stored || !is_usable(*stored)) return std::nullopt;
       record = std::make_shared<PlanRecord>(std::move(*stored));
+      if (need_.stored) require_stored(session_.store.share(*record));
     }
     session_.recent.put(record);
     ++session_.hits;
@@ -43,6 +56,8 @@ class Search {
   }
 
   Resolution build() {
+    // A pin that no longer builds must not pass for a miss where compiling is forbidden.
+    if (pin_ != nullptr && !session_.may_compile) emit_plan(request_->problem(), gpu_, pin_->pin.plan);
     require_compiler();
     std::optional<Error> first_failure;
     const std::vector<std::string> names = candidates();
@@ -64,12 +79,6 @@ class Search {
   std::string subject() const {
     const std::string sizes = request_->describe(bucket_);
     return sizes.empty() ? request_->def().name : fmt::format("{} ({})", request_->def().name, sizes);
-  }
-
-  // Trouble with the GPU or the store is no reason to settle for a slower plan.
-  static bool blames_candidate(const Error& error) {
-    return dynamic_cast<const KernelRefused*>(&error) != nullptr ||
-           (error.code() != ErrorCode::device && error.code() != ErrorCode::storage);
   }
 
   void check_tables(const Variant& variant, std::size_t kernel_count) const {
@@ -126,6 +135,7 @@ class Search {
   }
 
   std::vector<std::string> candidates() const {
+    if (pin_ != nullptr) return {pin_->pin.plan};
     if (!request_->forced_name().empty()) return {request_->forced_name()};
     Ranking ranking = rank_plans(request_->problem(), gpu_, request_->ranges(bucket_), session_.mode);
     if (ranking.plans.empty()) {
@@ -181,14 +191,17 @@ class Search {
   Resolution build(const std::string& name) {
     EmittedPlan emitted = emit_plan(request_->problem(), gpu_, name);
     check_tables(emitted.variant, emitted.sources.size());
-    PlanRecord record{.key = key_,
-                      .problem = request_->problem_key(),
-                      .build = std::string(build_digest()),
-                      .name = request_->def().name,
-                      .graph = request_->graph().to_json(),
-                      .sizes = request_->describe(bucket_),
-                      .gpu = gpu_.name,
-                      .variant = std::move(emitted.variant)};
+    PlanRecord record{
+        .key = key_,
+        .problem = request_->problem_key(),
+        .build = std::string(build_digest()),
+        .name = request_->def().name,
+        .graph = request_->graph().to_json(),
+        .sizes = request_->describe(bucket_),
+        .gpu = gpu_.name,
+        .variant = std::move(emitted.variant),
+        .bounds = request_->forced_name().empty() ? join(request_->ranges(bucket_), ",", show_range) : "",
+        .pin = pin_ != nullptr ? pin_->key.hex() : ""};
     for (const KernelSource& source : emitted.sources) record.kernels.push_back({.key = kernel_key(source)});
 
     // Taken in the order of their keys, so that no two plans wait for each other, and held until the commit.
@@ -200,18 +213,22 @@ class Search {
     return commit(std::make_shared<PlanRecord>(std::move(record)));
   }
 
+  void require_stored(const std::optional<std::string>& trouble) const {
+    if (trouble && need_.stored)
+      fail(ErrorCode::storage, "{}: the plan was not stored: {}", subject(), *trouble);
+  }
+
   Resolution commit(const std::shared_ptr<const PlanRecord>& record) {
     session_.recent.put(record);
     ++session_.misses;
-    const auto trouble = session_.store.put_plan(*record);
-    if (trouble && need_.stored)
-      fail(ErrorCode::storage, "{}: the plan was not stored: {}", subject(), *trouble);
+    require_stored(session_.store.put_plan(*record));
     return {request_, record, true, compiled_};
   }
 
   SessionState& session_;
   const std::shared_ptr<const Request> request_;
   const Need need_;
+  const ParsedPin* const pin_;
   const GpuProfile& gpu_;
   const BucketId bucket_;
   const Key key_;
@@ -219,19 +236,39 @@ class Search {
   int compiled_ = 0;
 };
 
+Resolution find_or_build(SessionState& session, const std::shared_ptr<const Request>& request, Values symbols,
+                         const Need& need, const ParsedPin* pin) {
+  Search exact(session, request, symbols, need, pin);
+  if (auto found = exact.find()) return *found;
+  // `constant` only permits early loads, so a plan that makes none is as right.
+  if (const auto plain = need.stored ? nullptr : request->without_constants()) {
+    if (auto found = Search(session, plain, symbols, need, pin).find()) return *found;
+  }
+  return exact.build();
+}
+
 }  // namespace
 
 Resolution resolve(SessionState& session, const std::shared_ptr<const Request>& request, Values symbols,
                    const Need& need) {
   if (!need.stored) session.recording.add(*request, symbols);
   if (need.device) check_architecture(session.machine(), session.gpu(*need.device), *need.device);
-  Search exact(session, request, symbols, need);
-  if (auto found = exact.find()) return *found;
-  // `constant` only permits early loads, so a plan that makes none is as right.
-  if (const auto plain = need.stored ? nullptr : request->without_constants()) {
-    if (auto found = Search(session, plain, symbols, need).find()) return *found;
+  const auto pin = session.pins.find(*request, symbols, session.gpu(need.device.value_or(current_device)));
+  try {
+    if (pin) return resolve_as(*pin, session, request, symbols, need);
+  } catch (const Error& error) {
+    if (!blames_candidate(error) || error.code() == ErrorCode::not_cached) throw;
+    if (!pin->reported.test_and_set()) {
+      session.log(LogLevel::warning, "{}: the pin {} no longer builds, so the ranking chooses: {}",
+                  request->def().name, pin->key.hex(), error.what());
+    }
   }
-  return exact.build();
+  return find_or_build(session, request, symbols, need, nullptr);
+}
+
+Resolution resolve_as(const ParsedPin& pin, SessionState& session,
+                      const std::shared_ptr<const Request>& request, Values symbols, const Need& need) {
+  return find_or_build(session, request, symbols, need, &pin);
 }
 
 }  // namespace kiln

@@ -27,4 +27,8 @@ struct Resolution {
 Resolution resolve(SessionState& session, const std::shared_ptr<const Request>& request, Values symbols,
                    const Need& need);
 
+// The plan that this pin names, whether or not the pin is stored. Throws Error if it does not build.
+Resolution resolve_as(const ParsedPin& pin, SessionState& session,
+                      const std::shared_ptr<const Request>& request, Values symbols, const Need& need);
+
 }  // namespace kiln

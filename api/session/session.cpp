@@ -37,6 +37,22 @@ std::int64_t Session::clear(const ClearOptions& options) const {
   return removed;
 }
 
+CacheContents Session::verify() const {
+  Verification found = state_->store.verify();
+  return {found.whole.plans, found.whole.timings, found.whole.pins, std::move(found.damage)};
+}
+
+CacheContents Session::export_bundle(const std::string& path) const {
+  const auto [plans, timings, pins] = state_->store.export_bundle(path);
+  return {plans, timings, pins};
+}
+
+CacheContents Session::import_bundle(const std::string& path) const {
+  const auto [plans, timings, pins] = state_->store.import_bundle(path);
+  state_->pins.forget();
+  return {plans, timings, pins};
+}
+
 Explanation Session::explain(const Graph& graph, List<Dim> dims) const {
   const Request request(graph, "");
   SymbolValues symbols(request.def().symbols.size());

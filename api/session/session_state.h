@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "api/session/access.h"
+#include "api/session/pin_book.h"
 #include "api/session/recent_plans.h"
 #include "api/session/recording.h"
 #include "jit/launch/machine.h"
@@ -28,6 +29,7 @@ struct Session::State {
   const bool may_compile;
   const bool gpu_is_named;
   Store store;
+  PinBook pins{store, log};
   RecentPlans recent;
   Recording recording{log};
   std::atomic<std::int64_t> hits = 0, misses = 0, compiles = 0;

@@ -131,12 +131,11 @@ WarmResult Session::warm(List<Graph> graphs, const WarmOptions& options) const {
   run_in_parallel(targets.size(), jobs, [&](std::size_t index) {
     const Resolution found =
         resolve(*state_, targets[index].request, targets[index].symbols, {.stored = true});
-    const auto summary = state_->store.summary(found.record->key);
-    if (!summary)
-      fail(ErrorCode::storage, "{}: the cache was cleared while it was warmed", found.record->name);
+    // Another process may have cleared or evicted it already, as it may a moment later.
+    const PlanSummary summary = state_->store.summary(found.record->key).value_or(summarize(*found.record));
 
     const std::lock_guard lock(mutex);
-    result.plans[index] = SessionAccess::describe(*summary);
+    result.plans[index] = SessionAccess::describe(summary);
     result.compiled += found.compiled;
     result.hits += found.built ? 0 : 1;
     if (options.progress) options.progress(result.plans[index], ++done, static_cast<int>(targets.size()));

@@ -38,7 +38,7 @@ TEST_CASE_FIXTURE(ScratchCache, "a new file is marked as Kiln's, and keeps the c
   sql::Rows row =
       connection.query("SELECT plans.checksum, candidate, min(kernels.checksum) FROM plans, kernels");
   REQUIRE(row.next());
-  CHECK(row.text(0) == "11aa21b5e180e30cc21032110feaa688");
+  CHECK(row.text(0) == "7bc5cc83ef4d9409e9a89b4c6ca77ec4");
   CHECK(row.text(1) == "02122a557907cf5c7fc7d3369e58a492");
   CHECK(row.text(2) == "bcda057127ab87134b5cb77363147cbf");
 }

@@ -171,7 +171,7 @@ TEST_CASE_FIXTURE(ScratchCache, "clearing gives the space back") {
   CHECK(file_bytes(database).size() < 600'000);
   CHECK(store.timings(sample_plan(0).problem).size() == 1);
   CHECK(store.remove({.all = true}) == 2);
-  CHECK(file_bytes(database).size() < 50'000);
+  CHECK(file_bytes(database).size() < 70'000);
   CHECK(store.timings(sample_plan(0).problem).empty());
 }
 

@@ -55,6 +55,25 @@ struct PlanInfo {
   std::optional<double> time_us;  // the latest measurement
   bool stale = false;             // made by a build of Kiln with other kernels or rules
   std::vector<KernelInfo> kernels;
+  bool pinned = false;
+};
+
+// A fixed choice of plan: for a graph, one bucket of its sizes, and one kind of GPU.
+struct PinInfo {
+  std::string key;
+  std::string name;  // the graph's
+  std::string plan;
+  std::string gpu;
+  std::string sizes;
+  std::string fault;  // why this build of Kiln cannot make the plan; empty if it can
+};
+
+// The whole entries of a cache or a bundle.
+struct CacheContents {
+  std::int64_t plans = 0;
+  std::int64_t timings = 0;
+  std::int64_t pins = 0;
+  std::vector<std::string> damage = {};  // what verify() found
 };
 
 struct WarmOptions {
@@ -115,6 +134,21 @@ class KILN_API Session {
 
   // Returns the number of plans removed. Plans in use keep working.
   std::int64_t clear(const ClearOptions& options) const;
+
+  // Builds this plan for each bucket that the graph's dims fall in, and makes it the choice there, ahead of
+  // any ranking. A Plan keeps the buckets that it has loaded, and other open sessions the pins that they have
+  // read.
+  std::vector<PinInfo> pin(const Graph& graph, std::string_view plan) const;
+  // Newest first.
+  std::vector<PinInfo> pins() const;
+  // Takes unique prefixes of the pins' keys. Returns the number of pins removed.
+  std::int64_t unpin(const std::vector<std::string>& keys) const;
+
+  // Checks every checksum, and repairs nothing.
+  CacheContents verify() const;
+  // Writes all that the cache holds as one sealed file, and merges such a file into it.
+  CacheContents export_bundle(const std::string& path) const;
+  CacheContents import_bundle(const std::string& path) const;
 
   // Ranks the plans for these sizes, and compiles nothing.
   Explanation explain(const Graph& graph, List<Dim> dims = {}) const;

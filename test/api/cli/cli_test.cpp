@@ -53,6 +53,24 @@ struct Cli : Program {
   }
 };
 
+TEST_CASE_FIXTURE(Cli, "a pin is listed, and travels in a bundle that verifies") {
+  const std::string other = path("other");
+  const std::string key = json({"pin", small(), "--plan", "pointwise", "--gpu", "h100"})["pins"][0]["key"];
+  CHECK(has(text({"list"}), "(pinned)"));
+  CHECK(has(text({"export", path("all.kiln")}), "1 plan, 0 timings and 1 pin"));
+  CHECK(json({"import", path("all.kiln"), "--cache", other})["pins"] == 1);
+  CHECK(json({"warm", small("renamed", "z"), "--gpu", "h100", "--cache", other})["plans"][0]["pinned"] ==
+        true);
+  CHECK(json({"verify", "--cache", other})["plans"] == 1);
+  CHECK(json({"pin", "--remove", key})["removed"] == 1);
+  CHECK(json({"pin"})["pins"].empty());
+  CHECK(kiln({"pin", small()}).status == 2);
+  CHECK(kiln({"export", small()}).status == 2);
+  CHECK(kiln({"import", small()}).status == 1);
+  write("other/kiln.db", std::string(5000, 'x'));
+  CHECK(kiln({"verify", "--cache", other}).status == 1);
+}
+
 TEST_CASE_FIXTURE(Cli, "help and version") {
   CHECK(text({"--version"}) == "kiln " + std::string(version()) + "\n");
   CHECK(has(text({"--help"}), "explain GRAPH"));

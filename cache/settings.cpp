@@ -1,0 +1,70 @@
+// The store's settings from the environment. An empty variable counts as unset.
+#include "cache/settings.h"
+
+#include <llvm/ADT/StringRef.h>
+
+#include <cstdlib>
+#include <limits>
+
+#include "jit/support/fail.h"
+#include "jit/support/text.h"
+
+namespace kiln {
+namespace {
+
+constexpr std::int64_t default_max_bytes = std::int64_t{4} << 30;
+
+llvm::StringRef variable(const char* name) { return std::getenv(name); }
+
+std::int64_t parse_size(llvm::StringRef text) {
+  const std::string lowered = text.trim().lower();
+  llvm::StringRef digits = lowered;
+  if (!digits.consume_back("ib")) digits.consume_back("b");
+  int shift = 0;
+  if (const std::size_t unit = llvm::StringRef("kmgt").find(digits.empty() ? ' ' : digits.back());
+      unit != llvm::StringRef::npos) {
+    shift = 10 * static_cast<int>(unit + 1);
+    digits = digits.drop_back();
+  }
+  std::int64_t count = 0;
+  if (digits.rtrim().getAsInteger(10, count) || count < 0 ||
+      count > std::numeric_limits<std::int64_t>::max() >> shift ||
+      (count != 0 && (count << shift) < (1 << 20))) {
+    fail(ErrorCode::invalid_argument,
+         "KILN_CACHE_MAX_SIZE is {}, but must be a whole number with a unit, from 1M up, as in 500M or 10G, "
+         "or 0 for no cap",
+         quote(text));
+  }
+  return count << shift;
+}
+
+std::optional<bool> parse_shared(llvm::StringRef text) {
+  if (text.empty() || text == "auto") return std::nullopt;
+  if (text == "yes" || text == "no") return text == "yes";
+  fail(ErrorCode::invalid_argument, "KILN_CACHE_SHARED is {}, but must be yes, no or auto", quote(text));
+}
+
+std::vector<std::string> parse_paths(llvm::StringRef text) {
+  std::vector<std::string> paths;
+  for (; !text.empty(); text = text.split(':').second) {
+    if (text.front() != ':') paths.push_back(text.split(':').first.str());
+  }
+  return paths;
+}
+
+}  // namespace
+
+StoreOptions with_environment(StoreOptions options) {
+  if (!options.trust_others) options.trust_others = variable("KILN_CACHE_TRUST") == "everyone";
+  if (!options.max_bytes) {
+    const llvm::StringRef size = variable("KILN_CACHE_MAX_SIZE");
+    options.max_bytes = size.empty() ? default_max_bytes : parse_size(size);
+  }
+  if (!options.layers) options.layers = parse_paths(variable("KILN_CACHE_PATH"));
+  if (!options.shared) options.shared = parse_shared(variable("KILN_CACHE_SHARED"));
+  if (!options.temporary) options.temporary = variable("TMPDIR").str();
+  if (!options.remote) options.remote = variable("KILN_REMOTE").str();
+  return options;
+}
+
+}  // namespace kiln
