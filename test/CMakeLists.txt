@@ -28,18 +28,12 @@ file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*/*.cpp)
 add_library(kiln_examples OBJECT EXCLUDE_FROM_ALL ${examples})
 target_link_libraries(kiln_examples PRIVATE kiln_settings)
 
-# These borrow the store's scratch caches and child processes.
-target_sources(test_api_c PRIVATE cache/fixtures.cpp)
-target_sources(test_api_cli PRIVATE cache/fixtures.cpp)
-target_sources(test_api_session PRIVATE cache/fixtures.cpp)
-target_sources(test_gpu PRIVATE cache/fixtures.cpp)
-
 add_executable(host_cost ${PROJECT_SOURCE_DIR}/scripts/bench/host_cost.cpp)
 target_link_libraries(host_cost PRIVATE kiln_session)
 
 set_source_files_properties(cache/redis_test.cpp PROPERTIES COMPILE_DEFINITIONS KILN_TESTS_REDIS=${KILN_HAS_HIREDIS})
 
-add_executable(stress EXCLUDE_FROM_ALL stress/stress.cpp cache/fixtures.cpp)
+add_executable(stress EXCLUDE_FROM_ALL stress/stress.cpp)
 target_link_libraries(stress PRIVATE kiln_test_support)
 target_compile_definitions(stress PRIVATE KILN_PROGRAM="$<TARGET_FILE:kiln_cli>")
 add_dependencies(stress kiln_cli)
@@ -47,8 +41,9 @@ add_dependencies(stress kiln_cli)
 # For scripts/sanitize. They build only the layers that they test.
 if(KILN_SANITIZE)
   file(GLOB cache_tests CONFIGURE_DEPENDS cache/*.cpp)
-  add_executable(sanitized_cache support/main.cpp ${cache_tests})
-  add_executable(sanitized_session support/main.cpp support/recorder.cpp cache/fixtures.cpp
+  set(cache_support support/main.cpp support/child.cpp support/sample_plans.cpp support/scratch_cache.cpp)
+  add_executable(sanitized_cache ${cache_support} ${cache_tests})
+  add_executable(sanitized_session ${cache_support} support/recorder.cpp
     api/session/launch_test.cpp api/session/server_test.cpp)
   foreach(layer cache session)
     target_link_libraries(sanitized_${layer} PRIVATE doctest::doctest kiln_${layer})

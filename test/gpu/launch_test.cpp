@@ -7,9 +7,9 @@
 #include "api/session/access.h"
 #include "jit/compile/compiler.h"
 #include "jit/launch/device_handles.h"
-#include "test/cache/fixtures.h"
 #include "test/support/linear.h"
 #include "test/support/rejection.h"
+#include "test/support/scratch_cache.h"
 
 namespace kiln {
 namespace {

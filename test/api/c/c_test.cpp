@@ -6,9 +6,9 @@
 
 #include "api/c/boundary.h"
 #include "api/session/access.h"
-#include "test/cache/fixtures.h"
 #include "test/support/linear.h"
 #include "test/support/recorder.h"
+#include "test/support/scratch_cache.h"
 
 using namespace kiln;
 

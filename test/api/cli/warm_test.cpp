@@ -5,8 +5,8 @@
 
 #include "api/session/access.h"
 #include "test/api/cli/program.h"
-#include "test/cache/fixtures.h"
 #include "test/support/linear.h"
+#include "test/support/scratch_cache.h"
 
 namespace kiln {
 namespace {

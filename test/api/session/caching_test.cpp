@@ -8,6 +8,7 @@
 
 #include "jit/compile/compiler.h"
 #include "test/api/session/rig.h"
+#include "test/support/child.h"
 
 namespace kiln {
 namespace {

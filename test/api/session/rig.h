@@ -4,10 +4,10 @@
 #include <vector>
 
 #include "api/session/access.h"
-#include "test/cache/fixtures.h"
 #include "test/support/linear.h"
 #include "test/support/recorder.h"
 #include "test/support/rejection.h"
+#include "test/support/scratch_cache.h"
 
 namespace kiln {
 

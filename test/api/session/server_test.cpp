@@ -7,6 +7,7 @@
 
 #include "api/session/recording.h"
 #include "test/api/session/rig.h"
+#include "test/support/child.h"
 
 namespace kiln {
 namespace {

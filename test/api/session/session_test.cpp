@@ -3,6 +3,8 @@
 #include <cstdlib>
 
 #include "test/api/session/rig.h"
+#include "test/support/child.h"
+#include "test/support/sample_plans.h"
 
 namespace kiln {
 namespace {
