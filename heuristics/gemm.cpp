@@ -14,12 +14,14 @@ constexpr std::size_t most_offered = 8;
 struct Tile {
   int m;
   int n;
+  int k = 64;
   int pingpong = 0;
 };
 
-constexpr Tile persistent_tiles[] = {{128, 256},    {256, 128}, {256, 144}, {128, 224},    {128, 192},
-                                     {128, 192, 1}, {128, 160}, {128, 128}, {128, 128, 1}, {128, 96},
-                                     {64, 128},     {128, 64},  {64, 64},   {64, 32}};
+constexpr Tile persistent_tiles[] = {
+    {128, 256}, {256, 128}, {128, 224},        {128, 192},     {128, 192, 64, 1}, {192, 128, 64, 1},
+    {128, 160}, {128, 128}, {128, 128, 64, 1}, {128, 96},      {64, 128},         {128, 64},
+    {64, 64},   {64, 32},   {64, 128, 128},    {64, 112, 128}, {64, 80, 128},     {64, 64, 128}};
 
 class ProductRule {
  public:
@@ -71,19 +73,23 @@ class ProductRule {
 
   void consider_persistent() {
     if (std::min(sizes_.m, sizes_.n) <= 32) return;
-    for (const auto& [m, n, pingpong] : persistent_tiles) {
+    for (const auto& [m, n, k, pingpong] : persistent_tiles) {
       if (m * n / (pingpong != 0 ? 128 : 256) > 128 && !has_light_epilogue()) continue;
+      // The deep stages are for streaming weights.
+      if (k > 64 && (sizes_.m > 128 || sizes_.k < 1024)) continue;
+      const bool is_tiny = m * n * k <= 64 * 64 * 64;
       for (const auto& [cluster_m, cluster_n] : {std::pair(1, 1), {2, 1}, {1, 2}, {2, 2}}) {
         const bool is_idle = (cluster_m > 1 && sizes_.m <= m) || (cluster_n > 1 && sizes_.n <= n);
-        if (is_idle || (cluster_m * cluster_n > 1 && m * n <= 64 * 64)) continue;
+        if (is_idle || (is_tiny && cluster_m * cluster_n > 1)) continue;
         Choice choice(engines::hopper_gemm, {{"m", m},
                                              {"n", n},
+                                             {"k", k},
                                              {"pingpong", pingpong},
                                              {"cluster_m", cluster_m},
                                              {"cluster_n", cluster_n},
                                              {"once", is_read_once(sizes_.m, m * cluster_m) ? 2 : 0}});
         // The smallest tiles stay within half an SM, so that the next kernel can start beside them.
-        if (m * n <= 64 * 64) choice.knobs.set("stages", 6);
+        if (is_tiny) choice.knobs.set("stages", 6);
         consider(choice);
       }
     }
@@ -99,10 +105,10 @@ class ProductRule {
       for (const int m : {64, 128, 256}) {
         for (const int split : {1, 2, 3, 4, 6, 8}) {
           for (const int cluster_m : {1, 2, 4}) {
-            if ((split > 1 && sizes_.k < 256 * split) || (n < 64 && (cluster_m > 1 || m > 128))) continue;
+            if ((split > 1 && sizes_.k < 256 * split) || (n < 64 && (cluster_m > 1 || m > 64))) continue;
             consider(Choice(engines::hopper_split, {{"m", m},
                                                     {"n", n},
-                                                    {"k", m == 64 && n < 64 ? 128 : 64},
+                                                    {"k", n < 64 || (n == 64 && m == 128) ? 128 : 64},
                                                     {"swap", swap ? 1 : 0},
                                                     {"split", split},
                                                     {"cluster_m", cluster_m},

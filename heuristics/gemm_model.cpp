@@ -11,25 +11,26 @@ namespace {
 
 // In microseconds, fitted to scripts/bench/sweep's times of bf16 linear layers on an H100. A row is one row
 // of a tile over a step, which is 64 deep: 128 bytes.
-constexpr double multiply_per_element = 1.69e-5;  // of a tile, for one step
-constexpr double fill_per_row = 2.15e-4;          // shared memory, written by TMA
-constexpr double read_per_row = 4.28e-4;          // shared memory, read by wgmma
-constexpr double l2_per_row = 1.63e-5;            // for the whole GPU
+constexpr double multiply_per_element = 1.81e-5;  // of a tile, for one step
+constexpr double fill_per_row = 1.77e-4;          // shared memory, written by TMA
+constexpr double read_per_row = 4.87e-4;          // shared memory, read by wgmma
+constexpr double l2_per_row = 1.64e-5;            // for the whole GPU
 constexpr double memory_per_byte = 1 / 3.05e6;
-constexpr double load_latency = 1.04;
-constexpr double store_per_element = 1.16e-5;
-constexpr double drain_per_element = 1.63e-5;  // of the last tile
-constexpr double transpose_per_element = 6.13e-5;
-constexpr double add_parts_per_element = 1.15e-4;
-constexpr double add_parts_latency = 0.40;
-constexpr double block_start = 0.34;
-constexpr double cluster_start_per_block = 0.028;
+constexpr double load_latency = 1.09;
+constexpr double store_per_element = 1.69e-5;
+constexpr double drain_per_element = 3e-6;  // of the last tile
+constexpr double transpose_per_element = 6.16e-5;
+constexpr double add_parts_per_element = 1.28e-4;
+constexpr double add_parts_latency = 0.074;
+constexpr double block_start = 0.31;
+constexpr double cluster_start_per_block = 0.039;
 
-// Factors: for rows that straddle L2's lines; for operands that push each other out of L2; and for large
-// clusters, which wait for their slowest block at every tile.
-constexpr double straddling = 2.23;
-constexpr double thrashing = 1.19;
-constexpr double lockstep = 0.063;
+// Factors.
+constexpr double straddling = 2.19;     // on L2, for rows that do not start on its lines
+constexpr double thrashing = 1.18;      // on memory, where operands push each other out of L2
+constexpr double short_reads = 1.02;    // on memory, for stages that take 128 bytes of each row
+constexpr double narrow_stores = 1.35;  // on an epilogue whose boxes are under 128 bytes wide
+constexpr double lockstep = 0.043;  // of a large cluster's time, waiting for its slowest block at each tile
 
 // Resources overlap less well the closer they come to each other's time.
 double slowest(std::initializer_list<double> times) {
@@ -64,11 +65,13 @@ double estimate_product(const ProductSizes& sizes, const Choice& settled, const 
       std::max(m * n * multiply_per_element, (m + n) * fill_per_row + m / 64 * (64 + n) * read_per_row);
   const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
                     (sizes.k % 64 != 0 ? straddling : 1);
-  const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing);
+  const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing) *
+                        (knobs["k"] == 64 ? short_reads : 1);
   const double latency = (shares_sm ? std::max(waves / 2, 1.0) : waves) * steps / ring_steps * load_latency;
 
   double epilogues =
-      m * n * ((!is_split && knobs["pingpong"] != 0 ? 1 : waves) * store_per_element + drain_per_element);
+      m * n * ((!is_split && knobs["pingpong"] != 0 ? 1 : waves) * store_per_element + drain_per_element) *
+      (knobs["n"] % 64 != 0 ? narrow_stores : 1);
   if (is_split) {
     epilogues = waves * (block_start + (split > 1 ? m * n * add_parts_per_element + add_parts_latency
                                                   : m * n * transpose_per_element));

@@ -54,7 +54,6 @@ std::string render_view(KernelBuilder& kernel, const std::string& name, const Op
 
 TensorMapRecipe map_recipe(const Operand& operand, const Frame& frame, int box_rows, int box_columns) {
   const int element_bytes = operand.element_bytes();
-  // Fetching 256 bytes at a time into L2 was up to 5% slower on an H100, for products of few rows.
   TensorMapRecipe recipe{.element_bytes = element_bytes,
                          .extents = {frame.column.extent},
                          .box = {box_columns},

@@ -16,6 +16,7 @@
   X(cuDeviceGetName, 2000, device_name)                           \
   X(cuDeviceGetAttribute, 2000, device_attribute)                 \
   X(cuDevicePrimaryCtxRetain, 7000, retain_primary_context)       \
+  X(cuCtxGetCurrent, 4000, current_context)                       \
   X(cuCtxGetDevice, 2000, current_device)                         \
   X(cuCtxPushCurrent, 4000, push_context)                         \
   X(cuCtxPopCurrent, 4000, pop_context)                           \

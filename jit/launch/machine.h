@@ -33,8 +33,11 @@ class Machine {
 
   // The calling thread's device, or -1 if it has no context.
   int thread_device() const {
-    CUdevice device = -1;
-    return driver_.current_device(&device) == CUDA_SUCCESS ? device : -1;
+    // Asking for the device of no context is an error, which compute-sanitizer would report.
+    CUcontext context = nullptr;
+    if (driver_.current_context(&context) != CUDA_SUCCESS || context == nullptr) return -1;
+    CUdevice device = 0;
+    return device_count_ == 1 || driver_.current_device(&device) == CUDA_SUCCESS ? device : -1;
   }
   CUcontext primary_context(int device);
 

@@ -160,26 +160,28 @@ class Evaluation {
     }
 
     const Memory tile_memory = processor_.copy_of<QueryTile>(tiles);
-    const Attention task{.q = with_batch(q, 4),
-                         .k = with_batch(k, 4),
-                         .v = with_batch(v, 4),
-                         .o = with_batch(o, 4),
-                         .lse = with_batch(lse, 3),
-                         .largest_probability = with_batch(probabilities, 3),
-                         .page_table = input(node, AttentionOp::page_table),
-                         .sinks = input(node, AttentionOp::sinks),
-                         .q_scale = input(node, AttentionOp::q_scale),
-                         .k_scale = input(node, AttentionOp::k_scale),
-                         .v_scale = input(node, AttentionOp::v_scale),
-                         .tiles = reinterpret_cast<const QueryTile*>(tile_memory.get()),
-                         .tile_count = std::ssize(tiles),
-                         .operands = format_of(op.operand_dtype),
-                         .window_left = op.window_left,
-                         .window_right = op.window_right,
-                         .bottom_right = op.bottom_right,
-                         .lse_base2 = op.lse_base2,
-                         .scale = op.scale,
-                         .softcap = op.softcap};
+    const Attention task{
+        .q = with_batch(q, 4),
+        .k = with_batch(k, 4),
+        .v = with_batch(v, 4),
+        .o = with_batch(o, 4),
+        .lse = with_batch(lse, 3),
+        .largest_probability = with_batch(probabilities, 3),
+        .page_table = input(node, AttentionOp::page_table),
+        .sinks = input(node, AttentionOp::sinks),
+        .q_scale = input(node, AttentionOp::q_scale),
+        .k_scale = input(node, AttentionOp::k_scale),
+        .v_scale = input(node, AttentionOp::v_scale),
+        .tiles = reinterpret_cast<const QueryTile*>(tile_memory.get()),
+        .tile_count = std::ssize(tiles),
+        .operands = format_of(op.operand_dtype),
+        .weights = format_of(op.operand_dtype == DType::e4m3 ? DType::f16 : op.operand_dtype),
+        .window_left = op.window_left,
+        .window_right = op.window_right,
+        .bottom_right = op.bottom_right,
+        .lse_base2 = op.lse_base2,
+        .scale = op.scale,
+        .softcap = op.softcap};
     processor_.run(task, task.blocks());
     reduce(Reduction::amax, probabilities, output(node, AttentionOp::probability_amax));
   }

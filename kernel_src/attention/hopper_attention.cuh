@@ -8,7 +8,6 @@
 #include "attention/hopper_loaders.cuh"
 #include "attention/hopper_products.cuh"
 #include "attention/output.cuh"
-#include "attention/promotion.cuh"
 
 namespace kiln {
 
@@ -46,7 +45,7 @@ class HopperAttention {
     } else if (helper == 1) {
       load_blocks<Config, true, Shared::fp8>(params, shared);
     } else if constexpr (Shared::fp8) {
-      transpose_values<Config>(shared, helper - 2);
+      widen_values<Config>(shared, helper - 2);
     } else if (helper == 2) {
       load_blocks<Config, false, true>(params, shared);
     }
@@ -68,8 +67,6 @@ class HopperAttention {
   }
 
   void stream_blocks() {
-    alignas(16) typename Promotion<Config>::Totals totals;
-    Promotion<Config> promotion(totals, params_.heads >> 31);
     float factor[2];
 
     if (group_ == Config::groups - 1) pass_turn();
@@ -105,20 +102,16 @@ class HopperAttention {
       const bool rescales = weigh(closes_tile, factor);
 
       if (closes_tile) {
-        store_tile(closed_slot, closed, promotion);
-        accumulate = false;
-      } else {
-        accumulate = !promotion.take(products_.values);
-        if (rescales) {
-          promotion.rescale(factor);
+        store_tile(closed_slot, closed);
+      } else if (rescales) {
 #pragma unroll
-          for (int i = 0; i < Config::value_columns / 2; ++i) products_.values[i] *= factor[i / 2 % 2];
-        }
+        for (int i = 0; i < Config::value_columns / 2; ++i) products_.values[i] *= factor[i / 2 % 2];
       }
+      accumulate = !closes_tile;
     }
     products_.start_values(accumulate);
     products_.finish_values();
-    store_tile(closed_slot, closed, promotion);
+    store_tile(closed_slot, closed);
   }
 
   bool open_tile() {
@@ -167,8 +160,7 @@ class HopperAttention {
     }
   }
 
-  void store_tile(int slot, const OnlineSoftmax<Config>& softmax, Promotion<Config>& promotion) {
-    promotion.give_back(products_.values);
+  void store_tile(int slot, const OnlineSoftmax<Config>& softmax) {
     output_.store(shared_.work[slot], softmax, products_.values);
     queue_.release(slot);
   }

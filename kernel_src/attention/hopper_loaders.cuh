@@ -132,7 +132,8 @@ class BlockLoader {
   void clear_rows_from(int row) const {
 #pragma unroll 1
     for (int byte = row * 128 + lane_index() * 16; byte < Tile::box_bytes; byte += 32 * 16) {
-      for (int i = 0; i < Tile::boxes; ++i) clear_16_bytes(tiles_[cursor_.slot].box_address(i) + byte);
+      for (int i = 0; i < Tile::boxes; ++i)
+        store_shared(tiles_[cursor_.slot].box_address(i) + byte, {0, 0, 0, 0});
     }
     fence_async_shared();
   }
@@ -156,48 +157,39 @@ void load_blocks(const typename Config::Params& params, AttentionShared<Config>&
   if constexpr (Values) admit_next_kernel();
 }
 
-// Transposes FP8 values, 32 keys by 16 columns at a time; two warps take alternate columns.
-//
-// ldmatrix transposes pairs of bytes, and a byte permutation splits the pairs. That leaves each run of 16
-// keys in the order 0 1 8 9, 2 3 10 11, ..., which is the order in which a thread holds its weights.
+// Widens FP8 values to f16. A warp takes 16 keys by 32 columns at a time, and the two warps alternate
+// columns. Neighbouring lanes take neighbouring keys, which the swizzle puts on different banks.
 template <class Config>
-void transpose_values(AttentionShared<Config>& shared, int half) {
-  const int lane = lane_index();
-  // Half of the lanes take the odd column first, so that the 8 rows of a store fall on different banks.
-  const u32 first_column = lane < 16 ? 0x6420 : 0x7531;
-  const u32 second_column = first_column ^ 0x1111;
-  const int store_row = lane % 8 * 2 + (lane / 8 % 2 ^ lane % 8 / 4);
+void widen_values(AttentionShared<Config>& shared, int half) {
+  constexpr int runs = Config::tile_n / 16;
+  constexpr int pieces = runs * divide_up(Config::value_size, 64);
+  // As many loads are in flight as the registers allow.
+  constexpr int batch = (Config::helper_registers - 24) / 4;
+  const auto row = [&](int piece) { return piece % runs * 16 + lane_index() % 16; };
+  const auto column = [&](int piece) { return piece / runs * 64 + half * 32 + lane_index() / 16 * 16; };
   RingCursor<Config::stages> cursor;
 
   WorkReader<AttentionShared<Config>>(shared).for_each_block([&](const Work&, int) {
     cursor.wait_until_full(shared.value_ring);
-    cursor.wait_until_empty(shared.transposed_ring);
-#pragma unroll 1
-    for (int column = 16 * half; column < Config::value_columns; column += 32) {
-      constexpr int runs = Config::tile_n / 32;
-      constexpr int batch = Config::helper_registers < 40 ? (runs % 2 == 0 ? 2 : 1)
-                            : runs % 4 == 0               ? 4
-                            : runs % 3 == 0               ? 3
-                            : runs % 2 == 0               ? 2
-                                                          : 1;
+    cursor.wait_until_empty(shared.wide_ring);
 #pragma unroll
-      for (int first = 0; first < runs; first += batch) {
-        u32 x[batch][4];
+    for (int first = 0; first < pieces; first += batch) {
+      u32 narrow[batch][4];
 #pragma unroll
-        for (int i = 0; i < batch; ++i) {
-          load_matrices<true>(shared.values[cursor.slot].address(32 * (first + i) + lane, column), x[i]);
-        }
+      for (int i = 0; i < lesser(batch, pieces - first); ++i) {
+        load_shared(shared.values[cursor.slot].address(row(first + i), column(first + i)), narrow[i]);
+      }
 #pragma unroll
-        for (int i = 0; i < batch; ++i) {
-          store_matrices(
-              shared.transposed[cursor.slot].address(column + store_row, 32 * (first + i) + lane / 16 * 16),
-              __byte_perm(x[i][0], x[i][1], first_column), __byte_perm(x[i][0], x[i][1], second_column),
-              __byte_perm(x[i][2], x[i][3], first_column), __byte_perm(x[i][2], x[i][3], second_column));
-        }
+      for (int i = 0; i < 2 * lesser(batch, pieces - first); ++i) {
+        const u32* x = narrow[i / 2] + i % 2 * 2;
+        store_shared(
+            shared.wide_values[cursor.slot].address(row(first + i / 2), column(first + i / 2) + i % 2 * 8),
+            {e4m3_pair_to_f16(x[0]), e4m3_pair_to_f16(x[0] >> 16), e4m3_pair_to_f16(x[1]),
+             e4m3_pair_to_f16(x[1] >> 16)});
       }
     }
     fence_async_shared();
-    cursor.publish_as_warp(shared.transposed_ring);
+    cursor.publish_as_warp(shared.wide_ring);
     cursor.release_as_warp(shared.value_ring);
     cursor.advance();
   });

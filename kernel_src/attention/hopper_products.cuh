@@ -12,7 +12,7 @@ class AttentionProducts {
   using Element = typename Config::Element;
   static constexpr int depth = wgmma_depth<Element>;
 
-  static constexpr int key_steps = Config::tile_n / depth;
+  static constexpr int key_steps = Config::tile_n / 16;
 
   AttentionProducts(Shared& shared, int group) : shared_(shared), group_(group) {}
 
@@ -53,9 +53,8 @@ class AttentionProducts {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < key_steps; ++step) {
-      const u32 offset = Shared::fp8 ? tile.step_to(0, step * depth) : tile.step_to(step * depth, 0);
-      Wgmma<Element, Config::value_columns>::template multiply<!Shared::fp8>(
-          values, weights + 4 * step, v + offset, accumulate || step > 0);
+      Wgmma<typename Config::Weight, Config::value_columns>::template multiply<true>(
+          values, weights + 4 * step, v + tile.step_to(16 * step, 0), accumulate || step > 0);
     }
     wgmma_commit();
   }

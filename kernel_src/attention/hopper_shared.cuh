@@ -13,7 +13,7 @@ struct AttentionShared {
   static constexpr bool fp8 = sizeof(Element) == 1;
   static constexpr int math_warps = 4 * Config::groups;
   // The loading warpgroup: one warp finds work and loads Q, and two load K and V. With FP8, one loads both
-  // and two transpose V.
+  // and two widen V.
   static constexpr int helper_warps = fp8 ? 4 : 3;
   // One tile is being stored, one computed, and the next loaded.
   static constexpr int queue_slots = 3;
@@ -25,18 +25,16 @@ struct AttentionShared {
   using QueryTile = SharedTile<Element, 64 * Config::groups, padded(Config::head_size)>;
   using KeyTile = SharedTile<Element, Config::tile_n, padded(Config::head_size)>;
   using ValueTile = SharedTile<Element, Config::tile_n, padded(Config::value_size)>;
-  // wgmma cannot transpose 8-bit operands.
-  using TransposedTile = SharedTile<Element, Config::value_columns, Config::tile_n,
-                                    Config::tile_n % 128 == 0  ? 128
-                                    : Config::tile_n % 64 == 0 ? 64
-                                                               : 32>;
+  // FP8 values are widened to f16. wgmma could take them only transposed, would need the weights in FP8 too,
+  // and would add with too few bits for a long row; mending that costs more than the faster product gains.
+  using WideTile = SharedTile<f16, Config::tile_n, divide_up(Config::value_size, 64) * 64>;
 
   void init() {
     queue.init(1, math_warps + helper_warps - 1);
     query_ring.init(1, Config::groups);
     key_ring.init(1, Config::groups);
     value_ring.init(1, fp8 ? 2 : Config::groups);
-    transposed_ring.init(2, Config::groups);
+    wide_ring.init(2, Config::groups);
     ragged_values.init(1);
     publish_barriers();
   }
@@ -44,24 +42,24 @@ struct AttentionShared {
   // The values as the tensor cores read them.
   const auto& operand_values(int slot) const {
     if constexpr (fp8) {
-      return transposed[slot];
+      return wide_values[slot];
     } else {
       return values[slot];
     }
   }
-  Ring<Config::stages>& operand_ring() { return fp8 ? transposed_ring : value_ring; }
+  Ring<Config::stages>& operand_ring() { return fp8 ? wide_ring : value_ring; }
 
   QueryTile queries[Config::query_stages];
   KeyTile keys[Config::stages];
   ValueTile values[Config::stages];
-  Choose<fp8, TransposedTile, u8> transposed[Config::stages];
+  Choose<fp8, WideTile, u8> wide_values[Config::stages];
 
   Work work[queue_slots];
   Ring<queue_slots> queue;
   Ring<Config::query_stages> query_ring;
   Ring<Config::stages> key_ring;
   Ring<Config::stages> value_ring;
-  Ring<Config::stages> transposed_ring;
+  Ring<Config::stages> wide_ring;
   Barrier ragged_values;
 };
 

@@ -41,10 +41,9 @@ class AttentionOutput {
         if (is_live && lane % 4 == 0) set(Config::lse(params_, at), log2_sum * params_.lse_unit);
       }
       if constexpr (Config::has_probability_amax) {
-        // The reference is exact, so the largest weight is known.
+        // The reference is exact, so the largest weight is 1.
         const bool has_keys = is_live && softmax.reference[row] != softmax.lowest;
-        probability_amax_ =
-            Amax::fold(probability_amax_, has_keys ? normaliser * (1 << softmax.log2_top) : 0);
+        probability_amax_ = Amax::fold(probability_amax_, has_keys ? normaliser : 0);
       }
       if constexpr (Config::has_o_amax) {
         float amax = 0;

@@ -25,7 +25,13 @@ inline float widen(e4m3 x) {
   return widen(f16{static_cast<u16>(half)}) * 256.0f;
 }
 
-#if __CUDA_ARCH__ < 890
+#if __CUDA_ARCH__ >= 890
+inline u32 e4m3_pair_to_f16(u16 pair) {
+  u32 wide;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  return wide;
+}
+#else
 // What cvt.rn.satfinite does on later GPUs.
 template <int MantissaBits, int Bias, int Largest>
 u32 round_to_fp8(float x) {

@@ -34,6 +34,7 @@ struct Attention {
   const QueryTile* tiles;
   i64 tile_count;
   Format operands;
+  Format weights;  // what the product with V takes
   i64 window_left, window_right;
   bool bottom_right, lse_base2;
   double scale, softcap;
@@ -93,7 +94,7 @@ class AttentionBlock {
   void run() {
     const int begin = static_cast<int>(op_.first_key(sequence_, first_row_));
     const int end = static_cast<int>(larger(begin, op_.end_key(sequence_, first_row_ + rows_ - 1)));
-    const WeightedSum bounds = WeightedSum::of(op_.operands, end - begin, sequence_.repeats);
+    const WeightedSum bounds = WeightedSum::of(op_.weights, end - begin, sequence_.repeats);
     PerThread<Sums> low, high;  // the two tiles of columns
     start();
     for (int first = begin; first < end; first += tile_size) {

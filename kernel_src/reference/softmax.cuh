@@ -68,7 +68,7 @@ struct Softmax {
   }
 };
 
-// What the product of the weights with V loses, where the weights are first rounded to the operands' format.
+// What the product of the weights with V loses, where the weights are first rounded to 16 bits.
 struct WeightedSum {
   double roundoff;   // of a weight
   double underflow;  // the absolute error of a weight too small for the format, when the largest is 1
@@ -76,16 +76,9 @@ struct WeightedSum {
   double deviations;  // how many times the root of their squares independent errors may add up to
 
   // `repeats` is the most times that one key occurs: its errors are the same each time.
-  static WeightedSum of(const Format& operands, int keys, int repeats) {
-    Accumulation accumulation = Accumulation::of_products(keys, operands);
-    double underflow = operands.spacing(0) / 2;
-    if (operands.bytes == 1) {
-      // FP8 weights are scaled up by 16 or more, and their sum stays in the tensor cores' short format,
-      // which truncates it every 32 keys.
-      underflow /= 16;
-      accumulation.of_result += keys / 32.0 * Accumulation::fp8_truncation;
-    }
-    return {operands.roundoff(), fmax(underflow, f32_smallest_normal), accumulation, 4 * sqrt(1.0 * repeats)};
+  static WeightedSum of(const Format& weights, int keys, int repeats) {
+    return {weights.roundoff(), fmax(weights.spacing(0) / 2, f32_smallest_normal),
+            Accumulation::of_products(keys, weights), 4 * sqrt(1.0 * repeats)};
   }
 
   // The weights' errors are independent of V, so they add in squares. What they have in common scales the

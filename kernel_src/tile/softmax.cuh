@@ -15,15 +15,13 @@ namespace kiln {
 // With Config::exact_reference, it follows the maximum in every block.
 template <class Config>
 struct OnlineSoftmax {
-  using Element = typename Config::Element;
-  static constexpr bool fp8 = sizeof(Element) == 1;
   static constexpr int count = Config::tile_n / 2;
   using Scores = float[count];
-  // Rounded and ordered as a tensor core's left operand; even registers hold the first row.
-  using Weights = u32[count * sizeof(Element) / 4];
+  // Rounded in pairs, which makes them a tensor core's left operand.
+  using Weights = u32[count / 2];
 
-  // The weight of the score that sets the reference. e4m3 has little range, so its weights sit near the top.
-  static constexpr int log2_top = fp8 ? 7 : 0;
+  // A thread's weights in one block may add up to this much, which f16 can hold.
+  static constexpr float largest_sum = 4096;
   // Finite, so that a masked score gives a weight of 0 and not NaN before the row has seen a key.
   static constexpr float lowest = -1e30f;
 
@@ -39,8 +37,8 @@ struct OnlineSoftmax {
       weigh(scores, scale, weights, block_sum);
       // Or else the additions move out of the loop, and every unrounded weight stays in a register.
       pin(block_sum);
-      too_large[0] = overflows(0, weights, block_sum[0]);
-      too_large[1] = overflows(1, weights, block_sum[1]);
+      too_large[0] = block_sum[0] > largest_sum;
+      too_large[1] = block_sum[1] > largest_sum;
       if (moves || !__any_sync(whole_warp, too_large[0] || too_large[1])) break;
       moves = true;
     }
@@ -72,7 +70,7 @@ struct OnlineSoftmax {
       float top[2] = {scores[2 * row], scores[2 * row + 1]};
 #pragma unroll
       for (int i = 2; i < count / 2; ++i) top[i % 2] = fmaxf(top[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
-      const float maximum = fmaf(fold_lanes<Max, 4>(fmaxf(top[0], top[1])), scale, -log2_top);
+      const float maximum = fold_lanes<Max, 4>(fmaxf(top[0], top[1])) * scale;
       const bool moves = (__ballot_sync(whole_warp, wanted[row]) >> (fresh_lane_index() & ~3) & 0xf) != 0;
       const float moved = moves ? fmaxf(maximum, reference[row]) : reference[row];
       factor[row] = fast_exp2(reference[row] - moved);
@@ -82,34 +80,13 @@ struct OnlineSoftmax {
   }
 
   void weigh(const Scores& scores, float scale, Weights& weights, float (&block_sum)[2]) const {
-    // Called once for each pair of neighbours, the first pair of each row first.
-    const auto weigh_pair = [&](int i) {
+#pragma unroll
+    for (int i = 0; i < count; i += 2) {
       const int row = i / 2 % 2;
       const float low = fast_exp2(fmaf(scores[i], scale, -reference[row]));
       const float high = fast_exp2(fmaf(scores[i + 1], scale, -reference[row]));
       block_sum[row] = (i < 4 ? low : block_sum[row] + low) + high;
-      return pack<Element>(low, high);
-    };
-#pragma unroll
-    for (int i = 0; i < sizeof(Weights) / 4; ++i) {
-      if constexpr (fp8) {
-        const u32 low = weigh_pair(i / 2 * 8 + i % 2 * 2);
-        weights[i] = low | weigh_pair(i / 2 * 8 + i % 2 * 2 + 4) << 16;
-      } else {
-        weights[i] = weigh_pair(2 * i);
-      }
-    }
-  }
-
-  static bool overflows(int row, const Weights& weights, float block_sum) {
-    if constexpr (fp8) {
-      // Adding 8 to the byte of an e4m3 carries into its sign from 256 up, and 448 is the largest.
-      u32 carries = 0;
-#pragma unroll
-      for (int i = row; i < sizeof(Weights) / 4; i += 2) carries |= weights[i] + 0x08080808;
-      return (carries & 0x80808080) != 0;
-    } else {
-      return block_sum > 4096;
+      weights[i / 2] = pack<typename Config::Weight>(low, high);
     }
   }
 };

@@ -163,7 +163,7 @@ class Fp8Attention(Attention):
     """The peer is Kiln's own bf16 kernel."""
 
     dtype = "e4m3"
-    tolerance = 0.3  # the probabilities are rounded to four bits
+    tolerance = 0.05
 
     def attend(self, graph: kiln.Graph, q: kiln.Value) -> kiln.Value:
         k, v = self.declare_keys(graph)

@@ -188,6 +188,10 @@ struct Recorder::Calls {
       return answer(bytes, reinterpret_cast<Library*>(kernel)->param_bytes);
     };
     driver.device_attribute = device_attribute;
+    driver.current_context = [](CUcontext* context) {
+      *context = context_depth == 0 ? nullptr : reinterpret_cast<CUcontext>(&context_depth);
+      return CUDA_SUCCESS;
+    };
     driver.current_device = current_device;
     driver.push_context = push_context;
     driver.load_library = load_library;

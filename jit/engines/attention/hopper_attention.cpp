@@ -35,9 +35,6 @@ constexpr Knob knob_domains[] = {
     {"section", 1, 1, 1 << 20},  // heads or packs whose tiles are walked together
     {"once", 0, 0, 1},           // keys are read once, and should leave L2 first
     {"dependent", 1, 0, 1},
-    {"promo", 128, 0, 256, 128},
-
-    {"promote", 1024, 0, 65536},
     {"helper", Knob::derived, 24, 56, 8},
 };
 
@@ -52,20 +49,21 @@ struct Layout {
         tile_n(knobs["n"]),
         value_columns(static_cast<int>(round_up(attention.value_size, 32))) {
     const auto row_bytes = [&](int size) { return static_cast<int>(round_up(size * element_bytes, 128)); };
-    const int stage_row =
-        row_bytes(attention.head_size) + row_bytes(attention.value_size) + (is_fp8() ? value_columns : 0);
+    const int stage_row = row_bytes(attention.head_size) + row_bytes(attention.value_size) +
+                          (is_fp8() ? row_bytes(2 * attention.value_size) : 0);
     shared_bytes = knobs["q_stages"] * knobs["m"] * row_bytes(attention.head_size) +
                    knobs["stages"] * tile_n * stage_row + 1024;
-    needed_registers = tile_n / 2 + tile_n * element_bytes / 8 + value_columns / 2 + working_registers;
+    needed_registers = tile_n / 2 + tile_n / 4 + value_columns / 2 + working_registers;
 
     // A lone warpgroup cannot hide its own latencies, so it shares the SM if it can.
     resident_blocks =
         groups == 1 && shared_bytes <= shared_bytes_per_block(gpu, 2) && needed_registers <= 200 ? 2 : 1;
     const int at_launch = registers_per_thread(resident_blocks * threads());
-    helper_registers = knobs["helper"] != Knob::derived ? knobs["helper"]
-                       : groups == 3                    ? 32
-                       : groups == 2                    ? 40
-                                                        : 56;
+    // Widening FP8 values takes what the math warpgroups can spare.
+    const int spare =
+        (at_launch * (groups + 1) - static_cast<int>(round_up(needed_registers, 8)) * groups) / 8 * 8;
+    helper_registers = std::clamp(is_fp8() || groups == 1 ? spare : 0, groups == 3 ? 32 : 40, 56);
+    if (knobs["helper"] != Knob::derived) helper_registers = knobs["helper"];
     math_registers = at_launch == 255 ? 0 : (at_launch * (groups + 1) - helper_registers) / groups / 8 * 8;
   }
 
@@ -106,7 +104,6 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   if (sharing % knobs["pack"] != 0 || knobs["pack"] > knobs["m"]) {
     return fmt::format("pack must divide the {} query heads of a key head, and be at most m", sharing);
   }
-  if (layout.is_fp8() && layout.tile_n % 32 != 0) return "with FP8, n must be a multiple of 32";
   if (knobs["split"] > 1 &&
       (!group.totals.empty() || group.destination(AttentionOp::probability_amax) != nullptr)) {
     return "keys cannot be split where an amax is wanted";
@@ -115,7 +112,8 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   return shared_memory_misfit(layout.shared_bytes, gpu);
 }
 
-void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTiling& tiling, int promo) {
+void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTiling& tiling,
+                  bool reads_once) {
   const Attention& attention = layout.attention;
   const int piece_rows = std::gcd(layout.tile_n, attention.page_size);
   kernel.constant("piece_rows", piece_rows);
@@ -126,16 +124,11 @@ void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTi
         map_recipe(operand, Attention::frame_of(operand), which == In::q ? tiling.tile_queries : piece_rows,
                    128 / layout.element_bytes);
     if (which == In::q) recipe.box[2] = tiling.pack;
-    recipe.l2_promotion_bytes = promo;
+    // A stream from memory was 3% faster in whole heads of 256 bytes on an H100, and prefill as much slower.
+    if (reads_once && operand.shape.back().as_constant().value() * layout.element_bytes % 256 == 0)
+      recipe.l2_promotion_bytes = 256;
     kernel.tensor_map(name, operand.location, std::move(recipe));
   }
-}
-
-void declare_softmax(KernelBuilder& kernel, const Layout& layout, const Knobs& knobs) {
-  kernel.flag("exact_reference",
-              layout.attention.group.destination(AttentionOp::probability_amax) != nullptr);
-  kernel.constant("promote", layout.is_fp8() ? knobs["promote"] / layout.tile_n : 0);
-  kernel.flag("promote_in_registers", layout.spare_registers() >= layout.value_columns / 2 + 8);
 }
 
 // Returns the counter's place.
@@ -163,7 +156,9 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
       .dependent = knobs["dependent"] != 0};
   kernel.resident_blocks = layout.resident_blocks;
   declare_wgmma(kernel, element, layout.tile_n);
-  declare_wgmma(kernel, element, layout.value_columns);
+  const DType weight = layout.is_fp8() ? DType::f16 : element;
+  declare_wgmma(kernel, weight, layout.value_columns);
+  kernel.type("Weight", dtype_name(weight));
   kernel.type("Element", dtype_name(element));
   for (const auto& [name, value] : {std::pair("groups", layout.groups),
                                     {"tile_n", layout.tile_n},
@@ -177,8 +172,8 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   kernel.flag("keys_read_once", knobs["once"] != 0);
   kernel.flag("claims_tiles", knobs["schedule"] == claimed);
   if (knobs["schedule"] == claimed) kernel.address("claimed", DType::i32, add_clear_counter_step(plan));
-  declare_maps(kernel, layout, tiling, knobs["promo"]);
-  declare_softmax(kernel, layout, knobs);
+  declare_maps(kernel, layout, tiling, knobs["once"] != 0);
+  kernel.flag("exact_reference", group.destination(AttentionOp::probability_amax) != nullptr);
   declare_attention_inputs(kernel, plan, layout.attention, tiling);
   const AttentionResults results(kernel, plan, layout.attention, tiling.parts,
                                  kernel.shape.grid[0] * 4 * layout.groups);

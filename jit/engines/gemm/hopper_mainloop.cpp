@@ -44,8 +44,12 @@ void declare_factor(KernelBuilder& kernel, std::string_view type, std::string_vi
   const bool transposed = factor.transposed();
   const Frame frame{batch, transposed ? factor.depth : factor.outer,
                     transposed ? factor.outer : factor.depth};
-  kernel.tensor_map(map, factor.operand.location,
-                    map_recipe(factor.operand, frame, (transposed ? tile_k : extent) / sharers, box_columns));
+  TensorMapRecipe recipe =
+      map_recipe(factor.operand, frame, (transposed ? tile_k : extent) / sharers, box_columns);
+  // Memory is read fastest 256 bytes of a row at a time. Where a stage takes only 128, L2 fetches the next
+  // stage's with them; elsewhere that cost up to 5% on an H100.
+  if (!transposed && tile_k == box_columns) recipe.l2_promotion_bytes = 256;
+  kernel.tensor_map(map, factor.operand.location, std::move(recipe));
 
   int batched = 0;
   for (std::size_t i = 0; i < batch.size(); ++i)

@@ -87,14 +87,14 @@ class PlainAttention {
 
   double weighted_sum(const Numbers& weights, const std::vector<int>& rows, int column) {
     const Numbers& v = in_["v"];
-    const double gain = case_.dtype == DType::e4m3 ? 256 : 1;
+    const DType dtype = case_.dtype == DType::e4m3 ? DType::f16 : case_.dtype;
     std::vector<float> rounded, values;
     double sum = 0;
     for (std::size_t i = 0; i < rows.size(); ++i) {
-      rounded.push_back(round_to(case_.dtype, weights[i] * gain));
+      rounded.push_back(round_to(dtype, weights[i]));
       sum += weights[i] * values.emplace_back(v[rows[i] * case_.columns + column]);
     }
-    return exact_ ? sum : plain_dot(case_.dtype, rounded, values) / gain;
+    return exact_ ? sum : plain_dot(dtype, rounded, values);
   }
 
   void attend(int batch, int query, int head) {
