@@ -45,6 +45,8 @@ if(KILN_SANITIZE)
   add_executable(sanitized_cache ${cache_support} ${cache_tests})
   add_executable(sanitized_session ${cache_support} support/recorder.cpp
     api/session/launch_test.cpp api/session/server_test.cpp)
+  # launch_test.cpp has its own operator new, for a test that is not run here. The sanitizer's comes first.
+  target_link_options(sanitized_session PRIVATE LINKER:--allow-multiple-definition)
   foreach(layer cache session)
     target_link_libraries(sanitized_${layer} PRIVATE doctest::doctest kiln_${layer})
     target_compile_definitions(sanitized_${layer} PRIVATE KILN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

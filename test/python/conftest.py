@@ -19,6 +19,8 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory):
     """The tests and their children never touch the user's cache."""
     os.environ["KILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    for name in ["KILN_REMOTE", "KILN_CACHE_PATH", "KILN_CACHE_SHARED", "KILN_CACHE_MAX_SIZE"]:
+        os.environ.pop(name, None)
 
 
 @pytest.fixture
