@@ -19,6 +19,7 @@ struct Tile {
 // In each list, the first that fits a head size is the fastest for it. A third warpgroup keeps the tensor
 // cores busier, but its taller tile wastes more at the diagonal and at the end of a sequence.
 constexpr Tile tall_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 64, 4, 1}, {192, 64, 3, 1}};
+constexpr Tile tall_fp8_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 80, 4, 1}};
 constexpr Tile square_tiles[] = {{128, 128, 2, 2}, {128, 128, 2, 1}, {128, 96, 2, 1}, {128, 64, 2, 1}};
 // More loads in flight than two stages make memory slower, most of all over pages.
 constexpr Tile decode_tiles[] = {{64, 128, 2, 1}, {64, 64, 2, 1}};
@@ -50,11 +51,14 @@ class AttentionRule {
     const std::int64_t rows = queries_ * attention_.heads_per_key_head;
     const bool is_decoding = rows <= 64 || queries_ == 1;
     if (is_decoding) offer_decode();
+    const bool is_fp8 = attention_.op.operand_dtype == DType::e4m3;
+    const std::span<const Tile> tall = is_fp8 ? std::span<const Tile>(tall_fp8_tiles) : tall_tiles;
+    // The less the tensor cores have to do for a score, the sooner the third warpgroup pays.
     const bool is_masked = attention_.op.window_right >= 0;
-    const std::int64_t long_row = (attention_.value_size <= 64 ? 1024 : 4096) * (is_masked ? 4 : 1);
-    if (rows >= 1024 && keys_ >= long_row && attention_.head_size <= 128) offer_prefill(tall_tiles);
+    const std::int64_t long_row = (is_fp8 || attention_.value_size <= 64 ? 1024 : 4096) * (is_masked ? 4 : 1);
+    if (rows >= 1024 && keys_ >= long_row && attention_.head_size <= 128) offer_prefill(tall);
     offer_prefill(square_tiles);
-    offer_prefill(tall_tiles);
+    offer_prefill(tall);
     if (!is_decoding) offer_decode();
   }
 

@@ -75,8 +75,9 @@ class ProductRule {
     if (std::min(sizes_.m, sizes_.n) <= 32) return;
     for (const auto& [m, n, k, pingpong] : persistent_tiles) {
       if (m * n / (pingpong != 0 ? 128 : 256) > 128 && !has_light_epilogue()) continue;
-      // The deep stages are for streaming weights.
-      if (k > 64 && (sizes_.m > 128 || sizes_.k < 1024)) continue;
+      // Weights stream fastest through deep stages of small tiles, whose last epilogue is short.
+      const bool streams = sizes_.m <= 128 && sizes_.k >= 1024 && sizes_.matrices == 1;
+      if (streams ? m * n > 128 * 128 : k > 64) continue;
       const bool is_tiny = m * n * k <= 64 * 64 * 64;
       for (const auto& [cluster_m, cluster_n] : {std::pair(1, 1), {2, 1}, {1, 2}, {2, 2}}) {
         const bool is_idle = (cluster_m > 1 && sizes_.m <= m) || (cluster_n > 1 && sizes_.n <= n);

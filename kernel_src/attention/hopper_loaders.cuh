@@ -161,31 +161,34 @@ void load_blocks(const typename Config::Params& params, AttentionShared<Config>&
 // columns. Neighbouring lanes take neighbouring keys, which the swizzle puts on different banks.
 template <class Config>
 void widen_values(AttentionShared<Config>& shared, int half) {
+  __builtin_assume(half == 0 || half == 1);
   constexpr int runs = Config::tile_n / 16;
   constexpr int pieces = runs * divide_up(Config::value_size, 64);
   // As many loads are in flight as the registers allow.
   constexpr int batch = (Config::helper_registers - 24) / 4;
-  const auto row = [&](int piece) { return piece % runs * 16 + lane_index() % 16; };
-  const auto column = [&](int piece) { return piece / runs * 64 + half * 32 + lane_index() / 16 * 16; };
   RingCursor<Config::stages> cursor;
 
   WorkReader<AttentionShared<Config>>(shared).for_each_block([&](const Work&, int) {
     cursor.wait_until_full(shared.value_ring);
     cursor.wait_until_empty(shared.wide_ring);
+    const int lane = fresh_lane_index();
+    // The swizzle repeats within a run, so runs lie a fixed distance apart.
+    const auto address = [&](const auto& tile, int piece, int offset) {
+      return tile.address(lane % 16, piece / runs * 64 + half * 32 + lane / 16 * 16 + offset) +
+             piece % runs * 16 * 128;
+    };
 #pragma unroll
     for (int first = 0; first < pieces; first += batch) {
       u32 narrow[batch][4];
 #pragma unroll
-      for (int i = 0; i < lesser(batch, pieces - first); ++i) {
-        load_shared(shared.values[cursor.slot].address(row(first + i), column(first + i)), narrow[i]);
-      }
+      for (int i = 0; i < lesser(batch, pieces - first); ++i)
+        load_shared(address(shared.values[cursor.slot], first + i, 0), narrow[i]);
 #pragma unroll
       for (int i = 0; i < 2 * lesser(batch, pieces - first); ++i) {
-        const u32* x = narrow[i / 2] + i % 2 * 2;
-        store_shared(
-            shared.wide_values[cursor.slot].address(row(first + i / 2), column(first + i / 2) + i % 2 * 8),
-            {e4m3_pair_to_f16(x[0]), e4m3_pair_to_f16(x[0] >> 16), e4m3_pair_to_f16(x[1]),
-             e4m3_pair_to_f16(x[1] >> 16)});
+        u32 wide[4];
+        widen_e4m3(narrow[i / 2][i % 2 * 2], wide[0], wide[1]);
+        widen_e4m3(narrow[i / 2][i % 2 * 2 + 1], wide[2], wide[3]);
+        store_shared(address(shared.wide_values[cursor.slot], first + i / 2, i % 2 * 8), wide);
       }
     }
     fence_async_shared();

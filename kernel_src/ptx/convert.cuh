@@ -26,10 +26,11 @@ inline float widen(e4m3 x) {
 }
 
 #if __CUDA_ARCH__ >= 890
-inline u32 e4m3_pair_to_f16(u16 pair) {
-  u32 wide;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
-  return wide;
+// Four e4m3 become two pairs of f16.
+inline void widen_e4m3(u32 four, u32& low, u32& high) {
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+      : "=r"(low), "=r"(high)
+      : "r"(four));
 }
 #else
 // What cvt.rn.satfinite does on later GPUs.

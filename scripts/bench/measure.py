@@ -11,9 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from results import Pace
+
 Call = Callable[[], object]
 
 MIN_SAMPLES = 5
+SETTLING_SECONDS = 0.3
 L2_ERASER_BYTES = 128 << 20
 EAGER_BATCH = 200  # well under the depth of the launch queue, so the host never waits for the GPU
 
@@ -71,3 +74,14 @@ def alternate(timers: Mapping[str, Callable[[], float]], seconds_each: float) ->
             samples[side].append(timers[side]())
         order.reverse()
     return {side: statistics.median(times) for side, times in samples.items()}
+
+
+def medians(timers: Mapping[str, Callable[[], float]], pace: Pace) -> dict[str, float]:
+    """In turns, all sides run at one clock. Apart, the clock first settles to the power that each draws."""
+    if not pace.apart:
+        return alternate(timers, pace.seconds)
+    times: dict[str, float] = {}
+    for side, timer in timers.items():
+        alternate({side: timer}, SETTLING_SECONDS)
+        times |= alternate({side: timer}, pace.seconds)
+    return times

@@ -18,6 +18,14 @@ class Job:
 
 
 @dataclass
+class Pace:
+    """How the sides of a case are timed."""
+
+    seconds: float  # for each
+    apart: bool  # each in a run of its own, not in turns
+
+
+@dataclass
 class Timing:
     """One way to compute a case: a time, or why there is none."""
 

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import report
-from results import RULE, Job, Result, Timing
+from results import RULE, Job, Pace, Result, Timing
 
 START_SECONDS = 120  # the longest silence while importing and compiling
 
@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--top", type=int, default=1, metavar="N", help="time the first N plans of the ranking")
     add("--plans", type=Path, metavar="FILE", help='time these too: JSON, {"CASE": ["PLAN", ...]}')
     add("--seconds", type=float, default=0.12, help="of timing for each side of a case (%(default)s)")
+    add("--apart", action="store_true", help="time each side in a run of its own, not in turns")
     add("--timeout", type=float, default=10, help="seconds after which a side has hung (%(default)s)")
     add("--out", type=Path, default=Path("build/bench"), help="the folder for results (%(default)s)")
     add("--no-plot", action="store_true")
@@ -50,17 +51,17 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def start_worker(jobs: list[Job], top: int, seconds: float, driver: Connection) -> None:
+def start_worker(jobs: list[Job], top: int, pace: Pace, driver: Connection) -> None:
     import worker  # only the child pays for PyTorch
 
-    worker.work(jobs, top, seconds, driver)
+    worker.work(jobs, top, pace, driver)
 
 
 def run_worker(jobs: list[Job], arguments: argparse.Namespace) -> Iterator[Result]:
     """Takes jobs off the front of `jobs` until none is left, or the worker hangs or dies."""
     reader, writer = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(
-        target=start_worker, args=(jobs, arguments.top, arguments.seconds, writer)
+        target=start_worker, args=(jobs, arguments.top, Pace(arguments.seconds, arguments.apart), writer)
     )
     process.start()
     writer.close()

@@ -13,7 +13,7 @@ import torch
 import kiln
 import kiln.torch
 import measure
-from results import RULE, Job, Result, Timing
+from results import RULE, Job, Pace, Result, Timing
 from workloads import SETS, EagerLinear, Round, Workload
 
 # The inputs that a measurement rotates through: ten times the L2 of an H100, so that no cache policy can keep
@@ -83,7 +83,7 @@ class Contest:
         if not error <= self.workload.tolerance:
             raise RuntimeError(f"wrong result: error {error:.3g}, over {self.workload.tolerance}")
 
-    def time_replays(self, entries: dict[str, Future[Entry]], seconds: float) -> dict[str, float]:
+    def time_replays(self, entries: dict[str, Future[Entry]], pace: Pace) -> dict[str, float]:
         workload = self.workload
         sets = max(min(ROTATION_BYTES / workload.bytes, MANY_SETS), SMALL_ROTATION_BYTES / workload.bytes)
         rounds = [workload.make_round() for _ in range(math.ceil(sets))]
@@ -113,9 +113,9 @@ class Contest:
 
         self.driver.send("")
         timers = {side: partial(measure.time_replay, graph) for side, graph in graphs.items()}
-        return {side: us / len(schedule) for side, us in measure.alternate(timers, seconds).items()}
+        return {side: us / len(schedule) for side, us in measure.medians(timers, pace).items()}
 
-    def time_host(self, tensors: Round, seconds: float) -> dict[str, float]:
+    def time_host(self, tensors: Round, pace: Pace) -> dict[str, float]:
         x, w_transposed, y = tensors.tensors
         w = w_transposed.t()
         torch.backends.cuda.preferred_blas_library("default")
@@ -129,20 +129,20 @@ class Contest:
                 self.check(timing, calls[side], y, tensors.expected())
                 timers[side] = partial(measure.time_eager, calls[side])
         self.driver.send("")
-        return measure.alternate(timers, seconds)
+        return measure.medians(timers, pace)
 
-    def run(self, entries: dict[str, Future[Entry]], seconds: float) -> Result:
+    def run(self, entries: dict[str, Future[Entry]], pace: Pace) -> Result:
         if isinstance(self.workload, EagerLinear):
-            times = self.time_host(self.workload.make_round(), seconds)
+            times = self.time_host(self.workload.make_round(), pace)
         else:
-            times = self.time_replays(entries, seconds)
+            times = self.time_replays(entries, pace)
         for side, us in times.items():
             self.timings[side].us = us
         timings = list(self.timings.values())
         return Result(self.job.set, self.job.case, timings, self.workload.flops, self.workload.bytes)
 
 
-def work(jobs: list[Job], top: int, seconds: float, driver: Connection) -> None:
+def work(jobs: list[Job], top: int, pace: Pace, driver: Connection) -> None:
     """Sends None as a sign of life until the first case, then sides' names and Results."""
     session = kiln.torch.session()
     workloads = [SETS[job.set](job.case) for job in jobs]
@@ -161,4 +161,4 @@ def work(jobs: list[Job], top: int, seconds: float, driver: Connection) -> None:
     torch.manual_seed(0)
     for job, workload, sides in zip(jobs, workloads, entries, strict=True):
         driver.send("")
-        driver.send(Contest(job, workload, driver).run(sides, seconds))
+        driver.send(Contest(job, workload, driver).run(sides, pace))

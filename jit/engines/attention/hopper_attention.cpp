@@ -35,7 +35,6 @@ constexpr Knob knob_domains[] = {
     {"section", 1, 1, 1 << 20},  // heads or packs whose tiles are walked together
     {"once", 0, 0, 1},           // keys are read once, and should leave L2 first
     {"dependent", 1, 0, 1},
-    {"helper", Knob::derived, 24, 56, 8},
 };
 
 // What a math thread needs beside its operands and accumulators.
@@ -63,7 +62,7 @@ struct Layout {
     const int spare =
         (at_launch * (groups + 1) - static_cast<int>(round_up(needed_registers, 8)) * groups) / 8 * 8;
     helper_registers = std::clamp(is_fp8() || groups == 1 ? spare : 0, groups == 3 ? 32 : 40, 56);
-    if (knobs["helper"] != Knob::derived) helper_registers = knobs["helper"];
+
     math_registers = at_launch == 255 ? 0 : (at_launch * (groups + 1) - helper_registers) / groups / 8 * 8;
   }
 
@@ -100,7 +99,7 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   const Layout layout(group, gpu, knobs);
   const int sharing = layout.attention.heads_per_key_head;
   knobs.derive("pack", std::gcd(sharing, knobs["m"]));
-  knobs.derive("helper", layout.helper_registers);
+
   if (sharing % knobs["pack"] != 0 || knobs["pack"] > knobs["m"]) {
     return fmt::format("pack must divide the {} query heads of a key head, and be at most m", sharing);
   }
