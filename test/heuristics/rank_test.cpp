@@ -3,6 +3,8 @@
 
 #include <random>
 
+#include "heuristics/rank.h"
+#include "jit/engines/emit.h"
 #include "jit/engines/engine.h"
 #include "kiln/session.h"
 #include "test/support/attention_case.h"
@@ -16,7 +18,34 @@ Choice first_choice(const Graph& graph, const std::string& gpu = "h100") {
   return Choice::parse(ranked_plans(graph, gpu).at(0));
 }
 
+// The distinct kernels that a graph with one symbol needs, up to this value of it.
+std::size_t kernels_up_to(const Graph& graph, std::int64_t most) {
+  const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+  const GpuProfile& gpu = gpu_named("h100");
+  const Buckets buckets(problem);
+  std::set<BucketId> met;
+  for (std::int64_t size = 1; size <= most; ++size) met.insert(buckets.locate({&size, 1}));
+  std::set<std::string> sources;
+  for (const BucketId bucket : met) {
+    const std::string name = rank_plans(problem, gpu, buckets.ranges(bucket), Mode::own).plans.at(0);
+    for (const KernelSource& source : emit_plan(problem, gpu, name).sources) sources.insert(source.text);
+  }
+  return sources.size();
+}
+
 }  // namespace
+
+TEST_CASE("a wide range of sizes needs few kernels") {
+  Graph linear;
+  const Value x = linear.input("x", DType::bf16, {"m", 4096});
+  linear.output("y", linear.matmul(x, linear.input("w", DType::bf16, {4096, 6144}, {1, 4096})), DType::bf16);
+  CHECK(kernels_up_to(linear, 8192) <= 16);
+
+  Graph decode;
+  const Value kv = decode.input("kv", DType::bf16, {1, "keys", 8, 128});
+  decode.output("o", decode.sdpa(decode.input("q", DType::bf16, {1, 1, 32, 128}), kv, kv).o, DType::bf16);
+  CHECK(kernels_up_to(decode, 2048) <= 3);
+}
 
 TEST_CASE("few rows take the narrowest swapped tile, and stream their weights") {
   for (const int m : {1, 16, 32}) {
