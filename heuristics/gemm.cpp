@@ -29,10 +29,14 @@ class ProductRule {
     const auto bytes = [](const Operand& operand) {
       return element_count(operand.shape) * operand.element_bytes();
     };
-    const Expr moved =
-        bytes(product.a.operand) + bytes(product.b.operand) + bytes(contest.group.stores.front().operand);
-    sizes_ = {contest.typical(product.frame.matrices()), contest.typical(product.m()),
-              contest.typical(product.n()), contest.typical(product.k()), contest.typical(moved)};
+    Expr moved = bytes(product.a.operand) + bytes(product.b.operand) * product.b.twins();
+    for (const Placement& store : contest.group.stores) moved = moved + bytes(store.operand);
+    sizes_ = {contest.typical(product.frame.matrices()),
+              contest.typical(product.m()),
+              contest.typical(product.n() * product.b.twins()),
+              contest.typical(product.k()),
+              contest.typical(moved),
+              epilogue_instructions(contest.group) / product.b.twins()};
   }
 
   void offer_hopper() {
@@ -49,7 +53,7 @@ class ProductRule {
                            ceil_div(contest_.gpu.sm_count, std::max<std::int64_t>(sizes_.matrices, 1));
     const bool is_large = fills_gpu && std::min(sizes_.m, sizes_.n) > 64 && has_light_epilogue() &&
                           contest_.mode != Mode::fallback;
-    contest_.offer(Choice(engines::general_gemm, {{"tile", is_large ? 128 : 64}}));
+    contest_.offer(is_large ? Choice(engines::general_gemm, {{"tile", 128}}) : Choice(engines::general_gemm));
   }
 
  private:
@@ -58,7 +62,7 @@ class ProductRule {
     const Group& group = contest_.group;
     const bool loads_little = group.loads.empty() || (group.loads.size() == 1 &&
                                                       long_axes(group.loads[0].operand.shape).size() <= 1);
-    return loads_little && group.stores.size() == 1 && group.epilogue.size() <= 2;
+    return loads_little && group.stores.size() == 1 && group.totals.empty() && group.epilogue.size() <= 2;
   }
 
   // Whether the operand that spans the other axis is read by one cluster only.

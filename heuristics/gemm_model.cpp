@@ -18,7 +18,8 @@ constexpr double l2_per_row = 1.64e-5;            // for the whole GPU
 constexpr double memory_per_byte = 1 / 3.05e6;
 constexpr double load_latency = 1.09;
 constexpr double store_per_element = 1.69e-5;
-constexpr double drain_per_element = 3e-6;  // of the last tile
+constexpr double instruction_per_element = 1 / (128 * 1650.0);  // not fitted: 128 lanes at 1,650 MHz
+constexpr double drain_per_element = 3e-6;                      // of the last tile
 constexpr double transpose_per_element = 6.16e-5;
 constexpr double add_parts_per_element = 1.28e-4;
 constexpr double add_parts_latency = 0.074;
@@ -40,6 +41,17 @@ double slowest(std::initializer_list<double> times) {
 }
 
 }  // namespace
+
+double epilogue_instructions(const Group& group) {
+  double count = 2.0 * (group.loads.size() + group.totals.size());
+  for (const Node* node : group.epilogue) {
+    const auto* op = std::get_if<PointwiseOp>(&node->op);
+    using enum PointwiseKind;
+    const PointwiseKind kind = op != nullptr ? op->kind : identity;
+    count += kind == gelu ? 11 : kind == gelu_tanh || kind == silu || kind == sigmoid ? 5 : 1;
+  }
+  return count;
+}
 
 double estimate_product(const ProductSizes& sizes, const Choice& settled, const GpuProfile& gpu) {
   const Knobs& knobs = settled.knobs;
@@ -69,9 +81,11 @@ double estimate_product(const ProductSizes& sizes, const Choice& settled, const 
                         (knobs["k"] == 64 ? short_reads : 1);
   const double latency = (shares_sm ? std::max(waves / 2, 1.0) : waves) * steps / ring_steps * load_latency;
 
-  double epilogues =
-      m * n * ((!is_split && knobs["pingpong"] != 0 ? 1 : waves) * store_per_element + drain_per_element) *
-      (knobs["n"] % 64 != 0 ? narrow_stores : 1);
+  double epilogues = m * n *
+                     ((!is_split && knobs["pingpong"] != 0 ? 1 : waves) *
+                          (store_per_element + sizes.instructions * instruction_per_element) +
+                      drain_per_element) *
+                     (knobs["n"] % 64 != 0 ? narrow_stores : 1);
   if (is_split) {
     epilogues = waves * (block_start + (split > 1 ? m * n * add_parts_per_element + add_parts_latency
                                                   : m * n * transpose_per_element));

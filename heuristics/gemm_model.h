@@ -9,8 +9,12 @@ namespace kiln {
 
 struct ProductSizes {
   std::int64_t matrices, m, n, k;
-  std::int64_t bytes;  // of all operands and results
+  std::int64_t bytes;   // of all operands and results
+  double instructions;  // of the epilogue, for each accumulator
 };
+
+// Roughly, for each element of the result.
+double epilogue_instructions(const Group& group);
 
 // In microseconds on an H100. Only the order of estimates is meant to be right.
 double estimate_product(const ProductSizes& sizes, const Choice& settled, const GpuProfile& gpu);

@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 
+#include "jit/engines/pointwise/reduce_step.h"
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -25,7 +26,8 @@ std::string render_op(const Node& node, const Names& names) {
 
 std::string render_compute(const Group& group) {
   Names names;
-  if (group.anchor != nullptr) names[group.anchor->outputs[0]] = "product[i]";
+  for (const ValueId product : group.products())
+    names.emplace(product, fmt::format("products[{}][i]", names.size()));
   std::string loads;
   for (std::size_t i = 0; i < group.loads.size(); ++i) {
     loads += fmt::format("    const auto in{0} = input{0}(params, at).load<Width>(at.row, at.column);\n", i);
@@ -39,8 +41,11 @@ std::string render_compute(const Group& group) {
   for (std::size_t i = 0; i < group.stores.size(); ++i) {
     body += fmt::format("      results[{}][i] = {};\n", i, names.at(group.stores[i].value));
   }
+  for (std::size_t i = 0; i < group.totals.size(); ++i) {
+    body += fmt::format("      results[outputs + {}][i] = {};\n", i, names.at(group.totals[i].value));
+  }
   return fmt::format(R"(  template <int Width>
-  static void compute(const Params& params, const At& at, const Strip<Width>& product, Strip<Width> (&results)[outputs]) {{
+  static void compute(const Params& params, const At& at, const Strip<Width>* products, Strip<Width>* results) {{
 {}#pragma unroll
     for (int i = 0; i < Width; ++i) {{
 {}    }}
@@ -61,8 +66,10 @@ std::string render_visitor(std::string_view name, std::string_view visits) {
 void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& frame, int box_columns) {
   kernel.constant("batch_axes", static_cast<int>(frame.batch.size()));
   std::string code = fmt::format(
-      "struct Epilogue {{\n  using At = Position<batch_axes>;\n  static constexpr int outputs = {};\n  {}\n",
-      group.stores.size(), render_extents(kernel, "", frame));
+      "struct Epilogue {{\n  using At = Position<batch_axes>;\n"
+      "  static constexpr int products = {}, outputs = {}, totals = {};\n  {}\n",
+      group.twin != nullptr ? 2 : 1, group.stores.size(), group.totals.size(),
+      render_extents(kernel, "", frame));
   const auto view = [&](const std::string& name, const Placement& placement) {
     return render_view(kernel, name, placement.operand, frame, "params.rows", "params.columns");
   };
@@ -85,8 +92,25 @@ void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& fra
     }
     outputs += fmt::format("    visit({}, {});\n", i, destination);
   }
+  std::string totals;
+  for (std::size_t i = 0; i < group.totals.size(); ++i) {
+    totals += fmt::format("    visit({0}, {1}{{}}, params.partials{0});\n", i,
+                          reduction_type(group.totals[i].kind));
+  }
   kernel.member(code + render_compute(group) + render_visitor("each_input", inputs) +
-                render_visitor("each_output", outputs) + "};");
+                render_visitor("each_output", outputs) + render_visitor("each_total", totals) + "};");
+}
+
+void add_step_with_totals(PlanBuilder& plan, KernelBuilder& kernel, const Group& group, int warps) {
+  std::vector<Operand> partials;
+  for (std::size_t i = 0; i < group.totals.size(); ++i) {
+    partials.push_back(plan.workspace.allocate(DType::f32, {kernel.shape.grid[0] * warps}));
+    kernel.address(fmt::format("partials{}", i), DType::f32, partials.back().location);
+  }
+  plan.add_step(kernel);
+  for (std::size_t i = 0; i < group.totals.size(); ++i) {
+    add_reduce_step(plan, group.totals[i].kind, partials[i], {0}, group.totals[i].destination);
+  }
 }
 
 }  // namespace kiln

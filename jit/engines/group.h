@@ -48,6 +48,9 @@ struct Group {
   const Node* anchor = nullptr;
   std::vector<std::optional<Operand>> operands = {};
 
+  // A second product of the same left operand, computed with the first. Its right operand is operands[2].
+  const Node* twin = nullptr;
+
   // Pointwise ops in order, evaluated at each element of `shape`, and the values that they load.
   Shape shape = {};
   std::vector<const Node*> epilogue = {};
@@ -55,6 +58,15 @@ struct Group {
 
   std::vector<Placement> stores = {};
   std::vector<Total> totals = {};
+
+  // The values that an epilogue finds in accumulators.
+  std::vector<ValueId> products() const {
+    std::vector<ValueId> values;
+    for (const Node* node : {anchor, twin}) {
+      if (node != nullptr) values.push_back(node->outputs[0]);
+    }
+    return values;
+  }
 
   // Where a result of an anchor that takes no epilogue goes, if it is used.
   const Operand* destination(int result) const {

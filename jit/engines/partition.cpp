@@ -75,12 +75,15 @@ class Partitioner {
     return chain;
   }
 
-  // A value is stored in the stage of the last anchor that it depends on.
-  void demand(const Placement& store) {
+  int last_anchor(const Placement& result) const {
     int last = -1;
-    for (const ValueId leaf : chain_of({store}).leaves) last = std::max(last, problem_.values[leaf].producer);
-    stages_[last + 1].push_back(store);
+    for (const ValueId leaf : chain_of({result}).leaves)
+      last = std::max(last, problem_.values[leaf].producer);
+    return last;
   }
+
+  // A value is stored in the stage of the last anchor that it depends on.
+  void demand(const Placement& store) { stages_[last_anchor(store) + 1].push_back(store); }
 
   // Where a later kernel finds a value.
   Operand locate(ValueId value, DType dtype) {
@@ -97,90 +100,148 @@ class Partitioner {
   // The anchor's group stores what it can, and pointwise groups after it store the rest.
   void build_stage(int node) {
     std::vector<Placement> rest = std::exchange(stages_[node + 1], {});
-    if (rest.empty() && !totals_.contains(node)) return;
-    const Node* anchor = node >= 0 ? &problem_.nodes[node] : nullptr;
-    std::vector<Placement> own =
-        anchor != nullptr ? take_own_stores(*anchor, rest) : std::vector<Placement>();
-
-    while (!rest.empty()) {
-      Group group{&problem_, GroupKind::pointwise};
-      group.shape = rest.front().operand.shape;
-      group.stores =
-          take_if(rest, [&](const Placement& store) { return store.operand.shape == group.shape; });
-      add_epilogue(group);
-      result_.groups.push_back(std::move(group));
-    }
-    if (anchor == nullptr) return;
-
-    Group group{&problem_, kind_of(*anchor), anchor};
-    group.stores = std::move(own);
-    group.stores.insert(group.stores.end(), stages_[node + 1].begin(), stages_[node + 1].end());
+    if (node < 0) return add_pointwise_groups(std::move(rest));
+    Group group{&problem_, kind_of(problem_.nodes[node]), &problem_.nodes[node]};
     group.totals = std::move(totals_[node]);
-    if (hand_over_reduction(group)) return;
+    if (rest.empty() && group.totals.empty()) return;
+
+    int twin = -1;
     if (group.kind == GroupKind::matmul) {
-      group.shape = problem_.values[anchor->outputs[0]].shape;
-      add_epilogue(group);
+      group.shape = problem_.values[group.anchor->outputs[0]].shape;
+      twin = find_twin(node, results_of(group, rest));
+      if (twin >= 0) {
+        group.twin = &problem_.nodes[twin];
+        take_demands(twin, rest);
+      }
+      fuse_stores(group, rest);
+    } else {
+      take_results(group, rest);
     }
-    for (const ValueId input : anchor->inputs) {
-      group.operands.push_back(input == no_value ? std::nullopt
-                                                 : std::optional(locate(input, operand_dtype(*anchor))));
+    add_pointwise_groups(std::move(rest));
+    // Those groups ask for the anchors' results in turn.
+    take_demands(node, group.stores);
+    if (twin >= 0) take_demands(twin, group.stores);
+    if (hand_over_reduction(group)) return;
+
+    if (group.kind == GroupKind::matmul) add_epilogue(group);
+    std::vector<ValueId> inputs = group.anchor->inputs;
+    if (twin >= 0) inputs.push_back(group.twin->inputs[1]);
+    for (const ValueId input : inputs) {
+      group.operands.push_back(
+          input == no_value ? std::nullopt : std::optional(locate(input, operand_dtype(*group.anchor))));
     }
     result_.groups.push_back(std::move(group));
   }
 
-  // Attention takes the amax of its output as it stores it.
-  bool hand_over_reduction(const Group& group) {
-    const auto* reduction = std::get_if<ReduceOp>(&group.anchor->op);
-    if (reduction == nullptr || reduction->kind != Reduction::amax) return false;
-    const ValueId value = group.anchor->inputs[0];
-    const auto& [shape, input, producer] = problem_.values[value];
-    if (input >= 0 || reduction->axes.size() != shape.size()) return false;
-    const Node& source = problem_.nodes[producer];
-    if (kind_of(source) != GroupKind::attention || value != source.outputs[AttentionOp::o]) return false;
-    totals_[producer].push_back({reduction->kind, value, group.stores.front().operand});
-    return true;
+  void take_demands(int node, std::vector<Placement>& stores) {
+    for (Placement& store : std::exchange(stages_[node + 1], {})) stores.push_back(std::move(store));
   }
 
-  std::vector<Placement> take_own_stores(const Node& anchor, std::vector<Placement>& stores) const {
-    const auto is_intermediate = [&](const Placement& store) {
-      return store.operand.location.tensor == Location::workspace && store.operand.dtype == DType::f32 &&
-             std::count(anchor.outputs.begin(), anchor.outputs.end(), store.value) > 0;
-    };
-    if (kind_of(anchor) == GroupKind::matmul) {
-      std::vector<Placement> fused = take_if(stores, is_intermediate);
-      const auto fits = [&](const Placement& store) {
-        fused.push_back(store);
-        const Chain chain = chain_of(fused);
-        if (store.operand.shape == problem_.values[anchor.outputs[0]].shape &&
-            std::ssize(chain.nodes) <= most_fused_ops &&
-            std::ssize(chain.leaves) - 1 + std::ssize(fused) <= most_fused_tensors) {
-          return true;
-        }
-        fused.pop_back();
-        return false;
-      };
-      take_if(stores, fits);
-      return fused;
+  void add_pointwise_groups(std::vector<Placement> stores) {
+    while (!stores.empty()) {
+      Group group{&problem_, GroupKind::pointwise};
+      group.shape = stores.front().operand.shape;
+      group.stores =
+          take_if(stores, [&](const Placement& store) { return store.operand.shape == group.shape; });
+      add_epilogue(group);
+      result_.groups.push_back(std::move(group));
     }
-    // The other anchors write each result once. One with several uses goes through the workspace in f32.
+  }
+
+  // These stores, and the values of the group's totals.
+  static std::vector<Placement> results_of(const Group& group, std::vector<Placement> stores) {
+    for (const Total& total : group.totals) stores.push_back({total.value, total.destination});
+    return stores;
+  }
+
+  // The anchor just before a product is its twin if the product's results need it, and it multiplies the same
+  // left operand by an input of the same shape and layout. Returns -1 if there is none.
+  int find_twin(int node, const std::vector<Placement>& results) const {
+    int before = node - 1;
+    while (before >= 0 && kind_of(problem_.nodes[before]) == GroupKind::pointwise) --before;
+    if (before < 0 || totals_.contains(before)) return -1;
+    const Node& product = problem_.nodes[node];
+    const Node& twin = problem_.nodes[before];
+    if (kind_of(twin) != GroupKind::matmul || twin.inputs[0] != product.inputs[0] ||
+        !chain_of(results).leaves.contains(twin.outputs[0])) {
+      return -1;
+    }
+    const int first = problem_.values[product.inputs[1]].input;
+    const int second = problem_.values[twin.inputs[1]].input;
+    return first >= 0 && second >= 0 && are_alike(operand_of(first), operand_of(second)) ? before : -1;
+  }
+
+  static bool are_alike(const Operand& a, const Operand& b) {
+    const auto same_kind = [](const Expr& x, const Expr& y) { return x.as_constant() == y.as_constant(); };
+    return a.dtype == b.dtype && a.align == b.align && a.shape == b.shape &&
+           std::equal(a.strides.begin(), a.strides.end(), b.strides.begin(), same_kind);
+  }
+
+  // Whether an epilogue on so many products can compute these.
+  bool can_fuse(const std::vector<Placement>& results, int products) const {
+    const Chain chain = chain_of(results);
+    return std::ssize(chain.nodes) <= most_fused_ops &&
+           std::ssize(chain.leaves) - products + std::ssize(results) <= most_fused_tensors;
+  }
+
+  // A product folds any reduction over all of a value of its epilogue, and attention the amax of its output.
+  bool hand_over_reduction(const Group& group) {
+    const auto* reduction = std::get_if<ReduceOp>(&group.anchor->op);
+    if (reduction == nullptr) return false;
+    const Placement result{group.anchor->inputs[0], group.stores.front().operand};
+    const Shape& shape = problem_.values[result.value].shape;
+    const int last = last_anchor(result);
+    if (last < 0 || reduction->axes.size() != shape.size()) return false;
+
+    Group taker{&problem_, kind_of(problem_.nodes[last]), &problem_.nodes[last]};
+    if (totals_.contains(last)) taker.totals = totals_.at(last);
+    const ValueId first_result = taker.anchor->outputs[0];
+    const bool folds =
+        taker.kind == GroupKind::matmul
+            ? shape == problem_.values[first_result].shape && can_fuse(results_of(taker, {result}), 1)
+            : taker.kind == GroupKind::attention && reduction->kind == Reduction::amax &&
+                  result.value == first_result;
+    if (folds) totals_[last].push_back({reduction->kind, result.value, result.operand});
+    return folds;
+  }
+
+  // A result that other groups load, unrounded.
+  static bool is_intermediate(const Placement& store, const std::vector<ValueId>& results) {
+    return store.operand.location.tensor == Location::workspace && store.operand.dtype == DType::f32 &&
+           std::count(results.begin(), results.end(), store.value) > 0;
+  }
+
+  void fuse_stores(Group& group, std::vector<Placement>& stores) const {
+    const std::vector<ValueId> products = group.products();
+    group.stores = take_if(stores, [&](const Placement& store) { return is_intermediate(store, products); });
+    take_if(stores, [&](const Placement& store) {
+      group.stores.push_back(store);
+      const bool fits = store.operand.shape == group.shape &&
+                        can_fuse(results_of(group, group.stores), std::ssize(products));
+      if (!fits) group.stores.pop_back();
+      return fits;
+    });
+  }
+
+  // The other anchors write each result once. One with several uses goes through the workspace in f32.
+  void take_results(Group& group, std::vector<Placement>& stores) const {
+    const std::vector<ValueId>& results = group.anchor->outputs;
     const std::vector<Placement> all = stores;
-    return take_if(stores, [&](const Placement& store) {
+    group.stores = take_if(stores, [&](const Placement& store) {
       const auto uses = [&](const Placement& other) {
         return chain_of({other}).leaves.contains(store.value);
       };
-      const bool is_result = std::count(anchor.outputs.begin(), anchor.outputs.end(), store.value) > 0;
-      return is_intermediate(store) || (is_result && store.operand.element_bytes() > 1 &&
-                                        std::count_if(all.begin(), all.end(), uses) == 1);
+      const bool is_result = std::count(results.begin(), results.end(), store.value) > 0;
+      return is_intermediate(store, results) || (is_result && store.operand.element_bytes() > 1 &&
+                                                 std::count_if(all.begin(), all.end(), uses) == 1);
     });
   }
 
   void add_epilogue(Group& group) {
-    const Chain chain = chain_of(group.stores);
+    Chain chain = chain_of(results_of(group, group.stores));
+    for (const ValueId product : group.products()) chain.leaves.erase(product);
     for (const int node : chain.nodes) group.epilogue.push_back(&problem_.nodes[node]);
-    for (const ValueId leaf : chain.leaves) {
-      if (group.anchor == nullptr || leaf != group.anchor->outputs[0])
-        group.loads.push_back({leaf, locate(leaf, DType::f32)});
-    }
+    for (const ValueId leaf : chain.leaves) group.loads.push_back({leaf, locate(leaf, DType::f32)});
   }
 
   // An output that overwrites an input which a later group reads waits in the workspace until the end.

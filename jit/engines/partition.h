@@ -13,8 +13,9 @@ struct Partition {
   WorkspaceLayout workspace;  // holds the values that pass between them
 };
 
-// Each product takes the pointwise ops that follow it at its own shape, and the other pointwise ops get
-// kernels of their own. A pointwise op that two groups need is computed in both.
+// Each product takes the pointwise ops that follow it at its own shape, their reductions to one number, and a
+// twin that they join it with. The other pointwise ops get kernels of their own, and one that two groups need
+// is computed in both.
 Partition partition(const Problem& problem);
 
 }  // namespace kiln

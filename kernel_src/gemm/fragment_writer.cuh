@@ -16,21 +16,27 @@ class FragmentWriter {
   using Epilogue = typename Config::Epilogue;
   using Origin = Position<Config::batch_axes>;
   static constexpr int chunk = Config::chunk_columns;
+  static constexpr int columns = Config::B::span;
 
   // `staging` is this warp's Config::buffers buffers. With none, results go straight from registers.
-  FragmentWriter(const Params& params, u8* staging) : params_(params), staging_(staging) {}
+  FragmentWriter(const Params& params, u8* staging) : params_(params), finisher_(params), staging_(staging) {}
 
   // `origin` is the first of the warp's 16 rows.
   void write(const float (&sum)[Config::tile_n / 2], const Origin& origin) {
 #pragma unroll
-    for (int first = 0; first < Config::tile_n; first += chunk) {
+    for (int first = 0; first < columns; first += chunk) {
       const Origin corner = origin.moved(0, first);
-      float results[Epilogue::outputs][chunk / 2];
+      float results[greater(Epilogue::outputs, 1)][chunk / 2];
 #pragma unroll
       for (int i = 0; i < chunk / 2; i += 2) {
-        Strip<2> pairs[Epilogue::outputs];
-        Epilogue::compute(params_, element(corner, i), Strip<2>{sum[first / 2 + i], sum[first / 2 + i + 1]},
-                          pairs);
+        Strip<2> products[Epilogue::products];
+#pragma unroll
+        for (int twin = 0; twin < Epilogue::products; ++twin) {
+          const int index = (twin * columns + first) / 2 + i;
+          products[twin] = {sum[index], sum[index + 1]};
+        }
+        typename Finisher<Config>::template Results<2> pairs;
+        finisher_.template compute<2>(element(corner, i), products, pairs);
 #pragma unroll
         for (int output = 0; output < Epilogue::outputs; ++output) {
           results[output][i] = pairs[output][0];
@@ -43,8 +49,9 @@ class FragmentWriter {
     }
   }
 
-  // Shared memory must outlive the stores that read it.
-  void drain() const {
+  void finish() const {
+    finisher_.template leave_totals<4 * Config::groups>();
+    // Shared memory must outlive the stores that read it.
     if (Config::buffers > 0 && lane_index() == 0) wait_for_stores<0>();
   }
 
@@ -93,6 +100,7 @@ class FragmentWriter {
   }
 
   const Params& params_;
+  Finisher<Config> finisher_;
   u8* staging_;
   unsigned buffer_ = 0;
 };

@@ -13,10 +13,12 @@ struct GeneralGemm {
   using Origin = Position<Config::batch_axes>;
   static constexpr int tile = Config::tile;
   static constexpr int tile_k = 16;
+  // Twin products take a half each of the tile's columns.
+  static constexpr int twins = Config::Epilogue::products;
   // Threads stand 16 x 16. Each owns a 4 x 4 square in every 64 x 64 quarter of the tile.
   static constexpr int owned = tile / 16;
-  static constexpr int fetched = tile * tile_k / Config::threads;
-  static_assert(Config::threads == 256 && tile % 64 == 0);
+
+  static_assert(Config::threads == 256 && tile % (64 * twins) == 0);
 
   using Panel = float[tile_k][tile + 4];
   struct alignas(16) Shared {
@@ -26,22 +28,24 @@ struct GeneralGemm {
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    const Origin origin =
-        TileSchedule<tile, tile, Config::batch_axes>(Config::Epilogue::extents(params), 8)[blockIdx.x];
+    const Origin origin = TileSchedule<tile, tile / twins, Config::batch_axes>(
+        Config::Epilogue::extents(params), 8)[blockIdx.x];
     wait_for_previous_kernel();
 
     float sum[owned][owned] = {};
-    PanelCopy<Config::a_transposed> a;
-    PanelCopy<Config::b_transposed> b;
+    PanelCopy<Config::a_transposed, tile> a;
+    PanelCopy<Config::b_transposed, tile / twins> b[twins];
     const auto fetch = [&](int depth) {
       if (depth >= params.k) return;
       a.fetch(Config::a(params, origin), origin.row, depth);
-      b.fetch(Config::b(params, origin), origin.column, depth);
+      b[0].fetch(Config::b(params, origin), origin.column, depth);
+      if constexpr (twins > 1) b[1].fetch(Config::twin(params, origin), origin.column, depth);
     };
     fetch(0);
     for (int depth = 0; depth < params.k; depth += tile_k) {
-      a.put(shared.a);
-      b.put(shared.b);
+      a.put(shared.a, 0);
+#pragma unroll
+      for (int twin = 0; twin < twins; ++twin) b[twin].put(shared.b, twin * tile / twins);
       __syncthreads();
       fetch(depth + tile_k);
       multiply_panels(shared, sum);
@@ -49,15 +53,20 @@ struct GeneralGemm {
     }
     admit_next_kernel();
 
+    Finisher<Config> finisher(params);
 #pragma unroll
     for (int i = 0; i < owned; ++i) {
 #pragma unroll
-      for (int j = 0; j < owned; j += 4) {
-        finish_strip<typename Config::Epilogue>(
-            params, origin.moved(place(threadIdx.x / 16, i), place(threadIdx.x % 16, j)),
-            Strip<4>{sum[i][j], sum[i][j + 1], sum[i][j + 2], sum[i][j + 3]});
+      for (int j = 0; j < owned / twins; j += 4) {
+        Strip<4> products[twins];
+#pragma unroll
+        for (int e = 0; e < 4 * twins; ++e)
+          products[e / 4][e % 4] = sum[i][e / 4 * owned / twins + j + e % 4];
+        finisher.template store<4>(origin.moved(place(threadIdx.x / 16, i), place(threadIdx.x % 16, j)),
+                                   products);
       }
     }
+    finisher.template leave_totals<Config::threads / 32>();
   }
 
   static int place(int thread, int index) { return index / 4 * 64 + thread * 4 + index % 4; }
@@ -78,11 +87,13 @@ struct GeneralGemm {
 
   // A thread's part of the next panel, held in registers while the present one is multiplied. Neighbouring
   // threads take neighbouring elements of the operand's contiguous axis.
-  template <bool Transposed>
+  template <bool Transposed, int Extent>
   struct PanelCopy {
+    static constexpr int fetched = Extent * tile_k / Config::threads;
+
     static int index(int i) { return threadIdx.x + i * Config::threads; }
-    static int outer(int i) { return Transposed ? index(i) % tile : index(i) / tile_k; }
-    static int depth(int i) { return Transposed ? index(i) / tile : index(i) % tile_k; }
+    static int outer(int i) { return Transposed ? index(i) % Extent : index(i) / tile_k; }
+    static int depth(int i) { return Transposed ? index(i) / Extent : index(i) % tile_k; }
 
     template <class View>
     void fetch(const View& operand, int first_outer, int first_depth) {
@@ -93,9 +104,9 @@ struct GeneralGemm {
       }
     }
 
-    void put(Panel& panel) const {
+    void put(Panel& panel, int first) const {
 #pragma unroll
-      for (int i = 0; i < fetched; ++i) panel[depth(i)][outer(i)] = values[i];
+      for (int i = 0; i < fetched; ++i) panel[depth(i)][first + outer(i)] = values[i];
     }
 
     float values[fetched];

@@ -66,7 +66,7 @@ struct HopperGemm {
     wait_for_previous_kernel();
     for (; tile < schedule.count(); tile += (Config::pingpong ? 2 : 1) * Place::count()) {
       const auto origin = Place::own_tile(schedule, tile).moved(first_row, 0);
-      prefetch_inputs<typename Config::Epilogue, Config::group_rows, Config::tile_n, warpgroup_threads>(
+      prefetch_inputs<typename Config::Epilogue, Config::group_rows, Config::B::span, warpgroup_threads>(
           params, origin, threadIdx.x % warpgroup_threads);
 
       typename StageMultiplier<Config>::Accumulators sum;
@@ -80,7 +80,7 @@ struct HopperGemm {
         writer.write(sum[slab], origin.moved(64 * slab + warp % 4 * 16, 0));
       }
     }
-    writer.drain();
+    writer.finish();
   }
 
   // A barrier's parity cannot tell one lap from the next but one, so a warpgroup may not look at the ring

@@ -9,13 +9,16 @@
 
 namespace kiln {
 
-// One operand's part of a stage: Side::extent rows of A, or columns of B, by tile_k.
+// One operand's part of a stage: Side::extent rows of A, or columns of B, by tile_k. For twin products it
+// holds Side::span of one's operand, and then the same of the other's.
 template <class Config, class Side>
 struct OperandTile {
   using Tile = Choose<Side::transposed, SharedTile<typename Config::Element, Config::tile_k, Side::extent>,
                       SharedTile<typename Config::Element, Side::extent, Config::tile_k>>;
   // The blocks that share an operand each fetch a slice of its rows for all of them.
-  static constexpr int slice_rows = Tile::rows / Side::sharers;
+  static constexpr int twins = Side::extent / Side::span;
+  static constexpr int slice_rows = (Side::transposed ? Config::tile_k : Side::span) / Side::sharers;
+  static constexpr int twin_boxes = Side::transposed ? Tile::boxes / twins : Tile::boxes;
   static_assert(slice_rows % 8 == 0);
 
   static constexpr u32 step_to(int outer, int depth) {
@@ -36,7 +39,7 @@ template <class Config>
 struct ClusterPlace {
   static constexpr int tiles = Config::cluster_m * Config::cluster_n;
   static constexpr int blocks = tiles * Config::split;
-  using Schedule = TileSchedule<Config::tile_m * Config::cluster_m, Config::tile_n * Config::cluster_n,
+  using Schedule = TileSchedule<Config::A::span * Config::cluster_m, Config::B::span * Config::cluster_n,
                                 Config::batch_axes>;
 
   static int rank() { return blockIdx.x % blocks; }
@@ -47,7 +50,7 @@ struct ClusterPlace {
   static unsigned count() { return gridDim.x / blocks; }
 
   static auto own_tile(const Schedule& schedule, unsigned index) {
-    return schedule[index].moved(row() * Config::tile_m, column() * Config::tile_n);
+    return schedule[index].moved(row() * Config::A::span, column() * Config::B::span);
   }
 
   // The blocks with this one's rows of A, and those with its columns of B.
@@ -80,8 +83,8 @@ class StageLoader {
       fetch<A::constant, B::constant>(origin, first_step + slot, slot);
     }
     const Origin extents = Config::extents(params_);
-    prefetch<A>(origin, first_step, early, origin.column, extents.column, Config::tile_n * Config::cluster_n);
-    prefetch<B>(origin, first_step, early, origin.row, extents.row, Config::tile_m * Config::cluster_m);
+    prefetch<A>(origin, first_step, early, origin.column, extents.column, B::span * Config::cluster_n);
+    prefetch<B>(origin, first_step, early, origin.row, extents.row, A::span * Config::cluster_m);
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int slot = 0; slot < early; ++slot)
@@ -158,8 +161,13 @@ class StageLoader {
     const auto box = box_at<Side::batched>(origin, (Side::transposed ? depth : outer) + first_row,
                                            Side::transposed ? outer : depth);
 #pragma unroll
-    for (int i = 0; i < Operand::Tile::boxes; ++i) {
-      visit(is_a ? params_.a : params_.b, box.moved(i * Operand::Tile::box_columns), i, first_row);
+    for (int twin = 0; twin < Operand::twins; ++twin) {
+#pragma unroll
+      for (int i = 0; i < Operand::twin_boxes; ++i) {
+        visit(Side::map(params_, twin), box.moved(i * Operand::Tile::box_columns),
+              Side::transposed ? twin * Operand::twin_boxes + i : i,
+              Side::transposed ? first_row : twin * Side::span + first_row);
+      }
     }
   }
 
@@ -251,6 +259,7 @@ void start_ring(const typename Config::Params& params, Ring<Config::stages>& rin
   if (threadIdx.x == 0) {
     prefetch_map(params.a);
     prefetch_map(params.b);
+    if constexpr (Config::Epilogue::products > 1) prefetch_map(params.twin);
     ring.init(1, Config::tile_m / Config::group_rows * Place::tiles);
     publish_barriers();
   }

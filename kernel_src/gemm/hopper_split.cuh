@@ -21,6 +21,8 @@ struct HopperSplit {
   // The tile as the output has it. The padding spreads a warp's accumulators over the banks.
   static constexpr int rows = Config::swapped ? Config::tile_n : Config::tile_m;
   static constexpr int columns = Config::swapped ? Config::tile_m : Config::tile_n;
+  static constexpr int twins = Config::Epilogue::products;
+  static constexpr int span = columns / twins;
   static constexpr int pitch = columns + (Config::swapped ? 4 : 8);
 
   struct Shared {
@@ -48,7 +50,7 @@ struct HopperSplit {
     const bool is_math = warp < math_threads / 32;
     if (is_math) {
       wait_for_previous_kernel();
-      prefetch_inputs<typename Config::Epilogue, rows, columns, math_threads>(params, corner, threadIdx.x);
+      prefetch_inputs<typename Config::Epilogue, rows, span, math_threads>(params, corner, threadIdx.x);
       multiply_part(shared, end_step - first_step, warp);
     } else if (elect_one()) {
       StageLoader<Config> loader(params, shared.stages, shared.ring);
@@ -85,31 +87,35 @@ struct HopperSplit {
 
   // The blocks that split a tile share out its strips. Each thread has several strips' loads in flight.
   static void add_parts(const Params& params, const Shared& shared, const Origin& corner) {
-    constexpr int row_strips = columns / 4;
+    constexpr int row_strips = span / 4;
     constexpr int share = divide_up(rows * row_strips, Config::split);
-    constexpr int batch = lesser(divide_up(share, math_threads), greater(8 / Config::split, 2));
+    constexpr int batch = lesser(divide_up(share, math_threads), greater(8 / Config::split, 2) / twins);
     const int live_rows = min(rows, Config::Epilogue::extents(params).row - corner.row);
     const int end = min((Place::part() + 1) * share, live_rows * row_strips);
 
+    Finisher<Config> finisher(params);
 #pragma unroll 1
     for (int first = Place::part() * share + threadIdx.x; first < end; first += batch * math_threads) {
-      Strip<4> totals[batch];
+      Strip<4> sums[batch][twins];
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
         const unsigned strip = min(first + i * math_threads, end - 1);
-        totals[i] = total_at(shared_address(&shared.partial[strip / row_strips][strip % row_strips * 4]));
+        const u32 address = shared_address(&shared.partial[strip / row_strips][strip % row_strips * 4]);
+#pragma unroll
+        for (int twin = 0; twin < twins; ++twin)
+          sums[i][twin] = sum_at(address + twin * span * sizeof(float));
       }
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
         const unsigned strip = first + i * math_threads;
         if (strip >= end) break;
-        finish_strip<typename Config::Epilogue>(
-            params, corner.moved(strip / row_strips, strip % row_strips * 4), totals[i]);
+        finisher.template store<4>(corner.moved(strip / row_strips, strip % row_strips * 4), sums[i]);
       }
     }
+    finisher.template leave_totals<math_threads / 32>();
   }
 
-  static Strip<4> total_at(u32 address) {
+  static Strip<4> sum_at(u32 address) {
     Strip<4> total;
 #pragma unroll
     for (int part = 0; part < Config::split; ++part) {

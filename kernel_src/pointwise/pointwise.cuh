@@ -16,7 +16,7 @@ struct Pointwise {
         threadIdx.x / Config::across, threadIdx.x % Config::across * Config::width);
     wait_for_previous_kernel();
     admit_next_kernel();
-    finish_strip<Epilogue>(params, at, Strip<Config::width>{});
+    Finisher<Config>(params).template store<Config::width>(at, {});
   }
 };
 

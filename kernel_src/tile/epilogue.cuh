@@ -1,27 +1,73 @@
 // Applying a graph's pointwise ops to strips of a result. The engine renders them as Config::Epilogue:
 //
-//   static constexpr int outputs;
+//   static constexpr int products, outputs, totals;
 //   static Position extents(params);
-//   static void compute(params, at, product, results);  // one strip of each output
-//   static void each_input(params, at, visit);          // visit(View)
-//   static void each_output(params, at, visit);         // visit(index, View), and its TensorMap if it has
-//   one
+//   static void compute(params, at, products, results);  // a strip of each output, then of each total's
+//   value static void each_input(params, at, visit);           // visit(View) static void each_output(params,
+//   at, visit);          // visit(index, View), and its TensorMap if it has one static void
+//   each_total(params, at, visit);           // visit(index, Reduction, partials)
 #pragma once
 
 #include "tile/pointwise_ops.cuh"
+#include "tile/reduction.cuh"
 #include "tile/schedule.cuh"
 #include "tile/view.cuh"
 
 namespace kiln {
 
-// Computes the strip at `at` of every output, and stores it.
-template <class Epilogue, class Params, class Position, int Width>
-void finish_strip(const Params& params, const Position& at, const Strip<Width>& product) {
-  Strip<Width> results[Epilogue::outputs];
-  Epilogue::compute(params, at, product, results);
-  Epilogue::each_output(params, at,
-                        [&](int index, auto view) { view.store(at.row, at.column, results[index]); });
-}
+// One thread's way through the epilogue. It folds the totals of the strips that it computes.
+template <class Config>
+class Finisher {
+ public:
+  using Params = typename Config::Params;
+  using Epilogue = typename Config::Epilogue;
+  using At = Position<Config::batch_axes>;
+  template <int Width>
+  using Products = Strip<Width>[Epilogue::products];
+  template <int Width>
+  using Results = Strip<Width>[Epilogue::outputs + Epilogue::totals];
+
+  explicit Finisher(const Params& params) : params_(params) {
+    Epilogue::each_total(params, At{},
+                         [&](int index, auto reduction, float*) { totals_[index] = reduction.empty(); });
+  }
+
+  template <int Width>
+  void compute(const At& at, const Products<Width>& products, Results<Width>& results) {
+    Epilogue::compute(params_, at, products, results);
+    Epilogue::each_total(params_, at, [&](int index, auto reduction, float*) {
+      const At extents = Epilogue::extents(params_);
+#pragma unroll
+      for (int i = 0; i < Width; ++i) {
+        const bool is_inside = at.row < extents.row && at.column + i < extents.column;
+        totals_[index] = reduction.fold(
+            totals_[index], is_inside ? results[Epilogue::outputs + index][i] : reduction.empty());
+      }
+    });
+  }
+
+  // Computes the strip at `at` of every output, and stores it.
+  template <int Width>
+  void store(const At& at, const Products<Width>& products) {
+    Results<Width> results;
+    compute<Width>(at, products, results);
+    Epilogue::each_output(params_, at,
+                          [&](int index, auto view) { view.store(at.row, at.column, results[index]); });
+  }
+
+  // Each of a block's first `Warps` warps leaves its totals for a later launch to fold.
+  template <int Warps>
+  void leave_totals() const {
+    Epilogue::each_total(params_, At{}, [&](int index, auto reduction, float* partials) {
+      const float total = fold_lanes<decltype(reduction)>(totals_[index]);
+      if (lane_index() == 0) partials[static_cast<i64>(blockIdx.x) * Warps + threadIdx.x / 32] = total;
+    });
+  }
+
+ private:
+  const Params& params_;
+  float totals_[Epilogue::totals + 1];
+};
 
 // Called before a tile's main loop, so that its epilogue does not wait for memory.
 template <class Epilogue, int Rows, int Columns, int Threads, class Params, class Position>

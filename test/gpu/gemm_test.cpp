@@ -96,6 +96,16 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
     check_with_each_kernel(graphs);
   }
 
+  TEST_CASE("seeded random epilogues are right") {
+    std::vector<KernelCase> cases;
+    for (unsigned seed = 0; seed < 200; ++seed) {
+      const Graph graph = random_epilogue_graph(seed);
+      const std::vector<std::string> plans = ranked_plans(graph);
+      cases.push_back({graph, plans[seed % plans.size()]});
+    }
+    check_on_gpu(cases);
+  }
+
   TEST_CASE("batches broadcast, by shape or by a stride of 0") {
     std::vector<Graph> graphs;
     using Sizes = std::vector<Size>;

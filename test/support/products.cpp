@@ -1,6 +1,9 @@
 // Graphs of matrix products, for the tests of engines, rules and kernels.
 #include "test/support/products.h"
 
+#include <array>
+#include <random>
+
 #include "jit/support/format.h"
 #include "jit/support/math.h"
 
@@ -19,6 +22,50 @@ Graph product_graph(const ProductSpec& spec) {
   const Value product = graph.matmul(a, b);
   graph.output("c", spec.epilogue ? spec.epilogue(graph, product) : product, spec.result,
                {.stride = strides(2, spec.m, spec.n)});
+  return graph;
+}
+
+Graph random_epilogue_graph(unsigned seed) {
+  std::mt19937 random(seed);
+  const auto below = [&](std::size_t end) { return static_cast<int>(random() % end); };
+  const auto any_dtype = [&] { return std::array{DType::bf16, DType::f16, DType::f32}[below(3)]; };
+  const int m = 1 + below(below(2) == 0 ? 40 : 700);
+  const int n = 8 * (1 + below(90));
+  const int k = 8 * (1 + below(80));
+  Graph graph(fmt::format("epilogue {}: {}x{}x{}", seed, m, n, k));
+  const Value x = graph.input("x", DType::bf16, {m, k});
+  const std::vector<Size> layout = below(3) == 0 ? std::vector<Size>{n, 1} : std::vector<Size>{1, k};
+  const auto product = [&](const char* name) {
+    const Value raw = graph.matmul(x, graph.input(name, DType::bf16, {k, n}, layout));
+    return graph.mul(raw, graph.constant(1.0 / 32));
+  };
+
+  std::vector<Value> values{product("w")};
+  if (below(2) == 0) {
+    const Value gate = graph.silu(values.back());
+    values.push_back(graph.mul(gate, product("twin")));
+  }
+  for (int step = below(6); step > 0; --step) {
+    std::vector<Value> operands{values.back()};
+    if (below(2) == 0) {
+      values.push_back(graph.pointwise(
+          std::array{"relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "abs", "neg"}[below(8)],
+          operands));
+      continue;
+    }
+    const std::array<std::vector<Size>, 4> shapes{{{n}, {m, 1}, {m, n}, {1}}};
+    const std::size_t kind = below(5);
+    const DType dtype = any_dtype();
+    operands.push_back(kind == 4 ? values[below(values.size())]
+                                 : graph.input(fmt::format("in{}", step), dtype, shapes[kind]));
+    values.push_back(graph.pointwise(std::array{"add", "sub", "mul", "max", "min"}[below(5)], operands));
+  }
+
+  const bool has_total = below(3) == 0;
+  if (has_total)
+    graph.output("total", graph.reduce(values.back(), static_cast<Reduction>(below(3))), DType::f32);
+  if (!has_total || below(4) != 0) graph.output("y", values.back(), any_dtype());
+  if (below(4) == 0) graph.output("earlier", values[below(values.size())], DType::bf16);
   return graph;
 }
 

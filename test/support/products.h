@@ -24,6 +24,9 @@ struct ProductSpec {
 // Its name describes it.
 Graph product_graph(const ProductSpec& spec);
 
+// A random graph of pointwise ops, inputs of every kind, outputs and totals on one product or on twins.
+Graph random_epilogue_graph(unsigned seed);
+
 // A row vector, a column vector, a matrix and a scalar, of three dtypes, around an activation.
 std::function<Value(Graph&, Value)> mixed_epilogue(std::int64_t m, std::int64_t n);
 

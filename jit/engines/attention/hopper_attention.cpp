@@ -132,7 +132,7 @@ void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTi
 
 // Returns the counter's place.
 Location add_clear_counter_step(PlanBuilder& plan) {
-  const Location counter = plan.workspace.allocate(DType::i32, {}).location;
+  Location counter = plan.workspace.allocate(DType::i32, {}).location;
   KernelBuilder kernel("pointwise/clear_counter.cuh", "ClearCounter");
   kernel.shape = {.threads = 1, .dependent = true};
   kernel.address("counter", DType::i32, counter);

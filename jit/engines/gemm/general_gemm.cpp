@@ -15,7 +15,7 @@ constexpr Capability capability{
     .output_dtypes = scalar_dtypes,
 };
 
-constexpr Knob knob_domains[] = {{"tile", 64, 64, 128, 64}, {"dependent", 1, 0, 1}};
+constexpr Knob knob_domains[] = {{"tile", Knob::derived, 64, 128, 64}, {"dependent", 1, 0, 1}};
 
 void declare_factor(KernelBuilder& kernel, const std::string& name, const Factor& factor, const Frame& frame,
                     std::string_view outer) {
@@ -26,11 +26,18 @@ void declare_factor(KernelBuilder& kernel, const std::string& name, const Factor
                   "params.k")));
 }
 
+Objection settle(const Group& group, const GpuProfile& /*gpu*/, Knobs& knobs) {
+  const int narrowest = group.twin != nullptr ? 128 : 64;
+  knobs.derive("tile", narrowest);
+  if (knobs["tile"] < narrowest) return "twin products take a tile of 128";
+  return std::nullopt;
+}
+
 void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Product product(group);
   const int tile = knobs["tile"];
   KernelBuilder kernel("gemm/general_gemm.cuh", "GeneralGemm");
-  kernel.shape = {.grid = {product.frame.tiles(tile, tile), 1, 1},
+  kernel.shape = {.grid = {product.frame.tiles(tile, tile / product.b.twins()), 1, 1},
                   .threads = 256,
                   .shared_bytes = 2 * 16 * (tile + 4) * 4,
                   .dependent = knobs["dependent"] != 0};
@@ -39,13 +46,16 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   render_epilogue(kernel, group, product.frame);
   declare_factor(kernel, "a", product.a, product.frame, "params.rows");
   declare_factor(kernel, "b", product.b, product.frame, "params.columns");
+  if (product.b.twin)
+    declare_factor(kernel, "twin", {*product.b.twin, product.b.outer, product.b.depth}, product.frame,
+                   "params.columns");
   plan.limit("the number of tiles", kernel.shape.grid[0]);
-  plan.add_step(kernel);
+  add_step_with_totals(plan, kernel, group, kernel.shape.threads / 32);
 }
 
 }  // namespace
 
 constinit const Engine engines::general_gemm{
-    .name = "general_gemm", .capability = capability, .knobs = knob_domains, .emit = emit};
+    .name = "general_gemm", .capability = capability, .knobs = knob_domains, .settle = settle, .emit = emit};
 
 }  // namespace kiln

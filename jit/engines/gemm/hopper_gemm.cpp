@@ -41,9 +41,10 @@ struct Layout {
     for (const Placement& store : group.stores) widest = std::max(widest, store.operand.element_bytes());
     // A chunk is at most one swizzle wide, and narrower where each element takes more registers.
     const std::size_t tensors = group.stores.size() + group.loads.size();
-    chunk_columns = std::gcd(loop.tile_n, tensors > 3                              ? 16
-                                          : tensors > 2 || group.stores.size() > 1 ? 32
-                                                                                   : 128 / widest);
+    chunk_columns = std::gcd(loop.tile_n / loop.product.b.twins(), tensors > 3 ? 16
+                                                                   : tensors > 2 || group.stores.size() > 1
+                                                                       ? 32
+                                                                       : 128 / widest);
     buffer_bytes = 16 * chunk_columns * widest;
   }
 
@@ -75,6 +76,7 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   if (knobs["pingpong"] != 0 && layout.loop.groups != 2) return "ping-pong takes two warpgroups";
   if (layout.buffers > 0 && !tma)
     return "TMA stores need 16- or 32-bit outputs of one layout, aligned to 16 bytes; use buffers=0";
+  if (layout.chunk_columns < 16) return "for twin products, n must be a multiple of 32";
   if (layout.loop.accumulators() > 192) return "a thread holds at most 192 accumulators";
   if (Objection objection = layout.loop.misfit()) return objection;
   return shared_memory_misfit(layout.shared_bytes(), gpu);
@@ -101,7 +103,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   kernel.constant("buffers", layout.buffers);
   kernel.constant("buffer_bytes", layout.buffer_bytes);
   render_epilogue(kernel, group, loop.product.frame, layout.buffers > 0 ? layout.chunk_columns : 0);
-  plan.add_step(kernel);
+  add_step_with_totals(plan, kernel, group, 4 * loop.groups);
 }
 
 }  // namespace

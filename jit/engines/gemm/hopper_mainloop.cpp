@@ -44,21 +44,28 @@ void declare_factor(KernelBuilder& kernel, std::string_view type, std::string_vi
   const bool transposed = factor.transposed();
   const Frame frame{batch, transposed ? factor.depth : factor.outer,
                     transposed ? factor.outer : factor.depth};
-  TensorMapRecipe recipe =
-      map_recipe(factor.operand, frame, (transposed ? tile_k : extent) / sharers, box_columns);
-  // Memory is read fastest 256 bytes of a row at a time. Where a stage takes only 128, L2 fetches the next
-  // stage's with them; elsewhere that cost up to 5% on an H100.
-  if (!transposed && tile_k == box_columns) recipe.l2_promotion_bytes = 256;
-  kernel.tensor_map(map, factor.operand.location, std::move(recipe));
+  const int span = extent / factor.twins();
+  const auto declare_map = [&](std::string_view name, const Operand& operand) {
+    TensorMapRecipe recipe = map_recipe(operand, frame, (transposed ? tile_k : span) / sharers, box_columns);
+    // Memory is read fastest 256 bytes of a row at a time. Where a stage takes only 128, L2 fetches the next
+    // stage's with them; elsewhere that cost up to 5% on an H100.
+    if (!transposed && tile_k == box_columns) recipe.l2_promotion_bytes = 256;
+    return kernel.tensor_map(name, operand.location, std::move(recipe));
+  };
+  std::string maps = declare_map(map, factor.operand);
+  if (factor.twin) maps = fmt::format("twin == 0 ? {} : {}", maps, declare_map("twin", *factor.twin));
 
   int batched = 0;
   for (std::size_t i = 0; i < batch.size(); ++i)
     batched |= (factor.operand.stride(batch[i].index) != 0 ? 1 : 0) << i;
   kernel.member(fmt::format(R"(struct {} {{
-  static constexpr int extent = {}, sharers = {}, batched = {:#b};
+  static constexpr int extent = {}, span = {}, sharers = {}, batched = {:#b};
   static constexpr bool transposed = {}, constant = {}, read_once = {};
+  static const TensorMap& map(const Params& params, int twin) {{ return {}; }}
 }};)",
-                            type, extent, sharers, batched, transposed, factor.operand.constant, read_once));
+                            type, extent, span, sharers, batched, transposed,
+                            factor.operand.constant && (!factor.twin || factor.twin->constant), read_once,
+                            maps));
 }
 
 }  // namespace
@@ -90,8 +97,8 @@ Objection HopperMainloop::misfit() const {
     return fmt::format("{} warpgroups cannot share {} rows in slabs of 64", groups, tile_m);
   if (cluster_blocks() > largest_cluster)
     return fmt::format("a cluster has at most {} blocks", largest_cluster);
-  if (Objection objection = factor_misfit(product.a, tile_m, cluster_n)) return objection;
-  return factor_misfit(product.b, tile_n, cluster_m);
+  if (Objection objection = factor_misfit(product.a, tile_m / product.a.twins(), cluster_n)) return objection;
+  return factor_misfit(product.b, tile_n / product.b.twins(), cluster_m);
 }
 
 void HopperMainloop::declare(KernelBuilder& kernel, const Knobs& knobs, PlanBuilder& plan) const {

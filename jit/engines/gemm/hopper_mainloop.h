@@ -25,7 +25,10 @@ struct HopperMainloop {
   int ring_bytes() const { return 16 * stages; }
   int accumulators() const { return group_rows * tile_n / 128; }
   int cluster_blocks() const { return cluster_m * cluster_n * split; }
-  Expr clusters() const { return product.frame.tiles(tile_m * cluster_m, tile_n * cluster_n); }
+  Expr clusters() const {
+    return product.frame.tiles(tile_m / product.a.twins() * cluster_m,
+                               tile_n / product.b.twins() * cluster_n);
+  }
 
   Objection misfit() const;
   void declare(KernelBuilder& kernel, const Knobs& knobs, PlanBuilder& plan) const;

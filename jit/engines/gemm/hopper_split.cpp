@@ -67,7 +67,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   layout.loop.declare(kernel, knobs, plan);
   kernel.flag("swapped", layout.swapped);
   render_epilogue(kernel, group, Product(group).frame);
-  plan.add_step(kernel);
+  add_step_with_totals(plan, kernel, group, 4 * layout.loop.groups);
 }
 
 }  // namespace

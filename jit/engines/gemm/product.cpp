@@ -19,7 +19,11 @@ Product::Product(const Group& group) {
   }
   a = {left, frame.row, {-1, left.shape.back()}};
   b = {right, frame.column, {-2, left.shape.back()}};
-  if (group.stores.front().operand.stride(frame.row.index) == 1) *this = transposed();
+  if (group.twin != nullptr) {
+    b.twin = group.operands[2];
+  } else if (!group.stores.empty() && group.stores.front().operand.stride(frame.row.index) == 1) {
+    *this = transposed();
+  }
 }
 
 Product Product::transposed() const {

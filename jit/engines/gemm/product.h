@@ -10,13 +10,15 @@ struct Factor {
   Operand operand;
   Axis outer;
   Axis depth;
+  std::optional<Operand> twin = {};  // of the same shape and layout
 
+  int twins() const { return twin ? 2 : 1; }
   // Its depth is not its contiguous axis.
   bool transposed() const { return operand.stride(outer.index) == 1; }
 };
 
 // Oriented so that the first output's contiguous axis is the frame's column: a column-major result is
-// computed as the row-major transposed product.
+// computed as the row-major transposed product. Twin products stay as they are, with the twin in B.
 struct Product {
   explicit Product(const Group& group);
 

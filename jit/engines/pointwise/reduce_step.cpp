@@ -38,6 +38,10 @@ void declare_offset(KernelBuilder& kernel, std::string_view name, const Walk& wa
 
 }  // namespace
 
+std::string_view reduction_type(Reduction kind) {
+  return std::array{"Sum", "Max", "Amax"}.at(static_cast<std::size_t>(kind));
+}
+
 void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, const std::vector<int>& axes,
                      const Operand& destination, int parts) {
   Walk kept;
@@ -56,7 +60,7 @@ void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, c
                   .threads = threads,
                   .shared_bytes = 4 * threads,
                   .dependent = true};
-  kernel.type("Reduction", std::array{"Sum", "Max", "Amax"}.at(static_cast<std::size_t>(kind)));
+  kernel.type("Reduction", reduction_type(kind));
   kernel.type("Result", dtype_name(destination.dtype));
   kernel.constant("across", across);
   kernel.address("source", source.dtype, source.location);

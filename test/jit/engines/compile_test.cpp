@@ -44,6 +44,13 @@ TEST_CASE(
   check_compiles(cases);
 }
 
+TEST_CASE("twin products and totals compile on every kernel") {
+  const Graph graph = Graph::from_file(KILN_SOURCE_DIR "/examples/graphs/swiglu.json");
+  check_compiles({{graph, "hopper_gemm[n=256,cluster_m=2]"},
+                  {graph, "hopper_split[n=16,split=2]"},
+                  {graph, "general_gemm"}});
+}
+
 TEST_CASE("products compile in the other layouts, dtypes and batches") {
   Graph batched("batched");
   const Value a = batched.input("a", DType::f16, {2, 1, 3, "m", 64});

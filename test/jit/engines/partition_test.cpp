@@ -50,12 +50,28 @@ TEST_CASE_FIXTURE(Layer, "a computed operand passes through the workspace in the
   CHECK(partition(problem).workspace.bytes().evaluate(std::array<std::int64_t, 1>{10}) == 2 * 10 * 64 * 2);
 }
 
-TEST_CASE_FIXTURE(Layer, "the later of two products takes the ops that join them") {
-  graph.output(
-      "y",
-      graph.mul(graph.silu(graph.matmul(x, w)), graph.matmul(x, graph.input("u", DType::bf16, {64, 64}))),
-      DType::bf16);
-  CHECK(outline(graph) == "matmul(0):>W matmul(2):W>T");
+TEST_CASE_FIXTURE(Layer, "two products of one operand share a kernel if their other operands are alike") {
+  const Value gate = graph.silu(graph.matmul(x, w));
+  SUBCASE("alike, with an output of one alone, and a total") {
+    const Value y = graph.mul(gate, graph.matmul(x, graph.input("u", DType::bf16, {64, 64}, {128, 1})));
+    graph.output("y", y, DType::bf16);
+    graph.output("gate", gate, DType::bf16);
+    graph.output("top", graph.reduce(y, Reduction::amax), DType::f32);
+    CHECK(outline(graph) == "matmul(2):>TT");
+  }
+  SUBCASE("one transposed") {
+    graph.output("y", graph.mul(gate, graph.matmul(x, graph.input("u", DType::bf16, {64, 64}, {1, 64}))),
+                 DType::bf16);
+    CHECK(outline(graph) == "matmul(0):>W matmul(2):W>T");
+  }
+}
+
+TEST_CASE_FIXTURE(Layer, "a product folds a reduction over all of its result, but not over an axis") {
+  const Value y = graph.relu(graph.matmul(x, w));
+  graph.output("all", graph.reduce(y, Reduction::sum), DType::f32);
+  CHECK(outline(graph) == "matmul(1):>");
+  graph.output("rows", graph.reduce(y, Reduction::sum, {1}), DType::f32);
+  CHECK(outline(graph) == "matmul(1):>W reduce(0):>T");
 }
 
 TEST_CASE_FIXTURE(Layer, "ops that widen the result, or too many of them, get a kernel of their own") {
