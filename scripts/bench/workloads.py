@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -64,9 +65,15 @@ class Gemm(Workload):
         _, n, k = self.sizes
         graph = kiln.Graph("linear")
         x = graph.input("x", "bf16", ["m", k])
-        w = graph.input("w", "bf16", [k, n], [1, k], constant=constant)
-        graph.output("y", graph.matmul(x, w), "bf16")
+
+        def product(weights: str) -> kiln.Value:
+            return graph.matmul(x, graph.input(weights, "bf16", [k, n], [1, k], constant=constant))
+
+        graph.output("y", self.result(graph, product), "bf16")
         return graph
+
+    def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
+        return product("w")
 
     def make_round(self) -> Round:
         m, n, k = self.sizes
@@ -81,6 +88,56 @@ class Gemm(Workload):
             "cublaslt": lambda: multiply("cublaslt"),
         }
         return Round([x, w, y], peers, lambda: x.float() @ w.float())
+
+
+class SwiGlu(Gemm):
+    """Each weight has N rows. The peers are eager PyTorch, on the weights apart and stacked."""
+
+    def __init__(self, case: str) -> None:
+        super().__init__(case)
+        _, n, k = self.sizes
+        self.flops *= 2
+        self.bytes += 2 * n * k
+
+    def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
+        return graph.mul(graph.silu(product("w_gate")), product("w_up"))
+
+    def make_round(self) -> Round:
+        m, n, k = self.sizes
+        x, stacked, y = randn(m, k), randn(2 * n, k, deviation=k**-0.5).t(), empty(m, n)
+        w_gate, w_up = stacked.chunk(2, dim=1)
+
+        def eager(library: str, is_stacked: bool) -> None:
+            torch.backends.cuda.preferred_blas_library(library)
+            gate, up = (x @ stacked).chunk(2, dim=1) if is_stacked else (x @ w_gate, x @ w_up)
+            torch.mul(F.silu(gate), up, out=y)
+
+        def expected() -> Tensor:
+            return F.silu(x.float() @ w_gate.float()) * (x.float() @ w_up.float())
+
+        peers: dict[str, Callable[[], object]] = {
+            f"{library} {layout}": partial(eager, library, layout == "stacked")
+            for library in ("cublas", "cublaslt")
+            for layout in ("apart", "stacked")
+        }
+        return Round([x, w_gate, w_up, y], peers, expected)
+
+
+class Gelu(Gemm):
+    """A bias and the exact GELU. The peer is Kiln's own product without them."""
+
+    def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
+        return graph.gelu(graph.add(product("w"), graph.input("bias", "bf16", [self.sizes[1]])))
+
+    def make_round(self) -> Round:
+        plain = super().make_round()
+        x, w, y = plain.tensors
+        bias = randn(self.sizes[1])
+        return Round(
+            [x, w, bias, y],
+            {"kiln plain": lambda: kiln.torch.linear(x, w.t(), out=y)},
+            lambda: F.gelu(plain.expected() + bias),
+        )
 
 
 class Attention(Workload):
@@ -199,6 +256,8 @@ class EagerLinear(Gemm):
 
 SETS: dict[str, Callable[[str], Workload]] = {
     "gemm_bf16": Gemm,
+    "swiglu_bf16": SwiGlu,
+    "gelu_bf16": Gelu,
     "sdpa_fwd": Attention,
     "sdpa_fwd_d64": Attention,
     "sdpa_decode": Attention,
