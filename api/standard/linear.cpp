@@ -4,11 +4,16 @@
 namespace kiln::standard {
 
 Graph Linear::graph() const {
-  Graph result("linear");
+  Graph result(w_up ? "gated_linear" : "linear");
   const Value rows = declare_input(result, "x", x, {"m", k});
-  Value sum = result.matmul(rows, declare_input(result, "w", w, {k, n}, constant_weights));
+  const auto product = [&](std::string_view name, const Form& weights) {
+    return result.matmul(rows, declare_input(result, name, weights, {k, n}, constant_weights));
+  };
+  Value sum = product(w_up ? "w_gate" : "w", w);
+  const std::optional<Value> up = w_up ? std::optional(product("w_up", *w_up)) : std::nullopt;
   if (bias) sum = result.add(sum, declare_input(result, "bias", *bias, {n}));
   Value value = activation.empty() ? sum : result.pointwise(activation, {sum});
+  if (up) value = result.mul(value, *up);
   if (residual) value = result.add(value, declare_input(result, "residual", *residual, {"m", n}));
 
   if (in_place) {

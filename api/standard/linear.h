@@ -9,12 +9,13 @@
 
 namespace kiln::standard {
 
-// y = activation(x w + bias) + residual, for any number of rows "m". Tensors bind in this order.
+// y = activation(x w + bias) * (x w_up) + residual, for any number of rows "m". Tensors bind in this order.
 struct Linear {
   std::int64_t n;
   std::int64_t k;
   Form x;                                  // [m, k]
   Form w;                                  // [k, n]: PyTorch's weights, transposed, have unit axis 0
+  std::optional<Form> w_up = {};           // [k, n]: with it, w is the gate's
   std::optional<Form> bias = {};           // [n]
   std::optional<Form> residual = {};       // [m, n]
   Form y;                                  // [m, n]

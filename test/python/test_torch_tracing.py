@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from kiln.torch import attention, linear, merge_attention  # noqa: E402
+from kiln.torch import attention, gated_linear, linear, merge_attention  # noqa: E402
 from kiln.torch._linear import DERIVATIVES  # noqa: E402
 
 
@@ -60,6 +60,32 @@ def test_attention_names_the_wrong_argument(change, error, words):
         attention(**{"q": meta(2, 5, 4, 64), "k": meta(2, 7, 2, 64), "v": meta(2, 7, 2, 64)} | change)
 
 
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"x": torch.zeros(4, 8)}, ValueError, "x: it is on cpu"),
+        ({"w_gate": None}, TypeError, "w_gate: expected a tensor"),
+        ({"w_gate": meta(8, 16)}, ValueError, r"w_gate: the shape is \[8, 16\], but must be \[n, 8\]"),
+        ({"w_up": None}, TypeError, "w_up: expected a tensor"),
+        ({"w_up": meta(16, 8, dtype=torch.float16)}, TypeError, "w_up: .* must be torch.bfloat16"),
+        ({"w_up": meta(32, 8)}, ValueError, r"w_up: the shape is \[32, 8\], but must be \[16, 8\]"),
+        ({"activation": "swiglu"}, ValueError, "activation: 'swiglu' is not one of"),
+    ],
+)
+def test_gated_linear_names_the_wrong_argument(change, error, words):
+    with pytest.raises(error, match=words):
+        gated_linear(**{"x": meta(4, 8), "w_gate": meta(16, 8), "w_up": meta(16, 8)} | change)
+
+
+@pytest.mark.parametrize("activation", ["silu", None])
+@pytest.mark.parametrize("lead", [(), (0,), (2, 3)])
+def test_gated_linear_and_its_gradients_have_the_right_shapes(lead, activation):
+    inputs = [meta(*shape, grad=True) for shape in ((*lead, 8), (16, 8), (16, 8))]
+    y = gated_linear(*inputs, activation)
+    assert y.shape == (*lead, 16)
+    assert described(torch.autograd.grad(y.sum(), inputs)) == described(inputs)
+
+
 @pytest.mark.parametrize("lead", [(), (0,), (4,), (2, 3)])
 def test_linear_and_its_gradients_have_the_right_shapes(lead):
     x, w, bias, residual = inputs = [
@@ -109,7 +135,8 @@ def test_one_compiled_graph_serves_every_token_count():
     from torch._dynamo.testing import CompileCounterWithBackend
 
     def block(x, w, out):
-        heads = linear(x, w, activation="silu", residual=x).unflatten(-1, (2, 64))
+        hidden = gated_linear(x, *w.repeat(2, 1).chunk(2))
+        heads = linear(hidden, w, activation="silu", residual=x).unflatten(-1, (2, 64))
         with torch.no_grad():
             o, lse = attention(heads, heads, heads, "top_left", (16, 0), 0.5, True, out=out)
         return heads, merge_attention(o, lse, o, lse)[0]

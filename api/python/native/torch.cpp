@@ -22,8 +22,10 @@ void bind_torch(nb::module_& module) {
       .def("session", &TorchHost::session, nb::rv_policy::copy)
       .def("set_session", &TorchHost::set_session)
       .def("is_eager", is_eager)
-      .def("try_linear", try_linear, optional, optional, optional, optional, optional, optional, optional)
+      .def("try_linear", try_linear, optional, optional, optional, optional, optional, optional, optional,
+           optional)
       .def("linear", linear, required, required, optional, optional, optional, required, required, optional)
+      .def("gated_linear", gated_linear, required, required, required, optional, required)
       .def("weight_gradient", weight_gradient)
       .def("attention", attention)
       .def("merge_attention", merge_attention);

@@ -1,4 +1,4 @@
-// The launches behind kiln.torch.linear.
+// The launches behind kiln.torch.linear and gated_linear.
 #include <algorithm>
 #include <array>
 
@@ -43,6 +43,7 @@ class LinearCall {
     op_.constant_weights = constant;
   }
 
+  void add_up_weights(const TensorView& w_up) { op_.w_up = add(transposed(w_up)); }
   void add_bias(const TensorView& bias) { op_.bias = add(bias); }
   void add_residual(const TensorView& residual) { op_.residual = add(residual); }
   void add_preactivation(const TensorView& preactivation) { op_.preactivation = add(preactivation); }
@@ -62,7 +63,7 @@ class LinearCall {
   standard::Form add(const TensorView& view) { return form_of(views_[count_++] = view); }
 
   standard::Linear op_{};
-  std::array<TensorView, 6> views_;
+  std::array<TensorView, 7> views_;
   std::size_t count_ = 0;
 };
 
@@ -79,11 +80,11 @@ std::optional<std::string_view> known_activation(nb::handle activation) {
 
 }  // namespace
 
-nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias, nb::handle activation,
-                      nb::handle residual, nb::handle out, nb::handle constant) {
+nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
+                      nb::handle activation, nb::handle residual, nb::handle out, nb::handle constant) {
   const auto activation_name = known_activation(activation);
   if (!activation_name || !nb::isinstance<nb::bool_>(constant)) return nb::none();
-  if (x.is_none() || w.is_none() || !host.is_eager({x, w, bias, residual, out})) return nb::none();
+  if (x.is_none() || w.is_none() || !host.is_eager({x, w, w_up, bias, residual, out})) return nb::none();
   std::optional<TensorView> rows = host.try_view(x);
   const std::optional<TensorView> weights = host.try_view(w);
   if (!rows || !weights || rows->rank == 0 || weights->rank != 2) return nb::none();
@@ -101,6 +102,11 @@ nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bi
   shape.back() = weights->shape[0];
 
   LinearCall call(*rows, *weights, *activation_name, constant.is(Py_True));
+  if (!w_up.is_none()) {
+    const std::optional<TensorView> view = host.try_view(w_up);
+    if (!fits(view, {weights->shape[0], weights->shape[1]})) return nb::none();
+    call.add_up_weights(*view);
+  }
   if (!bias.is_none()) {
     const std::optional<TensorView> view = host.try_view(bias);
     if (!fits(view, {shape.back()})) return nb::none();
@@ -128,6 +134,14 @@ void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias,
   if (!residual.is_none()) call.add_residual(host.view(residual, "residual"));
   call.add_result(host.view(y, "out"));
   if (!preactivation.is_none()) call.add_preactivation(host.view(preactivation, "preactivation"));
+  call.launch(host, x);
+}
+
+void gated_linear(TorchHost& host, nb::handle x, nb::handle w_gate, nb::handle w_up,
+                  const std::optional<std::string>& activation, nb::handle y) {
+  LinearCall call(host.view(x, "x"), host.view(w_gate, "w_gate"), activation.value_or(""), false);
+  call.add_up_weights(host.view(w_up, "w_up"));
+  call.add_result(host.view(y, "out"));
   call.launch(host, x);
 }
 

@@ -8,15 +8,17 @@
 
 namespace kiln::python {
 
-// The whole of an eager call of kiln.torch.linear. Returns None, having done nothing, if the call needs the
-// dispatcher, a copy or an error message.
-nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias, nb::handle activation,
-                      nb::handle residual, nb::handle out, nb::handle constant);
+// The whole of an eager call of kiln.torch.linear, or with `w_up` of gated_linear. Returns None, having done
+// nothing, if the call needs the dispatcher, a copy or an error message.
+nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
+                      nb::handle activation, nb::handle residual, nb::handle out, nb::handle constant);
 
 // These take matrices that Python has checked, and fresh results.
 void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias,
             const std::optional<std::string>& activation, nb::handle residual, bool constant, nb::handle y,
             nb::handle preactivation);
+void gated_linear(TorchHost& host, nb::handle x, nb::handle w_gate, nb::handle w_up,
+                  const std::optional<std::string>& activation, nb::handle y);
 void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw);
 
 // `sides` and `results` have a tensor or None for each optional input and each output of standard::Attention.

@@ -48,6 +48,25 @@ TEST_CASE("a linear layer is the problem of the example file") {
   CHECK(problem_of(layer.graph()).text() == problem_of(file).text());
 }
 
+TEST_CASE("a gated layer activates the product of its first weights") {
+  const Graph layer = Linear{.n = 256,
+                             .k = 64,
+                             .x = {bf16, 1},
+                             .w = {bf16, 0},
+                             .w_up = Form{bf16, 1},
+                             .y = {bf16, 1},
+                             .activation = "silu"}
+                          .graph();
+  CHECK(layer.tensor_names() == std::vector<std::string>{"x", "w_gate", "w_up", "out"});
+
+  Graph by_hand("swiglu");
+  const Value x = by_hand.input("x", bf16, {"m", 64});
+  const Value gate = by_hand.matmul(x, by_hand.input("w_gate", bf16, {64, 256}, {1, 64}));
+  const Value up = by_hand.matmul(x, by_hand.input("w_up", bf16, {64, 256}));
+  by_hand.output("y", by_hand.mul(by_hand.silu(gate), up), bf16);
+  CHECK(problem_of(layer).text() == problem_of(by_hand).text());
+}
+
 TEST_CASE("attention binds its tensors in the documented order, with no fixed length") {
   const Graph graph = Attention{.heads = 8,
                                 .kv_heads = 2,

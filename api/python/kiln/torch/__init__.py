@@ -2,6 +2,6 @@
 
 from ._attention import attention, merge_attention
 from ._host import session, set_session
-from ._linear import linear
+from ._linear import gated_linear, linear
 
-__all__ = ["attention", "linear", "merge_attention", "session", "set_session"]
+__all__ = ["attention", "gated_linear", "linear", "merge_attention", "session", "set_session"]

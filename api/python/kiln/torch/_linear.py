@@ -1,4 +1,4 @@
-"""A linear layer with a fused epilogue, and its gradients."""
+"""Linear layers, with a fused epilogue or a gate, and their gradients."""
 
 import math
 from collections.abc import Callable
@@ -42,7 +42,7 @@ def linear(
     nothing has written `w` since the stream was last synchronised, so that its loads may start early.
     """
     if not is_dynamo_compiling():
-        y: Tensor | None = _try_eager(x, w, bias, activation, residual, out, constant)
+        y: Tensor | None = _try_eager(x, w, None, bias, activation, residual, out, constant)
         if y is not None:
             return y
 
@@ -60,27 +60,56 @@ def linear(
     return result if out is None else out.copy_(result)
 
 
+def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None = "silu") -> Tensor:
+    """Computes `activation(x @ w_gate.T) * (x @ w_up.T)` in f32, and rounds once.
+
+    `x` is [..., k] and both weights are [n, k]. They may be views of one tensor, stacked or interleaved.
+    `activation` is any that `linear` takes.
+    """
+    if not is_dynamo_compiling() and w_up is not None:
+        y: Tensor | None = _try_eager(x, w_gate, w_up, None, activation, None, None, False)
+        if y is not None:
+            return y
+
+    if torch.is_autocast_enabled("cuda"):
+        x, w_gate, w_up = (_autocast(tensor) for tensor in (x, w_gate, w_up))
+    _check_gated(x, w_gate, w_up, activation)
+    result: Tensor = _gated_linear(x, w_gate, w_up, activation)
+    return result
+
+
 def _autocast(tensor: Any) -> Any:
     eligible = isinstance(tensor, Tensor) and tensor.is_cuda and tensor.dtype in FLOATS
     return tensor.to(torch.get_autocast_dtype("cuda")) if eligible else tensor
 
 
 def _check(
-    x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    w_name: str = "w",
 ) -> tuple[int, ...]:
     """Returns the shape of the result."""
     check_tensor("x", x, FLOATS)
-    check_tensor("w", w, [x.dtype], x.device)
+    check_tensor(w_name, w, [x.dtype], x.device)
     if x.dim() == 0:
         raise ValueError("x: the shape is [], but must be [..., k]")
     if w.dim() != 2 or w.shape[1] != x.shape[-1]:
-        raise ValueError(f"w: the shape is {list(w.shape)}, but must be [n, {x.shape[-1]}] to match x")
+        raise ValueError(f"{w_name}: the shape is {list(w.shape)}, but must be [n, {x.shape[-1]}] to match x")
     shape = (*x.shape[:-1], w.shape[0])
     if bias is not None:
         check_tensor("bias", bias, [x.dtype], x.device, shape[-1:])
     if residual is not None:
         check_tensor("residual", residual, [x.dtype], x.device, shape)
     check_choice("activation", activation, (None, *DERIVATIVES))
+    return shape
+
+
+def _check_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> tuple[int, ...]:
+    shape = _check(x, w_gate, None, activation, None, "w_gate")
+    check_tensor("w_up", w_up, [x.dtype], x.device, w_gate.shape)
     return shape
 
 
@@ -145,6 +174,40 @@ def _linear_backward(ctx: Any, dy: Tensor | None, dz_outside: Tensor | None) -> 
     return dx, dw, dbias, None, dy if needs_residual else None, None, None
 
 
+def _allocate_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> Tensor:
+    return x.new_empty(_check_gated(x, w_gate, w_up, activation))
+
+
+@torch.library.custom_op("kiln::gated_linear", mutates_args=())
+def _gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> Tensor:
+    y = _allocate_gated(x, w_gate, w_up, activation)
+    host.gated_linear(_rows(x), w_gate, w_up, activation, _rows(y))
+    return y
+
+
+def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.activation = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _gated_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    """The forward pass stores neither product, so both are computed again."""
+    x, w_gate, w_up = ctx.saved_tensors
+    needs_x, needs_gate, needs_up = ctx.needs_input_grad[:3]
+    is_activated = ctx.activation is not None
+    gate, z = _linear(x, w_gate, None, ctx.activation, None, False, is_activated)
+    # A product takes the layout of its first factor, and that of dy may be any.
+    dgate, dup = linear(x, w_up) * dy, gate * dy
+    if is_activated:
+        dgate = DERIVATIVES[ctx.activation](dgate, z)
+    return (
+        linear(dgate, w_gate.t(), residual=linear(dup, w_up.t())) if needs_x else None,
+        _weight_gradient(_rows(dgate), _rows(x)) if needs_gate else None,
+        _weight_gradient(_rows(dup), _rows(x)) if needs_up else None,
+        None,
+    )
+
+
 def _allocate_weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
     return x.new_empty((dy.shape[1], x.shape[1]))
 
@@ -168,5 +231,7 @@ def _weight_gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tenso
 
 _linear.register_fake(_allocate)
 _linear.register_autograd(_linear_backward, setup_context=_save_linear)
+_gated_linear.register_fake(_allocate_gated)
+_gated_linear.register_autograd(_gated_backward, setup_context=_save_gated)
 _weight_gradient.register_fake(_allocate_weight_gradient)
 _weight_gradient.register_autograd(_weight_gradient_backward, setup_context=_save_weight_gradient)
