@@ -26,7 +26,7 @@ void set_range(Graph& graph, std::string_view symbol, std::int64_t first, std::i
 std::vector<std::string> missing_builders(const Product& product) {
   std::vector<std::string> missing;
   if (product.groups > 0) missing.emplace_back("grouped products");
-  if (product.gated) missing.emplace_back("fused gated products");
+  if (product.gated && product.bias) missing.emplace_back("gated products with biases");
   if (!product.format.empty()) missing.push_back("weights in " + product.format);
   return missing;
 }
@@ -86,11 +86,13 @@ class Deriver {
   }
 
   void add_linear(const Product& product) {
+    const Form weights = form({product.k, product.n}, {1, product.k});
     const auto at = [&](std::int64_t m) {
       return standard::Linear{.n = product.n,
                               .k = product.k,
                               .x = form({m, product.k}),
-                              .w = form({product.k, product.n}, {1, product.k}),
+                              .w = weights,
+                              .w_up = product.gated ? std::optional(weights) : std::nullopt,
                               .bias = product.bias ? std::optional(form({product.n})) : std::nullopt,
                               .y = form({m, product.n}),
                               .activation = product.activation};

@@ -9,7 +9,7 @@ import pytest
 from tensors import assert_close, indices, randn, torch
 
 import kiln.torch
-from kiln.torch import attention, linear
+from kiln.torch import attention, gated_linear, linear
 
 pytestmark = pytest.mark.gpu
 
@@ -38,6 +38,7 @@ def test_llama_runs_at_any_token_count(warm):
     warm("Llama-3.1-8B.json")
     shapes = [(4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336), (128256, 4096)]
     square, narrow, up, down, head = (randn(n, k) / k**0.5 for n, k in shapes)
+    gate = up.flip(0)
     for tokens in token_counts(200):
         x = randn(1, tokens, 4096)
         q = linear(x, square).view(1, tokens, 32, 128)
@@ -47,7 +48,7 @@ def test_llama_runs_at_any_token_count(warm):
         decode = attention(q[:, -1:], k, v, causal="bottom_right", seqlens_kv=indices([tokens]))
         assert_close(decode, prefill[:, -1:], tolerance=0.04)
 
-        hidden = linear(linear(linear(prefill.flatten(2), square), up), down)
+        hidden = linear(gated_linear(linear(prefill.flatten(2), square), gate, up), down)
         assert_close(linear(hidden, head)[0, -1], head @ hidden[0, -1], tolerance=0.04)
 
     with pytest.raises(kiln.Error, match="KILN_COMPILE"):

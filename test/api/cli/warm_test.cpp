@@ -14,7 +14,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr const char* llama = KILN_SOURCE_DIR "/examples/models/Llama-3.1-8B.json";
-// Its heads are too narrow for attention, so that only a product is compiled.
+// Its heads are too narrow for attention, so that only products are compiled.
 constexpr const char* tiny = R"({"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 16,
                                  "vocab_size": 64, "hidden_act": "silu"})";
 
@@ -35,6 +35,7 @@ TEST_CASE_FIXTURE(Warming, "a model is warmed once, and what it skips is reporte
   const std::string config = write("config.json", tiny);
   const Json first = result({"--model", config, "--max-tokens", "1"});
   CHECK(first["plans"].at(0)["name"] == "q_proj+k_proj+v_proj+o_proj+gate_proj+up_proj+down_proj+lm_head");
+  CHECK(first["plans"].at(1)["name"] == "gate_up_proj");
   CHECK(first["skipped"].back()["name"] == "attention");
   CHECK(result({"--model", path(""), "--max-tokens", "1"})["hits"] == first["plans"].size());
   CHECK(

@@ -97,10 +97,12 @@ TEST_CASE("other spellings of a config give the same graphs") {
 }
 
 TEST_CASE("what has no builder is reported, with its sizes") {
-  CHECK(
-      skipped(example(qwen)) ==
-      "experts.gate_up_proj (groups=128 n=768 k=2048): unsupported: grouped products; fused gated products\n"
-      "experts.down_proj (groups=128 n=2048 k=768): unsupported: grouped products");
+  CHECK(skipped(example(qwen)) ==
+        "experts.gate_up_proj (groups=128 n=768 k=2048): unsupported: grouped products\n"
+        "experts.down_proj (groups=128 n=2048 k=768): unsupported: grouped products");
+  CHECK(skipped(example(llama)).empty());
+  CHECK(skipped(example(llama, R"({"mlp_bias": true})")) ==
+        "gate_up_proj (n=14336 k=4096 bias): unsupported: gated products with biases");
   const std::string quantised = skipped(example(deepseek));
   CHECK(has(quantised, "o_proj (n=7168 k=16384): unsupported: weights in fp8 in blocks of 128x128"));
   CHECK(has(quantised, "decode: unsupported"));

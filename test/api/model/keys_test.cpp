@@ -20,6 +20,7 @@ struct Layer {
   std::int64_t n, k;
   bool bias = false;
   const char* activation = "";
+  bool gated = false;
 };
 
 // One rank of a served model, which knows the keys that were warmed for it.
@@ -38,12 +39,14 @@ class Server {
 
   bool has_linear(const Layer& layer, std::int64_t tokens) const {
     std::vector views{tensor({tokens, layer.k}), tensor({layer.k, layer.n}, {1, layer.k})};
+    if (layer.gated) views.push_back(tensor({layer.k, layer.n}, {1, 2 * layer.k}));
     if (layer.bias) views.push_back(tensor({layer.n}));
     views.push_back(tensor({tokens, layer.n}));
     const standard::Linear op{.n = layer.n,
                               .k = layer.k,
                               .x = form_of(views[0]),
                               .w = form_of(views[1]),
+                              .w_up = layer.gated ? std::optional(form_of(views[2])) : std::nullopt,
                               .bias = layer.bias ? std::optional(form_of(views[2])) : std::nullopt,
                               .y = form_of(views.back()),
                               .activation = layer.activation};
@@ -111,6 +114,8 @@ TEST_CASE("Llama") {
   const Server server(llama, {});
   server.check_steps({{4096, 4096}, {1024, 4096}, {14336, 4096}, {4096, 14336}, {128256, 4096}},
                      {{32, 8, 128, 128}});
+  server.check_steps({{14336, 4096, false, "silu", true}}, {});
+  CHECK_FALSE(server.has_linear({14336, 4096, false, "gelu", true}, 1));
   CHECK_FALSE(server.has_linear({4096, 4096}, 8193));
   CHECK_FALSE(server.has_linear({4096, 4096, true}, 1));
   CHECK_FALSE(server.has_linear({6144, 4096}, 1));
@@ -133,7 +138,8 @@ TEST_CASE("Gemma, with a window and a soft cap") {
   const standard::Attention full{.heads = 16, .kv_heads = 8, .qk_size = 256, .v_size = 256, .softcap = 50};
   standard::Attention sliding = full;
   sliding.window_left = 4095;
-  Server(gemma, {}).check_steps({{4096, 3584}, {2048, 3584}, {3584, 4096}}, {full, sliding});
+  Server(gemma, {}).check_steps(
+      {{4096, 3584}, {2048, 3584}, {3584, 4096}, {14336, 3584, false, "gelu_tanh", true}}, {full, sliding});
 }
 
 TEST_CASE("gpt-oss, with sinks") {
