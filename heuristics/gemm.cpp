@@ -18,10 +18,11 @@ struct Tile {
   int pingpong = 0;
 };
 
-constexpr Tile persistent_tiles[] = {
-    {128, 256}, {256, 128}, {128, 224},        {128, 192},     {128, 192, 64, 1}, {192, 128, 64, 1},
-    {128, 160}, {128, 128}, {128, 128, 64, 1}, {128, 96},      {64, 128},         {128, 64},
-    {64, 64},   {64, 32},   {64, 128, 128},    {64, 112, 128}, {64, 80, 128},     {64, 64, 128}};
+constexpr Tile persistent_tiles[] = {{128, 256},        {256, 128},        {128, 224},   {128, 192},
+                                     {128, 192, 64, 1}, {192, 128, 64, 1}, {128, 160},   {128, 160, 64, 1},
+                                     {128, 128},        {128, 128, 64, 1}, {128, 96},    {64, 128},
+                                     {128, 64},         {64, 64},          {64, 32},     {64, 128, 128},
+                                     {64, 112, 128},    {64, 80, 128},     {64, 64, 128}};
 
 class ProductRule {
  public:
@@ -40,6 +41,14 @@ class ProductRule {
   }
 
   void offer_hopper() {
+    // The model underrates ping-pong, which hid bias and GELU whole on an H100, where the best tile without
+    // it lost 6%.
+    const std::int64_t tiles = ceil_div(sizes_.m, 128) * ceil_div(sizes_.n, 160);
+    if (sizes_.instructions >= 8 && most_accumulators() >= 160 && sizes_.m > 128 &&
+        tiles >= 4 * contest_.gpu.sm_count) {
+      contest_.offer(
+          Choice(engines::hopper_gemm, {{"m", 128}, {"n", 160}, {"pingpong", 1}, {"cluster_m", 2}}));
+    }
     consider_persistent();
     consider_split();
     std::stable_sort(estimates_.begin(), estimates_.end(),
@@ -51,18 +60,22 @@ class ProductRule {
   void offer_general() {
     const bool fills_gpu = ceil_div(sizes_.m, 128) * ceil_div(sizes_.n, 128) >=
                            ceil_div(contest_.gpu.sm_count, std::max<std::int64_t>(sizes_.matrices, 1));
-    const bool is_large = fills_gpu && std::min(sizes_.m, sizes_.n) > 64 && has_light_epilogue() &&
+    const bool is_large = fills_gpu && std::min(sizes_.m, sizes_.n) > 64 && most_accumulators() > 128 &&
                           contest_.mode != Mode::fallback;
     contest_.offer(is_large ? Choice(engines::general_gemm, {{"tile", 128}}) : Choice(engines::general_gemm));
   }
 
  private:
-  // At most a bias and an activation, which leave room for more than 128 accumulators.
-  bool has_light_epilogue() const {
+  // How many accumulators a thread can hold beside this epilogue without spilling.
+  int most_accumulators() const {
     const Group& group = contest_.group;
+    if (group.stores.size() != 1 || !group.totals.empty() || group.twin != nullptr) return 128;
+    const Operand& result = group.stores[0].operand;
+    if (result.align < 16 || result.element_bytes() == 1) return 128;
+    if (group.epilogue.empty()) return 192;
     const bool loads_little = group.loads.empty() || (group.loads.size() == 1 &&
                                                       long_axes(group.loads[0].operand.shape).size() <= 1);
-    return loads_little && group.stores.size() == 1 && group.totals.empty() && group.epilogue.size() <= 2;
+    return loads_little && group.epilogue.size() <= 2 ? 160 : 128;
   }
 
   // Whether the operand that spans the other axis is read by one cluster only.
@@ -78,7 +91,7 @@ class ProductRule {
   void consider_persistent() {
     if (std::min(sizes_.m, sizes_.n) <= 32) return;
     for (const auto& [m, n, k, pingpong] : persistent_tiles) {
-      if (m * n / (pingpong != 0 ? 128 : 256) > 128 && !has_light_epilogue()) continue;
+      if (m * n / (pingpong != 0 ? 128 : 256) > most_accumulators()) continue;
       // Weights stream fastest through deep stages of small tiles, whose last epilogue is short.
       const bool streams = sizes_.m <= 128 && sizes_.k >= 1024 && sizes_.matrices == 1;
       if (streams ? m * n > 128 * 128 : k > 64) continue;

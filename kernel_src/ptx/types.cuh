@@ -46,10 +46,4 @@ struct Chooser<false, A, B> {
 template <bool First, class A, class B>
 using Choose = typename Chooser<First, A, B>::Type;
 
-// A compile-time integer that can be passed to a lambda.
-template <int Value>
-struct Constant {
-  static constexpr int value = Value;
-};
-
 }  // namespace kiln

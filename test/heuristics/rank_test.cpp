@@ -65,6 +65,12 @@ TEST_CASE("few tiles split their depth, and many take the largest tile") {
   CHECK(large.knobs["cluster_m"] * large.knobs["cluster_n"] == 2);
 }
 
+TEST_CASE("a costly activation runs under the other warpgroup's main loop") {
+  const auto gelu = [](Graph& graph, Value product) { return graph.gelu(product); };
+  CHECK(first_choice(product_graph({.m = 4096, .n = 14336, .k = 4096, .epilogue = gelu})).knobs["pingpong"] ==
+        1);
+}
+
 TEST_CASE("the general kernel takes what TMA cannot, and the others say why") {
   const Session session({.gpu = "h100"});
   const Explanation odd = session.explain(product_graph({64, 64, 63}));

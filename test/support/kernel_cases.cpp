@@ -92,17 +92,13 @@ std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu
   return names;
 }
 
-std::set<std::string> offered_products(const std::string& layout, bool with_mixed_epilogue) {
+std::set<std::string> offered_products(const std::string& layout, const EpilogueMaker& epilogue) {
   std::set<std::string> plans;
   for (const int m : {8, 16, 32, 64, 128, 256, 512, 1024, 8192}) {
     for (const auto& [n, k] :
          {std::pair{16, 4096}, {256, 128}, {1024, 8192}, {4104, 520}, {6144, 4096}, {28672, 512}}) {
-      const auto ranked =
-          ranked_plans(product_graph({.m = m,
-                                      .n = n,
-                                      .k = k,
-                                      .layout = layout,
-                                      .epilogue = with_mixed_epilogue ? mixed_epilogue(m, n) : nullptr}));
+      const auto ranked = ranked_plans(product_graph(
+          {.m = m, .n = n, .k = k, .layout = layout, .epilogue = epilogue ? epilogue(m, n) : nullptr}));
       plans.insert(ranked.begin(), ranked.end());
     }
   }

@@ -1,6 +1,7 @@
 // Checks many plans at once: on the GPU against the reference, or without one through the compiler.
 #pragma once
 
+#include <functional>
 #include <set>
 #include <string>
 #include <vector>
@@ -25,7 +26,9 @@ void check_compiles(const std::vector<KernelCase>& cases, const std::string& gpu
 // The plans that the rule offers at the first value of each of the graph's dims, best first.
 std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu = "h100");
 
-// Every plan that the rule offers for products of this layout, over a wide grid of sizes.
-std::set<std::string> offered_products(const std::string& layout, bool with_mixed_epilogue = false);
+// Every plan that the rule offers for products of this layout, over a wide grid of sizes. `epilogue` makes
+// the epilogue for m rows and n columns.
+using EpilogueMaker = std::function<std::function<Value(Graph&, Value)>(std::int64_t m, std::int64_t n)>;
+std::set<std::string> offered_products(const std::string& layout, const EpilogueMaker& epilogue = {});
 
 }  // namespace kiln::test

@@ -27,18 +27,20 @@ TEST_CASE("the general kernels compile for every architecture") {
 
 TEST_CASE(
     "every tile that the rule offers compiles cleanly, with the heaviest epilogue that it is offered for") {
-  const Graph heavy = product_graph({.m = 512, .n = 512, .k = 512, .epilogue = mixed_epilogue(512, 512)});
-  const Graph light =
-      product_graph({.m = 512, .n = 512, .k = 512, .epilogue = [](Graph& graph, Value product) {
-                       return graph.gelu(graph.add(product, graph.input("bias", DType::f32, {512})));
-                     }});
+  const EpilogueMaker bias_and_gelu = [](std::int64_t, std::int64_t n) {
+    return [n](Graph& graph, Value product) {
+      return graph.gelu(graph.add(product, graph.input("bias", DType::f32, {n})));
+    };
+  };
   std::vector<KernelCase> cases;
   // What follows these knobs in a name does not bear on registers.
   std::set<std::string> tiles;
-  for (const bool is_heavy : {true, false}) {
-    for (const std::string& plan : offered_products("rcr", is_heavy)) {
+  for (const EpilogueMaker& epilogue : {EpilogueMaker(mixed_epilogue), bias_and_gelu, EpilogueMaker()}) {
+    const Graph graph =
+        product_graph({.m = 512, .n = 512, .k = 512, .epilogue = epilogue ? epilogue(512, 512) : nullptr});
+    for (const std::string& plan : offered_products("rcr", epilogue)) {
       const std::string tile = plan.substr(0, std::min(plan.find(",cluster_m"), plan.find(",swap")));
-      if (tiles.insert(tile).second) cases.push_back({is_heavy ? heavy : light, plan});
+      if (tiles.insert(tile).second) cases.push_back({graph, plan});
     }
   }
   check_compiles(cases);
