@@ -1,6 +1,7 @@
 // The warps that feed Hopper's attention kernel. Each has one job, so none holds up another.
 #pragma once
 
+#include "attention/gather.cuh"
 #include "attention/hopper_shared.cuh"
 #include "ptx/tma.cuh"
 
@@ -53,7 +54,8 @@ void find_work(const typename Config::Params& params, AttentionShared<Config>& s
   enqueue({});
 }
 
-// Loads the blocks of K or of V, in pieces of Config::piece_rows keys that lie within one page.
+// Loads the blocks of K or of V: with TMA, in pieces of Config::piece_rows keys that lie within one page, or
+// by gathering their rows.
 template <class Config, class Tile, bool IsValues>
 class BlockLoader {
  public:
@@ -64,7 +66,34 @@ class BlockLoader {
 
   void load(const Work& work, int block) {
     Ring<Config::stages>& ring = IsValues ? shared_.value_ring : shared_.key_ring;
-    const int first_key = block * Config::tile_n;
+    if constexpr (Config::gathers) {
+      gather(work, block * Config::tile_n, ring);
+    } else {
+      copy_with_tma(work, block * Config::tile_n, ring);
+    }
+    cursor_.advance();
+  }
+
+ private:
+  void gather(const Work& work, int first_key, Ring<Config::stages>& ring) {
+    int pages[divide_up(Config::tile_n, 32)];
+#pragma unroll
+    for (int run = 0; run < divide_up(Config::tile_n, 32); ++run)
+      pages[run] = page_of(work, first_key + 32 * run + lane_index());
+    // A lone math warpgroup leaves registers for several rows' addresses at once.
+    constexpr int unroll = Config::groups == 1 ? 4 : 1;
+    cursor_.wait_until_empty(ring);
+    if constexpr (IsValues) {
+      gather_rows<Config::page_size, unroll>(tiles_[cursor_.slot], Config::v_pool(params_, head_of(work)),
+                                             first_key, pages);
+    } else {
+      gather_rows<Config::page_size, unroll>(tiles_[cursor_.slot], Config::k_pool(params_, head_of(work)),
+                                             first_key, pages);
+    }
+    cursor_.publish_as_warp(ring);
+  }
+
+  void copy_with_tma(const Work& work, int first_key, Ring<Config::stages>& ring) {
     const int live_rows = work.mask.keys - first_key;
     const int first_page = page_of(work, first_key + lane_index() * Config::piece_rows);
     // Rows past the sequence may hold anything. Their scores are masked, but a weight of 0 does not cancel a
@@ -82,10 +111,8 @@ class BlockLoader {
       if constexpr (IsValues) clear_rows_from(live_rows);
       cursor_.publish_as_warp(ring);
     }
-    cursor_.advance();
   }
 
- private:
   int head_of(const Work& work) const {
     return static_cast<unsigned>(work.head) / params_.heads_per_key_head;
   }
@@ -99,7 +126,7 @@ class BlockLoader {
     return -1;
   }
 
-  // With pages, each lane copies its own pieces. Page -1 lies outside the tensor, and gives zeros.
+  // With pages, each lane copies one piece. Page -1 lies outside the tensor, and gives zeros.
   void copy_block(const Work& work, int first_key, int page, Barrier& landed) const {
     if (elect_one()) landed.arrive_expecting(sizeof(Tile));
     if constexpr (Config::page_size == 0) {
@@ -108,14 +135,10 @@ class BlockLoader {
              landed);
     } else {
       __syncwarp();
-#pragma unroll 1
-      for (int row = lane_index() * Config::piece_rows; row < Config::tile_n;) {
-        const int next_row = row + 32 * Config::piece_rows;
-        const int next_page = next_row < Config::tile_n ? page_of(work, first_key + next_row) : 0;
+      static_assert(Config::tile_n <= 32 * Config::piece_rows);
+      const int row = lane_index() * Config::piece_rows;
+      if (row < Config::tile_n)
         copy(row, {0, (first_key + row) % Config::page_size, head_of(work), page}, landed);
-        row = next_row;
-        page = next_page;
-      }
       __syncwarp();
     }
   }

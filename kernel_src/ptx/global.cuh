@@ -1,4 +1,4 @@
-// Stores to global memory under a predicate, which keeps them whole and the warp together.
+// Accesses to global memory under a predicate, which keeps them whole and the warp together.
 #pragma once
 
 #include "ptx/types.cuh"
@@ -16,5 +16,14 @@ inline void store_if(bool condition, void* address, float x, float y) {
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(int{condition}),
       "l"(address), "f"(x), "f"(y));
 }
+
+// Starts to copy 16 bytes to shared memory, or to fill them with zeros and read nothing.
+inline void copy_or_zero(u32 destination, const void* source, bool copies) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(copies ? 16 : 0)
+               : "memory");
+}
+
+inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace kiln

@@ -111,11 +111,34 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   return shared_memory_misfit(layout.shared_bytes, gpu);
 }
 
+void declare_pool(KernelBuilder& kernel, const std::string& name, const Operand& pool) {
+  const auto stride = [&](std::string_view axis, int index) {
+    return kernel.stride(fmt::format("{}_{}_stride", name, axis), pool.strides[index]);
+  };
+  const std::string address = kernel.address(name + "_pool", pool.dtype, pool.location);
+  const std::string page = stride("page", 0);
+  const std::string token = stride("token", 1);
+  const std::string head = stride("head", 2);
+  kernel.member(
+      fmt::format("static PagePool<Element, {}> {}_pool(const Params& params, int head) {{\n"
+                  "  return {{{} + head * {}, {}, {}, static_cast<unsigned>(params.pages)}};\n}}",
+                  pool.shape.back().to_string(), name, address, head, page, token));
+}
+
 void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTiling& tiling,
                   bool reads_once) {
   const Attention& attention = layout.attention;
   const int piece_rows = std::gcd(layout.tile_n, attention.page_size);
   kernel.constant("piece_rows", piece_rows);
+  // On an H100, TMA was the faster in pieces of 4 rows, and took over twice as long in pieces of 1. A lane of
+  // the loading warp copies one piece.
+  const bool gathers = piece_rows < 4 || layout.tile_n > 32 * piece_rows;
+  kernel.flag("gathers", gathers);
+  if (gathers) {
+    kernel.size("pages", attention.input(In::k)->shape[0]);
+    declare_pool(kernel, "k", *attention.input(In::k));
+    declare_pool(kernel, "v", *attention.input(In::v));
+  }
   kernel.flag("stale_values", attention.has(In::seqlens_kv) || attention.has(In::cu_seqlens_kv));
   for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}}) {
     const Operand& operand = *attention.input(which);

@@ -81,7 +81,7 @@ TEST_CASE("attention compiles cleanly at each common head size, plain and with e
     cases.push_back({one.graph()});
     one.dtype = depth == 192 ? DType::f16 : DType::e4m3;
     one.packed_q = one.sinks = one.amax = one.o_amax = true;
-    one.page_size = one.pages = 16;
+    one.page_size = one.pages = depth % 128 == 0 ? 16 : 3;
     one.options = {.causal = Causal::bottom_right, .window_left = 1000, .softcap = 30};
     cases.push_back({one.graph()});
     one.queries = 1;
