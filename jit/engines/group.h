@@ -9,6 +9,8 @@
 
 namespace kiln {
 
+struct Scales;
+
 // A tensor that a kernel reads or writes: the caller's, or an intermediate one in the workspace. As in a
 // Problem, a stride is the constant 0 on an axis of fixed extent 1, and the constant 1 on the contiguous
 // axis.
@@ -19,10 +21,21 @@ struct Operand {
   std::vector<Expr> strides;
   int align;
   bool constant = false;
+  std::vector<Scales> scales;  // its real value is the stored one times all of these
 
   int element_bytes() const { return dtype_bits(dtype) / 8; }
   // Axes count from the end, as broadcasting aligns them: -1 is the last. A missing axis has stride 0.
   Expr stride(int axis) const { return -axis > std::ssize(strides) ? 0 : strides.end()[axis]; }
+};
+
+// As in a DequantizeOp.
+struct Scales {
+  Operand operand;
+  std::vector<std::int64_t> block;
+  ScaleLayout layout = ScaleLayout::linear;
+
+  // Axes count from the end, as in Operand::stride.
+  std::int64_t block_along(int axis) const { return -axis > std::ssize(block) ? 0 : block.end()[axis]; }
 };
 
 // A value of the graph, and where it is in memory.
@@ -38,6 +51,19 @@ struct Total {
   Operand destination;
 };
 
+// How a grouped product divides its rows or its depth.
+struct Grouping {
+  GroupedMatmulOp::Form form;
+  Operand offsets;
+  Expr count;  // of groups
+};
+
+// What an epilogue does to a product before all else, so that no main loop need know of it.
+struct ProductFinish {
+  std::vector<Scales> scales;   // those of its operands that do not change along the depth
+  std::optional<Operand> bias;  // of a grouped product, as [groups, 1, n]
+};
+
 enum class GroupKind { pointwise, matmul, reduce, attention, merge };
 
 struct Group {
@@ -50,6 +76,8 @@ struct Group {
 
   // A second product of the same left operand, computed with the first. Its right operand is operands[2].
   const Node* twin = nullptr;
+  std::optional<Grouping> grouping = {};
+  std::vector<ProductFinish> finishes = {};  // for each product
 
   // Pointwise ops in order, evaluated at each element of `shape`, and the values that they load.
   Shape shape = {};

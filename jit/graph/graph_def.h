@@ -54,6 +54,7 @@ struct Dataflow {
   std::vector<ValueDef> values;
   std::vector<Node> nodes;         // each after the nodes that it reads from
   std::vector<TensorDef> tensors;  // inputs, then outputs
+  Constraints constraints;
 
   const Shape& shape_of(int tensor) const { return values[tensors[tensor].value].shape; }
 };

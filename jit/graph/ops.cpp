@@ -31,7 +31,9 @@ std::string_view reduction_name(Reduction kind) {
 
 std::string_view op_name(const Op& op) {
   if (const auto* pointwise = std::get_if<PointwiseOp>(&op)) return pointwise_name(pointwise->kind);
-  constexpr std::array names{"constant", "pointwise", "cast", "matmul", "reduce", "sdpa", "sdpa_merge"};
+  constexpr std::array names{"constant",   "pointwise", "cast",       "matmul",
+                             "reduce",     "sdpa",      "sdpa_merge", "grouped_matmul",
+                             "dequantize", "quantize",  "call",       "sdpa_backward"};
   static_assert(names.size() == std::variant_size_v<Op>);
   return names[op.index()];
 }

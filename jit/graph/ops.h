@@ -58,9 +58,48 @@ struct CastOp {
 };
 
 // [..., m, k] x [..., k, n]; the leading axes broadcast. Both operands are read as `operand_dtype`: an
-// operand that is a declared input has that dtype, and a computed one is rounded to it.
+// operand that is a declared input has that dtype, and a computed one is rounded to it. A dequantized operand
+// is not rounded; where both are, `operand_dtype` is FP8 if both hold FP8, and else bf16.
 struct MatmulOp {
   DType operand_dtype;
+};
+
+// As Graph::grouped_matmul describes it. Kernels make offsets safe: each is raised to the one before it, or
+// to 0, and lowered to the extent that they divide. Counts are clamped likewise.
+struct GroupedMatmulOp {
+  // Positions in Node::inputs, which always has them all; an absent bias is no_value.
+  enum Input { a, b, offsets, bias, input_count };
+  enum class Form { packed_rows, masked_rows, packed_depth };
+
+  DType operand_dtype;  // as in MatmulOp
+  Form form;
+};
+
+// Inputs data and scales. `block` has an entry for each axis of the data, and 0 where one scale serves the
+// whole axis. The scales align with the data's last axes, and have ceil(extent / block) on each, or 1.
+//
+// Swizzled scales belong to a matrix with blocks along one of its last two axes, and 1 as the other block
+// extent. They are [..., ceil(lines / 128), ceil(blocks / 4), 512], and block b of line r is at [r / 128, b /
+// 4, r % 32 * 16 + r % 128 / 32 * 4 + b % 4].
+struct DequantizeOp {
+  std::vector<std::int64_t> block;
+  ScaleLayout layout;
+};
+
+// Outputs data and scales, whose values are exact in `dtype` and `scale_dtype`. `block` is as in
+// DequantizeOp. A scale is its block's amax over the largest finite `dtype`, never 0, and rounded up if it is
+// e8m0.
+struct QuantizeOp {
+  enum Output { data, scales };
+
+  std::vector<std::int64_t> block;
+  DType dtype;
+  DType scale_dtype;
+};
+
+// Pointwise, on as many operands as the node has.
+struct CallOp {
+  DeviceFunction function;
 };
 
 // `axes` is ascending and explicit, and the result drops them. Over no elements, `max` is -inf and the
@@ -110,12 +149,22 @@ inline constexpr std::array attention_side_inputs{
     &AttentionOptions::page_table,   &AttentionOptions::sinks,         &AttentionOptions::q_scale,
     &AttentionOptions::k_scale,      &AttentionOptions::v_scale};
 
+// Node::inputs has those of an AttentionOp, and then these.
+struct AttentionBackwardOp {
+  enum Input { o = AttentionOp::input_count, d_o, lse, input_count };
+  enum Output { dq, dk, dv, dsinks, output_count };
+
+  AttentionOp forward;
+  bool deterministic;
+};
+
 // Inputs o_a, lse_a, o_b, lse_b; outputs o, lse.
 struct MergeOp {
   bool lse_base2;
 };
 
-using Op = std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp>;
+using Op = std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp,
+                        GroupedMatmulOp, DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp>;
 
 // As graph files spell it.
 std::string_view op_name(const Op& op);

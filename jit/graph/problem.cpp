@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "jit/support/format.h"
+#include "jit/support/hash.h"
 
 namespace kiln {
 namespace {
@@ -21,6 +22,24 @@ std::string attributes(const AttentionOp& op) {
   return fmt::format(" {} {} window={},{} scale={} softcap={}{}", dtype_name(op.operand_dtype),
                      op.bottom_right ? "bottom_right" : "top_left", op.window_left, op.window_right, op.scale,
                      op.softcap, op.lse_base2 ? " base2" : "");
+}
+std::string attributes(const AttentionBackwardOp& op) {
+  return attributes(op.forward) + (op.deterministic ? " deterministic" : "");
+}
+std::string attributes(const GroupedMatmulOp& op) {
+  return fmt::format(" {} form={}", dtype_name(op.operand_dtype), static_cast<int>(op.form));
+}
+std::string attributes(const DequantizeOp& op) {
+  return fmt::format(" block={}{}", join(op.block, ","),
+                     op.layout == ScaleLayout::swizzled ? " swizzled" : "");
+}
+std::string attributes(const QuantizeOp& op) {
+  return fmt::format(" block={} {} {}", join(op.block, ","), dtype_name(op.dtype),
+                     dtype_name(op.scale_dtype));
+}
+std::string attributes(const CallOp& op) {
+  const DeviceFunction& function = op.function;
+  return fmt::format(" {} {}", function.name, hash_fields({function.source, function.lto_ir}).hex());
 }
 
 void append_values(std::string& text, const std::vector<ValueId>& values) {
@@ -62,6 +81,8 @@ std::string Problem::text() const {
     append_values(text, node.outputs);
     text += '\n';
   }
+  if (constraints.max_sms > 0) fmt::format_to(end, "max_sms={}\n", constraints.max_sms);
+  if (constraints.batch_invariant) text += "batch_invariant\n";
   return text;
 }
 

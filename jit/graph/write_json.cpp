@@ -101,9 +101,7 @@ class Writer {
                        std::visit([&](const auto& each) { return attributes(each, node); }, node.op));
   }
 
-  static std::string attributes(const ConstantOp&, const Node&) { return ""; }
-  static std::string attributes(const PointwiseOp&, const Node&) { return ""; }
-  static std::string attributes(const MatmulOp&, const Node&) { return ""; }
+  static std::string attributes(const auto& /*op*/, const Node&) { return ""; }
   static std::string attributes(const CastOp& cast, const Node&) {
     return field("dtype", quote(dtype_name(cast.dtype)));
   }

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "jit/reference/sequences.h"
+#include "jit/support/fail.h"
 #include "jit/support/math.h"
 #include "reference/tasks.cuh"
 
@@ -71,6 +72,10 @@ class Evaluation {
     Tensor narrow = allocate(processor_, bounded_format, extents_of(value));
     processor_.run(Cast{format_of(dtype), value, narrow}, value.count());
     return narrow;
+  }
+
+  void compute(const auto& /*op*/, const Node& node) const {
+    fail(ErrorCode::unsupported, "the reference cannot evaluate {}", op_name(node.op));
   }
 
   void compute(const ConstantOp& op, const Node& node) const {

@@ -87,6 +87,34 @@ struct MergedAttention {
   Value lse;
 };
 
+struct AttentionGradients {
+  Value dq;
+  Value dk;
+  Value dv;
+  Value dsinks;  // of no elements where there are no sinks
+};
+
+// How a tensor of block scales lies in memory. `swizzled` is the 128 x 4 tiling of Blackwell's libraries.
+enum class ScaleLayout { linear, swizzled };
+
+struct Quantized {
+  Value data;
+  Value scales;
+};
+
+// A pointwise function of the user's: `float name(float, ...)`, as CUDA source or else as LTO-IR.
+struct DeviceFunction {
+  std::string name;
+  std::string source = {};
+  std::string lto_ir = {};
+};
+
+// What a graph's kernels must keep to. Constraints are part of the plan key.
+struct Constraints {
+  int max_sms = 0;               // 0: all of them
+  bool batch_invariant = false;  // a row's bits depend neither on the other rows nor on their number
+};
+
 struct GraphDef;
 
 // Each method checks its own rule at once. It throws Error (invalid_graph) and leaves the graph as it was.
@@ -110,6 +138,9 @@ class KILN_API Graph {
   const DimValues& dims() const;
   void set_dims(std::string_view symbol, std::vector<std::int64_t> values);
 
+  const Constraints& constraints() const;
+  void set_constraints(const Constraints& constraints);
+
   // Strides count elements, and default to row-major.
   Value input(std::string_view name, DType dtype, List<Size> shape, List<Size> stride = {},
               const InputOptions& options = {});
@@ -117,6 +148,18 @@ class KILN_API Graph {
   Value constant(double number);
 
   Value matmul(Value a, Value b);
+  // One product for each group. The ranks choose the form, and rows of no group are 0:
+  //   a [m, k],    b [g, k, n], offsets [g + 1] -> [m, n]     group i has rows offsets[i] to offsets[i + 1]
+  //   a [g, m, k], b [g, k, n], counts [g]      -> [g, m, n]  group i has its first counts[i] rows
+  //   a [m, k],    b [k, n],    offsets [g + 1] -> [g, m, n]  the offsets divide k, as in a weight gradient
+  // In the first two, `bias` is [g, n] and is added to each group's rows.
+  Value grouped_matmul(Value a, Value b, Value offsets, std::optional<Value> bias = {});
+
+  // data x scales, where `block` is the extent that shares a scale on each axis; 0 is the whole axis. With no
+  // block, the scales broadcast as in NumPy.
+  Value dequantize(Value data, Value scales, List<std::int64_t> block = {},
+                   ScaleLayout layout = ScaleLayout::linear);
+  Quantized quantize(Value x, List<std::int64_t> block, DType dtype, DType scale_dtype);
 
   // Any pointwise op by its name in graph files. Operands broadcast as in NumPy.
   Value pointwise(std::string_view op, List<Value> operands);
@@ -128,11 +171,15 @@ class KILN_API Graph {
   Value gelu(Value x) { return pointwise("gelu", {x}); }
   Value silu(Value x) { return pointwise("silu", {x}); }
   Value cast(Value x, DType dtype);
+  Value call(const DeviceFunction& function, List<Value> operands);
 
   // The reduced axes are dropped; no axes means all of them.
   Value reduce(Value x, Reduction kind, List<int> axes = {});
 
   AttentionResult sdpa(Value q, Value k, Value v, const AttentionOptions& options = {});
+  // `o` and `lse` are what sdpa gave for the same options, and `d_o` is the gradient of `o`.
+  AttentionGradients sdpa_backward(Value q, Value k, Value v, Value o, Value d_o, Value lse,
+                                   const AttentionOptions& options = {}, bool deterministic = false);
   // Joins attention over two disjoint sets of keys.
   MergedAttention sdpa_merge(MergedAttention a, MergedAttention b, bool lse_base2 = false);
 
