@@ -24,6 +24,30 @@ inline void copy_or_zero(u32 destination, const void* source, bool copies) {
                : "memory");
 }
 
+// Starts to copy the first `valid` of Bytes bytes to shared memory, and to fill the rest with zeros. Both
+// addresses are multiples of Bytes.
+template <int Bytes = 16>
+void copy_padded(u32 destination, const void* source, int valid) {
+  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(valid)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source), "n"(Bytes),
+                 "r"(valid)
+                 : "memory");
+  }
+}
+
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Makes one group of the copies that this thread has started since it last did so, even of none.
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest Pending groups of this thread. Others see the bytes after a barrier.
+template <int Pending>
+void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 }  // namespace kiln
