@@ -21,6 +21,11 @@ std::vector<Dim> first_dims(const Graph& graph) {
   return dims;
 }
 
+EmittedPlan emit_for(const KernelCase& one, const std::string& gpu) {
+  return emit_plan(canonicalize(GraphAccess::def(one.graph)).problem, gpu_named(gpu),
+                   one.plan.empty() ? ranked_plans(one.graph, gpu).at(0) : one.plan);
+}
+
 // A kernel that hangs cannot be stopped, so this names it and ends the program.
 class Watchdog {
  public:
@@ -59,10 +64,12 @@ void check_each(const std::vector<KernelCase>& cases, Function fault_of) {
 
 }  // namespace
 
-void check_on_gpu(const std::vector<KernelCase>& cases) {
+void check_on_gpu(const std::vector<KernelCase>& cases, const std::string& profile) {
   const Session session;
   check_each(cases, [&](const KernelCase& one) {
-    const Plan plan = session.plan(one.graph, {one.plan});
+    // The full name holds the knobs that the engine derived for the profile.
+    const Plan plan =
+        session.plan(one.graph, {profile.empty() ? one.plan : emit_for(one, profile).variant.name});
     const std::string name = plan.prepare(first_dims(one.graph)).name();
     const Watchdog watchdog(fmt::format("{} {}", one.graph.name(), name));
     const Verdict verdict = Trial(one.graph, first_dims(one.graph), one.options).check(plan);
@@ -72,14 +79,13 @@ void check_on_gpu(const std::vector<KernelCase>& cases) {
 
 void check_compiles(const std::vector<KernelCase>& cases, const std::string& gpu) {
   check_each(cases, [&](const KernelCase& one) {
-    const Problem problem = canonicalize(GraphAccess::def(one.graph)).problem;
-    const std::string name = one.plan.empty() ? ranked_plans(one.graph, gpu).at(0) : one.plan;
+    const EmittedPlan plan = emit_for(one, gpu);
     std::string faults;
-    for (const KernelSource& source : emit_plan(problem, gpu_named(gpu), name).sources) {
+    for (const KernelSource& source : plan.sources) {
       const Compilation result = compile(source);
       faults += join(result.warnings, "\n");
       if (result.kernel.spill_bytes > 0)
-        faults += fmt::format("{} spills {} bytes", name, result.kernel.spill_bytes);
+        faults += fmt::format("{} spills {} bytes", plan.variant.name, result.kernel.spill_bytes);
     }
     return faults;
   });

@@ -17,8 +17,13 @@ struct KernelCase {
   TrialOptions options = {};
 };
 
-// Runs each case at the first value of each of its graph's dims, in parallel, and reports every fault.
-void check_on_gpu(const std::vector<KernelCase>& cases);
+// One profile of each architecture that has no wgmma.
+inline constexpr const char* other_gpus[] = {"a100", "l40s", "b200", "rtx5090"};
+
+// Runs each case at the first value of each of its graph's dims, in parallel, and reports every fault. With
+// `profile`, the plans are that GPU's: its rule ranks them, and they must keep to its limits. They are still
+// compiled for the GPU present.
+void check_on_gpu(const std::vector<KernelCase>& cases, const std::string& profile = "");
 
 // Compiles each case's kernels, and reports any error, warning or spill.
 void check_compiles(const std::vector<KernelCase>& cases, const std::string& gpu = "h100");
