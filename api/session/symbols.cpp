@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "jit/graph/packed_strides.h"
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
 
@@ -49,6 +50,10 @@ void SymbolRules::add_rules(int tensor) {
   const Expr reach = compact ? element_count(shape) : max(element_count(shape), last_offset);
   if (reach.evaluate(most_) > max_reach) reaches_.push_back({tensor, reach});
   if (declared.is_output && !compact && is_symbolic(last_offset)) strided_outputs_.push_back(tensor);
+  if (has_packed_strides(graph_, declared.value, declared.is_output) &&
+      std::any_of(declared.strides.begin(), declared.strides.end(), is_symbolic)) {
+    packed_tensors_.push_back(tensor);
+  }
 }
 
 std::uint64_t SymbolRules::assign(List<Dim> dims, SymbolValues& symbols) const {
@@ -97,6 +102,12 @@ void SymbolRules::check_layouts(Values symbols) const {
       fail(ErrorCode::invalid_argument, "{}: at these sizes it spans more than 2^56 elements",
            graph_.tensor_names[tensor]);
     }
+  }
+  for (const int tensor : packed_tensors_) {
+    const TensorDef& declared = graph_.tensors[tensor];
+    const std::string fault = packed_stride_fault({graph_.shape_of(tensor), declared.strides, declared.dtype},
+                                                  declared.align, symbols);
+    if (!fault.empty()) fail(ErrorCode::invalid_argument, "{}: {}", graph_.tensor_names[tensor], fault);
   }
   for (const Axis& axis : aligned_axes_) check_alignment(axis, symbols);
   for (const int tensor : strided_outputs_) check_overlap(tensor, symbols);

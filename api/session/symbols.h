@@ -71,6 +71,7 @@ class SymbolRules {
   std::vector<Reach> reaches_;
   std::vector<Axis> aligned_axes_;
   std::vector<int> strided_outputs_;
+  std::vector<int> packed_tensors_;
 };
 
 // "the row stride", or "the stride of axis 2".

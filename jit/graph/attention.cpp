@@ -1,7 +1,8 @@
-// Building attention, and the merge of two attentions.
+// Building attention, its backward pass, and the merge of two attentions.
 #include <algorithm>
 #include <cmath>
 
+#include "jit/graph/packed_strides.h"
 #include "jit/graph/rules.h"
 
 namespace kiln {
@@ -10,6 +11,7 @@ namespace {
 using Input = AttentionOp::Input;
 
 constexpr DType attention_dtypes[] = {DType::f16, DType::bf16, DType::e4m3};
+constexpr DType gradient_dtypes[] = {DType::f16, DType::bf16};
 constexpr std::int64_t max_head_size = 256;
 
 // [batch, heads, seq] for [batch, seq, heads, dim], and [heads, tokens] for [tokens, heads, dim].
@@ -19,9 +21,23 @@ Shape lse_shape(Shape rows) {
   return rows;
 }
 
+// The base of a log-sum-exp that this graph computes.
+std::optional<bool> known_base2(const Node* producer) {
+  if (producer == nullptr) return std::nullopt;
+  if (const auto* attention = std::get_if<AttentionOp>(&producer->op)) return attention->lse_base2;
+  if (const auto* merge = std::get_if<MergeOp>(&producer->op)) return merge->lse_base2;
+  return std::nullopt;
+}
+
+void check_base(const Rules& rules, ValueId lse, bool base2) {
+  if (known_base2(rules.producer(lse)) != !base2) return;
+  rules.refuse("lse_base is {}, but an lse is computed in the other base", base2 ? "2" : "e");
+}
+
 class AttentionRules : public Rules {
  public:
-  AttentionRules(GraphDef& def, List<Value> operands, const AttentionOptions& options) : Rules(def, "sdpa") {
+  AttentionRules(GraphDef& def, const char* op, List<Value> operands, const AttentionOptions& options)
+      : Rules(def, op) {
     for (const Value value : operands) inputs_.push_back(operand(value, attention_dtypes));
     for (const auto side : attention_side_inputs) {
       inputs_.push_back(options.*side ? GraphAccess::id(def, *(options.*side)) : no_value);
@@ -32,19 +48,15 @@ class AttentionRules : public Rules {
     const auto dtype = operand_dtype({inputs_[q], inputs_[k], inputs_[v]}, attention_dtypes);
     if (!dtype)
       refuse("q, k and v are all computed, and their dtype is unclear; cast them to f16, bf16 or e4m3");
-    check_form();
-    check_heads(*dtype);
-    check_side_inputs(*dtype);
-    check_batch();
+    check_operands(*dtype);
 
-    Shape o = of(q);
-    o.back() = of(v).back();
+    const Shape o = output_shape();
     const ValueId result = add_node(read_options(options, *dtype), inputs_, {o, lse_shape(o), Shape()});
     if (has(page_table)) allow_any_pitch(inputs_[page_table]);
     return result;
   }
 
- private:
+ protected:
   static constexpr Input q = Input::q, k = Input::k, v = Input::v, cu_seqlens_q = Input::cu_seqlens_q,
                          cu_seqlens_kv = Input::cu_seqlens_kv, seqlens_kv = Input::seqlens_kv,
                          page_table = Input::page_table, sinks = Input::sinks;
@@ -53,6 +65,19 @@ class AttentionRules : public Rules {
   const Shape& of(Input input) const { return shape(inputs_[input]); }
   std::string name(Input input) const {
     return fmt::format("{} ({})", attention_input_names[input], describe(inputs_[input]));
+  }
+
+  Shape output_shape() const {
+    Shape o = of(q);
+    o.back() = of(v).back();
+    return o;
+  }
+
+  void check_operands(DType dtype) const {
+    check_form();
+    check_heads(dtype);
+    check_side_inputs(dtype);
+    check_batch();
   }
 
   void check_form() const {
@@ -181,20 +206,78 @@ class AttentionRules : public Rules {
   std::vector<ValueId> inputs_;
 };
 
-// The base of a log-sum-exp that this graph computes.
-std::optional<bool> known_base2(const Node* producer) {
-  if (producer == nullptr) return std::nullopt;
-  if (const auto* attention = std::get_if<AttentionOp>(&producer->op)) return attention->lse_base2;
-  if (const auto* merge = std::get_if<MergeOp>(&producer->op)) return merge->lse_base2;
-  return std::nullopt;
-}
+class BackwardRules : public AttentionRules {
+ public:
+  BackwardRules(GraphDef& def, List<Value> operands, List<Value> saved, const AttentionOptions& options)
+      : AttentionRules(def, "sdpa_backward", operands, options) {
+    for (const Value value : saved) inputs_.push_back(GraphAccess::id(def, value));
+  }
+
+  ValueId add_backward(const AttentionOptions& options, bool deterministic) {
+    if (has(page_table)) refuse("paged keys have no backward pass; give them dense or packed");
+    if (has(seqlens_kv)) refuse("seqlens_kv has no backward pass; pack the sequences, with cu_seqlens_kv");
+    if (has(cu_seqlens_q) != has(cu_seqlens_kv))
+      refuse("give both cu_seqlens_q and cu_seqlens_kv, or neither");
+    const std::vector rows{inputs_[q], inputs_[k], inputs_[v], inputs_[o], inputs_[d_o]};
+    if (operand_dtype({inputs_[q]}, attention_dtypes) == DType::e4m3)
+      refuse("FP8 attention has no backward pass; supported: f16, bf16");
+    const auto dtype = operand_dtype(rows, gradient_dtypes);
+    if (!dtype) refuse("all operands are computed, and their dtype is unclear; cast them to f16 or bf16");
+    check_dtype("the operands' dtype", *dtype, gradient_dtypes);
+    check_operands(*dtype);
+    check_saved(options.lse_base2);
+    if (has(cu_seqlens_q)) {
+      for (const ValueId input : rows) check_packed_strides(input);
+    }
+
+    const Shape dsinks = has(sinks) ? of(sinks) : Shape{0};
+    const ValueId first = add_node(AttentionBackwardOp{read_options(options, *dtype), deterministic}, inputs_,
+                                   {of(q), of(k), of(v), dsinks});
+    allow_any_pitch(inputs_[lse]);
+    return first;
+  }
+
+ private:
+  static constexpr int o = AttentionBackwardOp::o, d_o = AttentionBackwardOp::d_o,
+                       lse = AttentionBackwardOp::lse;
+
+  void check_saved(bool lse_base2) const {
+    const auto check_shape = [&](std::string_view role, int input, const Shape& wanted) {
+      if (shape(inputs_[input]) == wanted) return;
+      refuse("{} ({}) must be {}", role, describe(inputs_[input]), show(wanted));
+    };
+    check_shape("o", o, output_shape());
+    check_shape("do", d_o, output_shape());
+    check_shape("lse", lse, lse_shape(of(q)));
+    if (const TensorDef* tensor = declared(inputs_[lse]))
+      check_dtype(fmt::format("lse ({})", describe(inputs_[lse])), tensor->dtype, {DType::f32});
+    check_base(*this, inputs_[lse], lse_base2);
+  }
+
+  void check_packed_strides(ValueId input) const {
+    const TensorDef* tensor = declared(input);
+    if (tensor == nullptr) return;
+    const std::string fault =
+        packed_stride_fault({shape(input), tensor->strides, tensor->dtype}, tensor->align);
+    if (!fault.empty()) refuse("{}: {}", describe(input), fault);
+  }
+};
 
 }  // namespace
 
 AttentionResult Graph::sdpa(Value q, Value k, Value v, const AttentionOptions& options) {
-  const ValueId first = AttentionRules(*def_, {q, k, v}, options).add(options);
+  const ValueId first = AttentionRules(*def_, "sdpa", {q, k, v}, options).add(options);
   const auto result = [&](AttentionOp::Output output) { return GraphAccess::value(*def_, first + output); };
   return {result(AttentionOp::o), result(AttentionOp::lse), result(AttentionOp::probability_amax)};
+}
+
+AttentionGradients Graph::sdpa_backward(Value q, Value k, Value v, Value o, Value d_o, Value lse,
+                                        const AttentionOptions& options, bool deterministic) {
+  const ValueId first =
+      BackwardRules(*def_, {q, k, v}, {o, d_o, lse}, options).add_backward(options, deterministic);
+  const auto result = [&](int output) { return GraphAccess::value(*def_, first + output); };
+  using enum AttentionBackwardOp::Output;
+  return {result(dq), result(dk), result(dv), result(dsinks)};
 }
 
 MergedAttention Graph::sdpa_merge(MergedAttention a, MergedAttention b, bool lse_base2) {
@@ -216,9 +299,7 @@ MergedAttention Graph::sdpa_merge(MergedAttention a, MergedAttention b, bool lse
       rules.refuse("the lse of {} must be {}, but is {}", rules.describe(inputs[0]), rules.show(lse),
                    rules.describe(input));
     }
-    if (known_base2(rules.producer(input)) == !lse_base2) {
-      rules.refuse("lse_base is {}, but an lse is computed in the other base", lse_base2 ? "2" : "e");
-    }
+    check_base(rules, input, lse_base2);
   }
   const ValueId first = rules.add_node(MergeOp{lse_base2}, inputs, {o, lse});
   rules.allow_any_pitch(inputs[1]);

@@ -71,11 +71,14 @@ class Reader {
       std::vector<std::string_view> attention{"causal", "window", "scale", "softcap", "lse_base"};
       attention.insert(attention.end(), attention_input_names.begin() + AttentionOp::cu_seqlens_q,
                        attention_input_names.end());
+      std::vector<std::string_view> backward = attention;
+      backward.emplace_back("deterministic");
       std::vector<OpForm> all{
           {"matmul", "a and b", 2, {}, &Reader::matmul},
           {"cast", "one operand", 1, {"dtype"}, &Reader::cast},
           {"reduce", "one operand", 1, {"kind", "axes"}, &Reader::reduce},
           {"sdpa", "q, k and v", 3, attention, &Reader::sdpa},
+          {"sdpa_backward", "q, k, v, o, do and lse", 6, backward, &Reader::sdpa_backward},
           {"sdpa_merge", "o_a, lse_a, o_b and lse_b", 4, {"lse_base"}, &Reader::sdpa_merge},
       };
       for (const std::string_view name : pointwise_names())
@@ -114,7 +117,7 @@ class Reader {
     return {build(op, [&] { return graph_.reduce(in[0], kind, axes); })};
   }
 
-  Values sdpa(const JsonField& op, const Values& in) {
+  AttentionOptions read_attention_options(const JsonField& op) const {
     AttentionOptions options{.lse_base2 = read_lse_base2(op)};
     if (const auto causal = op.find("causal")) {
       options.causal = static_cast<Causal>(causal->choice({"none", "top_left", "bottom_right"}));
@@ -131,8 +134,23 @@ class Reader {
       const auto name = op.find(attention_input_names[AttentionOp::cu_seqlens_q + side]);
       if (name) options.*attention_side_inputs[side] = lookup(*name, name->string());
     }
+    return options;
+  }
+
+  Values sdpa(const JsonField& op, const Values& in) {
+    const AttentionOptions options = read_attention_options(op);
     const AttentionResult result = build(op, [&] { return graph_.sdpa(in[0], in[1], in[2], options); });
     return {result.o, result.lse, result.probability_amax};
+  }
+
+  Values sdpa_backward(const JsonField& op, const Values& in) {
+    const AttentionOptions options = read_attention_options(op);
+    const auto field = op.find("deterministic");
+    const bool deterministic = field && field->boolean();
+    const AttentionGradients result = build(op, [&] {
+      return graph_.sdpa_backward(in[0], in[1], in[2], in[3], in[4], in[5], options, deterministic);
+    });
+    return {result.dq, result.dk, result.dv, result.dsinks};
   }
 
   Values sdpa_merge(const JsonField& op, const Values& in) {

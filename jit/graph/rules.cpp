@@ -16,6 +16,7 @@ bool contains(List<DType> dtypes, DType dtype) {
 // Lengths, scales and log-sum-exps say nothing about the precision of the data.
 bool carries_data(const Op& op, std::size_t position) {
   if (std::holds_alternative<AttentionOp>(op)) return position <= AttentionOp::v;
+  if (std::holds_alternative<AttentionBackwardOp>(op)) return position <= AttentionOp::v;
   return !std::holds_alternative<MergeOp>(op) || position % 2 == 0;
 }
 

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "jit/graph/layout.h"
+#include "jit/graph/packed_strides.h"
 #include "jit/graph/rules.h"
 #include "jit/support/suggest.h"
 #include "jit/support/text.h"
@@ -183,6 +184,10 @@ void Graph::output(std::string_view name, Value value, DType dtype, const Output
   }
   const Layout layout{extents, strides, dtype};
   rules.check_span(layout);
+  if (has_packed_strides(*def_, id, true)) {
+    const std::string fault = packed_stride_fault(layout, options.align == 0 ? useful_align : options.align);
+    if (!fault.empty()) rules.refuse("{}", fault);
+  }
   if (const int axis = layout.overlapping_axis(); axis >= 0) {
     rules.refuse("with the shape {} and strides {}, elements overlap along axis {}", rules.show(extents),
                  rules.show(strides), axis);

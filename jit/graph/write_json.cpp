@@ -94,10 +94,11 @@ class Writer {
 
   std::string op(const Node& node) const {
     // Attention names its further inputs in attributes.
-    const std::size_t listed =
-        std::holds_alternative<AttentionOp>(node.op) ? AttentionOp::v + 1 : node.inputs.size();
-    return fmt::format("{{\"op\": \"{}\", \"in\": {}, \"out\": {}{}}}", op_name(node.op),
-                       operands(std::span(node.inputs).first(listed)), operands(node.outputs),
+    std::vector<ValueId> listed = node.inputs;
+    if (std::holds_alternative<AttentionOp>(node.op) || std::holds_alternative<AttentionBackwardOp>(node.op))
+      listed.erase(listed.begin() + AttentionOp::cu_seqlens_q, listed.begin() + AttentionOp::input_count);
+    return fmt::format("{{\"op\": \"{}\", \"in\": {}, \"out\": {}{}}}", op_name(node.op), operands(listed),
+                       operands(node.outputs),
                        std::visit([&](const auto& each) { return attributes(each, node); }, node.op));
   }
 
@@ -129,6 +130,11 @@ class Writer {
         text += field(attention_input_names[input], operands_[node.inputs[input]]);
     }
     return text;
+  }
+
+  std::string attributes(const AttentionBackwardOp& backward, const Node& node) const {
+    return attributes(backward.forward, node) +
+           (backward.deterministic ? field("deterministic", "true") : "");
   }
 
   const GraphDef& graph_;

@@ -97,6 +97,26 @@ class Graph:
         v_scale: Value | None = None,
     ) -> tuple[Value, Value, Value]:
         """Returns (o, lse, probability_amax). What no output depends on is never computed."""
+    def sdpa_backward(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        o: Value,
+        do: Value,
+        lse: Value,
+        *,
+        causal: str | None = None,
+        window: tuple[int, int] = (-1, -1),
+        scale: float | None = None,
+        softcap: float = 0.0,
+        lse_base2: bool = False,
+        cu_seqlens_q: Value | None = None,
+        cu_seqlens_kv: Value | None = None,
+        sinks: Value | None = None,
+        deterministic: bool = False,
+    ) -> tuple[Value, Value, Value, Value]:
+        """Returns (dq, dk, dv, dsinks). `o` and `lse` are what sdpa gave for the same options."""
     def sdpa_merge(
         self, a: tuple[Value, Value], b: tuple[Value, Value], *, lse_base2: bool = False
     ) -> tuple[Value, Value]:

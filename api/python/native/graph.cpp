@@ -50,6 +50,18 @@ std::tuple<Value, Value, Value> sdpa(Graph& graph, Value q, Value k, Value v,
   return {result.o, result.lse, result.probability_amax};
 }
 
+std::tuple<Value, Value, Value, Value> sdpa_backward(
+    Graph& graph, Value q, Value k, Value v, Value o, Value d_o, Value lse,
+    const std::optional<std::string>& causal, std::pair<std::int64_t, std::int64_t> window,
+    std::optional<double> scale, double softcap, bool lse_base2, MaybeValue cu_seqlens_q,
+    MaybeValue cu_seqlens_kv, MaybeValue sinks, bool deterministic) {
+  AttentionOptions options{to_causal(causal), window.first, window.second, scale,
+                           softcap,           lse_base2,    cu_seqlens_q,  cu_seqlens_kv};
+  options.sinks = sinks;
+  const AttentionGradients result = graph.sdpa_backward(q, k, v, o, d_o, lse, options, deterministic);
+  return {result.dq, result.dk, result.dv, result.dsinks};
+}
+
 std::pair<Value, Value> sdpa_merge(Graph& graph, std::pair<Value, Value> a, std::pair<Value, Value> b,
                                    bool lse_base2) {
   const MergedAttention merged = graph.sdpa_merge({a.first, a.second}, {b.first, b.second}, lse_base2);
@@ -99,6 +111,10 @@ void bind_graph(nb::module_& module) {
            "window"_a = nb::make_tuple(-1, -1), "scale"_a = none, "softcap"_a = 0.0, "lse_base2"_a = false,
            "cu_seqlens_q"_a = none, "cu_seqlens_kv"_a = none, "seqlens_kv"_a = none, "page_table"_a = none,
            "sinks"_a = none, "q_scale"_a = none, "k_scale"_a = none, "v_scale"_a = none)
+      .def("sdpa_backward", sdpa_backward, "q"_a, "k"_a, "v"_a, "o"_a, "do"_a, "lse"_a, nb::kw_only(),
+           "causal"_a = none, "window"_a = nb::make_tuple(-1, -1), "scale"_a = none, "softcap"_a = 0.0,
+           "lse_base2"_a = false, "cu_seqlens_q"_a = none, "cu_seqlens_kv"_a = none, "sinks"_a = none,
+           "deterministic"_a = false)
       .def("sdpa_merge", sdpa_merge, "a"_a, "b"_a, nb::kw_only(), "lse_base2"_a = false);
 }
 
