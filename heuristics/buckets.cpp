@@ -11,12 +11,18 @@ namespace {
 constexpr std::array<std::int64_t, 17> fine{8,   16,   32,   64,   128,  192,  256,  384,       512,
                                             768, 1024, 1536, 2048, 3072, 4096, 8192, max_extent};
 constexpr std::array<std::int64_t, 8> coarse{1, 4, 16, 64, 256, 1024, 4096, max_extent};
+// The rows of all groups together.
+constexpr std::array<std::int64_t, 7> packed{64, 256, 1024, 4096, 16384, 65536, max_extent};
 // Attention splits its keys by how far the batch falls short of filling the GPU.
 constexpr std::array<std::int64_t, 8> batches{1, 2, 4, 8, 16, 32, 64, max_extent};
 constexpr std::array<std::int64_t, 8> lengths{1, 16, 64, 256, 1024, 4096, 16384, max_extent};
 // A depth of 0 has a bucket of its own, because no tensor map can describe it.
 constexpr std::array<std::int64_t, 5> depths{0, 256, 1024, 4096, max_extent};
 constexpr std::array<std::int64_t, 1> whole{max_extent};
+
+bool is_product(const Node& node) {
+  return std::holds_alternative<MatmulOp>(node.op) || std::holds_alternative<GroupedMatmulOp>(node.op);
+}
 
 // So many sizes can have buckets before a BucketId overflows; later ones get none.
 constexpr int most_bucketed = 12;
@@ -31,11 +37,13 @@ Buckets::Buckets(const Problem& problem) : bounds_(problem.size_count, whole) {
     }
   };
   for (const Node& node : problem.nodes) {
-    if (std::holds_alternative<MatmulOp>(node.op))
-      divide(problem.values[node.inputs[0]].shape.back(), depths);
+    if (is_product(node)) divide(problem.values[node.inputs[0]].shape.back(), depths);
   }
   for (const Node& node : problem.nodes) {
-    if (std::holds_alternative<MatmulOp>(node.op)) {
+    if (const auto* grouped = std::get_if<GroupedMatmulOp>(&node.op);
+        grouped != nullptr && grouped->form == GroupedMatmulOp::Form::packed_rows)
+      divide(problem.values[node.outputs[0]].shape[0], packed);
+    if (is_product(node)) {
       const Shape& result = problem.values[node.outputs[0]].shape;
       for (std::size_t axis = result.size(); axis-- > 0;) {
         const bool is_matrix = axis + (result.end()[-2] == 1 ? 3 : 2) >= result.size();

@@ -27,11 +27,8 @@ constexpr Tile persistent_tiles[] = {{128, 256},        {256, 128},        {128,
 class ProductRule {
  public:
   ProductRule(Contest& contest, const Product& product) : contest_(contest) {
-    const auto bytes = [](const Operand& operand) {
-      return element_count(operand.shape) * operand.element_bytes();
-    };
-    Expr moved = bytes(product.a.operand) + bytes(product.b.operand) * product.b.twins();
-    for (const Placement& store : contest.group.stores) moved = moved + bytes(store.operand);
+    Expr moved = product.a.operand.bytes() + product.b.operand.bytes() * product.b.twins();
+    for (const Placement& store : contest.group.stores) moved = moved + store.operand.bytes();
     sizes_ = {contest.typical(product.frame.matrices()),
               contest.typical(product.m()),
               contest.typical(product.n() * product.b.twins()),

@@ -35,6 +35,7 @@ EmittedPlan emit_plan(const Problem& problem, const GpuProfile& gpu, std::string
   }
 
   PlanBuilder plan(problem, gpu, parts.workspace);
+  for (const Limit& limit : parts.limits) plan.limit(limit.what, limit.value, limit.least, limit.most);
   for (std::size_t i = 0; i < choices.size(); ++i) {
     const Engine& engine = *choices[i].engine;
     Objection objection = engine.declines(parts.groups[i], gpu);

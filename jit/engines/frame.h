@@ -37,9 +37,14 @@ std::vector<Axis> long_axes(const Shape& shape);
 std::string render_extents(KernelBuilder& kernel, std::string_view prefix, const Frame& frame);
 
 // Declares an operand's address and strides, and returns the expression for its View at the Position `at`.
-// `rows` and `columns` are the expressions for the frame's extents.
+// `rows` and `columns` are the expressions for the frame's extents. What it loads are real values, whatever
+// the operand's dtype and scales.
 std::string render_view(KernelBuilder& kernel, const std::string& name, const Operand& operand,
                         const Frame& frame, std::string_view rows, std::string_view columns);
+
+// The same for scales alone, indexed by the elements that they scale: a Lookup of tile/scaled_view.cuh.
+std::string render_scales(KernelBuilder& kernel, const std::string& name, const Scales& scales,
+                          const Frame& frame, std::string_view rows, std::string_view columns);
 
 // The tensor map of an operand whose contiguous axis is the frame's column. A batch axis that the operand
 // lacks gets extent 1.

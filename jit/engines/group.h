@@ -24,6 +24,7 @@ struct Operand {
   std::vector<Scales> scales;  // its real value is the stored one times all of these
 
   int element_bytes() const { return dtype_bits(dtype) / 8; }
+  Expr bytes() const { return ceil_div(element_count(shape) * dtype_bits(dtype), 8); }
   // Axes count from the end, as broadcasting aligns them: -1 is the last. A missing axis has stride 0.
   Expr stride(int axis) const { return -axis > std::ssize(strides) ? 0 : strides.end()[axis]; }
 };
@@ -36,6 +37,8 @@ struct Scales {
 
   // Axes count from the end, as in Operand::stride.
   std::int64_t block_along(int axis) const { return -axis > std::ssize(block) ? 0 : block.end()[axis]; }
+  // Of swizzled scales: the one of the last two axes that has a scale for each index.
+  int line_axis() const { return block_along(-2) == 1 ? -2 : -1; }
 };
 
 // A value of the graph, and where it is in memory.

@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include "jit/engines/scales.h"
+
 namespace kiln {
 namespace {
 
@@ -14,16 +16,21 @@ constexpr int most_fused_ops = 24;
 constexpr int most_fused_tensors = 6;
 
 GroupKind kind_of(const Node& node) {
-  if (std::holds_alternative<MatmulOp>(node.op)) return GroupKind::matmul;
+  if (std::holds_alternative<MatmulOp>(node.op) || std::holds_alternative<GroupedMatmulOp>(node.op))
+    return GroupKind::matmul;
   if (std::holds_alternative<ReduceOp>(node.op)) return GroupKind::reduce;
   if (std::holds_alternative<AttentionOp>(node.op)) return GroupKind::attention;
   if (std::holds_alternative<MergeOp>(node.op)) return GroupKind::merge;
   return GroupKind::pointwise;
 }
 
+// No kernel computes this op for others: whichever reads its result multiplies the data by the scales.
+bool is_dequantize(const Node& node) { return std::holds_alternative<DequantizeOp>(node.op); }
+
 // The dtype in which an anchor reads an input that is computed.
 DType operand_dtype(const Node& anchor) {
   if (const auto* matmul = std::get_if<MatmulOp>(&anchor.op)) return matmul->operand_dtype;
+  if (const auto* grouped = std::get_if<GroupedMatmulOp>(&anchor.op)) return grouped->operand_dtype;
   if (const auto* attention = std::get_if<AttentionOp>(&anchor.op)) return attention->operand_dtype;
   return DType::f32;
 }
@@ -65,7 +72,8 @@ class Partitioner {
       const ValueId value = pending.back();
       pending.pop_back();
       const int producer = problem_.values[value].producer;
-      if (producer < 0 || kind_of(problem_.nodes[producer]) != GroupKind::pointwise) {
+      if (producer < 0 || kind_of(problem_.nodes[producer]) != GroupKind::pointwise ||
+          is_dequantize(problem_.nodes[producer])) {
         chain.leaves.insert(value);
       } else if (chain.nodes.insert(producer).second) {
         pending.insert(pending.end(), problem_.nodes[producer].inputs.begin(),
@@ -75,10 +83,19 @@ class Partitioner {
     return chain;
   }
 
+  // Whether a value can be read before any kernel has run.
+  bool is_given(ValueId value) const {
+    const int producer = problem_.values[value].producer;
+    if (producer < 0) return true;
+    const Node& node = problem_.nodes[producer];
+    return is_dequantize(node) && is_given(node.inputs[0]) && is_given(node.inputs[1]);
+  }
+
   int last_anchor(const Placement& result) const {
     int last = -1;
-    for (const ValueId leaf : chain_of({result}).leaves)
-      last = std::max(last, problem_.values[leaf].producer);
+    for (const ValueId leaf : chain_of({result}).leaves) {
+      if (!is_given(leaf)) last = std::max(last, problem_.values[leaf].producer);
+    }
     return last;
   }
 
@@ -97,10 +114,22 @@ class Partitioner {
     return found->second;
   }
 
+  // The same for a kernel that can apply scales.
+  Operand locate_scaled(ValueId value, DType dtype) {
+    const int producer = problem_.values[value].producer;
+    if (producer < 0 || !is_dequantize(problem_.nodes[producer])) return locate(value, dtype);
+    const Node& node = problem_.nodes[producer];
+    const auto& op = std::get<DequantizeOp>(node.op);
+    Operand data = locate_scaled(node.inputs[0], DType::f32);
+    data.scales.push_back({locate(node.inputs[1], DType::f32), op.block, op.layout});
+    limit_scales(data, result_.limits);
+    return data;
+  }
+
   // The anchor's group stores what it can, and pointwise groups after it store the rest.
   void build_stage(int node) {
     std::vector<Placement> rest = std::exchange(stages_[node + 1], {});
-    if (node < 0) return add_pointwise_groups(std::move(rest));
+    if (node < 0 || is_dequantize(problem_.nodes[node])) return add_pointwise_groups(std::move(rest));
     Group group{&problem_, kind_of(problem_.nodes[node]), &problem_.nodes[node]};
     group.totals = std::move(totals_[node]);
     if (rest.empty() && group.totals.empty()) return;
@@ -123,14 +152,45 @@ class Partitioner {
     if (twin >= 0) take_demands(twin, group.stores);
     if (hand_over_reduction(group)) return;
 
-    if (group.kind == GroupKind::matmul) add_epilogue(group);
-    std::vector<ValueId> inputs = group.anchor->inputs;
-    if (twin >= 0) inputs.push_back(group.twin->inputs[1]);
-    for (const ValueId input : inputs) {
-      group.operands.push_back(
-          input == no_value ? std::nullopt : std::optional(locate(input, operand_dtype(*group.anchor))));
+    if (group.kind == GroupKind::matmul) {
+      add_epilogue(group);
+      add_factors(group);
+    } else {
+      for (const ValueId input : group.anchor->inputs) {
+        group.operands.push_back(
+            input == no_value ? std::nullopt : std::optional(locate(input, operand_dtype(*group.anchor))));
+      }
     }
     result_.groups.push_back(std::move(group));
+  }
+
+  void add_factors(Group& group) {
+    const DType dtype = operand_dtype(*group.anchor);
+    Operand left = locate_scaled(group.anchor->inputs[0], dtype);
+    const std::vector<Scales> row_scales = take_steady_scales(left, -1);
+    group.operands.emplace_back(std::move(left));
+    for (const Node* product : {group.anchor, group.twin}) {
+      if (product == nullptr) continue;
+      Operand right = locate_scaled(product->inputs[1], dtype);
+      ProductFinish finish{take_steady_scales(right, -2)};
+      finish.scales.insert(finish.scales.begin(), row_scales.begin(), row_scales.end());
+      if (const auto* grouped = std::get_if<GroupedMatmulOp>(&product->op)) {
+        const Expr count =
+            grouped->form == GroupedMatmulOp::Form::packed_rows ? right.shape[0] : group.shape[0];
+        group.grouping = {grouped->form, locate(product->inputs[GroupedMatmulOp::offsets], DType::i32),
+                          count};
+        if (const ValueId bias = product->inputs[GroupedMatmulOp::bias]; bias != no_value)
+          finish.bias = as_row_of_each_group(locate(bias, DType::f32));
+      }
+      group.operands.emplace_back(std::move(right));
+      group.finishes.push_back(std::move(finish));
+    }
+  }
+
+  static Operand as_row_of_each_group(Operand bias) {
+    bias.shape.insert(bias.shape.end() - 1, 1);
+    bias.strides.insert(bias.strides.end() - 1, 0);
+    return bias;
   }
 
   void take_demands(int node, std::vector<Placement>& stores) {
@@ -156,25 +216,34 @@ class Partitioner {
 
   // The anchor just before a product is its twin if the product's results need it, and it multiplies the same
   // left operand by an input of the same shape and layout. Returns -1 if there is none.
-  int find_twin(int node, const std::vector<Placement>& results) const {
+  int find_twin(int node, const std::vector<Placement>& results) {
     int before = node - 1;
-    while (before >= 0 && kind_of(problem_.nodes[before]) == GroupKind::pointwise) --before;
+    const auto needs_no_kernel = [&](const Node& between) {
+      return is_dequantize(between) ? is_given(between.outputs[0]) : kind_of(between) == GroupKind::pointwise;
+    };
+    while (before >= 0 && needs_no_kernel(problem_.nodes[before])) --before;
     if (before < 0 || totals_.contains(before)) return -1;
     const Node& product = problem_.nodes[node];
     const Node& twin = problem_.nodes[before];
-    if (kind_of(twin) != GroupKind::matmul || twin.inputs[0] != product.inputs[0] ||
+    const bool is_grouped = std::holds_alternative<GroupedMatmulOp>(product.op);
+    if (op_text(twin.op) != op_text(product.op) || twin.inputs[0] != product.inputs[0] ||
+        (is_grouped && !shares_groups(twin, product)) ||
         !chain_of(results).leaves.contains(twin.outputs[0])) {
       return -1;
     }
-    const int first = problem_.values[product.inputs[1]].input;
-    const int second = problem_.values[twin.inputs[1]].input;
-    return first >= 0 && second >= 0 && are_alike(operand_of(first), operand_of(second)) ? before : -1;
+    const ValueId first = product.inputs[1];
+    const ValueId second = twin.inputs[1];
+    return is_given(first) && is_given(second) &&
+                   are_alike(locate_scaled(first, DType::f32), locate_scaled(second, DType::f32))
+               ? before
+               : -1;
   }
 
-  static bool are_alike(const Operand& a, const Operand& b) {
-    const auto same_kind = [](const Expr& x, const Expr& y) { return x.as_constant() == y.as_constant(); };
-    return a.dtype == b.dtype && a.align == b.align && a.shape == b.shape &&
-           std::equal(a.strides.begin(), a.strides.end(), b.strides.begin(), same_kind);
+  // A bias that is computed might need the twin's result.
+  bool shares_groups(const Node& twin, const Node& product) const {
+    const ValueId bias = product.inputs[GroupedMatmulOp::bias];
+    return twin.inputs[GroupedMatmulOp::offsets] == product.inputs[GroupedMatmulOp::offsets] &&
+           (bias == no_value || is_given(bias));
   }
 
   // Whether an epilogue on so many products can compute these.
@@ -241,7 +310,7 @@ class Partitioner {
     Chain chain = chain_of(results_of(group, group.stores));
     for (const ValueId product : group.products()) chain.leaves.erase(product);
     for (const int node : chain.nodes) group.epilogue.push_back(&problem_.nodes[node]);
-    for (const ValueId leaf : chain.leaves) group.loads.push_back({leaf, locate(leaf, DType::f32)});
+    for (const ValueId leaf : chain.leaves) group.loads.push_back({leaf, locate_scaled(leaf, DType::f32)});
   }
 
   // An output that overwrites an input which a later group reads waits in the workspace until the end.
@@ -252,10 +321,12 @@ class Partitioner {
       for (Placement& store : group->stores) {
         const int tensor = store.operand.location.tensor;
         if (tensor == Location::workspace || problem_.tensors[tensor].alias < 0) continue;
-        // Only an epilogue reads each element in the thread that writes it.
-        const auto first_unsafe = group + (group->kind <= GroupKind::matmul ? 1 : 0);
+        const int input = problem_.tensors[tensor].alias;
+        // Only an epilogue reads each element in the thread that writes it, and none of its scales.
+        const auto first_unsafe =
+            group + (group->kind <= GroupKind::matmul && !reads_aside(*group, input) ? 1 : 0);
         if (std::none_of(first_unsafe, groups.end(),
-                         [&](const Group& later) { return reads(later, problem_.tensors[tensor].alias); })) {
+                         [&](const Group& later) { return reads(later, input); })) {
           continue;
         }
         Group copy{&problem_, GroupKind::pointwise};
@@ -270,7 +341,8 @@ class Partitioner {
   }
 
   static bool reads(const Group& group, int tensor) {
-    return std::any_of(group.loads.begin(), group.loads.end(),
+    return reads_aside(group, tensor) ||
+           std::any_of(group.loads.begin(), group.loads.end(),
                        [&](const Placement& load) { return load.operand.location.tensor == tensor; }) ||
            std::any_of(group.operands.begin(), group.operands.end(),
                        [&](const auto& operand) { return operand && operand->location.tensor == tensor; });

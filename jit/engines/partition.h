@@ -11,6 +11,7 @@ namespace kiln {
 struct Partition {
   std::vector<Group> groups;  // in launch order; they point into the problem
   WorkspaceLayout workspace;  // holds the values that pass between them
+  std::vector<Limit> limits;
 };
 
 // Each product takes the pointwise ops that follow it at its own shape, their reductions to one number, and a

@@ -28,21 +28,29 @@ struct GeneralGemm {
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    const Origin origin = TileSchedule<tile, tile / twins, Config::batch_axes>(
-        Config::Epilogue::extents(params), 8)[blockIdx.x];
+    auto schedule =
+        product_schedule<Config, tile, tile / twins>(params, Config::Epilogue::extents(params), 8);
+    Finisher<Config> finisher(params);
     wait_for_previous_kernel();
+    // Only the offsets of groups say how many tiles there are.
+    if (schedule.reaches(blockIdx.x)) compute_tile(params, shared, schedule[blockIdx.x], finisher);
+    finisher.template leave_totals<Config::threads / 32>();
+  }
 
+  static void compute_tile(const Params& params, Shared& shared, const Origin& origin,
+                           Finisher<Config>& finisher) {
+    const Bounds& bounds = origin.bounds;
     float sum[owned][owned] = {};
     PanelCopy<Config::a_transposed, tile> a;
     PanelCopy<Config::b_transposed, tile / twins> b[twins];
     const auto fetch = [&](int depth) {
-      if (depth >= params.k) return;
+      if (depth >= bounds.depth_end) return;
       a.fetch(Config::a(params, origin), origin.row, depth);
       b[0].fetch(Config::b(params, origin), origin.column, depth);
       if constexpr (twins > 1) b[1].fetch(Config::twin(params, origin), origin.column, depth);
     };
-    fetch(0);
-    for (int depth = 0; depth < params.k; depth += tile_k) {
+    fetch(bounds.depth_begin);
+    for (int depth = bounds.depth_begin; depth < bounds.depth_end; depth += tile_k) {
       a.put(shared.a, 0);
 #pragma unroll
       for (int twin = 0; twin < twins; ++twin) b[twin].put(shared.b, twin * tile / twins);
@@ -53,7 +61,6 @@ struct GeneralGemm {
     }
     admit_next_kernel();
 
-    Finisher<Config> finisher(params);
 #pragma unroll
     for (int i = 0; i < owned; ++i) {
 #pragma unroll
@@ -66,7 +73,6 @@ struct GeneralGemm {
                                    products);
       }
     }
-    finisher.template leave_totals<Config::threads / 32>();
   }
 
   static int place(int thread, int index) { return index / 4 * 64 + thread * 4 + index % 4; }

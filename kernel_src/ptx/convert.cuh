@@ -25,6 +25,16 @@ inline float widen(e4m3 x) {
   return widen(f16{static_cast<u16>(half)}) * 256.0f;
 }
 
+// 2^(bits - 127), of which the least is subnormal in f32. The greatest is NaN.
+inline float widen(e8m0 x) {
+  return __uint_as_float(x.bits << 23 | (x.bits == 0 || x.bits == 0xff ? 1 << 22 : 0));
+}
+
+// Moved into an f16's fields, it is 2^-14 of its value.
+inline float widen(e2m1 x) {
+  return widen(f16{static_cast<u16>((x.bits & 8) << 12 | (x.bits & 7) << 9)}) * 16384.0f;
+}
+
 #if __CUDA_ARCH__ >= 890
 // Four e4m3 become two pairs of f16.
 inline void widen_e4m3(u32 four, u32& low, u32& high) {

@@ -25,6 +25,14 @@ struct e5m2 {
   u8 bits;
 };
 
+struct e8m0 {
+  u8 bits;
+};
+// In memory, a byte holds two. As a value, the low four bits count.
+struct e2m1 {
+  u8 bits;
+};
+
 // A CUtensorMap, which only the copy engine reads.
 struct alignas(128) TensorMap {
   u64 opaque[16];

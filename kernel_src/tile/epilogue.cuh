@@ -2,16 +2,17 @@
 //
 //   static constexpr int products, outputs, totals;
 //   static Position extents(params);
-//   static void compute(params, at, products, results);  // a strip of each output, then of each total's
-//   value static void each_input(params, at, visit);           // visit(View) static void each_output(params,
-//   at, visit);          // visit(index, View), and its TensorMap if it has one static void
-//   each_total(params, at, visit);           // visit(index, Reduction, partials)
+//   static int row_end(params, at);
+//   static void compute(params, at, products, results);  // a strip of each output, then of each total
+//   static void each_input(params, at, visit);           // visit(View)
+//   static void each_output(params, at, visit);          // visit(index, View), and any TensorMap
+//   static void each_total(params, at, visit);           // visit(index, Reduction, partials)
 #pragma once
 
+#include "tile/groups.cuh"
 #include "tile/pointwise_ops.cuh"
 #include "tile/reduction.cuh"
-#include "tile/schedule.cuh"
-#include "tile/view.cuh"
+#include "tile/scaled_view.cuh"
 
 namespace kiln {
 
@@ -39,7 +40,7 @@ class Finisher {
       const At extents = Epilogue::extents(params_);
 #pragma unroll
       for (int i = 0; i < Width; ++i) {
-        const bool is_inside = at.row < extents.row && at.column + i < extents.column;
+        const bool is_inside = at.row < Epilogue::row_end(params_, at) && at.column + i < extents.column;
         totals_[index] = reduction.fold(
             totals_[index], is_inside ? results[Epilogue::outputs + index][i] : reduction.empty());
       }

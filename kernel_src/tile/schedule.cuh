@@ -5,6 +5,14 @@
 
 namespace kiln {
 
+// The part of a product that a tile belongs to: all of it, or a group.
+struct Bounds {
+  int row_end;   // rows from here on are not the tile's to store
+  int live_end;  // rows from here on are of no group, and the epilogue takes their product as 0
+  int depth_begin;
+  int depth_end;
+};
+
 // An element of a batch of matrices.
 template <int BatchAxes>
 struct Position {
@@ -18,6 +26,7 @@ struct Position {
   int row;
   int column;
   int batch[BatchAxes + 1];  // outermost first; the spare one avoids an empty array
+  Bounds bounds;
 };
 
 // Tiles are numbered down the columns of a band of tile rows, so that those in flight together share their
@@ -37,9 +46,12 @@ class TileSchedule {
     return tiles;
   }
 
+  constexpr bool reaches(unsigned index) const { return index < count(); }
+
   // The tile's first element.
   constexpr Position<BatchAxes> operator[](unsigned index) const {
     Position<BatchAxes> origin{};
+    origin.bounds = extents_.bounds;
     if constexpr (BatchAxes > 0) {
       unsigned matrix = index / (down_ * across_);
       index -= matrix * down_ * across_;

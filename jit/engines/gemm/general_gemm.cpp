@@ -11,7 +11,7 @@ namespace {
 constexpr Capability capability{
     .kind = GroupKind::matmul,
     .architectures = every_architecture,
-    .input_dtypes = {DType::f32, DType::f16, DType::bf16},
+    .input_dtypes = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2, DType::e2m1},
     .output_dtypes = scalar_dtypes,
 };
 
@@ -23,7 +23,7 @@ void declare_factor(KernelBuilder& kernel, const std::string& name, const Factor
   kernel.member(fmt::format(
       "static auto {}(const Params& params, const Position<batch_axes>& at) {{\n  return {};\n}}", name,
       render_view(kernel, name, factor.operand, {frame.batch, factor.outer, factor.depth}, outer,
-                  "params.k")));
+                  "at.bounds.depth_end")));
 }
 
 Objection settle(const Group& group, const GpuProfile& /*gpu*/, Knobs& knobs) {
@@ -37,7 +37,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Product product(group);
   const int tile = knobs["tile"];
   KernelBuilder kernel("gemm/general_gemm.cuh", "GeneralGemm");
-  kernel.shape = {.grid = {product.frame.tiles(tile, tile / product.b.twins()), 1, 1},
+  kernel.shape = {.grid = {product.tiles(tile, tile / product.b.twins()), 1, 1},
                   .threads = 256,
                   .shared_bytes = 2 * 16 * (tile + 4) * 4,
                   .dependent = knobs["dependent"] != 0};

@@ -74,6 +74,9 @@ Objection inspect_hopper_product(const Group& group) {
   const Product product(group);
   if (product.frame.batch.size() > most_batch_axes)
     return fmt::format("TMA takes at most {} batch axes", most_batch_axes);
+  if (product.grouping || product.a.operand.dtype != product.b.operand.dtype ||
+      !product.a.operand.scales.empty() || !product.b.operand.scales.empty())
+    return "it takes no groups, block scales or mixed operands";
   if (product.k() == 0) return "the depth is 0";
   const bool in_order = product.frame.column.index == -1;
   if (Objection objection = inspect_factor(product.a, in_order ? "first" : "second")) return objection;

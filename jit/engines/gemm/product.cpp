@@ -5,15 +5,17 @@
 
 namespace kiln {
 
-Product::Product(const Group& group) {
+Product::Product(const Group& group) : grouping(group.grouping) {
   const Operand& left = *group.operands[0];
   const Operand& right = *group.operands[1];
   frame.row = {-2, group.shape.end()[-2]};
   frame.column = {-1, group.shape.back()};
   frame.batch = long_axes(group.shape);
   std::erase_if(frame.batch, [](const Axis& axis) { return axis.index >= -2; });
-  // A batch of single rows against one matrix, as in decoding, is one product of many rows.
-  if (frame.row.extent == 1 && !frame.batch.empty() && right.stride(frame.batch.back().index) == 0) {
+  if (grouping) {
+    frame.batch = {{-3, grouping->count}};
+  } else if (frame.row.extent == 1 && !frame.batch.empty() && right.stride(frame.batch.back().index) == 0) {
+    // A batch of single rows against one matrix, as in decoding, is one product of many rows.
     frame.row = frame.batch.back();
     frame.batch.pop_back();
   }
@@ -21,9 +23,16 @@ Product::Product(const Group& group) {
   b = {right, frame.column, {-2, left.shape.back()}};
   if (group.twin != nullptr) {
     b.twin = group.operands[2];
-  } else if (!group.stores.empty() && group.stores.front().operand.stride(frame.row.index) == 1) {
+  } else if (!has_grouped_rows() && !group.stores.empty() &&
+             group.stores.front().operand.stride(frame.row.index) == 1) {
     *this = transposed();
   }
+}
+
+Expr Product::tiles(int tile_rows, int tile_columns) const {
+  if (!has_form(GroupedMatmulOp::Form::packed_rows)) return frame.tiles(tile_rows, tile_columns);
+  // Each offset can split a tile in two.
+  return min(ceil_div(m(), tile_rows) + grouping->count + 1, m()) * ceil_div(n(), tile_columns);
 }
 
 Product Product::transposed() const {

@@ -18,7 +18,8 @@ struct Factor {
 };
 
 // Oriented so that the first output's contiguous axis is the frame's column: a column-major result is
-// computed as the row-major transposed product. Twin products stay as they are, with the twin in B.
+// computed as the row-major transposed product. Twin products stay as they are, with the twin in B, and so
+// do those whose rows are grouped. The group is the one batch axis of a grouped product.
 struct Product {
   explicit Product(const Group& group);
 
@@ -29,9 +30,15 @@ struct Product {
   const Expr& n() const { return frame.column.extent; }
   const Expr& k() const { return a.depth.extent; }
 
+  // With groups, at most so many.
+  Expr tiles(int tile_rows, int tile_columns) const;
+  bool has_form(GroupedMatmulOp::Form form) const { return grouping && grouping->form == form; }
+  bool has_grouped_rows() const { return grouping && !has_form(GroupedMatmulOp::Form::packed_depth); }
+
   Frame frame;
   Factor a;
   Factor b;
+  std::optional<Grouping> grouping;
 };
 
 }  // namespace kiln
