@@ -41,5 +41,6 @@ class Contest {
 
 void rank_gemm(Contest& contest);
 void rank_attention(Contest& contest);
+void rank_attention_backward(Contest& contest);
 
 }  // namespace kiln

@@ -29,6 +29,7 @@ void rank_group(Contest& contest) {
     case GroupKind::reduce: return rank_reduce(contest);
     case GroupKind::pointwise: return contest.offer(Choice(engines::pointwise));
     case GroupKind::attention: return rank_attention(contest);
+    case GroupKind::attention_backward: return rank_attention_backward(contest);
     case GroupKind::merge: return contest.offer(Choice(engines::merge));
   }
 }

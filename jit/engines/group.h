@@ -67,7 +67,7 @@ struct ProductFinish {
   std::optional<Operand> bias;  // of a grouped product, as [groups, 1, n]
 };
 
-enum class GroupKind { pointwise, matmul, reduce, attention, merge };
+enum class GroupKind { pointwise, matmul, reduce, attention, attention_backward, merge };
 
 struct Group {
   const Problem* problem;

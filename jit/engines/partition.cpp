@@ -20,6 +20,7 @@ GroupKind kind_of(const Node& node) {
     return GroupKind::matmul;
   if (std::holds_alternative<ReduceOp>(node.op)) return GroupKind::reduce;
   if (std::holds_alternative<AttentionOp>(node.op)) return GroupKind::attention;
+  if (std::holds_alternative<AttentionBackwardOp>(node.op)) return GroupKind::attention_backward;
   if (std::holds_alternative<MergeOp>(node.op)) return GroupKind::merge;
   return GroupKind::pointwise;
 }
@@ -28,10 +29,13 @@ GroupKind kind_of(const Node& node) {
 bool is_dequantize(const Node& node) { return std::holds_alternative<DequantizeOp>(node.op); }
 
 // The dtype in which an anchor reads an input that is computed.
-DType operand_dtype(const Node& anchor) {
+DType operand_dtype(const Node& anchor, ValueId input = no_value) {
   if (const auto* matmul = std::get_if<MatmulOp>(&anchor.op)) return matmul->operand_dtype;
   if (const auto* grouped = std::get_if<GroupedMatmulOp>(&anchor.op)) return grouped->operand_dtype;
   if (const auto* attention = std::get_if<AttentionOp>(&anchor.op)) return attention->operand_dtype;
+  const auto* backward = std::get_if<AttentionBackwardOp>(&anchor.op);
+  if (backward != nullptr && input != anchor.inputs[AttentionBackwardOp::lse])
+    return backward->forward.operand_dtype;
   return DType::f32;
 }
 
@@ -157,8 +161,9 @@ class Partitioner {
       add_factors(group);
     } else {
       for (const ValueId input : group.anchor->inputs) {
-        group.operands.push_back(
-            input == no_value ? std::nullopt : std::optional(locate(input, operand_dtype(*group.anchor))));
+        group.operands.push_back(input == no_value
+                                     ? std::nullopt
+                                     : std::optional(locate(input, operand_dtype(*group.anchor, input))));
       }
     }
     result_.groups.push_back(std::move(group));

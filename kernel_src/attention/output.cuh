@@ -1,10 +1,8 @@
-// Normalises a warp's 16 rows of attention and stores them straight from registers, so that no shared memory
-// is needed and any layout of rows will do.
+// Normalises a warp's 16 rows of attention and stores them.
 #pragma once
 
+#include "attention/store_row.cuh"
 #include "attention/work.cuh"
-#include "ptx/convert.cuh"
-#include "ptx/global.cuh"
 #include "tile/softmax.cuh"
 
 namespace kiln {
@@ -36,7 +34,8 @@ class AttentionOutput {
       const auto [normaliser, log2_sum] = softmax.finish(row, sink);
       const float scale = normaliser * Config::value_scale(params_);
 
-      if constexpr (Config::has_o) store_row(Config::o(params_, at), is_live, lane, values, row, scale);
+      if constexpr (Config::has_o)
+        store_row<Config::value_size>(Config::o(params_, at), is_live, lane, values, row, scale);
       if constexpr (Config::has_lse) {
         if (is_live && lane % 4 == 0) set(Config::lse(params_, at), log2_sum * params_.lse_unit);
       }
@@ -70,45 +69,6 @@ class AttentionOutput {
   template <class Element>
   static void set(Element* address, float value) {
     *address = narrow<Element>(value);
-  }
-
-  static void store_row(f32* destination, bool is_live, int lane, const Values& values, int row,
-                        float scale) {
-#pragma unroll
-    for (int i = 2 * row; i < Config::value_size / 2; i += 4) {
-      store_if(is_live, destination + fragment_column(lane, i), values[i] * scale, values[i + 1] * scale);
-    }
-  }
-
-  // The four lanes of a row trade pairs, so that each has 16 adjacent bytes.
-  template <class Element>
-  static void store_row(Element* destination, bool is_live, int lane, const Values& values, int row,
-                        float scale) {
-#pragma unroll
-    for (int first = 0; first < Config::value_columns; first += 32) {
-      u32 pairs[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int i = first / 2 + 4 * j + 2 * row;
-        pairs[j] = pack<Element>(values[i] * scale, values[i + 1] * scale);
-      }
-      trade<1>(lane, pairs[0], pairs[1]);
-      trade<1>(lane, pairs[2], pairs[3]);
-      trade<2>(lane, pairs[0], pairs[2]);
-      trade<2>(lane, pairs[1], pairs[3]);
-      const int column = first + lane % 4 * 8;
-      store_if(is_live && (first + 32 <= Config::value_size || column < Config::value_size),
-               destination + column, pairs);
-    }
-  }
-
-  // Transposes the 2 x 2 matrix that two lanes hold.
-  template <int Distance>
-  static void trade(int lane, u32& low, u32& high) {
-    const bool is_upper = (lane & Distance) != 0;
-    const u32 received = __shfl_xor_sync(whole_warp, is_upper ? low : high, Distance);
-    low = is_upper ? received : low;
-    high = is_upper ? high : received;
   }
 
   const Params& params_;

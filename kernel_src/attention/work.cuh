@@ -1,10 +1,7 @@
-// Finds what a tile of attention covers. Lengths and offsets are the caller's data, so they are clamped:
-// wrong ones give wrong results, but never an access outside the tensors.
+// Finds what a tile of attention covers.
 #pragma once
 
-#include "ptx/thread.cuh"
-#include "tile/attention_order.cuh"
-#include "tile/mask.cuh"
+#include "attention/sequences.cuh"
 
 namespace kiln {
 
@@ -44,7 +41,8 @@ class WorkFinder {
 
     int queries = params_.queries;
     if constexpr (Config::packed_queries) {
-      work.sequence = sequence_of(tile);
+      work.sequence =
+          sequence_of<Config::tile_queries>(tile, params_.cu_seqlens_q, params_.sequences, queries);
       const Interval tokens = tokens_of(params_.cu_seqlens_q, work.sequence, params_.queries);
       tile -= first_packed_tile(work.sequence, tokens.first, Config::tile_queries);
       work.query_base = tokens.first;
@@ -74,30 +72,6 @@ class WorkFinder {
   }
 
  private:
-  static int clamp(int value, int least, int most) { return min(max(value, least), most); }
-
-  static Interval tokens_of(const int* offsets, int sequence, int tokens) {
-    const int first = clamp(offsets[sequence], 0, tokens);
-    return {first, clamp(offsets[sequence + 1], first, tokens)};
-  }
-
-  // The last sequence that starts at or before `tile`. Each round narrows the search 32-fold.
-  int sequence_of(int tile) const {
-    int first = 0;
-    for (int count = params_.sequences; count > 1;) {
-      const int step = divide_up(count, 32);
-      const int probe = first + lane_index() * step;
-      const bool starts_before =
-          lane_index() * step < count &&
-          first_packed_tile(probe, clamp(params_.cu_seqlens_q[probe], 0, params_.queries),
-                            Config::tile_queries) <= tile;
-      const int passed = (31 - __clz(__ballot_sync(whole_warp, starts_before) | 1)) * step;
-      first += passed;
-      count = min(step, count - passed);
-    }
-    return first;
-  }
-
   const Params& params_;
 };
 

@@ -9,9 +9,14 @@ int fixed(const Operand& operand, int axis) {
   return static_cast<int>(operand.shape.end()[axis].as_constant().value());
 }
 
+const AttentionOp& forward_of(const Op& op) {
+  const auto* backward = std::get_if<AttentionBackwardOp>(&op);
+  return backward != nullptr ? backward->forward : std::get<AttentionOp>(op);
+}
+
 }  // namespace
 
-Attention::Attention(const Group& source) : group(source), op(std::get<AttentionOp>(source.anchor->op)) {
+Attention::Attention(const Group& source) : group(source), op(forward_of(source.anchor->op)) {
   const Operand& q = *input(AttentionOp::q);
   const Operand& k = *input(AttentionOp::k);
   heads = fixed(q, -2);

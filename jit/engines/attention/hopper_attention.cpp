@@ -78,21 +78,10 @@ struct Layout {
 };
 
 Objection inspect(const Group& group) {
-  const std::pair<const char*, const Operand*> tensors[] = {{"q", &*group.operands[In::q]},
-                                                            {"k", &*group.operands[In::k]},
-                                                            {"v", &*group.operands[In::v]},
-                                                            {"o", group.destination(AttentionOp::o)}};
-  for (const auto& [name, operand] : tensors) {
-    if (operand == nullptr) continue;
-    if (operand->stride(-1) != 1) return fmt::format("{} must have a stride of 1 along the head size", name);
-    if (operand->align < 16) {
-      return fmt::format(
-          "the address and the batch, token and head strides of {} must be multiples of 16 bytes, but its "
-          "alignment is {}",
-          name, operand->align);
-    }
-  }
-  return std::nullopt;
+  return misaligned_rows({{"q", &*group.operands[In::q]},
+                          {"k", &*group.operands[In::k]},
+                          {"v", &*group.operands[In::v]},
+                          {"o", group.destination(AttentionOp::o)}});
 }
 
 Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {

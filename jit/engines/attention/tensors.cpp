@@ -39,6 +39,8 @@ void declare_sequences(KernelBuilder& kernel, PlanBuilder& plan, const Attention
   plan.limit("the number of keys", attention.keys, 0, longest_sequence);
 }
 
+}  // namespace
+
 void declare_scores(KernelBuilder& kernel, const Attention& attention) {
   const AttentionOp& op = attention.op;
   const auto bound = [](std::int64_t window) {
@@ -72,7 +74,6 @@ void declare_scores(KernelBuilder& kernel, const Attention& attention) {
                             times(In::v_scale, "v_scale")));
 }
 
-// Declares the function `name`, from a RowIndex to its address. The axes count from the operand's end.
 void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_parts,
                   int token_axis, int head_axis) {
   kernel.flag("has_" + name, operand != nullptr);
@@ -97,7 +98,19 @@ Shape with_parts(Shape shape, int parts) {
   return shape;
 }
 
-}  // namespace
+std::optional<std::string> misaligned_rows(List<std::pair<const char*, const Operand*>> tensors) {
+  for (const auto& [name, operand] : tensors) {
+    if (operand == nullptr) continue;
+    if (operand->stride(-1) != 1) return fmt::format("{} must have a stride of 1 along the head size", name);
+    if (operand->align < 16) {
+      return fmt::format(
+          "the address and the batch, token and head strides of {} must be multiples of 16 bytes, but its "
+          "alignment is {}",
+          name, operand->align);
+    }
+  }
+  return std::nullopt;
+}
 
 Expr AttentionTiling::streams(const Attention& attention) const {
   // Packed sequences share their streams, but with no sequence there is nothing to do.

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <utility>
 
 #include "jit/engines/attention/attention.h"
 #include "jit/engines/plan_builder.h"
@@ -19,6 +21,19 @@ struct AttentionTiling {
   Expr tiles(const Attention& attention) const;
   Expr count(const Attention& attention) const { return streams(attention) * tiles(attention) * parts; }
 };
+
+// Names a tensor whose rows cannot be moved 16 bytes at a time. Null ones are skipped.
+std::optional<std::string> misaligned_rows(List<std::pair<const char*, const Operand*>> tensors);
+
+// The mask, the scales, the softcap and the sinks.
+void declare_scores(KernelBuilder& kernel, const Attention& attention);
+
+// Declares the function `name`, from a RowIndex to its address. The axes count from the operand's end.
+void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_parts,
+                  int token_axis, int head_axis);
+
+// The shape of partial results.
+Shape with_parts(Shape shape, int parts);
 
 // Lengths, offsets, the mask and the scales.
 void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,

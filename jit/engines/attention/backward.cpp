@@ -1,0 +1,162 @@
+// The launches that come before and after the products of attention's backward pass.
+#include "jit/engines/attention/backward.h"
+
+#include <bit>
+#include <numbers>
+
+#include "jit/engines/attention/tensors.h"
+#include "jit/engines/pointwise/reduce_step.h"
+#include "jit/support/format.h"
+#include "kernel_src/tile/mask.cuh"
+
+namespace kiln {
+namespace {
+
+using In = AttentionOp::Input;
+using Backward = AttentionBackwardOp;
+
+constexpr int threads = 256;
+
+// Declares the function `name`, from a QuerySlot to a View that ends with the slot's tokens.
+void declare_view(KernelBuilder& kernel, const std::string& name, const Operand& operand,
+                  const Frame& frame) {
+  kernel.member(fmt::format(
+      "template <class Slot>\nstatic auto {}(const Params& params, const Slot& at) {{\n  return {};\n}}",
+      name, render_view(kernel, name, operand, frame, "at.tokens.end", frame.column.extent.to_string())));
+}
+
+}  // namespace
+
+AttentionBackward::AttentionBackward(const Group& source)
+    : Attention(source),
+      packed(has(In::cu_seqlens_q)),
+      deterministic(std::get<Backward>(source.anchor->op).deterministic),
+      dq(source.destination(Backward::dq)),
+      dk(source.destination(Backward::dk)),
+      dv(source.destination(Backward::dv)) {}
+
+std::optional<std::string> AttentionBackward::misaligned() const {
+  return misaligned_rows({{"q", input(In::q)},
+                          {"k", input(In::k)},
+                          {"v", input(In::v)},
+                          {"do", &saved(Backward::d_o)},
+                          {"dq", dq},
+                          {"dk", dk},
+                          {"dv", dv}});
+}
+
+BackwardPasses::BackwardPasses(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
+                               std::optional<QuerySums> sums, int parts, int counters)
+    : plan_(plan), attention_(attention), slot_queries_(slot_queries), sums_(sums), parts_(parts) {
+  const auto floats = [&](const Shape& shape) { return plan.workspace.allocate(DType::f32, shape); };
+  counters_ = plan.workspace.allocate(DType::i32, {counters}).location;
+  statistics_ = floats({slots() * 2 * slot_queries}).location;
+  if (sums) sums_location_ = floats({slots() * slot_queries * sums->columns}).location;
+  if (parts > 1 && attention.dk != nullptr) partial_dk_ = floats(with_parts(attention.dk->shape, parts));
+  if (parts > 1 && attention.dv != nullptr) partial_dv_ = floats(with_parts(attention.dv->shape, parts));
+  if (attention.has(In::sinks) && attention.group.destination(Backward::dsinks) != nullptr) {
+    partial_dsinks_ = floats(
+        {streams(attention.heads), attention.heads, tiles(attention.queries, slot_queries) * (threads / 32)});
+  }
+  plan.limit("the number of queries", attention.queries, 0, longest_sequence);
+  plan.limit("the number of keys", attention.keys, 0, longest_sequence);
+  plan.limit("the number of tiles of queries", slots());
+  add_prepare_step(counters);
+}
+
+Expr BackwardPasses::streams(int tile_heads) const {
+  return AttentionTiling{.pack = tile_heads}.streams(attention_);
+}
+
+Expr BackwardPasses::tiles(const Expr& tokens, int rows) const {
+  const Expr full = ceil_div(tokens, rows);
+  return attention_.packed ? (full + attention_.sequences) * min(tokens, 1) : full;
+}
+
+Location BackwardPasses::counter(int index) const {
+  return {counters_.tensor, counters_.byte_offset + 4 * index};
+}
+
+void BackwardPasses::declare_slots(KernelBuilder& kernel) const {
+  kernel.flag("packed", attention_.packed);
+  if (attention_.packed) {
+    kernel.address("cu_seqlens_q", DType::i32, attention_.input(In::cu_seqlens_q)->location);
+    kernel.address("cu_seqlens_kv", DType::i32, attention_.input(In::cu_seqlens_kv)->location);
+    kernel.size("sequences", attention_.sequences);
+  }
+  kernel.size("queries", attention_.queries);
+  kernel.size("keys", attention_.keys);
+  kernel.size("heads", attention_.heads);
+  kernel.size("head_slots", tiles(attention_.queries, slot_queries_));
+  kernel.constant("head_size", attention_.head_size);
+  kernel.constant("value_size", attention_.value_size);
+  kernel.constant("slot_queries", slot_queries_);
+  kernel.constant("sum_columns", sums_ ? sums_->columns : 0);
+  kernel.address("statistics", DType::f32, statistics_);
+  if (sums_) kernel.address("sums", DType::f32, sums_location_);
+}
+
+Expr BackwardPasses::declare(KernelBuilder& kernel, const BackwardTiling& tiling) const {
+  declare_slots(kernel);
+  declare_scores(kernel, attention_);
+  const int tile_heads = tiling.holds_keys ? attention_.heads_per_key_head / parts_ : 1;
+  const Expr stream_tiles = tiles(tiling.holds_keys ? attention_.keys : attention_.queries, tiling.rows);
+  kernel.size("heads_per_key_head", attention_.heads_per_key_head);
+  kernel.size("tile_heads", tile_heads);
+  kernel.size("streams", streams(tile_heads));
+  kernel.size("tiles", stream_tiles);
+  kernel.size("section", tiling.section);
+
+  kernel.member("struct RowIndex {\n  int part, batch, token, head;\n};");
+  declare_rows(kernel, "dq", attention_.dq, false, -3, -2);
+  declare_rows(kernel, "dk", partial_dk_ ? &*partial_dk_ : attention_.dk, parts_ > 1, -3, -2);
+  declare_rows(kernel, "dv", partial_dv_ ? &*partial_dv_ : attention_.dv, parts_ > 1, -3, -2);
+  Expr count = streams(tile_heads) * stream_tiles;
+  plan_.limit("the number of tiles", count);
+  return count;
+}
+
+void BackwardPasses::add_prepare_step(int counters) const {
+  KernelBuilder kernel("attention/backward_prepare.cuh", "BackwardPrepare");
+  // The counters must be cleared even if there is no query.
+  kernel.shape = {.grid = {max(slots(), 1), 1, 1}, .threads = threads, .dependent = true};
+  declare_slots(kernel);
+  kernel.size("slots", slots());
+  kernel.address("counters", DType::i32, counters_);
+  kernel.size("counter_count", counters);
+  kernel.constant("across", static_cast<int>(std::bit_ceil(attention_.value_size / 8U)));
+  kernel.scalar("to_base_2", attention_.op.lse_base2 ? 1 : std::numbers::log2e_v<float>);
+  const Frame frame = Attention::frame_of(attention_.saved(Backward::o));
+  declare_view(kernel, "o", attention_.saved(Backward::o), frame);
+  declare_view(kernel, "d_o", attention_.saved(Backward::d_o), frame);
+  declare_view(kernel, "lse", attention_.saved(Backward::lse), {{{-3}, {-2}}, {-1}, {}});
+  kernel.flag("has_dsinks", partial_dsinks_.has_value());
+  if (partial_dsinks_) {
+    const Operand& sinks = *attention_.input(In::sinks);
+    kernel.address("sinks", sinks.dtype, sinks.location);
+    kernel.address("dsinks", DType::f32, partial_dsinks_->location);
+  }
+  plan_.add_step(kernel);
+}
+
+void BackwardPasses::add_finish_step() const {
+  KernelBuilder kernel("attention/backward_finish.cuh", "BackwardFinish");
+  kernel.shape = {.grid = {slots(), 1, 1}, .threads = threads, .dependent = true};
+  declare_slots(kernel);
+  kernel.type("Sums", fmt::format("{}<slot_queries, sum_columns>", sums_->layout));
+  kernel.scalar("scale", attention_.op.scale);
+  declare_view(kernel, "dq", *attention_.dq, Attention::frame_of(*attention_.dq));
+  plan_.add_step(kernel);
+}
+
+void BackwardPasses::finish() const {
+  if (sums_) add_finish_step();
+  if (partial_dk_) add_reduce_step(plan_, Reduction::sum, *partial_dk_, {0}, *attention_.dk);
+  if (partial_dv_) add_reduce_step(plan_, Reduction::sum, *partial_dv_, {0}, *attention_.dv);
+  if (partial_dsinks_) {
+    add_reduce_step(plan_, Reduction::sum, *partial_dsinks_, {0, 2},
+                    *attention_.group.destination(Backward::dsinks));
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,72 @@
+// What the engines of attention's backward pass share: the launches before and after their products, and what
+// attention/backward_work.cuh reads.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "jit/engines/attention/attention.h"
+#include "jit/engines/plan_builder.h"
+
+namespace kiln {
+
+struct AttentionBackward : Attention {
+  explicit AttentionBackward(const Group& source);
+
+  const Operand& saved(AttentionBackwardOp::Input which) const { return *group.operands[which]; }
+  // Names a tensor whose rows cannot be moved 16 bytes at a time.
+  std::optional<std::string> misaligned() const;
+
+  bool packed;
+  bool deterministic;
+  const Operand* dq;  // null if it is not used
+  const Operand* dk;
+  const Operand* dv;
+};
+
+// The f32 sums of dQ, to which blocks that hold keys add together.
+struct QuerySums {
+  std::string_view layout;  // a struct of tile/query_sums.cuh
+  int columns;              // at least the head size
+};
+
+// How a launch of products divides its work.
+struct BackwardTiling {
+  bool holds_keys;  // or queries
+  int rows;         // of a tile
+  int section;      // streams that are walked together
+};
+
+class BackwardPasses {
+ public:
+  // Adds the first launch. The query heads of a key head are shared out over `parts` blocks, which divides
+  // their number. The workspace gets up to 32 `counters`, all 0.
+  BackwardPasses(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
+                 std::optional<QuerySums> sums, int parts = 1, int counters = 0);
+
+  // Declares, for a launch of products: the sequences, the mask and the scale; params.statistics and
+  // params.sums; and the functions dq, dk and dv, from a RowIndex to an address. Returns the number of tiles.
+  Expr declare(KernelBuilder& kernel, const BackwardTiling& tiling) const;
+  Location counter(int index) const;
+
+  // Adds the launches that follow the products.
+  void finish() const;
+
+ private:
+  Expr streams(int tile_heads) const;
+  Expr tiles(const Expr& tokens, int rows) const;
+  Expr slots() const { return streams(1) * tiles(attention_.queries, slot_queries_); }
+  void declare_slots(KernelBuilder& kernel) const;
+  void add_prepare_step(int counters) const;
+  void add_finish_step() const;
+
+  PlanBuilder& plan_;
+  const AttentionBackward& attention_;
+  int slot_queries_;
+  std::optional<QuerySums> sums_;
+  int parts_;
+  Location counters_, statistics_, sums_location_;
+  std::optional<Operand> partial_dk_, partial_dv_, partial_dsinks_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,35 @@
+// How the f32 sums of a tile's dQ lie in the workspace: as in the accumulators that are added to them, so
+// that a warp's additions fill whole cache lines. Compiles on the host too.
+#pragma once
+
+namespace kiln {
+
+// Each 16 queries by 8 columns hold one register of every lane, then the next. For scalar atomics.
+template <int Queries, int Columns>
+struct SumsByRegister {
+  // The patch that is read in whole vectors.
+  static constexpr int patch_queries = 1;
+  static constexpr int patch_columns = 8;
+
+  static constexpr int index(int query, int column) {
+    const int lane = query % 8 * 4 + column % 8 / 2;
+    const int accumulator = query % 16 / 8 * 2 + column % 2;
+    return (query / 16 * (Columns / 8) + column / 8) * 128 + accumulator * 32 + lane;
+  }
+};
+
+// For the transposed product. Each 16 columns by 8 queries hold the four registers of one lane, then the
+// next.
+template <int Queries, int Columns>
+struct TransposedSums {
+  static constexpr int patch_queries = 2;
+  static constexpr int patch_columns = 16;
+
+  static constexpr int index(int query, int column) {
+    const int lane = column % 8 * 4 + query % 8 / 2;
+    const int accumulator = column % 16 / 8 * 2 + query % 2;
+    return (column / 16 * (Queries / 8) + query / 8) * 128 + lane * 4 + accumulator;
+  }
+};
+
+}  // namespace kiln
