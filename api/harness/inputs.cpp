@@ -2,9 +2,11 @@
 #include "api/harness/inputs.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <random>
 
+#include "api/harness/saved_results.h"
 #include "jit/reference/evaluate.h"
 #include "jit/reference/sequences.h"
 #include "jit/support/fail.h"
@@ -49,6 +51,7 @@ class InputMaker {
   Inputs finish() && {
     for (const Node& node : graph_.nodes) {
       if (std::holds_alternative<AttentionOp>(node.op)) prepare(node);
+      if (std::holds_alternative<AttentionBackwardOp>(node.op)) prepare_backward(node);
     }
     return std::move(inputs_);
   }
@@ -84,6 +87,26 @@ class InputMaker {
     const int roles = node.inputs[k] == node.inputs[v] ? 2 : 1;
     if (readers(node.inputs[k]) == roles) poison(op.tensor(k), used);
     if (readers(node.inputs[v]) == 1) poison(op.tensor(v), used);
+  }
+
+  void prepare_backward(const Node& node) {
+    prepare(node);
+    const AttentionSequences op(graph_, node, symbols_);
+    if (op.has(cu_seqlens_q)) {
+      std::vector<u8> used(op.shape(q)[0]);
+      for (const Sequence& sequence : op.in_use(processor_, inputs_.tensors))
+        std::fill_n(used.begin() + sequence.first_query, sequence.queries, 1);
+      for (const ValueId rows : {node.inputs[q], node.inputs[AttentionBackwardOp::d_o]}) {
+        if (readers(rows) == 1) poison(graph_.values[rows].input, used);
+      }
+    }
+    const std::array saved{graph_.values[node.inputs[AttentionBackwardOp::o]].input,
+                           graph_.values[node.inputs[AttentionBackwardOp::lse]].input};
+    if (!is_open(saved[0]) && !is_open(saved[1])) return;
+    const std::vector<Tensor> results = saved_results(processor_, graph_, node, symbols_, inputs_.tensors);
+    for (std::size_t i = 0; i < saved.size(); ++i) {
+      if (is_open(saved[i])) processor_.run(Copy{results[i], inputs_.tensors[saved[i]]}, results[i].count());
+    }
   }
 
   int readers(ValueId value) const {

@@ -53,6 +53,12 @@ Array broadcast(const Array& array, List<std::int64_t> shape) {
   return result;
 }
 
+Array with_batch(const Array& array, int rank) {
+  Extents shape = extents_of(array);
+  shape.insert(shape.begin(), rank - array.rank, 1);
+  return broadcast(array, shape);
+}
+
 Array permute(const Array& array, List<int> order) {
   Array result = array;
   for (int axis = 0; axis < array.rank; ++axis) {

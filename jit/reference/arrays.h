@@ -32,6 +32,8 @@ Tensor allocate(Processor& processor, const Format& format, List<std::int64_t> s
 
 // As NumPy does.
 Array broadcast(const Array& array, List<std::int64_t> shape);
+// Gives a packed array the batch axis that it lacks. Its stride is 0.
+Array with_batch(const Array& array, int rank);
 // Axis i of the result is axis order[i] of the array.
 Array permute(const Array& array, List<int> order);
 

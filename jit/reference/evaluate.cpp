@@ -2,8 +2,10 @@
 #include "jit/reference/evaluate.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
+#include "jit/reference/attention_backward.h"
 #include "jit/reference/sequences.h"
 #include "jit/support/fail.h"
 #include "jit/support/math.h"
@@ -16,13 +18,6 @@ static_assert(static_cast<int>(Function::identity) == static_cast<int>(Pointwise
 
 // What one thread folds in one pass of a reduction.
 constexpr i64 reduction_fan_in = 64;
-
-// Gives a packed array the batch axis that it lacks. Its stride is 0.
-Array with_batch(const Array& array, int rank) {
-  Extents shape = extents_of(array);
-  shape.insert(shape.begin(), rank - array.rank, 1);
-  return broadcast(array, shape);
-}
 
 // [..., head, position] as [..., position, head].
 Array by_position(const Array& lse) { return lse.rank == 2 ? permute(lse, {1, 0}) : permute(lse, {0, 2, 1}); }
@@ -189,6 +184,17 @@ class Evaluation {
         .softcap = op.softcap};
     processor_.run(task, task.blocks());
     reduce(Reduction::amax, probabilities, output(node, AttentionOp::probability_amax));
+  }
+
+  void compute(const AttentionBackwardOp& op, const Node& node) const {
+    std::vector<Tensor> inputs(node.inputs.size());
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      if (node.inputs[i] == no_value) continue;
+      inputs[i] = i == AttentionBackwardOp::lse ? values_[node.inputs[i]]
+                                                : operand(node, i, op.forward.operand_dtype);
+    }
+    const std::array outputs{output(node, 0), output(node, 1), output(node, 2), output(node, 3)};
+    compute_gradients(processor_, op.forward, sequences_of(node), inputs, outputs);
   }
 
   void compute(const MergeOp& op, const Node& node) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "reference/attention.cuh"
+#include "reference/attention_backward.cuh"
 #include "reference/contents.cuh"
 #include "reference/merge.cuh"
 #include "reference/pointwise.cuh"

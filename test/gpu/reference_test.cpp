@@ -9,6 +9,7 @@
 #include "jit/reference/gpu_processor.h"
 #include "jit/support/format.h"
 #include "test/support/attention_case.h"
+#include "test/support/backward_case.h"
 #include "test/support/cpu_trial.h"
 
 namespace kiln {
@@ -77,6 +78,9 @@ TEST_CASE("reference: the GPU agrees with the CPU on every op, from many threads
   std::vector<std::future<std::string>> results;
   results.push_back(std::async(std::launch::async, disagreement, all_but_attention()));
   for (const AttentionCase& shape : varied_attention_cases()) {
+    results.push_back(std::async(std::launch::async, disagreement, shape.graph()));
+  }
+  for (const BackwardCase& shape : varied_backward_cases()) {
     results.push_back(std::async(std::launch::async, disagreement, shape.graph()));
   }
   for (std::size_t i = 0; i < results.size(); ++i) {

@@ -1,0 +1,89 @@
+// Builds the graphs of backward cases.
+#include "test/support/backward_case.h"
+
+#include <algorithm>
+
+#include "jit/support/format.h"
+
+namespace kiln {
+
+Graph BackwardCase::graph() const {
+  Graph graph(fmt::format("backward {} b{} q{} k{} h{}/{} d{}/{} mask{}[{},{}]{}{}{}{}", dtype_name(dtype),
+                          batch, queries, keys, heads, kv_heads, depth, columns,
+                          static_cast<int>(options.causal), options.window_left, options.window_right,
+                          packed ? " packed" : "", sinks ? " sinks" : "",
+                          options.softcap != 0 ? " softcap" : "", deterministic ? " deterministic" : ""));
+  struct Form {
+    std::vector<Size> shape, stride;
+  };
+  const auto form = [&](Rows rows) -> Form {
+    const bool of_keys = rows == k || rows == v || rows == dk || rows == dv;
+    const int length = of_keys ? keys : queries, count = of_keys ? kv_heads : heads;
+    const int size = rows == q || rows == k || rows == dq || rows == dk ? depth : columns;
+    const std::int64_t head = size + gaps[rows].head, token = count * head + gaps[rows].token;
+    if (packed) return {{batch * length, count, size}, {token, head, 1}};
+    return {{batch, length, count, size}, {std::max(length, 1) * token, token, head, 1}};
+  };
+  std::vector<Value> in;
+  for (const auto& [name, rows] : {std::pair{"q", q}, {"k", k}, {"v", v}, {"o", o}, {"do", d_o}})
+    in.push_back(graph.input(name, dtype, form(rows).shape, form(rows).stride));
+  const Value lse = packed ? graph.input("lse", DType::f32, {heads, batch * queries})
+                           : graph.input("lse", DType::f32, {batch, heads, queries});
+
+  AttentionOptions all = options;
+  if (packed) {
+    all.cu_seqlens_q = graph.input("cu_q", DType::i32, {batch + 1});
+    all.cu_seqlens_kv = graph.input("cu_kv", DType::i32, {batch + 1});
+  }
+  if (sinks) all.sinks = graph.input("sinks", DType::f32, {heads});
+  const AttentionGradients gradients =
+      graph.sdpa_backward(in[q], in[k], in[v], in[o], in[d_o], lse, all, deterministic);
+  const DType result = wide_results ? DType::f32 : dtype;
+  const auto wanted = [&](int output) { return only_output == -1 || only_output == output; };
+  if (wanted(0)) graph.output("dq", gradients.dq, result, {.stride = form(dq).stride});
+  if (wanted(1)) graph.output("dk", gradients.dk, result, {.stride = form(dk).stride});
+  if (wanted(2)) graph.output("dv", gradients.dv, result, {.stride = form(dv).stride});
+  if (wanted(3) && sinks) graph.output("dsinks", gradients.dsinks, DType::f32);
+  return graph;
+}
+
+std::vector<BackwardCase> varied_backward_cases() {
+  using enum Causal;
+  return {
+      {.batch = 2,
+       .queries = 70,
+       .keys = 135,
+       .depth = 16,
+       .columns = 16,
+       .options = {.causal = bottom_right}},
+      {.dtype = DType::f16, .wide_results = true, .queries = 5, .keys = 66, .depth = 136, .columns = 200},
+      {.queries = 135,
+       .keys = 70,
+       .heads = 2,
+       .depth = 24,
+       .columns = 8,
+       .sinks = true,
+       .options = {.causal = bottom_right, .window_left = 9, .softcap = 2, .lse_base2 = true}},
+      {.queries = 9,
+       .keys = 80,
+       .heads = 4,
+       .kv_heads = 2,
+       .depth = 16,
+       .columns = 16,
+       .deterministic = true,
+       .options = {.window_left = 20, .window_right = 3}},
+      {.dtype = DType::f16,
+       .batch = 5,
+       .queries = 20,
+       .keys = 30,
+       .heads = 2,
+       .depth = 16,
+       .columns = 16,
+       .packed = true,
+       .sinks = true,
+       .options = {.causal = top_left, .scale = 3},
+       .gaps = {{{8, 0}, {0, 16}, {8, 8}, {0, 8}, {16, 0}, {8, 24}, {0, 0}, {0, 8}}}},
+  };
+}
+
+}  // namespace kiln
