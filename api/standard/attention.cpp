@@ -19,31 +19,44 @@ Sizes key_shape(const Attention& op, std::int64_t size) {
 // The small tensors are read an element at a time, so one plan serves them at every address.
 Form by_element(DType dtype, int unit_axis = 0) { return {dtype, unit_axis, dtype_bits(dtype) / 8}; }
 
+Sizes lse_shape(bool packed, std::int64_t heads) {
+  return packed ? Sizes{heads, "tokens"} : Sizes{"batch", heads, "queries"};
+}
+
+struct Inputs {
+  Value q, k, v;
+  AttentionOptions options;
+};
+
+Inputs declare_inputs(Graph& graph, const Attention& op) {
+  const Value q = declare_input(graph, "q", op.q, query_shape(op.packed_queries, op.heads, op.qk_size));
+  const Value k = declare_input(graph, "k", op.k, key_shape(op, op.qk_size));
+  const Value v = declare_input(graph, "v", op.v, key_shape(op, op.v_size));
+
+  AttentionOptions options{op.causal, op.window_left, op.window_right, op.scale, op.softcap, op.lse_base2};
+  const auto vector = [&](std::string_view name, DType dtype, const Size& length) {
+    return declare_input(graph, name, by_element(dtype), {length});
+  };
+  if (op.packed_queries) options.cu_seqlens_q = vector("cu_seqlens_q", DType::i32, "bounds");
+  if (op.packed_keys) options.cu_seqlens_kv = vector("cu_seqlens_kv", DType::i32, "bounds");
+  if (op.key_lengths) options.seqlens_kv = vector("seqlens_kv", DType::i32, "batch");
+  if (op.page_size) {
+    options.page_table =
+        declare_input(graph, "page_table", by_element(DType::i32, 1), {"batch", "max_pages"});
+  }
+  if (op.sinks) options.sinks = vector("sinks", *op.sinks, op.heads);
+  if (op.q_scale) options.q_scale = vector("q_scale", DType::f32, 1);
+  if (op.k_scale) options.k_scale = vector("k_scale", DType::f32, 1);
+  if (op.v_scale) options.v_scale = vector("v_scale", DType::f32, 1);
+  return {q, k, v, options};
+}
+
 }  // namespace
 
 Graph Attention::graph() const {
   Graph result("attention");
-  const Value queries = declare_input(result, "q", q, query_shape(packed_queries, heads, qk_size));
-  const Value keys = declare_input(result, "k", k, key_shape(*this, qk_size));
-  const Value values = declare_input(result, "v", v, key_shape(*this, v_size));
-
-  AttentionOptions options{causal, window_left, window_right, scale, softcap, lse_base2};
-  const auto vector = [&](std::string_view name, DType dtype, const Size& length) {
-    return declare_input(result, name, by_element(dtype), {length});
-  };
-  if (packed_queries) options.cu_seqlens_q = vector("cu_seqlens_q", DType::i32, "bounds");
-  if (packed_keys) options.cu_seqlens_kv = vector("cu_seqlens_kv", DType::i32, "bounds");
-  if (key_lengths) options.seqlens_kv = vector("seqlens_kv", DType::i32, "batch");
-  if (page_size) {
-    options.page_table =
-        declare_input(result, "page_table", by_element(DType::i32, 1), {"batch", "max_pages"});
-  }
-  if (sinks) options.sinks = vector("sinks", *sinks, heads);
-  if (q_scale) options.q_scale = vector("q_scale", DType::f32, 1);
-  if (k_scale) options.k_scale = vector("k_scale", DType::f32, 1);
-  if (v_scale) options.v_scale = vector("v_scale", DType::f32, 1);
-
-  const AttentionResult attended = result.sdpa(queries, keys, values, options);
+  const Inputs in = declare_inputs(result, *this);
+  const AttentionResult attended = result.sdpa(in.q, in.k, in.v, in.options);
   declare_output(result, "out", attended.o, o, query_shape(packed_queries, heads, v_size));
   if (lse) result.output("lse", attended.lse, DType::f32);
   if (amax) {
@@ -53,13 +66,29 @@ Graph Attention::graph() const {
   return result;
 }
 
+Graph AttentionBackward::graph() const {
+  Graph result("attention_backward");
+  const Inputs in = declare_inputs(result, forward);
+  const Sizes shape = query_shape(forward.packed_queries, forward.heads, forward.v_size);
+  const Value o = declare_input(result, "out", forward.o, shape);
+  const Value d_o = declare_input(result, "d_out", forward.o, shape);
+  const Value lse = result.input("lse", DType::f32, lse_shape(forward.packed_queries, forward.heads));
+  const AttentionGradients gradients =
+      result.sdpa_backward(in.q, in.k, in.v, o, d_o, lse, in.options, deterministic);
+  result.output("dq", gradients.dq, forward.q.dtype);
+  result.output("dk", gradients.dk, forward.k.dtype);
+  result.output("dv", gradients.dv, forward.v.dtype);
+  if (forward.sinks) result.output("dsinks", gradients.dsinks, *forward.sinks);
+  return result;
+}
+
 Graph MergeAttention::graph() const {
   Graph result("merge_attention");
   const Sizes shape = query_shape(packed, heads, size);
-  const Sizes lse_shape = packed ? Sizes{heads, "tokens"} : Sizes{"batch", heads, "queries"};
   const auto part = [&](std::string_view o_name, const Form& form, std::string_view lse_name) {
-    return MergedAttention{declare_input(result, o_name, form, shape),
-                           result.input(lse_name, DType::f32, lse_shape, {}, {.align = sizeof(float)})};
+    return MergedAttention{
+        declare_input(result, o_name, form, shape),
+        result.input(lse_name, DType::f32, lse_shape(packed, heads), {}, {.align = sizeof(float)})};
   };
   const MergedAttention a = part("o_a", o_a, "lse_a");
   const MergedAttention b = part("o_b", o_b, "lse_b");

@@ -38,6 +38,16 @@ struct Attention {
   auto operator<=>(const Attention&) const = default;
 };
 
+// Tensors bind as the inputs of `forward`; then out, d_out, which has the same form, and lse; then dq, dk, dv
+// and, with sinks, dsinks. The lse and the gradients are row-major.
+struct AttentionBackward {
+  Attention forward;
+  bool deterministic = false;
+
+  Graph graph() const;
+  auto operator<=>(const AttentionBackward&) const = default;
+};
+
 // Tensors bind as o_a, lse_a, o_b, lse_b, out, lse. Each lse is row-major f32.
 struct MergeAttention {
   std::int64_t heads;

@@ -31,7 +31,7 @@ def qkv():
     return randn(2, 150, HEADS, SIZE), randn(2, 200, KV_HEADS, SIZE), randn(2, 200, KV_HEADS, SIZE)
 
 
-@pytest.mark.parametrize(
+VIEWS = pytest.mark.parametrize(
     "view",
     [
         pytest.param(lambda x: x, id="compact"),
@@ -41,6 +41,9 @@ def qkv():
         pytest.param(misaligned, id="misaligned"),
     ],
 )
+
+
+@VIEWS
 def test_any_view(view, qkv):
     q, k, v = map(view, qkv)
     assert_close(attention(q, k, v), reference(q, k, v)[0], TOLERANCE)
@@ -107,8 +110,8 @@ def test_merging_halves_gives_the_whole(qkv):
 
 
 def test_opcheck_and_compile(qkv):
-    options = (None, -1, -1, None, 0.0, False, torch.bfloat16, False, False)
-    torch.library.opcheck(torch.ops.kiln.attention, (*qkv, [None] * 8, *options))
+    options = (None, -1, -1, None, 0.0, False, False, torch.bfloat16, False, False)
+    torch.library.opcheck(torch.ops.kiln.attention, (*qkv, None, [None] * 8, *options))
     compiled = torch.compile(attention, backend="aot_eager", fullgraph=True, dynamic=True)
     assert torch.equal(compiled(*qkv), attention(*qkv))
 
@@ -124,3 +127,56 @@ def test_the_graphs_rules_are_value_errors(qkv):
     attention(q, k, v, scale=SIZE**-0.5)
     with pytest.raises(ValueError, match="scale is nan"):
         attention(q, k, v, scale=float("nan"))
+
+
+def assert_gradients(o, expected, inputs, d_o):
+    inputs = list(inputs)
+    got, wanted = (torch.autograd.grad(result, inputs, d_o.to(result.dtype)) for result in (o, expected))
+    for gradient, right in zip(got, wanted, strict=True):
+        assert_close(gradient, right, 2 * TOLERANCE)
+
+
+def test_gradients_with_every_option(qkv):
+    q, k, v, sinks = (x.requires_grad_() for x in (*qkv, randn(HEADS, dtype=torch.float32)))
+    o = attention(q, k, v, "bottom_right", (70, 0), 0.2, softcap=3, sinks=sinks, lse_base=2)
+    assert_gradients(o, reference(q, k, v, True, 70, 0.2, 3, sinks)[0], (q, k, v, sinks), randn(*o.shape))
+
+
+def test_gradients_of_packed_slices_of_one_projection():
+    projection = randn(200, HEADS + 2 * KV_HEADS, SIZE, grad=True)
+    q, k, v = projection.split([HEADS, KV_HEADS, KV_HEADS], 1)
+    bounds = indices([0, 40, 40, 200])
+    o = attention(q, k, v, cu_seqlens_q=bounds, cu_seqlens_kv=bounds)
+    expected = torch.cat([reference(q[part], k[part], v[part])[0] for part in (slice(40), slice(40, 200))])
+    assert_gradients(o, expected, [projection], randn(HEADS, 200, SIZE).transpose(0, 1))
+
+
+@VIEWS
+def test_gradients_do_not_depend_on_the_layout_of_the_incoming_one(view, qkv):
+    o = attention(*(x.requires_grad_() for x in qkv), deterministic=True)
+    sliced, scalar = randn(2, 150, 2 * HEADS, SIZE + 8)[:, :, ::2, :SIZE], randn().expand_as(o)
+    for d_o in (view(randn(*o.shape)), sliced, scalar):
+        got, wanted = (
+            torch.autograd.grad(o, qkv, each, retain_graph=True) for each in (d_o, d_o.contiguous())
+        )
+        assert all(map(torch.equal, got, wanted))
+
+
+def test_gradients_follow_pytorchs_demand_for_determinism():
+    inputs = [randn(1, 2048, heads, SIZE, grad=True) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+    d_o = randn(1, 2048, HEADS, SIZE)
+    wanted = torch.autograd.grad(attention(*inputs, deterministic=True), inputs, d_o)
+    torch.use_deterministic_algorithms(True)
+    try:
+        for _ in range(5):
+            assert all(map(torch.equal, torch.autograd.grad(attention(*inputs), inputs, d_o), wanted))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_gradients_under_opcheck_and_compile(qkv):
+    qkv = [x.requires_grad_() for x in qkv]
+    options = ("top_left", -1, -1, None, 0.0, False, True, torch.bfloat16, False, False)
+    torch.library.opcheck(torch.ops.kiln.attention, (*qkv, None, [None] * 8, *options))
+    o = torch.compile(attention, backend="aot_eager", fullgraph=True, dynamic=True)(*qkv)
+    assert_gradients(o, reference(*qkv)[0], qkv, randn(*o.shape))

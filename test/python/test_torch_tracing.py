@@ -119,11 +119,32 @@ def test_attention_returns_what_was_asked_for():
         merge_attention(o, lse, o, lse.t())
 
 
-def test_attention_says_that_it_has_no_backward():
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("lead", [(2, 5), (9,)])
+def test_attention_has_a_gradient_for_each_operand_and_the_sinks(lead, compiled):
+    inputs = [meta(*lead, *shape, grad=True) for shape in ((4, 192), (2, 192), (2, 128))]
+    inputs.append(meta(4, dtype=torch.float32, grad=True))
+    bounds = meta(3, dtype=torch.int32) if len(lead) == 1 else None
+
+    def attend(q, k, v, sinks):
+        packing = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds}
+        return attention(q, k, v, sinks=sinks, out_dtype=torch.float32, return_amax=True, **packing)
+
+    run = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True) if compiled else attend
+    o, o_amax, _ = run(*inputs)
+    assert not o_amax.requires_grad
+    assert described(torch.autograd.grad(o.sum(), inputs)) == described(inputs)
+
+
+def test_what_has_no_backward_says_so():
     q = meta(1, 5, 2, 64, grad=True)
-    o = attention(q, q, q)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        o.sum().backward()
+    with pytest.raises(NotImplementedError, match="seqlens_kv has no backward pass"):
+        attention(q, q, q, seqlens_kv=meta(1, dtype=torch.int32)).sum().backward()
+    with pytest.raises(NotImplementedError, match="unpacked keys has no backward pass"):
+        attention(q[0], q, q, cu_seqlens_q=meta(2, dtype=torch.int32)).sum().backward()
+    o, lse = attention(q, q, q, return_lse=True)
+    with pytest.raises(NotImplementedError, match="merge_attention has no backward pass"):
+        merge_attention(o, lse, o, lse)[0].sum().backward()
 
 
 def test_a_tangent_is_refused_rather_than_dropped():

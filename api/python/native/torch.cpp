@@ -28,6 +28,7 @@ void bind_torch(nb::module_& module) {
       .def("gated_linear", gated_linear, required, required, required, optional, required)
       .def("weight_gradient", weight_gradient)
       .def("attention", attention)
+      .def("attention_backward", attention_backward)
       .def("merge_attention", merge_attention);
 }
 

@@ -1,4 +1,4 @@
-// The launches behind kiln.torch.attention and merge_attention.
+// The launches behind kiln.torch.attention, its backward pass, and merge_attention.
 #include <vector>
 
 #include "api/python/native/bindings.h"
@@ -19,17 +19,27 @@ bool suits_kernels(const TensorView& view) {
   return form_of(view) == Form{view.dtype, view.rank - 1, Form::full_align};
 }
 
+// What the backward pass also needs of a packed tensor: its heads lie side by side within each token.
+bool is_token_major(const TensorView& view) {
+  const std::int64_t head = heads_of(view) > 1 ? view.stride[1] : size_of(view);
+  return head >= size_of(view) && (view.shape[0] <= 1 || view.stride[0] >= heads_of(view) * head);
+}
+
 // Gathers one launch's tensors in binding order, and holds the copies that it had to make.
 class Operands {
  public:
-  explicit Operands(TorchHost& host) : host_(host) { views_.reserve(16); }
+  explicit Operands(TorchHost& host, bool backward = false) : host_(host), backward_(backward) {
+    views_.reserve(16);
+  }
 
   TensorView add(nb::handle tensor, std::string_view name) {
     return views_.emplace_back(host_.view(tensor, name));
   }
 
   TensorView add_heads(nb::handle tensor, std::string_view name) {
-    return suits_kernels(add(tensor, name)) ? views_.back() : replace_with_copy(tensor, name);
+    const TensorView view = add(tensor, name);
+    const bool fits = suits_kernels(view) && (!backward_ || view.rank != 3 || is_token_major(view));
+    return fits ? view : replace_with_copy(tensor, name);
   }
 
   std::optional<TensorView> add_side(nb::handle tensor, std::string_view name) {
@@ -55,20 +65,17 @@ class Operands {
   }
 
   TorchHost& host_;
+  bool backward_;
   std::vector<TensorView> views_;
   std::vector<nb::object> copies_;
 };
 
-}  // namespace
-
-bool attention(TorchHost& host, nb::handle q, nb::handle k, nb::handle v, const nb::list& sides,
-               const std::optional<std::string>& causal, std::int64_t window_left, std::int64_t window_right,
-               std::optional<double> scale, double softcap, bool lse_base2, const nb::list& results,
-               bool callers_out) {
-  Operands operands(host);
-  const TensorView queries = operands.add_heads(q, "q");
-  const TensorView keys = operands.add_heads(k, "k");
-  const TensorView values = operands.add_heads(v, "v");
+standard::Attention add_inputs(Operands& operands, const nb::list& inputs,
+                               const AttentionSettings& settings) {
+  const auto& [causal, window_left, window_right, scale, softcap, lse_base2] = settings;
+  const TensorView queries = operands.add_heads(inputs[0], "q");
+  const TensorView keys = operands.add_heads(inputs[1], "k");
+  const TensorView values = operands.add_heads(inputs[2], "v");
   standard::Attention op{.heads = heads_of(queries),
                          .kv_heads = heads_of(keys),
                          .qk_size = size_of(queries),
@@ -83,23 +90,43 @@ bool attention(TorchHost& host, nb::handle q, nb::handle k, nb::handle v, const 
                          .softcap = softcap,
                          .lse_base2 = lse_base2};
 
-  op.packed_queries = operands.add_side(sides[0], "cu_seqlens_q").has_value();
-  op.packed_keys = operands.add_side(sides[1], "cu_seqlens_kv").has_value();
-  op.key_lengths = operands.add_side(sides[2], "seqlens_kv").has_value();
-  if (operands.add_side(sides[3], "page_table")) op.page_size = keys.shape[1];
-  if (const auto sinks = operands.add_side(sides[4], "sinks")) op.sinks = sinks->dtype;
-  op.q_scale = operands.add_scale(sides[5], "q_scale");
-  op.k_scale = operands.add_scale(sides[6], "k_scale");
-  op.v_scale = operands.add_scale(sides[7], "v_scale");
+  op.packed_queries = operands.add_side(inputs[3], "cu_seqlens_q").has_value();
+  op.packed_keys = operands.add_side(inputs[4], "cu_seqlens_kv").has_value();
+  op.key_lengths = operands.add_side(inputs[5], "seqlens_kv").has_value();
+  if (operands.add_side(inputs[6], "page_table")) op.page_size = keys.shape[1];
+  if (const auto sinks = operands.add_side(inputs[7], "sinks")) op.sinks = sinks->dtype;
+  op.q_scale = operands.add_scale(inputs[8], "q_scale");
+  op.k_scale = operands.add_scale(inputs[9], "k_scale");
+  op.v_scale = operands.add_scale(inputs[10], "v_scale");
+  return op;
+}
 
+}  // namespace
+
+bool attention(TorchHost& host, const nb::list& inputs, const AttentionSettings& settings,
+               const nb::list& results, bool callers_out) {
+  Operands operands(host);
+  standard::Attention op = add_inputs(operands, inputs, settings);
   const TensorView o = host.view(results[0], "out");
   if (callers_out && !(suits_kernels(o) && can_fill(o, operands.views()))) return false;
   op.o = form_of(operands.add(results[0], "out"));
   op.lse = operands.add_side(results[1], "lse").has_value();
   op.amax = operands.add_side(results[2], "o_amax") && operands.add_side(results[3], "probability_amax");
-  host.launch(op, operands.views(), q);
+  host.launch(op, operands.views(), inputs[0]);
   if (callers_out) host.mark_written(results[0]);
   return true;
+}
+
+void attention_backward(TorchHost& host, const nb::list& inputs, const AttentionSettings& settings,
+                        nb::handle o, nb::handle d_o, nb::handle lse, bool deterministic,
+                        const nb::list& gradients) {
+  Operands operands(host, true);
+  standard::AttentionBackward op{add_inputs(operands, inputs, settings), deterministic};
+  op.forward.o = form_of(operands.add_heads(o, "out"));
+  operands.add_heads(d_o, "the gradient of out");
+  operands.add(lse, "lse");
+  for (const nb::handle gradient : gradients) operands.add(gradient, "a gradient");
+  host.launch(op, operands.views(), inputs[0]);
 }
 
 void merge_attention(TorchHost& host, nb::handle o_a, nb::handle lse_a, nb::handle o_b, nb::handle lse_b,

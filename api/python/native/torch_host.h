@@ -15,8 +15,8 @@
 
 namespace kiln::python {
 
-using StandardOp =
-    std::variant<standard::Linear, standard::WeightGradient, standard::Attention, standard::MergeAttention>;
+using StandardOp = std::variant<standard::Linear, standard::WeightGradient, standard::Attention,
+                                standard::AttentionBackward, standard::MergeAttention>;
 
 // The GIL guards its state.
 class TorchHost {

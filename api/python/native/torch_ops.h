@@ -1,8 +1,11 @@
 // The launches behind kiln.torch. Each reads the real layout of its tensors and runs the graph for it.
 #pragma once
 
+#include <nanobind/stl/tuple.h>
+
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "api/python/native/torch_host.h"
 
@@ -21,12 +24,18 @@ void gated_linear(TorchHost& host, nb::handle x, nb::handle w_gate, nb::handle w
                   const std::optional<std::string>& activation, nb::handle y);
 void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw);
 
-// `sides` and `results` have a tensor or None for each optional input and each output of standard::Attention.
+// causal, the window's two sides, scale, softcap and lse_base2.
+using AttentionSettings =
+    std::tuple<std::optional<std::string>, std::int64_t, std::int64_t, std::optional<double>, double, bool>;
+
+// `inputs` and `results` have a tensor or None for each input and each output of standard::Attention.
 // Returns false, having done nothing, if the first result is the caller's and the kernels cannot write it.
-bool attention(TorchHost& host, nb::handle q, nb::handle k, nb::handle v, const nb::list& sides,
-               const std::optional<std::string>& causal, std::int64_t window_left, std::int64_t window_right,
-               std::optional<double> scale, double softcap, bool lse_base2, const nb::list& results,
-               bool callers_out);
+bool attention(TorchHost& host, const nb::list& inputs, const AttentionSettings& settings,
+               const nb::list& results, bool callers_out);
+// `gradients` are fresh, and have one for the sinks only if there are any.
+void attention_backward(TorchHost& host, const nb::list& inputs, const AttentionSettings& settings,
+                        nb::handle o, nb::handle d_o, nb::handle lse, bool deterministic,
+                        const nb::list& gradients);
 void merge_attention(TorchHost& host, nb::handle o_a, nb::handle lse_a, nb::handle o_b, nb::handle lse_b,
                      bool lse_base2, nb::handle o, nb::handle lse);
 

@@ -87,3 +87,11 @@ TEST_CASE("attention binds its tensors in the documented order, with no fixed le
   // Tokens, pages, bounds, batch and pages for each sequence.
   CHECK(problem_of(graph).size_count == 5);
 }
+
+TEST_CASE("attention's backward pass binds its tensors in the documented order") {
+  const Form rows{bf16, 2};
+  const Attention forward{8, 2, 192, 128, rows, rows, rows, rows, true, true, false, {}, DType::f32};
+  CHECK(AttentionBackward{forward}.graph().tensor_names() ==
+        std::vector<std::string>{"q", "k", "v", "cu_seqlens_q", "cu_seqlens_kv", "sinks", "out", "d_out",
+                                 "lse", "dq", "dk", "dv", "dsinks"});
+}

@@ -1,4 +1,4 @@
-"""Attention, and the merge of attention over two sets of keys. Neither has a backward pass."""
+"""Attention, and the merge of attention over two sets of keys."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from . import _attention_backward
 from ._host import FLOATS, check_choice, check_tensor, host
 
 FP8 = torch.float8_e4m3fn
@@ -48,6 +49,7 @@ def attention(
     lse_base: str | int = "e",
     out_dtype: torch.dtype | None = None,
     return_amax: bool = False,
+    deterministic: bool = False,
     out: Tensor | None = None,
 ) -> Any:
     """Computes `softmax(scale * q @ k.T) @ v` for each head.
@@ -57,12 +59,14 @@ def attention(
     "bottom_right"; `window` is the keys kept (left, right) of the diagonal, with -1 for all.
 
     Returns the result alone, or else a tuple of it, the log-sum-exp if `return_lse`, and the largest
-    magnitudes of the result and of the probabilities if `return_amax`.
+    magnitudes of the result and of the probabilities if `return_amax`. Gradients flow through the result
+    alone; with `deterministic`, they have the same bits on every run.
     """
     sides = [cu_seqlens_q, cu_seqlens_kv, seqlens_kv, page_table, sinks, q_scale, k_scale, v_scale]
     _check_operands(q, k, v, sides)
     check_choice("causal", causal, (None, "top_left", "bottom_right"))
     check_choice("lse_base", lse_base, ("e", 2))
+    check_choice("deterministic", deterministic, (False, True))
     left, right = _read_window(window)
     if out_dtype is None:
         out_dtype = q.dtype if q.dtype != FP8 else out.dtype if isinstance(out, Tensor) else torch.bfloat16
@@ -78,11 +82,16 @@ def attention(
         _number("softcap", softcap) or 0.0,
         lse_base == 2,
     )
-    wanted = (out_dtype, return_lse, return_amax)
     if not is_dynamo_compiling() and host.is_eager([q, k, v, out, *sides]):
-        results = _run(q, k, v, sides, options, wanted, out)
+        results = _run(q, k, v, sides, options, (out_dtype, return_lse, return_amax), out)
     else:
-        results = _attention(q, k, v, sides, *options, *wanted)
+        saves_lse = torch.is_grad_enabled() and any(
+            x is not None and x.requires_grad for x in (q, k, v, sinks)
+        )
+        wanted = (out_dtype, return_lse or saves_lse, return_amax)
+        results = _attention(q, k, v, sinks, sides, *options, deterministic, *wanted)
+        if saves_lse and not return_lse:
+            results = [results[0], *results[2:]]
     if out is not None and results[0] is not out:
         results = [out.copy_(results[0]), *results[1:]]
     return tuple(results) if len(results) > 1 else results[0]
@@ -149,7 +158,7 @@ def _run(
 ) -> list[Tensor]:
     """The first result is `out` only if the kernels could write it there."""
     results = _allocate(q, v, *wanted, out)
-    if not host.attention(q, k, v, sides, *options, results, out is not None):
+    if not host.attention([q, k, v, *sides], options, results, out is not None):
         return _run(q, k, v, sides, options, wanted)
     return [result for result in results if result is not None]
 
@@ -159,6 +168,7 @@ def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    sinks: Tensor | None,  # also in `sides`, but autograd does not look into a list that holds a None
     sides: list[Tensor | None],
     causal: str | None,
     left: int,
@@ -166,6 +176,7 @@ def _attention(
     scale: float | None,
     softcap: float,
     lse_base2: bool,
+    deterministic: bool,
     out_dtype: torch.dtype,
     lse: bool,
     amax: bool,
@@ -212,12 +223,11 @@ def _run_merge(
 
 def _no_backward(ctx: object, *gradients: object) -> NoReturn:
     raise NotImplementedError(
-        "kiln.torch.attention and merge_attention have no backward pass; "
-        "call them under torch.no_grad(), or detach their inputs"
+        "kiln.torch.merge_attention has no backward pass; call it under torch.no_grad(), or detach its inputs"
     )
 
 
 _merge = torch.library.custom_op("kiln::merge_attention", _run_merge, mutates_args=())
 _merge.register_fake(_allocate_merge)
 _merge.register_autograd(_no_backward)
-_attention.register_autograd(_no_backward)
+_attention.register_autograd(_attention_backward.backward, setup_context=_attention_backward.save)
