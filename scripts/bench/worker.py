@@ -14,7 +14,8 @@ import kiln
 import kiln.torch
 import measure
 from results import RULE, Job, Pace, Result, Timing
-from workloads import SETS, EagerLinear, Round, Workload
+from sets import SETS
+from workloads import EagerLinear, Round, Workload
 
 # The inputs that a measurement rotates through: ten times the L2 of an H100, so that no cache policy can keep
 # a useful part of them, or over twice for tensors so small that this would take too many sets.
@@ -51,6 +52,9 @@ def sides_of(
         ranked = [candidate.plan for candidate in session.explain(plain, workload.dims).plans]
     except kiln.Error:
         ranked = []  # building the first side fails in the same way, and reports it
+    if workload.engine:
+        ranked = [name for name in ranked if name.startswith(workload.engine)] or [workload.engine]
+        sides[RULE] = (plain, ranked[0])
     if workload.few_rows and ranked and "dependent=1" in ranked[0]:
         sides["no dependent launch"] = (plain, ranked[0].replace("dependent=1", "dependent=0"))
     sides |= {name: (plain, name) for name in ranked[1:top] + job.forced}

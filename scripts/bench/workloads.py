@@ -1,4 +1,4 @@
-"""What each set of cases computes. A new set is a class, a line in SETS and rows in cases.csv."""
+"""What each set of cases computes. A new set is a class, a line in sets.py and rows in cases.csv."""
 
 import math
 import re
@@ -31,6 +31,7 @@ class Workload:
     dims: dict[str, int]
     flops: float
     bytes: float
+    engine = ""  # takes the place of the rule's first choice, with the best plan that the rule gives it
     few_rows = False
     tolerance = 0.03  # of measure.largest_error
 
@@ -252,17 +253,3 @@ class PaddedAttention(Attention):
 
 class EagerLinear(Gemm):
     """Host time: the worker times eager calls, not replays."""
-
-
-SETS: dict[str, Callable[[str], Workload]] = {
-    "gemm_bf16": Gemm,
-    "swiglu_bf16": SwiGlu,
-    "gelu_bf16": Gelu,
-    "sdpa_fwd": Attention,
-    "sdpa_fwd_d64": Attention,
-    "sdpa_decode": Attention,
-    "sdpa_paged": PagedAttention,
-    "sdpa_fp8": Fp8Attention,
-    "sdpa_padded": PaddedAttention,
-    "host_linear": EagerLinear,
-}
