@@ -29,6 +29,7 @@ class ProductRule {
   ProductRule(Contest& contest, const Product& product) : contest_(contest) {
     Expr moved = product.a.operand.bytes() + product.b.operand.bytes() * product.b.twins();
     for (const Placement& store : contest.group.stores) moved = moved + store.operand.bytes();
+    for (const Quantization& one : contest.group.quantizations) moved = moved + one.data.bytes();
     sizes_ = {contest.typical(product.frame.matrices()),
               contest.typical(product.m()),
               contest.typical(product.n() * product.b.twins()),
@@ -66,7 +67,9 @@ class ProductRule {
   // How many accumulators a thread can hold beside this epilogue without spilling.
   int most_accumulators() const {
     const Group& group = contest_.group;
-    if (group.stores.size() != 1 || !group.totals.empty() || group.twin != nullptr) return 128;
+    if (group.stores.size() != 1 || !group.totals.empty() || !group.quantizations.empty() ||
+        group.twin != nullptr)
+      return 128;
     const Operand& result = group.stores[0].operand;
     if (result.align < 16 || result.element_bytes() == 1) return 128;
     if (group.epilogue.empty()) return 192;

@@ -43,7 +43,7 @@ double slowest(std::initializer_list<double> times) {
 }  // namespace
 
 double epilogue_instructions(const Group& group) {
-  double count = 2.0 * (group.loads.size() + group.totals.size());
+  double count = 2.0 * (group.loads.size() + group.totals.size()) + 5.0 * group.quantizations.size();
   for (const Node* node : group.epilogue) {
     const auto* op = std::get_if<PointwiseOp>(&node->op);
     using enum PointwiseKind;

@@ -30,6 +30,7 @@ void rank_group(Contest& contest) {
     case GroupKind::pointwise: return contest.offer(Choice(engines::pointwise));
     case GroupKind::attention: return rank_attention(contest);
     case GroupKind::attention_backward: return rank_attention_backward(contest);
+    case GroupKind::quantize: return contest.offer(Choice(engines::quantize));
     case GroupKind::merge: return contest.offer(Choice(engines::merge));
   }
 }

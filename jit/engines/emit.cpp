@@ -37,12 +37,8 @@ EmittedPlan emit_plan(const Problem& problem, const GpuProfile& gpu, std::string
   PlanBuilder plan(problem, gpu, parts.workspace);
   for (const Limit& limit : parts.limits) plan.limit(limit.what, limit.value, limit.least, limit.most);
   for (std::size_t i = 0; i < choices.size(); ++i) {
-    const Engine& engine = *choices[i].engine;
-    Objection objection = engine.declines(parts.groups[i], gpu);
-    if (!objection) objection = choices[i].settle(parts.groups[i], gpu);
-    if (objection)
-      fail(ErrorCode::unsupported, "plan \"{}\": {} declines: {}", name, engine.name, *objection);
-    engine.emit(parts.groups[i], choices[i].knobs, plan);
+    if (const Objection objection = choices[i].emit(parts.groups[i], plan))
+      fail(ErrorCode::unsupported, "plan \"{}\": {} declines: {}", name, choices[i].engine->name, *objection);
   }
   return plan.finish(join(choices, "+", [](const Choice& choice) { return choice.name(); }));
 }

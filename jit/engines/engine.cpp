@@ -6,6 +6,8 @@
 
 #include <array>
 
+#include "jit/engines/plan_builder.h"
+#include "jit/engines/quantize/handover.h"
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
 
@@ -21,12 +23,18 @@ const Engine& engine_named(std::string_view name) {
   fail(ErrorCode::invalid_argument, "\"{}\" is not an engine{}", name, suggest(name, known));
 }
 
+// What an engine's own functions see of a group.
+Group kept_by(const Engine& engine, const Group& group) {
+  WorkspaceLayout unused;
+  return hand_over_quantizations(engine, group, unused).kept;
+}
+
 }  // namespace
 
 std::span<const Engine* const> all_engines() {
   using namespace engines;
   static constexpr std::array all{&hopper_gemm, &hopper_split, &general_gemm, &hopper_attention,
-                                  &merge,       &pointwise,    &reduce};
+                                  &merge,       &pointwise,    &reduce,       &quantize};
   return all;
 }
 
@@ -37,12 +45,13 @@ Objection Engine::declines(const Group& group, const GpuProfile& gpu) const {
   if (!group.operands.empty() && !capability.input_dtypes.contains(group.operands[0]->dtype)) {
     return fmt::format("it does not take {} operands", dtype_name(group.operands[0]->dtype));
   }
-  for (const Placement& store : group.stores) {
+  const Group kept = kept_by(*this, group);
+  for (const Placement& store : kept.stores) {
     if (!capability.output_dtypes.contains(store.operand.dtype)) {
       return fmt::format("it does not write {}", dtype_name(store.operand.dtype));
     }
   }
-  return inspect != nullptr ? inspect(group) : std::nullopt;
+  return inspect != nullptr ? inspect(kept) : std::nullopt;
 }
 
 Choice Choice::parse(std::string_view name) {
@@ -62,6 +71,21 @@ Choice Choice::parse(std::string_view name) {
     choice.knobs.set(knob.trim(), value);
   }
   return choice;
+}
+
+Objection Choice::settle(const Group& group, const GpuProfile& gpu) {
+  return engine->settle != nullptr ? engine->settle(kept_by(*engine, group), gpu, knobs) : std::nullopt;
+}
+
+Objection Choice::emit(const Group& group, PlanBuilder& plan) {
+  if (Objection objection = engine->declines(group, plan.gpu)) return objection;
+  if (Objection objection = settle(group, plan.gpu)) return objection;
+  const Handover parts = hand_over_quantizations(*engine, group, plan.workspace);
+  engine->emit(parts.kept, knobs, plan);
+  for (const Group& later : parts.later) {
+    if (Objection objection = Choice(engines::quantize).emit(later, plan)) return objection;
+  }
+  return std::nullopt;
 }
 
 std::string Choice::name() const {

@@ -55,6 +55,9 @@ struct Engine {
   // null.
   Objection (*settle)(const Group& group, const GpuProfile& gpu, Knobs& knobs) = nullptr;
   void (*emit)(const Group& group, const Knobs& knobs, PlanBuilder& plan);
+  // Whether its kernel applies one of a product's quantisations. The functions above never see the others,
+  // which a later launch takes. Null: it applies none.
+  bool (*applies)(const Group& group, const Quantization& one) = nullptr;
 
   // Why no setting of the knobs would serve this group.
   Objection declines(const Group& group, const GpuProfile& gpu) const;
@@ -69,9 +72,9 @@ struct Choice {
   static Choice parse(std::string_view name);
   std::string name() const;
 
-  Objection settle(const Group& group, const GpuProfile& gpu) {
-    return engine->settle != nullptr ? engine->settle(group, gpu, knobs) : std::nullopt;
-  }
+  Objection settle(const Group& group, const GpuProfile& gpu);
+  // Settles the knobs, and adds the group's launches.
+  Objection emit(const Group& group, PlanBuilder& plan);
 
   const Engine* engine;
   Knobs knobs;
@@ -85,6 +88,7 @@ extern const Engine hopper_attention;
 extern const Engine merge;
 extern const Engine pointwise;
 extern const Engine reduce;
+extern const Engine quantize;
 }  // namespace engines
 
 std::span<const Engine* const> all_engines();

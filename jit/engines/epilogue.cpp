@@ -89,6 +89,10 @@ std::string render_compute(const Group& group, Names names, std::size_t inputs) 
   for (std::size_t i = 0; i < group.totals.size(); ++i) {
     body += fmt::format("      results[outputs + {}][i] = {};\n", i, names.at(group.totals[i].value));
   }
+  for (std::size_t i = 0; i < group.quantizations.size(); ++i) {
+    body += fmt::format("      results[Quantized{}::result][i] = {};\n", i,
+                        names.at(group.quantizations[i].value));
+  }
   return fmt::format(R"(  template <int Width>
   static void compute(const Params& params, const At& at, const Strip<Width>* products, Strip<Width>* results) {{
 {}#pragma unroll
@@ -106,28 +110,84 @@ std::string render_visitor(std::string_view name, std::string_view visits) {
       name, visits);
 }
 
+// The arguments that describe an output to a visitor: its View, and its TensorMap if it has one.
+std::string render_output(KernelBuilder& kernel, const std::string& name, const Operand& output,
+                          const Group& group, const Frame& frame, const StoreBoxes& boxes,
+                          bool transposed = false) {
+  const Frame own = transposed ? frame.transposed() : frame;
+  std::array<std::string_view, 2> extents{row_end(group), "params.columns"};
+  std::array box{16, boxes.columns_of(output)};
+  std::string view = render_view(kernel, name, output, own, extents[transposed], extents[!transposed]);
+  if (boxes.columns == 0 || !tma_can_store(output, own.column)) return view;
+  return view + ", " +
+         kernel.tensor_map(name + "_map", output.location,
+                           map_recipe(output, own, box[transposed], box[!transposed]));
+}
+
+// A function that gives the View of a tensor with an element for each block.
+std::string render_by_block(KernelBuilder& kernel, std::string_view function, std::size_t index,
+                            const Operand& tensor, const Group& group, const Frame& frame) {
+  const Quantization& one = group.quantizations[index];
+  std::string body;
+  for (std::size_t i = 0; i < frame.batch.size(); ++i) {
+    if (const std::int64_t block = one.block_along(frame.batch[i].index); block != 1)
+      body += fmt::format("      at.batch[{0}] = block_index<{1}>(at.batch[{0}]);\n", i, block);
+  }
+  const auto count = [&](const Axis& axis, std::string_view extent) {
+    return fmt::format("block_count<{}>({})", one.block_along(axis.index), extent);
+  };
+  // With one column, nothing moves in vectors.
+  return fmt::format("    static auto {}(const Params& params, At at) {{\n{}      return {};\n    }}\n",
+                     function, body,
+                     render_view(kernel, fmt::format("{}{}", function, index), tensor,
+                                 {frame.batch, frame.row, {frame.column.index, 1}},
+                                 count(frame.row, row_end(group)), count(frame.column, "params.columns")));
+}
+
+// The struct that tile/quantize.cuh describes.
+std::string render_quantization(KernelBuilder& kernel, std::size_t index, const Group& group,
+                                const Frame& frame, const StoreBoxes& boxes) {
+  const Quantization& one = group.quantizations[index];
+  const std::int64_t columns = one.block_along(frame.column.index);
+  const bool transposed = is_transposed(one.data, frame);
+  std::string code = fmt::format(
+      R"(  struct Quantized{0} {{
+    using Element = {1};
+    using Scale = {2};
+    static constexpr int result = outputs + totals + {0}, rows = {3}, columns = {4};
+    static constexpr bool partial_columns = {5}, transposed = {6}, spread = {7};
+)",
+      index, dtype_name(one.data.dtype), dtype_name(one.scales.operand.dtype),
+      one.block_along(frame.row.index), columns,
+      columns == 0 || frame.column.extent.as_constant().value_or(1) % columns != 0, transposed,
+      one.maxima.has_value());
+  code += render_by_block(kernel, "scales", index, one.scales.operand, group, frame);
+  if (one.maxima) code += render_by_block(kernel, "maxima", index, *one.maxima, group, frame);
+  const std::string data =
+      render_output(kernel, fmt::format("data{}", index), one.data, group, frame, boxes, transposed);
+  return code + render_visitor("visit_data", fmt::format("    visit({});\n", data)) + "  };\n";
+}
+
 }  // namespace
 
-void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& frame, int box_columns) {
+void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& frame, const StoreBoxes& boxes) {
   kernel.constant("batch_axes", static_cast<int>(frame.batch.size()));
   render_grouping(kernel, group.grouping);
   std::string code = fmt::format(
       "struct Epilogue {{\n  using At = Position<batch_axes>;\n"
-      "  static constexpr int products = {}, outputs = {}, totals = {};\n  {}\n",
-      group.twin != nullptr ? 2 : 1, group.stores.size(), group.totals.size(),
+      "  static constexpr int products = {}, outputs = {}, totals = {}, quantized = {};\n  {}\n",
+      group.twin != nullptr ? 2 : 1, group.stores.size(), group.totals.size(), group.quantizations.size(),
       render_extents(kernel, "", frame));
   code += fmt::format("  static int row_end(const Params& params, const At& at) {{ return {}; }}\n",
                       row_end(group));
-  const auto view = [&](const std::string& name, const Placement& placement) {
-    return render_view(kernel, name, placement.operand, frame, row_end(group), "params.columns");
-  };
 
   Names names;
   Inputs views;
   for (const ValueId product : group.products())
     names.emplace(product, render_product(kernel, group, frame, names.size(), views));
   for (const Placement& load : group.loads)
-    names[load.value] = add_input(views, view(input_name(views), load));
+    names[load.value] = add_input(
+        views, render_view(kernel, input_name(views), load.operand, frame, row_end(group), "params.columns"));
 
   std::string inputs;
   for (std::size_t i = 0; i < views.size(); ++i) {
@@ -137,22 +197,23 @@ void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& fra
   }
   std::string outputs;
   for (std::size_t i = 0; i < group.stores.size(); ++i) {
-    const std::string name = fmt::format("output{}", i);
-    const Operand& operand = group.stores[i].operand;
-    std::string destination = view(name, group.stores[i]);
-    if (box_columns > 0) {
-      destination += ", " + kernel.tensor_map(name + "_map", operand.location,
-                                              map_recipe(operand, frame, 16, box_columns));
-    }
-    outputs += fmt::format("    visit({}, {});\n", i, destination);
+    outputs += fmt::format(
+        "    visit({}, {});\n", i,
+        render_output(kernel, fmt::format("output{}", i), group.stores[i].operand, group, frame, boxes));
   }
   std::string totals;
   for (std::size_t i = 0; i < group.totals.size(); ++i) {
     totals += fmt::format("    visit({0}, {1}{{}}, params.partials{0});\n", i,
                           reduction_type(group.totals[i].kind));
   }
+  std::string quantized;
+  for (std::size_t i = 0; i < group.quantizations.size(); ++i) {
+    code += render_quantization(kernel, i, group, frame, boxes);
+    quantized += fmt::format("    visit(Quantized{}{{}});\n", i);
+  }
   kernel.member(code + render_compute(group, names, views.size()) + render_visitor("each_input", inputs) +
-                render_visitor("each_output", outputs) + render_visitor("each_total", totals) + "};");
+                render_visitor("each_output", outputs) + render_visitor("each_total", totals) +
+                render_visitor("each_quantized", quantized) + "};");
 }
 
 void add_step_with_totals(PlanBuilder& plan, KernelBuilder& kernel, const Group& group, int warps) {

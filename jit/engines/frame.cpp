@@ -124,10 +124,11 @@ std::string render_scales(KernelBuilder& kernel, const std::string& name, const 
 
 TensorMapRecipe map_recipe(const Operand& operand, const Frame& frame, int box_rows, int box_columns) {
   const int element_bytes = operand.element_bytes();
+  const int row_bytes = box_columns * element_bytes;
   TensorMapRecipe recipe{.element_bytes = element_bytes,
                          .extents = {frame.column.extent},
                          .box = {box_columns},
-                         .swizzle_bytes = box_columns * element_bytes,
+                         .swizzle_bytes = row_bytes > 16 ? row_bytes : 0,
                          .l2_promotion_bytes = 128};
   const auto add_axis = [&](const Axis& axis, int box) {
     const Expr stride = operand.stride(axis.index);

@@ -23,6 +23,7 @@ struct Frame {
   Axis row;
   Axis column;
 
+  Frame transposed() const { return {batch, column, row}; }
   Expr matrices() const;
   Expr tiles(int tile_rows, int tile_columns) const {
     return matrices() * ceil_div(row.extent, tile_rows) * ceil_div(column.extent, tile_columns);

@@ -54,6 +54,17 @@ struct Total {
   Operand destination;
 };
 
+// A quantize op, which the group that computes its operand applies as it goes.
+struct Quantization {
+  ValueId value;
+  Operand data;
+  Scales scales;
+  std::optional<Operand> maxima = {};  // of its blocks, where one launch measures them for the next
+
+  // 1 on an axis that cannot be longer. A whole axis is 0, or a power of two that covers its fixed extent.
+  std::int64_t block_along(int axis) const;
+};
+
 // How a grouped product divides its rows or its depth.
 struct Grouping {
   GroupedMatmulOp::Form form;
@@ -67,7 +78,7 @@ struct ProductFinish {
   std::optional<Operand> bias;  // of a grouped product, as [groups, 1, n]
 };
 
-enum class GroupKind { pointwise, matmul, reduce, attention, attention_backward, merge };
+enum class GroupKind { pointwise, matmul, reduce, attention, attention_backward, merge, quantize };
 
 struct Group {
   const Problem* problem;
@@ -89,6 +100,7 @@ struct Group {
 
   std::vector<Placement> stores = {};
   std::vector<Total> totals = {};
+  std::vector<Quantization> quantizations = {};
 
   // The values that an epilogue finds in accumulators.
   std::vector<ValueId> products() const {

@@ -22,6 +22,7 @@ GroupKind kind_of(const Node& node) {
   if (std::holds_alternative<AttentionOp>(node.op)) return GroupKind::attention;
   if (std::holds_alternative<AttentionBackwardOp>(node.op)) return GroupKind::attention_backward;
   if (std::holds_alternative<MergeOp>(node.op)) return GroupKind::merge;
+  if (std::holds_alternative<QuantizeOp>(node.op)) return GroupKind::quantize;
   return GroupKind::pointwise;
 }
 
@@ -51,7 +52,13 @@ class Partitioner {
 
   Partition run() {
     for (int tensor = 0; tensor < std::ssize(problem_.tensors); ++tensor) {
-      if (problem_.tensors[tensor].is_output) demand({problem_.tensors[tensor].value, operand_of(tensor)});
+      const TensorDef& output = problem_.tensors[tensor];
+      if (!output.is_output) continue;
+      // A quantize op writes straight to an output, where later kernels read it too.
+      const bool is_home =
+          quantized_dtype(problem_, output.value) && output.alias < 0 &&
+          intermediates_.emplace(std::pair(output.value, output.dtype), operand_of(tensor)).second;
+      if (!is_home) demand({output.value, operand_of(tensor)});
     }
     // A stage only asks for values of earlier stages, so its demands are complete when its turn comes.
     for (int node = std::ssize(problem_.nodes) - 1; node >= -1; --node) build_stage(node);
@@ -111,12 +118,20 @@ class Partitioner {
     if (problem_.values[value].input >= 0) return operand_of(problem_.values[value].input);
     auto found = intermediates_.find({value, dtype});
     if (found == intermediates_.end()) {
-      const Operand operand = result_.workspace.allocate(dtype, problem_.values[value].shape);
+      const bool is_home = dtype == quantized_dtype(problem_, value);
+      const Shape& shape = problem_.values[value].shape;
+      // Tensor cores take FP8 only where it is contiguous along the depth.
+      const Operand operand = is_home && is_right_factor(problem_, value)
+                                  ? result_.workspace.allocate_column_major(dtype, shape)
+                                  : result_.workspace.allocate(dtype, shape);
       found = intermediates_.emplace(std::pair(value, dtype), operand).first;
-      demand({value, operand});
+      if (!is_home) demand({value, operand});
     }
     return found->second;
   }
+
+  // The dtype in which a computed value loses nothing.
+  DType exact_dtype(ValueId value) const { return quantized_dtype(problem_, value).value_or(DType::f32); }
 
   // The same for a kernel that can apply scales.
   Operand locate_scaled(ValueId value, DType dtype) {
@@ -124,8 +139,8 @@ class Partitioner {
     if (producer < 0 || !is_dequantize(problem_.nodes[producer])) return locate(value, dtype);
     const Node& node = problem_.nodes[producer];
     const auto& op = std::get<DequantizeOp>(node.op);
-    Operand data = locate_scaled(node.inputs[0], DType::f32);
-    data.scales.push_back({locate(node.inputs[1], DType::f32), op.block, op.layout});
+    Operand data = locate_scaled(node.inputs[0], exact_dtype(node.inputs[0]));
+    data.scales.push_back({locate(node.inputs[1], exact_dtype(node.inputs[1])), op.block, op.layout});
     limit_scales(data, result_.limits);
     return data;
   }
@@ -133,24 +148,32 @@ class Partitioner {
   // The anchor's group stores what it can, and pointwise groups after it store the rest.
   void build_stage(int node) {
     std::vector<Placement> rest = std::exchange(stages_[node + 1], {});
-    if (node < 0 || is_dequantize(problem_.nodes[node])) return add_pointwise_groups(std::move(rest));
+    std::vector<Quantization> unapplied = std::move(quantizations_[node]);
+    if (node < 0 || is_dequantize(problem_.nodes[node]))
+      return add_later_groups(std::move(rest), std::move(unapplied));
     Group group{&problem_, kind_of(problem_.nodes[node]), &problem_.nodes[node]};
     group.totals = std::move(totals_[node]);
-    if (rest.empty() && group.totals.empty()) return;
+    if (group.kind == GroupKind::quantize) {
+      hand_over_quantization(*group.anchor);
+      return add_later_groups(std::move(rest), std::move(unapplied));
+    }
+    if (rest.empty() && unapplied.empty() && group.totals.empty()) return;
 
     int twin = -1;
     if (group.kind == GroupKind::matmul) {
       group.shape = problem_.values[group.anchor->outputs[0]].shape;
-      twin = find_twin(node, results_of(group, rest));
+      twin = find_twin(node, results_of(group, with_operands(rest, unapplied)));
       if (twin >= 0) {
         group.twin = &problem_.nodes[twin];
         take_demands(twin, rest);
+        for (Quantization& one : std::exchange(quantizations_[twin], {})) unapplied.push_back(std::move(one));
       }
       fuse_stores(group, rest);
+      fuse_quantizations(group, unapplied);
     } else {
-      take_results(group, rest);
+      take_results(group, rest, unapplied);
     }
-    add_pointwise_groups(std::move(rest));
+    add_later_groups(std::move(rest), std::move(unapplied));
     // Those groups ask for the anchors' results in turn.
     take_demands(node, group.stores);
     if (twin >= 0) take_demands(twin, group.stores);
@@ -202,7 +225,23 @@ class Partitioner {
     for (Placement& store : std::exchange(stages_[node + 1], {})) stores.push_back(std::move(store));
   }
 
-  void add_pointwise_groups(std::vector<Placement> stores) {
+  // Groups are gathered last first, so the quantising ones may read what the pointwise ones store.
+  void add_later_groups(std::vector<Placement> stores, std::vector<Quantization> quantizations) {
+    while (!quantizations.empty()) {
+      const Placement operand{quantizations.front().value, quantizations.front().data};
+      Group group{&problem_, GroupKind::quantize};
+      group.shape = operand.operand.shape;
+      group.quantizations =
+          take_if(quantizations, [&](const Quantization& one) { return one.value == operand.value; });
+      if (can_fuse({operand}, 0)) {
+        take_store_on_the_way(group, stores);
+        add_epilogue(group);
+      } else {
+        group.loads = {{operand.value, result_.workspace.allocate(DType::f32, group.shape)}};
+        stores.push_back(group.loads.front());
+      }
+      result_.groups.push_back(std::move(group));
+    }
     while (!stores.empty()) {
       Group group{&problem_, GroupKind::pointwise};
       group.shape = stores.front().operand.shape;
@@ -213,10 +252,29 @@ class Partitioner {
     }
   }
 
-  // These stores, and the values of the group's totals.
+  // A quantising kernel has registers for one more value: a step of the chain that it computes anyway.
+  void take_store_on_the_way(Group& group, std::vector<Placement>& stores) const {
+    const Chain chain = chain_of(results_of(group, {}));
+    const auto found = std::find_if(stores.begin(), stores.end(), [&](const Placement& store) {
+      return store.operand.shape == group.shape &&
+             chain.nodes.contains(problem_.values[store.value].producer);
+    });
+    if (found == stores.end()) return;
+    group.stores = {*found};
+    stores.erase(found);
+  }
+
+  // These stores, and the values that these quantisations read.
+  static std::vector<Placement> with_operands(std::vector<Placement> stores,
+                                              const std::vector<Quantization>& quantizations) {
+    for (const Quantization& one : quantizations) stores.push_back({one.value, one.data});
+    return stores;
+  }
+
+  // These stores, and the values of the group's totals and quantisations.
   static std::vector<Placement> results_of(const Group& group, std::vector<Placement> stores) {
     for (const Total& total : group.totals) stores.push_back({total.value, total.destination});
-    return stores;
+    return with_operands(std::move(stores), group.quantizations);
   }
 
   // The anchor just before a product is its twin if the product's results need it, and it multiplies the same
@@ -258,6 +316,16 @@ class Partitioner {
            std::ssize(chain.leaves) - products + std::ssize(results) <= most_fused_tensors;
   }
 
+  // A value is quantised in the stage that can compute it.
+  void hand_over_quantization(const Node& node) {
+    const auto& op = std::get<QuantizeOp>(node.op);
+    const Quantization one{node.inputs[0],
+                           locate(node.outputs[QuantizeOp::data], op.dtype),
+                           {locate(node.outputs[QuantizeOp::scales], op.scale_dtype), op.block}};
+    std::vector<Quantization>& stage = quantizations_[last_anchor({one.value, one.data})];
+    stage.insert(stage.begin(), one);
+  }
+
   // A product folds any reduction over all of a value of its epilogue, and attention the amax of its output.
   bool hand_over_reduction(const Group& group) {
     const auto* reduction = std::get_if<ReduceOp>(&group.anchor->op);
@@ -297,10 +365,21 @@ class Partitioner {
     });
   }
 
+  void fuse_quantizations(Group& group, std::vector<Quantization>& quantizations) const {
+    take_if(quantizations, [&](const Quantization& one) {
+      group.quantizations.push_back(one);
+      const bool fits = one.data.shape == group.shape &&
+                        can_fuse(results_of(group, group.stores), std::ssize(group.products()));
+      if (!fits) group.quantizations.pop_back();
+      return fits;
+    });
+  }
+
   // The other anchors write each result once. One with several uses goes through the workspace in f32.
-  void take_results(Group& group, std::vector<Placement>& stores) const {
+  void take_results(Group& group, std::vector<Placement>& stores,
+                    const std::vector<Quantization>& quantizations) const {
     const std::vector<ValueId>& results = group.anchor->outputs;
-    const std::vector<Placement> all = stores;
+    const std::vector<Placement> all = with_operands(stores, quantizations);
     group.stores = take_if(stores, [&](const Placement& store) {
       const auto uses = [&](const Placement& other) {
         return chain_of({other}).leaves.contains(store.value);
@@ -315,7 +394,8 @@ class Partitioner {
     Chain chain = chain_of(results_of(group, group.stores));
     for (const ValueId product : group.products()) chain.leaves.erase(product);
     for (const int node : chain.nodes) group.epilogue.push_back(&problem_.nodes[node]);
-    for (const ValueId leaf : chain.leaves) group.loads.push_back({leaf, locate_scaled(leaf, DType::f32)});
+    for (const ValueId leaf : chain.leaves)
+      group.loads.push_back({leaf, locate_scaled(leaf, exact_dtype(leaf))});
   }
 
   // An output that overwrites an input which a later group reads waits in the workspace until the end.
@@ -328,8 +408,8 @@ class Partitioner {
         if (tensor == Location::workspace || problem_.tensors[tensor].alias < 0) continue;
         const int input = problem_.tensors[tensor].alias;
         // Only an epilogue reads each element in the thread that writes it, and none of its scales.
-        const auto first_unsafe =
-            group + (group->kind <= GroupKind::matmul && !reads_aside(*group, input) ? 1 : 0);
+        const bool has_epilogue = group->kind <= GroupKind::matmul || group->kind == GroupKind::quantize;
+        const auto first_unsafe = group + (has_epilogue && !reads_aside(*group, input) ? 1 : 0);
         if (std::none_of(first_unsafe, groups.end(),
                          [&](const Group& later) { return reads(later, input); })) {
           continue;
@@ -353,20 +433,21 @@ class Partitioner {
                        [&](const auto& operand) { return operand && operand->location.tensor == tensor; });
   }
 
-  // Moves the stores that satisfy `wanted` out of `stores`, asking about each once and in order.
-  template <class Predicate>
-  static std::vector<Placement> take_if(std::vector<Placement>& stores, Predicate wanted) {
-    std::vector<Placement> taken;
-    std::vector<Placement> left;
-    for (Placement& store : stores) (wanted(store) ? taken : left).push_back(std::move(store));
-    stores = std::move(left);
+  // Moves the items that satisfy `wanted` out of `items`, asking about each once and in order.
+  template <class Item, class Predicate>
+  static std::vector<Item> take_if(std::vector<Item>& items, Predicate wanted) {
+    std::vector<Item> taken;
+    std::vector<Item> left;
+    for (Item& item : items) (wanted(item) ? taken : left).push_back(std::move(item));
+    items = std::move(left);
     return taken;
   }
 
   const Problem& problem_;
   std::vector<std::vector<Placement>> stages_;  // what to store after no anchor, after node 0, ...
   std::map<std::pair<ValueId, DType>, Operand> intermediates_;
-  std::map<int, std::vector<Total>> totals_;  // by the node that folds them
+  std::map<int, std::vector<Total>> totals_;                // by the node that folds them
+  std::map<int, std::vector<Quantization>> quantizations_;  // by the last anchor that they need
   Partition result_;
 };
 

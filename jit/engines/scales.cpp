@@ -2,6 +2,7 @@
 #include "jit/engines/scales.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "jit/support/format.h"
 
@@ -26,6 +27,14 @@ bool holds(const std::vector<Scales>& all, int tensor) {
 }
 
 }  // namespace
+
+std::int64_t Quantization::block_along(int axis) const {
+  if (data.stride(axis) == 0) return 1;
+  const std::int64_t extent = data.shape.end()[axis].as_constant().value_or(0);
+  const bool is_covered = scales.block_along(axis) == 0 && extent > 0 && extent <= max_extent / 2;
+  return is_covered ? static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(extent))
+                    : scales.block_along(axis);
+}
 
 void limit_scales(const Operand& data, std::vector<Limit>& limits) {
   const Scales& scales = data.scales.back();
@@ -59,6 +68,22 @@ bool are_alike(const Operand& a, const Operand& b) {
   return a.dtype == b.dtype && a.align == b.align && a.shape == b.shape &&
          std::equal(a.strides.begin(), a.strides.end(), b.strides.begin(), same_kind) &&
          std::equal(a.scales.begin(), a.scales.end(), b.scales.begin(), b.scales.end(), same_scales);
+}
+
+std::optional<DType> quantized_dtype(const Problem& problem, ValueId value) {
+  const int producer = problem.values[value].producer;
+  const auto* op = producer < 0 ? nullptr : std::get_if<QuantizeOp>(&problem.nodes[producer].op);
+  if (op == nullptr) return std::nullopt;
+  return value == problem.nodes[producer].outputs[QuantizeOp::data] ? op->dtype : op->scale_dtype;
+}
+
+bool is_right_factor(const Problem& problem, ValueId value) {
+  return std::any_of(problem.nodes.begin(), problem.nodes.end(), [&](const Node& node) {
+    if (std::holds_alternative<DequantizeOp>(node.op))
+      return node.inputs[0] == value && is_right_factor(problem, node.outputs[0]);
+    return (std::holds_alternative<MatmulOp>(node.op) || std::holds_alternative<GroupedMatmulOp>(node.op)) &&
+           node.inputs[1] == value;
+  });
 }
 
 bool reads_aside(const Group& group, int tensor) {

@@ -1,6 +1,8 @@
 // Shares out the caller's workspace.
 #pragma once
 
+#include <utility>
+
 #include "jit/engines/group.h"
 
 namespace kiln {
@@ -19,6 +21,15 @@ class WorkspaceLayout {
     }
     bytes_ = bytes_ + ceil_div(element_count(padded) * operand.element_bytes(), workspace_alignment) *
                           workspace_alignment;
+    return operand;
+  }
+
+  // The same with its last two axes exchanged in memory.
+  Operand allocate_column_major(DType dtype, Shape shape) {
+    std::swap(shape.end()[-2], shape.back());
+    Operand operand = allocate(dtype, shape);
+    std::swap(operand.shape.end()[-2], operand.shape.back());
+    std::swap(operand.strides.end()[-2], operand.strides.back());
     return operand;
   }
 

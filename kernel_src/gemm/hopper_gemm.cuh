@@ -15,7 +15,7 @@ struct HopperGemm {
   using Params = typename Config::Params;
   using Place = ClusterPlace<Config>;
   static constexpr int math_warps = 4 * Config::groups;
-  static constexpr int warp_staging = Config::buffers * Config::buffer_bytes;
+  static constexpr int warp_staging = Config::warp_staging;
 
   struct Shared {
     Stage<Config> stages[Config::stages];

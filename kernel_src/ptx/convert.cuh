@@ -65,6 +65,9 @@ u32 pack(float low, float high) {
       asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     }
     return pair;
+  } else if constexpr (is_same<Element, e8m0>) {
+    // Only scales that are already powers of two are stored so.
+    return (__float_as_uint(low) >> 23 & 0xff) | (__float_as_uint(high) >> 15 & 0xff00);
   } else {
 #if __CUDA_ARCH__ < 890
     constexpr auto round = is_same<Element, e4m3> ? round_to_fp8<3, 7, 448> : round_to_fp8<2, 15, 57344>;

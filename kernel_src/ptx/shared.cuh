@@ -16,6 +16,14 @@ Storage& shared_storage() {
 
 inline u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
+// The low Bytes of a register.
+template <int Bytes>
+void store_shared_low(u32 address, u32 x) {
+  static_assert(Bytes == 1 || Bytes == 2);
+  if constexpr (Bytes == 1) asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "r"(x) : "memory");
+  if constexpr (Bytes == 2) asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(x) : "memory");
+}
+
 inline void store_shared(u32 address, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
 }

@@ -1,16 +1,18 @@
 // Applying a graph's pointwise ops to strips of a result. The engine renders them as Config::Epilogue:
 //
-//   static constexpr int products, outputs, totals;
+//   static constexpr int products, outputs, totals, quantized;
 //   static Position extents(params);
 //   static int row_end(params, at);
-//   static void compute(params, at, products, results);  // a strip of each output, then of each total
+//   static void compute(params, at, products, results);  // a strip for each of the three kinds below
 //   static void each_input(params, at, visit);           // visit(View)
 //   static void each_output(params, at, visit);          // visit(index, View), and any TensorMap
 //   static void each_total(params, at, visit);           // visit(index, Reduction, partials)
+//   static void each_quantized(params, at, visit);       // visit(a struct as in tile/quantize.cuh)
 #pragma once
 
 #include "tile/groups.cuh"
 #include "tile/pointwise_ops.cuh"
+#include "tile/quantize.cuh"
 #include "tile/reduction.cuh"
 #include "tile/scaled_view.cuh"
 
@@ -26,7 +28,7 @@ class Finisher {
   template <int Width>
   using Products = Strip<Width>[Epilogue::products];
   template <int Width>
-  using Results = Strip<Width>[Epilogue::outputs + Epilogue::totals];
+  using Results = Strip<Width>[Epilogue::outputs + Epilogue::totals + Epilogue::quantized];
 
   explicit Finisher(const Params& params) : params_(params) {
     Epilogue::each_total(params, At{},

@@ -29,8 +29,10 @@ struct alignas(8 * SwizzleBytes) SharedTile {
            swizzle<SwizzleBytes>(row, column % box_columns * sizeof(Element));
   }
 
-  Element element(int row, int column) const {
-    return *reinterpret_cast<const Element*>(bytes + (address(row, column) - shared_address(this)));
+  // Or up to 16 bytes from there on, as another type.
+  template <class As = Element>
+  As element(int row, int column) const {
+    return *reinterpret_cast<const As*>(bytes + (address(row, column) - shared_address(this)));
   }
 
   // For wgmma: the operand that starts at (row, column) is descriptor() + step_to(row, column).
@@ -41,8 +43,14 @@ struct alignas(8 * SwizzleBytes) SharedTile {
   }
 
   // A warp writes its accumulators to 16 rows from `first_row`.
-  void write_fragment(int first_row, int lane, const float (&values)[Columns / 2]) {
-    if constexpr (sizeof(Element) == 2) {
+  void write_fragment(int first_row, int lane, const float* values) {
+    if constexpr (sizeof(Element) == 1) {
+#pragma unroll
+      for (int i = 0; i < Columns / 2; i += 2) {
+        store_shared_low<2>(address(first_row + fragment_row(lane, i), fragment_column(lane, i)),
+                            pack<Element>(values[i], values[i + 1]));
+      }
+    } else if constexpr (sizeof(Element) == 2) {
 #pragma unroll
       for (int i = 0; i < Columns / 2; i += 8) {
         store_matrices(address(first_row + lane % 16, 2 * i + lane / 16 * 8),
@@ -57,6 +65,17 @@ struct alignas(8 * SwizzleBytes) SharedTile {
         store_shared(address(first_row + fragment_row(lane, i), fragment_column(lane, i)), values[i],
                      values[i + 1]);
       }
+    }
+  }
+
+  // The same to the 16 columns of a tile of bytes.
+  void write_transposed_fragment(int lane, const float* values) {
+    static_assert(sizeof(Element) == 1 && Columns == 16);
+#pragma unroll
+    for (int i = 0; i < Rows / 2; i += 2) {
+      const u32 pair = pack<Element>(values[i], values[i + 1]);
+      store_shared_low<1>(address(fragment_column(lane, i), fragment_row(lane, i)), pair);
+      store_shared_low<1>(address(fragment_column(lane, i + 1), fragment_row(lane, i)), pair >> 8);
     }
   }
 

@@ -1,7 +1,5 @@
 // The engine of gemm/hopper_gemm.cuh: the persistent product on wgmma and TMA.
-#include <numeric>
-
-#include "jit/engines/epilogue.h"
+#include "jit/engines/gemm/drain.h"
 #include "jit/engines/gemm/hopper_mainloop.h"
 #include "jit/engines/occupancy.h"
 #include "jit/support/format.h"
@@ -19,7 +17,9 @@ constexpr Knob knob_domains[] = {
     {"cluster_m", 1, 1, 4},
     {"cluster_n", 1, 1, 4},
     {"band", 8, 1, 64},
-    {"buffers", Knob::derived, 0, 8},  // for each warp's TMA stores; 0 stores from registers
+    {"buffers", Knob::derived, 0, 8},       // for each warp's TMA stores; 0 stores from registers
+    {"drain", Knob::derived, 16, 128, 16},  // columns that an epilogue stores at a time
+    {"retire", Knob::derived, 0, 1},        // 0: what is quantised by column is stored first; 1: by row
     {"once", 0, 0, 2},  // 1: the m side's operand is read once, and should leave L2 first; 2: the n side's
     {"dependent", 1, 0, 1},
 };
@@ -27,28 +27,11 @@ constexpr Knob knob_domains[] = {
 // Beyond its accumulators, a thread needs this many registers for one chunk of a simple epilogue.
 constexpr int working_registers = 64;
 
-bool tma_can_store(const Group& group, const Frame& frame) {
-  return std::all_of(group.stores.begin(), group.stores.end(), [&](const Placement& store) {
-    const Operand& output = store.operand;
-    return output.align >= 16 && output.element_bytes() >= 2 && output.stride(frame.column.index) == 1;
-  });
-}
-
 struct Layout {
   Layout(const Group& group, const Knobs& knobs)
-      : loop(Product(group), knobs, knobs["pingpong"] != 0, 1), buffers(knobs["buffers"]) {
-    int widest = 2;
-    for (const Placement& store : group.stores) widest = std::max(widest, store.operand.element_bytes());
-    // A chunk is at most one swizzle wide, and narrower where each element takes more registers.
-    const std::size_t tensors = group.stores.size() + group.loads.size();
-    chunk_columns = std::gcd(loop.tile_n / loop.product.b.twins(), tensors > 3 ? 16
-                                                                   : tensors > 2 || group.stores.size() > 1
-                                                                       ? 32
-                                                                       : 128 / widest);
-    buffer_bytes = 16 * chunk_columns * widest;
-  }
+      : loop(Product(group), knobs, knobs["pingpong"] != 0, 1), drain(group, knobs) {}
 
-  int staging_bytes() const { return std::max(4 * loop.groups * buffers * buffer_bytes, 8); }
+  int staging_bytes() const { return std::max(4 * loop.groups * drain.warp_bytes(), 8); }
   int shared_bytes() const {
     return static_cast<int>(
         round_up(loop.stages * loop.stage_bytes() + staging_bytes() + loop.ring_bytes(), 1024));
@@ -60,23 +43,21 @@ struct Layout {
   int threads() const { return 128 * loop.groups + (shifts_registers() ? 128 : 32); }
 
   HopperMainloop loop;
-  int buffers;
-  int chunk_columns;
-  int buffer_bytes;
+  Drain drain;
 };
 
 Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
-  const bool tma = tma_can_store(group, Product(group).frame);
+  const int span = knobs["n"] / (group.twin != nullptr ? 2 : 1);
   knobs.derive("groups", knobs["pingpong"] != 0 || knobs["m"] % 128 == 0 ? 2 : 1);
-  knobs.derive("buffers", tma ? 2 : 0);
+  Drain::derive(group, span, knobs);
   Layout layout(group, knobs);
   knobs.derive("stages", (gpu.block_shared_bytes - layout.staging_bytes() - 256) / layout.loop.stage_bytes());
   layout.loop.stages = knobs["stages"];
 
   if (knobs["pingpong"] != 0 && layout.loop.groups != 2) return "ping-pong takes two warpgroups";
-  if (layout.buffers > 0 && !tma)
-    return "TMA stores need 16- or 32-bit outputs of one layout, aligned to 16 bytes; use buffers=0";
-  if (layout.chunk_columns < 16) return "for twin products, n must be a multiple of 32";
+  if (span % 16 != 0) return "for twin products, n must be a multiple of 32";
+  if (Objection objection = layout.drain.misfit(layout.loop.group_rows == 64 ? knobs["m"] : 64, span))
+    return objection;
   if (layout.loop.accumulators() > 192) return "a thread holds at most 192 accumulators";
   if (Objection objection = layout.loop.misfit()) return objection;
   return shared_memory_misfit(layout.shared_bytes(), gpu);
@@ -98,17 +79,13 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   loop.declare(kernel, knobs, plan);
   kernel.flag("pingpong", knobs["pingpong"] != 0);
   kernel.flag("shift_registers", layout.shifts_registers());
-  kernel.flag("ragged_rows", loop.product.n().as_constant().value_or(1) % 8 != 0);
-  kernel.constant("chunk_columns", layout.chunk_columns);
-  kernel.constant("buffers", layout.buffers);
-  kernel.constant("buffer_bytes", layout.buffer_bytes);
-  render_epilogue(kernel, group, loop.product.frame, layout.buffers > 0 ? layout.chunk_columns : 0);
+  layout.drain.declare(kernel);
   add_step_with_totals(plan, kernel, group, 4 * loop.groups);
 }
 
 }  // namespace
 
-constinit const Engine engines::hopper_gemm{"hopper_gemm",          hopper_product, knob_domains,
-                                            inspect_hopper_product, settle,         emit};
+constinit const Engine engines::hopper_gemm{
+    "hopper_gemm", hopper_product, knob_domains, inspect_hopper_product, settle, emit, can_drain};
 
 }  // namespace kiln

@@ -4,6 +4,14 @@
 #include <utility>
 
 namespace kiln {
+namespace {
+
+bool is_column_major(const Group& group, const Frame& frame) {
+  if (!group.stores.empty()) return group.stores.front().operand.stride(frame.row.index) == 1;
+  return !group.quantizations.empty() && group.quantizations.front().data.stride(frame.row.index) == 1;
+}
+
+}  // namespace
 
 Product::Product(const Group& group) : grouping(group.grouping) {
   const Operand& left = *group.operands[0];
@@ -23,8 +31,7 @@ Product::Product(const Group& group) : grouping(group.grouping) {
   b = {right, frame.column, {-2, left.shape.back()}};
   if (group.twin != nullptr) {
     b.twin = group.operands[2];
-  } else if (!has_grouped_rows() && !group.stores.empty() &&
-             group.stores.front().operand.stride(frame.row.index) == 1) {
+  } else if (!has_grouped_rows() && is_column_major(group, frame)) {
     *this = transposed();
   }
 }

@@ -15,7 +15,7 @@ constexpr int threads = 256;
 constexpr Capability capability{
     .kind = GroupKind::pointwise,
     .architectures = every_architecture,
-    .output_dtypes = scalar_dtypes,
+    .output_dtypes = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2, DType::e8m0},
 };
 
 constexpr Knob knob_domains[] = {

@@ -1,0 +1,130 @@
+// Chooses the width and the order in which an epilogue's outputs are stored, and derives the rest.
+#include "jit/engines/gemm/drain.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "jit/engines/gemm/product.h"
+#include "jit/support/format.h"
+#include "jit/support/math.h"
+
+namespace kiln {
+namespace {
+
+constexpr int widest_block = 128;
+
+std::int64_t block_rows(const Quantization& one, const Frame& frame) {
+  return one.block_along(frame.row.index);
+}
+
+// The longest block of any quantisation along an axis.
+int longest_block(const Group& group, const Axis& axis) {
+  std::int64_t longest = 1;
+  for (const Quantization& one : group.quantizations)
+    longest = std::max(longest, one.block_along(axis.index));
+  return static_cast<int>(longest);
+}
+
+// A chunk holds whole blocks of a row, and gives each lane a column of its own.
+int least_columns(const Group& group, const Frame& frame) {
+  return std::max(longest_block(group, frame.column), longest_block(group, frame.row) > 1 ? 32 : 16);
+}
+
+// The outputs that TMA can store.
+std::vector<Operand> boxed_outputs(const Group& group, const Frame& frame) {
+  std::vector<Operand> outputs;
+  for (const Placement& store : group.stores) {
+    if (tma_can_store(store.operand, frame.column)) outputs.push_back(store.operand);
+  }
+  for (const Quantization& one : group.quantizations) {
+    if (tma_can_store(one.data, is_transposed(one.data, frame) ? frame.row : frame.column))
+      outputs.push_back(one.data);
+  }
+  return outputs;
+}
+
+}  // namespace
+
+bool can_drain(const Group& group, const Quantization& one) {
+  const Product product(group);
+  const Frame& frame = product.frame;
+  const auto is_within = [&](const Axis& axis, int least, int most) {
+    const std::int64_t block = one.block_along(axis.index);
+    return block >= least && block <= most && std::has_single_bit<std::uint64_t>(block);
+  };
+  if (!std::all_of(frame.batch.begin(), frame.batch.end(),
+                   [&](const Axis& axis) { return is_within(axis, 1, 1); }))
+    return false;
+  // A group's tiles start at any row, and neither blocks nor TMA's rows do.
+  if (product.has_grouped_rows() && (!is_within(frame.row, 1, 1) || is_transposed(one.data, frame)))
+    return false;
+  if (is_within(frame.row, 1, 1)) return is_within(frame.column, 8, widest_block);
+  // The warps have room to exchange the maxima of one.
+  const bool is_first = std::all_of(group.quantizations.data(), &one, [&](const Quantization& before) {
+    return block_rows(before, frame) == 1;
+  });
+  return is_within(frame.column, 1, 1) && is_within(frame.row, 16, widest_block) && is_first;
+}
+
+void Drain::derive(const Group& group, int span, Knobs& knobs) {
+  const Frame frame = Product(group).frame;
+  int widest = 2;
+  for (const Placement& store : group.stores) widest = std::max(widest, store.operand.element_bytes());
+  // A chunk fills one swizzle, or is narrower where each element takes more registers.
+  const std::size_t tensors = group.stores.size() + group.loads.size();
+  const int wanted = tensors > 3 ? 16 : tensors > 2 || group.stores.size() > 1 ? 32 : 128 / widest;
+  knobs.derive("drain", std::max(std::gcd(span, wanted), least_columns(group, frame)));
+  knobs.derive("retire", 0);
+  knobs.derive("buffers", boxed_outputs(group, frame).empty() ? 0 : 2);
+}
+
+Drain::Drain(const Group& group, const Knobs& knobs)
+    : group_(group),
+      frame_(Product(group).frame),
+      buffers_(knobs["buffers"]),
+      // Narrower buffers leave room for the exchange beside four stages of the largest tile.
+      boxes_{knobs["drain"], longest_block(group, frame_.row) > 1 ? 64 : 128} {
+  std::stable_partition(
+      group_.quantizations.begin(), group_.quantizations.end(),
+      [&](const Quantization& one) { return (block_rows(one, frame_) == 1) == (knobs["retire"] != 0); });
+}
+
+int Drain::buffer_bytes() const {
+  int row_bytes = 16;
+  for (const Operand& output : boxed_outputs(group_, frame_))
+    row_bytes = std::max(row_bytes, boxes_.columns_of(output) * output.element_bytes());
+  return 16 * row_bytes;
+}
+
+// Three floats for each column. The next warp's buffers must start where a swizzle does.
+int Drain::exchange_bytes() const {
+  if (longest_block(group_, frame_.row) == 1) return 0;
+  return static_cast<int>(round_up(3 * 4 * columns(), 8 * boxes_.bytes));
+}
+
+Objection Drain::misfit(int rows, int span) const {
+  if (buffers_ > 0 && boxed_outputs(group_, frame_).empty())
+    return "TMA stores need an output that is contiguous along n and aligned to 16 bytes; use buffers=0";
+  const int least = least_columns(group_, frame_);
+  if (!std::has_single_bit<unsigned>(columns()) || columns() < least)
+    return fmt::format("this epilogue must drain a power of two of columns, from {} up", least);
+  if (span % columns() != 0)
+    return fmt::format("a tile has {} columns of the result, which cannot drain {} at a time", span,
+                       columns());
+  if (longest_block(group_, frame_.row) > rows)
+    return fmt::format("a block of {} rows is taller than the {} that drain together",
+                       longest_block(group_, frame_.row), rows);
+  return std::nullopt;
+}
+
+void Drain::declare(KernelBuilder& kernel) const {
+  kernel.constant("chunk_columns", columns());
+  kernel.constant("box_bytes", boxes_.bytes);
+  kernel.constant("buffers", buffers_);
+  kernel.constant("buffer_bytes", buffer_bytes());
+  kernel.constant("warp_staging", warp_bytes());
+  render_epilogue(kernel, group_, frame_, buffers_ > 0 ? boxes_ : StoreBoxes());
+}
+
+}  // namespace kiln

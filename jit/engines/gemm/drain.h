@@ -1,0 +1,44 @@
+// The host's side of gemm/fragment_writer.cuh: how a warp's accumulators leave for global memory.
+#pragma once
+
+#include <vector>
+
+#include "jit/engines/engine.h"
+#include "jit/engines/epilogue.h"
+
+namespace kiln {
+
+// Whether the writer can apply one of a product's quantisations.
+bool can_drain(const Group& group, const Quantization& one);
+
+// Read from the knobs drain, retire and buffers. Every size and swizzle of the writer follows from these.
+class Drain {
+ public:
+  // Fills in those knobs for tiles of `span` columns of the result.
+  static void derive(const Group& group, int span, Knobs& knobs);
+
+  Drain(const Group& group, const Knobs& knobs);
+
+  // The columns that are computed and stored at a time.
+  int columns() const { return boxes_.columns; }
+  // In the order in which they are stored, which is after the ordinary outputs.
+  const std::vector<Quantization>& quantizations() const { return group_.quantizations; }
+  // Of shared memory.
+  int warp_bytes() const { return buffers_ * buffer_bytes() + exchange_bytes(); }
+
+  // `rows` of a tile are drained together, 16 by each warp.
+  Objection misfit(int rows, int span) const;
+  // Renders the epilogue too.
+  void declare(KernelBuilder& kernel) const;
+
+ private:
+  int buffer_bytes() const;
+  int exchange_bytes() const;
+
+  Group group_;
+  Frame frame_;
+  int buffers_;
+  StoreBoxes boxes_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,147 @@
+// Scales a chunk of a warp's accumulators, 16 rows by Chunk columns, block by block, and stores the scales.
+//
+// Lanes that share several blocks share them out as they fold their maxima, so that each scale is worked out
+// and stored by one lane, which then hands its inverse to the others.
+#pragma once
+
+#include "ptx/shared.cuh"
+#include "tile/epilogue.cuh"
+
+namespace kiln {
+
+// Folds maxima over the lanes that differ in the bits from Distance down to Nearest. Each step keeps half of
+// them, so the nth of those lanes ends with the nth part at the front of its array.
+template <int Distance, int Nearest, int Count>
+void share_out_maxima(float* maxima) {
+  if constexpr (Distance >= Nearest) {
+    constexpr int half = Count / 2, kept = greater(half, 1);
+    const bool is_upper = (lane_index() & Distance) != 0;
+#pragma unroll
+    for (int i = 0; i < kept; ++i) {
+      const float theirs = __shfl_xor_sync(whole_warp, is_upper ? maxima[i] : maxima[half + i], Distance);
+      maxima[i] = max_or_nan(is_upper ? maxima[half + i] : maxima[i], theirs);
+    }
+    share_out_maxima<Distance / 2, Nearest, kept>(maxima);
+  }
+}
+
+template <class Config>
+class FragmentQuantizer {
+ public:
+  using Params = typename Config::Params;
+  using Origin = Position<Config::batch_axes>;
+  static constexpr int chunk = Config::chunk_columns;
+  using Fragment = float[chunk / 2];
+
+  // What a warp needs for blocks that run down the columns. Its maxima alternate between two places, so that
+  // it may go on to the next chunk while another warp still reads them.
+  struct alignas(16) Exchange {
+    float maxima[2][chunk];
+    float inverses[chunk];
+  };
+
+  // The warps' exchanges lie Config::warp_staging bytes apart.
+  FragmentQuantizer(const Params& params, u8* exchange) : params_(params), exchange_(exchange) {}
+
+  template <class Quantized>
+  void scale(const Fragment& values, const Origin& corner, Fragment& scaled) {
+    if constexpr (Quantized::rows == 1) {
+      scale_rows<Quantized>(values, corner, scaled);
+    } else {
+      scale_columns<Quantized>(values, corner, scaled);
+    }
+  }
+
+ private:
+  // Four lanes share each row.
+  template <class Quantized>
+  void scale_rows(const Fragment& values, const Origin& corner, Fragment& scaled) const {
+    static_assert(Quantized::columns % 8 == 0 && chunk % Quantized::columns == 0);
+    constexpr int blocks = 2 * chunk / Quantized::columns, own = greater(blocks / 4, 1);
+    const auto block_of = [](int i) { return i / (Quantized::columns / 2) * 2 + i / 2 % 2; };
+    const int lane = lane_index();
+
+    float maxima[blocks] = {};
+#pragma unroll
+    for (int i = 0; i < chunk / 2; ++i) {
+      const bool counts =
+          !Quantized::partial_columns || corner.column + fragment_column(lane, i) < params_.columns;
+      if (counts) maxima[block_of(i)] = Amax::fold(maxima[block_of(i)], values[i]);
+    }
+    share_out_maxima<2, 1, blocks>(maxima);
+
+    float inverses[blocks];
+#pragma unroll
+    for (int i = 0; i < own; ++i) {
+      const int block = lane % 4 * blocks / 4 + i;
+      maxima[i] = store_scale<Quantized>(maxima[i], corner, corner.row + lane / 4 + block % 2 * 8,
+                                         block_index<Quantized::columns>(corner.column) + block / 2);
+    }
+#pragma unroll
+    for (int block = 0; block < blocks; ++block)
+      inverses[block] = __shfl_sync(whole_warp, maxima[block % own], block * 4 / blocks, 4);
+#pragma unroll
+    for (int i = 0; i < chunk / 2; ++i) scaled[i] = values[i] * inverses[block_of(i)];
+  }
+
+  // Eight lanes share each column, and a team of neighbouring warps shares each block.
+  template <class Quantized>
+  void scale_columns(const Fragment& values, const Origin& corner, Fragment& scaled) {
+    static_assert(Quantized::columns == 1 && Quantized::rows % 16 == 0 && chunk % 32 == 0);
+    constexpr int team = Quantized::rows / 16, columns = chunk / 4, own = columns / 8;
+    const int lane = lane_index();
+    const int warp = threadIdx.x / 32;
+    // Where a lane's nth column lies in an Exchange. It reads four at once, free of bank conflicts.
+    const auto place = [&](int nth) { return nth / 4 * 16 + lane % 4 * 4 + nth % 4; };
+
+    float maxima[columns] = {};
+#pragma unroll
+    for (int i = 0; i < chunk / 2; ++i) {
+      const int nth = i / 4 * 2 + i % 2;
+      if (corner.row + fragment_row(lane, i) < params_.rows) maxima[nth] = Amax::fold(maxima[nth], values[i]);
+    }
+    share_out_maxima<16, 4, columns>(maxima);
+
+    const int first = lane / 4 * own;
+    const auto exchange_of = [&](int other) -> Exchange& {
+      return *reinterpret_cast<Exchange*>(exchange_ + (other - warp) * Config::warp_staging);
+    };
+    Exchange& exchange = exchange_of(warp);
+#pragma unroll
+    for (int i = 0; i < own; ++i) exchange.maxima[turn_][place(first) + i] = maxima[i];
+    barrier_sync(first_barrier + warp / team, 32 * team);
+#pragma unroll
+    for (int i = 0; i < own; ++i) {
+#pragma unroll
+      for (int other = 1; other < team; ++other)
+        maxima[i] = max_or_nan(maxima[i], exchange_of(warp ^ other).maxima[turn_][place(first) + i]);
+      const int nth = first + i;
+      exchange.inverses[place(first) + i] = store_scale<Quantized>(
+          maxima[i], corner, block_index<Quantized::rows>(corner.row),
+          corner.column + fragment_column(lane, nth / 2 * 4 + nth % 2), warp % team == 0);
+    }
+    turn_ ^= 1;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < chunk / 2; ++i) scaled[i] = values[i] * exchange.inverses[place(i / 4 * 2 + i % 2)];
+  }
+
+  // Returns the inverse.
+  template <class Quantized>
+  float store_scale(float amax, const Origin& corner, int row, int column, bool leads = true) const {
+    const BlockScale<typename Quantized::Element, typename Quantized::Scale> scale(amax);
+    const auto view = Quantized::scales(params_, corner);
+    if (leads && row < view.rows && column < view.columns)
+      view.template at<1>(row, column)->data[0] = scale.stored;
+    return scale.inverse;
+  }
+
+  // Those before it belong to __syncthreads and to ping-pong.
+  static constexpr int first_barrier = 3;
+
+  const Params& params_;
+  u8* exchange_;
+  int turn_ = 0;
+};
+
+}  // namespace kiln

@@ -1,0 +1,167 @@
+// Quantises the result of pointwise ops. Each thread holds Config::depth rows of Config::width columns.
+//
+// A tile is cut into patches: the largest rectangles that never straddle two blocks. Where a patch is a whole
+// block, one launch does everything. Other blocks are `spread`: a launch before, with Config::measures, folds
+// the maxima of their patches into the workspace. A maximum is the same in any order.
+#pragma once
+
+#include "ptx/shared.cuh"
+#include "tile/epilogue.cuh"
+
+namespace kiln {
+
+template <class Config>
+struct Quantize {
+  using Params = typename Config::Params;
+  using Epilogue = typename Config::Epilogue;
+  using At = Position<Config::batch_axes>;
+  static constexpr int width = Config::width, depth = Config::depth, across = Config::across;
+  static constexpr int tile_rows = Config::threads / across * depth, tile_columns = across * width;
+
+  struct Shared {
+    float maxima[greater(width, depth)][Config::threads];
+  };
+
+  // A thread's part of the patches of one quantisation.
+  template <class Quantized>
+  struct Patches {
+    static constexpr int common(int block, int tile) {
+      return block == 0 ? tile : lesser(block & -block, tile);
+    }
+    static constexpr int rows = common(Quantized::rows, tile_rows);
+    static constexpr int columns = common(Quantized::columns, tile_columns);
+    static constexpr int down = divide_up(depth, rows), along = divide_up(width, columns);
+    // The bits of a thread's index that differ within a patch.
+    static constexpr int sharers = (divide_up(rows, depth) - 1) * across + divide_up(columns, width) - 1;
+
+    static constexpr int holding(int row, int column) { return row / rows * along + column / columns; }
+    static At corner(const At& at, int patch) {
+      return at.moved(patch / along * rows, patch % along * columns);
+    }
+
+    float maxima[down * along] = {};
+  };
+
+  static void run(const Params& params) {
+    const At at =
+        TileSchedule<tile_rows, tile_columns, Config::batch_axes>(Epilogue::extents(params), 1)[blockIdx.x]
+            .moved(threadIdx.x / across * depth, threadIdx.x % across * width);
+    wait_for_previous_kernel();
+    admit_next_kernel();
+
+    // No load may pass a store, so all the rows are computed first.
+    Finisher<Config> finisher(params);
+    typename Finisher<Config>::template Results<width> results[depth];
+#pragma unroll
+    for (int row = 0; row < depth; ++row)
+      finisher.template compute<width>(at.moved(row, 0), {}, results[row]);
+    Epilogue::each_output(params, at, [&](int output, auto view) {
+#pragma unroll
+      for (int row = 0; row < depth; ++row) view.store(at.row + row, at.column, results[row][output]);
+    });
+    Epilogue::each_quantized(params, at, [&]<class Quantized>(Quantized) {
+      Strip<width> values[depth];
+#pragma unroll
+      for (int row = 0; row < depth; ++row) values[row] = results[row][Quantized::result];
+      quantize<Quantized>(params, at, values);
+    });
+  }
+
+  template <class Quantized>
+  static void quantize(const Params& params, const At& at, Strip<width> (&values)[depth]) {
+    using Own = Patches<Quantized>;
+    Own patches;
+    if constexpr (Config::measures || !Quantized::spread) measure(params, at, values, patches);
+
+    float inverses[Own::down * Own::along];
+#pragma unroll
+    for (int patch = 0; patch < Own::down * Own::along; ++patch) {
+      const At corner = Own::corner(at, patch);
+      const int row = block_index<Quantized::rows>(corner.row);
+      const int column = block_index<Quantized::columns>(corner.column);
+      const bool leads = (threadIdx.x & Own::sharers) == 0 && is_inside(params, corner);
+      float amax = patches.maxima[patch];
+      if constexpr (Config::measures) {
+        // Magnitudes are ordered as their bits are, with NaN on top.
+        auto* place = Quantized::maxima(params, at).template at<1>(row, column);
+        if (leads) atomicMax(reinterpret_cast<u32*>(place), __float_as_uint(amax));
+      } else {
+        if constexpr (Quantized::spread)
+          amax = Quantized::maxima(params, at).template load<1>(row, column)[0];
+        const BlockScale<typename Quantized::Element, typename Quantized::Scale> scale(amax);
+        inverses[patch] = scale.inverse;
+        // Each patch of a spread block stores the same scale.
+        if (leads) Quantized::scales(params, at).template at<1>(row, column)->data[0] = scale.stored;
+      }
+    }
+    if constexpr (!Config::measures) {
+      store_data<Quantized>(params, at, [&](int row, int column) {
+        return values[row][column] * inverses[Own::holding(row, column)];
+      });
+    }
+  }
+
+  static bool is_inside(const Params& params, const At& at) {
+    return at.row < params.rows && at.column < params.columns;
+  }
+
+  template <class Own>
+  static void measure(const Params& params, const At& at, Strip<width> (&values)[depth], Own& patches) {
+    // Only the threads at the edges pay for clearing what lies past them.
+    if (!is_inside(params, at.moved(depth - 1, width - 1))) {
+#pragma unroll
+      for (int i = 0; i < depth * width; ++i) {
+        if (!is_inside(params, at.moved(i / width, i % width))) values[i / width][i % width] = 0;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < depth * width; ++i) {
+      float& maximum = patches.maxima[Own::holding(i / width, i % width)];
+      maximum = Amax::fold(maximum, values[i / width][i % width]);
+    }
+    fold_threads<Own::sharers>(patches.maxima);
+  }
+
+  // Every thread gets the maxima of those whose index differs from its own only in the bits of Sharers.
+  template <int Sharers, int Count>
+  static void fold_threads(float (&maxima)[Count]) {
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2) {
+      if ((Sharers & bit) == 0) continue;
+#pragma unroll
+      for (float& maximum : maxima) maximum = max_or_nan(maximum, __shfl_xor_sync(whole_warp, maximum, bit));
+    }
+    if constexpr (Sharers >= 32) {
+      Shared& shared = shared_storage<Shared, Config::shared_bytes>();
+      if constexpr (Epilogue::quantized > 1) __syncthreads();
+#pragma unroll
+      for (int i = 0; i < Count; ++i) shared.maxima[i][threadIdx.x] = maxima[i];
+      __syncthreads();
+#pragma unroll
+      for (int bits = 32; bits < Config::threads; bits += 32) {
+        if ((bits & ~Sharers) != 0) continue;
+#pragma unroll
+        for (int i = 0; i < Count; ++i)
+          maxima[i] = max_or_nan(maxima[i], shared.maxima[i][threadIdx.x ^ bits]);
+      }
+    }
+  }
+
+  // In strips along the axis that is contiguous.
+  template <class Quantized, class Value>
+  static void store_data(const Params& params, const At& at, Value value) {
+    constexpr bool transposed = Quantized::transposed;
+    constexpr int length = transposed ? depth : width;
+    Quantized::visit_data(params, at, [&](auto view) {
+#pragma unroll
+      for (int line = 0; line < depth * width / length; ++line) {
+        Strip<length> strip;
+#pragma unroll
+        for (int i = 0; i < length; ++i) strip[i] = transposed ? value(i, line) : value(line, i);
+        view.store((transposed ? at.column : at.row) + line, transposed ? at.row : at.column, strip);
+      }
+    });
+  }
+};
+
+}  // namespace kiln
