@@ -1,6 +1,5 @@
 // Rewrites a graph in canonical form, by a walk from its outputs in an order that only its structure decides.
 #include <algorithm>
-#include <array>
 
 #include "jit/graph/layout.h"
 #include "jit/graph/problem.h"
@@ -32,9 +31,7 @@ void check_alias(const GraphDef& graph, const Structure& structure, int output) 
 class Canonicalizer {
  public:
   explicit Canonicalizer(const GraphDef& graph)
-      : graph_(graph), structure_(graph), renamed_(graph.values.size(), no_value), copies_(renamed_) {
-    sizes_.fill(-1);
-  }
+      : graph_(graph), structure_(graph), renamed_(graph.values.size(), no_value), copies_(renamed_) {}
 
   CanonicalGraph run() && {
     const std::vector<int> outputs = ordered_outputs();
@@ -43,6 +40,7 @@ class Canonicalizer {
     for (const int output : outputs) stored.push_back(computed(graph_.tensors[output].value));
     for (std::size_t index = 0; index < outputs.size(); ++index) add_tensor(outputs[index], stored[index]);
 
+    problem_.constraints = graph_.constraints;
     problem_.size_count = static_cast<int>(result_.variables.size());
     for (std::size_t index = 0; index < problem_.tensors.size(); ++index) {
       problem_.tensors[index].strides = stride_variables(result_.bindings[index]);
@@ -110,10 +108,10 @@ class Canonicalizer {
   ValueId add_value(ValueId like, int input, int producer) {
     Shape shape = graph_.values[like].shape;
     for (Expr& extent : shape) {
-      const auto symbol = extent.as_variable();
-      if (!symbol) continue;
-      if (sizes_[*symbol] < 0) sizes_[*symbol] = add_variable(extent);
-      extent = Expr::variable(sizes_[*symbol]);
+      for (const int symbol : extent.variables()) {
+        if (sizes_[symbol] == 0) sizes_[symbol] = Expr::variable(add_variable(Expr::variable(symbol)));
+      }
+      extent = extent.substitute(sizes_);
     }
     problem_.values.push_back({std::move(shape), input, producer});
     return static_cast<ValueId>(problem_.values.size()) - 1;
@@ -157,7 +155,7 @@ class Canonicalizer {
   const Structure structure_;
   std::vector<ValueId> renamed_;  // for each value of the graph, that of the problem
   std::vector<ValueId> copies_;
-  std::array<int, max_symbols> sizes_{};  // for each symbol, its variable
+  std::vector<Expr> sizes_ = std::vector<Expr>(graph_.symbols.size());  // for each symbol, its variable, or 0
   CanonicalGraph result_;
   Problem& problem_ = result_.problem;
 };

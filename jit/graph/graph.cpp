@@ -1,4 +1,4 @@
-// A graph's lifetime, its name and the values of its symbols.
+// A graph's lifetime, its name, its constraints and the values of its symbols.
 #include <algorithm>
 #include <chrono>
 
@@ -77,6 +77,16 @@ const std::string& Graph::name() const { return def_->name; }
 std::vector<std::string> Graph::tensor_names() const { return def_->tensor_names; }
 
 const DimValues& Graph::dims() const { return def_->dims; }
+
+const Constraints& Graph::constraints() const { return def_->constraints; }
+
+void Graph::set_constraints(const Constraints& constraints) {
+  if (constraints.max_sms < 0) {
+    Rules(*def_, "constraints")
+        .refuse("max_sms is {}, but must be positive, or 0 for all", constraints.max_sms);
+  }
+  def_->constraints = constraints;
+}
 
 void Graph::set_dims(std::string_view symbol, std::vector<std::int64_t> values) {
   const Rules rules(*def_, "dims");

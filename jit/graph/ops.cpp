@@ -1,4 +1,4 @@
-// The names of ops, and building all but attention.
+// The names of ops, and building the pointwise ones and reductions.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -75,25 +75,6 @@ Value Graph::cast(Value x, DType dtype) {
   rules.check_dtype("the dtype", dtype, writable_dtypes);
   const ValueId input = rules.operand(x);
   return GraphAccess::value(*def_, rules.add_node(CastOp{dtype}, {input}, {rules.shape(input)}));
-}
-
-Value Graph::matmul(Value a, Value b) {
-  Rules rules(*def_, "matmul");
-  const std::vector inputs{rules.operand(a, wide_float_dtypes), rules.operand(b, wide_float_dtypes)};
-  for (const ValueId input : inputs) {
-    if (rules.shape(input).size() < 2) rules.refuse("{} has fewer than two axes", rules.describe(input));
-  }
-  const auto left = rules.shape(inputs[0]).rbegin();
-  const auto right = rules.shape(inputs[1]).rbegin();
-  if (left[0] != right[1]) {
-    rules.refuse("{} has {} columns, but {} has {} rows; the shapes are [..., m, k] and [..., k, n]",
-                 rules.describe(inputs[0]), rules.show(left[0]), rules.describe(inputs[1]),
-                 rules.show(right[1]));
-  }
-  Shape shape = rules.broadcast(inputs[0], inputs[1], 2);
-  shape.insert(shape.end(), {left[1], right[0]});
-  const DType dtype = rules.operand_dtype(inputs, wide_float_dtypes).value_or(DType::f32);
-  return GraphAccess::value(*def_, rules.add_node(MatmulOp{dtype}, inputs, {shape}));
 }
 
 Value Graph::reduce(Value x, Reduction kind, List<int> axes) {

@@ -50,8 +50,7 @@ void append_sizes(std::string& text, const std::vector<Expr>& sizes) {
   text += " [";
   for (const Expr& size : sizes) {
     if (&size != sizes.data()) text += ',';
-    const auto variable = size.as_variable();
-    text += variable ? '$' + std::to_string(*variable) : std::to_string(size.evaluate({}));
+    text += size.to_string();
   }
   text += ']';
 }

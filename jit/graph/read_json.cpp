@@ -41,15 +41,31 @@ bool read_lse_base2(const JsonField& op) {
   return true;
 }
 
+std::vector<std::int64_t> read_integers(const std::vector<JsonField>& items) {
+  std::vector<std::int64_t> numbers;
+  numbers.reserve(items.size());
+  for (const JsonField& item : items) numbers.push_back(item.integer());
+  return numbers;
+}
+
+Constraints read_constraints(const JsonField& field) {
+  field.allow_keys({"max_sms", "batch_invariant"});
+  const auto max_sms = field.find("max_sms"), invariant = field.find("batch_invariant");
+  return {max_sms ? max_sms->small_integer() : 0, invariant && invariant->boolean()};
+}
+
 class Reader {
  public:
   Graph read(const JsonField& file) && {
-    file.allow_keys({"name", "dims", "inputs", "ops", "outputs"});
+    file.allow_keys({"name", "dims", "constraints", "inputs", "ops", "outputs"});
     if (const auto name = file.find("name")) graph_ = Graph(name->string());
+    if (const auto constraints = file.find("constraints"))
+      graph_.set_constraints(read_constraints(*constraints));
     for (const auto& [name, field] : file.at("inputs").members()) read_input(name, field);
     if (const auto ops = file.find("ops")) ops_ = ops->items();
+    outputs_ = file.at("outputs").members();
     for (; next_op_ < ops_.size(); ++next_op_) read_op(ops_[next_op_]);
-    for (const auto& [name, field] : file.at("outputs").members()) read_output(name, field);
+    for (const auto& [name, field] : outputs_) read_output(name, field);
     if (const auto dims = file.find("dims")) {
       for (const auto& [symbol, field] : dims->members()) read_dims(symbol, field);
     }
@@ -75,6 +91,9 @@ class Reader {
       backward.emplace_back("deterministic");
       std::vector<OpForm> all{
           {"matmul", "a and b", 2, {}, &Reader::matmul},
+          {"grouped_matmul", "a, b and offsets", 3, {"bias"}, &Reader::grouped_matmul},
+          {"dequantize", "data and scales", 2, {"block", "layout"}, &Reader::dequantize},
+          {"quantize", "one operand", 1, {"block", "dtype", "scale_dtype"}, &Reader::quantize},
           {"cast", "one operand", 1, {"dtype"}, &Reader::cast},
           {"reduce", "one operand", 1, {"kind", "axes"}, &Reader::reduce},
           {"sdpa", "q, k and v", 3, attention, &Reader::sdpa},
@@ -100,6 +119,39 @@ class Reader {
 
   Values matmul(const JsonField& op, const Values& in) {
     return {build(op, [&] { return graph_.matmul(in[0], in[1]); })};
+  }
+
+  Values grouped_matmul(const JsonField& op, const Values& in) {
+    const auto name = op.find("bias");
+    const std::optional<Value> bias = name ? std::optional(lookup(*name, name->string())) : std::nullopt;
+    return {build(op, [&] { return graph_.grouped_matmul(in[0], in[1], in[2], bias); })};
+  }
+
+  Values dequantize(const JsonField& op, const Values& in) {
+    const auto extents = op.find("block"), name = op.find("layout");
+    const auto block = extents ? read_integers(extents->items()) : std::vector<std::int64_t>();
+    const auto layout = static_cast<ScaleLayout>(name ? name->choice({"linear", "swizzled"}) : 0);
+    return {build(op, [&] { return graph_.dequantize(in[0], in[1], block, layout); })};
+  }
+
+  Values quantize(const JsonField& op, const Values& in) {
+    const std::vector<std::int64_t> block = read_integers(op.at("block").items());
+    const DType dtype = result_dtype(op, QuantizeOp::data, "dtype");
+    const DType scale_dtype = result_dtype(op, QuantizeOp::scales, "scale_dtype");
+    const Quantized result = build(op, [&] { return graph_.quantize(in[0], block, dtype, scale_dtype); });
+    return {result.data, result.scales};
+  }
+
+  // From the attribute `key`, or else from the output that stores the result.
+  DType result_dtype(const JsonField& op, std::size_t result, std::string_view key) const {
+    if (const auto field = op.find(key)) return read_dtype(*field);
+    const std::vector<JsonField> out = op.at("out").items();
+    for (const auto& [name, output] : outputs_) {
+      const auto source = output.find("value");
+      if (result >= out.size() || !out[result].is_string() || (source && !source->is_string())) continue;
+      if (out[result].string() == (source ? source->string() : name)) return read_dtype(output.at("dtype"));
+    }
+    op.refuse("needs {}, as no output stores that result", quote(key));
   }
 
   Values cast(const JsonField& op, const Values& in) {
@@ -237,15 +289,13 @@ class Reader {
   }
 
   void read_dims(const std::string& symbol, const JsonField& field) {
-    std::vector<std::int64_t> numbers;
-    for (const JsonField& item : field.is_number() ? std::vector{field} : field.items())
-      numbers.push_back(item.integer());
-    graph_.set_dims(symbol, std::move(numbers));
+    graph_.set_dims(symbol, read_integers(field.is_number() ? std::vector{field} : field.items()));
   }
 
   Graph graph_;
   std::map<std::string, Value> values_;
   std::vector<JsonField> ops_;
+  std::vector<std::pair<std::string, JsonField>> outputs_;
   std::size_t next_op_ = 0;
 };
 

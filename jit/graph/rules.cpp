@@ -13,10 +13,12 @@ bool contains(List<DType> dtypes, DType dtype) {
   return std::find(dtypes.begin(), dtypes.end(), dtype) != dtypes.end();
 }
 
-// Lengths, scales and log-sum-exps say nothing about the precision of the data.
+// Lengths, scaled data and log-sum-exps say nothing about the precision of the data.
 bool carries_data(const Op& op, std::size_t position) {
   if (std::holds_alternative<AttentionOp>(op)) return position <= AttentionOp::v;
   if (std::holds_alternative<AttentionBackwardOp>(op)) return position <= AttentionOp::v;
+  if (std::holds_alternative<GroupedMatmulOp>(op)) return position <= GroupedMatmulOp::b;
+  if (std::holds_alternative<DequantizeOp>(op)) return false;
   return !std::holds_alternative<MergeOp>(op) || position % 2 == 0;
 }
 
@@ -52,6 +54,15 @@ const TensorDef* Rules::declared(ValueId value) const {
 const Node* Rules::producer(ValueId value) const {
   const int node = graph_.values[value].producer;
   return node < 0 ? nullptr : &graph_.nodes[node];
+}
+
+std::optional<DType> Rules::held_dtype(ValueId value) const {
+  const Node* node = producer(value);
+  if (node == nullptr) return declared(value)->dtype;
+  if (std::holds_alternative<DequantizeOp>(node->op)) return held_dtype(node->inputs[0]);
+  const auto* quantize = std::get_if<QuantizeOp>(&node->op);
+  if (quantize != nullptr && value == node->outputs[QuantizeOp::data]) return quantize->dtype;
+  return std::nullopt;
 }
 
 std::string Rules::show(const Shape& sizes) const {
@@ -142,6 +153,13 @@ void Rules::allow_any_pitch(ValueId value) {
   const int input = graph_.values[value].input;
   if (input < 0 || graph_.declares_align[input]) return;
   graph_.tensors[input].align = dtype_bits(graph_.tensors[input].dtype) / 8;
+}
+
+bool has_free_pitch(const TensorDef& tensor) {
+  const std::vector<std::int64_t> ones(max_symbols, 1);
+  return std::any_of(tensor.strides.begin(), tensor.strides.end(), [&](const Expr& stride) {
+    return !stride.as_constant() && stride.evaluate(ones) * dtype_bits(tensor.dtype) / 8 % tensor.align != 0;
+  });
 }
 
 bool fits_memory(const Shape& shape, List<std::int64_t> symbols) {

@@ -33,6 +33,10 @@ class Rules {
   const TensorDef* declared(ValueId value) const;
   const Node* producer(ValueId value) const;
 
+  // The dtype that a value's elements have in memory, under any dequantize: that of an input, or of the data
+  // of a quantize. Nothing for other computed values.
+  std::optional<DType> held_dtype(ValueId value) const;
+
   std::string show(const Expr& size) const { return size.to_string(graph_.symbols); }
   std::string show(const Shape& sizes) const;
   // `"x" [m, 4096]`, or `a computed [m, 4096]`.
@@ -58,6 +62,9 @@ class Rules {
   GraphDef& graph_;
   std::string subject_;
 };
+
+// Whether some values of the symbols would make a stride break the tensor's alignment.
+bool has_free_pitch(const TensorDef& tensor);
 
 // Whether these elements, compact and in f32, stay within max_tensor_bytes. `symbols` defaults to all 1.
 bool fits_memory(const Shape& shape, List<std::int64_t> symbols = {});

@@ -26,6 +26,12 @@ bool is_lse(const Node* node, ValueId value) {
          (std::holds_alternative<AttentionOp>(node->op) || std::holds_alternative<MergeOp>(node->op));
 }
 
+std::optional<DType> quantized_dtype(const Node* node, ValueId value) {
+  const auto* quantize = node == nullptr ? nullptr : std::get_if<QuantizeOp>(&node->op);
+  if (quantize == nullptr) return std::nullopt;
+  return value == node->outputs[QuantizeOp::data] ? quantize->dtype : quantize->scale_dtype;
+}
+
 // One new tensor. Unless it gets as far as add(), the symbols that it brought are taken back.
 class Declaration : public Rules {
  public:
@@ -69,6 +75,17 @@ class Declaration : public Rules {
     if (layout.span_bytes(ones) <= max_tensor_bytes) return;
     refuse("the shape {} with strides {} spans more than the limit of 2^48 bytes", show(layout.shape),
            show(layout.strides));
+  }
+
+  // Two elements share a byte, so no line may start or end inside one.
+  void check_packing(const Layout& layout) const {
+    if (layout.dtype != DType::e2m1) return;
+    const int axis = layout.unit_axis();
+    if (axis >= 0 && layout.shape[axis].as_constant().value_or(1) % 2 == 0) return;
+    refuse(
+        "e2m1 needs an axis of stride 1 with a fixed, even extent, but the shape is {} and the strides are "
+        "{}",
+        show(layout.shape), show(layout.strides));
   }
 
   int read_align(int asked, const Layout& layout) const {
@@ -159,6 +176,7 @@ Value Graph::input(std::string_view name, DType dtype, List<Size> shape, List<Si
   const std::vector<Expr> strides = rules.read_strides(stride, extents);
   const Layout layout{extents, strides, dtype};
   rules.check_span(layout);
+  rules.check_packing(layout);
   const int align = rules.read_align(options.align, layout);
 
   const ValueId value = rules.add_value({.shape = extents, .input = rules.input_count()});
@@ -168,8 +186,12 @@ Value Graph::input(std::string_view name, DType dtype, List<Size> shape, List<Si
 
 void Graph::output(std::string_view name, Value value, DType dtype, const OutputOptions& options) {
   Declaration rules(*def_, "output", name);
-  rules.check_dtype("the dtype", dtype, writable_dtypes);
   const ValueId id = rules.operand(value);
+  const std::optional<DType> quantized = quantized_dtype(rules.producer(id), id);
+  if (!quantized) rules.check_dtype("the dtype", dtype, writable_dtypes);
+  if (quantized && dtype != *quantized) {
+    rules.refuse("the dtype is {}, but quantize gives {}", dtype_name(dtype), dtype_name(*quantized));
+  }
   const Shape& extents = rules.shape(id);
   std::vector<Expr> strides = rules.read_strides(options.stride, extents);
 
@@ -197,7 +219,11 @@ void Graph::output(std::string_view name, Value value, DType dtype, const Output
   if (options.align == 0 && alias >= 0) align = def_->tensors[alias].align;
   // The rows of a log-sum-exp are as long as the sequence, which may be any number.
   if (options.align == 0 && is_lse(rules.producer(id), id)) align = element_bytes(dtype);
-  rules.add({id, true, dtype, strides, align, false, alias}, options.align != 0);
+  TensorDef tensor{id, true, dtype, strides, align, false, alias};
+  // So may the number of blocks in a row of scales.
+  const bool is_scales = quantized && id == rules.producer(id)->outputs[QuantizeOp::scales];
+  if (options.align == 0 && is_scales && has_free_pitch(tensor)) tensor.align = element_bytes(dtype);
+  rules.add(std::move(tensor), options.align != 0);
 }
 
 }  // namespace kiln

@@ -61,12 +61,19 @@ class Writer {
       return fmt::format("{}: [{}]", quote(entry.first), join(entry.second));
     });
     return fmt::format(
-        "{{\n  \"name\": {},\n  \"dims\": {{{}}},\n  \"inputs\": {},\n  \"ops\": {},\n  \"outputs\": "
+        "{{\n  \"name\": {},\n  \"dims\": {{{}}},\n{}  \"inputs\": {},\n  \"ops\": {},\n  \"outputs\": "
         "{}\n}}\n",
-        quote(graph_.name), dims, block(inputs, "{}"), block(ops, "[]"), block(outputs, "{}"));
+        quote(graph_.name), dims, constraints(), block(inputs, "{}"), block(ops, "[]"), block(outputs, "{}"));
   }
 
  private:
+  std::string constraints() const {
+    const auto [max_sms, batch_invariant] = graph_.constraints;
+    if (max_sms == 0 && !batch_invariant) return "";
+    return fmt::format("  \"constraints\": {{\"max_sms\": {}, \"batch_invariant\": {}}},\n", max_sms,
+                       batch_invariant);
+  }
+
   std::string sizes(const std::vector<Expr>& list) const {
     const auto size = [&](const Expr& each) {
       return each.as_variable() ? quote(each.to_string(graph_.symbols)) : each.to_string();
@@ -93,10 +100,11 @@ class Writer {
   }
 
   std::string op(const Node& node) const {
-    // Attention names its further inputs in attributes.
+    // Attention and grouped products name their further inputs in attributes.
     std::vector<ValueId> listed = node.inputs;
     if (std::holds_alternative<AttentionOp>(node.op) || std::holds_alternative<AttentionBackwardOp>(node.op))
       listed.erase(listed.begin() + AttentionOp::cu_seqlens_q, listed.begin() + AttentionOp::input_count);
+    if (std::holds_alternative<GroupedMatmulOp>(node.op)) listed.pop_back();
     return fmt::format("{{\"op\": \"{}\", \"in\": {}, \"out\": {}{}}}", op_name(node.op), operands(listed),
                        operands(node.outputs),
                        std::visit([&](const auto& each) { return attributes(each, node); }, node.op));
@@ -108,6 +116,22 @@ class Writer {
   }
   static std::string attributes(const MergeOp& merge, const Node&) {
     return merge.lse_base2 ? field("lse_base", "2") : "";
+  }
+
+  std::string attributes(const GroupedMatmulOp& /*op*/, const Node& node) const {
+    const ValueId bias = node.inputs[GroupedMatmulOp::bias];
+    return bias == no_value ? "" : field("bias", operands_[bias]);
+  }
+
+  static std::string attributes(const DequantizeOp& dequantize, const Node&) {
+    return field("block", "[" + join(dequantize.block) + "]") +
+           (dequantize.layout == ScaleLayout::swizzled ? field("layout", quote("swizzled")) : "");
+  }
+
+  static std::string attributes(const QuantizeOp& quantize, const Node&) {
+    return field("block", "[" + join(quantize.block) + "]") +
+           field("dtype", quote(dtype_name(quantize.dtype))) +
+           field("scale_dtype", quote(dtype_name(quantize.scale_dtype)));
   }
 
   static std::string attributes(const ReduceOp& reduce, const Node&) {

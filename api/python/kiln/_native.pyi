@@ -40,6 +40,8 @@ class Graph:
     def dims(self) -> dict[str, list[int]]:
         """A copy of the values to warm for each symbol."""
     def set_dims(self, symbol: str, values: Sequence[int]) -> None: ...
+    def set_constraints(self, *, max_sms: int = 0, batch_invariant: bool = False) -> None:
+        """Both are part of the plan key. A `max_sms` of 0 means all of them."""
     def input(
         self,
         name: str,
@@ -64,6 +66,20 @@ class Graph:
         """`alias` names the input that it overwrites."""
     def constant(self, number: float) -> Value: ...
     def matmul(self, a: Value, b: Value) -> Value: ...
+    def grouped_matmul(self, a: Value, b: Value, offsets: Value, bias: Value | None = None) -> Value:
+        """One product for each group. The ranks of `a` and `b` choose the form."""
+    def dequantize(
+        self,
+        data: Value,
+        scales: Value,
+        block: Sequence[int] = (),
+        layout: Literal["linear", "swizzled"] = "linear",
+    ) -> Value:
+        """`block` is the extent that shares a scale on each axis. With none, the scales broadcast."""
+    def quantize(
+        self, x: Value, block: Sequence[int], dtype: object, scale_dtype: object
+    ) -> tuple[Value, Value]:
+        """Returns (data, scales)."""
     def pointwise(self, op: str, operands: Sequence[Value]) -> Value:
         """Any pointwise op, by its name in graph files."""
     def add(self, a: Value, b: Value) -> Value: ...

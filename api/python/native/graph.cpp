@@ -36,6 +36,18 @@ Value reduce(Graph& graph, Value x, std::string_view kind, const std::vector<int
   return graph.reduce(x, static_cast<Reduction>(choose("kind", kind, {"sum", "max", "amax"})), axes);
 }
 
+Value dequantize(Graph& graph, Value data, Value scales, const std::vector<std::int64_t>& block,
+                 std::string_view layout) {
+  return graph.dequantize(data, scales, block,
+                          static_cast<ScaleLayout>(choose("layout", layout, {"linear", "swizzled"})));
+}
+
+std::pair<Value, Value> quantize(Graph& graph, Value x, const std::vector<std::int64_t>& block,
+                                 nb::handle dtype, nb::handle scale_dtype) {
+  const Quantized result = graph.quantize(x, block, to_dtype(dtype), to_dtype(scale_dtype));
+  return {result.data, result.scales};
+}
+
 std::tuple<Value, Value, Value> sdpa(Graph& graph, Value q, Value k, Value v,
                                      const std::optional<std::string>& causal,
                                      std::pair<std::int64_t, std::int64_t> window,
@@ -84,12 +96,21 @@ void bind_graph(nb::module_& module) {
       .def_prop_ro("tensor_names", &Graph::tensor_names)
       .def_prop_ro("dims", &Graph::dims)
       .def("set_dims", &Graph::set_dims, "symbol"_a, "values"_a)
+      .def(
+          "set_constraints",
+          [](Graph& graph, int max_sms, bool batch_invariant) {
+            graph.set_constraints({max_sms, batch_invariant});
+          },
+          nb::kw_only(), "max_sms"_a = 0, "batch_invariant"_a = false)
       .def("input", input, "name"_a, "dtype"_a, "shape"_a, "stride"_a = nb::tuple(), nb::kw_only(),
            "align"_a = 0, "constant"_a = false)
       .def("output", output, "name"_a, "value"_a, "dtype"_a, "stride"_a = nb::tuple(), nb::kw_only(),
            "align"_a = 0, "alias"_a = none)
       .def("constant", &Graph::constant, "number"_a)
       .def("matmul", &Graph::matmul, "a"_a, "b"_a)
+      .def("grouped_matmul", &Graph::grouped_matmul, "a"_a, "b"_a, "offsets"_a, "bias"_a = none)
+      .def("dequantize", dequantize, "data"_a, "scales"_a, "block"_a = nb::tuple(), "layout"_a = "linear")
+      .def("quantize", quantize, "x"_a, "block"_a, "dtype"_a, "scale_dtype"_a)
       .def(
           "pointwise",
           [](Graph& graph, std::string_view op, const std::vector<Value>& operands) {

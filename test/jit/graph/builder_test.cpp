@@ -35,7 +35,7 @@ TEST_CASE("operands that do not fit are refused") {
   CHECK_REFUSED(graph.matmul(x, x), R"(matmul: "x" [m, 64] has 64 columns, but "x" [m, 64] has m rows)");
   CHECK_REFUSED(graph.matmul(x, graph.input("row", bf16, {64})), "fewer than two axes");
   CHECK_REFUSED(graph.matmul(x, graph.input("half", f16, {64, 8})), "share one dtype");
-  CHECK_REFUSED(graph.matmul(x, graph.input("byte", e4m3, {64, 8})), "supported: f32, f16, bf16");
+  CHECK_REFUSED(graph.matmul(x, graph.input("byte", e4m3, {64, 8})), "cast or dequantize one of them");
   CHECK_REFUSED(graph.add(x, graph.input("other", f32, {"n", 64})), "m and n are not the same");
   CHECK_REFUSED(graph.relu(graph.input("nibble", e2m1, {64})), "is e2m1");
   CHECK_REFUSED(graph.pointwise("rleu", {x}), "did you mean \"relu\"");

@@ -1,0 +1,135 @@
+// Building dequantize and quantize.
+#include <algorithm>
+
+#include "jit/graph/rules.h"
+
+namespace kiln {
+namespace {
+
+using Block = std::vector<std::int64_t>;
+
+constexpr DType narrow_dtypes[] = {DType::e4m3, DType::e5m2, DType::e2m1};
+constexpr DType scale_dtypes[] = {DType::f32, DType::f16, DType::bf16, DType::e8m0, DType::e4m3};
+
+Shape linear_scales(const Shape& data, const Block& block) {
+  Shape scales;
+  for (std::size_t axis = 0; axis < data.size(); ++axis) {
+    scales.push_back(block[axis] == 0 ? 1 : ceil_div(data[axis], block[axis]));
+  }
+  return scales;
+}
+
+class ScalingRules : public Rules {
+ public:
+  ScalingRules(GraphDef& def, std::string op, Value data, List<DType> dtypes)
+      : Rules(def, std::move(op)), data_(operand(data, dtypes)) {}
+
+  ValueId data() const { return data_; }
+
+  // A block that covers a fixed axis becomes 0, except on the last `kept` axes.
+  Block read_block(List<std::int64_t> given, std::size_t kept = 0) const {
+    const Shape& extents = shape(data_);
+    if (given.size() != extents.size()) {
+      refuse("the block [{}] must have an extent for each axis of {}", join(given), describe(data_));
+    }
+    Block block(given.begin(), given.end());
+    for (std::size_t axis = 0; axis < block.size(); ++axis) {
+      if (block[axis] < 0 || block[axis] > max_extent) {
+        refuse("block[{}] is {}, but must be from 1 to {}, or 0 for the whole axis", axis, block[axis],
+               max_extent);
+      }
+      const std::int64_t extent = extents[axis].as_constant().value_or(0);
+      if (axis + kept < block.size() && extent > 0 && extent <= block[axis]) block[axis] = 0;
+    }
+    return block;
+  }
+
+  Block broadcast_block(ValueId scales) const {
+    const Shape &extents = shape(data_), &given = shape(scales);
+    Block block(extents.size());
+    for (std::ptrdiff_t axis = -1; - axis <= std::ssize(given); --axis) {
+      if (-axis > std::ssize(extents) ||
+          (given.end()[axis] != 1 && given.end()[axis] != extents.end()[axis])) {
+        refuse("with no block, the scales ({}) must broadcast to {}", describe(scales), describe(data_));
+      }
+      block.end()[axis] = given.end()[axis] == 1 ? 0 : 1;
+    }
+    return block;
+  }
+
+  Shape swizzled_scales(const Block& block) const {
+    if (block.size() < 2 || std::min(block.end()[-2], block.back()) != 1 || block.end()[-2] == block.back()) {
+      refuse("swizzled scales need a block that ends in [1, n] or [n, 1], with n above 1");
+    }
+    if (block.size() == max_rank) refuse("swizzled scales need data of a rank below {}", max_rank);
+    Shape scales = linear_scales(shape(data_), block);
+    if (block.back() == 1) std::swap(scales.end()[-2], scales.back());
+    scales.end()[-2] = ceil_div(scales.end()[-2], 128);
+    scales.back() = ceil_div(scales.back(), 4);
+    scales.emplace_back(512);
+    return scales;
+  }
+
+  void check_scales(ValueId scales, const Shape& expected, List<std::int64_t> block) const {
+    Shape given = shape(scales);
+    if (given.size() < expected.size()) given.insert(given.begin(), expected.size() - given.size(), 1);
+    // An input cannot be declared with a quotient. A launch checks that the symbol in its place is enough.
+    const auto is_quotient = [](const Expr& size) { return !size.as_constant() && !size.as_variable(); };
+    const auto fits = [&](const Expr& size, const Expr& wanted) {
+      return size == wanted ||
+             (is_quotient(wanted) && size.as_variable() && size.variables() != wanted.variables());
+    };
+    if (std::equal(given.begin(), given.end(), expected.begin(), expected.end(), fits)) return;
+    refuse("the scales of {} in blocks of [{}] must be {}{}, but are {}", describe(data_), join(block),
+           show(expected),
+           std::any_of(expected.begin(), expected.end(), is_quotient)
+               ? ", with a symbol of its own for each quotient"
+               : "",
+           describe(scales));
+  }
+
+ private:
+  ValueId data_;
+};
+
+}  // namespace
+
+Value Graph::dequantize(Value data, Value scales, List<std::int64_t> block, ScaleLayout layout) {
+  ScalingRules rules(*def_, "dequantize", data, narrow_dtypes);
+  if (!rules.held_dtype(rules.data())) {
+    rules.refuse("{} is not a declared input, the data of a quantize, or another dequantize",
+                 rules.describe(rules.data()));
+  }
+  if (layout != ScaleLayout::linear && layout != ScaleLayout::swizzled) {
+    rules.refuse("{} is not a layout of scales", static_cast<int>(layout));
+  }
+  const ValueId factors = rules.operand(scales, scale_dtypes);
+  DequantizeOp op{{}, layout};
+  if (layout == ScaleLayout::swizzled) {
+    // The last two extents tell the lines from the blocks, so they stay as given.
+    op.block = rules.read_block(block, 2);
+    rules.check_scales(factors, rules.swizzled_scales(op.block), block);
+  } else if (block.empty()) {
+    op.block = rules.broadcast_block(factors);
+  } else {
+    op.block = rules.read_block(block);
+    rules.check_scales(factors, linear_scales(rules.shape(rules.data()), op.block), block);
+  }
+  const ValueId result = rules.add_node(std::move(op), {rules.data(), factors}, {rules.shape(rules.data())});
+  if (const TensorDef* tensor = rules.declared(factors); tensor != nullptr && has_free_pitch(*tensor)) {
+    rules.allow_any_pitch(factors);
+  }
+  return GraphAccess::value(*def_, result);
+}
+
+Quantized Graph::quantize(Value x, List<std::int64_t> block, DType dtype, DType scale_dtype) {
+  ScalingRules rules(*def_, "quantize", x, readable_dtypes);
+  rules.check_dtype("the dtype", dtype, {DType::e4m3, DType::e5m2});
+  rules.check_dtype("the scale_dtype", scale_dtype, {DType::f32, DType::e8m0});
+  const QuantizeOp op{rules.read_block(block), dtype, scale_dtype};
+  const Shape shape = rules.shape(rules.data());
+  const ValueId first = rules.add_node(op, {rules.data()}, {shape, linear_scales(shape, op.block)});
+  return {GraphAccess::value(*def_, first), GraphAccess::value(*def_, first + QuantizeOp::scales)};
+}
+
+}  // namespace kiln
