@@ -4,6 +4,7 @@
 // and stored by one lane, which then hands its inverse to the others.
 #pragma once
 
+#include "ptx/global.cuh"
 #include "ptx/shared.cuh"
 #include "tile/epilogue.cuh"
 
@@ -53,6 +54,29 @@ class FragmentQuantizer {
   }
 
  private:
+  // The largest magnitude of a lane's part of each block. Only a chunk `at_edge` pays for leaving out what
+  // lies past the matrix.
+  template <class BlockOf, int Blocks>
+  void measure(const Fragment& values, const Origin& corner, bool at_edge, BlockOf block_of,
+               float (&maxima)[Blocks]) const {
+    const auto fold = [&](auto counts) {
+      bool has_begun[Blocks] = {};
+#pragma unroll
+      for (int i = 0; i < chunk / 2; ++i) {
+        const float magnitude = counts(i) ? fabsf(values[i]) : 0;
+        maxima[block_of(i)] = has_begun[block_of(i)] ? max_or_nan(maxima[block_of(i)], magnitude) : magnitude;
+        has_begun[block_of(i)] = true;
+      }
+    };
+    if (!at_edge) return fold([](int) { return true; });
+    const Origin at =
+        corner.moved(fragment_row(fresh_lane_index(), 0), fragment_column(fresh_lane_index(), 0));
+    fold([&](int i) {
+      return at.row < params_.rows - fragment_row(0, i) &&
+             at.column < params_.columns - fragment_column(0, i);
+    });
+  }
+
   // Four lanes share each row.
   template <class Quantized>
   void scale_rows(const Fragment& values, const Origin& corner, Fragment& scaled) const {
@@ -61,13 +85,9 @@ class FragmentQuantizer {
     const auto block_of = [](int i) { return i / (Quantized::columns / 2) * 2 + i / 2 % 2; };
     const int lane = lane_index();
 
-    float maxima[blocks] = {};
-#pragma unroll
-    for (int i = 0; i < chunk / 2; ++i) {
-      const bool counts =
-          !Quantized::partial_columns || corner.column + fragment_column(lane, i) < params_.columns;
-      if (counts) maxima[block_of(i)] = Amax::fold(maxima[block_of(i)], values[i]);
-    }
+    float maxima[blocks];
+    measure(values, corner, Quantized::partial_columns && corner.column + chunk > params_.columns, block_of,
+            maxima);
     share_out_maxima<2, 1, blocks>(maxima);
 
     float inverses[blocks];
@@ -91,15 +111,12 @@ class FragmentQuantizer {
     constexpr int team = Quantized::rows / 16, columns = chunk / 4, own = columns / 8;
     const int lane = lane_index();
     const int warp = threadIdx.x / 32;
+    const auto column_of = [](int i) { return i / 4 * 2 + i % 2; };
     // Where a lane's nth column lies in an Exchange. It reads four at once, free of bank conflicts.
     const auto place = [&](int nth) { return nth / 4 * 16 + lane % 4 * 4 + nth % 4; };
 
-    float maxima[columns] = {};
-#pragma unroll
-    for (int i = 0; i < chunk / 2; ++i) {
-      const int nth = i / 4 * 2 + i % 2;
-      if (corner.row + fragment_row(lane, i) < params_.rows) maxima[nth] = Amax::fold(maxima[nth], values[i]);
-    }
+    float maxima[columns];
+    measure(values, corner, corner.row + 16 > params_.rows, column_of, maxima);
     share_out_maxima<16, 4, columns>(maxima);
 
     const int first = lane / 4 * own;
@@ -123,7 +140,7 @@ class FragmentQuantizer {
     turn_ ^= 1;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < chunk / 2; ++i) scaled[i] = values[i] * exchange.inverses[place(i / 4 * 2 + i % 2)];
+    for (int i = 0; i < chunk / 2; ++i) scaled[i] = values[i] * exchange.inverses[place(column_of(i))];
   }
 
   // Returns the inverse.
@@ -131,8 +148,8 @@ class FragmentQuantizer {
   float store_scale(float amax, const Origin& corner, int row, int column, bool leads = true) const {
     const BlockScale<typename Quantized::Element, typename Quantized::Scale> scale(amax);
     const auto view = Quantized::scales(params_, corner);
-    if (leads && row < view.rows && column < view.columns)
-      view.template at<1>(row, column)->data[0] = scale.stored;
+    store_if(leads && row < view.rows && column < view.columns, view.template at<1>(row, column),
+             scale.stored);
     return scale.inverse;
   }
 

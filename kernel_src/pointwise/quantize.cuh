@@ -5,6 +5,7 @@
 // the maxima of their patches into the workspace. A maximum is the same in any order.
 #pragma once
 
+#include "ptx/global.cuh"
 #include "ptx/shared.cuh"
 #include "tile/epilogue.cuh"
 
@@ -91,7 +92,7 @@ struct Quantize {
         const BlockScale<typename Quantized::Element, typename Quantized::Scale> scale(amax);
         inverses[patch] = scale.inverse;
         // Each patch of a spread block stores the same scale.
-        if (leads) Quantized::scales(params, at).template at<1>(row, column)->data[0] = scale.stored;
+        store_if(leads, Quantized::scales(params, at).template at<1>(row, column), scale.stored);
       }
     }
     if constexpr (!Config::measures) {

@@ -17,6 +17,16 @@ inline void store_if(bool condition, void* address, float x, float y) {
       "l"(address), "f"(x), "f"(y));
 }
 
+inline void store_if(bool condition, void* address, float x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int{condition}),
+               "l"(address), "f"(x));
+}
+
+inline void store_if(bool condition, void* address, e8m0 x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u8 [%1], %2;}" ::"r"(int{condition}),
+               "l"(address), "r"(u32{x.bits}));
+}
+
 // Starts to copy 16 bytes to shared memory, or to fill them with zeros and read nothing.
 inline void copy_or_zero(u32 destination, const void* source, bool copies) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),

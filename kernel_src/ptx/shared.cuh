@@ -18,10 +18,10 @@ inline u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 
 // The low Bytes of a register.
 template <int Bytes>
-void store_shared_low(u32 address, u32 x) {
+void store_shared_low(u32 address, u16 x) {
   static_assert(Bytes == 1 || Bytes == 2);
-  if constexpr (Bytes == 1) asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "r"(x) : "memory");
-  if constexpr (Bytes == 2) asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(x) : "memory");
+  if constexpr (Bytes == 1) asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "h"(x) : "memory");
+  if constexpr (Bytes == 2) asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(x) : "memory");
 }
 
 inline void store_shared(u32 address, float x, float y) {

@@ -47,7 +47,9 @@ struct alignas(8 * SwizzleBytes) SharedTile {
     if constexpr (sizeof(Element) == 1) {
 #pragma unroll
       for (int i = 0; i < Columns / 2; i += 2) {
-        store_shared_low<2>(address(first_row + fragment_row(lane, i), fragment_column(lane, i)),
+        // Only the 16-byte piece goes through the swizzle, so four pairs share an address register.
+        const u32 piece = address(first_row + lane / 4, fragment_column(lane, i / 8 * 8));
+        store_shared_low<2>(piece + fragment_row(0, i) * SwizzleBytes + fragment_column(0, i % 8),
                             pack<Element>(values[i], values[i + 1]));
       }
     } else if constexpr (sizeof(Element) == 2) {
@@ -70,12 +72,13 @@ struct alignas(8 * SwizzleBytes) SharedTile {
 
   // The same to the 16 columns of a tile of bytes.
   void write_transposed_fragment(int lane, const float* values) {
-    static_assert(sizeof(Element) == 1 && Columns == 16);
+    static_assert(sizeof(Element) == 1 && Columns == 16 && SwizzleBytes == 16, "such a tile is not swizzled");
 #pragma unroll
     for (int i = 0; i < Rows / 2; i += 2) {
       const u32 pair = pack<Element>(values[i], values[i + 1]);
-      store_shared_low<1>(address(fragment_column(lane, i), fragment_row(lane, i)), pair);
-      store_shared_low<1>(address(fragment_column(lane, i + 1), fragment_row(lane, i)), pair >> 8);
+      const u32 place = box_address(0, fragment_column(lane, i)) + fragment_row(lane, i);
+      store_shared_low<1>(place, pair);
+      store_shared_low<1>(place + SwizzleBytes, pair >> 8);
     }
   }
 
