@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 
+#include "api/harness/grouped_inputs.h"
 #include "api/harness/saved_results.h"
 #include "jit/reference/evaluate.h"
 #include "jit/reference/sequences.h"
@@ -28,7 +29,7 @@ class InputMaker {
       if (tensor.is_output) break;
       const Extents shape = extents_at(graph.values[tensor.value].shape, symbols);
       const Tensor& made = inputs_.tensors.emplace_back(allocate(processor, format_of(tensor.dtype), shape));
-      processor.run(Randomize{random_(), made}, made.count());
+      processor.run(Randomize{random_(), made, holds_scales(tensor.value)}, made.count());
     }
     chosen_.resize(inputs_.tensors.size());
   }
@@ -48,10 +49,11 @@ class InputMaker {
     set(tensor, numbers);
   }
 
-  Inputs finish() && {
+  Inputs finish(GroupSizes groups) && {
     for (const Node& node : graph_.nodes) {
       if (std::holds_alternative<AttentionOp>(node.op)) prepare(node);
       if (std::holds_alternative<AttentionBackwardOp>(node.op)) prepare_backward(node);
+      if (std::holds_alternative<GroupedMatmulOp>(node.op)) prepare_groups(node, groups);
     }
     return std::move(inputs_);
   }
@@ -107,6 +109,18 @@ class InputMaker {
     for (std::size_t i = 0; i < saved.size(); ++i) {
       if (is_open(saved[i])) processor_.run(Copy{results[i], inputs_.tensors[saved[i]]}, results[i].count());
     }
+  }
+
+  void prepare_groups(const Node& node, GroupSizes sizes) {
+    const int tensor = graph_.values[node.inputs[GroupedMatmulOp::offsets]].input;
+    if (is_open(tensor)) set(tensor, make_offsets(graph_, node, symbols_, sizes, random_));
+    poison_spare_lines(processor_, graph_, node, symbols_, inputs_.tensors);
+  }
+
+  bool holds_scales(ValueId value) const {
+    return std::any_of(graph_.nodes.begin(), graph_.nodes.end(), [&](const Node& node) {
+      return std::holds_alternative<DequantizeOp>(node.op) && node.inputs[1] == value;
+    });
   }
 
   int readers(ValueId value) const {
@@ -192,8 +206,8 @@ class InputMaker {
     if (repeats(tensor, target.rank - 2)) return;
     const i64 slot_elements = target.count() / std::ssize(used);
     const Memory flags = processor_.copy_of<u8>(used);
-    processor_.run(PoisonSlots{flags.get(), slot_elements, target}, target.count());
-    inputs_.unused_bytes += std::count(used.begin(), used.end(), 0) * slot_elements * target.format.bytes;
+    processor_.run(PoisonSlots{flags.get(), std::ssize(used), slot_elements, target}, target.count());
+    inputs_.unused_bytes += target.format.bytes_for(std::count(used.begin(), used.end(), 0) * slot_elements);
   }
 
   Processor& processor_;
@@ -210,7 +224,7 @@ Inputs make_inputs(Processor& processor, const GraphDef& graph, std::span<const 
                    const TrialOptions& options) {
   InputMaker maker(processor, graph, symbols, options.seed);
   for (const auto& [name, numbers] : options.inputs) maker.give(name, numbers);
-  return std::move(maker).finish();
+  return std::move(maker).finish(options.groups);
 }
 
 }  // namespace kiln::harness

@@ -75,8 +75,10 @@ class Inspection {
 };
 
 Bounded element(Processor& processor, const Array& array, i64 index) {
-  const Array one{array.data + array.offset(index) * array.format.bytes, array.format, 0};
-  return read(processor, one).front();
+  const i64 sharing = larger(8 / array.format.bits, 1), place = array.offset(index);
+  Array in_one_byte = dense_layout(array.format, {sharing});
+  in_one_byte.data = array.data + array.format.bytes_for(place - place % sharing);
+  return read(processor, in_one_byte)[place % sharing];
 }
 
 }  // namespace
@@ -130,7 +132,7 @@ std::int64_t TensorSet::touched_bytes() const {
   std::int64_t bytes = -inputs_.unused_bytes;
   for (int i = 0; i < std::ssize(arrays_); ++i) {
     if (def().tensors[i].alias != -1) continue;
-    bytes += std::min<std::int64_t>(arrays_[i].count() * arrays_[i].format.bytes, span_bytes(i));
+    bytes += std::min<std::int64_t>(arrays_[i].dense_bytes(), span_bytes(i));
   }
   return bytes;
 }
@@ -186,7 +188,7 @@ Verdict TensorSet::verify() {
       return describe_element(i, static_cast<i64>(found.first_fault), wanted);
     });
     processor_.run(Compare{arrays_[i], wanted, finding}, wanted.count());
-    largest = std::max(largest, wanted.count() * arrays_[i].format.bytes);
+    largest = std::max(largest, arrays_[i].dense_bytes());
   }
 
   // With a tensor's elements set aside, its buffer holds nothing but poison, whatever its strides are.

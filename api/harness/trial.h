@@ -12,10 +12,15 @@
 
 namespace kiln {
 
+// How a grouped product's rows are dealt. `uneven` leaves some groups empty and some rows spare, and `skewed`
+// gives group i a share of 1 / (i + 1).
+enum class GroupSizes { uneven, even, skewed };
+
 struct TrialOptions {
   std::uint64_t seed = 1;
   // Contents for these inputs, in row-major order, instead of random ones. One number fills the tensor.
   std::map<std::string, std::vector<double>> inputs = {};
+  GroupSizes groups = GroupSizes::uneven;
 };
 
 struct Verdict {

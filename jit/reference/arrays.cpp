@@ -1,7 +1,6 @@
 // The formats of the dtypes, and views of arrays.
 #include "jit/reference/arrays.h"
 
-#include "jit/support/fail.h"
 #include "kiln/graph.h"
 #include "reference/contents.cuh"
 
@@ -11,16 +10,16 @@ static_assert(Array::max_rank == max_rank);
 
 Format format_of(DType dtype) {
   switch (dtype) {
-    case DType::f32: return {Format::floating, 4, 23, 127, f32_largest, false};
-    case DType::f16: return {Format::floating, 2, 10, 15, 65504, false};
-    case DType::bf16: return {Format::floating, 2, 7, 127, 0x1.fep127, false};
-    case DType::e4m3: return {Format::floating, 1, 3, 7, 448, true};
-    case DType::e5m2: return {Format::floating, 1, 2, 15, 57344, true};
-    case DType::i32: return {Format::integer, 4};
-    case DType::e2m1:
-    case DType::e8m0: break;
+    case DType::f32: return {Format::floating, 32, 23, 127, f32_largest, false};
+    case DType::f16: return {Format::floating, 16, 10, 15, 65504, false};
+    case DType::bf16: return {Format::floating, 16, 7, 127, 0x1.fep127, false};
+    case DType::e4m3: return {Format::floating, 8, 3, 7, 448, true};
+    case DType::e5m2: return {Format::floating, 8, 2, 15, 57344, true};
+    case DType::e2m1: return {Format::floating, 4, 1, 1, 6, true};
+    case DType::e8m0: return {Format::exponent, 8, 0, 127, 0x1p127, false};
+    case DType::i32: break;
   }
-  fail(ErrorCode::unsupported, "the reference cannot read {} tensors", dtype_name(dtype));
+  return {Format::integer, 32};
 }
 
 Extents extents_of(const Array& array) { return {array.shape, array.shape + array.rank}; }
@@ -38,7 +37,7 @@ Array dense_layout(const Format& format, List<std::int64_t> shape) {
 
 Tensor allocate(Processor& processor, const Format& format, List<std::int64_t> shape) {
   Array array = dense_layout(format, shape);
-  const Memory memory = processor.allocate(array.count() * format.bytes);
+  const Memory memory = processor.allocate(array.dense_bytes());
   array.data = memory.get();
   return {array, memory};
 }

@@ -14,9 +14,8 @@ namespace kiln::reference {
 
 using Extents = std::vector<std::int64_t>;
 
-inline constexpr Format bounded_format{Format::bounded, sizeof(Bounded)};
+inline constexpr Format bounded_format{Format::bounded, 8 * sizeof(Bounded)};
 
-// Throws Error (unsupported) for the dtypes that only block-scaled ops read.
 Format format_of(DType dtype);
 
 // An array that keeps its memory alive.

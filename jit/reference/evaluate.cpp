@@ -6,6 +6,8 @@
 #include <map>
 
 #include "jit/reference/attention_backward.h"
+#include "jit/reference/groups.h"
+#include "jit/reference/scaling.h"
 #include "jit/reference/sequences.h"
 #include "jit/support/fail.h"
 #include "jit/support/math.h"
@@ -73,6 +75,17 @@ class Evaluation {
     fail(ErrorCode::unsupported, "the reference cannot evaluate {}", op_name(node.op));
   }
 
+  Tensor factor(const Node& product, int i, DType dtype) const {
+    const ValueId id = product.inputs[i];
+    if (graph_.values[id].producer < 0) return values_[id];
+    const Node& source = graph_.nodes[graph_.values[id].producer];
+    if (std::holds_alternative<DequantizeOp>(source.op))
+      return as_scaled_factor(processor_, graph_, product, i, dtype, values_[id]);
+    const bool is_quantized =
+        std::holds_alternative<QuantizeOp>(source.op) && id == source.outputs[QuantizeOp::data];
+    return is_quantized ? values_[id] : operand(product, i, dtype);
+  }
+
   void compute(const ConstantOp& op, const Node& node) const {
     const Bounded exact{op.number, 0};
     processor_.upload(output(node).data, &exact, sizeof(exact));
@@ -90,13 +103,27 @@ class Evaluation {
   }
 
   void compute(const MatmulOp& op, const Node& node) const {
-    const Tensor a = operand(node, 0, op.operand_dtype), b = operand(node, 1, op.operand_dtype);
+    const Tensor a = factor(node, 0, op.operand_dtype), b = factor(node, 1, op.operand_dtype);
     const i64 depth = a.shape[a.rank - 1];
     Extents a_shape = extents_of(output(node)), b_shape = a_shape;
     a_shape.end()[-1] = b_shape.end()[-2] = depth;
     const Product task{Accumulation::of_products(depth, format_of(op.operand_dtype)), broadcast(a, a_shape),
                        broadcast(b, b_shape), output(node)};
     processor_.run(task, task.blocks());
+  }
+
+  void compute(const GroupedMatmulOp& op, const Node& node) const {
+    multiply_groups(processor_, op, factor(node, 0, op.operand_dtype), factor(node, 1, op.operand_dtype),
+                    input(node, GroupedMatmulOp::offsets), input(node, GroupedMatmulOp::bias), output(node));
+  }
+
+  void compute(const DequantizeOp& op, const Node& node) const {
+    dequantize(processor_, op, input(node, 0), input(node, 1), output(node));
+  }
+
+  void compute(const QuantizeOp& op, const Node& node) const {
+    quantize(processor_, op, input(node, 0), output(node, QuantizeOp::data),
+             output(node, QuantizeOp::scales));
   }
 
   void compute(const ReduceOp& op, const Node& node) const {

@@ -20,6 +20,9 @@ struct Array {
     return elements;
   }
 
+  // Of a dense array, in whole words, which set_nibble() needs.
+  i64 dense_bytes() const { return (format.bytes_for(count()) + 3) / 4 * 4; }
+
   // The offset of the element with this row-major index among the first `axes` axes.
   i64 offset(i64 index, int axes) const {
     i64 result = 0;
@@ -33,14 +36,16 @@ struct Array {
   i64 offset(i64 index) const { return offset(index, rank); }
 
   u32 bits(i64 place) const {
-    if (format.bytes == 2) return reinterpret_cast<const u16*>(data)[place];
-    return format.bytes == 4 ? reinterpret_cast<const u32*>(data)[place] : data[place];
+    if (format.bits == 4) return data[place / 2] >> place % 2 * 4 & 0xf;
+    if (format.bits == 16) return reinterpret_cast<const u16*>(data)[place];
+    return format.bits == 32 ? reinterpret_cast<const u32*>(data)[place] : data[place];
   }
 
   void set_bits(i64 place, u32 element) const {
-    if (format.bytes == 1) data[place] = static_cast<u8>(element);
-    if (format.bytes == 2) reinterpret_cast<u16*>(data)[place] = static_cast<u16>(element);
-    if (format.bytes == 4) reinterpret_cast<u32*>(data)[place] = element;
+    if (format.bits == 4) set_nibble(data + place / 2, static_cast<int>(place % 2) * 4, element & 0xf);
+    if (format.bits == 8) data[place] = static_cast<u8>(element);
+    if (format.bits == 16) reinterpret_cast<u16*>(data)[place] = static_cast<u16>(element);
+    if (format.bits == 32) reinterpret_cast<u32*>(data)[place] = element;
   }
 
   Bounded load(i64 place) const {

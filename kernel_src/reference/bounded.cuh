@@ -83,7 +83,7 @@ struct Accumulation {
   static constexpr double fp8_truncation = 0x1p-13;
   static Accumulation of_products(double terms, const Format& operands) {
     const Accumulation wide = serial(terms);
-    if (operands.bytes > 1) return wide;
+    if (operands.bits > 8) return wide;
     return {wide.of_terms + 8 * fp8_truncation, wide.of_result + fmin(terms, 128) * fp8_truncation};
   }
 };
@@ -93,6 +93,8 @@ inline double misfit(double stored, Bounded expected, const Format& format) {
   if (!expected.determined()) return 0;
   const double value = format.saturate(expected.value);
   if (isnan(value) || isnan(stored)) return isnan(value) && isnan(stored) ? 0 : infinity();
+  // Nothing is rounded into such a format: the op gives a power of two.
+  if (format.kind == Format::exponent) return stored == value ? 0 : fabs(stored - value) / expected.error;
   if (isinf(value) || isinf(stored)) {
     const double farthest = value + (stored < 0 ? -expected.error : expected.error);
     return stored == format.round(farthest) ? 0 : infinity();

@@ -5,7 +5,7 @@
 
 namespace kiln::reference {
 
-// Bytes of 0xff are a NaN in every floating format, and not the NaN that GPUs compute.
+// Bytes of 0xff are a NaN in every floating format that has one, and not the NaN that GPUs compute.
 constexpr u8 poison_byte = 0xff;
 
 // Copies between arrays of one shape. They have the same format, or one of them holds Bounded.
@@ -22,12 +22,14 @@ struct Copy {
   }
 };
 
-// Fills a dense array with values of mean 0 and variance 1, each the sum of four uniform ones.
+// Fills a dense array with values of mean 0 and variance 1, each the sum of four uniform ones, or with scales
+// from about 1/6 to 6.
 struct Randomize {
   static constexpr const char* name = "Randomize";
 
   u64 seed;
   Array array;
+  bool as_scales = false;
 
   void operator()(i64 index) const {
     // SplitMix64, whose state at any index is a product away.
@@ -38,7 +40,10 @@ struct Randomize {
     int sum = -2 * 0xffff;
     for (int shift = 0; shift < 64; shift += 16) sum += static_cast<int>(bits >> shift & 0xffff);
     constexpr double root_three = 1.7320508075688772;
-    array.set_bits(index, array.format.encode(sum * (root_three / 0x10000)));
+    const double normal = sum * (root_three / 0x10000);
+    // Twice the deviation reaches all the values of e2m1.
+    const double value = as_scales ? exp(normal / 2) : array.format.bits == 4 ? 2 * normal : normal;
+    array.set_bits(index, array.format.encode(value));
   }
 };
 
@@ -47,11 +52,12 @@ struct PoisonSlots {
   static constexpr const char* name = "PoisonSlots";
 
   const u8* used;
+  i64 slots;  // after which they start again
   i64 slot_elements;
   Array array;
 
   void operator()(i64 index) const {
-    if (used[index / slot_elements] == 0) array.set_bits(index, ~u32{0});
+    if (used[index / slot_elements % slots] == 0) array.set_bits(index, ~u32{0});
   }
 };
 

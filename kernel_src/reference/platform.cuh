@@ -61,6 +61,15 @@ inline void lower_to(u64* place, u64 value) {
   if (value < *static_cast<volatile u64*>(place)) atomicMin(place, value);
 }
 
+// Another thread may be writing the other half of the byte.
+inline void set_nibble(u8* byte, int shift, u32 nibble) {
+  const u64 address = reinterpret_cast<u64>(byte);
+  u32* word = reinterpret_cast<u32*>(address & ~u64{3});
+  shift += static_cast<int>(address % 4) * 8;
+  atomicAnd(word, ~(0xfu << shift));
+  atomicOr(word, nibble << shift);
+}
+
 template <class Task>
 __forceinline__ void run_job(const Job<Task>& job) {
   if constexpr (BlockTask<Task>) {
@@ -97,6 +106,9 @@ void each_thread(Step step) {
 
 inline void raise_to(u64* place, u64 value) { *place = std::max(*place, value); }
 inline void lower_to(u64* place, u64 value) { *place = std::min(*place, value); }
+inline void set_nibble(u8* byte, int shift, u32 nibble) {
+  *byte = static_cast<u8>((*byte & ~(0xf << shift)) | nibble << shift);
+}
 
 template <class Task>
 void run_job(const Job<Task>& job) {

@@ -8,3 +8,4 @@
 #include "reference/pointwise.cuh"
 #include "reference/product.cuh"
 #include "reference/reduce.cuh"
+#include "reference/scaling.cuh"

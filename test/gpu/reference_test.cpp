@@ -73,10 +73,31 @@ Graph all_but_attention() {
   return graph;
 }
 
+Graph narrow_formats() {
+  using enum DType;
+  Graph graph;
+  const Quantized x = graph.quantize(graph.input("x", bf16, {70, 96}), {1, 32}, e4m3, e8m0);
+  const Value w =
+      graph.dequantize(graph.input("w", e2m1, {3, 96, 67}, {7000, 1, 98}),
+                       graph.input("w_scale", e4m3, {3, 1, 2, 512}), {1, 16, 1}, ScaleLayout::swizzled);
+  const Value y = graph.grouped_matmul(graph.dequantize(x.data, x.scales, {1, 32}), w,
+                                       graph.input("offsets", i32, {4}), graph.input("bias", f32, {3, 67}));
+  graph.output("y", y, bf16);
+  graph.output("x_scale", x.scales, e8m0);
+  const Quantized z = graph.quantize(graph.input("z", f32, {70, 96}), {32, 0}, e5m2, f32);
+  graph.output("z_data", z.data, e5m2);
+  graph.output("z_scale", z.scales, f32);
+  const Value gradient = graph.grouped_matmul(
+      graph.input("dy", f16, {9, 70}), graph.input("rows", f16, {70, 5}), graph.input("depths", i32, {6}));
+  graph.output("dw", gradient, f32);
+  return graph;
+}
+
 TEST_CASE("reference: the GPU agrees with the CPU on every op, from many threads" *
           doctest::skip(!has_gpu())) {
   std::vector<std::future<std::string>> results;
   results.push_back(std::async(std::launch::async, disagreement, all_but_attention()));
+  results.push_back(std::async(std::launch::async, disagreement, narrow_formats()));
   for (const AttentionCase& shape : varied_attention_cases()) {
     results.push_back(std::async(std::launch::async, disagreement, shape.graph()));
   }

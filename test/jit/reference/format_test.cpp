@@ -18,7 +18,8 @@ TEST_CASE("known bit patterns decode to their values") {
         Known{DType::f16, 0xfc00, -INFINITY}, Known{DType::bf16, 0xc049, -3.140625},
         Known{DType::bf16, 0x7f80, INFINITY}, Known{DType::e4m3, 0x7e, 448}, Known{DType::e4m3, 0x78, 256},
         Known{DType::e4m3, 0x01, 0x1p-9}, Known{DType::e5m2, 0x7b, 57344}, Known{DType::e5m2, 0x7c, INFINITY},
-        Known{DType::i32, 0xfffffffe, -2}}) {
+        Known{DType::e2m1, 0x1, 0.5}, Known{DType::e2m1, 0x5, 3}, Known{DType::e2m1, 0xf, -6},
+        Known{DType::e8m0, 0, 0x1p-127}, Known{DType::e8m0, 128, 2}, Known{DType::i32, 0xfffffffe, -2}}) {
     CHECK(format_of(dtype).decode(bits) == value);
   }
 }

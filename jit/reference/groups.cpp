@@ -1,0 +1,69 @@
+// Evaluates a grouped product as one plain product for each group.
+#include "jit/reference/groups.h"
+
+#include <algorithm>
+
+#include "reference/pointwise.cuh"
+#include "reference/product.cuh"
+
+namespace kiln::reference {
+namespace {
+
+using Form = GroupedMatmulOp::Form;
+
+// Part of an array. It must start on a byte, as those of operands do: no bare one is e2m1.
+Array slice(Array array, int axis, GroupRange range) {
+  array.data += array.format.bytes_for(range.first * array.stride[axis]);
+  array.shape[axis] = range.count;
+  return array;
+}
+
+// Without its first axis.
+Array member(const Array& array, std::int64_t index) {
+  Array one = slice(array, 0, {index, 1});
+  std::copy_n(array.shape + 1, --one.rank, one.shape);
+  std::copy_n(array.stride + 1, one.rank, one.stride);
+  return one;
+}
+
+}  // namespace
+
+std::vector<GroupRange> group_ranges(Processor& processor, Form form, const Array& offsets,
+                                     std::int64_t extent) {
+  std::vector<GroupRange> ranges;
+  std::int64_t start = 0;
+  for (const double number : read_values(processor, offsets)) {
+    const std::int64_t end = std::clamp(static_cast<std::int64_t>(number), start, extent);
+    ranges.push_back({start, end - start});
+    if (form != Form::masked_rows) start = end;
+  }
+  // What lies before the first offset is in no group.
+  if (form != Form::masked_rows) ranges.erase(ranges.begin());
+  return ranges;
+}
+
+void multiply_groups(Processor& processor, const GroupedMatmulOp& op, const Array& a, const Array& b,
+                     const Array& offsets, const Array& bias, const Array& result) {
+  const bool divides_depth = op.form == Form::packed_depth;
+  processor.fill(result.data, 0, result.count() * sizeof(Bounded));
+  std::int64_t group = 0;
+  for (const GroupRange range :
+       group_ranges(processor, op.form, offsets, a.shape[a.rank - (divides_depth ? 1 : 2)])) {
+    const Array left =
+        slice(op.form == Form::masked_rows ? member(a, group) : a, divides_depth ? 1 : 0, range);
+    const Array right = divides_depth ? slice(b, 0, range) : member(b, group);
+    Array part = op.form == Form::packed_rows ? result : member(result, group);
+    if (!divides_depth) part = slice(part, 0, range);
+
+    const Product task{Accumulation::of_products(right.shape[0], format_of(op.operand_dtype)), left, right,
+                       part};
+    processor.run(task, task.blocks());
+    if (bias.data != nullptr) {
+      processor.run(Pointwise{Function::add, part, broadcast(member(bias, group), extents_of(part)), part},
+                    part.count());
+    }
+    ++group;
+  }
+}
+
+}  // namespace kiln::reference
