@@ -3,31 +3,14 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <utility>
 
+#include "jit/engines/aliases.h"
+#include "jit/engines/chain.h"
 #include "jit/engines/scales.h"
 
 namespace kiln {
 namespace {
-
-// An epilogue is unrolled over all of a thread's accumulators. Past these, it compiles slowly and spills.
-constexpr int most_fused_ops = 24;
-constexpr int most_fused_tensors = 6;
-
-GroupKind kind_of(const Node& node) {
-  if (std::holds_alternative<MatmulOp>(node.op) || std::holds_alternative<GroupedMatmulOp>(node.op))
-    return GroupKind::matmul;
-  if (std::holds_alternative<ReduceOp>(node.op)) return GroupKind::reduce;
-  if (std::holds_alternative<AttentionOp>(node.op)) return GroupKind::attention;
-  if (std::holds_alternative<AttentionBackwardOp>(node.op)) return GroupKind::attention_backward;
-  if (std::holds_alternative<MergeOp>(node.op)) return GroupKind::merge;
-  if (std::holds_alternative<QuantizeOp>(node.op)) return GroupKind::quantize;
-  return GroupKind::pointwise;
-}
-
-// No kernel computes this op for others: whichever reads its result multiplies the data by the scales.
-bool is_dequantize(const Node& node) { return std::holds_alternative<DequantizeOp>(node.op); }
 
 // The dtype in which an anchor reads an input that is computed.
 DType operand_dtype(const Node& anchor, ValueId input = no_value) {
@@ -39,12 +22,6 @@ DType operand_dtype(const Node& anchor, ValueId input = no_value) {
     return backward->forward.operand_dtype;
   return DType::f32;
 }
-
-// The pointwise ops behind some values, back to inputs and the results of anchors.
-struct Chain {
-  std::set<int> nodes;
-  std::set<ValueId> leaves;
-};
 
 class Partitioner {
  public:
@@ -63,7 +40,7 @@ class Partitioner {
     // A stage only asks for values of earlier stages, so its demands are complete when its turn comes.
     for (int node = std::ssize(problem_.nodes) - 1; node >= -1; --node) build_stage(node);
     std::reverse(result_.groups.begin(), result_.groups.end());
-    protect_aliases();
+    protect_aliases(problem_, result_);
     return std::move(result_);
   }
 
@@ -74,44 +51,8 @@ class Partitioner {
             tensor.strides, tensor.align, tensor.constant};
   }
 
-  Chain chain_of(const std::vector<Placement>& results) const {
-    Chain chain;
-    std::vector<ValueId> pending;
-    pending.reserve(results.size());
-    for (const Placement& result : results) pending.push_back(result.value);
-    while (!pending.empty()) {
-      const ValueId value = pending.back();
-      pending.pop_back();
-      const int producer = problem_.values[value].producer;
-      if (producer < 0 || kind_of(problem_.nodes[producer]) != GroupKind::pointwise ||
-          is_dequantize(problem_.nodes[producer])) {
-        chain.leaves.insert(value);
-      } else if (chain.nodes.insert(producer).second) {
-        pending.insert(pending.end(), problem_.nodes[producer].inputs.begin(),
-                       problem_.nodes[producer].inputs.end());
-      }
-    }
-    return chain;
-  }
-
-  // Whether a value can be read before any kernel has run.
-  bool is_given(ValueId value) const {
-    const int producer = problem_.values[value].producer;
-    if (producer < 0) return true;
-    const Node& node = problem_.nodes[producer];
-    return is_dequantize(node) && is_given(node.inputs[0]) && is_given(node.inputs[1]);
-  }
-
-  int last_anchor(const Placement& result) const {
-    int last = -1;
-    for (const ValueId leaf : chain_of({result}).leaves) {
-      if (!is_given(leaf)) last = std::max(last, problem_.values[leaf].producer);
-    }
-    return last;
-  }
-
   // A value is stored in the stage of the last anchor that it depends on.
-  void demand(const Placement& store) { stages_[last_anchor(store) + 1].push_back(store); }
+  void demand(const Placement& store) { stages_[last_anchor(problem_, store) + 1].push_back(store); }
 
   // Where a later kernel finds a value.
   Operand locate(ValueId value, DType dtype) {
@@ -233,7 +174,7 @@ class Partitioner {
       group.shape = operand.operand.shape;
       group.quantizations =
           take_if(quantizations, [&](const Quantization& one) { return one.value == operand.value; });
-      if (can_fuse({operand}, 0)) {
+      if (can_fuse(problem_, {operand}, 0)) {
         take_store_on_the_way(group, stores);
         add_epilogue(group);
       } else {
@@ -254,7 +195,7 @@ class Partitioner {
 
   // A quantising kernel has registers for one more value: a step of the chain that it computes anyway.
   void take_store_on_the_way(Group& group, std::vector<Placement>& stores) const {
-    const Chain chain = chain_of(results_of(group, {}));
+    const Chain chain = chain_of(problem_, results_of(group, {}));
     const auto found = std::find_if(stores.begin(), stores.end(), [&](const Placement& store) {
       return store.operand.shape == group.shape &&
              chain.nodes.contains(problem_.values[store.value].producer);
@@ -282,7 +223,8 @@ class Partitioner {
   int find_twin(int node, const std::vector<Placement>& results) {
     int before = node - 1;
     const auto needs_no_kernel = [&](const Node& between) {
-      return is_dequantize(between) ? is_given(between.outputs[0]) : kind_of(between) == GroupKind::pointwise;
+      return is_dequantize(between) ? is_given(problem_, between.outputs[0])
+                                    : kind_of(between) == GroupKind::pointwise;
     };
     while (before >= 0 && needs_no_kernel(problem_.nodes[before])) --before;
     if (before < 0 || totals_.contains(before)) return -1;
@@ -291,12 +233,12 @@ class Partitioner {
     const bool is_grouped = std::holds_alternative<GroupedMatmulOp>(product.op);
     if (op_text(twin.op) != op_text(product.op) || twin.inputs[0] != product.inputs[0] ||
         (is_grouped && !shares_groups(twin, product)) ||
-        !chain_of(results).leaves.contains(twin.outputs[0])) {
+        !chain_of(problem_, results).leaves.contains(twin.outputs[0])) {
       return -1;
     }
     const ValueId first = product.inputs[1];
     const ValueId second = twin.inputs[1];
-    return is_given(first) && is_given(second) &&
+    return is_given(problem_, first) && is_given(problem_, second) &&
                    are_alike(locate_scaled(first, DType::f32), locate_scaled(second, DType::f32))
                ? before
                : -1;
@@ -306,14 +248,7 @@ class Partitioner {
   bool shares_groups(const Node& twin, const Node& product) const {
     const ValueId bias = product.inputs[GroupedMatmulOp::bias];
     return twin.inputs[GroupedMatmulOp::offsets] == product.inputs[GroupedMatmulOp::offsets] &&
-           (bias == no_value || is_given(bias));
-  }
-
-  // Whether an epilogue on so many products can compute these.
-  bool can_fuse(const std::vector<Placement>& results, int products) const {
-    const Chain chain = chain_of(results);
-    return std::ssize(chain.nodes) <= most_fused_ops &&
-           std::ssize(chain.leaves) - products + std::ssize(results) <= most_fused_tensors;
+           (bias == no_value || is_given(problem_, bias));
   }
 
   // A value is quantised in the stage that can compute it.
@@ -322,7 +257,7 @@ class Partitioner {
     const Quantization one{node.inputs[0],
                            locate(node.outputs[QuantizeOp::data], op.dtype),
                            {locate(node.outputs[QuantizeOp::scales], op.scale_dtype), op.block}};
-    std::vector<Quantization>& stage = quantizations_[last_anchor({one.value, one.data})];
+    std::vector<Quantization>& stage = quantizations_[last_anchor(problem_, {one.value, one.data})];
     stage.insert(stage.begin(), one);
   }
 
@@ -332,17 +267,17 @@ class Partitioner {
     if (reduction == nullptr) return false;
     const Placement result{group.anchor->inputs[0], group.stores.front().operand};
     const Shape& shape = problem_.values[result.value].shape;
-    const int last = last_anchor(result);
+    const int last = last_anchor(problem_, result);
     if (last < 0 || reduction->axes.size() != shape.size()) return false;
 
     Group taker{&problem_, kind_of(problem_.nodes[last]), &problem_.nodes[last]};
     if (totals_.contains(last)) taker.totals = totals_.at(last);
     const ValueId first_result = taker.anchor->outputs[0];
-    const bool folds =
-        taker.kind == GroupKind::matmul
-            ? shape == problem_.values[first_result].shape && can_fuse(results_of(taker, {result}), 1)
-            : taker.kind == GroupKind::attention && reduction->kind == Reduction::amax &&
-                  result.value == first_result;
+    const bool folds = taker.kind == GroupKind::matmul
+                           ? shape == problem_.values[first_result].shape &&
+                                 can_fuse(problem_, results_of(taker, {result}), 1)
+                           : taker.kind == GroupKind::attention && reduction->kind == Reduction::amax &&
+                                 result.value == first_result;
     if (folds) totals_[last].push_back({reduction->kind, result.value, result.operand});
     return folds;
   }
@@ -359,7 +294,7 @@ class Partitioner {
     take_if(stores, [&](const Placement& store) {
       group.stores.push_back(store);
       const bool fits = store.operand.shape == group.shape &&
-                        can_fuse(results_of(group, group.stores), std::ssize(products));
+                        can_fuse(problem_, results_of(group, group.stores), std::ssize(products));
       if (!fits) group.stores.pop_back();
       return fits;
     });
@@ -369,7 +304,7 @@ class Partitioner {
     take_if(quantizations, [&](const Quantization& one) {
       group.quantizations.push_back(one);
       const bool fits = one.data.shape == group.shape &&
-                        can_fuse(results_of(group, group.stores), std::ssize(group.products()));
+                        can_fuse(problem_, results_of(group, group.stores), std::ssize(group.products()));
       if (!fits) group.quantizations.pop_back();
       return fits;
     });
@@ -382,7 +317,7 @@ class Partitioner {
     const std::vector<Placement> all = with_operands(stores, quantizations);
     group.stores = take_if(stores, [&](const Placement& store) {
       const auto uses = [&](const Placement& other) {
-        return chain_of({other}).leaves.contains(store.value);
+        return chain_of(problem_, {other}).leaves.contains(store.value);
       };
       const bool is_result = std::count(results.begin(), results.end(), store.value) > 0;
       return is_intermediate(store, results) || (is_result && store.operand.element_bytes() > 1 &&
@@ -391,46 +326,11 @@ class Partitioner {
   }
 
   void add_epilogue(Group& group) {
-    Chain chain = chain_of(results_of(group, group.stores));
+    Chain chain = chain_of(problem_, results_of(group, group.stores));
     for (const ValueId product : group.products()) chain.leaves.erase(product);
     for (const int node : chain.nodes) group.epilogue.push_back(&problem_.nodes[node]);
     for (const ValueId leaf : chain.leaves)
       group.loads.push_back({leaf, locate_scaled(leaf, exact_dtype(leaf))});
-  }
-
-  // An output that overwrites an input which a later group reads waits in the workspace until the end.
-  void protect_aliases() {
-    std::vector<Group>& groups = result_.groups;
-    std::vector<Group> copies;
-    for (auto group = groups.begin(); group != groups.end(); ++group) {
-      for (Placement& store : group->stores) {
-        const int tensor = store.operand.location.tensor;
-        if (tensor == Location::workspace || problem_.tensors[tensor].alias < 0) continue;
-        const int input = problem_.tensors[tensor].alias;
-        // Only an epilogue reads each element in the thread that writes it, and none of its scales.
-        const bool has_epilogue = group->kind <= GroupKind::matmul || group->kind == GroupKind::quantize;
-        const auto first_unsafe = group + (has_epilogue && !reads_aside(*group, input) ? 1 : 0);
-        if (std::none_of(first_unsafe, groups.end(),
-                         [&](const Group& later) { return reads(later, input); })) {
-          continue;
-        }
-        Group copy{&problem_, GroupKind::pointwise};
-        copy.shape = store.operand.shape;
-        copy.stores = {store};
-        store.operand = result_.workspace.allocate(store.operand.dtype, store.operand.shape);
-        copy.loads = {store};
-        copies.push_back(std::move(copy));
-      }
-    }
-    groups.insert(groups.end(), copies.begin(), copies.end());
-  }
-
-  static bool reads(const Group& group, int tensor) {
-    return reads_aside(group, tensor) ||
-           std::any_of(group.loads.begin(), group.loads.end(),
-                       [&](const Placement& load) { return load.operand.location.tensor == tensor; }) ||
-           std::any_of(group.operands.begin(), group.operands.end(),
-                       [&](const auto& operand) { return operand && operand->location.tensor == tensor; });
   }
 
   // Moves the items that satisfy `wanted` out of `items`, asking about each once and in order.

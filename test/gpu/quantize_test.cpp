@@ -95,6 +95,33 @@ TEST_SUITE("quantising" * doctest::skip(!has_gpu())) {
     check_on_gpu({{dynamic_product({1, 128}, f32)}, {dynamic_product({1, 0}, e8m0)}});
   }
 
+  TEST_CASE("any op may come before or after a quantisation") {
+    Graph graph("many uses");
+    const Value x = graph.input("x", bf16, {3, 40, 2, 64});
+    int outputs = 0;
+    const auto quantized = [&](Value value, const std::vector<std::int64_t>& block) {
+      const Quantized result = graph.quantize(value, block, e4m3, e8m0);
+      graph.output("data" + std::to_string(++outputs), result.data, e4m3);
+      graph.output("scales" + std::to_string(outputs), result.scales, e8m0);
+      return result;
+    };
+    const Value attended = graph.sdpa(x, x, x).o;
+    graph.output("attended", attended, bf16);
+    quantized(attended, {1, 1, 1, 32});
+    quantized(graph.reduce(x, Reduction::sum, {2}), {1, 8, 0});
+    const auto [data, scales] = quantized(x, {1, 1, 1, 0});
+    graph.output("again", scales, e8m0);
+    graph.output("top", graph.reduce(scales, Reduction::max), f32);
+    quantized(graph.mul(data, scales), {1, 32, 1, 1});
+    Value long_chain = x;
+    for (int i = 0; i < 25; ++i) long_chain = graph.neg(long_chain);
+    quantized(long_chain, {1, 1, 0, 16});
+    const Value sum = graph.add(x, graph.input("residual", f32, {3, 40, 2, 64}));
+    graph.output("sum", sum, f32, {.alias = "residual"});
+    quantized(sum, {0, 0, 0, 0});
+    check_on_gpu({{graph}});
+  }
+
   TEST_CASE("a block of zeros has a finite scale, and multiplies to exactly 0") {
     for (const DType scale_dtype : {f32, e8m0}) {
       const Graph graph = dynamic_product({1, 128}, scale_dtype);
