@@ -114,7 +114,7 @@ TEST_SUITE("quantising" * doctest::skip(!has_gpu())) {
     graph.output("top", graph.reduce(scales, Reduction::max), f32);
     quantized(graph.mul(data, scales), {1, 32, 1, 1});
     Value long_chain = x;
-    for (int i = 0; i < 25; ++i) long_chain = graph.neg(long_chain);
+    for (int i = 0; i < 25; ++i) long_chain = graph.pointwise("neg", {long_chain});
     quantized(long_chain, {1, 1, 0, 16});
     const Value sum = graph.add(x, graph.input("residual", f32, {3, 40, 2, 64}));
     graph.output("sum", sum, f32, {.alias = "residual"});
