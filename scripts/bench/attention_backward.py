@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kiln
 import kiln.torch
-from workloads import Attention, Round, empty, randn
+from attention import Attention
+from workloads import Round, empty, randn
 
 
 class Backward(Attention):

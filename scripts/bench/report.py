@@ -35,11 +35,11 @@ def by_set(results: list[Result]) -> dict[str, list[Result]]:
 
 
 def summary(results: list[Result]) -> str:
-    lines = [f"{'set':<14} {'measured':>8} {'geomean':>7} {'minimum':>7}"]
+    lines = [f"{'set':<15} {'measured':>8} {'geomean':>7} {'minimum':>7}"]
     for name, members in by_set(results).items():
         speedups = [speedup for result in members if (speedup := result.speedup())]
         figures = f" {statistics.geometric_mean(speedups):7.3f} {min(speedups):7.3f}" if speedups else ""
-        lines.append(f"{name:<14} {f'{len(speedups)}/{len(members)}':>8}{figures}")
+        lines.append(f"{name:<15} {f'{len(speedups)}/{len(members)}':>8}{figures}")
     return "\n".join(lines)
 
 

@@ -2,23 +2,22 @@
 
 from collections.abc import Callable
 
+from attention import Attention, Fp8Attention, PaddedAttention, PagedAttention
 from attention_backward import Backward, DeterministicBackward, MmaBackward
-from workloads import (
-    Attention,
-    EagerLinear,
-    Fp8Attention,
-    Gelu,
-    Gemm,
-    PaddedAttention,
-    PagedAttention,
-    SwiGlu,
-    Workload,
-)
+from grouped import Grouped
+from products import EagerLinear, Gelu, Gemm, SwiGlu
+from scaled import BlockFp8Gemm, DualQuantize, Fp8Gemm, Mxfp4Gemm
+from workloads import Workload
 
 SETS: dict[str, Callable[[str], Workload]] = {
     "gemm_bf16": Gemm,
     "swiglu_bf16": SwiGlu,
     "gelu_bf16": Gelu,
+    "gemm_fp8_tensor": Fp8Gemm,
+    "gemm_fp8_block": BlockFp8Gemm,
+    "gemm_mxfp4": Mxfp4Gemm,
+    "dual_quantize": DualQuantize,
+    "grouped_bf16": Grouped,
     "sdpa_fwd": Attention,
     "sdpa_fwd_d64": Attention,
     "sdpa_decode": Attention,

@@ -13,9 +13,10 @@ import torch
 import kiln
 import kiln.torch
 import measure
+from products import EagerLinear
 from results import RULE, Job, Pace, Result, Timing
 from sets import SETS
-from workloads import EagerLinear, Round, Workload
+from workloads import Round, Workload
 
 # The inputs that a measurement rotates through: ten times the L2 of an H100, so that no cache policy can keep
 # a useful part of them, or over twice for tensors so small that this would take too many sets.
@@ -79,10 +80,11 @@ class Contest:
             timing.failure = str(error)
         torch.cuda.synchronize()
 
-    def check(self, timing: Timing, call: measure.Call, got: torch.Tensor, expected: torch.Tensor) -> None:
+    def check(self, timing: Timing, call: measure.Call, tensors: Round, expected: torch.Tensor) -> None:
+        got = tensors.tensors[-1]
         got.fill_(math.nan)
         call()
-        error = measure.largest_error(got, expected)
+        error = measure.largest_error(tensors.decode() if tensors.decode else got, expected)
         timing.error = error if math.isfinite(error) else None
         if not error <= self.workload.tolerance:
             raise RuntimeError(f"wrong result: error {error:.3g}, over {self.workload.tolerance}")
@@ -110,9 +112,9 @@ class Contest:
                 workspaces.append(torch.empty(entry.workspace_bytes, dtype=torch.uint8, device="cuda"))
                 run = partial(entry.plan.execute, workspace=workspaces[-1])
                 # Once alone, and once back to back with itself as it will be timed.
-                self.check(timing, partial(run, first.tensors), first.tensors[-1], expected)
+                self.check(timing, partial(run, first.tensors), first, expected)
                 graph = measure.capture([partial(run, each.tensors) for each in schedule])
-                self.check(timing, graph.replay, first.tensors[-1], expected)
+                self.check(timing, graph.replay, first, expected)
                 graphs[side] = graph
 
         self.driver.send("")
@@ -130,7 +132,7 @@ class Contest:
         timers = {}
         for side in [side for side in calls if side not in self.job.failed]:
             with self.trying(Timing(side, is_peer=side != RULE)) as timing:
-                self.check(timing, calls[side], y, tensors.expected())
+                self.check(timing, calls[side], tensors, tensors.expected())
                 timers[side] = partial(measure.time_eager, calls[side])
         self.driver.send("")
         return measure.medians(timers, pace)

@@ -73,6 +73,27 @@ TensorView to_view(const DLTensor& tensor, std::string_view name) {
        tensor.dtype.bits * tensor.dtype.lanes);
 }
 
+TensorView to_narrow_view(DLTensor tensor, std::string_view name, DType dtype, int packed_axis) {
+  const auto [code, bits, lanes] = tensor.dtype;
+  const bool is_bytes = Code{code} == Code::UInt && bits == 8 && lanes == 1;
+  const bool is_pairs = Code{code} == Code::Float4_E2M1FN && lanes == 2;
+  if (!is_bytes && !is_pairs) return to_view(tensor, name);
+
+  tensor.dtype = {static_cast<std::uint8_t>(Code::Float8_E8M0FNU), 8, 1};
+  TensorView view = to_view(tensor, name);
+  view.dtype = is_pairs ? DType::e2m1 : dtype;
+  if (dtype != DType::e2m1 || packed_axis >= view.rank) return view;
+  if (view.shape[packed_axis] > 1 && view.stride[packed_axis] != 1) {
+    fail(ErrorCode::invalid_argument,
+         "{}: its pairs of e2m1 lie along axis {}, so that stride must be 1, not {}", name, packed_axis,
+         view.stride[packed_axis]);
+  }
+  for (int axis = 0; axis < view.rank; ++axis) view.stride[axis] *= 2;
+  view.shape[packed_axis] *= 2;
+  view.stride[packed_axis] = 1;
+  return view;
+}
+
 DLTensor Borrower::borrow(nb::handle object, std::string_view name) {
   DLTensor tensor;
   if (const ExchangeTable* table = ExchangeTable::of(object.type())) {

@@ -39,20 +39,22 @@ std::optional<TensorView> try_view(const DLTensor& tensor);
 // Throws Error (invalid_argument) instead, which starts with `name`.
 TensorView to_view(const DLTensor& tensor, std::string_view name);
 
+// The same for a tensor that should be e2m1 or e8m0, which may also come as uint8. Bytes of e2m1 become two
+// elements each along `packed_axis`.
+TensorView to_narrow_view(DLTensor tensor, std::string_view name, DType dtype, int packed_axis);
+
 // Borrows the tensors of one launch, and settles its stream.
 class Borrower {
  public:
   // With no stream, the first tensor decides: its library's current stream if it says, else the default.
   explicit Borrower(std::optional<Stream> stream) : stream_(stream) {}
 
-  TensorView tensor(nb::handle object, std::string_view name) { return to_view(borrow(object, name), name); }
+  DLTensor borrow(nb::handle object, std::string_view name);
   // From None, or a contiguous tensor of any dtype.
   Workspace workspace(nb::handle object);
   Stream stream() const { return stream_.value_or(nullptr); }
 
  private:
-  DLTensor borrow(nb::handle object, std::string_view name);
-
   std::optional<Stream> stream_;
   std::vector<nb::ndarray<nb::ro>> exported_;
 };

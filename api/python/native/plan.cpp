@@ -2,14 +2,24 @@
 #include "api/python/native/bindings.h"
 #include "api/python/native/dlpack.h"
 #include "jit/graph/graph_def.h"
+#include "jit/graph/layout.h"
 #include "jit/support/fail.h"
 
 namespace kiln::python {
 namespace {
 
+TensorView view_as_declared(const GraphDef& graph, int index, const DLTensor& tensor) {
+  const TensorDef& declared = graph.tensors[index];
+  const std::string& name = graph.tensor_names[index];
+  if (declared.dtype != DType::e2m1 && declared.dtype != DType::e8m0) return to_view(tensor, name);
+  return to_narrow_view(tensor, name, declared.dtype,
+                        Layout{graph.shape_of(index), declared.strides, declared.dtype}.unit_axis());
+}
+
 // From a sequence in binding order, or a dict by name.
 std::vector<TensorView> borrow_all(const Plan& plan, nb::handle tensors, Borrower& borrower) {
-  const std::vector<std::string>& names = GraphAccess::def(plan.graph()).tensor_names;
+  const GraphDef& graph = GraphAccess::def(plan.graph());
+  const std::vector<std::string>& names = graph.tensor_names;
   const bool by_name = nb::isinstance<nb::dict>(tensors);
   if (!by_name && !nb::isinstance<nb::list>(tensors) && !nb::isinstance<nb::tuple>(tensors))
     throw nb::type_error("tensors: expected a list, a tuple or a dict");
@@ -23,7 +33,8 @@ std::vector<TensorView> borrow_all(const Plan& plan, nb::handle tensors, Borrowe
     const nb::object key = by_name ? nb::cast(name) : nb::cast(views.size());
     if (by_name && !nb::borrow<nb::dict>(tensors).contains(key))
       fail(ErrorCode::invalid_argument, "tensors: \"{}\" is missing", name);
-    views.push_back(borrower.tensor(tensors[key], name));
+    views.push_back(
+        view_as_declared(graph, static_cast<int>(views.size()), borrower.borrow(tensors[key], name)));
   }
   return views;
 }

@@ -1,0 +1,113 @@
+"""The sets that time 16-bit products."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import kiln
+import kiln.torch
+from workloads import Round, Workload, empty, randn
+
+FEW_ROWS = 128
+
+
+class Gemm(Workload):
+    """Reads "MxNxK". The weights are [n, k]."""
+
+    tolerance = 0.01
+
+    def __init__(self, case: str) -> None:
+        m, n, k = self.sizes = [int(size) for size in re.findall(r"\d+", case)]
+        self.dims = {"m": m}
+        self.flops = 2 * m * n * k
+        self.bytes = 2 * (m * k + n * k + m * n)
+        self.few_rows = m <= FEW_ROWS
+        self.graphs = {"": self.graph(constant=False)}
+        if self.few_rows:
+            self.graphs["constant weights"] = self.graph(constant=True)
+
+    def graph(self, constant: bool) -> kiln.Graph:
+        _, n, k = self.sizes
+        graph = kiln.Graph("linear")
+        x = graph.input("x", "bf16", ["m", k])
+
+        def product(weights: str) -> kiln.Value:
+            return graph.matmul(x, graph.input(weights, "bf16", [k, n], [1, k], constant=constant))
+
+        graph.output("y", self.result(graph, product), "bf16")
+        return graph
+
+    def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
+        return product("w")
+
+    def make_round(self) -> Round:
+        m, n, k = self.sizes
+        x, w, y = randn(m, k), randn(n, k, deviation=k**-0.5).t(), empty(m, n)
+
+        def multiply(library: str) -> None:
+            torch.backends.cuda.preferred_blas_library(library)
+            torch.mm(x, w, out=y)
+
+        peers: dict[str, Callable[[], object]] = {
+            "cublas": lambda: multiply("cublas"),
+            "cublaslt": lambda: multiply("cublaslt"),
+        }
+        return Round([x, w, y], peers, lambda: x.float() @ w.float())
+
+
+class SwiGlu(Gemm):
+    """Each weight has N rows. The peers are eager PyTorch, on the weights apart and stacked."""
+
+    def __init__(self, case: str) -> None:
+        super().__init__(case)
+        _, n, k = self.sizes
+        self.flops *= 2
+        self.bytes += 2 * n * k
+
+    def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
+        return graph.mul(graph.silu(product("w_gate")), product("w_up"))
+
+    def make_round(self) -> Round:
+        m, n, k = self.sizes
+        x, stacked, y = randn(m, k), randn(2 * n, k, deviation=k**-0.5).t(), empty(m, n)
+        w_gate, w_up = stacked.chunk(2, dim=1)
+
+        def eager(library: str, is_stacked: bool) -> None:
+            torch.backends.cuda.preferred_blas_library(library)
+            gate, up = (x @ stacked).chunk(2, dim=1) if is_stacked else (x @ w_gate, x @ w_up)
+            torch.mul(F.silu(gate), up, out=y)
+
+        def expected() -> Tensor:
+            return F.silu(x.float() @ w_gate.float()) * (x.float() @ w_up.float())
+
+        peers: dict[str, Callable[[], object]] = {
+            f"{library} {layout}": partial(eager, library, layout == "stacked")
+            for library in ("cublas", "cublaslt")
+            for layout in ("apart", "stacked")
+        }
+        return Round([x, w_gate, w_up, y], peers, expected)
+
+
+class Gelu(Gemm):
+    """A bias and the exact GELU. The peer is Kiln's own product without them."""
+
+    def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
+        return graph.gelu(graph.add(product("w"), graph.input("bias", "bf16", [self.sizes[1]])))
+
+    def make_round(self) -> Round:
+        plain = super().make_round()
+        x, w, y = plain.tensors
+        bias = randn(self.sizes[1])
+        return Round(
+            [x, w, bias, y],
+            {"kiln plain": lambda: kiln.torch.linear(x, w.t(), out=y)},
+            lambda: F.gelu(plain.expected() + bias),
+        )
+
+
+class EagerLinear(Gemm):
+    """Host time: the worker times eager calls, not replays."""
