@@ -7,7 +7,9 @@
 #include <cstdlib>
 #include <future>
 
+#include "api/session/access.h"
 #include "jit/engines/emit.h"
+#include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
 #include "test/support/products.h"
@@ -65,12 +67,14 @@ void check_each(const std::vector<KernelCase>& cases, Function fault_of) {
 }  // namespace
 
 void check_on_gpu(const std::vector<KernelCase>& cases, const std::string& profile) {
-  const Session session;
+  const bool runs = has_gpu();
+  const Session session({.gpu = runs ? "" : "h100"});
   check_each(cases, [&](const KernelCase& one) {
     // The full name holds the knobs that the engine derived for the profile.
     const Plan plan =
         session.plan(one.graph, {profile.empty() ? one.plan : emit_for(one, profile).variant.name});
-    const std::string name = plan.prepare(first_dims(one.graph)).name();
+    const std::string name = SessionAccess::record(plan, first_dims(one.graph))->variant.name;
+    if (!runs) return std::string();
     const Watchdog watchdog(fmt::format("{} {}", one.graph.name(), name));
     const Verdict verdict = Trial(one.graph, first_dims(one.graph), one.options).check(plan);
     return verdict.passed ? std::string() : fmt::format("{}: {}", name, verdict.message);

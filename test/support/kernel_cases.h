@@ -22,7 +22,7 @@ inline constexpr const char* other_gpus[] = {"a100", "l40s", "b200", "rtx5090"};
 
 // Runs each case at the first value of each of its graph's dims, in parallel, and reports every fault. With
 // `profile`, the plans are that GPU's: its rule ranks them, and they must keep to its limits. They are still
-// compiled for the GPU present.
+// compiled for the GPU present. Without a GPU, under --no-skip, this only warms the cache for an H100.
 void check_on_gpu(const std::vector<KernelCase>& cases, const std::string& profile = "");
 
 // Compiles each case's kernels, and reports any error, warning or spill.
