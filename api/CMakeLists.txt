@@ -1,13 +1,14 @@
 kiln_layer(session session USES heuristics cache)
 set_source_files_properties(session/session.cpp PROPERTIES COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
 kiln_layer(harness harness USES session reference)
+kiln_layer(tuning tuning USES harness)
 kiln_layer(standard standard USES graph)
 kiln_layer(model model USES standard session)
-kiln_layer(c c USES session)
+kiln_layer(c c USES tuning)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(kiln_cli ${cli_sources})
-target_link_libraries(kiln_cli PRIVATE kiln_harness kiln_model)
+target_link_libraries(kiln_cli PRIVATE kiln_tuning kiln_model)
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
 
 option(KILN_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)

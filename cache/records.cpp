@@ -3,6 +3,10 @@
 
 #include <llvm/ADT/StringRef.h>
 
+#include <algorithm>
+#include <cmath>
+#include <set>
+
 #include "cache/variant_text.h"
 #include "jit/support/format.h"
 
@@ -18,21 +22,29 @@ Key candidate_key(const PlanRecord& plan) {
 Key Pin::key() const { return hash_fields({"pin", graph, gpu, sizes, plan}); }
 
 bool PlanSummary::is_timed_by(const Timing& timing) const {
-  if (timing.candidate != candidate || timing.gpu != gpu) return false;
-  llvm::StringRef values = timing.sizes;
-  for (llvm::StringRef ranges = bounds; !ranges.empty(); ranges = ranges.split(',').second) {
-    std::int64_t value = 0;
-    if (values.split(',').first.getAsInteger(10, value) || !in_range(ranges.split(',').first, value))
-      return false;
-    values = values.split(',').second;
+  return timing.candidate == candidate && timing.gpu == gpu && in_bounds(bounds, timing.sizes);
+}
+
+void PlanSummary::take_times(const std::vector<Timing>& timings) {
+  const auto own =
+      std::find_if(timings.rbegin(), timings.rend(), [&](auto& each) { return is_timed_by(each); });
+  if (own == timings.rend() || std::isinf(own->time_us)) return;
+  time_us = own->time_us;
+  timed_sizes = own->sizes;
+  runner_up_us.reset();
+  // An earlier timing under the same name is of an earlier build.
+  std::set<std::string_view> seen{plan};
+  for (auto other = timings.rbegin(); other != timings.rend(); ++other) {
+    if (other->gpu != gpu || other->sizes != timed_sizes || !seen.insert(other->plan).second) continue;
+    if (other->time_us < runner_up_us.value_or(HUGE_VAL)) runner_up_us = other->time_us;
   }
-  return true;
 }
 
 PlanSummary summarize(const PlanRecord& plan) {
   PlanSummary summary{plan.key,   plan.problem, candidate_key(plan), plan.build, plan.name, plan.variant.name,
-                      plan.sizes, plan.gpu,     plan.bounds,         plan.pin};
+                      plan.sizes, plan.gpu,     plan.bounds,         plan.pin,   plan.graph};
   for (const Step& step : plan.variant.steps) {
+    if (step.kind != StepKind::cubin) continue;
     const Kernel& kernel = plan.kernels[step.kernel];
     summary.kernels.push_back({kernel.key, std::ssize(kernel.cubin), kernel.registers, kernel.spill_bytes,
                                step.shape.shared_bytes});
@@ -46,6 +58,17 @@ bool in_range(std::string_view range, std::int64_t value) {
   if (first.getAsInteger(10, bound) || value < bound) return false;
   if (first.size() == range.size()) return value == bound;
   return last.empty() || (!last.getAsInteger(10, bound) && value <= bound);
+}
+
+bool in_bounds(std::string_view bounds, std::string_view sizes) {
+  llvm::StringRef values = sizes;
+  for (llvm::StringRef ranges = bounds; !ranges.empty(); ranges = ranges.split(',').second) {
+    std::int64_t value = 0;
+    if (values.split(',').first.getAsInteger(10, value) || !in_range(ranges.split(',').first, value))
+      return false;
+    values = values.split(',').second;
+  }
+  return true;
 }
 
 }  // namespace kiln

@@ -40,7 +40,7 @@ struct Timing {
   std::string plan;   // the candidate's name
   std::string sizes;  // concrete, in the order of the problem's sizes: "128,4096"
   std::string gpu;
-  double time_us = 0;
+  double time_us = 0;  // infinite if the tuner found its results wrong
 
   bool operator==(const Timing&) const = default;
 };
@@ -70,12 +70,19 @@ struct PlanSummary {
 
   Key key, problem, candidate;
   std::string build, name, plan, sizes, gpu, bounds;
-  std::string pin;                      // empty once that pin is gone
-  std::optional<double> time_us = {};   // the latest timing that is of this plan
-  std::vector<KernelUse> kernels = {};  // one for each step
+  std::string pin;  // empty once that pin is gone
+  std::string graph = {};
+  std::vector<KernelUse> kernels = {};  // one for each cubin step
+
+  // The latest timing that is of this plan, its sizes, and the least time of any other plan at those sizes.
+  std::optional<double> time_us = {};
+  std::string timed_sizes = {};
+  std::optional<double> runner_up_us = {};
 
   // Whether it was taken of this candidate, on this GPU, at sizes in this bucket.
   bool is_timed_by(const Timing& timing) const;
+  // Takes its times from its problem's timings, which come oldest first.
+  void take_times(const std::vector<Timing>& timings);
 };
 
 // All but its time.
@@ -83,6 +90,8 @@ PlanSummary summarize(const PlanRecord& plan);
 
 // Whether `value` lies in a range written "5", "5..8" or "5..".
 bool in_range(std::string_view range, std::int64_t value);
+// Whether each of some sizes, "128,4096", lies in its range of `bounds`, "65..128,0..4096".
+bool in_bounds(std::string_view bounds, std::string_view sizes);
 
 template <class Unit = std::chrono::seconds>
 std::int64_t since_1970() {

@@ -145,12 +145,14 @@ std::optional<PlanSummary> read_summary(sql::Connection& connection, std::string
   const std::optional<PlanRow> stored = read_plan_row(connection, *parsed);
   if (!stored) return std::nullopt;
   const PlanRecord& plan = stored->plan;
-  PlanSummary summary{plan.key,          plan.problem, stored->candidate, plan.build,  plan.name,
-                      plan.variant.name, plan.sizes,   plan.gpu,          plan.bounds, plan.pin};
-  for (const StoredTiming& each : read_timings(connection, plan.problem).whole) {
-    if (summary.is_timed_by(each.timing)) summary.time_us = each.timing.time_us;
-  }
+  PlanSummary summary{plan.key,   plan.problem, stored->candidate, plan.build, plan.name, plan.variant.name,
+                      plan.sizes, plan.gpu,     plan.bounds,       plan.pin,   plan.graph};
+  std::vector<Timing> timings;
+  for (const StoredTiming& each : read_timings(connection, plan.problem).whole)
+    timings.push_back(each.timing);
+  summary.take_times(timings);
   for (const Step& step : plan.variant.steps) {
+    if (step.kind != StepKind::cubin) continue;
     summary.kernels.push_back(
         read_kernel_use(connection, plan.kernels[step.kernel].key, step.shape.shared_bytes));
   }

@@ -55,6 +55,12 @@ std::optional<Kernel> Store::find_kernel(const Key& key) {
   return kernel;
 }
 
+std::vector<Timing> Store::find_timings(const Key& problem) {
+  std::vector<Timing> found;
+  tiers_->guard(tiers_->database.folder().database_path(), [&] { found = timings(problem); });
+  return found;
+}
+
 std::optional<std::string> Store::put_plan(const PlanRecord& plan) {
   const Tiers::Trouble here = tiers_->keep({StoredPlan{plan, since_1970()}});
   const Tiers::Trouble elsewhere = tiers_->push_plan(plan, false);

@@ -70,6 +70,8 @@ class Store {
   // trouble, and report a miss. What they return has passed its checksum.
   std::optional<PlanRecord> find_plan(const Key& key);
   std::optional<Kernel> find_kernel(const Key& key);
+  // Oldest first.
+  std::vector<Timing> find_timings(const Key& problem);
   // Commits the plan and its kernels together, replacing any with the same keys. Returns why it could not.
   std::optional<std::string> put_plan(const PlanRecord& plan);
   std::optional<std::string> put_timing(const Timing& timing);

@@ -53,10 +53,7 @@ std::vector<Timing> timings_here(Tiers& tiers, const Key& problem) {
 // Adds what the plan's own file cannot know.
 void complete(Tiers& tiers, const std::set<std::string>& pins, PlanSummary& plan) {
   if (!pins.contains(plan.pin)) plan.pin.clear();
-  if (tiers.layers.empty()) return;
-  for (const Timing& timing : timings_here(tiers, plan.problem)) {
-    if (plan.is_timed_by(timing)) plan.time_us = timing.time_us;
-  }
+  if (!tiers.layers.empty()) plan.take_times(timings_here(tiers, plan.problem));
 }
 
 std::string key_digits(std::string_view prefix, std::string_view noun) {

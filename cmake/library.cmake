@@ -4,7 +4,7 @@ include(GNUInstallDirs)
 
 # Only the layers that define public functions are linked as objects. The rest, with SQLite and LLVM, come
 # from archives, whose symbols all stay private.
-set(public_layers kiln_graph kiln_session kiln_c)
+set(public_layers kiln_graph kiln_session kiln_tuning kiln_c)
 list(TRANSFORM public_layers REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE public_objects)
 set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -24,19 +25,22 @@ class Contest {
   bool admits(const Engine& engine);
   void refuse(const Engine& engine, std::string reason);
 
-  // Settles the knobs, and says whether they fit.
-  bool fits(Choice& choice) const { return !choice.settle(group, gpu); }
-  // Adds a candidate, after those so far, if it fits and is new.
+  // Settles the knobs, and says whether they fit the group, the GPU and any cap on SMs.
+  bool fits(Choice& choice) const;
+  // Adds a candidate, after those so far, if it fits and is new. Under batch invariance it is first made to
+  // round as the other buckets do, and is dropped if it cannot.
   void offer(Choice choice);
 
   const Group& group;
   const GpuProfile& gpu;
   const Mode mode;
   Ranking ranking;
+  std::optional<Choice> standard;  // under batch invariance: the plan whose bits all must give
 
  private:
   std::vector<std::int64_t> typical_;
   std::vector<std::int64_t> least_;
+  std::vector<std::int64_t> most_;
 };
 
 void rank_gemm(Contest& contest);

@@ -5,8 +5,10 @@
 #include <bit>
 
 #include "heuristics/family.h"
+#include "heuristics/invariance.h"
 #include "jit/engines/partition.h"
-#include "jit/support/format.h"
+#include "jit/engines/plan_builder.h"
+#include "jit/support/fail.h"
 
 namespace kiln {
 namespace {
@@ -35,6 +37,40 @@ void rank_group(Contest& contest) {
   }
 }
 
+// The rule's first choice at sizes that are the same for all buckets, with nothing split. They are middling
+// ones, so that it suits few rows and many.
+std::optional<Choice> standard_choice(const Group& group, const GpuProfile& gpu, Mode mode) {
+  constexpr SizeRange middling{1, max_extent, 512};
+  Contest contest(group, gpu, std::vector(group.problem->size_count, middling), mode);
+  rank_group(contest);
+  for (const std::string& name : contest.ranking.plans) {
+    Choice choice = unsplit(Choice::parse(name));
+    if (contest.fits(choice)) return choice;
+  }
+  return std::nullopt;
+}
+
+Ranking rank_within_constraints(const Group& group, const GpuProfile& gpu, std::span<const SizeRange> sizes,
+                                Mode mode) {
+  const Constraints& constraints = group.problem->constraints;
+  Contest contest(group, gpu, sizes, mode);
+  // Only a depth has a bucket for 0 alone. There is nothing to add up in it, and few engines serve it.
+  const bool is_invariant =
+      constraints.batch_invariant &&
+      std::none_of(sizes.begin(), sizes.end(), [](const SizeRange& range) { return range.most == 0; });
+  if (is_invariant) contest.standard = standard_choice(group, gpu, mode);
+  rank_group(contest);
+  if (contest.standard) contest.offer(*contest.standard);
+  if (mode == Mode::best && group.kind == GroupKind::matmul && contest.admits(engines::cublaslt))
+    contest.refuse(engines::cublaslt, "it has not been timed here; `kiln warm --tune` does that");
+  if (is_invariant && !contest.standard) contest.ranking.plans.clear();
+  if (contest.ranking.plans.empty() && constraints.max_sms > 0) {
+    contest.ranking.refusals.push_back(
+        {"any other engine", fmt::format("it cannot keep to {} SMs at these sizes", gpu.sm_count)});
+  }
+  return std::move(contest.ranking);
+}
+
 }  // namespace
 
 Contest::Contest(const Group& entrant, const GpuProfile& target, std::span<const SizeRange> sizes,
@@ -43,6 +79,7 @@ Contest::Contest(const Group& entrant, const GpuProfile& target, std::span<const
   for (const SizeRange& range : sizes) {
     typical_.push_back(range.typical);
     least_.push_back(range.least);
+    most_.push_back(range.most);
   }
 }
 
@@ -56,7 +93,19 @@ void Contest::refuse(const Engine& engine, std::string reason) {
   ranking.refusals.push_back({std::string(engine.name), std::move(reason)});
 }
 
+bool Contest::fits(Choice& choice) const {
+  if (choice.settle(group, gpu)) return false;
+  if (group.problem->constraints.max_sms == 0) return true;
+  PlanBuilder plan(*group.problem, gpu, {});
+  if (choice.emit(group, plan)) return false;
+  const std::vector<Limit> limits = plan.finish("").variant.limits;
+  return std::none_of(limits.begin(), limits.end(), [&](const Limit& limit) {
+    return limit.what == capped_blocks && limit.value.evaluate(most_) > limit.most;
+  });
+}
+
 void Contest::offer(Choice choice) {
+  if (standard && !round_like(*standard, group, choice)) return;
   if (!fits(choice)) return;
   std::string name = choice.name();
   if (std::count(ranking.plans.begin(), ranking.plans.end(), name) == 0)
@@ -68,12 +117,11 @@ Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<cons
   Ranking ranking;
   std::vector<std::vector<std::string>> candidates;
   const Partition parts = partition(problem);
+  const GpuProfile allowed = within(gpu, problem.constraints);
   for (const Group& group : parts.groups) {
-    Contest contest(group, gpu, sizes, mode);
-    rank_group(contest);
-    ranking.refusals.insert(ranking.refusals.end(), contest.ranking.refusals.begin(),
-                            contest.ranking.refusals.end());
-    candidates.push_back(std::move(contest.ranking.plans));
+    Ranking own = rank_within_constraints(group, allowed, sizes, mode);
+    ranking.refusals.insert(ranking.refusals.end(), own.refusals.begin(), own.refusals.end());
+    candidates.push_back(std::move(own.plans));
   }
 
   // The nth plan takes the nth candidate of every group, or the last of one that has fewer.
@@ -84,6 +132,22 @@ Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<cons
         join(candidates, "+", [&](const auto& names) { return names[std::min(place, names.size() - 1)]; }));
   }
   return ranking;
+}
+
+void check_invariance(const Problem& problem, const GpuProfile& gpu, Mode mode, std::string_view plan) {
+  if (!problem.constraints.batch_invariant) return;
+  const std::vector<Choice> choices = parse_plan(emit_plan(problem, gpu, plan).variant.name);
+  const Partition parts = partition(problem);
+  for (std::size_t i = 0; i < choices.size(); ++i) {
+    const auto standard = standard_choice(parts.groups[i], within(gpu, problem.constraints), mode);
+    Choice conforming = choices[i];
+    if (standard && round_like(*standard, parts.groups[i], conforming) &&
+        conforming.name() == choices[i].name())
+      continue;
+    fail(ErrorCode::unsupported,
+         "plan \"{}\": the graph is batch invariant, and {} may round otherwise than {}", plan,
+         choices[i].name(), standard ? standard->name() : "the plans for other sizes");
+  }
 }
 
 }  // namespace kiln

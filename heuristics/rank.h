@@ -27,4 +27,8 @@ struct Ranking {
 Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
                    Mode mode);
 
+// For a plan that was not ranked. Throws Error (unsupported) if the problem is batch invariant, and the plan
+// might give a row other bits than the ranked ones do.
+void check_invariance(const Problem& problem, const GpuProfile& gpu, Mode mode, std::string_view plan);
+
 }  // namespace kiln

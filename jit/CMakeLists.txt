@@ -9,6 +9,6 @@ kiln_layer(engines engines USES compile)
 target_include_directories(kiln_reference PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
 target_include_directories(kiln_engines PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
 
-# The last place where NVRTC is looked for.
+# The last place where NVIDIA's libraries are looked for.
 cmake_path(GET KILN_CUDA_INCLUDE PARENT_PATH toolkit)
-set_source_files_properties(compile/nvrtc.cpp PROPERTIES COMPILE_DEFINITIONS KILN_BUILD_TOOLKIT="${toolkit}")
+set_source_files_properties(support/libraries.cpp PROPERTIES COMPILE_DEFINITIONS KILN_BUILD_TOOLKIT="${toolkit}")

@@ -45,6 +45,10 @@ kiln_status kiln_session_warm(const kiln_session* session, const char* graph_jso
   return guard([&] { unwrap(session).warm({read_graph(graph_json)}); });
 }
 
+kiln_status kiln_session_tune(const kiln_session* session, const char* graph_json) {
+  return guard([&] { unwrap(session).tune({read_graph(graph_json)}); });
+}
+
 kiln_status kiln_session_list(const kiln_session* session, void (*visit)(void*, const kiln_plan_info*),
                               void* context) {
   return guard([&] {
@@ -70,6 +74,26 @@ kiln_status kiln_session_counters(const kiln_session* session, kiln_counters* co
     const Counters counted = unwrap(session).counters();
     *required(counters, "counters") = {counted.hits, counted.misses, counted.compiles};
   });
+}
+
+kiln_status kiln_session_pin(const kiln_session* session, const char* graph_json, const char* plan) {
+  return guard([&] { unwrap(session).pin(read_graph(graph_json), required(plan, "plan")); });
+}
+
+kiln_status kiln_session_pins(const kiln_session* session, void (*visit)(void*, const kiln_pin_info*),
+                              void* context) {
+  return guard([&] {
+    required(visit, "visit");
+    for (const PinInfo& pin : unwrap(session).pins()) {
+      const kiln_pin_info info{pin.key.c_str(), pin.name.c_str(),  pin.plan.c_str(),
+                               pin.gpu.c_str(), pin.sizes.c_str(), pin.fault.c_str()};
+      visit(context, &info);
+    }
+  });
+}
+
+kiln_status kiln_session_unpin(const kiln_session* session, const char* key) {
+  return guard([&] { unwrap(session).unpin({required(key, "key")}); });
 }
 
 kiln_status kiln_plan_create(const kiln_session* session, const char* graph_json, const char* name,

@@ -26,9 +26,9 @@ void print_explanation(const Explanation& explanation) {
 
 ExitStatus explain(const Invocation& invocation) {
   Flags flags;
-  const auto& dims = flags.dims();
+  const GraphFlags graph_flags(flags);
   const std::vector<std::string> paths = flags.parse(invocation, {"GRAPH", 1, 1});
-  const Graph graph = load_graphs(paths, dims).front();
+  const Graph graph = graph_flags.load(paths.front());
   const Session session = flags.open_session();
 
   std::vector<Explained> cases;

@@ -47,11 +47,6 @@ const std::vector<std::string>& Flags::repeated(const char* name, const char* va
                                     cl::cat(state_->category));
 }
 
-const std::vector<std::string>& Flags::dims() {
-  return repeated("dim", "SYMBOL=VALUES",
-                  "Replaces the graph's values of a symbol: m=1,16,4096 or m=1..8192");
-}
-
 std::vector<std::string> Flags::parse(const Invocation& invocation, const Operands& operands) {
   const std::string usage = fmt::format("{}{}", operands.name, operands.most > 1 ? "..." : "");
   const cl::list<std::string>& given =
@@ -99,6 +94,15 @@ std::optional<std::int64_t> parse_count(std::string_view text) {
   std::int64_t count = 0;
   if (text.starts_with('-') || llvm::StringRef(text).getAsInteger(10, count)) return std::nullopt;
   return count;
+}
+
+int parse_positive(std::string_view flag, const std::string& text) {
+  constexpr std::int64_t most = 1 << 24;
+  const std::int64_t count = parse_count(text).value_or(0);
+  if (count < 1 || count > most)
+    fail(ErrorCode::invalid_argument, "--{} is {}, but must be a whole number from 1 to {}", flag, text,
+         most);
+  return static_cast<int>(count);
 }
 
 }  // namespace kiln::cli

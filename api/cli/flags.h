@@ -21,7 +21,6 @@ class Flags {
   // Empty only if the flag is absent.
   const std::string& text(const char* name, const char* value_name, const char* help);
   const std::vector<std::string>& repeated(const char* name, const char* value_name, const char* help);
-  const std::vector<std::string>& dims();
 
   struct Operands {
     const char* name = "";
@@ -48,5 +47,7 @@ class Flags {
 
 // A number from 0 up, in decimal digits alone.
 std::optional<std::int64_t> parse_count(std::string_view text);
+// The value of --`flag`. Throws Error (invalid_argument).
+int parse_positive(std::string_view flag, const std::string& text);
 
 }  // namespace kiln::cli

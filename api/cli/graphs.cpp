@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <set>
 
-#include "api/cli/flags.h"
 #include "api/session/request.h"
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
@@ -95,11 +94,23 @@ std::vector<Graph> with_dims(std::vector<GraphSource> sources, const std::vector
   return graphs;
 }
 
-std::vector<Graph> load_graphs(const std::vector<std::string>& paths, const std::vector<std::string>& dims) {
-  std::vector<GraphSource> sources;
-  sources.reserve(paths.size());
-  for (const std::string& path : paths) sources.push_back({path, {Graph::from_file(path)}});
-  return with_dims(std::move(sources), dims);
+GraphFlags::GraphFlags(Flags& flags)
+    : dims(flags.repeated("dim", "SYMBOL=VALUES",
+                          "Replaces the graph's values of a symbol: m=1,16,4096 or m=1..8192")),
+      max_sms(flags.text("max-sms", "N", "Keep products and attention to this many SMs")),
+      batch_invariant(flags.toggle("batch-invariant", "Give a row the same bits in a batch of any size")) {}
+
+void GraphFlags::constrain(Graph& graph) const {
+  Constraints constraints = graph.constraints();
+  if (!max_sms.empty()) constraints.max_sms = parse_positive("max-sms", max_sms);
+  if (batch_invariant) constraints.batch_invariant = true;
+  graph.set_constraints(constraints);
+}
+
+Graph GraphFlags::load(const std::string& path) const {
+  Graph graph = Graph::from_file(path);
+  constrain(graph);
+  return with_dims({{path, {graph}}}, dims).front();
 }
 
 std::vector<Sizes> combinations(const Graph& graph) {

@@ -8,11 +8,11 @@ namespace kiln::cli {
 
 ExitStatus pin(const Invocation& invocation) {
   Flags flags;
-  const auto& dims = flags.dims();
+  const GraphFlags graph_flags(flags);
   const auto& name = flags.text("plan", "NAME", "The plan to pin, as `kiln explain` prints it");
   const auto& removed = flags.repeated("remove", "KEY", "Remove the pin with this key");
   const std::vector<std::string> paths = flags.parse(invocation, {"GRAPH", 0, 1});
-  if (paths.empty() != name.empty() || (paths.empty() ? !dims.empty() : !removed.empty())) {
+  if (paths.empty() != name.empty() || (paths.empty() ? graph_flags.any() : !removed.empty())) {
     fail(ErrorCode::invalid_argument,
          "usage: kiln pin GRAPH --plan NAME [--dim ...] to pin, kiln pin to list, kiln pin --remove KEY to "
          "remove");
@@ -25,7 +25,7 @@ ExitStatus pin(const Invocation& invocation) {
   }
 
   const std::vector<PinInfo> pins =
-      paths.empty() ? session.pins() : session.pin(load_graphs(paths, dims).front(), name);
+      paths.empty() ? session.pins() : session.pin(graph_flags.load(paths.front()), name);
   ExitStatus status = done;
   Table rows{{"PIN", "GRAPH", "SIZES", "GPU", "PLAN"}};
   for (const PinInfo& each : pins) {

@@ -120,9 +120,12 @@ PlanDetails read_details(const Session& session, std::string_view key_prefix, bo
   const NamedVariant named(*record);
   PlanDetails details{SessionAccess::describe(*summary), record->graph,
                       named.show(named.variant().workspace_bytes)};
+  const Kernel library_call{.entry = "cublasLtMatmul"};
+  std::size_t cubins = 0;
   for (const Step& step : named.variant().steps) {
-    const Kernel& kernel = record->kernels[step.kernel];
-    PlanDetails::Launch launch{.kernel = details.info.kernels.at(details.launches.size()),
+    const bool is_cubin = step.kind == StepKind::cubin;
+    const Kernel& kernel = is_cubin ? record->kernels[step.kernel] : library_call;
+    PlanDetails::Launch launch{.kernel = is_cubin ? details.info.kernels.at(cubins++) : KernelInfo{},
                                .entry = kernel.entry,
                                .compiler = kernel.compiler,
                                .shape = step.shape,
@@ -133,8 +136,12 @@ PlanDetails read_details(const Session& session, std::string_view key_prefix, bo
   }
   const Key candidate = candidate_key(*record);
   for (const Timing& timing : store.timings(record->problem)) {
-    if (timing.candidate == candidate)
-      details.timings.push_back({named.name_sizes(timing.sizes), timing.gpu, timing.time_us});
+    const PlanDetails::Time time{timing.plan, named.name_sizes(timing.sizes), timing.gpu, timing.time_us};
+    if (timing.candidate == candidate) {
+      details.timings.push_back(time);
+    } else if (timing.gpu == record->gpu && in_bounds(record->bounds, timing.sizes)) {
+      details.rivals.push_back(time);
+    }
   }
   return details;
 }

@@ -66,7 +66,7 @@ Json encode(const PlanDetails::Parameter& parameter) {
 }
 
 Json encode(const PlanDetails::Time& time) {
-  return {{"sizes", time.sizes}, {"gpu", time.gpu}, {"time_us", time.time_us}};
+  return {{"plan", time.plan}, {"sizes", time.sizes}, {"gpu", time.gpu}, {"time_us", time.time_us}};
 }
 
 Json encode(const PinInfo& pin) {
@@ -87,9 +87,17 @@ Json encode_all(const Items& items) {
 }
 
 Json encode(const PlanInfo& plan) {
-  return {{"key", plan.key},     {"name", plan.name},     {"plan", plan.plan},
-          {"gpu", plan.gpu},     {"sizes", plan.sizes},   {"time_us", or_null(plan.time_us)},
-          {"stale", plan.stale}, {"pinned", plan.pinned}, {"kernels", encode_all(plan.kernels)}};
+  return {{"key", plan.key},
+          {"name", plan.name},
+          {"plan", plan.plan},
+          {"gpu", plan.gpu},
+          {"sizes", plan.sizes},
+          {"time_us", or_null(plan.time_us)},
+          {"tflops", or_null(plan.tflops)},
+          {"margin", or_null(plan.margin)},
+          {"stale", plan.stale},
+          {"pinned", plan.pinned},
+          {"kernels", encode_all(plan.kernels)}};
 }
 
 Json encode(const Explained& explained) {
@@ -121,6 +129,7 @@ Json encode(const PlanDetails::Launch& launch) {
 void print_json(const WarmResult& result, const std::vector<model::Skipped>& skipped) {
   print_object({{"compiled", result.compiled},
                 {"hits", result.hits},
+                {"timed", result.timed},
                 {"plans", encode_all(result.plans)},
                 {"skipped", encode_all(skipped)}});
 }
@@ -134,7 +143,8 @@ void print_json(const PlanDetails& details) {
   object.update({{"graph", Json::parse(details.graph)},
                  {"workspace_bytes", details.workspace_bytes},
                  {"launches", encode_all(details.launches)},
-                 {"timings", encode_all(details.timings)}});
+                 {"timings", encode_all(details.timings)},
+                 {"rivals", encode_all(details.rivals)}});
   print_object(object);
 }
 

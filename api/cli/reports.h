@@ -51,8 +51,8 @@ struct PlanDetails {
     std::string source = {};  // with --source
   };
   struct Time {
-    std::string sizes, gpu;
-    double time_us;
+    std::string plan, sizes, gpu;
+    double time_us;  // infinite if it was ruled out
   };
 
   PlanInfo info;
@@ -60,6 +60,7 @@ struct PlanDetails {
   std::string workspace_bytes;
   std::vector<Launch> launches = {};
   std::vector<Time> timings = {};
+  std::vector<Time> rivals = {};  // the other plans that were timed in its bucket
 };
 
 void print_json(const WarmResult& result, const std::vector<model::Skipped>& skipped);

@@ -50,11 +50,11 @@ void print_measurement(const Graph& graph, const Measurement& measurement) {
 
 ExitStatus run(const Invocation& invocation) {
   Flags flags;
-  const auto& dims = flags.dims();
+  const GraphFlags graph_flags(flags);
   const bool& check = flags.toggle("check", "Compare every element with the float64 reference");
   const auto& name = flags.text("plan", "NAME", "Run this plan, as `kiln explain` prints it");
   const std::vector<std::string> paths = flags.parse(invocation, {"GRAPH", 1, 1});
-  const Graph graph = load_graphs(paths, dims).front();
+  const Graph graph = graph_flags.load(paths.front());
   require_values(graph, paths.front());
   const Plan plan = flags.open_session().plan(graph, {name});
   require_gpu();

@@ -2,6 +2,8 @@
 #include <llvm/ADT/SmallVector.h>
 #include <llvm/ADT/StringRef.h>
 
+#include <cmath>
+
 #include "api/cli/flags.h"
 #include "api/cli/plan_details.h"
 #include "api/cli/terminal.h"
@@ -33,14 +35,15 @@ void print_knobs(llvm::StringRef name) {
 
 void print_launch(const PlanDetails::Launch& launch, std::size_t number) {
   const KernelInfo& kernel = launch.kernel;
-  print_section(
-      fmt::format("Launch {}: {}", number, launch.entry),
-      {{"kernel", fmt::format("{}, {} bytes, by {}", kernel.key, kernel.bytes, launch.compiler)},
-       {"resources", fmt::format("{} registers, {} bytes spilled, {} bytes of dynamic shared memory",
-                                 kernel.registers, kernel.spill_bytes, kernel.dynamic_smem)},
-       {"grid", "[" + join(launch.grid) + "]"},
-       {"block", fmt::format("{} threads, in clusters of {}", launch.shape.threads, launch.shape.cluster)},
-       {"dependent launch", launch.shape.dependent ? "yes" : "no"}});
+  Table resources{
+      {"kernel", fmt::format("{}, {} bytes, by {}", kernel.key, kernel.bytes, launch.compiler)},
+      {"resources", fmt::format("{} registers, {} bytes spilled, {} bytes of dynamic shared memory",
+                                kernel.registers, kernel.spill_bytes, kernel.dynamic_smem)},
+      {"grid", "[" + join(launch.grid) + "]"},
+      {"block", fmt::format("{} threads, in clusters of {}", launch.shape.threads, launch.shape.cluster)},
+      {"dependent launch", launch.shape.dependent ? "yes" : "no"}};
+  print_section(fmt::format("Launch {}: {}", number, launch.entry),
+                kernel.key.empty() ? Table{{"a call of the library, which chooses the kernels"}} : resources);
 
   Table parameters{{"OFFSET", "BYTES", "KIND", "NAME", "VALUE"}};
   for (const auto& [offset, bytes, kind, name, value] : launch.parameters) {
@@ -63,15 +66,23 @@ void print_details(const PlanDetails& details) {
                {"plan", info.plan + (info.pinned ? " (pinned)" : "")},
                {"gpu", info.gpu},
                {"sizes", info.sizes.empty() ? "all" : info.sizes},
+               {"time", show_time(info.time_us)},
+               {"TFLOP/s", show_rate(info.tflops)},
+               {"margin", show_margin(info.margin)},
                {"workspace", details.workspace_bytes + " bytes"}});
   print_lines("\nGraph\n" + details.graph);
   print_knobs(info.plan);
   for (std::size_t index = 0; index < details.launches.size(); ++index)
     print_launch(details.launches[index], index + 1);
   Table timings;
-  for (const auto& [sizes, gpu, time_us] : details.timings)
+  for (const auto& [plan, sizes, gpu, time_us] : details.timings)
     timings.push_back({sizes, gpu, show_time(time_us)});
-  print_section("Timings", timings.empty() ? Table{{"none; `kiln run` measures one"}} : timings);
+  print_section("Timings",
+                timings.empty() ? Table{{"none; `kiln run` and `kiln warm --tune` measure one"}} : timings);
+  Table rivals;
+  for (const auto& [plan, sizes, gpu, time_us] : details.rivals)
+    rivals.push_back({sizes, std::isinf(time_us) ? "ruled out" : show_time(time_us), plan});
+  if (!rivals.empty()) print_section("Timings of other plans", std::move(rivals));
 }
 
 }  // namespace

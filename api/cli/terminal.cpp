@@ -47,10 +47,10 @@ void print_table(Table rows, std::FILE* stream) {
 }
 
 void print_plans(const std::vector<PlanInfo>& plans) {
-  Table rows{{"KEY", "GRAPH", "SIZES", "GPU", "TIME", "PLAN"}};
+  Table rows{{"KEY", "GRAPH", "SIZES", "GPU", "TIME", "TFLOP/S", "MARGIN", "PLAN"}};
   for (const PlanInfo& plan : plans) {
     rows.push_back({plan.key.substr(0, shown_key_digits), plan.name, plan.sizes.empty() ? "-" : plan.sizes,
-                    plan.gpu, show_time(plan.time_us),
+                    plan.gpu, show_time(plan.time_us), show_rate(plan.tflops), show_margin(plan.margin),
                     plan.plan + (plan.pinned ? " (pinned)" : "") + (plan.stale ? " (stale)" : "")});
   }
   print_table(std::move(rows));
@@ -62,6 +62,12 @@ std::string counted(std::int64_t count, std::string_view noun) {
 
 std::string show_time(std::optional<double> time_us) {
   return time_us ? fmt::format("{:.2f} us", *time_us) : "-";
+}
+
+std::string show_rate(std::optional<double> tflops) { return tflops ? fmt::format("{:.1f}", *tflops) : "-"; }
+
+std::string show_margin(std::optional<double> margin) {
+  return margin ? fmt::format("{:+.1f}%", 100 * *margin) : "-";
 }
 
 }  // namespace kiln::cli

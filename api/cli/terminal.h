@@ -42,5 +42,7 @@ void print_plans(const std::vector<PlanInfo>& plans);
 std::string counted(std::int64_t count, std::string_view noun);
 // "12.3 us", or "-"
 std::string show_time(std::optional<double> time_us);
+std::string show_rate(std::optional<double> tflops);
+std::string show_margin(std::optional<double> margin);
 
 }  // namespace kiln::cli

@@ -20,15 +20,6 @@ int parse_jobs(const std::string& text) {
   return static_cast<int>(jobs);
 }
 
-std::int64_t parse_positive(std::string_view flag, const std::string& text) {
-  constexpr std::int64_t most = 1 << 24;
-  const std::int64_t count = parse_count(text).value_or(0);
-  if (count < 1 || count > most)
-    fail(ErrorCode::invalid_argument, "--{} is {}, but must be a whole number from 1 to {}", flag, text,
-         most);
-  return count;
-}
-
 DType parse_activation_dtype(const std::string& text) {
   const DType dtype = parse_dtype(text);
   if (dtype != DType::bf16 && dtype != DType::f16 && dtype != DType::f32) {
@@ -61,6 +52,25 @@ struct ModelFlags {
   const bool& fused_qkv;
 };
 
+struct TuneFlags {
+  explicit TuneFlags(Flags& flags)
+      : tune(flags.toggle("tune", "Also time the candidates on the GPU, and keep the fastest")),
+        candidates(flags.text("candidates", "N", "How many ranked plans --tune times (default: 8)")),
+        budget(flags.text("budget", "MS", "Milliseconds that --tune times each bucket for (default: 200)")) {}
+
+  std::optional<TuneOptions> options() const {
+    if (!tune && (!candidates.empty() || !budget.empty()))
+      fail(ErrorCode::invalid_argument, "--candidates and --budget need --tune");
+    TuneOptions result;
+    if (!candidates.empty()) result.candidates = parse_positive("candidates", candidates);
+    if (!budget.empty()) result.budget = std::chrono::milliseconds(parse_positive("budget", budget));
+    return tune ? std::optional(result) : std::nullopt;
+  }
+
+  const bool& tune;
+  const std::string &candidates, &budget;
+};
+
 void print_graphs(const std::vector<Graph>& graphs) {
   Table rows{{"GRAPH", "SIZES"}};
   for (const Graph& graph : graphs) {
@@ -70,23 +80,26 @@ void print_graphs(const std::vector<Graph>& graphs) {
   print_table(std::move(rows));
 }
 
-void print_result(const WarmResult& result) {
+void print_result(const WarmResult& result, bool tuned) {
   if (!result.plans.empty()) print_plans(result.plans);
-  print("{}: {} already cached, {} compiled", counted(std::ssize(result.plans), "plan"), result.hits,
-        counted(result.compiled, "kernel"));
+  print("{}: {} already cached, {} compiled{}", counted(std::ssize(result.plans), "plan"), result.hits,
+        counted(result.compiled, "kernel"),
+        tuned ? ", " + counted(result.timed, "candidate") + " timed" : "");
 }
 
 }  // namespace
 
 ExitStatus warm(const Invocation& invocation) {
   Flags flags;
-  const auto& dims = flags.dims();
+  const GraphFlags graph_flags(flags);
   const auto& jobs = flags.text("jobs", "N", "Compiles at once (default: one on each processor)");
   const bool& dry_run = flags.toggle("dry-run", "List the graphs and their sizes, and compile nothing");
   const bool& stale = flags.toggle("stale", "Rebuild the plans that other builds of Kiln made");
   const ModelFlags model(flags);
+  const TuneFlags tune(flags);
   const std::vector<std::string> paths = flags.parse(invocation, {"GRAPH", 0, Flags::unlimited});
   const model::Deployment deployment = model.deployment();
+  const std::optional<TuneOptions> tuning = tune.options();
   if (paths.empty() && model.path.empty() && !stale)
     fail(ErrorCode::invalid_argument, "usage: kiln warm GRAPH... | --model CONFIG | --stale [FLAGS]");
   const auto progress = [](const PlanInfo& plan, int count, int total) {
@@ -98,20 +111,24 @@ ExitStatus warm(const Invocation& invocation) {
   std::vector<GraphSource> sources;
   std::vector<model::Skipped> skipped;
   const auto add = [&](const std::string& origin, model::Workload workload) {
+    for (Graph& graph : workload.graphs) graph_flags.constrain(graph);
     if (!dry_run) model::skip_unserved(workload, SessionAccess::gpu(session), SessionAccess::mode(session));
     sources.push_back({origin, std::move(workload.graphs)});
     skipped.insert(skipped.end(), workload.skipped.begin(), workload.skipped.end());
   };
-  for (const std::string& path : paths) sources.push_back({path, read_graphs(path)});
+  for (const std::string& path : paths) {
+    sources.push_back({path, read_graphs(path)});
+    for (Graph& graph : sources.back().graphs) graph_flags.constrain(graph);
+  }
   if (!model.path.empty()) add(model.path, model::load_workload(model.path, deployment));
   if (stale) add("the stale plans", stale_workload(session));
-  const std::vector<Graph> graphs = with_dims(std::move(sources), dims);
+  const std::vector<Graph> graphs = with_dims(std::move(sources), graph_flags.dims);
 
   if (dry_run) {
     flags.json() ? print_json(graphs, skipped) : print_graphs(graphs);
   } else {
-    const WarmResult result = session.warm(graphs, options);
-    flags.json() ? print_json(result, skipped) : print_result(result);
+    const WarmResult result = tuning ? session.tune(graphs, options, *tuning) : session.warm(graphs, options);
+    flags.json() ? print_json(result, skipped) : print_result(result, tuning.has_value());
   }
   for (const model::Skipped& part : skipped) note("skipped {}: {}", part.name, part.reason);
   return done;

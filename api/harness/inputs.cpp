@@ -23,8 +23,13 @@ using enum AttentionOp::Input;
 
 class InputMaker {
  public:
-  InputMaker(Processor& processor, const GraphDef& graph, std::span<const std::int64_t> symbols, u64 seed)
-      : processor_(processor), graph_(graph), symbols_(symbols), random_(seed) {
+  InputMaker(Processor& processor, const GraphDef& graph, std::span<const std::int64_t> symbols,
+             const TrialOptions& options)
+      : processor_(processor),
+        graph_(graph),
+        symbols_(symbols),
+        random_(options.seed),
+        full_sequences_(options.full_sequences) {
     for (const TensorDef& tensor : graph.tensors) {
       if (tensor.is_output) break;
       const Extents shape = extents_at(graph.values[tensor.value].shape, symbols);
@@ -151,7 +156,10 @@ class InputMaker {
     std::vector<double> result;
     for (const Sequence& room : op.at_capacity(processor_, inputs_.tensors)) {
       const bool empty = room.keys == 0 || (room.batch > 0 && now_and_then());
-      result.push_back(empty ? 0 : now_and_then() ? room.keys : 1 + up_to(room.keys - 1));
+      result.push_back(full_sequences_  ? room.keys
+                       : empty          ? 0
+                       : now_and_then() ? room.keys
+                                        : 1 + up_to(room.keys - 1));
     }
     return result;
   }
@@ -214,6 +222,7 @@ class InputMaker {
   const GraphDef& graph_;
   std::span<const std::int64_t> symbols_;
   std::mt19937_64 random_;
+  const bool full_sequences_;
   Inputs inputs_;
   std::vector<bool> chosen_;  // for each input: whether its contents are final
 };
@@ -222,7 +231,7 @@ class InputMaker {
 
 Inputs make_inputs(Processor& processor, const GraphDef& graph, std::span<const std::int64_t> symbols,
                    const TrialOptions& options) {
-  InputMaker maker(processor, graph, symbols, options.seed);
+  InputMaker maker(processor, graph, symbols, options);
   for (const auto& [name, numbers] : options.inputs) maker.give(name, numbers);
   return std::move(maker).finish(options.groups);
 }

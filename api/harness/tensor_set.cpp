@@ -151,6 +151,30 @@ void TensorSet::reset() {
   }
 }
 
+std::vector<Tensor> TensorSet::save_outputs() {
+  std::vector<Tensor> saved;
+  for (const Array& output : std::span(arrays_).subspan(input_count())) {
+    saved.push_back(allocate(processor_, output.format, extents_of(output)));
+    processor_.run(Copy{output, saved.back()}, output.count());
+  }
+  return saved;
+}
+
+bool TensorSet::outputs_are_near(const std::vector<Tensor>& saved) {
+  for (std::size_t i = 0; i < saved.size(); ++i) {
+    Spread spread;
+    const Memory memory = processor_.copy_of<Spread>({&spread, 1});
+    processor_.run(Differ{arrays_[input_count() + i], saved[i], reinterpret_cast<Spread*>(memory.get())},
+                   saved[i].count());
+    processor_.download(&spread, memory.get(), sizeof spread);
+    // Four steps of bf16, which attention rounds its weights to, or one of a coarser format.
+    const Format& format = saved[i].format;
+    const double part = std::max(1.0 / 32, format.kind == Format::floating ? 2 * format.roundoff() : 0);
+    if (!(std::bit_cast<double>(spread.gap) <= part * std::bit_cast<double>(spread.magnitude))) return false;
+  }
+  return true;
+}
+
 const std::vector<Tensor>& TensorSet::expected() {
   if (expected_.empty()) expected_ = evaluate(processor_, def(), symbols_, inputs_.tensors);
   return expected_;

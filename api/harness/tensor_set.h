@@ -39,6 +39,11 @@ class TensorSet {
   // Leaves the tensors' elements as they are.
   Verdict verify();
 
+  // Copies of the outputs as they are now, and whether they are now near such copies: within a small part of
+  // each one's largest element, which any order of rounding keeps to, and a wrong tile does not.
+  std::vector<reference::Tensor> save_outputs();
+  bool outputs_are_near(const std::vector<reference::Tensor>& saved);
+
   // The reference's outputs, in binding order. They are computed on the first call.
   const std::vector<reference::Tensor>& expected();
 

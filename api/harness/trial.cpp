@@ -85,13 +85,26 @@ Trial::Trial(const Graph& graph, List<Dim> dims, const TrialOptions& options)
 
 Trial::~Trial() = default;
 
-Verdict Trial::check(const Plan& plan) {
+void Trial::run(const Plan& plan) {
   const Workspace scratch = workspace(plan.workspace_bytes_for(views()));
   reset();
   plan.execute(views(), stream(), scratch);
   // A fault of the plan shows here, and not in the midst of the reference.
   state_->gpu.stream().synchronize();
+}
+
+Verdict Trial::check(const Plan& plan) {
+  run(plan);
   return verify();
+}
+
+bool Trial::agree(List<Plan> plans) {
+  run(plans[0]);
+  const std::vector<reference::Tensor> first = state_->tensors.save_outputs();
+  return std::all_of(plans.begin() + 1, plans.end(), [&](const Plan& plan) {
+    run(plan);
+    return state_->tensors.outputs_are_near(first);
+  });
 }
 
 std::vector<double> Trial::time(List<Plan> plans, double budget_ms_each) {

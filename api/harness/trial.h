@@ -21,6 +21,7 @@ struct TrialOptions {
   // Contents for these inputs, in row-major order, instead of random ones. One number fills the tensor.
   std::map<std::string, std::vector<double>> inputs = {};
   GroupSizes groups = GroupSizes::uneven;
+  bool full_sequences = false;  // every sequence uses all the keys that it has room for
 };
 
 struct Verdict {
@@ -36,9 +37,15 @@ class Trial {
   Trial(const Graph& graph, List<Dim> dims, const TrialOptions& options = {});
   ~Trial();
 
-  // Poisons the outputs and the workspace, runs the plan, and compares every element with the reference,
-  // which is computed once. Inputs, gaps and guards must be unchanged.
+  // Restores the inputs, poisons the outputs and the workspace, runs the plan, and waits for it.
+  void run(const Plan& plan);
+  // As run(), and compares every element with the reference, which is computed once. Inputs, gaps and guards
+  // must be unchanged.
   Verdict check(const Plan& plan);
+
+  // Whether all the plans give the first one's outputs, but for rounding. It needs no reference, and so takes
+  // far less time and memory than check().
+  bool agree(List<Plan> plans);
 
   // Microseconds for one run of each plan: medians over alternating replays of CUDA graphs that rotate
   // among copies of the tensors, together larger than L2.

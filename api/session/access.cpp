@@ -1,11 +1,33 @@
 // The inside of sessions and plans, for Kiln's own code.
 #include "api/session/access.h"
 
+#include <llvm/ADT/StringRef.h>
+
+#include "api/session/operations.h"
 #include "api/session/plan_state.h"
 #include "api/session/resolve.h"
 #include "kernel_src/embedded.h"
 
 namespace kiln {
+
+namespace {
+
+// The graph may be one that this build no longer reads, or whose sizes it puts in another order.
+std::optional<double> timed_operations(const PlanSummary& plan) {
+  try {
+    const Request request(Graph::from_json(plan.graph), "");
+    std::vector<std::int64_t> sizes;
+    for (llvm::StringRef rest = plan.timed_sizes; !rest.empty(); rest = rest.split(',').second)
+      rest.split(',').first.getAsInteger(10, sizes.emplace_back());
+    if (request.problem_key() != plan.problem || std::ssize(sizes) != request.problem().size_count)
+      return std::nullopt;
+    return count_operations(request.problem(), sizes);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
 
 Session SessionAccess::open(const SessionOptions& options, Machine& machine) {
   Session session(options);
@@ -44,6 +66,10 @@ PlanInfo SessionAccess::describe(const PlanSummary& summary) {
                 .time_us = summary.time_us,
                 .stale = summary.build != build_digest(),
                 .pinned = !summary.pin.empty()};
+  if (summary.time_us) {
+    if (const auto operations = timed_operations(summary)) info.tflops = *operations / *summary.time_us / 1e6;
+    if (summary.runner_up_us) info.margin = *summary.runner_up_us / *summary.time_us - 1;
+  }
   for (const PlanSummary::KernelUse& kernel : summary.kernels) {
     info.kernels.push_back(
         {kernel.key.hex(), kernel.bytes, kernel.registers, kernel.spill_bytes, kernel.shared_bytes});

@@ -28,10 +28,11 @@ struct SessionAccess {
 
   static PlanInfo describe(const PlanSummary& summary);
 
-  // For api/session itself; see session_state.h and plan_state.h.
+  // For api/session and api/tuning; see session_state.h and plan_state.h.
   using SessionState = Session::State;
   using PlanState = Plan::State;
   using LaunchState = Launch::State;
+  static SessionState& state(const Session& session) { return *session.state_; }
   static const PlanState& state(const Plan& plan) { return *plan.state_; }
   static Plan wrap(std::shared_ptr<PlanState> state);
   static Launch wrap(std::unique_ptr<LaunchState> state);

@@ -56,6 +56,17 @@ std::string Request::describe(BucketId bucket) const {
   });
 }
 
+std::string Request::subject(BucketId bucket) const {
+  const std::string sizes = describe(bucket);
+  return sizes.empty() ? def().name : fmt::format("{} ({})", def().name, sizes);
+}
+
+std::string Request::bounds(BucketId bucket) const {
+  if (!forced_name_.empty()) return "";
+  return join(ranges(bucket), ",",
+              [](const SizeRange& range) { return fmt::format("{}..{}", range.least, range.most); });
+}
+
 std::string Request::concrete_sizes(Values symbols) const {
   return join(std::span(canonical_.variables).first(problem().size_count), ",",
               [&](const Expr& size) { return size.evaluate(symbols); });

@@ -44,6 +44,10 @@ class Request {
   std::vector<SizeRange> ranges(BucketId bucket) const { return buckets_.ranges(bucket); }
   // "m=65..128"
   std::string describe(BucketId bucket) const;
+  // "linear (m=65..128)"
+  std::string subject(BucketId bucket) const;
+  // As PlanRecord::bounds.
+  std::string bounds(BucketId bucket) const;
   // As Timing::sizes.
   std::string concrete_sizes(Values symbols) const;
 

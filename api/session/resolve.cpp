@@ -5,7 +5,7 @@
 #include <chrono>
 #include <set>
 
-#include "heuristics/rank.h"
+#include "api/session/choice.h"
 #include "jit/engines/emit.h"
 #include "jit/launch/executable.h"
 #include "jit/support/fail.h"
@@ -23,8 +23,6 @@ bool blames_candidate(const Error& error) {
          (error.code() != ErrorCode::device && error.code() != ErrorCode::storage);
 }
 
-std::string show_range(const SizeRange& range) { return fmt::format("{}..{}", range.least, range.most); }
-
 // The search for one plan key.
 class Search {
  public:
@@ -40,12 +38,13 @@ class Search {
                  ? request_->plan_key(bucket_, gpu_, session.mode)
                  : hash_fields({request_->plan_key(bucket_, gpu_, Mode::own).hex(), pin->key.hex()})) {}
 
-  // Calls no engine, no ranking rule and no compiler.
+  // Unless the plan is reconsidered, it calls no engine, no ranking rule and no compiler.
   std::optional<Resolution> find() {
     auto record = need_.stored ? nullptr : session_.recent.find_plan(key_);
     if (record == nullptr || !is_usable(*record)) {
       auto stored = session_.store.find_plan(key_);
       if (!stored || !is_usable(*stored)) return std::nullopt;
+      if (need_.reconsidered && stored->variant.name != candidates().front()) return std::nullopt;
       record = std::make_shared<PlanRecord>(std::move(*stored));
       if (need_.stored) require_stored(session_.store.share(*record));
     }
@@ -72,14 +71,14 @@ class Search {
         }
       }
     }
-    fail(first_failure->code(), "{}: {}", subject(), first_failure->what());
+    const std::string message = fmt::format("{}: {}", subject(), first_failure->what());
+    // Its type tells a pin or the tuner that the GPU is sound.
+    if (first_failure->code() == ErrorCode::device) throw KernelRefused(message);
+    throw Error(first_failure->code(), message);
   }
 
  private:
-  std::string subject() const {
-    const std::string sizes = request_->describe(bucket_);
-    return sizes.empty() ? request_->def().name : fmt::format("{} ({})", request_->def().name, sizes);
-  }
+  std::string subject() const { return request_->subject(bucket_); }
 
   void check_tables(const Variant& variant, std::size_t kernel_count) const {
     validate(variant, kernel_count);
@@ -90,7 +89,14 @@ class Search {
 
   void load(const Variant& variant, int index, const Kernel& kernel) const {
     for (const Step& step : variant.steps) {
-      if (need_.device && step.kernel == index) session_.machine().load(kernel, step, *need_.device);
+      if (need_.device && step.kind == StepKind::cubin && step.kernel == index)
+        session_.machine().load(kernel, step, *need_.device);
+    }
+  }
+
+  void check_libraries(const Variant& variant) const {
+    for (const Step& step : variant.steps) {
+      if (need_.device && step.kind != StepKind::cubin) session_.machine().vendor_for(step);
     }
   }
 
@@ -112,6 +118,7 @@ class Search {
   bool is_usable(const PlanRecord& record) {
     return passes([&] {
       check_tables(record.variant, record.kernels.size());
+      check_libraries(record.variant);
       for (int index = 0; index < std::ssize(record.kernels); ++index) {
         load(record.variant, index, record.kernels[index]);
       }
@@ -135,9 +142,11 @@ class Search {
   }
 
   std::vector<std::string> candidates() const {
-    if (pin_ != nullptr) return {pin_->pin.plan};
-    if (!request_->forced_name().empty()) return {request_->forced_name()};
-    Ranking ranking = rank_plans(request_->problem(), gpu_, request_->ranges(bucket_), session_.mode);
+    if (const std::string& name = pin_ != nullptr ? pin_->pin.plan : request_->forced_name(); !name.empty()) {
+      check_invariance(request_->problem(), gpu_, session_.mode, name);
+      return {name};
+    }
+    Ranking ranking = rank_with_timings(session_, *request_, bucket_, gpu_);
     if (ranking.plans.empty()) {
       fail(
           ErrorCode::unsupported, "{}: no engine serves this graph on {} ({})", subject(), gpu_.name,
@@ -191,17 +200,17 @@ class Search {
   Resolution build(const std::string& name) {
     EmittedPlan emitted = emit_plan(request_->problem(), gpu_, name);
     check_tables(emitted.variant, emitted.sources.size());
-    PlanRecord record{
-        .key = key_,
-        .problem = request_->problem_key(),
-        .build = std::string(build_digest()),
-        .name = request_->def().name,
-        .graph = request_->graph().to_json(),
-        .sizes = request_->describe(bucket_),
-        .gpu = gpu_.name,
-        .variant = std::move(emitted.variant),
-        .bounds = request_->forced_name().empty() ? join(request_->ranges(bucket_), ",", show_range) : "",
-        .pin = pin_ != nullptr ? pin_->key.hex() : ""};
+    check_libraries(emitted.variant);
+    PlanRecord record{.key = key_,
+                      .problem = request_->problem_key(),
+                      .build = std::string(build_digest()),
+                      .name = request_->def().name,
+                      .graph = request_->graph().to_json(),
+                      .sizes = request_->describe(bucket_),
+                      .gpu = gpu_.name,
+                      .variant = std::move(emitted.variant),
+                      .bounds = request_->bounds(bucket_),
+                      .pin = pin_ != nullptr ? pin_->key.hex() : ""};
     for (const KernelSource& source : emitted.sources) record.kernels.push_back({.key = kernel_key(source)});
 
     // Taken in the order of their keys, so that no two plans wait for each other, and held until the commit.

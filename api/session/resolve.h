@@ -14,6 +14,8 @@ struct Need {
   std::optional<int> device = {};
   // The store must hold this very plan afterwards; otherwise it throws Error (storage).
   bool stored = false;
+  // A cached plan will do only if it is still the first choice. Otherwise that one replaces it.
+  bool reconsidered = false;
 };
 
 struct Resolution {

@@ -1,8 +1,8 @@
 // Opens sessions, and lists, clears and explains plans.
 #include "kiln/session.h"
 
+#include "api/session/choice.h"
 #include "api/session/plan_state.h"
-#include "heuristics/rank.h"
 #include "jit/engines/emit.h"
 #include "jit/support/fail.h"
 #include "kernel_src/embedded.h"
@@ -65,8 +65,16 @@ Explanation Session::explain(const Graph& graph, List<Dim> dims) const {
   }
 
   const GpuProfile& gpu = state_->gpu();
-  const Ranking ranking =
-      rank_plans(request.problem(), gpu, request.ranges(request.bucket(symbols)), state_->mode);
+  Ranking ranking = rank_with_timings(*state_, request, request.bucket(symbols), gpu);
+  if (const auto pinned = state_->pins.find(request, symbols, gpu)) {
+    try {
+      const std::string name = emit_plan(request.problem(), gpu, pinned->pin.plan).variant.name;
+      std::erase(ranking.plans, name);
+      ranking.plans.insert(ranking.plans.begin(), name);
+    } catch (const Error& error) {
+      ranking.refusals.push_back({"the pin " + pinned->key.hex(), error.what()});
+    }
+  }
   Explanation explanation;
   for (const std::string& name : ranking.plans) {
     const Variant variant = emit_plan(request.problem(), gpu, name).variant;

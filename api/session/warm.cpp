@@ -1,23 +1,18 @@
 // Compiles graphs into the cache ahead of their use.
+#include "api/session/warm.h"
+
 #include <algorithm>
 #include <exception>
 #include <set>
 #include <system_error>
 #include <thread>
 
-#include "api/session/resolve.h"
 #include "api/session/symbols.h"
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
 
 namespace kiln {
 namespace {
-
-// One plan to find or build.
-struct Target {
-  std::shared_ptr<const Request> request;
-  std::vector<std::int64_t> symbols;
-};
 
 using Interval = std::pair<std::int64_t, std::int64_t>;
 
@@ -59,13 +54,15 @@ void check_symbols(List<Graph> graphs, const WarmOptions& options) {
   for (const auto& [name, range] : options.ranges) check_name(name);
 }
 
-// One value in each bucket that is wanted.
+// The greatest value that is wanted in each bucket.
 std::vector<std::int64_t> choose_values(const GraphDef& graph, const Request::Bucketed& axis,
                                         const WarmOptions& options) {
-  std::set<std::int64_t> chosen;
+  std::map<std::int64_t, std::int64_t> chosen;  // by the bucket's bound
   for (const auto& [first, last] : wanted_values(graph, axis.symbol, options)) {
-    const std::int64_t bound = *std::lower_bound(axis.bounds.begin(), axis.bounds.end(), last);
-    for (const std::int64_t value : one_per_bucket(axis.bounds, first, bound)) chosen.insert(value);
+    for (const std::int64_t value : one_per_bucket(axis.bounds, first, last)) {
+      std::int64_t& greatest = chosen[*std::lower_bound(axis.bounds.begin(), axis.bounds.end(), value)];
+      greatest = std::max(greatest, value);
+    }
   }
   if (chosen.empty()) {
     fail(ErrorCode::invalid_argument,
@@ -73,7 +70,10 @@ std::vector<std::int64_t> choose_values(const GraphDef& graph, const Request::Bu
          "give them as in --dim {1}=1..4096",
          graph.name, graph.symbols[axis.symbol]);
   }
-  return {chosen.begin(), chosen.end()};
+  std::vector<std::int64_t> values;
+  values.reserve(chosen.size());
+  for (const auto& [bound, value] : chosen) values.push_back(value);
+  return values;
 }
 
 std::vector<Target> list_targets(SessionState& session, List<Graph> graphs, const WarmOptions& options) {
@@ -84,18 +84,32 @@ std::vector<Target> list_targets(SessionState& session, List<Graph> graphs, cons
     const GraphDef& def = request->def();
     std::vector<std::vector<std::int64_t>> choices;
     for (const auto& axis : request->bucketed()) choices.push_back(choose_values(def, axis, options));
-    for_each_combination(
-        *request, choices, std::vector<std::int64_t>(def.symbols.size()), [&](Values symbols) {
-          if (seen.insert(request->plan_key(request->bucket(symbols), session.gpu(), session.mode)).second) {
-            targets.push_back({request, {symbols.begin(), symbols.end()}});
-          }
-        });
+    std::vector<std::int64_t> greatest(def.symbols.size(), Target::unset);
+    for (int symbol = 0; symbol < std::ssize(greatest); ++symbol) {
+      for (const auto& [first, last] : wanted_values(def, symbol, options))
+        greatest[symbol] = std::max(greatest[symbol], last);
+    }
+    for_each_combination(*request, choices, greatest, [&](Values symbols) {
+      if (seen.insert(request->plan_key(request->bucket(symbols), session.gpu(), session.mode)).second) {
+        targets.push_back({request, {symbols.begin(), symbols.end()}});
+      }
+    });
   }
   return targets;
 }
 
-// Runs task(0) to task(count - 1). After a task throws, no more start, and the first exception is rethrown.
-void run_in_parallel(std::size_t count, std::size_t jobs, const std::function<void(std::size_t)>& task) {
+}  // namespace
+
+Warming::Warming(SessionState& session, List<Graph> graphs, const WarmOptions& options)
+    : session_(session), options_(options) {
+  if (options.jobs < 0) fail(ErrorCode::invalid_argument, "jobs is {}, but must be 0 or more", options.jobs);
+  check_symbols(graphs, options);
+  targets_ = list_targets(session, graphs, options);
+  result.plans.resize(targets_.size());
+}
+
+void Warming::in_parallel(std::size_t count, const std::function<void(std::size_t)>& task) const {
+  const std::size_t jobs = options_.jobs > 0 ? options_.jobs : std::thread::hardware_concurrency();
   std::atomic<std::size_t> next = 0;
   std::atomic_flag failed;
   std::exception_ptr failure;
@@ -117,30 +131,23 @@ void run_in_parallel(std::size_t count, std::size_t jobs, const std::function<vo
   if (failure) std::rethrow_exception(failure);
 }
 
-}  // namespace
+void Warming::settle(std::size_t target, const Need& need) {
+  const Resolution found = resolve(session_, targets_[target].request, targets_[target].symbols, need);
+  // Another process may have cleared or evicted it already, as it may a moment later.
+  const PlanSummary summary = session_.store.summary(found.record->key).value_or(summarize(*found.record));
+
+  const std::lock_guard lock(mutex_);
+  result.plans[target] = SessionAccess::describe(summary);
+  result.compiled += found.compiled;
+  result.hits += found.built ? 0 : 1;
+  if (options_.progress) options_.progress(result.plans[target], ++done_, static_cast<int>(targets_.size()));
+}
 
 WarmResult Session::warm(List<Graph> graphs, const WarmOptions& options) const {
-  if (options.jobs < 0) fail(ErrorCode::invalid_argument, "jobs is {}, but must be 0 or more", options.jobs);
-  check_symbols(graphs, options);
-  const std::vector<Target> targets = list_targets(*state_, graphs, options);
-
-  WarmResult result{.plans = std::vector<PlanInfo>(targets.size())};
-  std::mutex mutex;
-  int done = 0;
-  const unsigned jobs = options.jobs > 0 ? options.jobs : std::thread::hardware_concurrency();
-  run_in_parallel(targets.size(), jobs, [&](std::size_t index) {
-    const Resolution found =
-        resolve(*state_, targets[index].request, targets[index].symbols, {.stored = true});
-    // Another process may have cleared or evicted it already, as it may a moment later.
-    const PlanSummary summary = state_->store.summary(found.record->key).value_or(summarize(*found.record));
-
-    const std::lock_guard lock(mutex);
-    result.plans[index] = SessionAccess::describe(summary);
-    result.compiled += found.compiled;
-    result.hits += found.built ? 0 : 1;
-    if (options.progress) options.progress(result.plans[index], ++done, static_cast<int>(targets.size()));
-  });
-  return result;
+  Warming warming(*state_, graphs, options);
+  warming.in_parallel(warming.targets().size(),
+                      [&](std::size_t target) { warming.settle(target, {.stored = true}); });
+  return std::move(warming.result);
 }
 
 }  // namespace kiln

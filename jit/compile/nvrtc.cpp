@@ -5,47 +5,11 @@
 #include <link.h>
 #include <unistd.h>
 
-#include <cstdlib>
-#include <mutex>
-
 #include "jit/support/fail.h"
+#include "jit/support/libraries.h"
 
 namespace kiln {
 namespace {
-
-struct AddedFolders {
-  std::mutex mutex;
-  std::vector<std::string> folders;
-};
-
-AddedFolders& added() {
-  static AddedFolders folders;
-  return folders;
-}
-
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-std::vector<std::string> candidate_files() {
-  if (const std::string file = environment("KILN_NVRTC"); !file.empty()) return {file};
-
-  std::vector<std::string> prefixes{""};  // a bare name searches the loader's path
-  {
-    const std::lock_guard lock(added().mutex);
-    for (const std::string& folder : added().folders) prefixes.push_back(folder + "/");
-  }
-  for (const std::string& toolkit :
-       {environment("CUDA_HOME"), std::string("/usr/local/cuda"), std::string(KILN_BUILD_TOOLKIT)}) {
-    if (!toolkit.empty()) prefixes.insert(prefixes.end(), {toolkit + "/lib64/", toolkit + "/lib/"});
-  }
-  std::vector<std::string> files;
-  for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
-    for (const std::string& prefix : prefixes) files.push_back(prefix + name);
-  }
-  return files;
-}
 
 Nvrtc bind(void* library) {
   link_map* mapping = nullptr;
@@ -101,13 +65,8 @@ Nvrtc open_nvrtc(const std::vector<std::string>& files) {
 }
 
 const Nvrtc& system_nvrtc() {
-  static const Nvrtc nvrtc = open_nvrtc(candidate_files());
+  static const Nvrtc nvrtc = open_nvrtc(library_files("KILN_NVRTC", {"libnvrtc.so.13", "libnvrtc.so.12"}));
   return nvrtc;
-}
-
-void add_nvrtc_folder(std::string folder) {
-  const std::lock_guard lock(added().mutex);
-  added().folders.push_back(std::move(folder));
 }
 
 }  // namespace kiln

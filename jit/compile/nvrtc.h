@@ -26,11 +26,8 @@ struct Nvrtc {
 // Opens the first of these files that exists. Throws Error (compiler), which lists them, if none does.
 Nvrtc open_nvrtc(const std::vector<std::string>& files);
 
-// The file that KILN_NVRTC names. Without it, the newest NVRTC on the loader's path, in an added folder, in
-// CUDA_HOME, in /usr/local/cuda or in the toolkit of the build. A failure is tried again at the next call.
+// The file that KILN_NVRTC names, or else the newest among library_files(). A failure is tried again at the
+// next call.
 const Nvrtc& system_nvrtc();
-
-// For hosts that bring their own NVRTC, as pip's wheels do. It has no effect once NVRTC is open.
-void add_nvrtc_folder(std::string folder);
 
 }  // namespace kiln

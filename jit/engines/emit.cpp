@@ -1,8 +1,7 @@
 // Turns a plan's name into its kernels' source and its tables.
 #include "jit/engines/emit.h"
 
-#include <llvm/ADT/SmallVector.h>
-#include <llvm/ADT/StringRef.h>
+#include <algorithm>
 
 #include "jit/engines/engine.h"
 #include "jit/engines/partition.h"
@@ -10,24 +9,14 @@
 #include "jit/support/fail.h"
 
 namespace kiln {
-namespace {
 
-std::vector<Choice> parse_choices(std::string_view name) {
-  llvm::SmallVector<llvm::StringRef> parts;
-  llvm::StringRef(name).split(parts, '+');
-  std::vector<Choice> choices;
-  try {
-    for (const llvm::StringRef part : parts) choices.push_back(Choice::parse(part));
-  } catch (const Error& error) {
-    fail(error.code(), "plan \"{}\": {}", name, error.what());
-  }
-  return choices;
+GpuProfile within(GpuProfile gpu, const Constraints& constraints) {
+  if (constraints.max_sms > 0) gpu.sm_count = std::min(gpu.sm_count, constraints.max_sms);
+  return gpu;
 }
 
-}  // namespace
-
 EmittedPlan emit_plan(const Problem& problem, const GpuProfile& gpu, std::string_view name) {
-  std::vector<Choice> choices = parse_choices(name);
+  std::vector<Choice> choices = parse_plan(name);
   const Partition parts = partition(problem);
   if (choices.size() != parts.groups.size()) {
     fail(ErrorCode::unsupported, "plan \"{}\" names {} engines, but the graph needs {}, joined by \"+\"",
@@ -40,7 +29,7 @@ EmittedPlan emit_plan(const Problem& problem, const GpuProfile& gpu, std::string
     if (const Objection objection = choices[i].emit(parts.groups[i], plan))
       fail(ErrorCode::unsupported, "plan \"{}\": {} declines: {}", name, choices[i].engine->name, *objection);
   }
-  return plan.finish(join(choices, "+", [](const Choice& choice) { return choice.name(); }));
+  return plan.finish(plan_name(choices));
 }
 
 }  // namespace kiln

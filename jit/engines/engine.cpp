@@ -33,8 +33,8 @@ Group kept_by(const Engine& engine, const Group& group) {
 
 std::span<const Engine* const> all_engines() {
   using namespace engines;
-  static constexpr std::array all{&hopper_gemm, &hopper_split, &general_gemm, &hopper_attention,
-                                  &merge,       &pointwise,    &reduce,       &quantize};
+  static constexpr std::array all{&hopper_gemm, &hopper_split, &general_gemm, &hopper_attention, &merge,
+                                  &pointwise,   &reduce,       &quantize,     &cublaslt};
   return all;
 }
 
@@ -91,6 +91,22 @@ Objection Choice::emit(const Group& group, PlanBuilder& plan) {
 std::string Choice::name() const {
   return engine->knobs.empty() ? std::string(engine->name)
                                : fmt::format("{}[{}]", engine->name, knobs.text());
+}
+
+std::vector<Choice> parse_plan(std::string_view name) {
+  llvm::SmallVector<llvm::StringRef> parts;
+  llvm::StringRef(name).split(parts, '+');
+  std::vector<Choice> choices;
+  try {
+    for (const llvm::StringRef part : parts) choices.push_back(Choice::parse(part));
+  } catch (const Error& error) {
+    fail(error.code(), "plan \"{}\": {}", name, error.what());
+  }
+  return choices;
+}
+
+std::string plan_name(std::span<const Choice> choices) {
+  return join(choices, "+", [](const Choice& choice) { return choice.name(); });
 }
 
 }  // namespace kiln

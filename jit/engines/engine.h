@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "jit/engines/group.h"
 #include "jit/engines/knobs.h"
@@ -80,6 +81,10 @@ struct Choice {
   Knobs knobs;
 };
 
+// A plan's name has a choice for each group, joined by "+". Parsing throws Error (invalid_argument).
+std::vector<Choice> parse_plan(std::string_view name);
+std::string plan_name(std::span<const Choice> choices);
+
 namespace engines {
 extern const Engine hopper_gemm;
 extern const Engine hopper_split;
@@ -89,6 +94,7 @@ extern const Engine merge;
 extern const Engine pointwise;
 extern const Engine reduce;
 extern const Engine quantize;
+extern const Engine cublaslt;
 }  // namespace engines
 
 std::span<const Engine* const> all_engines();

@@ -36,6 +36,8 @@ class KernelBuilder {
 
   LaunchShape shape;
   int resident_blocks = 1;  // per SM; limits the registers of a thread
+  // Its blocks make one short pass over memory, and so hold no SM for long. A cap on SMs does not bound it.
+  bool is_brief = false;
 
   std::string entry() const;
   ParamTable table() const;

@@ -22,6 +22,10 @@ std::size_t Knobs::index_of(std::string_view name) const {
   fail(ErrorCode::invalid_argument, "\"{}\" is not a knob of this engine{}", name, suggest(name, known));
 }
 
+bool Knobs::has(std::string_view name) const {
+  return std::any_of(domains_.begin(), domains_.end(), [&](const Knob& knob) { return knob.name == name; });
+}
+
 void Knobs::set(std::string_view name, int value) {
   const std::size_t index = index_of(name);
   const Knob& knob = domains_[index];

@@ -35,6 +35,9 @@ class Knobs {
   // Sets a knob that was left to the engine.
   void derive(std::string_view name, int value);
 
+  std::span<const Knob> domains() const { return domains_; }
+  bool has(std::string_view name) const;
+
   // "m=128,n=256"
   std::string text() const;
 

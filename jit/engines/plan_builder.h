@@ -15,16 +15,33 @@ namespace kiln {
 class PlanBuilder {
  public:
   PlanBuilder(const Problem& problem, const GpuProfile& target, WorkspaceLayout layout)
-      : gpu(target), workspace(std::move(layout)) {
+      : gpu(within(target, problem.constraints)),
+        workspace(std::move(layout)),
+        is_capped_(problem.constraints.max_sms > 0) {
     plan_.variant.tensor_count = static_cast<int>(problem.tensors.size());
     plan_.variant.variable_count = problem.variable_count;
   }
 
   void add_step(const KernelBuilder& kernel) {
     Step step{StepKind::cubin, static_cast<int>(plan_.sources.size()), kernel.table(), kernel.shape};
-    step.shape.dependent = step.shape.dependent && gpu.arch >= Arch::sm90a;
+    // A kernel that starts early waits on SMs of its own, beside those of the kernel before.
+    step.shape.dependent = step.shape.dependent && gpu.arch >= Arch::sm90a && !is_capped_;
+    if (is_capped_ && !kernel.is_brief)
+      limit(std::string(capped_blocks), element_count(step.shape.grid), 0, gpu.sm_count);
     plan_.sources.push_back({kernel.entry(), kernel.source(), gpu.arch, step.table.bytes});
     plan_.variant.steps.push_back(std::move(step));
+  }
+
+  void add_library_call(StepKind kind, ParamTable table, const Expr& results) {
+    plan_.variant.steps.push_back(
+        {kind, 0, std::move(table), {.grid = {min(results, 1), 1, 1}, .threads = 1}});
+  }
+
+  // The grid of a kernel that loops over its tiles, with so many blocks on each SM, or with 0, a block for
+  // each tile. The GPU spreads blocks over all its SMs, so a cap on SMs is a cap on blocks.
+  Expr blocks_for(const Expr& tiles, int per_sm) const {
+    if (is_capped_) return min(tiles, gpu.sm_count);
+    return per_sm == 0 ? tiles : min(tiles, gpu.sm_count * per_sm);
   }
 
   // A limit that always holds costs nothing at launch.
@@ -41,10 +58,11 @@ class PlanBuilder {
     return std::move(plan_);
   }
 
-  const GpuProfile& gpu;
+  const GpuProfile gpu;  // with no more SMs than the problem may use
   WorkspaceLayout workspace;
 
  private:
+  const bool is_capped_;
   EmittedPlan plan_;
 };
 

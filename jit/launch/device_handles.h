@@ -59,6 +59,19 @@ class DeviceEvent {
   DriverHandle<CUevent_st> handle_;
 };
 
+// Lets this thread allocate, and wait for streams of its own, without ending a capture that is under way.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Driver& driver) : driver_(driver) { driver_.swap_capture_mode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { driver_.swap_capture_mode(&mode_); }
+
+ private:
+  const Driver& driver_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 class DeviceGraph {
  public:
   // Captures what `enqueue` puts on the stream. Other threads may go on with any work meanwhile.

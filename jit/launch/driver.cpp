@@ -43,7 +43,9 @@ void Driver::raise(CUresult result, std::string_view doing) const {
   if (error_name(result, &name) != CUDA_SUCCESS || error_string(result, &meaning) != CUDA_SUCCESS) {
     fail(ErrorCode::device, "{}: CUDA error {}", doing, static_cast<int>(result));
   }
-  fail(ErrorCode::device, "{}: {} ({})", doing, meaning, name);
+  const std::string message = fmt::format("{}: {} ({})", doing, meaning, name);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfDeviceMemory(message);
+  throw Error(ErrorCode::device, message);
 }
 
 const Driver& system_driver() {

@@ -4,7 +4,10 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include <string>
 #include <string_view>
+
+#include "kiln/error.h"
 
 // Each function, with the version of the signature that Kiln calls, and its name in the table.
 #define KILN_DRIVER_FUNCTIONS(X)                                  \
@@ -39,6 +42,7 @@
   X(cuStreamSynchronize, 2000, synchronize_stream)                \
   X(cuStreamBeginCapture, 10010, begin_capture)                   \
   X(cuStreamEndCapture, 10000, end_capture)                       \
+  X(cuThreadExchangeStreamCaptureMode, 10010, swap_capture_mode)  \
   X(cuGraphGetNodes, 10000, graph_nodes)                          \
   X(cuGraphKernelNodeGetParams, 12000, kernel_node_params)        \
   X(cuGraphInstantiateWithFlags, 11040, instantiate_graph)        \
@@ -51,6 +55,11 @@
   X(cuEventElapsedTime, 2000, elapsed_time)
 
 namespace kiln {
+
+// The GPU's memory is full. Its context is still sound.
+struct OutOfDeviceMemory : Error {
+  explicit OutOfDeviceMemory(const std::string& message) : Error(ErrorCode::device, message) {}
+};
 
 struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is a declarator.

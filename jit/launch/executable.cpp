@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "jit/launch/vendor.h"
 #include "jit/support/fail.h"
 #include "jit/support/math.h"
 
@@ -16,13 +17,17 @@ void check_architecture(const Machine& machine, const GpuProfile& gpu, int devic
        arch_name(gpu.arch), device, present.name, arch_name(present.arch));
 }
 
-Executable::Stage::Stage(const Driver& driver, const Step& source, const Key& kernel_key, CUkernel kernel)
+Executable::Stage::Stage(Machine& machine, const Step& source, std::span<const Kernel> kernels, int device)
     : step(source),
-      key(kernel_key),
       grid_variables(variables_of(step.shape)),
       draft{.params = std::vector<ParamLine>(ceil_div(step.table.bytes, sizeof(ParamLine)))},
-      grid_{Formula(step.shape.grid[0]), Formula(step.shape.grid[1]), Formula(step.shape.grid[2])},
-      kernel_(kernel) {
+      grid_{Formula(step.shape.grid[0]), Formula(step.shape.grid[1]), Formula(step.shape.grid[2])} {
+  if (step.kind == StepKind::cubin) {
+    key = kernels[step.kernel].key;
+    kernel_ = machine.load(kernels[step.kernel], step, device);
+  } else {
+    vendor_ = &machine.vendor_for(step);
+  }
   if (grid_variables == 0) draft.grid = grid({});
   for (const Slot& slot : step.table.slots) {
     const SlotWriter writer(slot);
@@ -31,7 +36,7 @@ Executable::Stage::Stage(const Driver& driver, const Step& source, const Key& ke
       draft.patches.push_back({variables, slot.location.tensor});
       writers.push_back(writer);
     } else {
-      writer.write(driver, {}, nullptr, draft.params.data());
+      writer.write(machine.driver(), {}, nullptr, draft.params.data());
     }
   }
   if (step.shape.cluster > 1) {
@@ -67,6 +72,11 @@ std::optional<Executable::Grid> Executable::Stage::grid(Values values) const {
 
 void Executable::Stage::launch(const Driver& driver, const Grid& grid, ParamLine* params,
                                CUstream stream) const {
+  if (vendor_ != nullptr) {
+    VendorCall call;
+    std::memcpy(&call, params, sizeof call);
+    return vendor_->multiply(call, stream);
+  }
   const CUlaunchConfig config{.gridDimX = grid[0],
                               .gridDimY = grid[1],
                               .gridDimZ = grid[2],
@@ -92,10 +102,7 @@ Executable::Executable(Machine& machine, Variant variant, std::span<const Kernel
       gpu_(std::move(gpu)),
       variable_names_(std::move(variable_names)) {
   check_architecture(machine_, gpu_, device);
-  for (const Step& step : variant_.steps) {
-    const Kernel& kernel = kernels[step.kernel];
-    stages_.emplace_back(machine_.driver(), step, kernel.key, machine_.load(kernel, step, device));
-  }
+  for (const Step& step : variant_.steps) stages_.emplace_back(machine_, step, kernels, device);
   ready_[device] = true;
   if (usual) prepare(*usual, device);
 }
@@ -113,7 +120,9 @@ void Executable::prepare(Values usual, int device) {
 
 void Executable::configure(int device) const {
   check_architecture(machine_, gpu_, device);
-  for (const Stage& stage : stages_) machine_.configure(stage.key, stage.step.shape, device);
+  for (const Stage& stage : stages_) {
+    if (stage.step.kind == StepKind::cubin) machine_.configure(stage.key, stage.step.shape, device);
+  }
   ready_[device] = true;
 }
 

@@ -25,7 +25,8 @@ inline VariableSet differences(Values before, Values after) {
   return changed;
 }
 
-// Safe to share between threads. Once it is ready on a device, it uses neither a lock nor the heap.
+// Safe to share between threads. Once it is ready on a device, its cubin steps use neither a lock nor the
+// heap.
 class Executable {
  public:
   using Grid = std::array<unsigned, 3>;
@@ -48,7 +49,8 @@ class Executable {
       std::vector<Patch> patches;
     };
 
-    Stage(const Driver& driver, const Step& step, const Key& key, CUkernel kernel);
+    // Loads the step's kernel, or opens its library.
+    Stage(Machine& machine, const Step& source, std::span<const Kernel> kernels, int device);
 
     // Fills the draft.
     void prepare(const Driver& driver, Values values);
@@ -57,14 +59,15 @@ class Executable {
     void launch(const Driver& driver, const Grid& grid, ParamLine* params, CUstream stream) const;
 
     const Step& step;
-    Key key;
+    Key key = {};
     VariableSet grid_variables;
     Draft draft;                      // at the usual values
     std::vector<SlotWriter> writers;  // one for each patch
 
    private:
     std::array<Formula, 3> grid_;
-    CUkernel kernel_;
+    CUkernel kernel_ = nullptr;
+    const Vendor* vendor_ = nullptr;
     std::vector<CUlaunchAttribute> attributes_;
   };
 

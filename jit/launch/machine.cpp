@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "jit/launch/cublaslt.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
@@ -21,7 +22,7 @@ bool blames_cubin(CUresult result) {
 
 }  // namespace
 
-Machine::Machine(const Driver& driver) : driver_(driver) {
+Machine::Machine(const Driver& driver, const Vendor* vendor) : driver_(driver), vendor_(vendor) {
   driver_.check(driver_.device_count(&device_count_), "counting the GPUs");
   device_count_ = std::min(device_count_, max_devices);
 }
@@ -127,6 +128,24 @@ void Machine::configure(const Key& kernel, const LaunchShape& shape, int device)
   const ContextScope scope(*this, device);
   const std::lock_guard lock(mutex_);
   configure(kernels_.at(kernel), shape, scope.device());
+}
+
+const Vendor& Machine::vendor() const {
+  try {
+    return vendor_ != nullptr ? *vendor_ : system_cublaslt();
+  } catch (const Error& error) {
+    throw KernelRefused(error.what());
+  }
+}
+
+const Vendor& Machine::vendor_for(const Step& step) const {
+  const Vendor& library = vendor();
+  const auto is_version = [](const Slot& slot) { return slot.offset == offsetof(VendorCall, version); };
+  const auto slot = std::find_if(step.table.slots.begin(), step.table.slots.end(), is_version);
+  const std::int64_t wanted = slot != step.table.slots.end() ? slot->value.as_constant().value_or(0) : 0;
+  if (wanted == library.version()) return library;
+  throw KernelRefused(
+      fmt::format("its algorithm belongs to cuBLASLt {}, but version {} is here", wanted, library.version()));
 }
 
 Machine& system_machine() {

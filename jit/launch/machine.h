@@ -16,6 +16,8 @@ namespace kiln {
 
 inline constexpr int max_devices = 64;
 
+class Vendor;
+
 // The fault lies with one cubin, so another may load. Any other Error (device) is the machine's trouble.
 struct KernelRefused : Error {
   explicit KernelRefused(const std::string& message) : Error(ErrorCode::device, message) {}
@@ -24,7 +26,8 @@ struct KernelRefused : Error {
 // Safe to share between threads. It never unloads a kernel, which a captured graph may still point to.
 class Machine {
  public:
-  explicit Machine(const Driver& driver);
+  // Without a vendor, it opens the system's cuBLASLt if a plan ever needs that.
+  explicit Machine(const Driver& driver, const Vendor* vendor = nullptr);
 
   const Driver& driver() const { return driver_; }
   Arch arch(int device) const;
@@ -46,6 +49,11 @@ class Machine {
   // Readies a loaded kernel on a further device.
   void configure(const Key& kernel, const LaunchShape& shape, int device);
 
+  // Throws KernelRefused if the library is missing.
+  const Vendor& vendor() const;
+  // The library for a cublaslt step. Throws KernelRefused unless it has the step's version.
+  const Vendor& vendor_for(const Step& step) const;
+
  private:
   struct Loaded {
     CUkernel handle;
@@ -61,6 +69,7 @@ class Machine {
   void configure(Loaded& kernel, const LaunchShape& shape, int device) const;
 
   const Driver driver_;
+  const Vendor* const vendor_;
   int device_count_ = 0;
   std::array<std::atomic<CUcontext>, max_devices> contexts_{};
   std::mutex mutex_;

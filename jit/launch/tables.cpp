@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "jit/launch/vendor.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
@@ -81,8 +82,12 @@ void validate(const Variant& variant, std::size_t kernel_count) {
     if (!holds) fail(ErrorCode::internal, "the tables of {} are wrong: {}", variant.name, fault);
   };
   for (const Step& step : variant.steps) {
-    require(step.kind == StepKind::cubin, "a step is of an unknown kind");
-    require(static_cast<std::size_t>(step.kernel) < kernel_count, "a step names no kernel");
+    if (step.kind == StepKind::cubin) {
+      require(static_cast<std::size_t>(step.kernel) < kernel_count, "a step names no kernel");
+    } else {
+      require(step.kind == StepKind::cublaslt, "a step is of an unknown kind");
+      require(step.table.bytes == sizeof(VendorCall), "a library call has a struct of another size");
+    }
     require(step.table.bytes >= 1 && step.table.bytes <= max_param_bytes, "a struct's size is out of range");
     const LaunchShape& shape = step.shape;
     require(shape.threads >= 1 && shape.threads <= max_block_threads && shape.cluster >= 1 &&

@@ -81,11 +81,14 @@ struct LaunchShape {
   bool operator==(const LaunchShape&) const = default;
 };
 
-enum class StepKind { cubin };
+enum class StepKind {
+  cubin,
+  cublaslt,  // a library call: its table fills a VendorCall, and its shape says only whether it is skipped
+};
 
 struct Step {
   StepKind kind = StepKind::cubin;
-  int kernel = 0;  // an index into the kernels that come with the variant
+  int kernel = 0;  // an index into the kernels that come with the variant, for a cubin step
   ParamTable table;
   LaunchShape shape;
 

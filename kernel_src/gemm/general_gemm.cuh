@@ -33,7 +33,8 @@ struct GeneralGemm {
     Finisher<Config> finisher(params);
     wait_for_previous_kernel();
     // Only the offsets of groups say how many tiles there are.
-    if (schedule.reaches(blockIdx.x)) compute_tile(params, shared, schedule[blockIdx.x], finisher);
+    for (unsigned index = blockIdx.x; schedule.reaches(index); index += gridDim.x)
+      compute_tile(params, shared, schedule[index], finisher);
     finisher.template leave_totals<Config::threads / 32>();
   }
 

@@ -88,6 +88,28 @@ struct Compare {
   }
 };
 
+// The bits of two doubles, as in a Finding.
+struct Spread {
+  u64 gap = 0;
+  u64 magnitude = 0;
+};
+
+// Finds the largest gap between two arrays of one shape, and the second's largest finite magnitude. A NaN is
+// infinitely far from everything.
+struct Differ {
+  static constexpr const char* name = "Differ";
+
+  Array first, second;
+  Spread* spread;
+
+  void operator()(i64 index) const {
+    constexpr u64 infinite = u64{0x7ff} << 52;
+    const double a = first[index].value, b = second[index].value;
+    if (a != b) raise_to(&spread->gap, same_bits<u64>(fabs(a - b)));
+    if (same_bits<u64>(fabs(b)) < infinite) raise_to(&spread->magnitude, same_bits<u64>(fabs(b)));
+  }
+};
+
 // Finds the first byte that is not poison. Called for each word.
 struct FindWrite {
   static constexpr const char* name = "FindWrite";

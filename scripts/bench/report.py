@@ -3,9 +3,10 @@
 import json
 import statistics
 from dataclasses import asdict
+from itertools import product
 from pathlib import Path
 
-from results import RULE, Result
+from results import RULE, TUNED, Result
 
 HEADER = f"{'case':<40} {'us':>9} {'peer us':>9} {'speedup':>7} {'TFLOP/s':>7} {'GB/s':>5}  peer, plan"
 
@@ -35,11 +36,13 @@ def by_set(results: list[Result]) -> dict[str, list[Result]]:
 
 
 def summary(results: list[Result]) -> str:
+    is_tuned = any(timing.side == TUNED for result in results for timing in result.timings)
     lines = [f"{'set':<15} {'measured':>8} {'geomean':>7} {'minimum':>7}"]
-    for name, members in by_set(results).items():
-        speedups = [speedup for result in members if (speedup := result.speedup())]
+    for (name, members), side in product(by_set(results).items(), [RULE, TUNED] if is_tuned else [RULE]):
+        speedups = [speedup for result in members if (speedup := result.speedup(side))]
         figures = f" {statistics.geometric_mean(speedups):7.3f} {min(speedups):7.3f}" if speedups else ""
-        lines.append(f"{name:<15} {f'{len(speedups)}/{len(members)}':>8}{figures}")
+        label = name if side == RULE else f"  {side}"
+        lines.append(f"{label:<15} {f'{len(speedups)}/{len(members)}':>8}{figures}")
     return "\n".join(lines)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 # The side that every summary is about: the plan that Kiln picks by itself.
 RULE = "kiln"
+TUNED = "tuned"
 
 
 @dataclass
@@ -15,6 +16,8 @@ class Job:
     forced: list[str]
     # Why each of these sides stopped an earlier worker. They are left out.
     failed: dict[str, str] = field(default_factory=dict)
+    # With --tune, the tuner's own cache: in any other, its timings would overrule the rule's side.
+    tuning_cache: str = ""
 
 
 @dataclass
@@ -51,6 +54,6 @@ class Result:
         peers = (timing for timing in self.timings if timing.is_peer and timing.us)
         return min(peers, key=lambda timing: timing.us or 0, default=None)
 
-    def speedup(self) -> float | None:
-        us = next((timing.us for timing in self.timings if timing.side == RULE), None)
+    def speedup(self, side: str = RULE) -> float | None:
+        us = next((timing.us for timing in self.timings if timing.side == side), None)
         return self.peer.us / us if us and self.peer and self.peer.us else None

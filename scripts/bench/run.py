@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import report
-from results import RULE, Job, Pace, Result, Timing
+from results import RULE, TUNED, Job, Pace, Result, Timing
 
 START_SECONDS = 120  # the longest silence while importing and compiling
 
@@ -27,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--list", action="store_true", help="print the chosen cases and stop")
     add("--top", type=int, default=1, metavar="N", help="time the first N plans of the ranking")
     add("--plans", type=Path, metavar="FILE", help='time these too: JSON, {"CASE": ["PLAN", ...]}')
+    add("--tune", action="store_true", help="also time the plan that the tuner picks, in KILN_MODE")
     add("--seconds", type=float, default=0.12, help="of timing for each side of a case (%(default)s)")
     add("--apart", action="store_true", help="time each side in a run of its own, not in turns")
     add("--timeout", type=float, default=10, help="seconds after which a side has hung (%(default)s)")
@@ -48,6 +49,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments.jobs = [job for job in jobs if pattern.search(f"{job.set} {job.case}")]
     if not arguments.jobs:
         parser.error(f"no case matches {arguments.filter!r}")
+    for job in arguments.jobs if arguments.tune else []:
+        job.tuning_cache = str(arguments.out / "tuning")
     return arguments
 
 
@@ -69,8 +72,8 @@ def run_worker(jobs: list[Job], arguments: argparse.Namespace) -> Iterator[Resul
     why = "hung"
     try:
         while jobs:
-            # All the sides of a case are timed between two messages.
-            timing = arguments.seconds * (arguments.top + len(jobs[0].forced) + 4) if side == "" else 0
+            # All the sides of a case are timed between two messages, and so are the tuner's candidates.
+            timing = arguments.seconds * (arguments.top + len(jobs[0].forced) + 8) if side in ("", TUNED) else 0
             if not reader.poll(START_SECONDS if side is None else arguments.timeout + timing):
                 break
             message = reader.recv()

@@ -1,9 +1,9 @@
 """The benchmark's child process: compiles every plan, then checks and times one case after another."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -14,7 +14,7 @@ import kiln
 import kiln.torch
 import measure
 from products import EagerLinear
-from results import RULE, Job, Pace, Result, Timing
+from results import RULE, TUNED, Job, Pace, Result, Timing
 from sets import SETS
 from workloads import Round, Workload
 
@@ -24,6 +24,7 @@ ROTATION_BYTES = 512 << 20
 SMALL_ROTATION_BYTES = 128 << 20
 MANY_SETS = 64
 REPLAY_SECONDS = 1e-3  # long enough to dwarf the cost of starting a replay
+TUNED_CANDIDATES = 8
 
 
 @dataclass
@@ -39,6 +40,22 @@ def build(session: kiln.Session, graph: kiln.Graph, dims: dict[str, int], name: 
     plan = session.plan(graph, name)
     launch = plan.prepare(dims)
     return Entry(plan, launch.name, launch.workspace_bytes)
+
+
+def tune(session: kiln.Session, workload: Workload, pace: Pace) -> Entry:
+    graph, dims = workload.graphs[""], workload.dims
+    values = {symbol: [value] for symbol, value in dims.items()}
+    session.tune([graph], values, candidates=TUNED_CANDIDATES, budget=max(pace.seconds, 1e-3))
+    return build(session, graph, dims, None)
+
+
+def build_candidates(session: kiln.Session, workload: Workload, pool: ThreadPoolExecutor) -> list[Future[Entry]]:
+    """Compiles what tune() will time, so that no case waits for the compiler."""
+    graph, dims = workload.graphs[""], workload.dims
+    with suppress(kiln.Error):  # tune() fails in the same way, and reports it
+        ranked = session.explain(graph, dims).plans[:TUNED_CANDIDATES]
+        return [pool.submit(build, session, graph, dims, candidate.plan) for candidate in ranked]
+    return []
 
 
 def sides_of(
@@ -89,7 +106,7 @@ class Contest:
         if not error <= self.workload.tolerance:
             raise RuntimeError(f"wrong result: error {error:.3g}, over {self.workload.tolerance}")
 
-    def time_replays(self, entries: dict[str, Future[Entry]], pace: Pace) -> dict[str, float]:
+    def time_replays(self, entries: dict[str, Callable[[], Entry]], pace: Pace) -> dict[str, float]:
         workload = self.workload
         sets = max(min(ROTATION_BYTES / workload.bytes, MANY_SETS), SMALL_ROTATION_BYTES / workload.bytes)
         rounds = [workload.make_round() for _ in range(math.ceil(sets))]
@@ -105,9 +122,9 @@ class Contest:
                 first.peers[side]()
                 graphs[side] = measure.capture([each.peers[side] for each in schedule])
 
-        for side, future in entries.items():
+        for side, make in entries.items():
             with self.trying(Timing(side)) as timing:
-                entry = future.result()
+                entry = make()
                 timing.plan = entry.name
                 workspaces.append(torch.empty(entry.workspace_bytes, dtype=torch.uint8, device="cuda"))
                 run = partial(entry.plan.execute, workspace=workspaces[-1])
@@ -137,7 +154,7 @@ class Contest:
         self.driver.send("")
         return measure.medians(timers, pace)
 
-    def run(self, entries: dict[str, Future[Entry]], pace: Pace) -> Result:
+    def run(self, entries: dict[str, Callable[[], Entry]], pace: Pace) -> Result:
         if isinstance(self.workload, EagerLinear):
             times = self.time_host(self.workload.make_round(), pace)
         else:
@@ -152,6 +169,7 @@ def work(jobs: list[Job], top: int, pace: Pace, driver: Connection) -> None:
     """Sends None as a sign of life until the first case, then sides' names and Results."""
     session = kiln.torch.session()
     workloads = [SETS[job.set](job.case) for job in jobs]
+    tuner = kiln.Session(jobs[0].tuning_cache) if jobs[0].tuning_cache else None
     with ThreadPoolExecutor() as pool:
         entries = [
             {
@@ -160,11 +178,17 @@ def work(jobs: list[Job], top: int, pace: Pace, driver: Connection) -> None:
             }
             for job, workload in zip(jobs, workloads, strict=True)
         ]
+        futures = [future for sides in entries for future in sides.values()]
+        if tuner:
+            futures += [future for workload in workloads for future in build_candidates(tuner, workload, pool)]
         torch.cuda.set_stream(torch.cuda.Stream())
-        for _ in as_completed(future for sides in entries for future in sides.values()):
+        for _ in as_completed(futures):
             driver.send(None)
 
     torch.manual_seed(0)
     for job, workload, sides in zip(jobs, workloads, entries, strict=True):
         driver.send("")
-        driver.send(Contest(job, workload, driver).run(sides, pace))
+        makers: dict[str, Callable[[], Entry]] = {side: future.result for side, future in sides.items()}
+        if tuner and TUNED not in job.failed:
+            makers[TUNED] = partial(tune, tuner, workload, pace)
+        driver.send(Contest(job, workload, driver).run(makers, pace))

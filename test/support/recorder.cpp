@@ -187,6 +187,7 @@ struct Recorder::Calls {
     driver.kernel_param_info = [](CUkernel kernel, std::size_t, std::size_t*, std::size_t* bytes) {
       return answer(bytes, reinterpret_cast<Library*>(kernel)->param_bytes);
     };
+    driver.swap_capture_mode = [](CUstreamCaptureMode*) { return CUDA_SUCCESS; };
     driver.device_attribute = device_attribute;
     driver.current_context = [](CUcontext* context) {
       *context = context_depth == 0 ? nullptr : reinterpret_cast<CUcontext>(&context_depth);
@@ -204,10 +205,10 @@ struct Recorder::Calls {
   }
 };
 
-Recorder::Recorder() {
+Recorder::Recorder(const Vendor* vendor) {
   active = this;
   set_thread_device(0);
-  machine_.emplace(Calls::table());
+  machine_.emplace(Calls::table(), vendor);
 }
 
 Recorder::~Recorder() { active = nullptr; }

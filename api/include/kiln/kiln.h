@@ -80,6 +80,16 @@ typedef struct kiln_plan_info {
   const char* sizes; /* "m=65..128" */
 } kiln_plan_info;
 
+/* One pin. The strings last until the visitor returns. */
+typedef struct kiln_pin_info {
+  const char* key;
+  const char* name; /* the graph's */
+  const char* plan;
+  const char* gpu;
+  const char* sizes;
+  const char* fault; /* why the plan no longer builds, or "" */
+} kiln_pin_info;
+
 KILN_API const char* kiln_version(void);
 
 /* The message of this thread's latest failure, or "". It lasts until the thread's next failure. */
@@ -91,6 +101,8 @@ KILN_API void kiln_session_free(kiln_session* session);
 
 /* Compiles the graph into the cache, for the values in its "dims". It needs no GPU if one is named. */
 KILN_API kiln_status kiln_session_warm(const kiln_session* session, const char* graph_json);
+/* As kiln_session_warm, but first times the candidates on scratch memory, and stores the fastest. */
+KILN_API kiln_status kiln_session_tune(const kiln_session* session, const char* graph_json);
 KILN_API kiln_status kiln_session_list(const kiln_session* session,
                                        void (*visit)(void* context, const kiln_plan_info* plan),
                                        void* context);
@@ -98,6 +110,13 @@ KILN_API kiln_status kiln_session_list(const kiln_session* session,
 KILN_API kiln_status kiln_session_clear(const kiln_session* session, const char* key);
 KILN_API kiln_status kiln_session_clear_all(const kiln_session* session);
 KILN_API kiln_status kiln_session_counters(const kiln_session* session, kiln_counters* counters);
+
+/* Makes `plan` the choice for each bucket that the graph's "dims" fall in. */
+KILN_API kiln_status kiln_session_pin(const kiln_session* session, const char* graph_json, const char* plan);
+KILN_API kiln_status kiln_session_pins(const kiln_session* session,
+                                       void (*visit)(void* context, const kiln_pin_info* pin), void* context);
+/* Removes the pin whose key starts with `key`. */
+KILN_API kiln_status kiln_session_unpin(const kiln_session* session, const char* key);
 
 /* `name` forces a plan, "engine[knob=value,...]", and may be null. */
 KILN_API kiln_status kiln_plan_create(const kiln_session* session, const char* graph_json, const char* name,

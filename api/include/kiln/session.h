@@ -56,6 +56,10 @@ struct PlanInfo {
   bool stale = false;             // made by a build of Kiln with other kernels or rules
   std::vector<KernelInfo> kernels;
   bool pinned = false;
+  // Of that measurement, where the sizes alone say how much work there is.
+  std::optional<double> tflops = {};
+  // How much longer the fastest other plan took at the same sizes: 0.05 is 5%.
+  std::optional<double> margin = {};
 };
 
 // A fixed choice of plan: for a graph, one bucket of its sizes, and one kind of GPU.
@@ -85,10 +89,16 @@ struct WarmOptions {
   std::function<void(const PlanInfo& plan, int done, int total)> progress = {};
 };
 
+struct TuneOptions {
+  int candidates = 8;                     // how many of the ranking's first plans are timed
+  std::chrono::milliseconds budget{200};  // of timing for one bucket, which its candidates share
+};
+
 struct WarmResult {
   int compiled = 0;  // kernels
   int hits = 0;      // plans that were there already
   std::vector<PlanInfo> plans;
+  int timed = 0;  // candidates
 };
 
 // A plan is removed if it matches any of these.
@@ -127,6 +137,10 @@ class KILN_API Session {
 
   // Compiles into the cache, and needs no GPU if one is named. Throws Error (storage) if it cannot store.
   WarmResult warm(List<Graph> graphs, const WarmOptions& options = {}) const;
+
+  // As warm(), but first times each bucket's candidates on scratch memory, and stores the fastest. It needs
+  // the GPU only for candidates that have no stored timing. A Plan keeps the buckets that it has loaded.
+  WarmResult tune(List<Graph> graphs, const WarmOptions& options = {}, const TuneOptions& tuning = {}) const;
 
   std::vector<PlanInfo> list() const;
   // Streams the plans in constant memory.

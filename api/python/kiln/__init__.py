@@ -1,6 +1,6 @@
 """A runtime compiler and kernel cache for NVIDIA GPUs. `kiln.torch` has the PyTorch ops."""
 
-from . import _native, _nvrtc
+from . import _libraries, _native
 from ._errors import Error, ErrorCode, InputError
 from ._native import (
     Candidate,
@@ -10,6 +10,7 @@ from ._native import (
     Graph,
     KernelInfo,
     Launch,
+    PinInfo,
     Plan,
     PlanInfo,
     Session,
@@ -28,6 +29,7 @@ __all__ = [
     "InputError",
     "KernelInfo",
     "Launch",
+    "PinInfo",
     "Plan",
     "PlanInfo",
     "Session",
@@ -36,5 +38,5 @@ __all__ = [
 ]
 __version__ = _native.version
 
-if _library := _nvrtc.find_nvrtc():
-    _native.add_nvrtc_folder(_library.parent)
+for _library in _libraries.find_libraries().values():
+    _native.add_library_folder(_library.parent)

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from . import _native
-from ._nvrtc import find_nvrtc
+from ._libraries import find_libraries
 
 
 def main() -> None:
-    if not os.environ.get("KILN_NVRTC") and (nvrtc := find_nvrtc()):
-        os.environ["KILN_NVRTC"] = str(nvrtc)
+    for variable, file in find_libraries().items():
+        os.environ[variable] = os.environ.get(variable) or str(file)
     # Python ignores this signal, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(Path(_native.__file__).with_name("bin") / "kiln", ["kiln", *sys.argv[1:]])

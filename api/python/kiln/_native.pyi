@@ -187,13 +187,26 @@ class PlanInfo:
     gpu: str
     sizes: str
     time_us: float | None
+    tflops: float | None
+    margin: float | None
     stale: bool
+    pinned: bool
     kernels: list[KernelInfo]
+
+@final
+class PinInfo:
+    key: str
+    name: str
+    plan: str
+    gpu: str
+    sizes: str
+    fault: str
 
 @final
 class WarmResult:
     compiled: int
     hits: int
+    timed: int
     plans: list[PlanInfo]
 
 @final
@@ -243,6 +256,22 @@ class Session:
         progress: Callable[[PlanInfo, int, int], object] | None = None,
     ) -> WarmResult:
         """Compiles into the cache. `progress` gets each plan, the number done and the total."""
+    def tune(
+        self,
+        graphs: Sequence[Graph],
+        dims: Mapping[str, Sequence[int]] = {},
+        *,
+        ranges: Mapping[str, tuple[int, int]] = {},
+        jobs: int = 0,
+        progress: Callable[[PlanInfo, int, int], object] | None = None,
+        candidates: int = 8,
+        budget: timedelta | float = 0.2,
+    ) -> WarmResult:
+        """As `warm`, but times each bucket's candidates for `budget` seconds, and stores the fastest."""
+    def pin(self, graph: Graph, plan: str) -> builtins.list[PinInfo]:
+        """Makes `plan` the choice for each bucket that the graph's dims fall in."""
+    def pins(self) -> builtins.list[PinInfo]: ...
+    def unpin(self, keys: Sequence[str]) -> int: ...
     def list(self) -> builtins.list[PlanInfo]: ...
     def clear(
         self,
@@ -259,13 +288,13 @@ class Session:
 
 # Private to the package.
 
-def add_nvrtc_folder(folder: _Path, /) -> None: ...
-
+def add_library_folder(folder: _Path, /) -> None: ...
 @final
 class TorchHost:
     def __init__(self) -> None: ...
     def session(self) -> Session: ...
     def set_session(self, session: Session, /) -> None: ...
+    def set_constraints(self, max_sms: int, batch_invariant: bool, /) -> None: ...
     def is_eager(self, tensors: Sequence[object], /) -> bool: ...
     def try_linear(self, *arguments: object) -> Any: ...
     def linear(self, *arguments: object) -> None: ...

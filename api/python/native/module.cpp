@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "api/python/native/bindings.h"
-#include "jit/compile/nvrtc.h"
 #include "jit/support/fail.h"
+#include "jit/support/libraries.h"
 #include "kiln/session.h"
 
 namespace kiln::python {
@@ -61,5 +61,5 @@ NB_MODULE(_native, module) {
   bind_plan(module);
   bind_session(module);
   bind_torch(module);
-  module.def("add_nvrtc_folder", [](nb::handle folder) { kiln::add_nvrtc_folder(to_path(folder)); });
+  module.def("add_library_folder", [](nb::handle folder) { kiln::add_library_folder(to_path(folder)); });
 }

@@ -53,17 +53,33 @@ Explanation explain(const Session& session, const Graph& graph, const DimMap& di
   return session.explain(copy, to_dims(dims));
 }
 
-WarmResult warm(const Session& session, const std::vector<Graph>& graphs, const DimValues& dims,
-                const decltype(WarmOptions::ranges)& ranges, int jobs,
-                const std::function<void(PlanInfo, int, int)>& progress) {
-  WarmOptions options{dims, ranges, jobs};
+std::vector<PinInfo> pin(const Session& session, const Graph& graph, const std::string& name) {
+  const Graph copy = graph;  // NOLINT(performance-unnecessary-copy-initialization)
+  const nb::gil_scoped_release unlocked;
+  return session.pin(copy, name);
+}
+
+using Ranges = decltype(WarmOptions::ranges);
+using Progress = std::function<void(PlanInfo, int, int)>;
+
+WarmOptions warm_options(const DimValues& dims, const Ranges& ranges, int jobs, const Progress& progress) {
   // Handling signals between plans lets Ctrl-C end a long run.
-  options.progress = [&](const PlanInfo& info, int done, int total) {
-    const nb::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (progress) progress(info, done, total);
-  };
-  return session.warm(graphs, options);
+  return {dims, ranges, jobs, [&progress](const PlanInfo& info, int done, int total) {
+            const nb::gil_scoped_acquire locked;
+            if (PyErr_CheckSignals() != 0) throw nb::python_error();
+            if (progress) progress(info, done, total);
+          }};
+}
+
+WarmResult warm(const Session& session, const std::vector<Graph>& graphs, const DimValues& dims,
+                const Ranges& ranges, int jobs, const Progress& progress) {
+  return session.warm(graphs, warm_options(dims, ranges, jobs, progress));
+}
+
+WarmResult tune(const Session& session, const std::vector<Graph>& graphs, const DimValues& dims,
+                const Ranges& ranges, int jobs, const Progress& progress, int candidates,
+                std::chrono::milliseconds budget) {
+  return session.tune(graphs, warm_options(dims, ranges, jobs, progress), {candidates, budget});
 }
 
 std::int64_t clear(const Session& session, const std::vector<std::string>& keys, bool all, bool stale,
@@ -96,11 +112,22 @@ void bind_records(nb::module_& module) {
       .def_ro("gpu", &PlanInfo::gpu)
       .def_ro("sizes", &PlanInfo::sizes)
       .def_ro("time_us", &PlanInfo::time_us)
+      .def_ro("tflops", &PlanInfo::tflops)
+      .def_ro("margin", &PlanInfo::margin)
       .def_ro("stale", &PlanInfo::stale)
+      .def_ro("pinned", &PlanInfo::pinned)
       .def_ro("kernels", &PlanInfo::kernels);
+  record<PinInfo>(module, "PinInfo")
+      .def_ro("key", &PinInfo::key)
+      .def_ro("name", &PinInfo::name)
+      .def_ro("plan", &PinInfo::plan)
+      .def_ro("gpu", &PinInfo::gpu)
+      .def_ro("sizes", &PinInfo::sizes)
+      .def_ro("fault", &PinInfo::fault);
   record<WarmResult>(module, "WarmResult")
       .def_ro("compiled", &WarmResult::compiled)
       .def_ro("hits", &WarmResult::hits)
+      .def_ro("timed", &WarmResult::timed)
       .def_ro("plans", &WarmResult::plans);
   record<Explanation::Candidate>(module, "Candidate")
       .def_ro("plan", &Explanation::Candidate::plan)
@@ -129,6 +156,12 @@ void bind_session(nb::module_& module) {
       .def("plan", plan, "graph"_a, "name"_a = none)
       .def("warm", warm, "graphs"_a, "dims"_a = nb::dict(), nb::kw_only(), "ranges"_a = nb::dict(),
            "jobs"_a = 0, "progress"_a = none, WithoutGil())
+      .def("tune", tune, "graphs"_a, "dims"_a = nb::dict(), nb::kw_only(), "ranges"_a = nb::dict(),
+           "jobs"_a = 0, "progress"_a = none, "candidates"_a = TuneOptions().candidates,
+           "budget"_a = TuneOptions().budget, WithoutGil())
+      .def("pin", pin, "graph"_a, "plan"_a)
+      .def("pins", &Session::pins, WithoutGil())
+      .def("unpin", &Session::unpin, "keys"_a, WithoutGil())
       .def(
           "list", [](const Session& session) { return session.list(); }, WithoutGil())
       .def("clear", clear, "keys"_a = nb::tuple(), nb::kw_only(), "all"_a = false, "stale"_a = false,

@@ -21,6 +21,7 @@ void bind_torch(nb::module_& module) {
       .def(nb::init<>())
       .def("session", &TorchHost::session, nb::rv_policy::copy)
       .def("set_session", &TorchHost::set_session)
+      .def("set_constraints", &TorchHost::set_constraints)
       .def("is_eager", is_eager)
       .def("try_linear", try_linear, optional, optional, optional, optional, optional, optional, optional,
            optional)

@@ -77,6 +77,13 @@ void TorchHost::set_session(const Session& session) {
   plans_.clear();
 }
 
+void TorchHost::set_constraints(int max_sms, bool batch_invariant) {
+  Graph checked;
+  checked.set_constraints({max_sms, batch_invariant});
+  constraints_ = checked.constraints();
+  plans_.clear();
+}
+
 bool TorchHost::is_eager(List<nb::handle> tensors) const {
   if (nb::cast<int>(dispatch_modes_()) != 0 || is_true(is_tracing_()) || is_true(is_autocasting_()))
     return false;
@@ -116,7 +123,9 @@ void TorchHost::mark_written(nb::handle tensor) const { increment_version_(nb::m
 Plan TorchHost::plan_for(const StandardOp& op) {
   // An op with a NaN in it is ordered like its neighbour, but equals nothing, and its graph is refused.
   if (const auto found = plans_.find(op); found != plans_.end() && found->first == op) return found->second;
-  const Plan plan = session().plan(std::visit([](const auto& each) { return each.graph(); }, op));
+  Graph graph = std::visit([](const auto& each) { return each.graph(); }, op);
+  graph.set_constraints(constraints_);
+  const Plan plan = session().plan(graph);
   return plans_.emplace(op, plan).first->second;
 }
 

@@ -26,6 +26,7 @@ class TorchHost {
   // Opened on first use, so that a program may still set the environment after its imports.
   const Session& session();
   void set_session(const Session& session);
+  void set_constraints(int max_sms, bool batch_invariant);
 
   // Whether a call on these tensors and Nones may skip the dispatcher: nothing traces, transforms, autocasts
   // or differentiates it, and each tensor's memory holds its values.
@@ -52,6 +53,7 @@ class TorchHost {
   nb::object dispatch_modes_, is_tracing_, is_autocasting_, is_grad_enabled_, increment_version_;
   nb::object is_neg_, new_empty_, requires_grad_, forward_ad_, dual_level_;
   std::optional<Session> session_;
+  Constraints constraints_;
   std::map<StandardOp, Plan> plans_;
 };
 

@@ -118,6 +118,7 @@ Expr BackwardPasses::declare(KernelBuilder& kernel, const BackwardTiling& tiling
 
 void BackwardPasses::add_prepare_step(int counters) const {
   KernelBuilder kernel("attention/backward_prepare.cuh", "BackwardPrepare");
+  kernel.is_brief = true;
   // The counters must be cleared even if there is no query.
   kernel.shape = {.grid = {max(slots(), 1), 1, 1}, .threads = threads, .dependent = true};
   declare_slots(kernel);
@@ -141,6 +142,7 @@ void BackwardPasses::add_prepare_step(int counters) const {
 
 void BackwardPasses::add_finish_step() const {
   KernelBuilder kernel("attention/backward_finish.cuh", "BackwardFinish");
+  kernel.is_brief = true;
   kernel.shape = {.grid = {slots(), 1, 1}, .threads = threads, .dependent = true};
   declare_slots(kernel);
   kernel.type("Sums", fmt::format("{}<slot_queries, sum_columns>", sums_->layout));

@@ -146,6 +146,7 @@ void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTi
 Location add_clear_counter_step(PlanBuilder& plan) {
   Location counter = plan.workspace.allocate(DType::i32, {}).location;
   KernelBuilder kernel("pointwise/clear_counter.cuh", "ClearCounter");
+  kernel.is_brief = true;
   kernel.shape = {.threads = 1, .dependent = true};
   kernel.address("counter", DType::i32, counter);
   plan.add_step(kernel);
@@ -160,8 +161,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
   KernelBuilder kernel("attention/hopper_attention.cuh", "HopperAttention");
   kernel.shape = {
-      .grid = {knobs["schedule"] == one_tile ? tiles : min(tiles, plan.gpu.sm_count * layout.resident_blocks),
-               1, 1},
+      .grid = {plan.blocks_for(tiles, knobs["schedule"] == one_tile ? 0 : layout.resident_blocks), 1, 1},
       .threads = layout.threads(),
       .shared_bytes = layout.shared_bytes,
       .dependent = knobs["dependent"] != 0};

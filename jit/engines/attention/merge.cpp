@@ -60,6 +60,7 @@ void add_merge_step(PlanBuilder& plan, const MergeStep& merge) {
   KernelBuilder kernel("attention/merge.cuh", "Merge");
   kernel.shape = {
       .grid = {frame.tiles(threads / across, 4 * across), 1, 1}, .threads = threads, .dependent = true};
+  kernel.is_brief = true;
   kernel.constant("across", across);
   kernel.constant("batch_axes", static_cast<int>(frame.batch.size()));
   kernel.member(render_extents(kernel, "", frame));

@@ -36,8 +36,9 @@ Objection settle(const Group& group, const GpuProfile& /*gpu*/, Knobs& knobs) {
 void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Product product(group);
   const int tile = knobs["tile"];
+  const Expr tiles = product.tiles(tile, tile / product.b.twins());
   KernelBuilder kernel("gemm/general_gemm.cuh", "GeneralGemm");
-  kernel.shape = {.grid = {product.tiles(tile, tile / product.b.twins()), 1, 1},
+  kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                   .threads = 256,
                   .shared_bytes = 2 * 16 * (tile + 4) * 4,
                   .dependent = knobs["dependent"] != 0};
@@ -49,7 +50,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   if (product.b.twin)
     declare_factor(kernel, "twin", {*product.b.twin, product.b.outer, product.b.depth}, product.frame,
                    "params.columns");
-  plan.limit("the number of tiles", kernel.shape.grid[0]);
+  plan.limit("the number of tiles", tiles);
   add_step_with_totals(plan, kernel, group, kernel.shape.threads / 32);
 }
 

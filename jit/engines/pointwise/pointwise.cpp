@@ -53,6 +53,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Frame frame = frame_of(group);
   const int across = knobs["across"];
   KernelBuilder kernel("pointwise/pointwise.cuh", "Pointwise");
+  kernel.is_brief = true;
   kernel.shape = {.grid = {frame.tiles(threads / across, across * knobs["width"]), 1, 1},
                   .threads = threads,
                   .dependent = true};

@@ -56,6 +56,7 @@ void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, c
   const int across = is_short || std::count(kept.strides.begin(), kept.strides.end(), 1) > 0 ? 32 : 1;
 
   KernelBuilder kernel("pointwise/reduce.cuh", "Reduce");
+  kernel.is_brief = true;
   kernel.shape = {.grid = {ceil_div(element_count(kept.extents), across), parts, 1},
                   .threads = threads,
                   .shared_bytes = 4 * threads,

@@ -137,6 +137,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Expr tiles = frame.tiles(tile.rows, tile.columns);
   const auto add_step = [&](const Group& part, bool measures) {
     KernelBuilder kernel("pointwise/quantize.cuh", "Quantize");
+    kernel.is_brief = true;
     kernel.shape = {.grid = {tiles, 1, 1},
                     .threads = threads,
                     .shared_bytes = 4 * threads * std::max(knobs["width"], knobs["depth"]),

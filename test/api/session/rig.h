@@ -38,6 +38,8 @@ inline Graph rectifier(const Size& x_stride = 64, const InputOptions& options = 
 }
 
 struct Rig {
+  explicit Rig(const Vendor* vendor = nullptr) : recorder(vendor) {}
+
   // On a cache of its own.
   Session open(SessionOptions options = {}) {
     if (options.cache_dir.empty()) options.cache_dir = cache.folder;

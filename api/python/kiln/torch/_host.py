@@ -23,6 +23,11 @@ def set_session(session: Session) -> None:
     host.set_session(session)
 
 
+def set_constraints(*, max_sms: int = 0, batch_invariant: bool = False) -> None:
+    """Makes every op keep to these from now on, in all threads. With no arguments, it lifts them."""
+    host.set_constraints(max_sms, batch_invariant)
+
+
 def check_tensor(
     name: str,
     tensor: object,

@@ -1,0 +1,21 @@
+// The order in which a bucket's plans are tried: by stored timings, and then by the rule.
+#pragma once
+
+#include <string>
+
+#include "api/session/request.h"
+#include "api/session/session_state.h"
+#include "heuristics/rank.h"
+
+namespace kiln {
+
+// It opens NVRTC only if the bucket has timings, and cuBLASLt only if one of them is the library's and the
+// mode is `best`.
+Ranking rank_with_timings(SessionState& session, const Request& request, BucketId bucket,
+                          const GpuProfile& gpu);
+
+// What a timing of this plan is filed under, with no compile. Throws Error if the plan does not serve the
+// problem, or NVRTC is missing.
+Key candidate_key(const Problem& problem, const GpuProfile& gpu, const std::string& plan);
+
+}  // namespace kiln

@@ -1,0 +1,176 @@
+// The engine that hands a product to cuBLASLt. Its knobs name one algorithm of one version of the library,
+// so no rule can offer it: the tuner asks the library for them.
+#include "jit/engines/gemm/cublaslt.h"
+
+#include <cstddef>
+#include <limits>
+
+#include "jit/engines/gemm/product.h"
+#include "jit/engines/plan_builder.h"
+#include "jit/support/math.h"
+
+namespace kiln {
+namespace {
+
+constexpr Capability capability{
+    .kind = GroupKind::matmul,
+    .architectures = every_architecture,
+    .input_dtypes = {DType::f32, DType::f16, DType::bf16},
+    .output_dtypes = {DType::f32, DType::f16, DType::bf16},
+};
+
+constexpr int mebibyte = 1 << 20;
+
+constexpr auto knob_domains = [] {
+  constexpr int most = std::numeric_limits<int>::max();
+  // The workspace is in MiB, and its preset is what NVIDIA advises for Hopper.
+  std::array<Knob, 2 + algorithm_settings.size()> knobs{{{"version", 0, 0, most}, {"workspace", 32, 0, 32}}};
+  for (std::size_t i = 0; i < algorithm_settings.size(); ++i)
+    knobs[2 + i] = {algorithm_settings[i], 0, -most, most};
+  return knobs;
+}();
+
+// What the library can add to a product.
+struct Addends {
+  const Operand* bias = nullptr;
+  const Operand* residual = nullptr;
+};
+
+// Nothing unless the epilogue only adds at most one of each, in the result's dtype and order.
+std::optional<Addends> addends_of(const Group& group, const Frame& frame) {
+  if (group.epilogue.size() != group.loads.size()) return std::nullopt;
+  ValueId sum = group.anchor->outputs[0];
+  Addends addends;
+  for (const Node* node : group.epilogue) {
+    const auto* op = std::get_if<PointwiseOp>(&node->op);
+    if (op == nullptr || op->kind != PointwiseKind::add) return std::nullopt;
+    if (node->inputs[0] != sum && node->inputs[1] != sum) return std::nullopt;
+    sum = node->outputs[0];
+  }
+  const Placement& result = group.stores.front();
+  for (const auto& [value, operand] : group.loads) {
+    const Operand*& place = operand.stride(frame.row.index) == 0 ? addends.bias : addends.residual;
+    if (place != nullptr || operand.dtype != result.operand.dtype || !operand.scales.empty() ||
+        operand.stride(frame.column.index) != 1 || operand.align < 16) {
+      return std::nullopt;
+    }
+    place = &operand;
+  }
+  return result.value == sum ? std::optional(addends) : std::nullopt;
+}
+
+Objection inspect(const Group& group) {
+  if (group.problem->constraints.max_sms > 0 || group.problem->constraints.batch_invariant)
+    return "it cannot promise to keep to the graph's constraints";
+  const Product product(group);
+  const auto is_plain = [](const ProductFinish& finish) { return finish.scales.empty(); };
+  if (group.twin != nullptr || group.grouping || !product.frame.batch.empty() || group.stores.size() != 1 ||
+      !group.totals.empty() || !std::all_of(group.finishes.begin(), group.finishes.end(), is_plain)) {
+    return "it takes one plain product of two matrices, with one result";
+  }
+  const Operand& result = group.stores.front().operand;
+  for (const Factor* factor : {&product.a, &product.b}) {
+    const Operand& operand = factor->operand;
+    if (!operand.scales.empty() || operand.dtype != product.a.operand.dtype ||
+        (result.dtype != operand.dtype && result.dtype != DType::f32)) {
+      return "its operands must be unscaled and of one dtype, and its result of that dtype or f32";
+    }
+    if (operand.align < 16 || (!factor->transposed() && operand.stride(factor->depth.index) != 1))
+      return "each operand needs a contiguous axis, and an alignment of 16 bytes";
+  }
+  if (result.align < 16 || result.stride(product.frame.column.index) != 1)
+    return "the result needs a contiguous axis, and an alignment of 16 bytes";
+  // Its ReLU drops a NaN, and its GELU is an approximation of its own.
+  if (!addends_of(group, product.frame))
+    return "its epilogue only adds a bias and a residual of the result's dtype";
+  return std::nullopt;
+}
+
+class CallTable {
+ public:
+  explicit CallTable(PlanBuilder& plan) : plan_(plan) {}
+
+  void address(std::string name, std::size_t offset, const Location& location) {
+    table.slots.push_back({SlotKind::address, std::move(name), static_cast<int>(offset), location});
+  }
+  void number(SlotKind kind, std::string_view name, std::size_t offset, const Expr& value) {
+    table.slots.push_back({kind, std::string(name), static_cast<int>(offset), Location(), value});
+  }
+
+  // `along` is its contiguous axis, and `across` the other.
+  void matrix(const std::string& name, std::size_t address_offset, std::size_t stride_offset,
+              const Operand& operand, const Axis& along, const Axis& across) {
+    const Expr stride = operand.stride(across.index);
+    address(name, address_offset, operand.location);
+    number(SlotKind::stride, "ld" + name, stride_offset, stride);
+    plan_.limit("the gap between a matrix's rows",
+                (stride + along.extent * -1) * min(max(across.extent + -1, 0), 1), 0,
+                std::numeric_limits<std::int64_t>::max());
+  }
+  void factor(const std::string& name, std::size_t address_offset, std::size_t stride_offset,
+              const Factor& factor) {
+    const bool flips = factor.transposed();
+    matrix(name, address_offset, stride_offset, factor.operand, flips ? factor.outer : factor.depth,
+           flips ? factor.depth : factor.outer);
+  }
+
+  ParamTable table{.bytes = sizeof(VendorCall)};
+
+ private:
+  PlanBuilder& plan_;
+};
+
+// A row-major result is the library's column-major transpose, so its a is the product's b.
+void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
+  const Product product(group);
+  const Frame& frame = product.frame;
+  const Operand& result = group.stores.front().operand;
+  const auto [bias, residual] = addends_of(group, frame).value();
+  const int workspace_bytes = knobs["workspace"] * mebibyte;
+
+  CallTable call(plan);
+  call.factor("a", offsetof(VendorCall, a), offsetof(VendorCall, lda), product.b);
+  call.factor("b", offsetof(VendorCall, b), offsetof(VendorCall, ldb), product.a);
+  if (residual != nullptr)
+    call.matrix("c", offsetof(VendorCall, c), offsetof(VendorCall, ldc), *residual, frame.column, frame.row);
+  call.matrix("d", offsetof(VendorCall, d), offsetof(VendorCall, ldd), result, frame.column, frame.row);
+  if (bias != nullptr) call.address("bias", offsetof(VendorCall, bias), bias->location);
+  if (workspace_bytes > 0) {
+    call.address("workspace", offsetof(VendorCall, workspace),
+                 plan.workspace.allocate(DType::f32, {workspace_bytes / 4}).location);
+  }
+  call.number(SlotKind::size, "m", offsetof(VendorCall, m), product.n());
+  call.number(SlotKind::size, "n", offsetof(VendorCall, n), product.m());
+  call.number(SlotKind::size, "k", offsetof(VendorCall, k), product.k());
+
+  const auto scalar = [&](std::string_view name, std::size_t offset, int value) {
+    call.number(SlotKind::scalar, name, offset, value);
+  };
+  scalar("transpose_a", offsetof(VendorCall, transpose_a), product.b.transposed() ? 0 : 1);
+  scalar("transpose_b", offsetof(VendorCall, transpose_b), product.a.transposed() ? 1 : 0);
+  scalar("operand_dtype", offsetof(VendorCall, operand_dtype), static_cast<int>(product.a.operand.dtype));
+  scalar("result_dtype", offsetof(VendorCall, result_dtype), static_cast<int>(result.dtype));
+  scalar("workspace_bytes", offsetof(VendorCall, workspace_bytes), workspace_bytes);
+  scalar("version", offsetof(VendorCall, version), knobs["version"]);
+  for (std::size_t i = 0; i < algorithm_settings.size(); ++i)
+    scalar(algorithm_settings[i], offsetof(VendorCall, algorithm) + 4 * i, knobs[algorithm_settings[i]]);
+
+  plan.limit("the depth", product.k(), 1);
+  plan.add_library_call(StepKind::cublaslt, std::move(call.table), product.m() * product.n());
+}
+
+}  // namespace
+
+constinit const Engine engines::cublaslt{
+    .name = "cublaslt", .capability = capability, .knobs = knob_domains, .inspect = inspect, .emit = emit};
+
+Choice cublaslt_choice(int version, const VendorAlgorithm& algorithm) {
+  Choice choice(
+      engines::cublaslt,
+      {{"version", version}, {"workspace", static_cast<int>(ceil_div(algorithm.workspace_bytes, mebibyte))}});
+  for (std::size_t i = 0; i < algorithm_settings.size(); ++i)
+    choice.knobs.set(algorithm_settings[i], algorithm.settings[i]);
+  return choice;
+}
+
+}  // namespace kiln

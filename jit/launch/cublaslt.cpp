@@ -1,0 +1,233 @@
+// Opens cuBLASLt, and describes products to it.
+#include "jit/launch/cublaslt.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+#include "jit/launch/device_handles.h"
+#include "jit/support/fail.h"
+#include "jit/support/libraries.h"
+#include "kiln/dtype.h"
+
+namespace kiln {
+namespace {
+
+using namespace cublaslt;
+
+// The library's handles and descriptors are all opaque pointers, and its enums are ints.
+using Descriptor = std::unique_ptr<void, Status (*)(void*)>;
+using SetAttribute = Status(void* object, int attribute, const void* value, std::size_t bytes);
+
+void* open_library() {
+  const std::vector<std::string> files =
+      library_files("KILN_CUBLASLT", {"libcublasLt.so.13", "libcublasLt.so.12"});
+  for (const std::string& file : files) {
+    // Never closed: a captured graph may point to its kernels.
+    if (void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  }
+  fail(ErrorCode::device,
+       "cuBLASLt cannot be opened: install the CUDA toolkit or the nvidia-cublas wheel, or set KILN_CUBLASLT "
+       "to the library's file (tried {})",
+       join(files));
+}
+
+struct Functions {
+  template <class Signature>
+  Signature* find(const char* name) const {
+    void* function = dlsym(library, name);
+    if (function == nullptr) fail(ErrorCode::device, "the library taken for cuBLASLt has no {}", name);
+    return reinterpret_cast<Signature*>(function);
+  }
+
+  void* library = open_library();
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is a declarator.
+#define KILN_FUNCTION(member, name, ...) std::add_pointer_t<__VA_ARGS__> member = find<__VA_ARGS__>(name)
+  KILN_FUNCTION(version, "cublasLtGetVersion", std::size_t());
+  KILN_FUNCTION(status_text, "cublasLtGetStatusString", const char*(Status));
+  KILN_FUNCTION(create_handle, "cublasLtCreate", Status(void**));
+  KILN_FUNCTION(create_operation, "cublasLtMatmulDescCreate", Status(void**, int compute, int scale));
+  KILN_FUNCTION(destroy_operation, "cublasLtMatmulDescDestroy", Status(void*));
+  KILN_FUNCTION(set_operation, "cublasLtMatmulDescSetAttribute", SetAttribute);
+  KILN_FUNCTION(create_layout, "cublasLtMatrixLayoutCreate",
+                Status(void**, int type, std::uint64_t rows, std::uint64_t columns, std::int64_t stride));
+  KILN_FUNCTION(destroy_layout, "cublasLtMatrixLayoutDestroy", Status(void*));
+  KILN_FUNCTION(create_preference, "cublasLtMatmulPreferenceCreate", Status(void**));
+  KILN_FUNCTION(destroy_preference, "cublasLtMatmulPreferenceDestroy", Status(void*));
+  KILN_FUNCTION(set_preference, "cublasLtMatmulPreferenceSetAttribute", SetAttribute);
+  KILN_FUNCTION(init_algorithm, "cublasLtMatmulAlgoInit",
+                Status(void* handle, int compute, int scale, int a, int b, int c, int d, int id, Algorithm*));
+  KILN_FUNCTION(set_algorithm, "cublasLtMatmulAlgoConfigSetAttribute", SetAttribute);
+  KILN_FUNCTION(get_algorithm, "cublasLtMatmulAlgoConfigGetAttribute",
+                Status(const Algorithm*, int attribute, void* value, std::size_t bytes,
+                       std::size_t* written));
+  KILN_FUNCTION(check_algorithm, "cublasLtMatmulAlgoCheck",
+                Status(void* handle, void* operation, void* a, void* b, void* c, void* d, const Algorithm*,
+                       Suggestion*));
+  KILN_FUNCTION(suggest, "cublasLtMatmulAlgoGetHeuristic",
+                Status(void* handle, void* operation, void* a, void* b, void* c, void* d, void* preference,
+                       int most, Suggestion*, int* count));
+  KILN_FUNCTION(multiply, "cublasLtMatmul",
+                Status(void* handle, void* operation, const float* alpha, const void* a, void* a_layout,
+                       const void* b, void* b_layout, const float* beta, const void* c, void* c_layout,
+                       void* d, void* d_layout, const Algorithm*, void* workspace, std::size_t bytes,
+                       CUstream));
+#undef KILN_FUNCTION
+
+  void check(Status status) const {
+    if (status != success) fail(ErrorCode::device, "cuBLASLt: {}", status_text(status));
+  }
+
+  template <class... Arguments>
+  Descriptor make(Status (*create)(void**, Arguments...), Status (*destroy)(void*),
+                  std::type_identity_t<Arguments>... arguments) const {
+    void* made = nullptr;
+    check(create(&made, arguments...));
+    return {made, destroy};
+  }
+
+  void set(SetAttribute* setter, const Descriptor& object, int attribute, const auto& value) const {
+    check(setter(object.get(), attribute, &value, sizeof value));
+  }
+};
+
+DataType type_of(std::int32_t dtype) {
+  return DType{dtype} == DType::f16 ? f16 : DType{dtype} == DType::bf16 ? bf16 : f32;
+}
+
+// Hosts are little-endian, so a short setting is the start of its int.
+std::size_t setting_bytes(int setting) { return setting < first_short_setting ? 4 : 2; }
+
+// One call, in the library's descriptors.
+class Description {
+ public:
+  Description(const Functions& functions, void* handle, const VendorCall& call)
+      : lt_(functions),
+        handle_(handle),
+        call_(call),
+        operation_(lt_.make(lt_.create_operation, lt_.destroy_operation, compute_f32, f32)),
+        a_(layout(call.operand_dtype, call.m, call.k, call.lda, call.transpose_a != 0)),
+        b_(layout(call.operand_dtype, call.k, call.n, call.ldb, call.transpose_b != 0)),
+        c_(layout(call.result_dtype, call.m, call.n, call.c != nullptr ? call.ldc : call.ldd, false)),
+        d_(layout(call.result_dtype, call.m, call.n, call.ldd, false)) {
+    lt_.set(lt_.set_operation, operation_, transpose_a, call.transpose_a);
+    lt_.set(lt_.set_operation, operation_, transpose_b, call.transpose_b);
+    if (call.bias == nullptr) return;
+    lt_.set(lt_.set_operation, operation_, epilogue, bias_epilogue);
+    lt_.set(lt_.set_operation, operation_, bias_pointer, call.bias);
+  }
+
+  std::vector<Suggestion> suggestions(int most) const {
+    const Descriptor preference = lt_.make(lt_.create_preference, lt_.destroy_preference);
+    lt_.set(lt_.set_preference, preference, most_workspace,
+            static_cast<std::uint64_t>(call_.workspace_bytes));
+    // The other schemes round each part of a split depth to the result's dtype.
+    lt_.set(lt_.set_preference, preference, reduction_schemes, reduction_in_f32);
+    for (int matrix = 0; matrix < 4; ++matrix)
+      lt_.set(lt_.set_preference, preference, alignment_of_a + matrix, std::uint32_t{16});
+    std::vector<Suggestion> found(most);
+    int count = 0;
+    const Status status = lt_.suggest(handle_, operation_.get(), a_.get(), b_.get(), c_.get(), d_.get(),
+                                      preference.get(), most, found.data(), &count);
+    found.resize(status == success ? count : 0);
+    return found;
+  }
+
+  // The call's own algorithm, if it serves these sizes within the workspace.
+  std::optional<Algorithm> stored_algorithm() const {
+    const DataType in = type_of(call_.operand_dtype), out = type_of(call_.result_dtype);
+    Algorithm algorithm{};
+    lt_.check(
+        lt_.init_algorithm(handle_, compute_f32, f32, in, in, out, out, call_.algorithm[0], &algorithm));
+    for (int setting = 1; setting < std::ssize(call_.algorithm); ++setting)
+      lt_.check(lt_.set_algorithm(&algorithm, setting, &call_.algorithm[setting], setting_bytes(setting)));
+    Suggestion needs{};
+    const Status status = lt_.check_algorithm(handle_, operation_.get(), a_.get(), b_.get(), c_.get(),
+                                              d_.get(), &algorithm, &needs);
+    const bool serves =
+        status == success && std::cmp_less_equal(needs.workspace_bytes, call_.workspace_bytes);
+    return serves ? std::optional(algorithm) : std::nullopt;
+  }
+
+  Status run(const Algorithm& algorithm, CUstream stream) const {
+    const float alpha = 1, beta = call_.c != nullptr ? 1 : 0;
+    return lt_.multiply(handle_, operation_.get(), &alpha, call_.a, a_.get(), call_.b, b_.get(), &beta,
+                        call_.c != nullptr ? call_.c : call_.d, c_.get(), call_.d, d_.get(), &algorithm,
+                        call_.workspace, call_.workspace_bytes, stream);
+  }
+
+ private:
+  Descriptor layout(std::int32_t dtype, int rows, int columns, std::int64_t stride, bool transposed) const {
+    if (transposed) std::swap(rows, columns);
+    // The caller's stride means nothing for a lone column, but the library checks it all the same.
+    if (columns == 1) stride = (std::int64_t{rows} + 7) / 8 * 8;
+    return lt_.make(lt_.create_layout, lt_.destroy_layout, type_of(dtype), rows, columns, stride);
+  }
+
+  const Functions& lt_;
+  void* handle_;
+  const VendorCall& call_;
+  Descriptor operation_, a_, b_, c_, d_;
+};
+
+class CublasLt final : public Vendor {
+ public:
+  int version() const override { return static_cast<int>(lt_.version()); }
+
+  std::vector<VendorAlgorithm> suggest(const VendorCall& call, int most) const override {
+    std::vector<VendorAlgorithm> algorithms;
+    for (const Suggestion& suggestion : Description(lt_, handle(), call).suggestions(most)) {
+      AlgorithmSettings settings{};
+      for (int setting = 0; setting < std::ssize(settings); ++setting) {
+        std::size_t written = 0;
+        lt_.check(lt_.get_algorithm(&suggestion.algorithm, setting, &settings[setting],
+                                    setting_bytes(setting), &written));
+      }
+      algorithms.push_back({settings, static_cast<std::int64_t>(suggestion.workspace_bytes)});
+    }
+    return algorithms;
+  }
+
+  void multiply(const VendorCall& call, CUstream stream) const override {
+    // The library allocates when it first meets a device or a kernel.
+    const RelaxedCapture relaxed(system_driver());
+    const Description product(lt_, handle(), call);
+    const std::optional<Algorithm> stored = product.stored_algorithm();
+    if (stored && product.run(*stored, stream) == success) return;
+    const std::vector<Suggestion> others = product.suggestions(1);
+    if (others.empty()) {
+      fail(ErrorCode::device, "cuBLASLt has no algorithm for a product of {} x {} x {}; use the mode own",
+           call.n, call.m, call.k);
+    }
+    lt_.check(product.run(others.front().algorithm, stream));
+  }
+
+ private:
+  // A handle belongs to the device that was current when it was made, and lasts as long as the library.
+  void* handle() const {
+    const std::lock_guard lock(mutex_);
+    void*& made = handles_[system_machine().thread_device()];
+    if (made == nullptr) lt_.check(lt_.create_handle(&made));
+    return made;
+  }
+
+  const Functions lt_ = {};
+  mutable std::mutex mutex_;
+  mutable std::map<int, void*> handles_;
+};
+
+}  // namespace
+
+const Vendor& system_cublaslt() {
+  // Never destroyed, like the machine.
+  static const Vendor& library = *new CublasLt;
+  return library;
+}
+
+}  // namespace kiln

@@ -1,0 +1,47 @@
+// cuBLASLt, found and opened on first use. Kiln builds without its header, so the little that it needs of
+// the interface is declared here, and a test holds that against cublasLt.h.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "jit/launch/vendor.h"
+
+namespace kiln {
+
+// The file that KILN_CUBLASLT names, or else the newest that is found as NVRTC is. Throws Error (device) if
+// there is none, and tries again at the next call.
+const Vendor& system_cublaslt();
+
+namespace cublaslt {
+
+using Status = int;
+inline constexpr Status success = 0;
+
+enum DataType { f32 = 0, f16 = 2, bf16 = 14 };
+inline constexpr int compute_f32 = 68;
+
+enum OperationAttribute { transpose_a = 3, transpose_b = 4, epilogue = 7, bias_pointer = 8 };
+inline constexpr std::uint32_t bias_epilogue = 4;
+
+// The alignments of b, c and d follow that of a.
+enum PreferenceAttribute { most_workspace = 1, reduction_schemes = 3, alignment_of_a = 5 };
+inline constexpr std::uint32_t reduction_in_f32 = 2;
+
+// An algorithm's settings have 16 bits from this one on, and 32 before.
+inline constexpr int first_short_setting = 7;
+
+struct Algorithm {
+  std::uint64_t data[8];
+};
+
+struct Suggestion {
+  Algorithm algorithm;
+  std::size_t workspace_bytes;
+  Status status;
+  float waves;
+  int reserved[4];
+};
+
+}  // namespace cublaslt
+}  // namespace kiln

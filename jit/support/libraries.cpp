@@ -1,0 +1,51 @@
+// Lists the files that may hold one of NVIDIA's libraries.
+#include "jit/support/libraries.h"
+
+#include <cstdlib>
+#include <mutex>
+
+namespace kiln {
+namespace {
+
+struct AddedFolders {
+  std::mutex mutex;
+  std::vector<std::string> folders;
+};
+
+AddedFolders& added() {
+  static AddedFolders folders;
+  return folders;
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+}  // namespace
+
+std::vector<std::string> library_files(const char* variable, std::initializer_list<const char*> names) {
+  if (const std::string file = environment(variable); !file.empty()) return {file};
+
+  std::vector<std::string> prefixes{""};  // a bare name searches the loader's path
+  {
+    const std::lock_guard lock(added().mutex);
+    for (const std::string& folder : added().folders) prefixes.push_back(folder + "/");
+  }
+  for (const std::string& toolkit :
+       {environment("CUDA_HOME"), std::string("/usr/local/cuda"), std::string(KILN_BUILD_TOOLKIT)}) {
+    if (!toolkit.empty()) prefixes.insert(prefixes.end(), {toolkit + "/lib64/", toolkit + "/lib/"});
+  }
+  std::vector<std::string> files;
+  for (const char* name : names) {
+    for (const std::string& prefix : prefixes) files.push_back(prefix + name);
+  }
+  return files;
+}
+
+void add_library_folder(std::string folder) {
+  const std::lock_guard lock(added().mutex);
+  added().folders.push_back(std::move(folder));
+}
+
+}  // namespace kiln

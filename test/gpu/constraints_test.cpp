@@ -1,0 +1,132 @@
+// Results under a cap on SMs, and the bits of one row in batches of many sizes.
+#include <doctest/doctest.h>
+
+#include <array>
+#include <future>
+#include <map>
+#include <random>
+
+#include "jit/launch/driver.h"
+#include "jit/support/format.h"
+#include "kiln/session.h"
+#include "test/support/constrained.h"
+#include "test/support/kernel_cases.h"
+
+namespace kiln::test {
+namespace {
+
+// A batch that holds the probe as one row of its first input. Its other inputs come from the same seed.
+struct Batch {
+  DimValues dims;
+  std::int64_t rows;
+  std::int64_t place;
+  TrialOptions options = {};
+};
+
+std::vector<double> noise(std::int64_t count, unsigned seed) {
+  std::minstd_rand random(seed);
+  std::vector<double> values(count);
+  for (double& value : values) value = static_cast<double>(random() % 4001) / 500 - 4;
+  return values;
+}
+
+Graph at(Graph graph, const DimValues& dims) {
+  for (const auto& [symbol, values] : dims) graph.set_dims(symbol, values);
+  return graph;
+}
+
+using Answers = std::map<std::vector<double>, std::string>;
+
+// What each plan that the tuner could choose makes of the probe, and the first plan to give each answer.
+Answers answers_in(const Graph& graph, Batch batch, std::int64_t width, const std::string& profile) {
+  const std::vector<std::string> names = graph.tensor_names();
+  std::vector<double>& input = batch.options.inputs[names.front()];
+  input = noise(batch.rows * width, batch.rows + 2);
+  const std::vector<double> probe = noise(width, 1);
+  std::copy(probe.begin(), probe.end(), input.begin() + batch.place * width);
+  std::vector<Dim> dims;
+  for (const auto& [symbol, values] : batch.dims) dims.push_back({symbol, values.front()});
+
+  Answers answers;
+  Trial trial(graph, dims, batch.options);
+  for (const std::string& name : ranked_plans(at(graph, batch.dims), profile)) {
+    trial.run(Session().plan(graph, {name}));
+    const std::vector<double> output = trial.read(names.back());
+    const std::int64_t length = std::ssize(output) / batch.rows;
+    const auto row = output.begin() + batch.place * length;
+    answers.try_emplace({row, row + length}, fmt::format("{} on {} rows", name, batch.rows));
+  }
+  return answers;
+}
+
+std::vector<std::string> distinct_answers(const Graph& graph, const std::vector<Batch>& batches,
+                                          std::int64_t width) {
+  std::vector<std::future<Answers>> running;
+  running.reserve(batches.size());
+  for (const Batch& batch : batches)
+    running.push_back(std::async(std::launch::async, answers_in, graph, batch, width, "h100"));
+  Answers answers;
+  for (auto& each : running) answers.merge(each.get());
+  std::vector<std::string> givers;
+  for (const auto& [answer, giver] : answers) givers.push_back(giver);
+  return givers;
+}
+
+void check_invariant(const Graph& graph, const std::vector<Batch>& batches, std::int64_t width) {
+  const std::vector<std::string> givers = distinct_answers(graph, batches, width);
+  CHECK_MESSAGE(givers.size() == 1, join(givers, "\n"));
+}
+
+constexpr Constraints invariant{.batch_invariant = true};
+
+}  // namespace
+
+TEST_SUITE("constraints" * doctest::skip(!has_gpu())) {
+  TEST_CASE("constraints: every candidate is right under a cap on SMs") {
+    std::vector<KernelCase> cases;
+    const auto add = [&](const Graph& graph) {
+      for (const std::string& plan : ranked_plans(graph)) cases.push_back({graph, plan});
+    };
+    for (const int cap : {3, 100}) {
+      for (const int m : {5, 700}) add(at(projection({cap}), {{"m", {m}}}));
+      for (const int queries : {1, 300})
+        add(at(cached_attention({cap}), {{"batch", {5}}, {"queries", {queries}}, {"keys", {1000}}}));
+    }
+    add(at(projection({3}, DType::f32), {{"m", {200}}}));
+    check_on_gpu(cases);
+  }
+
+  TEST_CASE("constraints: a row of a product has the same bits in every batch") {
+    std::vector<Batch> batches;
+    for (const int m : {1, 2, 9, 17, 33, 65, 129, 193, 300, 500, 1000, 2049})
+      batches.push_back({{{"m", {m}}}, m, m * 2 / 3});
+    check_invariant(projection(invariant), batches, 2048);
+    check_invariant(projection(invariant, DType::f32), batches, 2048);
+    batches.resize(2);
+    CHECK(distinct_answers(projection({}), batches, 2048).size() > 1);
+  }
+
+  TEST_CASE("constraints: a query has the same bits in every batch, in prefill and in decoding") {
+    std::vector<Batch> batches;
+    for (const auto& [batch, queries, keys] : {std::array{1, 1, 900},
+                                               {3, 1, 5000},
+                                               {70, 1, 1000},
+                                               {2, 7, 900},
+                                               {1, 60, 2000},
+                                               {3, 300, 1024},
+                                               {1, 900, 20000}}) {
+      // The probe is the last query of the first sequence, which has 900 keys.
+      std::vector<double> lengths(batch, keys - 11);
+      lengths[0] = 900;
+      batches.push_back({{{"batch", {batch}}, {"queries", {queries}}, {"keys", {keys}}},
+                         std::int64_t{batch} * queries,
+                         queries - 1,
+                         {.inputs = {{"lengths", lengths}}}});
+    }
+    for (const int window : {-1, 300}) check_invariant(cached_attention(invariant, window), batches, 512);
+    batches.resize(2);
+    CHECK(distinct_answers(cached_attention({}), batches, 512).size() > 1);
+  }
+}
+
+}  // namespace kiln::test

@@ -1,0 +1,87 @@
+// What a cap on SMs and batch invariance do to the ranking, in buckets far apart.
+#include <doctest/doctest.h>
+
+#include <set>
+
+#include "api/session/request.h"
+#include "heuristics/rank.h"
+#include "jit/engines/emit.h"
+#include "jit/engines/engine.h"
+#include "test/support/constrained.h"
+#include "test/support/rejection.h"
+
+namespace kiln::test {
+namespace {
+
+// Visits each candidate of some buckets far apart, with the bucket's largest sizes.
+void for_each_candidate(const Graph& graph, const std::function<void(const EmittedPlan&, Values)>& visit) {
+  const Request request(graph, "");
+  const GpuProfile& gpu = gpu_named("h100");
+  const std::vector choices(request.bucketed().size(), std::vector<std::int64_t>{1, 100, 100000});
+  for_each_combination(request, choices, std::vector<std::int64_t>(request.def().symbols.size()),
+                       [&](Values at) {
+                         const std::vector<SizeRange> ranges = request.ranges(request.bucket(at));
+                         std::vector<std::int64_t> largest;
+                         largest.reserve(ranges.size());
+                         for (const SizeRange& range : ranges) largest.push_back(range.most);
+                         const Ranking ranking = rank_plans(request.problem(), gpu, ranges, Mode::best);
+                         CHECK_FALSE(ranking.plans.empty());
+                         for (const std::string& name : ranking.plans)
+                           visit(emit_plan(request.problem(), gpu, name), largest);
+                       });
+}
+
+std::set<int> values_of(const char* knob, const Graph& graph) {
+  std::set<int> values;
+  for_each_candidate(graph, [&](const EmittedPlan& plan, Values /*largest*/) {
+    const Choice choice = Choice::parse(plan.variant.name);
+    if (choice.knobs.has(knob)) values.insert(choice.knobs[knob]);
+  });
+  return values;
+}
+
+}  // namespace
+
+TEST_CASE("under a cap, no product or attention has more blocks than SMs, and no kernel starts early") {
+  for (const int cap : {1, 100}) {
+    for (const Graph& graph : {projection({cap}), projection({cap}, DType::f32), cached_attention({cap})}) {
+      std::int64_t most_blocks = 0;
+      for_each_candidate(graph, [&](const EmittedPlan& plan, Values largest) {
+        for (const Step& step : plan.variant.steps) {
+          CHECK_FALSE(step.shape.dependent);
+          if (plan.sources[step.kernel].entry == "kiln_merge") continue;
+          most_blocks = std::max(most_blocks, element_count(step.shape.grid).evaluate(largest));
+        }
+      });
+      CHECK(most_blocks == cap);
+    }
+  }
+}
+
+TEST_CASE("under batch invariance, nothing is split, and all buckets walk the keys in the same blocks") {
+  const Constraints invariant{.batch_invariant = true};
+  CHECK(values_of("split", projection({})).size() > 1);
+  CHECK(values_of("split", projection(invariant)) == std::set{1});
+  CHECK(values_of("n", projection(invariant)).size() > 1);
+  CHECK(values_of("n", cached_attention({})).size() > 1);
+  CHECK(values_of("n", cached_attention(invariant)).size() == 1);
+  CHECK(values_of("split", cached_attention(invariant)) == std::set{1});
+}
+
+TEST_CASE("a plan that is named must keep to the constraints too") {
+  const GpuProfile& gpu = gpu_named("h100");
+  const Request invariant(projection({.batch_invariant = true}), "");
+  check_invariance(invariant.problem(), gpu, Mode::own, "hopper_split");
+  for (const char* name : {"hopper_split[split=2]", "general_gemm"}) {
+    check_rejects(ErrorCode::unsupported, "may round otherwise",
+                  [&] { check_invariance(invariant.problem(), gpu, Mode::own, name); });
+  }
+  const Request capped(projection({.max_sms = 8}), "");
+  for (const Request* request : {&invariant, &capped})
+    check_rejects(ErrorCode::unsupported, "constraints",
+                  [&] { emit_plan(request->problem(), gpu, "cublaslt"); });
+  const std::vector<Limit> limits = emit_plan(capped.problem(), gpu, "hopper_split").variant.limits;
+  CHECK(std::count_if(limits.begin(), limits.end(), [](const Limit& limit) { return limit.most == 8; }) == 1);
+}
+
+}  // namespace kiln::test
