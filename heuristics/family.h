@@ -38,9 +38,9 @@ class Contest {
   std::optional<Choice> standard;  // under batch invariance: the plan whose bits all must give
 
  private:
+  std::vector<SizeRange> sizes_;
   std::vector<std::int64_t> typical_;
   std::vector<std::int64_t> least_;
-  std::vector<std::int64_t> most_;
 };
 
 void rank_gemm(Contest& contest);

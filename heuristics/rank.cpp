@@ -37,6 +37,15 @@ void rank_group(Contest& contest) {
   }
 }
 
+// A grid never shrinks as a size grows.
+bool keeps_to_cap(const Variant& variant, std::span<const SizeRange> sizes) {
+  std::vector<std::int64_t> largest;
+  for (const SizeRange& range : sizes) largest.push_back(range.most);
+  return std::none_of(variant.limits.begin(), variant.limits.end(), [&](const Limit& limit) {
+    return limit.what == capped_blocks && limit.value.evaluate(largest) > limit.most;
+  });
+}
+
 // The rule's first choice at sizes that are the same for all buckets, with nothing split. They are middling
 // ones, so that it suits few rows and many.
 std::optional<Choice> standard_choice(const Group& group, const GpuProfile& gpu, Mode mode) {
@@ -75,11 +84,10 @@ Ranking rank_within_constraints(const Group& group, const GpuProfile& gpu, std::
 
 Contest::Contest(const Group& entrant, const GpuProfile& target, std::span<const SizeRange> sizes,
                  Mode chosen)
-    : group(entrant), gpu(target), mode(chosen) {
+    : group(entrant), gpu(target), mode(chosen), sizes_(sizes.begin(), sizes.end()) {
   for (const SizeRange& range : sizes) {
     typical_.push_back(range.typical);
     least_.push_back(range.least);
-    most_.push_back(range.most);
   }
 }
 
@@ -98,10 +106,7 @@ bool Contest::fits(Choice& choice) const {
   if (group.problem->constraints.max_sms == 0) return true;
   PlanBuilder plan(*group.problem, gpu, {});
   if (choice.emit(group, plan)) return false;
-  const std::vector<Limit> limits = plan.finish("").variant.limits;
-  return std::none_of(limits.begin(), limits.end(), [&](const Limit& limit) {
-    return limit.what == capped_blocks && limit.value.evaluate(most_) > limit.most;
-  });
+  return keeps_to_cap(plan.finish("").variant, sizes_);
 }
 
 void Contest::offer(Choice choice) {
@@ -132,6 +137,13 @@ Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<cons
         join(candidates, "+", [&](const auto& names) { return names[std::min(place, names.size() - 1)]; }));
   }
   return ranking;
+}
+
+void check_cap(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
+               std::string_view plan) {
+  if (problem.constraints.max_sms == 0 || keeps_to_cap(emit_plan(problem, gpu, plan).variant, sizes)) return;
+  fail(ErrorCode::unsupported, "plan \"{}\": at these sizes it has more blocks than max_sms, which is {}",
+       plan, problem.constraints.max_sms);
 }
 
 void check_invariance(const Problem& problem, const GpuProfile& gpu, Mode mode, std::string_view plan) {

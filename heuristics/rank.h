@@ -27,6 +27,10 @@ struct Ranking {
 Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
                    Mode mode);
 
+// Throws Error (unsupported) if the plan would break the problem's cap on SMs at any of these sizes.
+void check_cap(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
+               std::string_view plan);
+
 // For a plan that was not ranked. Throws Error (unsupported) if the problem is batch invariant, and the plan
 // might give a row other bits than the ranked ones do.
 void check_invariance(const Problem& problem, const GpuProfile& gpu, Mode mode, std::string_view plan);

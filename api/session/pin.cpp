@@ -2,6 +2,7 @@
 #include <set>
 
 #include "api/session/resolve.h"
+#include "heuristics/rank.h"
 #include "jit/engines/emit.h"
 #include "jit/support/fail.h"
 
@@ -50,14 +51,29 @@ std::vector<Key> replaced_by(const std::vector<Pin>& added, const Request& reque
   return replaced;
 }
 
-PinInfo describe(const Pin& pin) {
+// A machine that has no GPU cannot say which library the plan will meet.
+void check_libraries(const Variant& variant, const SessionState& session) {
+  try {
+    for (const Step& step : variant.steps) {
+      if (step.kind != StepKind::cubin) session.machine().vendor_for(step);
+    }
+  } catch (const KernelRefused&) {
+    throw;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::device) throw;
+  }
+}
+
+PinInfo describe(const Pin& pin, const SessionState& session) {
   PinInfo info{.key = pin.key().hex(), .plan = pin.plan, .gpu = pin.gpu, .sizes = pin.sizes};
   try {
     const ParsedPin parsed(pin);
     info.name = parsed.request.def().name;
     // Only the GPU itself can give a profile that has no name here.
     for (const GpuProfile& gpu : known_gpus()) {
-      if (gpu.name == pin.gpu) emit_plan(parsed.request.problem(), gpu, pin.plan);
+      if (gpu.name != pin.gpu) continue;
+      check_libraries(emit_plan(parsed.request.problem(), gpu, pin.plan).variant, session);
+      check_invariance(parsed.request.problem(), gpu, session.mode, pin.plan);
     }
   } catch (const Error& error) {
     info.fault = error.what();
@@ -87,7 +103,7 @@ std::vector<PinInfo> Session::pin(const Graph& graph, std::string_view plan) con
     pin.sizes = request->describe(bucket);
     resolve_as(ParsedPin(pin), *state_, request, symbols, {.stored = true});
     added.push_back(pin);
-    infos.push_back(describe(pin));
+    infos.push_back(describe(pin, *state_));
   }
   state_->store.change_pins(added, replaced_by(added, *request, stored));
   state_->pins.forget();
@@ -96,7 +112,7 @@ std::vector<PinInfo> Session::pin(const Graph& graph, std::string_view plan) con
 
 std::vector<PinInfo> Session::pins() const {
   std::vector<PinInfo> infos;
-  for (const Pin& pin : state_->store.pins()) infos.push_back(describe(pin));
+  for (const Pin& pin : state_->store.pins()) infos.push_back(describe(pin, *state_));
   return infos;
 }
 

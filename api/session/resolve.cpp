@@ -144,6 +144,7 @@ class Search {
   std::vector<std::string> candidates() const {
     if (const std::string& name = pin_ != nullptr ? pin_->pin.plan : request_->forced_name(); !name.empty()) {
       check_invariance(request_->problem(), gpu_, session_.mode, name);
+      if (pin_ != nullptr) check_cap(request_->problem(), gpu_, request_->ranges(bucket_), name);
       return {name};
     }
     Ranking ranking = rank_with_timings(session_, *request_, bucket_, gpu_);
@@ -214,8 +215,12 @@ class Search {
     for (const KernelSource& source : emitted.sources) record.kernels.push_back({.key = kernel_key(source)});
 
     // Taken in the order of their keys, so that no two plans wait for each other, and held until the commit.
+    std::vector<std::shared_ptr<void>> thread_locks;
     std::vector<CompileLock> locks;
-    for (const Key& kernel : reuse_kernels(record)) locks.push_back(session_.store.lock(kernel));
+    for (const Key& kernel : reuse_kernels(record)) {
+      thread_locks.push_back(session_.compiling.lock(kernel));
+      locks.push_back(session_.store.lock(kernel));
+    }
     if (auto found = find()) return *found;
     reuse_kernels(record);
     compile_kernels(emitted.sources, record);

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "api/session/access.h"
+#include "api/session/key_locks.h"
 #include "api/session/pin_book.h"
 #include "api/session/recent_plans.h"
 #include "api/session/recording.h"
@@ -31,6 +32,7 @@ struct Session::State {
   Store store;
   PinBook pins{store, log};
   RecentPlans recent;
+  KeyLocks compiling;
   Recording recording{log};
   std::atomic<std::int64_t> hits = 0, misses = 0, compiles = 0;
 

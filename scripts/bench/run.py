@@ -73,7 +73,9 @@ def run_worker(jobs: list[Job], arguments: argparse.Namespace) -> Iterator[Resul
     try:
         while jobs:
             # All the sides of a case are timed between two messages, and so are the tuner's candidates.
-            timing = arguments.seconds * (arguments.top + len(jobs[0].forced) + 8) if side in ("", TUNED) else 0
+            timing = (
+                arguments.seconds * (arguments.top + len(jobs[0].forced) + 8) if side in ("", TUNED) else 0
+            )
             if not reader.poll(START_SECONDS if side is None else arguments.timeout + timing):
                 break
             message = reader.recv()

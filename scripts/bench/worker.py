@@ -49,7 +49,9 @@ def tune(session: kiln.Session, workload: Workload, pace: Pace) -> Entry:
     return build(session, graph, dims, None)
 
 
-def build_candidates(session: kiln.Session, workload: Workload, pool: ThreadPoolExecutor) -> list[Future[Entry]]:
+def build_candidates(
+    session: kiln.Session, workload: Workload, pool: ThreadPoolExecutor
+) -> list[Future[Entry]]:
     """Compiles what tune() will time, so that no case waits for the compiler."""
     graph, dims = workload.graphs[""], workload.dims
     with suppress(kiln.Error):  # tune() fails in the same way, and reports it
@@ -180,7 +182,9 @@ def work(jobs: list[Job], top: int, pace: Pace, driver: Connection) -> None:
         ]
         futures = [future for sides in entries for future in sides.values()]
         if tuner:
-            futures += [future for workload in workloads for future in build_candidates(tuner, workload, pool)]
+            futures += [
+                future for workload in workloads for future in build_candidates(tuner, workload, pool)
+            ]
         torch.cuda.set_stream(torch.cuda.Stream())
         for _ in as_completed(futures):
             driver.send(None)

@@ -80,8 +80,9 @@ TEST_CASE("a plan that is named must keep to the constraints too") {
   for (const Request* request : {&invariant, &capped})
     check_rejects(ErrorCode::unsupported, "constraints",
                   [&] { emit_plan(request->problem(), gpu, "cublaslt"); });
-  const std::vector<Limit> limits = emit_plan(capped.problem(), gpu, "hopper_split").variant.limits;
-  CHECK(std::count_if(limits.begin(), limits.end(), [](const Limit& limit) { return limit.most == 8; }) == 1);
+  check_cap(capped.problem(), gpu, capped.ranges(0), "hopper_split[m=128]");
+  check_rejects(ErrorCode::unsupported, "more blocks than max_sms",
+                [&] { check_cap(capped.problem(), gpu, capped.ranges(0), "hopper_split[m=64]"); });
 }
 
 }  // namespace kiln::test

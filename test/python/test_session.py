@@ -28,6 +28,16 @@ def test_warm_list_and_clear(session, graph, tmp_path):
     assert session.list() == []
 
 
+def test_a_pinned_bucket_is_not_tuned(session, graph):
+    (pin,) = session.pin(graph, "general_gemm")
+    assert (pin.sizes, pin.fault) == ("m=9..16", "")
+    tuned = session.tune([graph], candidates=2, budget=0.01)
+    assert (tuned.timed, tuned.plans[0].pinned, tuned.plans[0].margin) == (0, True, None)
+    assert session.unpin([each.key for each in session.pins()]) == 1
+    with pytest.raises(kiln.InputError, match="budget is 60000 ms"):
+        session.tune([graph], budget=timedelta(minutes=1))
+
+
 def test_a_miss_that_may_not_compile_names_the_graph(graph, tmp_path):
     plan = kiln.Session(tmp_path, gpu="h100", compile=False).plan(graph)
     with pytest.raises(kiln.Error, match="small") as caught:

@@ -63,6 +63,23 @@ struct Planned {
 
 }  // namespace
 
+TEST_CASE("a session pins, tunes around the pin, and unpins") {
+  const ScratchCache cache;
+  kiln_session session{Session({.cache_dir = cache.folder, .gpu = "h100"})};
+  check_fails(kiln_session_pin(&session, graph_json().c_str(), nullptr), KILN_INVALID_ARGUMENT,
+              "plan is null");
+  REQUIRE(kiln_session_pin(&session, graph_json().c_str(), "general_gemm") == KILN_OK);
+  CHECK(kiln_session_tune(&session, graph_json().c_str()) == KILN_OK);
+  std::string key;
+  const auto visit = [](void* context, const kiln_pin_info* pin) {
+    *static_cast<std::string*>(context) = pin->key;
+    CHECK(std::string(pin->sizes) + pin->fault == "m=9..16");
+  };
+  REQUIRE(kiln_session_pins(&session, visit, &key) == KILN_OK);
+  CHECK(kiln_session_unpin(&session, key.c_str()) == KILN_OK);
+  CHECK(session.session.pins().empty());
+}
+
 TEST_CASE("a session warms, lists, counts and clears") {
   const ScratchCache cache;
   kiln_session_options options{sizeof options, cache.folder.c_str(), "h100", "fallback"};

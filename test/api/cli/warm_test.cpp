@@ -43,8 +43,11 @@ TEST_CASE_FIXTURE(Warming, "a model is warmed once, and what it skips is reporte
 }
 
 TEST_CASE_FIXTURE(Warming, "the flags reach a model's graphs") {
-  const Json graphs = result({"--model", llama, "--dry-run", "--tp", "2", "--dtype", "float16",
-                              "--max-tokens", "100", "--fused-qkv", "--dim", "keys=30000"})["graphs"];
+  const Json graphs =
+      result({"--model", llama, "--dry-run", "--tp", "2", "--dtype", "float16", "--max-tokens", "100",
+              "--fused-qkv", "--dim", "keys=30000", "--max-sms", "116", "--batch-invariant"})["graphs"];
+  for (const Json& graph : graphs)
+    CHECK(graph["constraints"] == Json{{"max_sms", 116}, {"batch_invariant", true}});
   CHECK(graphs[0]["inputs"]["w"]["shape"] == Json{4096, 3072});
   CHECK(graphs[0]["inputs"]["w"]["dtype"] == "f16");
   CHECK(graphs[0]["dims"]["m"].back() == 100);
@@ -61,12 +64,32 @@ TEST_CASE_FIXTURE(Warming, "a bad model or flag is bad input") {
       {{"--model", config, "--tp", "0"}, "--tp is 0"},
       {{"--model", config, "--max-tokens", "8k"}, "--max-tokens is 8k"},
       {{"--model", config, "--dtype", "e4m3"}, "--dtype is e4m3"},
+      {{"--model", config, "--max-sms", "all"}, "--max-sms is all"},
+      {{"--model", config, "--budget", "5"}, "need --tune"},
+      {{"--model", config, "--tune", "--budget", "20000"}, "from 1 ms to 10 s"},
       {{"--stale", "--tp", "2"}, "need --model"}};
   for (const auto& fault : faults) {
     const Outcome outcome = warm(fault.first);
     CHECK(outcome.status == 2);
     CHECK_MESSAGE(mentions(outcome.err, fault.second), outcome.err);
   }
+}
+
+TEST_CASE_FIXTURE(Warming, "list and show give a time, a rate and a margin, and show a library call") {
+  Graph graph("product");
+  const Value x = graph.input("x", DType::bf16, {1000, 1000});
+  graph.output("y", graph.matmul(x, graph.input("w", DType::bf16, {1000, 1000})), DType::bf16);
+  const Session session({.cache_dir = cache(), .gpu = "h100"});
+  SessionAccess::record_timing(session.plan(graph, {"cublaslt[algorithm=1]"}), {}, 5);
+  SessionAccess::record_timing(session.plan(graph, {"cublaslt[algorithm=2]"}), {}, 4);
+  const Json plans = Json::parse(kiln({"list", "--json"}).out)["plans"];
+  const Json& winner = plans.at(plans[0]["time_us"] == 4 ? 0 : 1);
+  CHECK(winner["tflops"] == 500);
+  CHECK(winner["margin"] == 0.25);
+  CHECK(mentions(kiln({"list"}).out, "4.00 us  500.0    +25.0%"));
+  const std::string shown = kiln({"show", winner["key"]}).out;
+  for (const char* part : {"+25.0%", "Launch 1: cublasLtMatmul", "5.00 us  cublaslt["})
+    CHECK_MESSAGE(mentions(shown, part), shown);
 }
 
 TEST_CASE_FIXTURE(Warming, "a recording has a graph on each line") {

@@ -117,5 +117,15 @@ TEST_CASE_FIXTURE(Rig, "a warm in the background holds up no other key, and shar
   CHECK(session.counters().compiles == 2);
 }
 
+TEST_CASE_FIXTURE(Rig, "threads share one compile even where the cache has no folder") {
+  set_file_bytes(cache.folder, "a file in the way");
+  const Session session = open();
+  std::vector<std::future<Launch>> requests(4);
+  for (auto& request : requests)
+    request = std::async(std::launch::async, [&] { return session.plan(rectifier()).prepare({{"m", 4}}); });
+  for (auto& request : requests) request.get();
+  CHECK(session.counters().compiles == 1);
+}
+
 }  // namespace
 }  // namespace kiln

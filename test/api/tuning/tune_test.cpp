@@ -2,6 +2,7 @@
 #include "api/tuning/tune.h"
 
 #include <cmath>
+#include <cstdlib>
 #include <future>
 #include <map>
 
@@ -148,6 +149,15 @@ TEST_CASE_FIXTURE(Tuned, "cuBLASLt leads only in the mode best, and only where i
     CHECK(chosen(best) == ranked[0]);
     CHECK(cache.warned_once("belongs to cuBLASLt 130100, but version 130101 is here"));
   }
+}
+
+TEST_CASE_FIXTURE(Tuned, "a pin of another version of cuBLASLt is reported, and the ranking chooses") {
+  CHECK(open().pin(graph, "cublaslt[version=130100]").at(0).fault.empty());
+  CHECK(chosen().starts_with("cublaslt"));
+  ++release;
+  CHECK(mentions(open().pins().at(0).fault, "version 130101 is here"));
+  CHECK(chosen() == ranked[0]);
+  CHECK(mentions(cache.warnings.back(), "no longer builds"));
 }
 
 TEST_CASE_FIXTURE(Tuned, "a cuBLASLt step gets the caller's tensors, stream and workspace") {

@@ -3,6 +3,8 @@
 
 #include <doctest/doctest.h>
 
+#include <utility>
+
 #if __has_include(<cublasLt.h>)
 #include <cublasLt.h>
 

@@ -4,4 +4,12 @@ from ._attention import attention, merge_attention
 from ._host import session, set_constraints, set_session
 from ._linear import gated_linear, linear
 
-__all__ = ["attention", "gated_linear", "linear", "merge_attention", "session", "set_constraints", "set_session"]
+__all__ = [
+    "attention",
+    "gated_linear",
+    "linear",
+    "merge_attention",
+    "session",
+    "set_constraints",
+    "set_session",
+]
