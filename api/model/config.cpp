@@ -162,10 +162,19 @@ void read_quantization(const Settings& settings, Config& config) {
   if (!quantization) return;
   const std::string method = quantization->at("quant_method").string();
   if (method.empty()) quantization->refuse("quant_method is empty");
-  config.expert_format = method;
+  std::string name = method;
   if (const auto block = find_given(*quantization, "weight_block_size")) {
-    config.expert_format +=
+    name +=
         " in blocks of " + join(block->items(), "x", [](const JsonField& side) { return side.integer(); });
+  }
+  constexpr std::pair<std::string_view, WeightFormat::Recipe> known[] = {
+      {"fp8", WeightFormat::fp8_by_tensor},
+      {"fbgemm_fp8", WeightFormat::fp8_by_row},
+      {"fp8 in blocks of 128x128", WeightFormat::fp8_by_block},
+      {"mxfp4", WeightFormat::mxfp4}};
+  config.expert_format = {WeightFormat::unknown, name};
+  for (const auto& [spelling, recipe] : known) {
+    if (name == spelling) config.expert_format.recipe = recipe;
   }
   // Checkpoints in MXFP4 keep all but their experts in 16 bits.
   if (method != "mxfp4") config.layer_format = config.expert_format;

@@ -62,12 +62,19 @@ struct Skipped {
   bool operator==(const Skipped&) const = default;
 };
 
+// How a checkpoint's weights are quantised.
+struct WeightFormat {
+  enum Recipe { none, fp8_by_tensor, fp8_by_row, fp8_by_block, mxfp4, unknown };
+
+  Recipe recipe = none;
+  std::string name = {};  // such as "fp8 in blocks of 64x64"
+};
+
 struct Config {
   std::int64_t hidden = 0;
   std::int64_t vocabulary = 0;
   DType dtype = DType::bf16;
-  // The formats of quantised weights, such as "fp8 in blocks of 128x128"; else empty.
-  std::string layer_format, expert_format;
+  WeightFormat layer_format, expert_format;
   AttentionConfig attention;
   MlpConfig mlp;
   std::vector<Skipped> skipped;

@@ -86,6 +86,8 @@ class Lister {
     };
     const bool gated = config_.mlp.gated;
     if (gated && wide.groups == 0) products_.insert(products_.end(), {named("gate_proj"), named("up_proj")});
+    // Experts stack the two, and some models put more than an activation between them.
+    if (gated && wide.groups > 0) products_.emplace_back(named("stacked_proj")).n *= 2;
 
     Product& activated = products_.emplace_back(named(gated ? "gate_up_proj" : "up_proj"));
     activated.gated = gated;

@@ -27,7 +27,7 @@ struct Product {
   bool gated = false;       // activation(x w_gate) * (x w_up), with n columns in each
   std::int64_t groups = 0;  // of a grouped product
   std::int64_t rows_per_token = 1;
-  std::string format = {};  // of quantised weights
+  WeightFormat format = {};
 };
 
 // One rank's heads. Key heads are copied where there are more ranks than heads.

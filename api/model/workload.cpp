@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "api/model/scaled_calls.h"
 #include "api/session/request.h"
 #include "api/standard/attention.h"
 #include "api/standard/linear.h"
@@ -22,13 +23,17 @@ void set_range(Graph& graph, std::string_view symbol, std::int64_t first, std::i
   graph.set_dims(symbol, Request(graph, "").cover(symbol, first, last));
 }
 
-// What a product needs that no standard builder gives; else nothing.
-std::vector<std::string> missing_builders(const Product& product) {
-  std::vector<std::string> missing;
-  if (product.groups > 0) missing.emplace_back("grouped products");
-  if (product.gated && product.bias) missing.emplace_back("gated products with biases");
-  if (!product.format.empty()) missing.push_back("weights in " + product.format);
-  return missing;
+bool is_plain(const Product& product) {
+  return product.groups == 0 && product.format.recipe == WeightFormat::none;
+}
+
+// What a product needs that no standard builder gives; else empty.
+std::string missing_builder(const Product& product) {
+  const WeightFormat::Recipe recipe = product.format.recipe;
+  if (recipe == WeightFormat::unknown) return "weights in " + product.format.name;
+  if (!product.gated) return "";
+  if (recipe == WeightFormat::fp8_by_block && product.n % 128 != 0) return "a gate that ends inside a block";
+  return is_plain(product) && product.bias ? "gated products with biases" : "";
 }
 
 std::string describe(const Product& product) {
@@ -65,7 +70,7 @@ class Deriver {
     for (std::size_t index = 0; index < problems_.size(); ++index) {
       GraphDef& known = GraphAccess::def(workload_.graphs[index]);
       if (problems_[index] != problem || known.dims != graph.dims()) continue;
-      known.name += "+" + name;
+      if (("+" + known.name + "+").find("+" + name + "+") == std::string::npos) known.name += "+" + name;
       return;
     }
     GraphAccess::def(graph).name = name;
@@ -74,12 +79,12 @@ class Deriver {
   }
 
   void add_product(const Product& product) {
-    if (const auto missing = missing_builders(product); !missing.empty()) {
-      workload_.skipped.push_back({describe(product), "unsupported: " + join(missing, "; ")});
+    if (const std::string missing = missing_builder(product); !missing.empty()) {
+      workload_.skipped.push_back({describe(product), "unsupported: " + missing});
       return;
     }
     try {
-      add_linear(product);
+      is_plain(product) ? add_linear(product) : add_scaled(product);
     } catch (const Error& error) {
       fail(error.code(), "{}: {}", describe(product), error.what());
     }
@@ -97,12 +102,24 @@ class Deriver {
                               .y = form({m, product.n}),
                               .activation = product.activation};
     };
+    add_all_rows(product.name, tokens_, at);
+  }
+
+  void add_scaled(const Product& product) {
+    const std::int64_t rows = tokens_ * product.rows_per_token;
+    add_all_rows(product.name, rows, [&](std::int64_t m) { return scaled_op(product, dtype_, m); });
+    if (!has_fp8_rows(product)) return;
+    add_all_rows("quantize", rows, [&](std::int64_t m) { return quantize_op(product, dtype_, m); });
+  }
+
+  // `at` gives the standard op for a number of rows.
+  template <class OpAt>
+  void add_all_rows(const std::string& name, std::int64_t rows, OpAt at) {
     const auto add_rows = [&](std::int64_t first, std::int64_t last) {
       Graph graph = at(first).graph();
       set_range(graph, "m", first, last);
-      add(std::move(graph), product.name);
+      add(std::move(graph), name);
     };
-    const std::int64_t rows = tokens_ * product.rows_per_token;
     if (rows == 1 || at(1) == at(2)) return add_rows(1, rows);
     // A single row is aligned however long it is, so it is a problem of its own.
     add_rows(1, 1);

@@ -11,7 +11,7 @@ from workloads import Round, Workload, empty, randn
 
 
 class Grouped(Workload):
-    """Reads "GROUPSxROWSxNxK even", where ROWS is a group's mean. With "skewed", the ith largest has 1 / i."""
+    """Reads "GROUPSxROWSxNxK even", where ROWS is the mean. "skewed" gives shares of 1, 1/2, 1/3, ..."""
 
     tolerance = 0.01
 

@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from narrow import E2M1, E8M0, operand
 from tensors import assert_close, indices, randn, torch
 
 import kiln.torch
-from kiln.torch import attention, gated_linear, linear
+from kiln.torch import attention, gated_linear, grouped_linear, linear, quantize, scaled_linear
 
 pytestmark = pytest.mark.gpu
 
@@ -19,8 +20,18 @@ MOST = 8192
 
 @pytest.fixture
 def warm(tmp_path):
-    def warm_and_forbid_compiling(name):
-        command = [sys.executable, "-m", "kiln", "warm", "--model", MODELS / name, "--cache", tmp_path]
+    def warm_and_forbid_compiling(name, *flags):
+        command = [
+            sys.executable,
+            "-m",
+            "kiln",
+            "warm",
+            "--model",
+            MODELS / name,
+            "--cache",
+            tmp_path,
+            *flags,
+        ]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         kiln.torch.set_session(kiln.Session(tmp_path, compile=False))
 
@@ -64,3 +75,28 @@ def test_biases_an_activation_and_an_odd_vocabulary(warm):
         assert_close(attention(q, k, v, causal="bottom_right")[:, 0], v[:, 0])
         assert torch.isfinite(linear(x, up, randn(3072), "gelu_tanh")).all()
         assert_close(linear(x, head)[0, -1], head @ x[0, -1], tolerance=0.04)
+
+
+def even_offsets(groups, rows):
+    return indices([rows * group // groups for group in range(groups + 1)])
+
+
+def test_fp8_layers_and_experts(warm):
+    warm("DeepSeek-V3.json", "--tp", "8", "--max-tokens", "16")
+    dense, down = operand((576, 7168), (128, 128)), operand((256, 7168, 256), (128, 128))
+    for tokens in (1, 2, 11):
+        x, hidden = randn(1, tokens, 7168), randn(8 * tokens, 256)
+        data, scale = quantize(x)
+        assert_close(scaled_linear(data, dense.data, scale, dense.scale), x.float() @ dense.real.t(), 0.2)
+        data, scale = quantize(hidden)
+        y = grouped_linear(data, down.data, even_offsets(256, len(data)), x_scale=scale, w_scale=down.scale)
+        assert_close(y[-1], down.real[-1] @ hidden[-1].float(), 0.2)
+
+
+def test_mxfp4_experts(warm):
+    warm("gpt-oss-20b.json", "--max-tokens", "16")
+    w, bias = operand((32, 5760, 2880), (1, 32), E2M1, E8M0), randn(32, 5760)
+    for tokens in (1, 11):
+        x = randn(4 * tokens, 2880)
+        y = grouped_linear(x, w.data, even_offsets(32, len(x)), bias, w_scale=w.scale)
+        assert_close(y[-1], w.real[-1] @ x[-1].float() + bias[-1])

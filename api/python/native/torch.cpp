@@ -8,7 +8,7 @@ namespace kiln::python {
 namespace {
 
 bool is_eager(const TorchHost& host, const std::vector<nb::handle>& tensors) {
-  const auto has_memory = [&](nb::handle tensor) { return tensor.is_none() || host.try_view(tensor); };
+  const auto has_memory = [&](nb::handle tensor) { return tensor.is_none() || host.has_memory(tensor); };
   return host.is_eager(tensors) && std::all_of(tensors.begin(), tensors.end(), has_memory);
 }
 
@@ -28,6 +28,10 @@ void bind_torch(nb::module_& module) {
       .def("linear", linear, required, required, optional, optional, optional, required, required, optional)
       .def("gated_linear", gated_linear, required, required, required, optional, required)
       .def("weight_gradient", weight_gradient)
+      .def("scaled_linear", scaled_linear, required, required, required, required, optional, optional,
+           optional, required, required)
+      .def("grouped_gradient", grouped_gradient)
+      .def("quantize", quantize)
       .def("attention", attention)
       .def("attention_backward", attention_backward)
       .def("merge_attention", merge_attention);

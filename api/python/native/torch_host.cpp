@@ -96,20 +96,34 @@ bool TorchHost::is_eager(List<nb::handle> tensors) const {
   });
 }
 
-std::optional<TensorView> TorchHost::try_view(nb::handle tensor) const {
+std::optional<DLTensor> TorchHost::try_describe(nb::handle tensor) const {
   DLTensor described;
   // The wrappers of torch.func have no memory: some say so, and others give a null address.
   if (exchange_->describe(tensor.ptr(), &described) != 0) {
     PyErr_Clear();
     return std::nullopt;
   }
-  return described.data != nullptr ? python::try_view(described) : std::nullopt;
+  return described.data != nullptr ? std::optional(described) : std::nullopt;
+}
+
+DLTensor TorchHost::describe(nb::handle tensor) const {
+  DLTensor described;
+  if (exchange_->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+  return described;
+}
+
+std::optional<TensorView> TorchHost::try_view(nb::handle tensor) const {
+  const std::optional<DLTensor> described = try_describe(tensor);
+  return described ? python::try_view(*described) : std::nullopt;
 }
 
 TensorView TorchHost::view(nb::handle tensor, std::string_view name) const {
-  DLTensor described;
-  if (exchange_->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
-  return to_view(described, name);
+  return to_view(describe(tensor), name);
+}
+
+TensorView TorchHost::narrow_view(nb::handle tensor, std::string_view name, DType dtype) const {
+  const DLTensor described = describe(tensor);
+  return to_narrow_view(described, name, dtype, described.ndim - 1);
 }
 
 nb::object TorchHost::new_empty(nb::handle like, List<std::int64_t> shape) const {

@@ -11,12 +11,14 @@
 #include "api/python/native/dlpack.h"
 #include "api/standard/attention.h"
 #include "api/standard/linear.h"
+#include "api/standard/scaled_linear.h"
 #include "kiln/session.h"
 
 namespace kiln::python {
 
 using StandardOp = std::variant<standard::Linear, standard::WeightGradient, standard::Attention,
-                                standard::AttentionBackward, standard::MergeAttention>;
+                                standard::AttentionBackward, standard::MergeAttention, standard::ScaledLinear,
+                                standard::GroupedGradient, standard::Quantize>;
 
 // The GIL guards its state.
 class TorchHost {
@@ -32,9 +34,12 @@ class TorchHost {
   // or differentiates it, and each tensor's memory holds its values.
   bool is_eager(List<nb::handle> tensors) const;
 
+  bool has_memory(nb::handle tensor) const { return try_describe(tensor).has_value(); }
   // Empty for a tensor that view() refuses.
   std::optional<TensorView> try_view(nb::handle tensor) const;
   TensorView view(nb::handle tensor, std::string_view name) const;
+  // Reads uint8 as `dtype`. Pairs of e2m1 lie along the last axis.
+  TensorView narrow_view(nb::handle tensor, std::string_view name, DType dtype) const;
 
   // An uninitialised tensor with the dtype and device of `like`.
   nb::object new_empty(nb::handle like, List<std::int64_t> shape) const;
@@ -46,6 +51,8 @@ class TorchHost {
   void launch(const StandardOp& op, List<TensorView> views, nb::handle like);
 
  private:
+  std::optional<DLTensor> try_describe(nb::handle tensor) const;
+  DLTensor describe(nb::handle tensor) const;
   Plan plan_for(const StandardOp& op);
 
   const ExchangeTable* exchange_;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "api/python/native/torch_host.h"
 
@@ -23,6 +24,15 @@ void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias,
 void gated_linear(TorchHost& host, nb::handle x, nb::handle w_gate, nb::handle w_up,
                   const std::optional<std::string>& activation, nb::handle y);
 void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw);
+
+// With `offsets`, grouped_linear.
+void scaled_linear(TorchHost& host, nb::handle x, nb::handle w, const nb::list& x_scales,
+                   const nb::list& w_scales, nb::handle bias, nb::handle offsets,
+                   const std::optional<std::string>& activation, bool gated, nb::handle y);
+void grouped_gradient(TorchHost& host, nb::handle dy_transposed, nb::handle x, nb::handle offsets,
+                      nb::handle dw);
+void quantize(TorchHost& host, nb::handle x, const std::vector<std::int64_t>& block, nb::handle data,
+              nb::handle scales);
 
 // causal, the window's two sides, scale, softcap and lse_base2.
 using AttentionSettings =

@@ -47,6 +47,7 @@ TEST_CASE("experts, shared experts and the dense layers among them") {
   CHECK(
       products(example(gpt_oss)) ==
       "q_proj 4096x2880+b, k_proj 512x2880+b, v_proj 512x2880+b, o_proj 2880x4096+b, router 32x2880+b, "
+      "experts.stacked_proj 4/32 5760x2880+b, "
       "experts.gate_up_proj 4/32 2880x2880+b silu, experts.down_proj 4/32 2880x2880+b, lm_head 201088x2880");
   CHECK_FALSE(has(products(example(qwen)), "6144"));
   for (const char* change :
@@ -63,7 +64,8 @@ TEST_CASE("latent attention") {
   CHECK(products(example(deepseek), {.ranks = 8}) ==
         "q_a_proj 1536x7168, kv_a_proj 576x7168, q_b_proj 3072x1536, kv_b_proj 4096x512, o_proj 7168x2048, "
         "gate_proj 2304x7168, up_proj 2304x7168, gate_up_proj 2304x7168 silu, down_proj 7168x2304, "
-        "router 256x7168, experts.gate_up_proj 8/256 256x7168 silu, experts.down_proj 8/256 7168x256, "
+        "router 256x7168, experts.stacked_proj 8/256 512x7168, "
+        "experts.gate_up_proj 8/256 256x7168 silu, experts.down_proj 8/256 7168x256, "
         "shared.gate_proj 256x7168, shared.up_proj 256x7168, shared.gate_up_proj 256x7168 silu, "
         "shared.down_proj 7168x256, lm_head 16160x7168");
   CHECK(products(example(deepseek), {.fused_qkv = true}).starts_with("qkv_a_proj 2112x7168, q_b_proj"));
@@ -97,17 +99,16 @@ TEST_CASE("other spellings of a config give the same graphs") {
 }
 
 TEST_CASE("what has no builder is reported, with its sizes") {
-  CHECK(skipped(example(qwen)) ==
-        "experts.gate_up_proj (groups=128 n=768 k=2048): unsupported: grouped products\n"
-        "experts.down_proj (groups=128 n=2048 k=768): unsupported: grouped products");
-  CHECK(skipped(example(llama)).empty());
+  for (const char* name : {llama, qwen, gpt_oss}) CHECK(skipped(example(name)).empty());
   CHECK(skipped(example(llama, R"({"mlp_bias": true})")) ==
         "gate_up_proj (n=14336 k=4096 bias): unsupported: gated products with biases");
-  const std::string quantised = skipped(example(deepseek));
-  CHECK(has(quantised, "o_proj (n=7168 k=16384): unsupported: weights in fp8 in blocks of 128x128"));
-  CHECK(has(quantised, "decode: unsupported"));
+  CHECK(skipped(example(deepseek)) == "decode: unsupported: attention over latent vectors");
+  CHECK(has(skipped(example(deepseek), {.ranks = 32, .max_tokens = 1}),
+            "experts.gate_up_proj (groups=256 n=64 k=7168): unsupported: a gate that ends inside a block"));
+  const std::string quantised =
+      skipped(example(deepseek, R"({"quantization_config": {"weight_block_size": [64, 64]}})"));
+  CHECK(has(quantised, "o_proj (n=7168 k=16384): unsupported: weights in fp8 in blocks of 64x64"));
   CHECK_FALSE(has(quantised, "lm_head"));
-  CHECK_FALSE(has(skipped(example(gpt_oss)), "q_proj"));
   CHECK(has(skipped(example(llama, R"({"head_dim": 512})")), "attention: sdpa: the head size"));
   CHECK(has(skipped(example(llama), {.dtype = DType::f32}), "attention: sdpa"));
   CHECK(has(skipped(example(llama, R"({"layer_types": ["mamba"]})")), "layers of type \"mamba\""));

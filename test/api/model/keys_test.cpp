@@ -9,12 +9,15 @@
 #include "api/session/signature.h"
 #include "api/standard/attention.h"
 #include "api/standard/linear.h"
+#include "api/standard/recipes.h"
 #include "test/api/model/examples.h"
 
 namespace kiln::model {
 namespace {
 
 using standard::form_of;
+using standard::ScaledTensors;
+using enum DType;
 
 struct Layer {
   std::int64_t n, k;
@@ -23,11 +26,15 @@ struct Layer {
   bool gated = false;
 };
 
+const void* address() { return reinterpret_cast<const void*>(512); }
+TensorView of(DType dtype, List<std::int64_t> shape) { return {address(), dtype, shape}; }
+
 // One rank of a served model, which knows the keys that were warmed for it.
 class Server {
  public:
-  Server(const char* name, const Deployment& deployment) : dtype_(deployment.dtype.value_or(DType::bf16)) {
-    for (const Graph& graph : derive_workload(example(name), deployment).graphs) {
+  Server(const char* name, const Deployment& deployment, const char* changes = "{}")
+      : dtype_(deployment.dtype.value_or(DType::bf16)) {
+    for (const Graph& graph : derive_workload(example(name, changes), deployment).graphs) {
       const Request request(graph, "");
       std::vector<std::vector<std::int64_t>> choices;
       for (const auto& axis : request.bucketed())
@@ -50,6 +57,22 @@ class Server {
                               .bias = layer.bias ? std::optional(form_of(views[2])) : std::nullopt,
                               .y = form_of(views.back()),
                               .activation = layer.activation};
+    return is_warm(op.graph(), views);
+  }
+
+  // `describe` gives the tensors of a call of scaled_linear or grouped_linear on so many rows.
+  template <class Describe>
+  void check_scaled(std::int64_t rows_per_token, Describe describe) const {
+    for (const std::int64_t tokens : {1, 2, 3, 17, 64, 129, 1000, 8192}) {
+      const standard::ScaledCall call = standard::read_call(describe(tokens * rows_per_token));
+      CHECK_MESSAGE(is_warm(call.op.graph(), call.views), tokens, " tokens, ", call.op.n, "x", call.op.k);
+    }
+  }
+
+  bool has_quantize(std::int64_t rows, std::int64_t k, const std::vector<std::int64_t>& block,
+                    List<std::int64_t> scales) const {
+    const std::vector views{tensor({rows, k}), of(DType::e4m3, {rows, k}), of(DType::f32, scales)};
+    const standard::Quantize op{k, block, form_of(views[0]), form_of(views[1]), form_of(views[2])};
     return is_warm(op.graph(), views);
   }
 
@@ -89,7 +112,6 @@ class Server {
   }
 
  private:
-  static const void* address() { return reinterpret_cast<const void*>(512); }
   TensorView tensor(List<std::int64_t> shape, List<std::int64_t> strides = {}) const {
     return {address(), dtype_, shape, strides};
   }
@@ -150,12 +172,71 @@ TEST_CASE("gpt-oss, with sinks") {
   Server(gpt_oss, {}).check_steps({{4096, 2880, true}, {32, 2880, true}}, {full, sliding});
 }
 
-TEST_CASE("Qwen, with more ranks than key heads") {
-  Server(qwen, {.ranks = 8}).check_steps({{512, 2048}, {128, 2048}, {2048, 512}}, {{4, 1, 128, 128}});
+TEST_CASE("gpt-oss's experts in MXFP4") {
+  const Server server(gpt_oss, {});
+  for (const std::int64_t n : {5760, 2880}) {
+    server.check_scaled(4, [&](std::int64_t m) {
+      return ScaledTensors{.x = of(bf16, {m, 2880}),
+                           .w = of(e2m1, {32, n, 2880}),
+                           .y = of(bf16, {m, n}),
+                           .w_scales = {of(e8m0, {32, n, 90})},
+                           .bias = of(bf16, {32, n}),
+                           .offsets = of(i32, {33})};
+    });
+  }
 }
 
-TEST_CASE("DeepSeek's prefill") {
-  Server(deepseek, {.ranks = 8}).check_steps({{256, 7168}, {16160, 7168}}, {{16, 16, 192, 128}}, false);
+TEST_CASE("Qwen, with more ranks than key heads") {
+  const Server server(qwen, {.ranks = 8});
+  server.check_steps({{512, 2048}, {128, 2048}, {2048, 512}}, {{4, 1, 128, 128}});
+  server.check_scaled(8, [](std::int64_t m) {
+    return ScaledTensors{.x = of(bf16, {m, 2048}),
+                         .w = of(bf16, {128, 192, 2048}),
+                         .y = of(bf16, {m, 96}),
+                         .offsets = of(i32, {129}),
+                         .activation = "silu",
+                         .gated = true};
+  });
+}
+
+TEST_CASE("DeepSeek's prefill, and its layers and experts in FP8") {
+  const Server server(deepseek, {.ranks = 8});
+  server.check_steps({{256, 7168}, {16160, 7168}}, {{16, 16, 192, 128}}, false);
+  server.check_scaled(1, [](std::int64_t m) {
+    return ScaledTensors{of(e4m3, {m, 7168}),
+                         of(e4m3, {576, 7168}),
+                         of(bf16, {m, 576}),
+                         {of(f32, {m, 56})},
+                         {of(f32, {5, 56})}};
+  });
+  server.check_scaled(8, [](std::int64_t m) {
+    return ScaledTensors{.x = of(e4m3, {m, 256}),
+                         .w = of(e4m3, {256, 7168, 256}),
+                         .y = of(bf16, {m, 7168}),
+                         .x_scales = {of(f32, {m, 2})},
+                         .w_scales = {of(f32, {256, 56, 2})},
+                         .offsets = of(i32, {257})};
+  });
+  for (const std::int64_t m : {1, 2, 100, 65536}) CHECK(server.has_quantize(m, 256, {1, 128}, {m, 2}));
+  CHECK_FALSE(server.has_quantize(2, 256, {1, 32}, {2, 8}));
+}
+
+TEST_CASE("Llama in FP8, by tensor and by row") {
+  const Server by_tensor(llama, {}, R"({"quantization_config": {"quant_method": "fp8"}})");
+  by_tensor.check_scaled(1, [](std::int64_t m) {
+    return ScaledTensors{
+        of(e4m3, {m, 4096}), of(e4m3, {1024, 4096}), of(bf16, {m, 1024}), {of(f32, {})}, {of(f32, {1})}};
+  });
+  CHECK(by_tensor.has_quantize(7, 4096, {0, 0}, {1, 1}));
+  const Server by_row(llama, {}, R"({"quantization_config": {"quant_method": "fbgemm_fp8"}})");
+  by_row.check_scaled(1, [](std::int64_t m) {
+    return ScaledTensors{of(e4m3, {m, 4096}),
+                         of(e4m3, {1024, 4096}),
+                         of(bf16, {m, 1024}),
+                         {of(f32, {m, 1})},
+                         {of(f32, {1024, 1})}};
+  });
+  for (const std::int64_t m : {1, 7}) CHECK(by_row.has_quantize(m, 4096, {1, 0}, {m, 1}));
 }
 
 }  // namespace

@@ -1,0 +1,123 @@
+"""The linear layers of a mixture of experts, and their gradients."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ._host import FLOATS, check_tensor, host
+from ._linear import _autocast, _rows
+from ._scaled import FP4, FP8, Scale, _scaled_linear, as_scales, check_layer, result_dtype, run_layer
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda z: z,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def grouped_linear(
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    x_scale: Scale = None,
+    w_scale: Scale = None,
+    activation: str | None = None,
+    gated: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Multiplies each group's rows of `x` by that group's weights. `w` is [g, n, k], and `bias` is [g, n].
+
+    With `x` of [m, k], `offsets` is int32 [g + 1], and group i has rows offsets[i] to offsets[i + 1].
+    With `x` of [g, m, k], it is [g], and counts the rows in use. The product of any other row is 0. The
+    remaining arguments are those of `scaled_linear`. Without FP8 or FP4, the op has a backward pass.
+    """
+    x_scales, w_scales = as_scales(x_scale), as_scales(w_scale)
+    if torch.is_autocast_enabled("cuda"):
+        x, w, bias = (_autocast(tensor) for tensor in (x, w, bias))
+    check_tensor("x", x, FLOATS + FP8 + FP4)
+    check_tensor("w", w, (x.dtype, *FP8, *FP4), x.device)
+    if x.dim() not in (2, 3):
+        raise ValueError(f"x: the shape is {list(x.shape)}, but must be [m, k] or [g, m, k]")
+    check_layer(x, w, x_scales, w_scales, bias, activation, gated, ("g", "n"))
+    groups = w.shape[0]
+    if groups == 0:
+        raise ValueError("w: it has no groups")
+    if x.dim() == 3 and x.shape[0] != groups:
+        raise ValueError(f"x: the shape is {list(x.shape)}, but must be [{groups}, m, k] to match w")
+    check_tensor("offsets", offsets, [torch.int32], x.device, [groups + 1 if x.dim() == 2 else groups])
+    dtype = result_dtype(x, bias, out_dtype)
+
+    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, w, bias))
+    if learns and w.dtype in FLOATS:
+        # The backward pass needs the product itself, so the activation is left to PyTorch.
+        z = _grouped_linear(x, w, offsets, bias, dtype)
+        gate, up = z.chunk(2, -1) if gated else (z, None)
+        y = ACTIVATIONS[activation](gate)
+        return y if up is None else y * up
+    eager = not is_dynamo_compiling() and host.is_eager([x, w, offsets, bias, *x_scales, *w_scales])
+    run = run_layer if eager else _scaled_linear
+    return run(x, w, x_scales, w_scales, bias, offsets, activation, gated, dtype)
+
+
+def _allocate(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((*x.shape[:-1], w.shape[1]), dtype=dtype)
+
+
+@torch.library.custom_op("kiln::grouped_linear", mutates_args=())
+def _grouped_linear(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return run_layer(x, w, [], [], bias, offsets, None, False, dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, w, offsets = ctx.saved_tensors
+    needs_x, needs_w, _, needs_bias = ctx.needs_input_grad[:4]
+    dy = dy.to(x.dtype).contiguous()
+    dx = grouped_linear(dy, w.mT, offsets) if needs_x else None
+    if x.dim() == 3 and (needs_w or needs_bias):
+        # Each group becomes all its rows, with zeros in those that are not in use.
+        groups, rows = x.shape[:2]
+        used = (torch.arange(rows, device=x.device) < offsets[:, None])[..., None]
+        x, dy = (_rows(torch.where(used, each, 0)) for each in (x, dy))
+        offsets = torch.arange(groups + 1, dtype=torch.int32, device=x.device) * rows
+    dw = _grouped_gradient(dy, x, offsets) if needs_w else None
+    # A product with ones sums each group's rows. Eight columns keep it aligned for the fast kernels.
+    dbias = _grouped_gradient(dy, x.new_ones(x.shape[0], 8), offsets)[..., 0] if needs_bias else None
+    return dx, dw, None, dbias, None
+
+
+def _allocate_gradient(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    return x.new_empty((offsets.shape[0] - 1, dy.shape[1], x.shape[1]))
+
+
+@torch.library.custom_op("kiln::grouped_gradient", mutates_args=())
+def _grouped_gradient(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    """`dy.T @ x` over each group's rows."""
+    dw = _allocate_gradient(dy, x, offsets)
+    host.grouped_gradient(dy.t(), x, offsets.contiguous(), dw)
+    return dw
+
+
+def _gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    dy, x, offsets = ctx.saved_tensors
+    return grouped_linear(x, gradient, offsets), grouped_linear(dy, gradient.mT, offsets), None
+
+
+_grouped_linear.register_fake(_allocate)
+_grouped_linear.register_autograd(_backward, setup_context=_save)
+_grouped_gradient.register_fake(_allocate_gradient)
+_grouped_gradient.register_autograd(_gradient_backward, setup_context=_save)

@@ -1,0 +1,43 @@
+"""Random operands in FP8 and FP4, with their scales and their real values."""
+
+import math
+from typing import NamedTuple
+
+from tensors import DEVICE, randn, torch
+
+E4M3, E5M2, E8M0, E2M1 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
+
+
+class Operand(NamedTuple):
+    data: torch.Tensor
+    scale: torch.Tensor
+    real: torch.Tensor
+
+
+def spread(scale, block, shape):
+    """A scale for each element."""
+    for axis in (-2, -1):
+        scale = scale.float().repeat_interleave(block[axis] or shape[axis], axis)
+    return scale[..., : shape[-2], : shape[-1]]
+
+
+def operand(shape, block, dtype=E4M3, scale_dtype=torch.float32):
+    if dtype == E2M1:
+        codes = torch.randint(16, shape, device=DEVICE, dtype=torch.uint8)
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=DEVICE)
+        values = torch.cat([magnitudes, -magnitudes])[codes.int()]
+        data = (codes[..., 0::2] | codes[..., 1::2] << 4).view(E2M1)
+    else:
+        data = randn(*shape, dtype=dtype)
+        values = data.float()
+    counts = [math.ceil(shape[axis] / block[axis]) if block[axis] else 1 for axis in (-2, -1)]
+    scale = (randn(*shape[:-2], *counts, dtype=torch.float32) / 2).exp().to(scale_dtype)
+    return Operand(data, scale, values * spread(scale, block, shape))
+
+
+def swizzled(scale):
+    """In tiles of 128 rows by 4 blocks, and flat, as PyTorch has them."""
+    rows, blocks = scale.shape
+    padded = torch.nn.functional.pad(scale.view(torch.uint8), (0, -blocks % 4, 0, -rows % 128))
+    tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
+    return tiles.flatten().view(scale.dtype)
