@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <system_error>
 
+#include "jit/graph/function_json.h"
 #include "jit/graph/json_field.h"
 #include "jit/support/file.h"
 #include "jit/support/text.h"
@@ -82,7 +83,7 @@ void Recording::add(const Request& request, Values symbols) {
 
 std::vector<Graph> read_graphs(const std::string& path) {
   const std::string text = read_file(path, max_recording_bytes);
-  if (!is_recording(text)) return {Graph::from_json(text, path)};
+  if (!is_recording(text)) return {graph_in_file(text, path)};
   if (text.size() > max_recording_bytes) {
     fail(ErrorCode::invalid_argument,
          "{}: the recording is over the limit of {} MiB; drop its repeated lines with `sort -u`",

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "api/session/choice.h"
+#include "jit/compile/functions.h"
 #include "jit/engines/emit.h"
 #include "jit/launch/executable.h"
 #include "jit/support/fail.h"
@@ -17,8 +18,9 @@ namespace {
 // When this many fail, the cause is not in their knobs.
 constexpr std::size_t max_candidates = 3;
 
-// Trouble with the GPU or the store is no reason to settle for a slower plan.
+// Trouble with the GPU, the store or a user's function is no reason to settle for a slower plan.
 bool blames_candidate(const Error& error) {
+  if (dynamic_cast<const FunctionError*>(&error) != nullptr) return false;
   return dynamic_cast<const KernelRefused*>(&error) != nullptr ||
          (error.code() != ErrorCode::device && error.code() != ErrorCode::storage);
 }

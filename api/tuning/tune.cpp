@@ -7,6 +7,7 @@
 #include "api/session/choice.h"
 #include "api/tuning/sizes.h"
 #include "api/tuning/vendor_plans.h"
+#include "jit/compile/functions.h"
 #include "jit/launch/device_handles.h"
 #include "jit/support/fail.h"
 
@@ -136,6 +137,8 @@ class Tuner {
         const std::lock_guard lock(mutex);
         warming_.result.compiled += found.compiled;
         if (found.built) scaffolding_.push_back(found.record->key);
+      } catch (const FunctionError&) {
+        throw;
       } catch (const Error& error) {
         // Its race meets the same error, and reports it.
         if (error.code() != ErrorCode::compiler) throw;

@@ -1,4 +1,4 @@
-// Runs NVRTC on one kernel, and reads its report.
+// Compiles one kernel, links it if it calls LTO-IR, and reads the report.
 #include "jit/compile/compiler.h"
 
 #include <algorithm>
@@ -6,67 +6,14 @@
 #include <sstream>
 
 #include "jit/compile/cubin.h"
+#include "jit/compile/functions.h"
 #include "jit/compile/includes.h"
-#include "jit/compile/nvrtc.h"
+#include "jit/compile/linker.h"
+#include "jit/compile/program.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
 namespace {
-
-std::vector<std::string> compiler_options(Arch arch) {
-  std::vector<std::string> options{fmt::format("--gpu-architecture={}", arch_name(arch)), "-std=c++20",
-                                   "-default-device", "--ptxas-options=-v"};
-  const std::pair version(system_nvrtc().major, system_nvrtc().minor);
-  // Leaves out textures and the device runtime, which no kernel uses and each compile would parse.
-  if (version >= std::pair(12, 4)) options.emplace_back("--minimal");
-  // From 12.9 NVRTC has a cache of its own, for which it would start the driver.
-  if (version >= std::pair(12, 9)) options.emplace_back("--no-cache");
-  return options;
-}
-
-class Program {
- public:
-  Program(const KernelSource& source, const std::vector<EmbeddedHeader>& headers) {
-    std::vector<const char*> texts, paths;
-    for (const EmbeddedHeader& header : headers) {
-      texts.push_back(header.text);
-      paths.push_back(header.path);
-    }
-    check(nvrtc_.create_program(&handle_, source.text.c_str(), (source.entry + ".cu").c_str(),
-                                static_cast<int>(headers.size()), texts.data(), paths.data()));
-  }
-  Program(const Program&) = delete;
-  Program& operator=(const Program&) = delete;
-  ~Program() { nvrtc_.destroy_program(&handle_); }
-
-  nvrtcResult compile(const std::vector<std::string>& options) {
-    std::vector<const char*> words(options.size());
-    std::transform(options.begin(), options.end(), words.begin(), [](auto& word) { return word.c_str(); });
-    return nvrtc_.compile_program(handle_, static_cast<int>(words.size()), words.data());
-  }
-
-  std::string log() const {
-    std::string text = fetch(nvrtc_.log_size, nvrtc_.log);
-    return text.erase(text.find_last_not_of(std::string_view("\n\0", 2)) + 1);
-  }
-  std::string cubin() const { return fetch(nvrtc_.cubin_size, nvrtc_.cubin); }
-
- private:
-  void check(nvrtcResult result) const {
-    if (result != NVRTC_SUCCESS) fail(ErrorCode::compiler, "NVRTC failed: {}", nvrtc_.error_string(result));
-  }
-
-  std::string fetch(decltype(Nvrtc::log_size) get_size, decltype(Nvrtc::log) get_bytes) const {
-    std::size_t size = 0;
-    check(get_size(handle_, &size));
-    std::string bytes(size, '\0');
-    check(get_bytes(handle_, bytes.data()));
-    return bytes;
-  }
-
-  const Nvrtc& nvrtc_ = system_nvrtc();
-  nvrtcProgram handle_ = nullptr;
-};
 
 // The number just before `unit`, as in "Used 168 registers"; 0 if the line has none.
 int quantity(std::string_view line, std::string_view unit) {
@@ -104,6 +51,14 @@ void check_entry(const KernelSource& source, const std::string& log, std::string
   }
 }
 
+CompileTo output_for(const std::vector<std::string_view>& modules) {
+  return modules.empty() ? CompileTo::cubin : CompileTo::lto_ir;
+}
+
+std::string tools_for(const std::vector<std::string_view>& modules) {
+  return modules.empty() ? compiler_version() : compiler_version() + ", " + linker_version();
+}
+
 }  // namespace
 
 std::string compiler_version() {
@@ -114,23 +69,36 @@ Key kernel_key(const KernelSource& source, std::span<const EmbeddedHeader> heade
   const std::string included = join(included_headers(source.text, headers), " ", [](const auto& header) {
     return hash_fields({header.path, header.text}).hex();
   });
-  return hash_fields(
-      {source.entry, source.text, included, join(compiler_options(source.arch), " "), compiler_version()});
+  const std::vector<std::string_view> modules = modules_of(source.functions);
+  const std::string linked =
+      join(modules, "", [](std::string_view module) { return hash_fields({module}).hex(); });
+  return hash_fields({source.entry, with_functions(source.text, source.functions), included + linked,
+                      join(compiler_options(source.arch, output_for(modules)), " "), tools_for(modules)});
 }
 
 Compilation compile(const KernelSource& source, std::span<const EmbeddedHeader> headers) {
-  Program program(source, included_headers(source.text, headers));
-  const nvrtcResult status = program.compile(compiler_options(source.arch));
-  const std::string log = program.log();
+  check_functions(source.functions, source.arch);
+  std::vector<std::string_view> modules = modules_of(source.functions);
+  Compilation result{.kernel = {.key = kernel_key(source, headers),
+                                .entry = source.entry,
+                                .source = with_functions(source.text, source.functions),
+                                .compiler = tools_for(modules)}};
+  auto [status, log, code] = run_nvrtc(source.entry + ".cu", result.kernel.source, source.arch,
+                                       output_for(modules), included_headers(source.text, headers));
   if (status != NVRTC_SUCCESS) {
     fail(ErrorCode::compiler, "{} could not compile {} for {} ({}):\n{}", compiler_version(), source.entry,
          arch_name(source.arch), system_nvrtc().error_string(status), log);
   }
-  Compilation result{.kernel = {.key = kernel_key(source, headers),
-                                .entry = source.entry,
-                                .source = source.text,
-                                .compiler = compiler_version(),
-                                .cubin = program.cubin()}};
+  if (!modules.empty()) {
+    modules.push_back(code);
+    LinkResult linked = link_modules(modules, source.entry, source.arch, LinkTo::cubin);
+    if (linked.code.empty())
+      fail(ErrorCode::compiler, "could not link {} for {}:\n{}", source.entry, arch_name(source.arch),
+           linked.log);
+    log += '\n' + linked.log;
+    code = std::move(linked.code);
+  }
+  result.kernel.cubin = std::move(code);
   read_report(log, result);
   check_entry(source, log, result.kernel.cubin);
   return result;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "jit/graph/function.h"
 #include "jit/launch/kernel.h"
 #include "jit/target/gpu_profile.h"
 #include "kernel_src/embedded.h"
@@ -16,6 +17,7 @@ struct KernelSource {
   std::string text;   // may include the embedded headers: #include "ptx/wgmma.cuh"
   Arch arch;
   int param_bytes;  // the size of that struct by its table, to check against the cubin
+  std::vector<CalledFunction> functions = {};  // those that the text calls, as functions.h describes
 };
 
 // The rest throw Error (compiler) if NVRTC cannot be found.
@@ -23,7 +25,8 @@ struct KernelSource {
 // "NVRTC 13.0"
 std::string compiler_version();
 
-// Covers the source, the headers that it includes at any depth, the options and the compiler's version.
+// Covers the source, the headers that it includes at any depth, its functions, the options and the compiler's
+// version.
 Key kernel_key(const KernelSource& source, std::span<const EmbeddedHeader> headers = embedded_headers());
 
 struct Compilation {

@@ -29,6 +29,8 @@ Nvrtc bind(void* library) {
   require(nvrtc.log, "nvrtcGetProgramLog");
   require(nvrtc.cubin_size, "nvrtcGetCUBINSize");
   require(nvrtc.cubin, "nvrtcGetCUBIN");
+  require(nvrtc.lto_ir_size, "nvrtcGetLTOIRSize");
+  require(nvrtc.lto_ir, "nvrtcGetLTOIR");
   version(&nvrtc.major, &nvrtc.minor);
   if (nvrtc.major < 12) {
     fail(ErrorCode::compiler, "{} is NVRTC {}.{}, but Kiln needs 12 or later", nvrtc.path, nvrtc.major,

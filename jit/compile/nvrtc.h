@@ -21,6 +21,8 @@ struct Nvrtc {
   decltype(&nvrtcGetProgramLog) log = nullptr;
   decltype(&nvrtcGetCUBINSize) cubin_size = nullptr;
   decltype(&nvrtcGetCUBIN) cubin = nullptr;
+  decltype(&nvrtcGetLTOIRSize) lto_ir_size = nullptr;
+  decltype(&nvrtcGetLTOIR) lto_ir = nullptr;
 };
 
 // Opens the first of these files that exists. Throws Error (compiler), which lists them, if none does.

@@ -1,5 +1,5 @@
 // Renders a group's pointwise ops, loads and stores. Values are numbered within the group, so equal epilogues
-// of different graphs share a kernel, and no name of the user's reaches the source.
+// of different graphs share a kernel, and no name of the user's reaches the source but a function's.
 #include "jit/engines/epilogue.h"
 
 #include <algorithm>
@@ -21,6 +21,8 @@ std::string render_op(const Node& node, const Names& names) {
                        constant->number);
   }
   const std::string operands = join(node.inputs, ", ", [&](ValueId input) { return names.at(input); });
+  if (const auto* call = std::get_if<CallOp>(&node.op))
+    return fmt::format("{}({{{}}})", entry_of(call->function), operands);
   if (const auto* cast = std::get_if<CastOp>(&node.op))
     return fmt::format("ops::cast<{}>({})", dtype_name(cast->dtype), operands);
   return fmt::format("ops::{}({})", pointwise_name(std::get<PointwiseOp>(node.op).kind), operands);

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "jit/compile/functions.h"
 #include "jit/engines/emit.h"
 #include "jit/engines/kernel_builder.h"
 #include "jit/engines/workspace.h"
@@ -17,7 +18,8 @@ class PlanBuilder {
   PlanBuilder(const Problem& problem, const GpuProfile& target, WorkspaceLayout layout)
       : gpu(within(target, problem.constraints)),
         workspace(std::move(layout)),
-        is_capped_(problem.constraints.max_sms > 0) {
+        is_capped_(problem.constraints.max_sms > 0),
+        functions_(called_functions(problem)) {
     plan_.variant.tensor_count = static_cast<int>(problem.tensors.size());
     plan_.variant.variable_count = problem.variable_count;
   }
@@ -29,6 +31,7 @@ class PlanBuilder {
     if (is_capped_ && !kernel.is_brief)
       limit(std::string(capped_blocks), element_count(step.shape.grid), 0, gpu.sm_count);
     plan_.sources.push_back({kernel.entry(), kernel.source(), gpu.arch, step.table.bytes});
+    plan_.sources.back().functions = functions_called_by(plan_.sources.back().text, functions_);
     plan_.variant.steps.push_back(std::move(step));
   }
 
@@ -63,6 +66,7 @@ class PlanBuilder {
 
  private:
   const bool is_capped_;
+  const std::vector<CalledFunction> functions_;
   EmittedPlan plan_;
 };
 

@@ -17,8 +17,9 @@ void check_alias(const GraphDef& graph, const Structure& structure, int output) 
     const auto is_live = [&](ValueId value) { return structure.is_live(value); };
     if (std::count(node.inputs.begin(), node.inputs.end(), graph.tensors[input].value) == 0) continue;
     if (std::none_of(node.outputs.begin(), node.outputs.end(), is_live)) continue;
-    const bool elementwise =
-        std::holds_alternative<PointwiseOp>(node.op) || std::holds_alternative<CastOp>(node.op);
+    const bool elementwise = std::holds_alternative<PointwiseOp>(node.op) ||
+                             std::holds_alternative<CastOp>(node.op) ||
+                             std::holds_alternative<CallOp>(node.op);
     if (elementwise && graph.values[node.outputs[0]].shape == graph.shape_of(output)) continue;
     fail(ErrorCode::invalid_graph,
          "output {}: it cannot overwrite {}, which {} {}; only pointwise ops of the output's shape may read "

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <map>
 
+#include "jit/graph/function_json.h"
 #include "jit/graph/json_field.h"
 #include "jit/graph/problem.h"
 #include "jit/support/file.h"
@@ -56,12 +57,13 @@ Constraints read_constraints(const JsonField& field) {
 
 class Reader {
  public:
-  Graph read(const JsonField& file) && {
-    file.allow_keys({"name", "dims", "constraints", "inputs", "ops", "outputs"});
+  Graph read(const JsonField& file, const std::optional<std::string>& path) && {
+    file.allow_keys({"name", "dims", "constraints", "functions", "inputs", "ops", "outputs"});
     if (const auto name = file.find("name")) graph_ = Graph(name->string());
     if (const auto constraints = file.find("constraints"))
       graph_.set_constraints(read_constraints(*constraints));
     for (const auto& [name, field] : file.at("inputs").members()) read_input(name, field);
+    if (const auto functions = file.find("functions")) functions_ = read_functions(*functions, path);
     if (const auto ops = file.find("ops")) ops_ = ops->items();
     outputs_ = file.at("outputs").members();
     for (; next_op_ < ops_.size(); ++next_op_) read_op(ops_[next_op_]);
@@ -95,6 +97,7 @@ class Reader {
           {"dequantize", "data and scales", 2, {"block", "layout"}, &Reader::dequantize},
           {"quantize", "one operand", 1, {"block", "dtype", "scale_dtype"}, &Reader::quantize},
           {"cast", "one operand", 1, {"dtype"}, &Reader::cast},
+          {"call", "", 0, {"function"}, &Reader::call},
           {"reduce", "one operand", 1, {"kind", "axes"}, &Reader::reduce},
           {"sdpa", "q, k and v", 3, attention, &Reader::sdpa},
           {"sdpa_backward", "q, k, v, o, do and lse", 6, backward, &Reader::sdpa_backward},
@@ -157,6 +160,15 @@ class Reader {
   Values cast(const JsonField& op, const Values& in) {
     const DType dtype = read_dtype(op.at("dtype"));
     return {build(op, [&] { return graph_.cast(in[0], dtype); })};
+  }
+
+  Values call(const JsonField& op, const Values& in) {
+    std::vector<std::string_view> names;
+    for (const DeviceFunction& function : functions_) names.push_back(function.name);
+    const JsonField name = op.at("function");
+    if (names.empty()) name.refuse("the graph has no \"functions\"");
+    const DeviceFunction& function = functions_[name.choice(names)];
+    return {build(op, [&] { return graph_.call(function, in); })};
   }
 
   Values reduce(const JsonField& op, const Values& in) {
@@ -294,21 +306,32 @@ class Reader {
 
   Graph graph_;
   std::map<std::string, Value> values_;
+  std::vector<DeviceFunction> functions_;
   std::vector<JsonField> ops_;
   std::vector<std::pair<std::string, JsonField>> outputs_;
   std::size_t next_op_ = 0;
 };
 
-}  // namespace
-
-Graph Graph::from_json(std::string_view text, std::string_view origin) {
+Graph read_document(std::string_view text, std::string_view origin, const std::optional<std::string>& path) {
   try {
-    return Reader().read(JsonField::parse(text));
+    return Reader().read(JsonField::parse(text), path);
   } catch (const Error& error) {
     fail(error.code(), "{}: {}", printable(origin), error.what());
   }
 }
 
-Graph Graph::from_file(const std::string& path) { return from_json(read_file(path, max_json_bytes), path); }
+}  // namespace
+
+Graph graph_in_file(std::string_view text, const std::string& path) {
+  return read_document(text, path, path);
+}
+
+Graph Graph::from_json(std::string_view text, std::string_view origin) {
+  return read_document(text, origin, {});
+}
+
+Graph Graph::from_file(const std::string& path) {
+  return graph_in_file(read_file(path, max_json_bytes), path);
+}
 
 }  // namespace kiln

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "jit/graph/function_json.h"
 #include "jit/graph/graph_def.h"
 #include "jit/support/format.h"
 #include "jit/support/text.h"
@@ -60,10 +61,14 @@ class Writer {
     const std::string dims = join(graph_.dims, ", ", [](const auto& entry) {
       return fmt::format("{}: [{}]", quote(entry.first), join(entry.second));
     });
+    const std::vector<std::string> functions = write_functions(graph_);
+    const std::string code =
+        functions.empty() ? "" : fmt::format("  \"functions\": {},\n", block(functions, "{}"));
     return fmt::format(
         "{{\n  \"name\": {},\n  \"dims\": {{{}}},\n{}  \"inputs\": {},\n  \"ops\": {},\n  \"outputs\": "
         "{}\n}}\n",
-        quote(graph_.name), dims, constraints(), block(inputs, "{}"), block(ops, "[]"), block(outputs, "{}"));
+        quote(graph_.name), dims, constraints() + code, block(inputs, "{}"), block(ops, "[]"),
+        block(outputs, "{}"));
   }
 
  private:
@@ -113,6 +118,9 @@ class Writer {
   static std::string attributes(const auto& /*op*/, const Node&) { return ""; }
   static std::string attributes(const CastOp& cast, const Node&) {
     return field("dtype", quote(dtype_name(cast.dtype)));
+  }
+  static std::string attributes(const CallOp& call, const Node&) {
+    return field("function", quote(call.function.name));
   }
   static std::string attributes(const MergeOp& merge, const Node&) {
     return merge.lse_base2 ? field("lse_base", "2") : "";

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "jit/reference/attention_backward.h"
+#include "jit/reference/call.h"
 #include "jit/reference/groups.h"
 #include "jit/reference/scaling.h"
 #include "jit/reference/sequences.h"
@@ -100,6 +101,12 @@ class Evaluation {
 
   void compute(const CastOp& op, const Node& node) const {
     processor_.run(Cast{format_of(op.dtype), input(node, 0), output(node)}, output(node).count());
+  }
+
+  void compute(const CallOp& op, const Node& node) const {
+    std::vector<Array> operands(node.inputs.size());
+    for (std::size_t i = 0; i < operands.size(); ++i) operands[i] = input(node, i);
+    evaluate_call(processor_, op.function, operands, output(node));
   }
 
   void compute(const MatmulOp& op, const Node& node) const {

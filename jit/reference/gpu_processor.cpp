@@ -5,7 +5,9 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <tuple>
 
+#include "jit/reference/call.h"
 #include "jit/support/format.h"
 #include "jit/support/math.h"
 
@@ -19,15 +21,17 @@ constexpr std::int64_t most_blocks = 1 << 20;
 class LoadedKernels {
  public:
   CUkernel find(const TaskInfo& task, int device, Arch arch) {
+    const KernelSource source = source_of(task, arch);
+    const Key function = task.function != nullptr ? kernel_key(source) : Key();
     std::unique_lock lock(mutex_);
-    Entry& entry = entries_[{task.name, device}];
+    Entry& entry = entries_[{task.name, function, device}];
     lock.unlock();
 
     const std::lock_guard loading(entry.mutex);
     if (entry.kernel == nullptr) {
       const Step step{.table = {.bytes = task.job_bytes},
                       .shape = {.threads = block_threads, .shared_bytes = task.shared_bytes}};
-      entry.kernel = system_machine().load(compile(source_of(task, arch)).kernel, step, device);
+      entry.kernel = system_machine().load(compile(source).kernel, step, device);
     }
     return entry.kernel;
   }
@@ -39,12 +43,13 @@ class LoadedKernels {
   };
 
   std::mutex mutex_;
-  std::map<std::pair<std::string_view, int>, Entry> entries_;
+  std::map<std::tuple<std::string_view, Key, int>, Entry> entries_;
 };
 
 }  // namespace
 
 KernelSource source_of(const TaskInfo& task, Arch arch) {
+  if (task.function != nullptr) return source_of(*task.function, arch);
   constexpr std::string_view text = R"(#include "reference/tasks.cuh"
 using namespace kiln::reference;
 extern "C" __global__ void __launch_bounds__(block_threads)

@@ -7,6 +7,10 @@
 
 #include "reference/platform.cuh"
 
+namespace kiln {
+struct CalledFunction;
+}
+
 namespace kiln::reference {
 
 // A processor's own memory, aligned to 256 bytes. The processor must outlive it.
@@ -18,14 +22,15 @@ struct TaskInfo {
   int job_bytes;
   int shared_bytes;  // 0 for a plain task
   void (*run_on_host)(const void* job);
+  const CalledFunction* function;  // the user's, for a Call
 };
 
 template <class Task>
-constexpr TaskInfo task_info() {
+constexpr TaskInfo task_info(const CalledFunction* function = nullptr) {
   int shared_bytes = 0;
   if constexpr (BlockTask<Task>) shared_bytes = sizeof(typename Task::Shared);
   return {Task::name, sizeof(Job<Task>), shared_bytes,
-          [](const void* job) { run_job(*static_cast<const Job<Task>*>(job)); }};
+          [](const void* job) { run_job(*static_cast<const Job<Task>*>(job)); }, function};
 }
 
 // For one thread at a time. Calls take effect in order, and only those that say so wait.
@@ -48,9 +53,9 @@ class Processor {
 
   // Calls the task for each index from 0 to count - 1.
   template <class Task>
-  void run(const Task& task, i64 count) {
+  void run(const Task& task, i64 count, const CalledFunction* function = nullptr) {
     const Job<Task> job{task, count};
-    if (count > 0) start(task_info<Task>(), &job, count);
+    if (count > 0) start(task_info<Task>(function), &job, count);
   }
 
  private:

@@ -32,6 +32,11 @@ void output(Graph& graph, std::string_view name, Value value, nb::handle dtype, 
   graph.output(name, value, to_dtype(dtype), {to_sizes(stride), align, alias.value_or("")});
 }
 
+Value call(Graph& graph, const std::string& name, const std::vector<Value>& operands,
+           const std::string& source, const nb::bytes& lto_ir) {
+  return graph.call({name, source, {lto_ir.c_str(), lto_ir.size()}}, operands);
+}
+
 Value reduce(Graph& graph, Value x, std::string_view kind, const std::vector<int>& axes) {
   return graph.reduce(x, static_cast<Reduction>(choose("kind", kind, {"sum", "max", "amax"})), axes);
 }
@@ -127,6 +132,7 @@ void bind_graph(nb::module_& module) {
       .def(
           "cast", [](Graph& graph, Value x, nb::handle dtype) { return graph.cast(x, to_dtype(dtype)); },
           "x"_a, "dtype"_a)
+      .def("call", call, "name"_a, "operands"_a, nb::kw_only(), "source"_a = "", "lto_ir"_a = nb::bytes(""))
       .def("reduce", reduce, "x"_a, "kind"_a, "axes"_a = nb::tuple())
       .def("sdpa", sdpa, "q"_a, "k"_a, "v"_a, nb::kw_only(), "causal"_a = none,
            "window"_a = nb::make_tuple(-1, -1), "scale"_a = none, "softcap"_a = 0.0, "lse_base2"_a = false,

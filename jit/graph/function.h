@@ -1,0 +1,24 @@
+// The users' device functions that a graph calls.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "jit/graph/graph_def.h"
+
+namespace kiln {
+
+inline constexpr std::size_t max_functions = 16;
+inline constexpr std::size_t max_function_operands = 8;
+// Of all a graph's functions together. However they are escaped, they then fit in a graph file.
+inline constexpr std::size_t max_function_bytes = 128 << 10;
+
+// Within a graph, a name stands for one function and one number of operands.
+struct CalledFunction : DeviceFunction {
+  std::size_t operands;
+};
+
+// Each once, in the order of their first calls.
+std::vector<CalledFunction> called_functions(const Dataflow& graph);
+
+}  // namespace kiln
