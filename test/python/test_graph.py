@@ -41,6 +41,17 @@ def test_attention_options_reach_the_graph():
     assert (attention["softcap"], attention["seqlens_kv"], merge["op"]) == (30, "lengths", "sdpa_merge")
 
 
+def test_a_device_function_reaches_the_graph_in_both_forms():
+    graph = kiln.Graph()
+    x = graph.input("x", "f32", [8])
+    y = graph.call("f", [x, graph.constant(2)], source="float f(float a, float b) { return a * b; }")
+    graph.output("z", graph.call("g", [y], lto_ir=b"\x00\xff"), "f32")
+    file = json.loads(graph.to_json())
+    assert file["functions"]["f"]["source"].startswith("float f(")
+    assert file["functions"]["g"] == {"lto_ir": "00ff"}
+    assert [(op["function"], len(op["in"])) for op in file["ops"]] == [("f", 2), ("g", 1)]
+
+
 def test_a_broken_rule_is_a_value_error_with_a_code():
     graph = kiln.Graph()
     x = graph.input("x", "bf16", [4, 8])
