@@ -76,6 +76,7 @@ std::string render_extents(KernelBuilder& kernel, std::string_view prefix, const
   const std::string rows = kernel.size(fmt::format("{}rows", prefix), frame.row.extent);
   const std::string columns = kernel.size(fmt::format("{}columns", prefix), frame.column.extent);
   std::vector<std::string> batch;
+  batch.reserve(frame.batch.size());
   for (const Axis& axis : frame.batch)
     batch.push_back(kernel.size(fmt::format("{}batch{}", prefix, batch.size()), axis.extent));
   return fmt::format("static Position<{}> extents(const Params& params) {{ return {{{}, {}, {{{}}}}}; }}",

@@ -210,6 +210,7 @@ Expr element_count(std::span<const Expr> shape) {
 
 std::vector<Expr> row_major_strides(std::span<const Expr> shape) {
   std::vector<Expr> strides;
+  strides.reserve(shape.size());
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     strides.push_back(element_count(shape.subspan(axis + 1)));
   }
