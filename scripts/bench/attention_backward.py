@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
+import torch.fx.experimental.symbolic_shapes  # or else autograd imports it, slowly, within a case's time limit
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -40,12 +42,15 @@ class Backward(Attention):
     def make_round(self) -> Round:
         shapes = (self.q_shape, self.k_shape, self.v_shape)
         q, k, v, d_o = (randn(*shape) for shape in (*shapes, self.o_shape))
-        o, lse = kiln.torch.attention(q, k, v, self.causal, return_lse=True)
         leaves = [x.transpose(1, 2).requires_grad_() for x in (q, k, v)]
         with sdpa_kernel(self.backend):
             theirs = F.scaled_dot_product_attention(
                 *leaves, is_causal=bool(self.causal), enable_gqa=q.shape[2] != k.shape[2]
             )
+        # Both sides start from what the peer's forward pass saved.
+        saved: Any = theirs.grad_fn
+        o = theirs.detach().transpose(1, 2).contiguous()
+        lse = saved._saved_logsumexp.detach().reshape(theirs.shape[:3]).contiguous()
 
         def peer() -> Tensor:
             return torch.autograd.grad(theirs, leaves, d_o.transpose(1, 2), retain_graph=True)[2].transpose(
