@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.fx.experimental.symbolic_shapes  # or else autograd imports it, slowly, within a case's time limit
+import torch.fx.experimental.symbolic_shapes  # or else autograd imports it, within a case's time limit
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
