@@ -77,8 +77,12 @@ class Partitioner {
   // The same for a kernel that can apply scales.
   Operand locate_scaled(ValueId value, DType dtype) {
     const int producer = problem_.values[value].producer;
-    if (producer < 0 || !is_dequantize(problem_.nodes[producer])) return locate(value, dtype);
+    if (producer < 0) return locate(value, dtype);
     const Node& node = problem_.nodes[producer];
+    // Quantised data keeps its dtype beside an operand of the other FP8, as an input does.
+    if (!is_dequantize(node))
+      return locate(value,
+                    value == node.outputs[0] ? quantized_dtype(problem_, value).value_or(dtype) : dtype);
     const auto& op = std::get<DequantizeOp>(node.op);
     Operand data = locate_scaled(node.inputs[0], exact_dtype(node.inputs[0]));
     data.scales.push_back({locate(node.inputs[1], exact_dtype(node.inputs[1])), op.block, op.layout});

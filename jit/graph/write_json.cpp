@@ -115,7 +115,9 @@ class Writer {
                        std::visit([&](const auto& each) { return attributes(each, node); }, node.op));
   }
 
-  static std::string attributes(const auto& /*op*/, const Node&) { return ""; }
+  static std::string attributes(const ConstantOp& /*op*/, const Node&) { return ""; }
+  static std::string attributes(const PointwiseOp& /*op*/, const Node&) { return ""; }
+  static std::string attributes(const MatmulOp& /*op*/, const Node&) { return ""; }
   static std::string attributes(const CastOp& cast, const Node&) {
     return field("dtype", quote(dtype_name(cast.dtype)));
   }

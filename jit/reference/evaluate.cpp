@@ -10,7 +10,6 @@
 #include "jit/reference/groups.h"
 #include "jit/reference/scaling.h"
 #include "jit/reference/sequences.h"
-#include "jit/support/fail.h"
 #include "jit/support/math.h"
 #include "reference/tasks.cuh"
 
@@ -70,10 +69,6 @@ class Evaluation {
     Tensor narrow = allocate(processor_, bounded_format, extents_of(value));
     processor_.run(Cast{format_of(dtype), value, narrow}, value.count());
     return narrow;
-  }
-
-  void compute(const auto& /*op*/, const Node& node) const {
-    fail(ErrorCode::unsupported, "the reference cannot evaluate {}", op_name(node.op));
   }
 
   Tensor factor(const Node& product, int i, DType dtype) const {

@@ -35,6 +35,15 @@ struct Layer {
 
 }  // namespace
 
+TEST_CASE_FIXTURE(Layer, "quantised data keeps its dtype beside the other FP8") {
+  const Value right = graph.quantize(w, {0, 1}, DType::e5m2, DType::f32).data;
+  graph.output("y", graph.matmul(graph.cast(x, DType::e4m3), right), DType::f32);
+  const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+  const Group product = partition(problem).groups.back();
+  CHECK(product.operands[0].value().dtype == DType::e4m3);
+  CHECK(product.operands[1].value().dtype == DType::e5m2);
+}
+
 TEST_CASE_FIXTURE(Layer, "a product takes its epilogue, with what that computes from other inputs") {
   const Value bias = graph.mul(graph.input("bias", DType::f32, {64}), graph.constant(2));
   const Value sum = graph.add(graph.matmul(x, w), bias);

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -121,17 +122,8 @@ def result_dtype(x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) 
     return torch.float16 if bias is not None and bias.dtype == torch.float16 else torch.bfloat16
 
 
-def allocate_layer(
-    x: Tensor,
-    w: Tensor,
-    x_scales: list[Tensor],
-    w_scales: list[Tensor],
-    bias: Tensor | None,
-    offsets: Tensor | None,
-    activation: str | None,
-    gated: bool,
-    dtype: torch.dtype,
-) -> Tensor:
+def _allocate_layer(x: Tensor, w: Tensor, *others: Any) -> Tensor:
+    gated, dtype = others[-2:]
     return x.new_empty((*x.shape[:-1], w.shape[-2] // (2 if gated else 1)), dtype=dtype)
 
 
@@ -146,7 +138,7 @@ def run_layer(
     gated: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    y = allocate_layer(x, w, x_scales, w_scales, bias, offsets, activation, gated, dtype)
+    y = _allocate_layer(x, w, gated, dtype)
     offsets = None if offsets is None else offsets.contiguous()
     host.scaled_linear(x, w, x_scales, w_scales, bias, offsets, activation, bool(gated), y)
     return y
@@ -175,6 +167,6 @@ def _run_quantize(
 
 
 _scaled_linear = torch.library.custom_op("kiln::scaled_linear", run_layer, mutates_args=())
-_scaled_linear.register_fake(allocate_layer)
+_scaled_linear.register_fake(_allocate_layer)
 _quantize = torch.library.custom_op("kiln::quantize", _run_quantize, mutates_args=())
 _quantize.register_fake(_allocate_quantized)
