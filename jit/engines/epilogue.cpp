@@ -114,13 +114,13 @@ std::string render_visitor(std::string_view name, std::string_view visits) {
 
 // The arguments that describe an output to a visitor: its View, and its TensorMap if it has one.
 std::string render_output(KernelBuilder& kernel, const std::string& name, const Operand& output,
-                          const Group& group, const Frame& frame, const StoreBoxes& boxes,
+                          const Group& group, const Frame& frame, int chunk_columns,
                           bool transposed = false) {
   const Frame own = transposed ? frame.transposed() : frame;
   std::array<std::string_view, 2> extents{row_end(group), "params.columns"};
-  std::array box{16, boxes.columns_of(output)};
+  std::array box{16, box_columns(output, chunk_columns)};
   std::string view = render_view(kernel, name, output, own, extents[transposed], extents[!transposed]);
-  if (boxes.columns == 0 || !tma_can_store(output, own.column)) return view;
+  if (chunk_columns == 0 || !tma_can_store(output, own.column)) return view;
   return view + ", " +
          kernel.tensor_map(name + "_map", output.location,
                            map_recipe(output, own, box[transposed], box[!transposed]));
@@ -148,7 +148,7 @@ std::string render_by_block(KernelBuilder& kernel, std::string_view function, st
 
 // The struct that tile/quantize.cuh describes.
 std::string render_quantization(KernelBuilder& kernel, std::size_t index, const Group& group,
-                                const Frame& frame, const StoreBoxes& boxes) {
+                                const Frame& frame, int chunk_columns) {
   const Quantization& one = group.quantizations[index];
   const std::int64_t columns = one.block_along(frame.column.index);
   const bool transposed = is_transposed(one.data, frame);
@@ -166,13 +166,13 @@ std::string render_quantization(KernelBuilder& kernel, std::size_t index, const 
   code += render_by_block(kernel, "scales", index, one.scales.operand, group, frame);
   if (one.maxima) code += render_by_block(kernel, "maxima", index, *one.maxima, group, frame);
   const std::string data =
-      render_output(kernel, fmt::format("data{}", index), one.data, group, frame, boxes, transposed);
+      render_output(kernel, fmt::format("data{}", index), one.data, group, frame, chunk_columns, transposed);
   return code + render_visitor("visit_data", fmt::format("    visit({});\n", data)) + "  };\n";
 }
 
 }  // namespace
 
-void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& frame, const StoreBoxes& boxes) {
+void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& frame, int chunk_columns) {
   kernel.constant("batch_axes", static_cast<int>(frame.batch.size()));
   render_grouping(kernel, group.grouping);
   std::string code = fmt::format(
@@ -199,9 +199,9 @@ void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& fra
   }
   std::string outputs;
   for (std::size_t i = 0; i < group.stores.size(); ++i) {
-    outputs += fmt::format(
-        "    visit({}, {});\n", i,
-        render_output(kernel, fmt::format("output{}", i), group.stores[i].operand, group, frame, boxes));
+    outputs += fmt::format("    visit({}, {});\n", i,
+                           render_output(kernel, fmt::format("output{}", i), group.stores[i].operand, group,
+                                         frame, chunk_columns));
   }
   std::string totals;
   for (std::size_t i = 0; i < group.totals.size(); ++i) {
@@ -210,7 +210,7 @@ void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& fra
   }
   std::string quantized;
   for (std::size_t i = 0; i < group.quantizations.size(); ++i) {
-    code += render_quantization(kernel, i, group, frame, boxes);
+    code += render_quantization(kernel, i, group, frame, chunk_columns);
     quantized += fmt::format("    visit(Quantized{}{{}});\n", i);
   }
   kernel.member(code + render_compute(group, names, views.size()) + render_visitor("each_input", inputs) +

@@ -8,13 +8,10 @@
 
 namespace kiln {
 
-// The boxes of 16 rows in which TMA stores outputs.
-struct StoreBoxes {
-  int columns = 0;  // at most; 0 stores everything through Views
-  int bytes = 0;    // of a row, at most
-
-  int columns_of(const Operand& output) const { return std::min(columns, bytes / output.element_bytes()); }
-};
+// TMA stores boxes of 16 rows, which are at most one swizzle wide.
+inline int box_columns(const Operand& output, int chunk_columns) {
+  return std::min(chunk_columns, 128 / output.element_bytes());
+}
 
 inline bool tma_can_store(const Operand& output, const Axis& contiguous) {
   return output.align >= 16 && output.stride(contiguous.index) == 1;
@@ -25,8 +22,8 @@ inline bool is_transposed(const Operand& data, const Frame& frame) {
   return data.stride(frame.row.index) == 1;
 }
 
-void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& frame,
-                     const StoreBoxes& boxes = {});
+// With `chunk_columns`, the outputs that TMA can store get tensor maps.
+void render_epilogue(KernelBuilder& kernel, const Group& group, const Frame& frame, int chunk_columns = 0);
 
 // Adds a kernel that has an epilogue, and the launches that fold the totals which `warps` of each block
 // leave.

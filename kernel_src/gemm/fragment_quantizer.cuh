@@ -44,16 +44,53 @@ class FragmentQuantizer {
   // The warps' exchanges lie Config::warp_staging bytes apart.
   FragmentQuantizer(const Params& params, u8* exchange) : params_(params), exchange_(exchange) {}
 
+  // The chunk at `corner` starts at column `first` of the tile.
   template <class Quantized>
-  void scale(const Fragment& values, const Origin& corner, Fragment& scaled) {
+  void scale(const Fragment& values, const Origin& corner, int first, Fragment& scaled) {
+    float* own = maxima_[Quantized::result - Epilogue::outputs - Epilogue::totals] + first / 16;
     if constexpr (Quantized::rows == 1) {
-      scale_rows<Quantized>(values, corner, scaled);
+      scale_rows<Quantized>(values, corner, own, scaled);
     } else {
-      scale_columns<Quantized>(values, corner, scaled);
+      scale_columns<Quantized>(values, corner, own, scaled);
+    }
+  }
+
+  // Those of all the chunks of the 16 rows at `origin`.
+  template <class Quantized>
+  void store_scales(const Origin& origin) const {
+    const auto view = Quantized::scales(params_, origin);
+    const int lane = lane_index();
+    const bool leads = threadIdx.x / 32 % divide_up(Quantized::rows, 16) == 0;
+#pragma unroll
+    for (int first = 0; first < Config::B::span; first += chunk) {
+#pragma unroll
+      for (int i = 0; i < owned<Quantized>; ++i) {
+        int row = block_index<Quantized::rows>(origin.row);
+        int column = block_index<Quantized::columns>(origin.column) + first / Quantized::columns;
+        if constexpr (Quantized::rows == 1) {
+          const int block = lane % 4 * shared<Quantized> / 4 + i;
+          row += lane / 4 + block % 2 * 8;
+          column += block / 2;
+        } else {
+          const int nth = lane / 4 * owned<Quantized> + i;
+          column += fragment_column(lane, nth / 2 * 4 + nth % 2);
+        }
+        const float amax = maxima_[Quantized::result - Epilogue::outputs - Epilogue::totals][first / 16 + i];
+        store_if(leads && row < view.rows && column < view.columns, view.template at<1>(row, column),
+                 BlockScale<Quantized>(amax).stored);
+      }
     }
   }
 
  private:
+  using Epilogue = typename Config::Epilogue;
+
+  // The blocks of a chunk that a lane has a part of, and those whose scales are its own.
+  template <class Quantized>
+  static constexpr int shared = Quantized::rows == 1 ? 2 * chunk / Quantized::columns : chunk / 4;
+  template <class Quantized>
+  static constexpr int owned = divide_up(shared<Quantized>, Quantized::rows == 1 ? 4 : 8);
+
   // The largest magnitude of a lane's part of each block. Only a chunk `at_edge` pays for leaving out what
   // lies past the matrix.
   template <class BlockOf, int Blocks>
@@ -79,11 +116,10 @@ class FragmentQuantizer {
 
   // Four lanes share each row.
   template <class Quantized>
-  void scale_rows(const Fragment& values, const Origin& corner, Fragment& scaled) const {
+  void scale_rows(const Fragment& values, const Origin& corner, float* own, Fragment& scaled) const {
     static_assert(Quantized::columns % 8 == 0 && chunk % Quantized::columns == 0);
-    constexpr int blocks = 2 * chunk / Quantized::columns, own = greater(blocks / 4, 1);
+    constexpr int blocks = shared<Quantized>;
     const auto block_of = [](int i) { return i / (Quantized::columns / 2) * 2 + i / 2 % 2; };
-    const int lane = lane_index();
 
     float maxima[blocks];
     measure(values, corner, Quantized::partial_columns && corner.column + chunk > params_.columns, block_of,
@@ -92,23 +128,20 @@ class FragmentQuantizer {
 
     float inverses[blocks];
 #pragma unroll
-    for (int i = 0; i < own; ++i) {
-      const int block = lane % 4 * blocks / 4 + i;
-      maxima[i] = store_scale<Quantized>(maxima[i], corner, corner.row + lane / 4 + block % 2 * 8,
-                                         block_index<Quantized::columns>(corner.column) + block / 2);
+    for (int block = 0; block < blocks; ++block) {
+      const int i = block % owned<Quantized>;
+      own[i] = maxima[i];
+      inverses[block] = __shfl_sync(whole_warp, BlockScale<Quantized>(own[i]).inverse, block * 4 / blocks, 4);
     }
-#pragma unroll
-    for (int block = 0; block < blocks; ++block)
-      inverses[block] = __shfl_sync(whole_warp, maxima[block % own], block * 4 / blocks, 4);
 #pragma unroll
     for (int i = 0; i < chunk / 2; ++i) scaled[i] = values[i] * inverses[block_of(i)];
   }
 
   // Eight lanes share each column, and a team of neighbouring warps shares each block.
   template <class Quantized>
-  void scale_columns(const Fragment& values, const Origin& corner, Fragment& scaled) {
+  void scale_columns(const Fragment& values, const Origin& corner, float* own, Fragment& scaled) {
     static_assert(Quantized::columns == 1 && Quantized::rows % 16 == 0 && chunk % 32 == 0);
-    constexpr int team = Quantized::rows / 16, columns = chunk / 4, own = columns / 8;
+    constexpr int team = Quantized::rows / 16, columns = shared<Quantized>;
     const int lane = lane_index();
     const int warp = threadIdx.x / 32;
     const auto column_of = [](int i) { return i / 4 * 2 + i % 2; };
@@ -119,38 +152,27 @@ class FragmentQuantizer {
     measure(values, corner, corner.row + 16 > params_.rows, column_of, maxima);
     share_out_maxima<16, 4, columns>(maxima);
 
-    const int first = lane / 4 * own;
+    const int first = place(lane / 4 * owned<Quantized>);
     const auto exchange_of = [&](int other) -> Exchange& {
       return *reinterpret_cast<Exchange*>(exchange_ + (other - warp) * Config::warp_staging);
     };
     Exchange& exchange = exchange_of(warp);
 #pragma unroll
-    for (int i = 0; i < own; ++i) exchange.maxima[turn_][place(first) + i] = maxima[i];
+    for (int i = 0; i < owned<Quantized>; ++i) exchange.maxima[turn_][first + i] = own[i] = maxima[i];
     barrier_sync(first_barrier + warp / team, 32 * team);
 #pragma unroll
-    for (int i = 0; i < own; ++i) {
+    for (int other = 1; other < team; ++other) {
 #pragma unroll
-      for (int other = 1; other < team; ++other)
-        maxima[i] = max_or_nan(maxima[i], exchange_of(warp ^ other).maxima[turn_][place(first) + i]);
-      const int nth = first + i;
-      exchange.inverses[place(first) + i] = store_scale<Quantized>(
-          maxima[i], corner, block_index<Quantized::rows>(corner.row),
-          corner.column + fragment_column(lane, nth / 2 * 4 + nth % 2), warp % team == 0);
+      for (int i = 0; i < owned<Quantized>; ++i)
+        own[i] = max_or_nan(own[i], exchange_of(warp ^ other).maxima[turn_][first + i]);
     }
+#pragma unroll
+    for (int i = 0; i < owned<Quantized>; ++i)
+      exchange.inverses[first + i] = BlockScale<Quantized>(own[i]).inverse;
     turn_ ^= 1;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < chunk / 2; ++i) scaled[i] = values[i] * exchange.inverses[place(column_of(i))];
-  }
-
-  // Returns the inverse.
-  template <class Quantized>
-  float store_scale(float amax, const Origin& corner, int row, int column, bool leads = true) const {
-    const BlockScale<typename Quantized::Element, typename Quantized::Scale> scale(amax);
-    const auto view = Quantized::scales(params_, corner);
-    store_if(leads && row < view.rows && column < view.columns, view.template at<1>(row, column),
-             scale.stored);
-    return scale.inverse;
   }
 
   // Those before it belong to __syncthreads and to ping-pong.
@@ -159,6 +181,7 @@ class FragmentQuantizer {
   const Params& params_;
   u8* exchange_;
   int turn_ = 0;
+  float maxima_[greater(Epilogue::quantized, 1)][Config::B::span / 16];  // of the lane's own blocks
 };
 
 }  // namespace kiln

@@ -54,12 +54,16 @@ class FragmentWriter {
       });
       Epilogue::each_quantized(params_, corner, [&]<class Quantized>(Quantized) {
         float scaled[chunk / 2];
-        quantizer_.template scale<Quantized>(results[Quantized::result], corner, scaled);
+        quantizer_.template scale<Quantized>(results[Quantized::result], corner, first, scaled);
         Quantized::visit_data(params_, corner, [&](const auto&... destination) {
           store<Quantized::transposed>(scaled, corner, destination...);
         });
       });
     }
+    // The fence before each TMA store would wait for these to land, so they come last.
+    Epilogue::each_quantized(params_, origin, [&]<class Quantized>(Quantized) {
+      quantizer_.template store_scales<Quantized>(origin);
+    });
   }
 
   void finish() const {
@@ -92,7 +96,7 @@ class FragmentWriter {
   template <bool Transposed, class Element, int Vector>
   void store(const float* values, const Origin& corner, const View<Element, Vector>& view,
              const TensorMap& map) {
-    constexpr int width = lesser<int>(chunk, Config::box_bytes / sizeof(Element));
+    constexpr int width = lesser<int>(chunk, 128 / sizeof(Element));
     using Tile = Choose<Transposed, SharedTile<Element, width, 16, 16>,
                         SharedTile<Element, 16, width, width * sizeof(Element)>>;
     static_assert(sizeof(Tile) <= Config::buffer_bytes);

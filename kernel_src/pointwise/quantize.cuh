@@ -89,7 +89,7 @@ struct Quantize {
       } else {
         if constexpr (Quantized::spread)
           amax = Quantized::maxima(params, at).template load<1>(row, column)[0];
-        const BlockScale<typename Quantized::Element, typename Quantized::Scale> scale(amax);
+        const BlockScale<Quantized> scale(amax);
         inverses[patch] = scale.inverse;
         // Each patch of a spread block stores the same scale.
         store_if(leads, Quantized::scales(params, at).template at<1>(row, column), scale.stored);

@@ -15,10 +15,11 @@
 
 namespace kiln {
 
-template <class Element, class Scale>
+template <class Quantized>
 struct BlockScale {
+  using Scale = typename Quantized::Scale;
   // The largest finite Element is 1.75 times two to this power.
-  static constexpr int top_exponent = is_same<Element, e4m3> ? 8 : 15;
+  static constexpr int top_exponent = is_same<typename Quantized::Element, e4m3> ? 8 : 15;
 
   explicit BlockScale(float amax) {
     if constexpr (is_same<Scale, e8m0>) {

@@ -28,6 +28,14 @@ void check_on_each(const std::vector<QuantizedSpec>& specs, const std::vector<st
   check_on_gpu(cases);
 }
 
+void add_both_directions(Graph& graph, Value value) {
+  for (const std::string name : {"row", "column"}) {
+    const auto [data, scales] = graph.quantize(value, (name == "row" ? by_row : by_column).block, e4m3, e8m0);
+    graph.output("by_" + name, data, e4m3);
+    graph.output(name + "_scale", scales, e8m0);
+  }
+}
+
 // Quantises both operands of a product, and gives out the first one's scales.
 Graph dynamic_product(const std::vector<std::int64_t>& block, DType scale_dtype) {
   Graph graph("dynamic product");
@@ -143,7 +151,10 @@ TEST_SUITE("quantised products" * doctest::skip(!has_gpu())) {
                     .blocks = {by_row, {{32, 1}, f32, "cc", e5m2}},
                     .depth = 72,
                     .kept = true,
-                    .epilogue = mixed_epilogue(203, 133)}},
+                    .epilogue =
+                        [](Graph& graph, Value product) {
+                          return graph.add(graph.gelu(product), graph.input("bias", f32, {133}));
+                        }}},
                   {"", "hopper_gemm[n=256,cluster_m=2]", "hopper_gemm[pingpong=1,drain=32,retire=1]",
                    "hopper_gemm[m=256,drain=128]", "hopper_gemm[m=64,n=96,buffers=0]",
                    "hopper_split[split=2]", "general_gemm"});
@@ -167,17 +178,14 @@ TEST_SUITE("quantised products" * doctest::skip(!has_gpu())) {
     Graph graph("quantised experts");
     const Value x = graph.input("x", bf16, {700, 64});
     const Value w = graph.input("w", bf16, {5, 64, 256}, {64 * 256, 1, 64});
-    const Value y = graph.grouped_matmul(x, w, graph.input("offsets", i32, {6}));
-    for (const std::string name : {"by_row", "by_column"}) {
-      const auto [data, scales] = graph.quantize(y, (name == "by_row" ? by_row : by_column).block, e4m3, f32);
-      graph.output(name, data, e4m3);
-      graph.output(name + "_scales", scales, f32);
-    }
+    add_both_directions(graph, graph.grouped_matmul(x, w, graph.input("offsets", i32, {6})));
     check_on_gpu({{graph}, {graph, "general_gemm"}});
   }
 
   TEST_CASE("a launch gives the same bits when rebound and resized") {
-    const Graph graph = Graph::from_file(KILN_SOURCE_DIR "/examples/graphs/dual_quantize.json");
+    Graph graph;
+    const Value x = graph.input("x", bf16, {"m", 128});
+    add_both_directions(graph, graph.matmul(x, graph.input("w", bf16, {128, 512})));
     const Plan plan = Session().plan(graph, {"hopper_gemm"});
     Launch launch = plan.prepare({{"m", 64}});
     for (const int m : {64, 333, 64}) {

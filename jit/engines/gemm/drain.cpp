@@ -44,6 +44,13 @@ std::vector<Operand> boxed_outputs(const Group& group, const Frame& frame) {
   return outputs;
 }
 
+int buffer_bytes(const Group& group, const Frame& frame, int columns) {
+  int row_bytes = 16;
+  for (const Operand& output : boxed_outputs(group, frame))
+    row_bytes = std::max(row_bytes, box_columns(output, columns) * output.element_bytes());
+  return 16 * row_bytes;
+}
+
 }  // namespace
 
 bool can_drain(const Group& group, const Quantization& one) {
@@ -69,38 +76,39 @@ bool can_drain(const Group& group, const Quantization& one) {
 
 void Drain::derive(const Group& group, int span, Knobs& knobs) {
   const Frame frame = Product(group).frame;
-  int widest = 2;
+  int widest = 1;
   for (const Placement& store : group.stores) widest = std::max(widest, store.operand.element_bytes());
   // A chunk fills one swizzle, or is narrower where each element takes more registers.
   const std::size_t tensors = group.stores.size() + group.loads.size();
-  const int wanted = tensors > 3 ? 16 : tensors > 2 || group.stores.size() > 1 ? 32 : 128 / widest;
+  const bool is_plain =
+      group.totals.empty() && group.loads.empty() && group.epilogue.empty() && group.stores.empty();
+  const int wanted = tensors > 3                              ? 16
+                     : tensors > 2 || group.stores.size() > 1 ? 32
+                     : is_plain                               ? 128
+                                                              : std::min(64, 128 / widest);
   knobs.derive("drain", std::max(std::gcd(span, wanted), least_columns(group, frame)));
   knobs.derive("retire", 0);
-  knobs.derive("buffers", boxed_outputs(group, frame).empty() ? 0 : 2);
+  // Beside four stages of the largest tile, a warp has 4 KiB.
+  const bool is_tight =
+      longest_block(group, frame.row) > 1 && buffer_bytes(group, frame, knobs["drain"]) > 1024;
+  knobs.derive("buffers", boxed_outputs(group, frame).empty() ? 0 : is_tight ? 1 : 2);
 }
 
 Drain::Drain(const Group& group, const Knobs& knobs)
     : group_(group),
       frame_(Product(group).frame),
       buffers_(knobs["buffers"]),
-      // Narrower buffers leave room for the exchange beside four stages of the largest tile.
-      boxes_{knobs["drain"], longest_block(group, frame_.row) > 1 ? 64 : 128} {
+      columns_(knobs["drain"]),
+      buffer_bytes_(buffer_bytes(group, frame_, columns_)) {
   std::stable_partition(
       group_.quantizations.begin(), group_.quantizations.end(),
       [&](const Quantization& one) { return (block_rows(one, frame_) == 1) == (knobs["retire"] != 0); });
 }
 
-int Drain::buffer_bytes() const {
-  int row_bytes = 16;
-  for (const Operand& output : boxed_outputs(group_, frame_))
-    row_bytes = std::max(row_bytes, boxes_.columns_of(output) * output.element_bytes());
-  return 16 * row_bytes;
-}
-
 // Three floats for each column. The next warp's buffers must start where a swizzle does.
 int Drain::exchange_bytes() const {
   if (longest_block(group_, frame_.row) == 1) return 0;
-  return static_cast<int>(round_up(3 * 4 * columns(), 8 * boxes_.bytes));
+  return static_cast<int>(round_up(3 * 4 * columns(), 1024));
 }
 
 Objection Drain::misfit(int rows, int span) const {
@@ -120,11 +128,10 @@ Objection Drain::misfit(int rows, int span) const {
 
 void Drain::declare(KernelBuilder& kernel) const {
   kernel.constant("chunk_columns", columns());
-  kernel.constant("box_bytes", boxes_.bytes);
   kernel.constant("buffers", buffers_);
-  kernel.constant("buffer_bytes", buffer_bytes());
+  kernel.constant("buffer_bytes", buffer_bytes_);
   kernel.constant("warp_staging", warp_bytes());
-  render_epilogue(kernel, group_, frame_, buffers_ > 0 ? boxes_ : StoreBoxes());
+  render_epilogue(kernel, group_, frame_, buffers_ > 0 ? columns_ : 0);
 }
 
 }  // namespace kiln

@@ -20,11 +20,11 @@ class Drain {
   Drain(const Group& group, const Knobs& knobs);
 
   // The columns that are computed and stored at a time.
-  int columns() const { return boxes_.columns; }
+  int columns() const { return columns_; }
   // In the order in which they are stored, which is after the ordinary outputs.
   const std::vector<Quantization>& quantizations() const { return group_.quantizations; }
   // Of shared memory.
-  int warp_bytes() const { return buffers_ * buffer_bytes() + exchange_bytes(); }
+  int warp_bytes() const { return buffers_ * buffer_bytes_ + exchange_bytes(); }
 
   // `rows` of a tile are drained together, 16 by each warp.
   Objection misfit(int rows, int span) const;
@@ -32,13 +32,13 @@ class Drain {
   void declare(KernelBuilder& kernel) const;
 
  private:
-  int buffer_bytes() const;
   int exchange_bytes() const;
 
   Group group_;
   Frame frame_;
   int buffers_;
-  StoreBoxes boxes_;
+  int columns_;
+  int buffer_bytes_;
 };
 
 }  // namespace kiln

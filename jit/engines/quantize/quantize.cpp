@@ -107,7 +107,7 @@ Objection settle(const Group& group, const GpuProfile& /*gpu*/, Knobs& knobs) {
   const int down = ceil_div(least.rows, knobs["depth"]);
   const int wanted_across = frame.row.extent == 1 ? 256 : is_tall ? 8 : 32;
   knobs.derive("across", std::max(at_most(wanted_across, frame.column, width), least.columns / width));
-  knobs.derive("threads", std::max(down * knobs["across"], 128));
+  knobs.derive("threads", std::max(down * knobs["across"], is_tall ? 128 : 256));
 
   for (const char* knob : {"width", "depth", "across", "threads"}) {
     if (!std::has_single_bit<unsigned>(knobs[knob])) return "its knobs must be powers of two";

@@ -38,9 +38,9 @@ std::string drain_of(const QuantizedSpec& spec, const std::string& plan = "hoppe
 }  // namespace
 
 TEST_CASE("the drain's width follows the blocks, the other tensors and the tile") {
-  CHECK(drain_of({{512, 512}, {by_row}, 64}) == "64: 1x32");
+  CHECK(drain_of({{512, 512}, {by_row}, 64}) == "128: 1x32");
   CHECK(drain_of({{512, 512}, {{{1, 128}}}, 64}) == "128: 1x128");
-  CHECK(drain_of({{512, 512}, {by_column}, 64}) == "64: 32x1");
+  CHECK(drain_of({{512, 512}, {by_column}, 64}) == "128: 32x1");
   CHECK(drain_of({{512, 512}, {by_column}, 64}, "hopper_gemm[n=96]") == "32: 32x1");
   CHECK(drain_of({{512, 512}, {{{1, 16}}}, 64}, "hopper_gemm[n=48]") == "16: 1x16");
   CHECK(drain_of(
@@ -52,7 +52,7 @@ TEST_CASE("the drain's width follows the blocks, the other tensors and the tile"
 
 TEST_CASE("blocks by column retire first, unless the plan says otherwise") {
   for (const std::vector<BlockSpec>& blocks : {std::vector{by_row, by_column}, {by_column, by_row}}) {
-    CHECK(drain_of({{512, 512}, blocks, 64}) == "64: 32x1 1x32");
+    CHECK(drain_of({{512, 512}, blocks, 64}) == "128: 32x1 1x32");
     CHECK(drain_of({{512, 512}, blocks, 64}, "hopper_gemm[drain=32,retire=1]") == "32: 1x32 32x1");
   }
 }
