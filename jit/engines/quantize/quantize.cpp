@@ -101,11 +101,14 @@ Objection settle(const Group& group, const GpuProfile& /*gpu*/, Knobs& knobs) {
     return std::min<std::int64_t>(wanted, std::bit_ceil<std::uint64_t>(steps));
   };
 
-  knobs.derive("width", is_wide ? 16 : 8);
-  knobs.derive("depth", at_most(is_tall ? 8 : is_wide ? 1 : 4, frame.row, 1));
+  // Where rows do not divide into vectors, a thread takes few columns so that a warp's accesses stay
+  // together.
+  const bool is_narrow = frame.column.extent.as_constant().value_or(1) % 4 != 0 && least.columns <= 256;
+  knobs.derive("width", is_narrow ? 2 : is_wide ? 16 : 8);
+  knobs.derive("depth", at_most((is_tall ? 8 : is_wide ? 1 : 4) * (is_narrow ? 2 : 1), frame.row, 1));
   const int width = knobs["width"];
   const int down = ceil_div(least.rows, knobs["depth"]);
-  const int wanted_across = frame.row.extent == 1 ? 256 : is_tall ? 8 : 32;
+  const int wanted_across = frame.row.extent == 1 ? 256 : is_tall && !is_narrow ? 8 : 32;
   knobs.derive("across", std::max(at_most(wanted_across, frame.column, width), least.columns / width));
   knobs.derive("threads", std::max(down * knobs["across"], is_tall ? 128 : 256));
 
