@@ -67,6 +67,7 @@ TEST_SUITE("quantising" * doctest::skip(!has_gpu())) {
     }
     specs.push_back({{300, 328}, {by_row, by_column, {{0, 0}, f32}}});
     specs.push_back({{304, 328}, {{{1, 128}, f32}, {{128, 1}, f32, "cc"}}});
+    specs.push_back({{48, 4096}, {{{1, 0}, f32, "cc"}}});
     for (const int columns : {4096, 14336, 20000}) specs.push_back({{5, columns}, {{{1, 0}, f32}}});
     check_on_each(specs);
   }

@@ -87,6 +87,19 @@ TEST_CASE("the general kernel takes one launch where a tile holds whole blocks")
     CHECK(launches(quantized_graph({{512, 7168}, {{block}}}), "quantize") == "pointwise quantize quantize");
 }
 
+TEST_CASE("the general kernel finds a tile for every block and layout") {
+  const std::vector<std::int64_t> extents{0, 1, 3, 8, 32, 256, 2048, 16384};
+  for (const std::int64_t columns : {7167, 20000}) {
+    for (const std::int64_t down : extents) {
+      for (const std::int64_t along : extents) {
+        for (const char* layout : {"rr", "cc"})
+          CHECK_NOTHROW(
+              launches(quantized_graph({{600, columns}, {{{down, along}, f32, layout}}}), "quantize"));
+      }
+    }
+  }
+}
+
 TEST_CASE("quantised operands reach a product in their own dtypes, contiguous along the depth") {
   Graph graph;
   const auto quantized = [&](const char* name, const std::vector<std::int64_t>& block) {
