@@ -8,6 +8,9 @@
 namespace kiln {
 namespace {
 
+// Timings of one plan differ by nearly this much, and each further kernel costs a compile and a load.
+constexpr double least_gain = 0.01;
+
 std::vector<Measured> deciding_timings(const std::string& favourite, std::span<const Measured> timings) {
   for (auto latest = timings.rbegin(); latest != timings.rend(); ++latest) {
     std::vector<Measured> field(timings.begin(), timings.end());
@@ -26,7 +29,8 @@ std::vector<std::string> order_by_timings(std::vector<std::string> ranked,
   std::vector<Measured> field = deciding_timings(ranked.front(), timings);
   // Ties go by the rule and then by name, so that every process makes the same choice.
   const auto merit = [&](const Measured& timing) {
-    return std::tuple(timing.time_us, std::find(ranked.begin(), ranked.end(), timing.plan), timing.plan);
+    return std::tuple(timing.time_us * (timing.plan == ranked.front() ? 1 - least_gain : 1),
+                      std::find(ranked.begin(), ranked.end(), timing.plan), timing.plan);
   };
   std::sort(field.begin(), field.end(), [&](const auto& a, const auto& b) { return merit(a) < merit(b); });
 

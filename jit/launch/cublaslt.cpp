@@ -114,7 +114,6 @@ class Description {
         operation_(lt_.make(lt_.create_operation, lt_.destroy_operation, compute_f32, f32)),
         a_(layout(call.operand_dtype, call.m, call.k, call.lda, call.transpose_a != 0)),
         b_(layout(call.operand_dtype, call.k, call.n, call.ldb, call.transpose_b != 0)),
-        c_(layout(call.result_dtype, call.m, call.n, call.c != nullptr ? call.ldc : call.ldd, false)),
         d_(layout(call.result_dtype, call.m, call.n, call.ldd, false)) {
     lt_.set(lt_.set_operation, operation_, transpose_a, call.transpose_a);
     lt_.set(lt_.set_operation, operation_, transpose_b, call.transpose_b);
@@ -133,7 +132,7 @@ class Description {
       lt_.set(lt_.set_preference, preference, alignment_of_a + matrix, std::uint32_t{16});
     std::vector<Suggestion> found(most);
     int count = 0;
-    const Status status = lt_.suggest(handle_, operation_.get(), a_.get(), b_.get(), c_.get(), d_.get(),
+    const Status status = lt_.suggest(handle_, operation_.get(), a_.get(), b_.get(), d_.get(), d_.get(),
                                       preference.get(), most, found.data(), &count);
     found.resize(status == success ? count : 0);
     return found;
@@ -148,7 +147,7 @@ class Description {
     for (int setting = 1; setting < std::ssize(call_.algorithm); ++setting)
       lt_.check(lt_.set_algorithm(&algorithm, setting, &call_.algorithm[setting], setting_bytes(setting)));
     Suggestion needs{};
-    const Status status = lt_.check_algorithm(handle_, operation_.get(), a_.get(), b_.get(), c_.get(),
+    const Status status = lt_.check_algorithm(handle_, operation_.get(), a_.get(), b_.get(), d_.get(),
                                               d_.get(), &algorithm, &needs);
     const bool serves =
         status == success && std::cmp_less_equal(needs.workspace_bytes, call_.workspace_bytes);
@@ -156,10 +155,10 @@ class Description {
   }
 
   Status run(const Algorithm& algorithm, CUstream stream) const {
-    const float alpha = 1, beta = call_.c != nullptr ? 1 : 0;
+    const float alpha = 1, beta = 0;
     return lt_.multiply(handle_, operation_.get(), &alpha, call_.a, a_.get(), call_.b, b_.get(), &beta,
-                        call_.c != nullptr ? call_.c : call_.d, c_.get(), call_.d, d_.get(), &algorithm,
-                        call_.workspace, call_.workspace_bytes, stream);
+                        call_.d, d_.get(), call_.d, d_.get(), &algorithm, call_.workspace,
+                        call_.workspace_bytes, stream);
   }
 
  private:
@@ -173,7 +172,7 @@ class Description {
   const Functions& lt_;
   void* handle_;
   const VendorCall& call_;
-  Descriptor operation_, a_, b_, c_, d_;
+  Descriptor operation_, a_, b_, d_;
 };
 
 class CublasLt final : public Vendor {

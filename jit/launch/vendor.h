@@ -16,11 +16,11 @@ inline constexpr std::array<std::string_view, 9> algorithm_settings{
 using AlgorithmSettings = std::array<std::int32_t, algorithm_settings.size()>;
 
 // The parameters of a cublaslt step, which its table fills as it would a kernel's. In the library's
-// column-major terms: d[m, n] = op(a)[m, k] * op(b)[k, n] + c + bias[m], where c and bias may be null.
+// column-major terms: d[m, n] = op(a)[m, k] * op(b)[k, n] + bias[m], where bias may be null.
 struct VendorCall {
-  const void *a, *b, *c, *bias;
+  const void *a, *b, *bias;
   void *d, *workspace;
-  std::int64_t lda, ldb, ldc, ldd;
+  std::int64_t lda, ldb, ldd;
   std::int32_t m, n, k;
   std::int32_t transpose_a, transpose_b;
   std::int32_t operand_dtype, result_dtype;  // each a DType

@@ -39,6 +39,13 @@ Graph accumulation() {
   return graph;
 }
 
+Graph projection() {
+  Graph graph("projection");
+  const Value x = graph.input("x", DType::bf16, {"m", 2048});
+  graph.output("y", graph.matmul(x, graph.input("w", DType::bf16, {2048, 256}, {1, 2048})), DType::bf16);
+  return graph;
+}
+
 bool has_cublaslt() {
   try {
     return has_gpu() && system_machine().vendor().version() > 0;
@@ -67,9 +74,9 @@ TEST_SUITE("tuning" * doctest::skip(!has_gpu())) {
     Trial trial(graph, {{"m", 64}}, {.inputs = {{"a", {1}}, {"b", {1}}, {"c", {1}}}});
     const Workspace workspace = trial.workspace(32 << 20);
     const DeviceStream stream(system_driver());
-    const Session session = open(Mode::best);
+    const Session session = open();
     const DeviceGraph captured(stream, [&] {
-      CHECK(session.tune({graph}, {}, briefly).timed >= 3);
+      CHECK(session.tune({graph}, {}, briefly).timed == 3);
       session.plan(graph).execute(trial.views(), stream.get(), workspace);
     });
     CHECK(node_count(captured) == 1);
@@ -77,10 +84,10 @@ TEST_SUITE("tuning" * doctest::skip(!has_gpu())) {
     stream.synchronize();
     CHECK(trial.read("d") == std::vector<double>(4096, 65));
 
-    CHECK(open(Mode::best).tune({graph}, {}, briefly).timed == 0);
-    CHECK(open(Mode::best).tune({graph}, {}, {4, briefly.budget}).timed == 1);
+    CHECK(open().tune({graph}, {}, briefly).timed == 0);
+    CHECK(open().tune({graph}, {}, {4, briefly.budget}).timed == 1);
     REQUIRE(session.list().size() == 1);
-    CHECK(session.list()[0].margin.value() >= 0);
+    CHECK(session.list()[0].margin.value() >= -0.01);
     CHECK(session.list()[0].tflops.value() > 0);
   }
 
@@ -95,7 +102,7 @@ TEST_SUITE("tuning" * doctest::skip(!has_gpu())) {
     CHECK(warnings == std::vector<std::string>{});
   }
 
-  TEST_CASE_FIXTURE(Tuning, "tuning: a plan that disagrees is found out, whether or not it is the first") {
+  TEST_CASE_FIXTURE(Tuning, "tuning: a plan that disagrees is found out, also if it has passed before") {
     const Graph graph = accumulation();
     Graph other("the same tensors, another sum");
     const Value a = other.input("a", DType::bf16, {"m", 64});
@@ -113,17 +120,17 @@ TEST_SUITE("tuning" * doctest::skip(!has_gpu())) {
 }
 
 TEST_SUITE("cublaslt" * doctest::skip(!has_cublaslt())) {
-  TEST_CASE("cublaslt: each suggestion is right, for every layout and dtype and with a bias and a residual") {
+  TEST_CASE("cublaslt: each suggestion is right, for every layout and dtype and with a bias") {
     std::vector<ProductSpec> specs;
     for (const char* layout : {"rrr", "rrc", "rcr", "rcc", "crr", "crc", "ccr", "ccc"})
       specs.push_back({200, 328, 264, layout});
     specs.push_back({203, 133, 71, "rcr", DType::f16, DType::f32, 8});
     specs.push_back({200, 328, 264, "rcr", DType::f32, DType::f32});
     specs.push_back({1, 512, 8192});
-    specs.push_back({.m = 16, .n = 256, .k = 8192, .epilogue = [](Graph& graph, Value product) {
-                       const Value biased = graph.add(product, graph.input("bias", DType::bf16, {256}));
-                       return graph.add(graph.input("residual", DType::bf16, {16, 256}), biased);
-                     }});
+    const auto add_bias = [](Graph& graph, Value product) {
+      return graph.add(product, graph.input("bias", DType::bf16, {1024}));
+    };
+    for (const int m : {1, 16, 700}) specs.push_back({.m = m, .n = 1024, .k = 4096, .epilogue = add_bias});
     std::vector<KernelCase> cases;
     for (const ProductSpec& spec : specs) {
       const Graph graph = product_graph(spec);
@@ -134,8 +141,15 @@ TEST_SUITE("cublaslt" * doctest::skip(!has_cublaslt())) {
     check_on_gpu(cases);
   }
 
+  TEST_CASE_FIXTURE(Tuning, "cublaslt: it competes in the mode best") {
+    CHECK(open(Mode::best).tune({projection()}, {.dims = {{"m", {300}}}}, briefly).timed >
+          briefly.candidates);
+    CHECK(open(Mode::best).tune({projection()}, {.dims = {{"m", {300}}}}, briefly).timed == 0);
+    CHECK(warnings == std::vector<std::string>{});
+  }
+
   TEST_CASE_FIXTURE(Tuning, "cublaslt: an algorithm serves other sizes, and its first use can be captured") {
-    const Graph graph = accumulation();
+    const Graph graph = projection();
     for (const std::int64_t tuned_at : {1, 4096}) {
       const Plan plan = open().plan(graph, {library_plans(graph, {&tuned_at, 1}).at(0)});
       for (const int m : {1, 7, 1000}) {

@@ -2,6 +2,7 @@
 // so no rule can offer it: the tuner asks the library for them.
 #include "jit/engines/gemm/cublaslt.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <limits>
 
@@ -30,33 +31,19 @@ constexpr auto knob_domains = [] {
   return knobs;
 }();
 
-// What the library can add to a product.
-struct Addends {
-  const Operand* bias = nullptr;
-  const Operand* residual = nullptr;
-};
-
-// Nothing unless the epilogue only adds at most one of each, in the result's dtype and order.
-std::optional<Addends> addends_of(const Group& group, const Frame& frame) {
-  if (group.epilogue.size() != group.loads.size()) return std::nullopt;
-  ValueId sum = group.anchor->outputs[0];
-  Addends addends;
-  for (const Node* node : group.epilogue) {
-    const auto* op = std::get_if<PointwiseOp>(&node->op);
-    if (op == nullptr || op->kind != PointwiseKind::add) return std::nullopt;
-    if (node->inputs[0] != sum && node->inputs[1] != sum) return std::nullopt;
-    sum = node->outputs[0];
-  }
-  const Placement& result = group.stores.front();
-  for (const auto& [value, operand] : group.loads) {
-    const Operand*& place = operand.stride(frame.row.index) == 0 ? addends.bias : addends.residual;
-    if (place != nullptr || operand.dtype != result.operand.dtype || !operand.scales.empty() ||
-        operand.stride(frame.column.index) != 1 || operand.align < 16) {
-      return std::nullopt;
-    }
-    place = &operand;
-  }
-  return result.value == sum ? std::optional(addends) : std::nullopt;
+// Whether the epilogue is empty, or only adds a row of the result's dtype. The library's others are not
+// Kiln's arithmetic: adding a matrix in place was seen to round twice, and its activations promise nothing
+// about NaN.
+bool adds_at_most_a_bias(const Group& group, const Frame& frame) {
+  if (group.epilogue.empty()) return group.loads.empty();
+  if (group.epilogue.size() != 1 || group.loads.size() != 1) return false;
+  const Node& node = *group.epilogue.front();
+  const auto* op = std::get_if<PointwiseOp>(&node.op);
+  const Operand& bias = group.loads.front().operand;
+  return op != nullptr && op->kind == PointwiseKind::add && node.inputs[0] != node.inputs[1] &&
+         node.outputs[0] == group.stores.front().value && bias.dtype == group.stores.front().operand.dtype &&
+         bias.scales.empty() && bias.stride(frame.row.index) == 0 && bias.stride(frame.column.index) == 1 &&
+         bias.align >= 16;
 }
 
 Objection inspect(const Group& group) {
@@ -80,9 +67,8 @@ Objection inspect(const Group& group) {
   }
   if (result.align < 16 || result.stride(product.frame.column.index) != 1)
     return "the result needs a contiguous axis, and an alignment of 16 bytes";
-  // Its ReLU drops a NaN, and its GELU is an approximation of its own.
-  if (!addends_of(group, product.frame))
-    return "its epilogue only adds a bias and a residual of the result's dtype";
+  if (!adds_at_most_a_bias(group, product.frame))
+    return "its epilogue only adds a bias of the result's dtype";
   return std::nullopt;
 }
 
@@ -125,16 +111,14 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Product product(group);
   const Frame& frame = product.frame;
   const Operand& result = group.stores.front().operand;
-  const auto [bias, residual] = addends_of(group, frame).value();
   const int workspace_bytes = knobs["workspace"] * mebibyte;
 
   CallTable call(plan);
   call.factor("a", offsetof(VendorCall, a), offsetof(VendorCall, lda), product.b);
   call.factor("b", offsetof(VendorCall, b), offsetof(VendorCall, ldb), product.a);
-  if (residual != nullptr)
-    call.matrix("c", offsetof(VendorCall, c), offsetof(VendorCall, ldc), *residual, frame.column, frame.row);
   call.matrix("d", offsetof(VendorCall, d), offsetof(VendorCall, ldd), result, frame.column, frame.row);
-  if (bias != nullptr) call.address("bias", offsetof(VendorCall, bias), bias->location);
+  if (!group.loads.empty())
+    call.address("bias", offsetof(VendorCall, bias), group.loads.front().operand.location);
   if (workspace_bytes > 0) {
     call.address("workspace", offsetof(VendorCall, workspace),
                  plan.workspace.allocate(DType::f32, {workspace_bytes / 4}).location);

@@ -175,7 +175,6 @@ TEST_CASE_FIXTURE(Tuned, "a cuBLASLt step gets the caller's tensors, stream and 
   for (const auto& [call, stream] : calls) {
     CHECK(stream == fake_stream(7));
     CHECK(std::vector<const void*>{call.b, call.a, call.bias, call.d} == addresses_of(views_of(layer, 100)));
-    CHECK(call.c == nullptr);
     CHECK(call.workspace == ample_workspace().data);
     CHECK(std::array{call.m, call.n, call.k, call.transpose_a, call.transpose_b} ==
           std::array{256, 100, 128, 1, 0});
