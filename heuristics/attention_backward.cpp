@@ -1,8 +1,92 @@
-// The ranking rule for attention's backward pass.
+// The ranking rule for attention's backward pass. Its tiles and thresholds were measured on an H100, in bf16.
+#include <algorithm>
+#include <span>
+#include <string>
+
 #include "heuristics/family.h"
+#include "jit/engines/attention/backward.h"
+#include "jit/support/math.h"
 
 namespace kiln {
+namespace {
 
-void rank_attention_backward(Contest& /*contest*/) {}
+struct Tile {
+  int held;
+  int streamed;
+};
+
+// In each list, the first that fits a head size is the fastest for it. The tall ones fit heads of up to 64,
+// where a third warpgroup hides the exponentials, and are left out for short sequences.
+constexpr Tile key_tiles[] = {{192, 64}, {128, 128}, {128, 96}, {128, 64}, {128, 48}};
+constexpr Tile query_tiles[] = {{192, 96}, {128, 128}, {128, 96}, {128, 64}};
+
+class HopperRule {
+ public:
+  explicit HopperRule(Contest& contest)
+      : contest_(contest),
+        attention_(contest.group),
+        sequences_(std::max<std::int64_t>(contest.typical(attention_.sequences), 1)),
+        keys_(std::max<std::int64_t>(contest.typical(attention_.keys) / (attention_.packed ? sequences_ : 1),
+                                     1)) {}
+
+  void offer(bool adds_dq) {
+    Choice choice(engines::hopper_backward, {{"add_dq", adds_dq ? 1 : 0}});
+    take_first_fit(choice, "", key_tiles);
+    if (!adds_dq) take_first_fit(choice, "q_", query_tiles);
+    if (std::max(attention_.head_size, attention_.value_size) <= 64) choice.knobs.set("held_stages", 2);
+    divide_work(choice);
+    contest_.offer(choice);
+  }
+
+ private:
+  void take_first_fit(Choice& choice, const std::string& prefix, std::span<const Tile> tiles) const {
+    for (const Tile& tile : tiles.subspan(keys_ < 1024 ? 1 : 0)) {
+      Choice trial = choice;
+      trial.knobs.set(prefix + "m", tile.held);
+      trial.knobs.set(prefix + "n", tile.streamed);
+      if (!contest_.fits(trial)) continue;
+      choice = trial;
+      return;
+    }
+  }
+
+  void divide_work(Choice& choice) const {
+    const int sharing = attention_.heads_per_key_head;
+    const int wave = contest_.gpu.sm_count;
+    const std::int64_t head_tiles = ceil_div(keys_, choice.knobs["m"]);
+    const std::int64_t tiles = sequences_ * (attention_.heads / sharing) * head_tiles;
+    const bool tiles_are_equal =
+        attention_.op.window_right < 0 && attention_.op.window_left < 0 && !attention_.packed;
+
+    // Tiles of unequal length need two waves to balance.
+    auto parts = static_cast<int>(
+        std::clamp<std::int64_t>(wave * (tiles_are_equal ? 1 : 2) / tiles, 1, std::min(sharing, 256)));
+    while (sharing % parts != 0) --parts;
+    choice.knobs.set("split", parts);
+    if (tiles_are_equal) return;
+    // A section of one wave keeps the least in L2. With few waves, it matters more to take the longest first.
+    const std::int64_t stream_tiles = head_tiles * (attention_.packed ? sequences_ : 1);
+    choice.knobs.set("section", tiles * parts <= 4 * wave
+                                    ? 4 * wave
+                                    : static_cast<int>(std::max<std::int64_t>(wave / stream_tiles, 1)));
+  }
+
+  Contest& contest_;
+  AttentionBackward attention_;
+  std::int64_t sequences_;
+  std::int64_t keys_;  // of a typical sequence
+};
+
+}  // namespace
+
+void rank_attention_backward(Contest& contest) {
+  if (contest.mode == Mode::fallback) {
+    contest.refuse(engines::hopper_backward, "the mode is fallback");
+  } else if (contest.admits(engines::hopper_backward)) {
+    HopperRule rule(contest);
+    rule.offer(true);
+    rule.offer(false);
+  }
+}
 
 }  // namespace kiln

@@ -90,6 +90,7 @@ extern const Engine hopper_gemm;
 extern const Engine hopper_split;
 extern const Engine general_gemm;
 extern const Engine hopper_attention;
+extern const Engine hopper_backward;
 extern const Engine merge;
 extern const Engine pointwise;
 extern const Engine reduce;

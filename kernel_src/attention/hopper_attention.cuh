@@ -8,6 +8,7 @@
 #include "attention/hopper_loaders.cuh"
 #include "attention/hopper_products.cuh"
 #include "attention/output.cuh"
+#include "tile/turns.cuh"
 
 namespace kiln {
 
@@ -54,7 +55,7 @@ class HopperAttention {
   HopperAttention(const Params& params, Shared& shared, int warp)
       : params_(params),
         shared_(shared),
-        group_(warp / 4),
+        turns_(warp / 4),
         queue_(shared),
         products_(shared, warp / 4),
         output_(params, warp) {
@@ -69,11 +70,11 @@ class HopperAttention {
   void stream_blocks() {
     float factor[2];
 
-    if (group_ == Config::groups - 1) pass_turn();
+    turns_.begin();
     products_.wait_for_keys();
-    wait_for_turn();
+    turns_.wait();
     products_.start_scores();
-    pass_turn();
+    turns_.pass();
     products_.template finish_scores<0>(is_last_block());
     cap_and_mask();
     weigh(true, factor);
@@ -92,10 +93,10 @@ class HopperAttention {
       }
 
       products_.wait_for_keys();
-      wait_for_turn();
+      turns_.wait();
       products_.start_scores();
       products_.start_values(accumulate);
-      pass_turn();
+      turns_.pass();
       products_.template finish_scores<1>(is_last_block());
       cap_and_mask();
       products_.finish_values();
@@ -165,17 +166,9 @@ class HopperAttention {
     queue_.release(slot);
   }
 
-  void wait_for_turn() const {
-    if constexpr (Config::groups > 1) barrier_sync(1 + group_, 2 * warpgroup_threads);
-  }
-  void pass_turn() const {
-    if constexpr (Config::groups > 1)
-      barrier_arrive(group_ == Config::groups - 1 ? 1 : 2 + group_, 2 * warpgroup_threads);
-  }
-
   const Params& params_;
   Shared& shared_;
-  int group_;
+  Turns<Config::groups> turns_;
   WorkReader<Shared> queue_;
   AttentionProducts<Config> products_;
   AttentionOutput<Config> output_;

@@ -13,19 +13,13 @@ void find_work(const typename Config::Params& params, AttentionShared<Config>& s
   using Shared = AttentionShared<Config>;
   using Tile = typename Shared::QueryTile;
   const WorkFinder<Config> finder(params);
-  RingCursor<Shared::queue_slots> entry;
+  WorkWriter<Shared> queue(shared);
   RingCursor<Config::query_stages> stage;
-  const auto enqueue = [&](const Work& work) {
-    entry.wait_until_empty(shared.queue);
-    if (lane_index() == 0) shared.work[entry.slot] = work;
-    entry.publish_as_warp(shared.queue);
-    entry.advance();
-  };
 
   for (unsigned index = blockIdx.x; index < finder.order().count();) {
     const Work work = finder[index];
     if (!work.queries.empty()) {
-      enqueue(work);
+      queue.push(work);
       Box<4> box{0, work.query_base + work.queries.first, work.head,
                  Config::packed_queries ? 0 : work.sequence};
       // With one stage, the load can start only just before it is needed, so it should come from L2.
@@ -51,7 +45,7 @@ void find_work(const typename Config::Params& params, AttentionShared<Config>& s
       index += gridDim.x;
     }
   }
-  enqueue({});
+  queue.push(Work{});
 }
 
 // Loads the blocks of K or of V: with TMA, in pieces of Config::piece_rows keys that lie within one page, or
@@ -108,7 +102,7 @@ class BlockLoader {
         shared_.ragged_values.wait(ragged_lap_);
         ragged_lap_ ^= 1;
       }
-      if constexpr (IsValues) clear_rows_from(live_rows);
+      if constexpr (IsValues) tiles_[cursor_.slot].clear_rows_from(live_rows);
       cursor_.publish_as_warp(ring);
     }
   }
@@ -150,15 +144,6 @@ class BlockLoader {
           tiles_[cursor_.slot].box_address(i, row), IsValues ? params_.v : params_.k,
           box.moved(i * Tile::box_columns), landed);
     }
-  }
-
-  void clear_rows_from(int row) const {
-#pragma unroll 1
-    for (int byte = row * 128 + lane_index() * 16; byte < Tile::box_bytes; byte += 32 * 16) {
-      for (int i = 0; i < Tile::boxes; ++i)
-        store_shared(tiles_[cursor_.slot].box_address(i) + byte, {0, 0, 0, 0});
-    }
-    fence_async_shared();
   }
 
   const Params& params_;

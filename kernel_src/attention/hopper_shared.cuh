@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/work.cuh"
-#include "tile/ring.cuh"
+#include "attention/work_queue.cuh"
 #include "tile/shared_tile.cuh"
 
 namespace kiln {
@@ -61,39 +61,6 @@ struct AttentionShared {
   Ring<Config::stages> value_ring;
   Ring<Config::stages> wide_ring;
   Barrier ragged_values;
-};
-
-// A warp's way through the queue of work, which ends with an entry that has no blocks.
-template <class Shared>
-class WorkReader {
- public:
-  explicit WorkReader(Shared& shared) : shared_(shared) {}
-
-  // Waits for the current entry.
-  Interval blocks() const {
-    cursor_.wait_until_full(shared_.queue);
-    return {uniform(work().blocks.first), uniform(work().blocks.end)};
-  }
-  const Work& work() const { return shared_.work[cursor_.slot]; }
-  int slot() const { return cursor_.slot; }
-
-  // An entry can be read until it is released, which may come after moving on.
-  void advance() { cursor_.advance(); }
-  void release(int slot) const { arrive_as_warp(shared_.queue.empty[slot]); }
-
-  template <class Visit>
-  void for_each_block(Visit visit) {
-    for (Interval range = blocks(); !range.empty(); range = blocks()) {
-#pragma unroll 1
-      for (int block = range.first; block < range.end; ++block) visit(work(), block);
-      release(slot());
-      advance();
-    }
-  }
-
- private:
-  Shared& shared_;
-  RingCursor<Shared::queue_slots> cursor_;
 };
 
 }  // namespace kiln

@@ -73,6 +73,24 @@ void store_box(const TensorMap& map, const Box<Rank>& box, u32 source) {
 #undef KILN_BOX_INSTRUCTION
 #undef KILN_BOX_ASM
 
+// Without a tensor map. Addresses and sizes are multiples of 16 bytes.
+inline void load_bytes(u32 destination, const void* source, int bytes, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          destination),
+      "l"(source), "r"(bytes), "r"(landed.address())
+      : "memory");
+}
+
+// One lane of the warp starts a store that adds atomically to each float.
+inline void add_floats_if(bool condition, float* destination, u32 source, int bytes) {
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %0, 0, p;"
+      "@p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%1], [%2], %3;}" ::"r"(int{condition}),
+      "l"(destination), "r"(source), "r"(bytes)
+      : "memory");
+}
+
 inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the latest Pending commits of this thread have read their shared memory.

@@ -40,6 +40,7 @@ void wgmma_wait() {
 // on the right side of a fence or a wait.
 inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 inline void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+inline void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
 
 template <class T, int Count>
 void pin(T (&values)[Count]) {

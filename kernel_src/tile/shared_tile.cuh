@@ -3,6 +3,7 @@
 
 #include "ptx/convert.cuh"
 #include "ptx/shared.cuh"
+#include "ptx/thread.cuh"
 #include "ptx/wgmma.cuh"
 #include "tile/layout.cuh"
 
@@ -80,6 +81,15 @@ struct alignas(8 * SwizzleBytes) SharedTile {
       store_shared_low<1>(place, pair);
       store_shared_low<1>(place + SwizzleBytes, pair >> 8);
     }
+  }
+
+  // Done by a whole warp, for the tensor cores to read.
+  void clear_rows_from(int row) {
+#pragma unroll 1
+    for (int byte = row * SwizzleBytes + lane_index() * 16; byte < box_bytes; byte += 32 * 16) {
+      for (int i = 0; i < boxes; ++i) store_shared(box_address(i) + byte, {0, 0, 0, 0});
+    }
+    fence_async_shared();
   }
 
   u8 bytes[boxes * box_bytes];

@@ -3,6 +3,7 @@
 
 #include "jit/target/gpu_profile.h"
 #include "test/support/attention_case.h"
+#include "test/support/backward_case.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/products.h"
 
@@ -88,6 +89,27 @@ TEST_CASE("attention compiles cleanly at each common head size, plain and with e
     one.dtype = DType::bf16;
     one.amax = one.o_amax = false;
     cases.push_back({one.graph()});
+  }
+  check_compiles(cases);
+}
+
+TEST_CASE("Hopper's backward pass compiles cleanly with every feature, in each of its forms") {
+  std::vector<KernelCase> cases;
+  for (const auto& [depth, columns, deterministic] :
+       {std::tuple{64, 64, false}, {64, 64, true}, {128, 128, false}, {192, 128, false}, {256, 256, false}}) {
+    cases.push_back(
+        {BackwardCase{.batch = 4,
+                      .queries = 4096,
+                      .keys = 4096,
+                      .heads = 32,
+                      .kv_heads = 8,
+                      .depth = depth,
+                      .columns = columns,
+                      .packed = true,
+                      .sinks = true,
+                      .deterministic = deterministic,
+                      .options = {.causal = Causal::bottom_right, .window_left = 1000, .softcap = 30}}
+             .graph()});
   }
   check_compiles(cases);
 }
