@@ -43,6 +43,7 @@ TEST_SUITE("device functions" * doctest::skip(!has_gpu())) {
     const auto graph_of = [](const auto& compute) {
       Graph graph("eight operands");
       std::vector<Value> operands;
+      operands.reserve(8);
       for (int i = 0; i < 8; ++i)
         operands.push_back(graph.input(fmt::format("x{}", i), DType::f32, {i % 2 * 49 + 1, 72}));
       graph.output("y", compute(graph, operands), DType::f32);
