@@ -1,13 +1,14 @@
 // The scale of a block, from its largest magnitude. An epilogue renders each of its quantisations as:
 //
 //   using Element, Scale;
-//   static constexpr int result;         // its value's index among the results
-//   static constexpr int rows, columns;  // of a block; 0 is the whole axis
-//   static constexpr bool partial_columns;  // a row may end within a block
-//   static constexpr bool spread;        // a launch before has measured the blocks, into View maxima(params,
-//   at) static constexpr bool transposed;    // the data is contiguous along the rows, and its View is
-//   transposed static View scales(params, at);      // indexed by block static void visit_data(params, at,
-//   visit);  // visit(View), and any TensorMap
+//   static constexpr int result;                // its value's index among the results
+//   static constexpr int rows, columns;         // of a block; 0 is the whole axis
+//   static constexpr bool partial_columns;      // a row may end within a block
+//   static constexpr bool transposed;           // the data's View has rows and columns exchanged
+//   static constexpr bool spread;               // one launch measures the blocks for the next
+//   static View scales(params, at);             // indexed by block
+//   static View maxima(params, at);             // likewise, if spread
+//   static void visit_data(params, at, visit);  // visit(View), and any TensorMap
 #pragma once
 
 #include "ptx/math.cuh"

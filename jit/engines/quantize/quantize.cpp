@@ -36,7 +36,7 @@ Frame frame_of(const Group& group) {
     if (frame.batch.empty()) return Axis();
     const auto best = std::max_element(frame.batch.rbegin(), frame.batch.rend(),
                                        [&](const Axis& a, const Axis& b) { return merit(a) < merit(b); });
-    const Axis axis = *best;
+    Axis axis = *best;
     frame.batch.erase(std::next(best).base());
     return axis;
   };
