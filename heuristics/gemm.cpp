@@ -3,7 +3,7 @@
 
 #include "heuristics/family.h"
 #include "heuristics/gemm_model.h"
-#include "jit/engines/gemm/product.h"
+#include "jit/engines/gemm/hopper_mainloop.h"
 #include "jit/support/math.h"
 
 namespace kiln {
@@ -14,7 +14,7 @@ constexpr std::size_t most_offered = 8;
 struct Tile {
   int m;
   int n;
-  int k = 64;
+  int k = 64;  // in 16-bit elements
   int pingpong = 0;
 };
 
@@ -24,25 +24,33 @@ constexpr Tile persistent_tiles[] = {{128, 256},        {256, 128},        {128,
                                      {128, 64},         {64, 64},          {64, 32},     {64, 128, 128},
                                      {64, 112, 128},    {64, 80, 128},     {64, 64, 128}};
 
+// A fresh accumulator takes the place of a second tile's, so FP8 has no ping-pong.
+constexpr Tile promoting_tiles[] = {
+    {128, 256},     {256, 128},    {128, 192},    {128, 176},     {128, 160},   {128, 128},
+    {128, 96},      {64, 128},     {128, 64},     {64, 64},       {64, 32},     {128, 96, 128},
+    {64, 192, 128}, {64, 96, 128}, {64, 32, 128}, {64, 128, 128}, {64, 64, 128}};
+
 class ProductRule {
  public:
-  ProductRule(Contest& contest, const Product& product) : contest_(contest) {
+  ProductRule(Contest& contest, const Product& product)
+      : contest_(contest), packing_(product.a.operand.element_bytes() == 1 ? 2 : 1) {
     Expr moved = product.a.operand.bytes() + product.b.operand.bytes() * product.b.twins();
     for (const Placement& store : contest.group.stores) moved = moved + store.operand.bytes();
     for (const Quantization& one : contest.group.quantizations) moved = moved + one.data.bytes();
     sizes_ = {contest.typical(product.frame.matrices()),
               contest.typical(product.m()),
               contest.typical(product.n() * product.b.twins()),
-              contest.typical(product.k()),
+              contest.typical(product.k()) / packing_,
               contest.typical(moved),
-              epilogue_instructions(contest.group) / product.b.twins()};
+              epilogue_instructions(contest.group) / product.b.twins(),
+              packing_};
   }
 
   void offer_hopper() {
     // The model underrates ping-pong, which hid bias and GELU whole on an H100, where the best tile without
     // it lost 6%.
     const std::int64_t tiles = ceil_div(sizes_.m, 128) * ceil_div(sizes_.n, 160);
-    if (sizes_.instructions >= 8 && most_accumulators() >= 160 && sizes_.m > 128 &&
+    if (packing_ == 1 && sizes_.instructions >= 8 && most_accumulators() >= 160 && sizes_.m > 128 &&
         tiles >= 4 * contest_.gpu.sm_count) {
       contest_.offer(
           Choice(engines::hopper_gemm, {{"m", 128}, {"n", 160}, {"pingpong", 1}, {"cluster_m", 2}}));
@@ -90,7 +98,8 @@ class ProductRule {
 
   void consider_persistent() {
     if (std::min(sizes_.m, sizes_.n) <= 32) return;
-    for (const auto& [m, n, k, pingpong] : persistent_tiles) {
+    for (const auto& [m, n, k, pingpong] :
+         packing_ == 1 ? std::span<const Tile>(persistent_tiles) : promoting_tiles) {
       if (m * n / (pingpong != 0 ? 128 : 256) > most_accumulators()) continue;
       // Weights stream fastest through deep stages of small tiles, whose last epilogue is short.
       const bool streams = sizes_.m <= 128 && sizes_.k >= 1024 && sizes_.matrices == 1;
@@ -101,7 +110,7 @@ class ProductRule {
         if (is_idle || (is_tiny && cluster_m * cluster_n > 1)) continue;
         Choice choice(engines::hopper_gemm, {{"m", m},
                                              {"n", n},
-                                             {"k", k},
+                                             {"k", k * packing_},
                                              {"pingpong", pingpong},
                                              {"cluster_m", cluster_m},
                                              {"cluster_n", cluster_n},
@@ -124,13 +133,14 @@ class ProductRule {
         for (const int split : {1, 2, 3, 4, 6, 8}) {
           for (const int cluster_m : {1, 2, 4}) {
             if ((split > 1 && sizes_.k < 256 * split) || (n < 64 && (cluster_m > 1 || m > 64))) continue;
-            consider(Choice(engines::hopper_split, {{"m", m},
-                                                    {"n", n},
-                                                    {"k", n < 64 || (n == 64 && m == 128) ? 128 : 64},
-                                                    {"swap", swap ? 1 : 0},
-                                                    {"split", split},
-                                                    {"cluster_m", cluster_m},
-                                                    {"once", is_read_once(few, n) ? 1 : 0}}));
+            consider(
+                Choice(engines::hopper_split, {{"m", m},
+                                               {"n", n},
+                                               {"k", (n < 64 || (n == 64 && m == 128) ? 128 : 64) * packing_},
+                                               {"swap", swap ? 1 : 0},
+                                               {"split", split},
+                                               {"cluster_m", cluster_m},
+                                               {"once", is_read_once(few, n) ? 1 : 0}}));
           }
         }
       }
@@ -138,25 +148,46 @@ class ProductRule {
   }
 
   Contest& contest_;
+  int packing_;  // elements in 16 bits
   ProductSizes sizes_{};
   std::vector<std::pair<double, Choice>> estimates_;
 };
+
+// The host knows only the average size of a group.
+void offer_grouped(Contest& contest, const Product& product) {
+  const std::int64_t rows = contest.typical(product.has_form(GroupedMatmulOp::Form::packed_rows)
+                                                ? ceil_div(product.m(), product.grouping->count)
+                                                : product.m());
+  const int depth = least_stage_depth(contest.group);
+  const auto offer = [&](int m, int n, int k, int cluster_n) {
+    contest.offer(
+        Choice(engines::hopper_gemm,
+               {{"m", m}, {"n", n}, {"k", k}, {"cluster_n", cluster_n}, {"once", rows <= m / 2 ? 2 : 0}}));
+  };
+  if (rows <= 32) offer(64, 128, 2 * depth, 1);
+  offer(128, 256, depth, rows >= 512 ? 2 : 1);
+  offer(128, 256, depth, rows >= 512 ? 1 : 2);
+  offer(128, 128, depth, 1);
+}
 
 }  // namespace
 
 void rank_gemm(Contest& contest) {
   const Product product(contest.group);
   ProductRule rule(contest, product);
-  // The two Hopper engines take the same groups. Both are asked, so that both give their reason.
-  const bool persistent = contest.admits(engines::hopper_gemm);
-  if (contest.admits(engines::hopper_split) && persistent) {
-    if (contest.mode != Mode::fallback && contest.least(product.k()) > 0) {
-      rule.offer_hopper();
-    } else {
-      const char* reason = contest.mode == Mode::fallback ? "the mode is fallback" : "the depth is 0";
-      contest.refuse(engines::hopper_gemm, reason);
-      contest.refuse(engines::hopper_split, reason);
-    }
+  const auto takes = [&](const Engine& engine) {
+    if (!contest.admits(engine)) return false;
+    const bool is_fallback = contest.mode == Mode::fallback;
+    if (!is_fallback && contest.least(product.k()) > 0) return true;
+    contest.refuse(engine, is_fallback ? "the mode is fallback" : "the depth is 0");
+    return false;
+  };
+  // Both are asked, so that both give their reason. They take the same products, except those with groups.
+  const bool persistent = takes(engines::hopper_gemm);
+  if (takes(engines::hopper_split)) {
+    rule.offer_hopper();
+  } else if (persistent) {
+    offer_grouped(contest, product);
   }
   if (contest.admits(engines::general_gemm)) rule.offer_general();
 }

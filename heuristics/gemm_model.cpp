@@ -69,7 +69,8 @@ double estimate_product(const ProductSizes& sizes, const Choice& settled, const 
                           std::ceil((swapped ? sizes.m : sizes.n) / (n * cluster_n));
   const double waves = std::max(std::ceil(clusters / resident_clusters(gpu, cluster)), 1.0);
   const double steps = std::ceil(sizes.k / (64.0 * split));
-  const double ring_steps = knobs["stages"] * knobs["k"] / 64.0;
+  const int stage_steps = knobs["k"] / sizes.packing / 64;
+  const double ring_steps = knobs["stages"] * stage_steps;
   const bool shares_sm = is_split && ring_steps * (m + n) * 128 < shared_bytes_per_block(gpu, 2);
 
   const double core =
@@ -78,7 +79,7 @@ double estimate_product(const ProductSizes& sizes, const Choice& settled, const 
   const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
                     (sizes.k % 64 != 0 ? straddling : 1);
   const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing) *
-                        (knobs["k"] == 64 ? short_reads : 1);
+                        (stage_steps == 1 ? short_reads : 1);
   const double latency = (shares_sm ? std::max(waves / 2, 1.0) : waves) * steps / ring_steps * load_latency;
 
   double epilogues = m * n *

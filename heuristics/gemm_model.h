@@ -8,9 +8,10 @@
 namespace kiln {
 
 struct ProductSizes {
-  std::int64_t matrices, m, n, k;
-  std::int64_t bytes;   // of all operands and results
-  double instructions;  // of the epilogue, for each accumulator
+  std::int64_t matrices, m, n, k;  // k counts 16 bits as one
+  std::int64_t bytes;              // of all operands and results
+  double instructions;             // of the epilogue, for each accumulator
+  int packing;                     // elements in 16 bits
 };
 
 // Roughly, for each element of the result.

@@ -5,6 +5,6 @@
 
 namespace kiln {
 
-void declare_wgmma(KernelBuilder& kernel, DType element, int n);
+void declare_wgmma(KernelBuilder& kernel, DType element, int n, std::optional<DType> element_b = {});
 
 }  // namespace kiln

@@ -5,6 +5,7 @@
 // side and a tile can be as few as 8 tokens wide. The way through shared memory transposes it back.
 #pragma once
 
+#include "gemm/hopper_loaders.cuh"
 #include "gemm/hopper_mainloop.cuh"
 #include "tile/epilogue.cuh"
 
@@ -30,13 +31,13 @@ struct HopperSplit {
       Stage<Config> stages[Config::stages];
       float partial[rows][pitch];
     };
-    Ring<Config::stages> ring;
+    ProductRing<Config> ring;
   };
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    const Origin origin = Place::own_tile({Config::extents(params), params.band}, Place::index());
-    const unsigned steps = divide_up<unsigned>(params.k, Config::tile_k);
+    const Origin origin = Place::own_tile(Place::schedule(params), Place::index());
+    const unsigned steps = steps_of<Config>(origin.bounds);
     const int first_step = steps * Place::part() / Config::split;
     const int end_step = steps * (Place::part() + 1) / Config::split;
     start_ring<Config>(params, shared.ring);
@@ -52,6 +53,11 @@ struct HopperSplit {
       wait_for_previous_kernel();
       prefetch_inputs<typename Config::Epilogue, rows, span, math_threads>(params, corner, threadIdx.x);
       multiply_part(shared, end_step - first_step, warp);
+    } else if (Config::block_scales && warp > math_threads / 32) {
+      ScaleLoader<Config> loader(params, shared.ring);
+      wait_for_previous_kernel();
+      loader.load(origin, first_step, end_step);
+      loader.drain();
     } else if (elect_one()) {
       StageLoader<Config> loader(params, shared.stages, shared.ring);
       loader.load_first(origin, first_step, end_step);

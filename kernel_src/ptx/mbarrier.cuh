@@ -24,6 +24,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Arrives once this thread's cp.async copies so far have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Arrives, and keeps the phase open until copies have delivered `bytes`.
   void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)

@@ -14,7 +14,7 @@ namespace kiln {
 //   static void multiply(float (&sum)[N / 2], const u32* a, u64 b, bool accumulate);  // a in four registers
 //
 // An operand is transposed if its depth is not its contiguous axis. Only 16-bit operands can be.
-template <class Element, int N>
+template <class Element, int N, class ElementB = Element>
 struct Wgmma;
 
 template <class Element>
@@ -26,6 +26,11 @@ u64 matrix_descriptor(u32 address, u32 box_bytes) {
   constexpr u64 mode = SwizzleBytes == 128 ? 1 : SwizzleBytes == 64 ? 2 : 3;
   constexpr u64 eight_rows = 8 * SwizzleBytes;
   return (address & 0x3ffff) >> 4 | (box_bytes >> 4) << 16 | (eight_rows >> 4) << 32 | mode << 62;
+}
+
+// The same as adding `steps`, but the compiler sees that the upper half never changes.
+inline u64 moved_descriptor(u64 descriptor, u32 steps) {
+  return descriptor >> 32 << 32 | static_cast<u32>(descriptor) + steps;
 }
 
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -10,10 +10,11 @@ namespace {
 constexpr Knob knob_domains[] = {
     {"m", 128, 64, 256, 64},
     {"n", 128, 16, 256, 16},
-    {"k", 64, 64, 128, 64},
+    {"k", Knob::derived, 64, 256, 64},
     {"stages", Knob::derived, 2, 16},  // as many as fit
     {"groups", Knob::derived, 1, 2},   // math warpgroups
     {"pingpong", 0, 0, 1},
+    {"turns", 0, 0, 7},
     {"cluster_m", 1, 1, 4},
     {"cluster_n", 1, 1, 4},
     {"band", 8, 1, 64},
@@ -36,11 +37,12 @@ struct Layout {
     return static_cast<int>(
         round_up(loop.stages * loop.stage_bytes() + staging_bytes() + loop.ring_bytes(), 1024));
   }
-  // The loader is one warp, unless a whole warpgroup must give up its registers to the others.
+  int registers() const { return std::max(loop.accumulators() + working_registers, loop.registers()); }
+  // The loaders are a warp each, unless a whole warpgroup must give up its registers to the others.
   bool shifts_registers() const {
-    return loop.groups == 2 && loop.accumulators() + working_registers > registers_per_thread(2 * 128 + 32);
+    return loop.groups == 2 && registers() > registers_per_thread(2 * 128 + loop.loader_threads());
   }
-  int threads() const { return 128 * loop.groups + (shifts_registers() ? 128 : 32); }
+  int threads() const { return 128 * loop.groups + (shifts_registers() ? 128 : loop.loader_threads()); }
 
   HopperMainloop loop;
   Drain drain;
@@ -50,8 +52,10 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   const int span = knobs["n"] / (group.twin != nullptr ? 2 : 1);
   knobs.derive("groups", knobs["pingpong"] != 0 || knobs["m"] % 128 == 0 ? 2 : 1);
   Drain::derive(group, span, knobs);
+  knobs.derive("k", least_stage_depth(group));
   Layout layout(group, knobs);
-  knobs.derive("stages", (gpu.block_shared_bytes - layout.staging_bytes() - 256) / layout.loop.stage_bytes());
+  knobs.derive("stages", (gpu.block_shared_bytes - layout.staging_bytes() - 8) /
+                             (layout.loop.stage_bytes() + layout.loop.stage_extras()));
   layout.loop.stages = knobs["stages"];
 
   if (knobs["pingpong"] != 0 && layout.loop.groups != 2) return "ping-pong takes two warpgroups";
@@ -59,6 +63,7 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   if (Objection objection = layout.drain.misfit(layout.loop.group_rows == 64 ? knobs["m"] : 64, span))
     return objection;
   if (layout.loop.accumulators() > 192) return "a thread holds at most 192 accumulators";
+  if (layout.loop.registers() > 240) return "the fresh accumulators of FP8 do not fit beside the others";
   if (Objection objection = layout.loop.misfit()) return objection;
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
@@ -73,10 +78,11 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   kernel.shape.shared_bytes = layout.shared_bytes();
   // Room for a second block lets the next kernel's prologue overlap this one's end.
   if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) &&
-      loop.accumulators() + working_registers <= registers_per_thread(2 * layout.threads())) {
+      layout.registers() <= registers_per_thread(2 * layout.threads())) {
     kernel.resident_blocks = 2;
   }
   loop.declare(kernel, knobs, plan);
+  kernel.constant("turns", knobs["turns"] & 3);
   kernel.flag("pingpong", knobs["pingpong"] != 0);
   kernel.flag("shift_registers", layout.shifts_registers());
   layout.drain.declare(kernel);

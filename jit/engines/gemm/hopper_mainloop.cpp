@@ -1,19 +1,35 @@
 // The host's side of gemm/hopper_mainloop.cuh.
 #include "jit/engines/gemm/hopper_mainloop.h"
 
+#include <numeric>
 #include <utility>
 
 #include "jit/engines/wgmma.h"
 #include "jit/support/format.h"
+#include "jit/support/math.h"
 
 namespace kiln {
 namespace {
 
-constexpr int box_columns = 64;     // 128 bytes: one swizzle
+constexpr int swizzle_bytes = 128;
+constexpr int promotion_depth = 128;
 constexpr int most_batch_axes = 3;  // a tensor map has five axes
 constexpr int largest_cluster = 8;
 
-Objection inspect_factor(const Factor& factor, std::string_view which) {
+int box_columns(const Operand& operand) { return swizzle_bytes / operand.element_bytes(); }
+
+Objection inspect_fp8_factor(const Factor& factor, std::string_view which) {
+  if (factor.transposed())
+    return fmt::format("wgmma needs the {} FP8 operand to be contiguous along k", which);
+  const std::vector<Scales>& scales = factor.operand.scales;
+  if (scales.size() > 1 ||
+      (scales.size() == 1 && scales[0].block_along(factor.depth.index) % promotion_depth != 0)) {
+    return fmt::format("the {} operand's scales change within {} of k", which, promotion_depth);
+  }
+  return std::nullopt;
+}
+
+Objection inspect_factor(const Product& product, const Factor& factor, std::string_view which) {
   if (factor.operand.align < 16) {
     return fmt::format(
         "TMA needs an address and strides that are multiples of 16 bytes, and the {} operand's alignment is "
@@ -23,49 +39,112 @@ Objection inspect_factor(const Factor& factor, std::string_view which) {
   if (!factor.transposed() && factor.operand.stride(factor.depth.index) != 1) {
     return fmt::format("TMA needs a stride of 1 along the {} operand's rows or columns", which);
   }
+  if (factor.operand.element_bytes() == 1) {
+    if (Objection objection = inspect_fp8_factor(factor, which)) return objection;
+  } else if (!factor.operand.scales.empty()) {
+    return "only FP8 operands take block scales";
+  }
+  if (product.has_form(GroupedMatmulOp::Form::packed_depth) && !factor.transposed())
+    return fmt::format("TMA cannot start a group within a row, and the {} operand is contiguous along k",
+                       which);
   return std::nullopt;
 }
 
+// How many neighbouring rows of A, or columns of B, surely share a block scale within `span`; 0 if there are
+// no scales. The rows of a group may start anywhere.
+int scale_run(const Factor& factor, int span, bool is_aligned) {
+  if (factor.operand.scales.empty()) return 0;
+  const std::int64_t block = factor.operand.scales[0].block_along(factor.outer.index);
+  const int run = is_aligned || block == 0 ? static_cast<int>(std::gcd(block, span)) : 1;
+  return run % 8 == 0 ? run : 1;
+}
+
+int scale_run_of_a(const HopperMainloop& loop) {
+  const Product& product = loop.product;
+  return scale_run(product.a, loop.tile_m / product.a.twins(),
+                   !product.has_form(GroupedMatmulOp::Form::packed_rows));
+}
+
+int scale_run_of_b(const HopperMainloop& loop) {
+  return scale_run(loop.product.b, std::gcd(loop.tile_n / loop.product.b.twins(), loop.wgmma_n()), true);
+}
+
+bool has_f32_scales(const Factor& factor) {
+  return factor.operand.scales.empty() || factor.operand.scales[0].operand.dtype == DType::f32;
+}
+
+// A function that points to the scale of an element.
+std::string render_scale_address(KernelBuilder& kernel, const std::string& name, const Factor& factor,
+                                 const std::vector<Axis>& batch, std::string_view extent) {
+  if (factor.operand.scales.empty()) return "";
+  const auto address = [&](const std::string& prefix, const Operand& operand) {
+    return render_scales(kernel, prefix + "_scales", operand.scales[0], {batch, factor.outer, factor.depth},
+                         extent, "params.k") +
+           ".at(outer, depth)";
+  };
+  std::string addresses = address(name, factor.operand);
+  if (factor.twin) addresses = fmt::format("twin == 0 ? {} : {}", addresses, address("twin", *factor.twin));
+  return fmt::format(
+      "  template <class At>\n  static auto scale(const Params& params, const At& at, int twin, int outer, "
+      "int depth) {{\n    return {};\n  }}\n",
+      addresses);
+}
+
 Objection factor_misfit(const Factor& factor, int extent, int sharers) {
-  if (factor.transposed() && extent % box_columns != 0) {
+  const int box = box_columns(factor.operand);
+  if (factor.transposed() && extent % box != 0) {
     return fmt::format(
         "a tile of {} is not a multiple of {}, which an operand needs if it is not contiguous along k",
-        extent, box_columns);
+        extent, box);
   }
-  if ((factor.transposed() ? box_columns : extent) % (8 * sharers) != 0) {
+  if ((factor.transposed() ? box : extent) % (8 * sharers) != 0) {
     return fmt::format("a tile of {} cannot be fetched by {} blocks in slices of 8 rows", extent, sharers);
   }
   return std::nullopt;
 }
 
-// `read_once`: no other tile needs this operand's data, so it should not push anything out of L2.
-void declare_factor(KernelBuilder& kernel, std::string_view type, std::string_view map, const Factor& factor,
-                    const std::vector<Axis>& batch, int extent, int tile_k, int sharers, bool read_once) {
+// A or B, as the main loop takes it.
+struct Side {
+  const Factor& factor;
+  std::string_view type, map, whole_extent;
+  int extent;   // in a tile
+  int sharers;  // the blocks that fetch it together
+  int scale_run;
+  bool nopromo;
+  bool read_once;  // no other tile needs its data, so it should not push anything out of L2
+};
+
+void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axis>& batch, int tile_k) {
+  const Factor& factor = side.factor;
+  const int box = box_columns(factor.operand);
   const bool transposed = factor.transposed();
   const Frame frame{batch, transposed ? factor.depth : factor.outer,
                     transposed ? factor.outer : factor.depth};
-  const int span = extent / factor.twins();
+  const int span = side.extent / factor.twins();
   const auto declare_map = [&](std::string_view name, const Operand& operand) {
-    TensorMapRecipe recipe = map_recipe(operand, frame, (transposed ? tile_k : span) / sharers, box_columns);
+    TensorMapRecipe recipe = map_recipe(operand, frame, (transposed ? tile_k : span) / side.sharers, box);
     // Memory is read fastest 256 bytes of a row at a time. Where a stage takes only 128, L2 fetches the next
     // stage's with them; elsewhere that cost up to 5% on an H100.
-    if (!transposed && tile_k == box_columns) recipe.l2_promotion_bytes = 256;
+    if (!transposed && tile_k == box) recipe.l2_promotion_bytes = 256;
+    if (side.nopromo) recipe.l2_promotion_bytes = 0;
     return kernel.tensor_map(name, operand.location, std::move(recipe));
   };
-  std::string maps = declare_map(map, factor.operand);
+  std::string maps = declare_map(side.map, factor.operand);
   if (factor.twin) maps = fmt::format("twin == 0 ? {} : {}", maps, declare_map("twin", *factor.twin));
 
   int batched = 0;
   for (std::size_t i = 0; i < batch.size(); ++i)
     batched |= (factor.operand.stride(batch[i].index) != 0 ? 1 : 0) << i;
-  kernel.member(fmt::format(R"(struct {} {{
-  static constexpr int extent = {}, span = {}, sharers = {}, batched = {:#b};
+  kernel.member(fmt::format(
+      R"(struct {} {{
+  using Element = {};
+  static constexpr int extent = {}, span = {}, sharers = {}, batched = {:#b}, scale_run = {};
   static constexpr bool transposed = {}, constant = {}, read_once = {};
   static const TensorMap& map(const Params& params, int twin) {{ return {}; }}
-}};)",
-                            type, extent, span, sharers, batched, transposed,
-                            factor.operand.constant && (!factor.twin || factor.twin->constant), read_once,
-                            maps));
+{}}};)",
+      side.type, dtype_name(factor.operand.dtype), side.extent, span, side.sharers, batched, side.scale_run,
+      transposed, factor.operand.constant && (!factor.twin || factor.twin->constant), side.read_once, maps,
+      render_scale_address(kernel, std::string(side.map), factor, batch, side.whole_extent)));
 }
 
 }  // namespace
@@ -74,14 +153,18 @@ Objection inspect_hopper_product(const Group& group) {
   const Product product(group);
   if (product.frame.batch.size() > most_batch_axes)
     return fmt::format("TMA takes at most {} batch axes", most_batch_axes);
-  if (product.grouping || product.a.operand.dtype != product.b.operand.dtype ||
-      !product.a.operand.scales.empty() || !product.b.operand.scales.empty())
-    return "it takes no groups, block scales or mixed operands";
   if (product.k() == 0) return "the depth is 0";
+  const DType a = product.a.operand.dtype;
+  const DType b = product.b.operand.dtype;
+  if (a != b && (dtype_bits(a) != 8 || dtype_bits(b) != 8))
+    return fmt::format("wgmma does not multiply {} by {}", dtype_name(a), dtype_name(b));
   const bool in_order = product.frame.column.index == -1;
-  if (Objection objection = inspect_factor(product.a, in_order ? "first" : "second")) return objection;
-  return inspect_factor(product.b, in_order ? "second" : "first");
+  if (Objection objection = inspect_factor(product, product.a, in_order ? "first" : "second"))
+    return objection;
+  return inspect_factor(product, product.b, in_order ? "second" : "first");
 }
+
+int least_stage_depth(const Group& group) { return box_columns(*group.operands[0]); }
 
 HopperMainloop::HopperMainloop(Product oriented, const Knobs& knobs, bool pingpong, int depth_parts)
     : product(std::move(oriented)),
@@ -95,7 +178,16 @@ HopperMainloop::HopperMainloop(Product oriented, const Knobs& knobs, bool pingpo
       cluster_n(knobs["cluster_n"]),
       split(depth_parts) {}
 
+int HopperMainloop::stage_extras() const {
+  const auto count = [](int extent, int run) { return run == 0 ? 0 : extent / run; };
+  const auto scales =
+      round_up(count(tile_m, scale_run_of_a(*this)) + count(tile_n, scale_run_of_b(*this)), 2);
+  return static_cast<int>(16 + tile_k / promotion_depth * scales * 4);
+}
+
 Objection HopperMainloop::misfit() const {
+  if (tile_k % box_columns(product.a.operand) != 0) return "a stage of FP8 is a multiple of 128 deep";
+  if (wgmma_n() % 8 != 0) return "a tile of FP8 wider than 208 is a multiple of 16";
   if (group_rows % 64 != 0)
     return fmt::format("{} warpgroups cannot share {} rows in slabs of 64", groups, tile_m);
   if (cluster_blocks() > largest_cluster)
@@ -107,11 +199,14 @@ Objection HopperMainloop::misfit() const {
 void HopperMainloop::declare(KernelBuilder& kernel, const Knobs& knobs, PlanBuilder& plan) const {
   kernel.shape.cluster = cluster_blocks();
   kernel.shape.dependent = knobs["dependent"] != 0;
-  kernel.type("Element", dtype_name(product.a.operand.dtype));
-  declare_wgmma(kernel, product.a.operand.dtype, tile_n);
+  declare_wgmma(kernel, product.a.operand.dtype, wgmma_n(), product.b.operand.dtype);
+  kernel.flag("promotes", promotes());
+  kernel.flag("block_scales", has_scales());
+  kernel.flag("copies_scales", has_f32_scales(product.a) && has_f32_scales(product.b));
   for (const auto& [name, value] : {std::pair("tile_m", tile_m),
                                     {"tile_n", tile_n},
                                     {"tile_k", tile_k},
+                                    {"wgmma_n", wgmma_n()},
                                     {"stages", stages},
                                     {"groups", groups},
                                     {"group_rows", group_rows},
@@ -121,10 +216,14 @@ void HopperMainloop::declare(KernelBuilder& kernel, const Knobs& knobs, PlanBuil
     kernel.constant(name, value);
   }
 
-  declare_factor(kernel, "A", "a", product.a, product.frame.batch, tile_m, tile_k, cluster_n,
-                 knobs["once"] == 1);
-  declare_factor(kernel, "B", "b", product.b, product.frame.batch, tile_n, tile_k, cluster_m,
-                 knobs["once"] == 2);
+  declare_side(kernel,
+               {product.a, "A", "a", "params.product_rows", tile_m, cluster_n, scale_run_of_a(*this),
+                knobs["band"] == 9, knobs["once"] == 1},
+               product.frame.batch, tile_k);
+  declare_side(kernel,
+               {product.b, "B", "b", "params.product_columns", tile_n, cluster_m, scale_run_of_b(*this),
+                false, knobs["once"] == 2},
+               product.frame.batch, tile_k);
   kernel.member(render_extents(kernel, "product_", product.frame));
   kernel.size("k", product.k());
   kernel.size("band", knobs["band"]);

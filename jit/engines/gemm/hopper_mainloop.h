@@ -10,24 +10,37 @@ namespace kiln {
 inline constexpr Capability hopper_product{
     .kind = GroupKind::matmul,
     .architectures = {Arch::sm90a},
-    .input_dtypes = {DType::f16, DType::bf16},
+    .input_dtypes = {DType::f16, DType::bf16, DType::e4m3, DType::e5m2},
     .output_dtypes = scalar_dtypes,
 };
 
-// Why TMA cannot load the group's operands.
+// Why TMA cannot load the group's operands, or wgmma multiply them.
 Objection inspect_hopper_product(const Group& group);
+
+// The depth of a stage whose rows are one swizzle long.
+int least_stage_depth(const Group& group);
 
 // Read from the knobs m, n, k, stages, groups, cluster_m, cluster_n, band, once and dependent.
 struct HopperMainloop {
   HopperMainloop(Product oriented, const Knobs& knobs, bool pingpong, int depth_parts);
 
-  int stage_bytes() const { return (tile_m + tile_n) * tile_k * 2; }
-  int ring_bytes() const { return 16 * stages; }
+  int stage_bytes() const { return (tile_m + tile_n) * tile_k * product.a.operand.element_bytes(); }
+  // Its barriers and scales, for each stage.
+  int stage_extras() const;
+  int ring_bytes() const { return stages * stage_extras() + (has_scales() ? 0 : 8); }
+  int loader_threads() const { return has_scales() ? 64 : 32; }
+
+  bool has_scales() const { return !product.a.operand.scales.empty() || !product.b.operand.scales.empty(); }
+  bool promotes() const { return product.a.operand.element_bytes() == 1; }
+  // A tile too wide to be held twice is promoted in halves.
+  int wgmma_n() const { return promotes() && tile_n > 208 ? tile_n / 2 : tile_n; }
   int accumulators() const { return group_rows * tile_n / 128; }
+  // What a thread needs within the main loop.
+  int registers() const { return accumulators() + (promotes() ? wgmma_n() / 2 : 0) + 32; }
+
   int cluster_blocks() const { return cluster_m * cluster_n * split; }
   Expr clusters() const {
-    return product.frame.tiles(tile_m / product.a.twins() * cluster_m,
-                               tile_n / product.b.twins() * cluster_n);
+    return product.tiles(tile_m / product.a.twins() * cluster_m, tile_n / product.b.twins() * cluster_n);
   }
 
   Objection misfit() const;

@@ -9,7 +9,7 @@ namespace {
 constexpr Knob knob_domains[] = {
     {"m", 64, 64, 256, 64},  // wgmma's rows: with `swap`, the result's columns
     {"n", 64, 8, 256, 8},
-    {"k", 64, 64, 256, 64},
+    {"k", Knob::derived, 64, 512, 64},
     {"stages", Knob::derived, 2, 16},  // as many as fit in half an SM, or else in a whole one
     {"groups", Knob::derived, 1, 3},
     {"swap", 1, 0, 1},
@@ -21,9 +21,6 @@ constexpr Knob knob_domains[] = {
     {"dependent", 1, 0, 1},
 };
 
-// The epilogue runs once the accumulators are gone, so the main loop's needs are all that count.
-constexpr int working_registers = 32;
-
 struct Layout {
   Layout(const Group& group, const Knobs& knobs)
       : swapped(knobs["swap"] != 0),
@@ -31,22 +28,30 @@ struct Layout {
 
   int shared_bytes() const {
     const int partial = 4 * (swapped ? loop.tile_n * (loop.tile_m + 4) : loop.tile_m * (loop.tile_n + 8));
-    return static_cast<int>(round_up(std::max(loop.stages * loop.stage_bytes(), partial), 1024) + 1024);
+    return static_cast<int>(round_up(std::max(loop.stages * loop.stage_bytes(), partial), 1024) +
+                            round_up(loop.ring_bytes(), 1024));
   }
-  int threads() const { return 128 * loop.groups + 32; }
+  int threads() const { return 128 * loop.groups + loop.loader_threads(); }
+  // The epilogue runs once the accumulators are gone, so the main loop's needs are all that count.
   bool has_registers_for(int blocks) const {
-    return loop.accumulators() + working_registers <= registers_per_thread(blocks * threads());
+    return loop.registers() <= registers_per_thread(blocks * threads());
   }
 
   bool swapped;
   HopperMainloop loop;
 };
 
+Objection inspect(const Group& group) {
+  return group.grouping ? "it takes no groups" : inspect_hopper_product(group);
+}
+
 Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   knobs.derive("groups", knobs["m"] == 256 ? 2 : knobs["m"] / 64);
+  knobs.derive("k", least_stage_depth(group));
   Layout layout(group, knobs);
   const auto stages_within = [&](int blocks) {
-    return (shared_bytes_per_block(gpu, blocks) - 1024) / layout.loop.stage_bytes();
+    return (shared_bytes_per_block(gpu, blocks) - 1024) /
+           (layout.loop.stage_bytes() + layout.loop.stage_extras());
   };
   knobs.derive("stages", stages_within(stages_within(2) >= 4 && layout.has_registers_for(2) ? 2 : 1));
   layout.loop.stages = knobs["stages"];
@@ -65,6 +70,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
     kernel.resident_blocks = 2;
   layout.loop.declare(kernel, knobs, plan);
+  kernel.constant("turns", 0);
   kernel.flag("swapped", layout.swapped);
   render_epilogue(kernel, group, Product(group).frame);
   add_step_with_totals(plan, kernel, group, 4 * layout.loop.groups);
@@ -72,7 +78,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::hopper_split{"hopper_split",         hopper_product, knob_domains,
-                                             inspect_hopper_product, settle,         emit};
+constinit const Engine engines::hopper_split{"hopper_split", hopper_product, knob_domains,
+                                             inspect,        settle,         emit};
 
 }  // namespace kiln

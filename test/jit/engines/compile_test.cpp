@@ -6,6 +6,7 @@
 #include "test/support/backward_case.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/products.h"
+#include "test/support/scaled_products.h"
 
 namespace kiln::test {
 
@@ -64,6 +65,20 @@ TEST_CASE("products compile in the other layouts, dtypes and batches") {
     cases.push_back({batched, plan});
   }
   check_compiles(cases);
+}
+
+TEST_CASE("block scales and every form of groups compile cleanly") {
+  using Form = GroupedMatmulOp::Form;
+  const FactorSpec by_row{DType::e4m3, ScaleSpec{1, 128}};
+  const FactorSpec by_block{DType::e5m2, ScaleSpec{128, 128, DType::e8m0}};
+  const FactorSpec transposed{.transposed = true};
+  const FactorSpec nvfp4{DType::e2m1, ScaleSpec{1, 16, DType::e4m3, false, ScaleLayout::swizzled}};
+  check_compiles({{scaled_graph({4096, 4096, 512, by_row, by_block})},
+                  {scaled_graph({16, 4096, 4096, by_row, by_block})},
+                  {scaled_graph({4096, 4096, 512, by_row, by_block, Form::packed_rows, 8, true, true})},
+                  {scaled_graph({512, 4096, 512, {}, {}, Form::masked_rows})},
+                  {scaled_graph({512, 512, 4096, transposed, transposed, Form::packed_depth})},
+                  {scaled_graph({70, 72, 64, {}, nvfp4, Form::packed_rows}), "general_gemm"}});
 }
 
 TEST_CASE("attention compiles cleanly at each common head size, plain and with every feature") {

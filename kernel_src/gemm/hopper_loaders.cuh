@@ -1,0 +1,188 @@
+// Fills the ring of the Hopper products: one thread loads the operands with TMA, and a warp their block
+// scales.
+#pragma once
+
+#include "gemm/hopper_stage.cuh"
+#include "ptx/global.cuh"
+
+namespace kiln {
+
+// Used by one thread.
+template <class Config>
+class StageLoader {
+ public:
+  using Params = typename Config::Params;
+  using Origin = Position<Config::batch_axes>;
+  using Place = ClusterPlace<Config>;
+
+  StageLoader(const Params& params, Stage<Config>* stages, Ring<Config::stages>& ring)
+      : params_(params), stages_(stages), ring_(ring) {}
+
+  // Loads the block's first tile. While the previous kernel still runs, constant operands start to fill the
+  // ring, and the others start their way into L2.
+  void load_first(const Origin& origin, int first_step, int end_step) {
+    const int early = min(end_step - first_step, Config::stages);
+#pragma unroll 1
+    for (int slot = 0; slot < early; ++slot) {
+      ring_.full[slot].arrive_expecting(sizeof(Stage<Config>));
+      fetch<A::constant, B::constant>(origin, first_step + slot, slot);
+    }
+    const Origin extents = Config::extents(params_);
+    prefetch<A>(origin, first_step, early, origin.column, extents.column, B::span * Config::cluster_n);
+    prefetch<B>(origin, first_step, early, origin.row, extents.row, A::span * Config::cluster_m);
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int slot = 0; slot < early; ++slot)
+      fetch<!A::constant, !B::constant>(origin, first_step + slot, slot);
+    cursor_.skip(early);
+    load(origin, first_step + early, end_step);
+  }
+
+  void load(const Origin& origin, int first_step, int end_step) {
+#pragma unroll 1
+    for (int step = first_step; step < end_step; ++step) {
+      cursor_.wait_until_empty(ring_);
+      ring_.full[cursor_.slot].arrive_expecting(sizeof(Stage<Config>));
+      fetch<true, true>(origin, step, cursor_.slot);
+      cursor_.advance();
+    }
+  }
+
+  // A block must outlive the arrivals that the rest of its cluster makes on its barriers.
+  void drain() {
+    if constexpr (Place::tiles > 1) {
+      for (int slot = 0; slot < Config::stages; ++slot) {
+        cursor_.wait_until_empty(ring_);
+        cursor_.advance();
+      }
+    }
+  }
+
+ private:
+  using A = typename Config::A;
+  using B = typename Config::B;
+
+  template <bool LoadA, bool LoadB>
+  void fetch(const Origin& origin, int step, int slot) {
+    if constexpr (LoadA) fetch_operand(stages_[slot].a, origin, step, ring_.full[slot]);
+    if constexpr (LoadB) fetch_operand(stages_[slot].b, origin, step, ring_.full[slot]);
+  }
+
+  template <class Side>
+  void fetch_operand(OperandTile<Config, Side>& operand, const Origin& origin, int step, Barrier& landed) {
+    each_box<Side>(origin, step, [&](const TensorMap& map, const auto& box, int index, int first_row) {
+      const u32 destination = operand.tile.box_address(index, first_row);
+      if constexpr (Side::sharers > 1) {
+        multicast_box<reuse<Side>>(destination, map, box, landed,
+                                   is_same<Side, A> ? Place::same_row() : Place::same_column());
+      } else {
+        load_box<reuse<Side>>(destination, map, box, landed);
+      }
+    });
+  }
+
+  // The clusters along the other axis all want these steps, so they share them out: a second prefetch of a
+  // line costs L2 as much as a load.
+  template <class Side>
+  void prefetch(const Origin& origin, int first_step, int steps, unsigned place, unsigned extent, int span) {
+    if constexpr (!Side::constant) {
+#pragma unroll 1
+      for (int step = place / span; step < steps; step += divide_up(extent, span)) {
+        each_box<Side>(origin, first_step + step, [](const TensorMap& map, const auto& box, int, int) {
+          prefetch_box<reuse<Side>>(map, box);
+        });
+      }
+    }
+  }
+
+  // The boxes of this block's slice of an operand, at one step of the depth.
+  template <class Side, class Visit>
+  void each_box(const Origin& origin, int step, Visit visit) const {
+    using Operand = OperandTile<Config, Side>;
+    constexpr bool is_a = is_same<Side, A>;
+    const int outer = is_a ? origin.row : origin.column;
+    const int depth = origin.bounds.depth_begin + step * Config::tile_k;
+    const int first_row = (is_a ? Place::column() : Place::row()) * Operand::slice_rows;
+    int line = (Side::transposed ? depth : outer) + first_row;
+    if ((Config::turns & 2) && !Side::transposed &&
+        line >= (is_a ? Config::extents(params_).row : Config::extents(params_).column))
+      line = 0;
+    const auto box = box_at<Side::batched>(origin, line, Side::transposed ? outer : depth);
+#pragma unroll
+    for (int twin = 0; twin < Operand::twins; ++twin) {
+#pragma unroll
+      for (int i = 0; i < Operand::twin_boxes; ++i) {
+        visit(Side::map(params_, twin), box.moved(i * Operand::Tile::box_columns),
+              Side::transposed ? twin * Operand::twin_boxes + i : i,
+              Side::transposed ? first_row : twin * Side::span + first_row);
+      }
+    }
+  }
+
+  template <class Side>
+  static constexpr Reuse reuse = Side::read_once ? Reuse::once : Reuse::normal;
+
+  const Params& params_;
+  Stage<Config>* stages_;
+  Ring<Config::stages>& ring_;
+  RingCursor<Config::stages> cursor_;
+};
+
+// Used by a whole warp. Scales may have any layout and alignment, so they go one at a time and not by TMA.
+template <class Config>
+class ScaleLoader {
+ public:
+  using Params = typename Config::Params;
+  using Origin = Position<Config::batch_axes>;
+
+  ScaleLoader(const Params& params, ProductRing<Config>& ring) : params_(params), ring_(ring) {}
+
+  void load(const Origin& origin, int first_step, int end_step) {
+#pragma unroll 1
+    for (int step = first_step; step < end_step; ++step) {
+      cursor_.wait_until_empty(ring_);
+#pragma unroll
+      for (int block = 0; block < Config::tile_k / promotion_depth; ++block) {
+        const int depth = step * Config::tile_k + block * promotion_depth;
+        float* scales = ring_.scales_at(cursor_.slot, block);
+        fetch<typename Config::B>(scales, origin, origin.column, depth);
+        fetch<typename Config::A>(scales + ring_.b_scales, origin, origin.row, depth);
+      }
+      if constexpr (Config::copies_scales) {
+        ring_.full[cursor_.slot].arrive_after_copies();
+      } else {
+        ring_.full[cursor_.slot].arrive_if(true);
+      }
+      cursor_.advance();
+    }
+  }
+
+  // Copies must not outlive the threads that started them.
+  void drain() const { wait_for_copies(); }
+
+ private:
+  template <class Side>
+  void fetch(float* scales, const Origin& origin, int first, int depth) const {
+    if constexpr (scale_count < Side >> 0) {
+#pragma unroll 4
+      for (int base = 0; base < scale_count<Side>; base += 32) {
+        const int i = base + lane_index();
+        if (i >= scale_count<Side>) break;
+        const unsigned place = i * Side::scale_run;
+        const auto* scale =
+            Side::scale(params_, origin, place / Side::span, first + place % Side::span, depth);
+        if constexpr (Config::copies_scales) {
+          copy_padded<4>(shared_address(scales + i), scale, 4);
+        } else {
+          scales[i] = widen(*scale);
+        }
+      }
+    }
+  }
+
+  const Params& params_;
+  ProductRing<Config>& ring_;
+  RingCursor<Config::stages> cursor_;
+};
+
+}  // namespace kiln
