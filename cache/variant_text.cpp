@@ -26,6 +26,11 @@ class Writer {
     put(value);
   }
   void expr(const Expr& value, int /*variable_count*/) { text(value.encode()); }
+  // A box's extent is never 0, so 0 announces an expression.
+  void box_extent(const Expr& value, int variable_count) {
+    number(value.as_constant().value_or(0));
+    if (value.as_constant().value_or(0) == 0) expr(value, variable_count);
+  }
   void kind(auto value, std::span<const std::string_view> names, const char* /*what*/) {
     text(names[static_cast<std::size_t>(value)]);
   }
@@ -61,6 +66,12 @@ class Reader {
     auto decoded = Expr::decode(take(length()), variable_count);
     require(decoded.has_value(), "expression");
     value = std::move(*decoded);
+  }
+  void box_extent(Expr& value, int variable_count) {
+    int fixed = 0;
+    number(fixed);
+    value = fixed;
+    if (fixed == 0) expr(value, variable_count);
   }
   template <class Kind>
   void kind(Kind& value, std::span<const std::string_view> names, const char* what) {
@@ -99,7 +110,7 @@ void describe_map(auto& io, auto& map, int variable_count) {
   io.number(map.element_bytes);
   io.list(map.extents, describe_expr);
   io.list(map.byte_strides, describe_expr);
-  io.list(map.box, [&](auto& extent) { io.number(extent); });
+  io.list(map.box, [&](auto& extent) { io.box_extent(extent, variable_count); });
   io.number(map.swizzle_bytes);
   io.number(map.l2_promotion_bytes);
 }

@@ -159,15 +159,20 @@ void offer_grouped(Contest& contest, const Product& product) {
                                                 ? ceil_div(product.m(), product.grouping->count)
                                                 : product.m());
   const int depth = least_stage_depth(contest.group);
-  const auto offer = [&](int m, int n, int k, int cluster_n) {
-    contest.offer(
-        Choice(engines::hopper_gemm,
-               {{"m", m}, {"n", n}, {"k", k}, {"cluster_n", cluster_n}, {"once", rows <= m / 2 ? 2 : 0}}));
+  const auto offer = [&](int m, int n, int k, int cluster_m, int cluster_n) {
+    contest.offer(Choice(engines::hopper_gemm, {{"m", m},
+                                                {"n", n},
+                                                {"k", k},
+                                                {"cluster_m", cluster_m},
+                                                {"cluster_n", cluster_n},
+                                                {"once", rows <= m / 2 ? 2 : 0}}));
   };
-  if (rows <= 32) offer(64, 128, 2 * depth, 1);
-  offer(128, 256, depth, rows >= 512 ? 2 : 1);
-  offer(128, 256, depth, rows >= 512 ? 1 : 2);
-  offer(128, 128, depth, 1);
+  if (rows <= 32) offer(64, 128, 2 * depth, 1, 1);
+  // Weights that few tiles read come from memory, and are worth sharing even if a group's last tile is idle.
+  if (rows > 128 && rows <= 512) offer(128, 256, depth, 2, 1);
+  offer(128, 256, depth, 1, 2);
+  offer(128, 256, depth, 2, 1);
+  offer(128, 128, depth, 1, 2);
 }
 
 }  // namespace

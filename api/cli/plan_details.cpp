@@ -98,7 +98,7 @@ class NamedVariant {
       return join(exprs, ", ", [&](const Expr& each) { return show(each); });
     };
     return fmt::format("{}: extents [{}], byte strides [{}], box [{}], swizzle {}", text,
-                       list(slot.map.extents), list(slot.map.byte_strides), join(slot.map.box),
+                       list(slot.map.extents), list(slot.map.byte_strides), list(slot.map.box),
                        slot.map.swizzle_bytes);
   }
 

@@ -123,7 +123,8 @@ std::string render_scales(KernelBuilder& kernel, const std::string& name, const 
                        fmt::format("{} + {}", kernel.address(name, operand.dtype, operand.location), offset));
 }
 
-TensorMapRecipe map_recipe(const Operand& operand, const Frame& frame, int box_rows, int box_columns) {
+TensorMapRecipe map_recipe(const Operand& operand, const Frame& frame, const Expr& box_rows,
+                           int box_columns) {
   const int element_bytes = operand.element_bytes();
   const int row_bytes = box_columns * element_bytes;
   TensorMapRecipe recipe{.element_bytes = element_bytes,
@@ -131,7 +132,7 @@ TensorMapRecipe map_recipe(const Operand& operand, const Frame& frame, int box_r
                          .box = {box_columns},
                          .swizzle_bytes = row_bytes > 16 ? row_bytes : 0,
                          .l2_promotion_bytes = 128};
-  const auto add_axis = [&](const Axis& axis, int box) {
+  const auto add_axis = [&](const Axis& axis, const Expr& box) {
     const Expr stride = operand.stride(axis.index);
     recipe.extents.push_back(stride == 0 ? 1 : axis.extent);
     recipe.byte_strides.push_back(stride == 0 ? 16 : stride * element_bytes);

@@ -49,6 +49,6 @@ std::string render_scales(KernelBuilder& kernel, const std::string& name, const 
 
 // The tensor map of an operand whose contiguous axis is the frame's column. A batch axis that the operand
 // lacks gets extent 1.
-TensorMapRecipe map_recipe(const Operand& operand, const Frame& frame, int box_rows, int box_columns);
+TensorMapRecipe map_recipe(const Operand& operand, const Frame& frame, const Expr& box_rows, int box_columns);
 
 }  // namespace kiln

@@ -47,7 +47,7 @@ SlotWriter::SlotWriter(const Slot& slot)
       swizzle_(swizzle(slot.map.swizzle_bytes)),
       l2_promotion_(l2_promotion(slot.map.l2_promotion_bytes)) {
   for (std::size_t axis = 0; axis < rank_; ++axis) {
-    box_[axis] = slot.map.box[axis];
+    axes_[axis].box = Formula(slot.map.box[axis]);
     axes_[axis].extent = Formula(slot.map.extents[axis]);
     if (axis > 0) axes_[axis].byte_stride = Formula(slot.map.byte_strides[axis - 1]);
   }
@@ -57,11 +57,13 @@ bool SlotWriter::encode_map(const Driver& driver, Values values, void* address, 
   static constexpr std::array<cuuint32_t, max_map_rank> every_element{1, 1, 1, 1, 1};
   std::array<cuuint64_t, max_map_rank> extents{};
   std::array<cuuint64_t, max_map_rank> strides{};
+  std::array<cuuint32_t, max_map_rank> box{};
   bool empty = false;
   for (std::size_t axis = 0; axis < rank_; ++axis) {
     const std::int64_t extent = axes_[axis].extent(values);
     empty = empty || extent == 0;
     extents[axis] = extent;
+    box[axis] = axes_[axis].box(values);
     if (axis > 0) strides[axis - 1] = extent > 1 ? axes_[axis].byte_stride(values) : unused_stride;
   }
   if (empty) {
@@ -70,7 +72,7 @@ bool SlotWriter::encode_map(const Driver& driver, Values values, void* address, 
     address = reinterpret_cast<void*>(unused_address);
   }
   driver.check(driver.encode_tensor_map(map, data_type_, rank_, address, extents.data(), strides.data(),
-                                        box_.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                        box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                                         swizzle_, l2_promotion_, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                "encoding a tensor map");
   return !empty;

@@ -66,6 +66,7 @@ class SlotWriter {
   struct Axis {
     Formula extent;
     Formula byte_stride;
+    Formula box;
   };
 
   // Returns whether the tensor has elements.
@@ -78,7 +79,7 @@ class SlotWriter {
   CUtensorMapDataType data_type_;
   CUtensorMapSwizzle swizzle_;
   CUtensorMapL2promotion l2_promotion_;
-  std::array<cuuint32_t, max_map_rank> box_{};
+
   std::array<Axis, max_map_rank> axes_;
 };
 

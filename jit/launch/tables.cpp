@@ -24,6 +24,7 @@ void visit_slot(auto& slot, auto&& visit) {
   visit(slot.value);
   for (auto& extent : slot.map.extents) visit(extent);
   for (auto& stride : slot.map.byte_strides) visit(stride);
+  for (auto& extent : slot.map.box) visit(extent);
 }
 
 void visit_variant(auto& variant, auto&& visit) {
@@ -48,11 +49,14 @@ bool is_among(int value, std::initializer_list<int> choices) {
 bool is_encodable(const TensorMapRecipe& map) {
   const std::size_t rank = map.extents.size();
   if (rank > max_map_rank || map.box.size() != rank || map.byte_strides.size() + 1 != rank) return false;
-  const auto fits = [](int extent) { return extent >= 1 && extent <= max_box_extent; };
+  // The driver checks an extent that is known only at run time.
+  const auto fits = [](const Expr& extent) {
+    return extent.as_constant().value_or(1) >= 1 && extent.as_constant().value_or(1) <= max_box_extent;
+  };
   if (!std::all_of(map.box.begin(), map.box.end(), fits) || !is_among(map.element_bytes, {1, 2, 4})) {
     return false;
   }
-  const int row_bytes = map.box[0] * map.element_bytes;
+  const std::int64_t row_bytes = map.box[0].as_constant().value_or(1) * map.element_bytes;
   return is_among(map.swizzle_bytes, {0, 32, 64, 128}) &&
          is_among(map.l2_promotion_bytes, {0, 64, 128, 256}) && row_bytes % 16 == 0 &&
          (map.swizzle_bytes == 0 || row_bytes <= map.swizzle_bytes);

@@ -31,9 +31,9 @@ struct TensorMapRecipe {
   int element_bytes = 0;  // 1, 2 or 4: the copy engine only moves bits
   std::vector<Expr> extents;
   std::vector<Expr> byte_strides;  // of every axis but the first
-  std::vector<int> box;
-  int swizzle_bytes = 0;       // 0, 32, 64 or 128
-  int l2_promotion_bytes = 0;  // 0, 64, 128 or 256
+  std::vector<Expr> box;           // the first is a constant
+  int swizzle_bytes = 0;           // 0, 32, 64 or 128
+  int l2_promotion_bytes = 0;      // 0, 64, 128 or 256
 
   bool operator==(const TensorMapRecipe&) const = default;
 };

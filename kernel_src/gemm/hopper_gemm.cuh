@@ -49,11 +49,11 @@ struct HopperGemm {
     if constexpr (is_grouped) {
       wait_for_previous_kernel();
     } else {
-      const auto origin = Place::own_tile(schedule, tile);
+      const auto origin = Place::own_tile(params, schedule, tile);
       loader.load_first(origin, 0, steps_of<Config>(origin.bounds));
       tile += Place::count();
     }
-    load_from(tile, schedule, loader);
+    load_from(params, tile, schedule, loader);
     admit_next_kernel();
     loader.drain();
   }
@@ -62,14 +62,14 @@ struct HopperGemm {
     ScaleLoader<Config> loader(params, shared.ring);
     auto schedule = Place::schedule(params);
     wait_for_previous_kernel();
-    load_from(Place::index(), schedule, loader);
+    load_from(params, Place::index(), schedule, loader);
     loader.drain();
   }
 
   template <class Schedule, class Loader>
-  static void load_from(unsigned tile, Schedule& schedule, Loader& loader) {
+  static void load_from(const Params& params, unsigned tile, Schedule& schedule, Loader& loader) {
     for (; schedule.reaches(tile); tile += Place::count()) {
-      const auto origin = Place::own_tile(schedule, tile);
+      const auto origin = Place::own_tile(params, schedule, tile);
       loader.load(origin, 0, steps_of<Config>(origin.bounds));
     }
   }
@@ -85,7 +85,7 @@ struct HopperGemm {
     if (!is_own) pass_turn(group);
     wait_for_previous_kernel();
     for (unsigned tile = Place::index(); same_in_warp(schedule.reaches(tile)); tile += Place::count()) {
-      const auto origin = Place::own_tile(schedule, tile).moved(first_row, 0);
+      const auto origin = Place::own_tile(params, schedule, tile).moved(first_row, 0);
       if (is_own) {
         compute_tile(params, origin, warp, multiplier, writer);
       } else {

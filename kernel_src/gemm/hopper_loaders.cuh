@@ -16,7 +16,11 @@ class StageLoader {
   using Place = ClusterPlace<Config>;
 
   StageLoader(const Params& params, Stage<Config>* stages, Ring<Config::stages>& ring)
-      : params_(params), stages_(stages), ring_(ring) {}
+      : params_(params),
+        stages_(stages),
+        ring_(ring),
+        stage_bytes_(OperandTile<Config, A>::fetched_bytes(params) +
+                     OperandTile<Config, B>::fetched_bytes(params)) {}
 
   // Loads the block's first tile. While the previous kernel still runs, constant operands start to fill the
   // ring, and the others start their way into L2.
@@ -24,7 +28,7 @@ class StageLoader {
     const int early = min(end_step - first_step, Config::stages);
 #pragma unroll 1
     for (int slot = 0; slot < early; ++slot) {
-      ring_.full[slot].arrive_expecting(sizeof(Stage<Config>));
+      ring_.full[slot].arrive_expecting(stage_bytes_);
       fetch<A::constant, B::constant>(origin, first_step + slot, slot);
     }
     const Origin extents = Config::extents(params_);
@@ -42,7 +46,7 @@ class StageLoader {
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step) {
       cursor_.wait_until_empty(ring_);
-      ring_.full[cursor_.slot].arrive_expecting(sizeof(Stage<Config>));
+      ring_.full[cursor_.slot].arrive_expecting(stage_bytes_);
       fetch<true, true>(origin, step, cursor_.slot);
       cursor_.advance();
     }
@@ -102,12 +106,9 @@ class StageLoader {
     constexpr bool is_a = is_same<Side, A>;
     const int outer = is_a ? origin.row : origin.column;
     const int depth = origin.bounds.depth_begin + step * Config::tile_k;
-    const int first_row = (is_a ? Place::column() : Place::row()) * Operand::slice_rows;
-    int line = (Side::transposed ? depth : outer) + first_row;
-    if ((Config::turns & 2) && !Side::transposed &&
-        line >= (is_a ? Config::extents(params_).row : Config::extents(params_).column))
-      line = 0;
-    const auto box = box_at<Side::batched>(origin, line, Side::transposed ? outer : depth);
+    const int first_row = (is_a ? Place::column() : Place::row()) * Side::slice_rows(params_);
+    const auto box = box_at<Side::batched>(origin, (Side::transposed ? depth : outer) + first_row,
+                                           Side::transposed ? outer : depth);
 #pragma unroll
     for (int twin = 0; twin < Operand::twins; ++twin) {
 #pragma unroll
@@ -125,6 +126,7 @@ class StageLoader {
   const Params& params_;
   Stage<Config>* stages_;
   Ring<Config::stages>& ring_;
+  int stage_bytes_;
   RingCursor<Config::stages> cursor_;
 };
 

@@ -36,7 +36,7 @@ struct HopperSplit {
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    const Origin origin = Place::own_tile(Place::schedule(params), Place::index());
+    const Origin origin = Place::own_tile(params, Place::schedule(params), Place::index());
     const unsigned steps = steps_of<Config>(origin.bounds);
     const int first_step = steps * Place::part() / Config::split;
     const int end_step = steps * (Place::part() + 1) / Config::split;

@@ -19,11 +19,15 @@ template <class Config, class Side>
 struct OperandTile {
   using Tile = Choose<Side::transposed, SharedTile<typename Side::Element, Config::tile_k, Side::extent>,
                       SharedTile<typename Side::Element, Side::extent, Config::tile_k>>;
-  // The blocks that share an operand each fetch a slice of its rows for all of them.
   static constexpr int twins = Side::extent / Side::span;
-  static constexpr int slice_rows = (Side::transposed ? Config::tile_k : Side::span) / Side::sharers;
   static constexpr int twin_boxes = Side::transposed ? Tile::boxes / twins : Tile::boxes;
-  static_assert(slice_rows % 8 == 0);
+
+  // The blocks that share an operand each fetch a slice of its rows for all of them. TMA fills a row outside
+  // a tensor slowly (about 10 ns on an H100), so the slices of a short operand are short too. The rest of the
+  // tile then holds anything, and yields results that are never stored.
+  static int fetched_bytes(const typename Config::Params& params) {
+    return Side::slice_rows(params) * Side::sharers * twins * twin_boxes * 128;
+  }
 
   static constexpr u32 step_to(int outer, int depth) {
     return Side::transposed ? Tile::step_to(depth, outer) : Tile::step_to(outer, depth);
@@ -57,8 +61,23 @@ struct ClusterPlace {
   }
 
   template <class Schedule>
-  static auto own_tile(const Schedule& schedule, unsigned index) {
-    return schedule[index].moved(row() * Config::A::span, column() * Config::B::span);
+  static auto own_tile(const typename Config::Params& params, const Schedule& schedule, unsigned index) {
+    auto origin = schedule[index].moved(row() * Config::A::span, column() * Config::B::span);
+    origin.row = drawn_back<typename Config::A>(origin.row, Config::extents(params).row);
+    origin.column = drawn_back<typename Config::B>(origin.column, Config::extents(params).column);
+    return origin;
+  }
+
+  // For the same reason, a tile that would pass the edge overlaps its neighbour instead, wherever it does no
+  // harm to store an element twice. It starts at a multiple of Side::overlap_unit; 0 forbids it.
+  template <class Side>
+  static int drawn_back(int start, unsigned extent) {
+    if constexpr (Side::overlap_unit == 0)
+      return start;
+    else
+      return min(
+          start,
+          max(static_cast<int>(divide_up(extent, Side::overlap_unit) * Side::overlap_unit) - Side::span, 0));
   }
 
   // The blocks with this one's rows of A, and those with its columns of B.

@@ -37,6 +37,13 @@ TEST_CASE("the text of format 1 never changes") {
   CHECK(decode_variant(text, 2) == variant);
 }
 
+TEST_CASE("a box may depend on a size") {
+  Variant variant = sample_plan(0).variant;
+  variant.steps[0].table.slots[0].map.box[1] = min(Expr::variable(0), 128);
+  CHECK(encode_variant(variant).find(",2,64,0,10,$0 128 min,128,") != std::string::npos);
+  CHECK(decode_variant(encode_variant(variant), 2) == variant);
+}
+
 TEST_CASE("a step or a slot of unknown kind is refused") {
   const auto with = [](const std::string& known, const std::string& unknown) {
     std::string text = encode_variant(sample_plan(0).variant);

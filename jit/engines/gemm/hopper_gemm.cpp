@@ -81,7 +81,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
       layout.registers() <= registers_per_thread(2 * layout.threads())) {
     kernel.resident_blocks = 2;
   }
-  loop.declare(kernel, knobs, plan);
+  loop.declare(kernel, group, knobs, plan);
   kernel.constant("turns", knobs["turns"] & 3);
   kernel.flag("pingpong", knobs["pingpong"] != 0);
   kernel.flag("shift_registers", layout.shifts_registers());

@@ -1,6 +1,7 @@
 // The host's side of gemm/hopper_mainloop.cuh.
 #include "jit/engines/gemm/hopper_mainloop.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -110,11 +111,43 @@ struct Side {
   int extent;   // in a tile
   int sharers;  // the blocks that fetch it together
   int scale_run;
-  bool nopromo;
+  int overlap_unit;
   bool read_once;  // no other tile needs its data, so it should not push anything out of L2
 };
 
-void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axis>& batch, int tile_k) {
+// The rows that each of the sharers fetches. The swizzle repeats every 8.
+Expr slice_rows(const Side& side, int tile_k) {
+  if (side.factor.transposed()) return tile_k / side.sharers;
+  const Expr needed = max(side.factor.outer.extent, 1);
+  return min(side.extent / side.factor.twins() / side.sharers,
+             side.sharers == 1 ? needed : ceil_div(needed, 8 * side.sharers) * 8);
+}
+
+// Whether the epilogue may run twice for an element.
+bool can_repeat(const Group& group) {
+  const auto is_in_place = [&](const Placement& store) {
+    const int tensor = store.operand.location.tensor;
+    return tensor != Location::workspace && group.problem->tensors[tensor].alias >= 0;
+  };
+  return group.totals.empty() && group.quantizations.empty() &&
+         std::none_of(group.stores.begin(), group.stores.end(), is_in_place);
+}
+
+// A tile that is drawn back keeps the alignment of vectors, boxes and runs of scales. 0: it stays where it
+// is.
+int overlap_unit(const Group& group, const Factor& factor, int scale_run) {
+  const Product product(group);
+  const bool is_row = factor.outer.index == product.frame.row.index;
+  if (!can_repeat(group) || (is_row && product.has_grouped_rows())) return 0;
+  const auto is_narrow = [](const Placement& one) { return one.operand.element_bytes() < 2; };
+  const bool has_bytes = std::any_of(group.stores.begin(), group.stores.end(), is_narrow);
+  return std::max(scale_run, is_row && !factor.transposed() ? 1 : has_bytes ? 16 : 8);
+}
+
+// `is_resident`: the other side is read once, so this one stays in L2.
+void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axis>& batch, int tile_k,
+                  bool is_resident) {
+  const Expr rows = slice_rows(side, tile_k);
   const Factor& factor = side.factor;
   const int box = box_columns(factor.operand);
   const bool transposed = factor.transposed();
@@ -122,11 +155,11 @@ void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axi
                     transposed ? factor.outer : factor.depth};
   const int span = side.extent / factor.twins();
   const auto declare_map = [&](std::string_view name, const Operand& operand) {
-    TensorMapRecipe recipe = map_recipe(operand, frame, (transposed ? tile_k : span) / side.sharers, box);
+    TensorMapRecipe recipe = map_recipe(operand, frame, rows, box);
     // Memory is read fastest 256 bytes of a row at a time. Where a stage takes only 128, L2 fetches the next
     // stage's with them; elsewhere that cost up to 5% on an H100.
-    if (!transposed && tile_k == box) recipe.l2_promotion_bytes = 256;
-    if (side.nopromo) recipe.l2_promotion_bytes = 0;
+    if (!transposed && tile_k == box) recipe.l2_promotion_bytes = is_resident ? 0 : 256;
+
     return kernel.tensor_map(name, operand.location, std::move(recipe));
   };
   std::string maps = declare_map(side.map, factor.operand);
@@ -138,12 +171,15 @@ void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axi
   kernel.member(fmt::format(
       R"(struct {} {{
   using Element = {};
-  static constexpr int extent = {}, span = {}, sharers = {}, batched = {:#b}, scale_run = {};
+  static constexpr int extent = {}, span = {}, sharers = {}, batched = {:#b}, scale_run = {}, overlap_unit = {};
   static constexpr bool transposed = {}, constant = {}, read_once = {};
   static const TensorMap& map(const Params& params, int twin) {{ return {}; }}
+  static int slice_rows(const Params& params) {{ return {}; }}
 {}}};)",
       side.type, dtype_name(factor.operand.dtype), side.extent, span, side.sharers, batched, side.scale_run,
-      transposed, factor.operand.constant && (!factor.twin || factor.twin->constant), side.read_once, maps,
+      side.overlap_unit, transposed, factor.operand.constant && (!factor.twin || factor.twin->constant),
+      side.read_once, maps,
+      rows.as_constant() ? rows.to_string() : kernel.size(fmt::format("{}_slice_rows", side.map), rows),
       render_scale_address(kernel, std::string(side.map), factor, batch, side.whole_extent)));
 }
 
@@ -196,7 +232,8 @@ Objection HopperMainloop::misfit() const {
   return factor_misfit(product.b, tile_n / product.b.twins(), cluster_m);
 }
 
-void HopperMainloop::declare(KernelBuilder& kernel, const Knobs& knobs, PlanBuilder& plan) const {
+void HopperMainloop::declare(KernelBuilder& kernel, const Group& group, const Knobs& knobs,
+                             PlanBuilder& plan) const {
   kernel.shape.cluster = cluster_blocks();
   kernel.shape.dependent = knobs["dependent"] != 0;
   declare_wgmma(kernel, product.a.operand.dtype, wgmma_n(), product.b.operand.dtype);
@@ -218,12 +255,12 @@ void HopperMainloop::declare(KernelBuilder& kernel, const Knobs& knobs, PlanBuil
 
   declare_side(kernel,
                {product.a, "A", "a", "params.product_rows", tile_m, cluster_n, scale_run_of_a(*this),
-                knobs["band"] == 9, knobs["once"] == 1},
-               product.frame.batch, tile_k);
+                overlap_unit(group, product.a, scale_run_of_a(*this)), knobs["once"] == 1},
+               product.frame.batch, tile_k, knobs["once"] == 2);
   declare_side(kernel,
                {product.b, "B", "b", "params.product_columns", tile_n, cluster_m, scale_run_of_b(*this),
-                false, knobs["once"] == 2},
-               product.frame.batch, tile_k);
+                overlap_unit(group, product.b, scale_run_of_b(*this)), knobs["once"] == 2},
+               product.frame.batch, tile_k, knobs["once"] == 1);
   kernel.member(render_extents(kernel, "product_", product.frame));
   kernel.size("k", product.k());
   kernel.size("band", knobs["band"]);

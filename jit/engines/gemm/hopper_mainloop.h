@@ -44,7 +44,7 @@ struct HopperMainloop {
   }
 
   Objection misfit() const;
-  void declare(KernelBuilder& kernel, const Knobs& knobs, PlanBuilder& plan) const;
+  void declare(KernelBuilder& kernel, const Group& group, const Knobs& knobs, PlanBuilder& plan) const;
 
   Product product;
   int tile_m, tile_n, tile_k, stages;
