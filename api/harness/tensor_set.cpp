@@ -87,7 +87,8 @@ TensorSet::TensorSet(Processor& processor, Graph graph, List<Dim> dims, const Tr
     : processor_(processor),
       graph_(std::move(graph)),
       symbols_(bind_symbols(def(), dims)),
-      inputs_(make_inputs(processor, def(), symbols_, options)) {
+      inputs_(make_inputs(processor, def(), symbols_, options)),
+      wide_weights_(options.wide_weights) {
   for (int tensor = 0; tensor < std::ssize(def().tensors); ++tensor) place(tensor);
   reset();
   // Where elements of an input share an address, the one that landed there stands for them all.
@@ -176,7 +177,7 @@ bool TensorSet::outputs_are_near(const std::vector<Tensor>& saved) {
 }
 
 const std::vector<Tensor>& TensorSet::expected() {
-  if (expected_.empty()) expected_ = evaluate(processor_, def(), symbols_, inputs_.tensors);
+  if (expected_.empty()) expected_ = evaluate(processor_, def(), symbols_, inputs_.tensors, wide_weights_);
   return expected_;
 }
 

@@ -56,6 +56,7 @@ class TensorSet {
   Graph graph_;
   std::vector<std::int64_t> symbols_;
   Inputs inputs_;
+  bool wide_weights_;
   std::vector<Guarded> buffers_;  // an output shares its alias's
   std::vector<reference::Array> arrays_;
   std::map<std::int64_t, Guarded> workspaces_;

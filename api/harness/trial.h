@@ -22,6 +22,8 @@ struct TrialOptions {
   std::map<std::string, std::vector<double>> inputs = {};
   GroupSizes groups = GroupSizes::uneven;
   bool full_sequences = false;  // every sequence uses all the keys that it has room for
+  // Holds FP8 attention to the tighter bound of a kernel that keeps its weights in f16.
+  bool wide_weights = false;
 };
 
 struct Verdict {

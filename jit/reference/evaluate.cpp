@@ -34,11 +34,12 @@ int most_repeats(const std::vector<int>& pages) {
 class Evaluation {
  public:
   Evaluation(Processor& processor, const GraphDef& graph, std::span<const std::int64_t> symbols,
-             std::span<const Tensor> inputs)
+             std::span<const Tensor> inputs, bool wide_weights)
       : processor_(processor),
         graph_(graph),
         symbols_(symbols),
         inputs_(inputs),
+        wide_weights_(wide_weights),
         values_(graph.values.size()) {
     for (std::size_t i = 0; i < inputs.size(); ++i) values_[graph.tensors[i].value] = inputs[i];
     for (const Node& node : graph.nodes) {
@@ -204,7 +205,8 @@ class Evaluation {
         .tiles = reinterpret_cast<const QueryTile*>(tile_memory.get()),
         .tile_count = std::ssize(tiles),
         .operands = format_of(op.operand_dtype),
-        .weights = format_of(op.operand_dtype == DType::e4m3 ? DType::f16 : op.operand_dtype),
+        .weights =
+            format_of(op.operand_dtype == DType::e4m3 && wide_weights_ ? DType::f16 : op.operand_dtype),
         .window_left = op.window_left,
         .window_right = op.window_right,
         .bottom_right = op.bottom_right,
@@ -239,6 +241,7 @@ class Evaluation {
   const GraphDef& graph_;
   std::span<const std::int64_t> symbols_;
   std::span<const Tensor> inputs_;
+  bool wide_weights_;
   std::vector<Tensor> values_;
 };
 
@@ -251,8 +254,9 @@ Extents extents_at(std::span<const Expr> sizes, std::span<const std::int64_t> sy
 }
 
 std::vector<Tensor> evaluate(Processor& processor, const GraphDef& graph,
-                             std::span<const std::int64_t> symbols, std::span<const Tensor> inputs) {
-  const Evaluation evaluation(processor, graph, symbols, inputs);
+                             std::span<const std::int64_t> symbols, std::span<const Tensor> inputs,
+                             bool wide_weights) {
+  const Evaluation evaluation(processor, graph, symbols, inputs, wide_weights);
   std::vector<Tensor> outputs;
   for (const TensorDef& tensor : graph.tensors) {
     if (tensor.is_output) outputs.push_back(evaluation.result(tensor.value));

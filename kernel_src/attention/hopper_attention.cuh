@@ -8,6 +8,7 @@
 #include "attention/hopper_loaders.cuh"
 #include "attention/hopper_products.cuh"
 #include "attention/output.cuh"
+#include "attention/scores.cuh"
 #include "tile/turns.cuh"
 
 namespace kiln {
@@ -127,38 +128,14 @@ class HopperAttention {
   bool is_last_block() const { return blocks_.first + 1 == blocks_.end; }
 
   void cap_and_mask() {
-    if constexpr (Config::has_softcap) {
-      const float inward = scale_ * params_.inverse_softcap;
-#pragma unroll
-      for (int i = 0; i < Config::tile_n / 2; ++i)
-        products_.scores[i] = fast_tanh(products_.scores[i] * inward);
-    }
-    if (!clear_blocks_.contains(blocks_.first)) mask_scores();
+    cap_scores<Config>(params_, scale_, products_.scores);
+    if (!clear_blocks_.contains(blocks_.first))
+      mask_scores<Config>(queue_.work(), blocks_.first, output_.first_row(), products_.scores);
   }
 
   bool weigh(bool opens_tile, float (&factor)[2]) {
-    float scale = scale_;
-    if constexpr (Config::has_softcap) scale = params_.softcap;
-    return softmax_.absorb(products_.scores, scale * log2_e, opens_tile, products_.weights, factor);
-  }
-
-  void mask_scores() {
-    const Work& work = queue_.work();
-    const int lane = fresh_lane_index();
-    const int first_key = blocks_.first * Config::tile_n + fragment_column(lane, 0);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const Interval visible =
-          work.mask.visible(work.queries.first + output_.tile_row(lane, row) % Config::tile_queries);
-      const Interval columns{visible.first - first_key, visible.end - first_key};
-#pragma unroll
-      for (int pair = 0; pair < Config::tile_n / 4; ++pair) {
-        const int i = pair / 2 * 4 + 2 * row + pair % 2;
-        const int column = fragment_column(0, i);
-        if (column >= columns.end || (Config::has_window && column < columns.first))
-          products_.scores[i] = -infinity();
-      }
-    }
+    return softmax_.absorb(products_.scores, logit_scale<Config>(params_, scale_), opens_tile,
+                           products_.weights, factor);
   }
 
   void store_tile(int slot, const OnlineSoftmax<Config>& softmax) {

@@ -15,15 +15,15 @@ class AttentionOutput {
 
   AttentionOutput(const Params& params, int warp) : params_(params), warp_(warp) {}
 
-  // Of this thread's two rows.
-  unsigned tile_row(int lane, int row) const { return 16 * warp_ + fragment_row(lane, 2 * row); }
+  unsigned first_row() const { return 16 * warp_; }
 
   void store(const Work& work, const OnlineSoftmax<Config>& softmax, const Values& values) {
     const int lane = fresh_lane_index();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int query = work.queries.first + tile_row(lane, row) % Config::tile_queries;
-      const int head_in_pack = tile_row(lane, row) / Config::tile_queries;
+      const unsigned tile_row = first_row() + fragment_row(lane, 2 * row);
+      const int query = work.queries.first + tile_row % Config::tile_queries;
+      const int head_in_pack = tile_row / Config::tile_queries;
       const bool is_live = query < work.queries.end && head_in_pack < Config::pack;
       const int head = work.head + min(head_in_pack, Config::pack - 1);
       const typename Config::RowIndex at{work.part, Config::packed_queries ? 0 : work.sequence,
@@ -34,15 +34,17 @@ class AttentionOutput {
       const auto [normaliser, log2_sum] = softmax.finish(row, sink);
       const float scale = normaliser * Config::value_scale(params_);
 
-      if constexpr (Config::has_o)
-        store_row<Config::value_size>(Config::o(params_, at), is_live, lane, values, row, scale);
+      if constexpr (Config::has_o) {
+        store_row<Config::value_size, Config::o_vector, OnlineSoftmax<Config>::is_narrow>(
+            Config::o(params_, at), is_live, lane, values, row, scale, params_.o_column_stride);
+      }
       if constexpr (Config::has_lse) {
         if (is_live && lane % 4 == 0) set(Config::lse(params_, at), log2_sum * params_.lse_unit);
       }
       if constexpr (Config::has_probability_amax) {
-        // The reference is exact, so the largest weight is 1.
+        // The reference is exact, so the largest weight is known.
         const bool has_keys = is_live && softmax.reference[row] != softmax.lowest;
-        probability_amax_ = Amax::fold(probability_amax_, has_keys ? normaliser : 0);
+        probability_amax_ = Amax::fold(probability_amax_, has_keys ? normaliser * (1 << softmax.lift) : 0);
       }
       if constexpr (Config::has_o_amax) {
         float amax = 0;
@@ -55,8 +57,8 @@ class AttentionOutput {
   }
 
   // Each warp leaves its own maxima, for a later launch to reduce.
-  void finish() const {
-    const i64 slot = static_cast<i64>(blockIdx.x) * 4 * Config::groups + warp_;
+  void finish(unsigned place = blockIdx.x) const {
+    const i64 slot = static_cast<i64>(place) * 4 * Config::groups + warp_;
     const auto leave = [&](float* partials, float amax) {
       amax = fold_lanes<Amax>(amax);
       if (lane_index() == 0) partials[slot] = amax;

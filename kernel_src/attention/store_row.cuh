@@ -18,14 +18,21 @@ void trade(int lane, u32& low, u32& high) {
   high = is_upper ? high : received;
 }
 
-// The row has `Size` columns, and the accumulator a multiple of 32. The whole warp takes part.
-template <int Size, class Element, int Count>
+// The row has `Size` columns, and the accumulator a multiple of 32. `Vector` elements can move at once. If
+// `InFours`, a lane has four adjacent columns of every 16. The whole warp takes part.
+template <int Size, int Vector = 8, bool InFours = false, class Element, int Count>
 void store_row(Element* destination, bool is_live, int lane, const float (&values)[Count], int row,
-               float scale) {
-  if constexpr (is_same<Element, f32>) {
+               float scale, i64 column_stride = 1) {
+  if constexpr (sizeof(Element) != 2 || Vector < 8) {
 #pragma unroll
     for (int i = 2 * row; i < Size / 2; i += 4) {
-      store_if(is_live, destination + fragment_column(lane, i), values[i] * scale, values[i + 1] * scale);
+      const int column = InFours ? i / 8 * 16 + lane % 4 * 4 + i / 4 % 2 * 2 : fragment_column(lane, i);
+      if constexpr (is_same<Element, f32> && Vector >= 2) {
+        store_if(is_live, destination + column, values[i] * scale, values[i + 1] * scale);
+      } else if (is_live) {
+        destination[column * column_stride] = narrow<Element>(values[i] * scale);
+        destination[(column + 1) * column_stride] = narrow<Element>(values[i + 1] * scale);
+      }
     }
   } else {
     // The four lanes of a row trade pairs, so that each has 16 adjacent bytes.
@@ -37,11 +44,13 @@ void store_row(Element* destination, bool is_live, int lane, const float (&value
         const int i = first / 2 + 4 * j + 2 * row;
         pairs[j] = pack<Element>(values[i] * scale, values[i + 1] * scale);
       }
-      trade<1>(lane, pairs[0], pairs[1]);
-      trade<1>(lane, pairs[2], pairs[3]);
-      trade<2>(lane, pairs[0], pairs[2]);
-      trade<2>(lane, pairs[1], pairs[3]);
-      const int column = first + lane % 4 * 8;
+      if constexpr (!InFours) {
+        trade<1>(lane, pairs[0], pairs[1]);
+        trade<1>(lane, pairs[2], pairs[3]);
+      }
+      trade<InFours ? 1 : 2>(lane, pairs[0], pairs[2]);
+      trade<InFours ? 1 : 2>(lane, pairs[1], pairs[3]);
+      const int column = first + (InFours ? lane % 2 * 16 + lane / 2 % 2 * 8 : lane % 4 * 8);
       store_if(is_live && (first + 32 <= Size || column < Size), destination + column, pairs);
     }
   }

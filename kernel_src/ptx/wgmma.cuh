@@ -46,6 +46,10 @@ void wgmma_wait() {
 inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 inline void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 inline void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
+template <class T>
+void pin(const T*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
 
 template <class T, int Count>
 void pin(T (&values)[Count]) {

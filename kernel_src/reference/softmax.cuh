@@ -68,7 +68,7 @@ struct Softmax {
   }
 };
 
-// What the product of the weights with V loses, where the weights are first rounded to 16 bits.
+// What the product of the weights with V loses, where the weights are first rounded.
 struct WeightedSum {
   double roundoff;   // of a weight
   double underflow;  // the absolute error of a weight too small for the format, when the largest is 1
@@ -77,7 +77,9 @@ struct WeightedSum {
 
   // `repeats` is the most times that one key occurs: its errors are the same each time.
   static WeightedSum of(const Format& weights, int keys, int repeats) {
-    return {weights.roundoff(), fmax(weights.spacing(0) / 2, f32_smallest_normal),
+    // In FP8, the largest weight is put near the top of the range.
+    const double largest = weights.bits == 8 ? 256 : 1;
+    return {weights.roundoff(), fmax(weights.spacing(0) / 2 / largest, f32_smallest_normal),
             Accumulation::of_products(keys, weights), 4 * sqrt(1.0 * repeats)};
   }
 

@@ -12,23 +12,27 @@ namespace kiln {
 // So a block is first weighed against the reference as it stands, with no maximum taken. Only if a weight
 // comes out too large does the reference move to the row's maximum, and the block is weighed again.
 //
-// With Config::exact_reference, it follows the maximum in every block.
+// With Config::exact_reference, or with weights in e4m3, it follows the maximum in every block.
 template <class Config>
 struct OnlineSoftmax {
   static constexpr int count = Config::tile_n / 2;
   using Scores = float[count];
-  // Rounded in pairs, which makes them a tensor core's left operand.
+  // Rounded in pairs, which makes 16-bit ones a tensor core's left operand.
   using Weights = u32[count / 2];
 
   // A thread's weights in one block may add up to this much, which f16 can hold.
   static constexpr float largest_sum = 4096;
   // Finite, so that a masked score gives a weight of 0 and not NaN before the row has seen a key.
   static constexpr float lowest = -1e30f;
+  // e4m3 has few binades, so a row's maximum is made to weigh 2^lift, near the top of them.
+  static constexpr bool is_narrow = sizeof(typename Config::Weight) == 1;
+  static constexpr int lift = is_narrow ? 8 : 0;
+  static constexpr bool is_exact = Config::exact_reference || is_narrow;
 
   // Returns whether a reference may have moved in this warp. If so, what was accumulated from earlier
   // weights must be multiplied by `factor`. A row's bits never depend on another row.
   bool absorb(const Scores& scores, float scale, bool is_first, Weights& weights, float (&factor)[2]) {
-    bool moves = is_first || Config::exact_reference;
+    bool moves = is_first || is_exact;
     bool too_large[2] = {moves, moves};
     float block_sum[2];
 #pragma unroll 1
@@ -44,7 +48,7 @@ struct OnlineSoftmax {
     }
     sum[0] += block_sum[0];
     sum[1] += block_sum[1];
-    return moves;
+    return is_exact ? __any_sync(whole_warp, factor[0] != 1 || factor[1] != 1) : moves;
   }
 
   struct Row {
@@ -70,7 +74,7 @@ struct OnlineSoftmax {
       float top[2] = {scores[2 * row], scores[2 * row + 1]};
 #pragma unroll
       for (int i = 2; i < count / 2; ++i) top[i % 2] = fmaxf(top[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
-      const float maximum = fold_lanes<Max, 4>(fmaxf(top[0], top[1])) * scale;
+      const float maximum = fold_lanes<Max, 4>(fmaxf(top[0], top[1])) * scale - lift;
       const bool moves = (__ballot_sync(whole_warp, wanted[row]) >> (fresh_lane_index() & ~3) & 0xf) != 0;
       const float moved = moves ? fmaxf(maximum, reference[row]) : reference[row];
       factor[row] = fast_exp2(reference[row] - moved);

@@ -86,16 +86,7 @@ Objection inspect(const Group& group) {
 
 Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   const Layout layout(group, gpu, knobs);
-  const int sharing = layout.attention.heads_per_key_head;
-  knobs.derive("pack", std::gcd(sharing, knobs["m"]));
-
-  if (sharing % knobs["pack"] != 0 || knobs["pack"] > knobs["m"]) {
-    return fmt::format("pack must divide the {} query heads of a key head, and be at most m", sharing);
-  }
-  if (knobs["split"] > 1 &&
-      (!group.totals.empty() || group.destination(AttentionOp::probability_amax) != nullptr)) {
-    return "keys cannot be split where an amax is wanted";
-  }
+  if (Objection objection = settle_tiling(layout.attention, knobs)) return objection;
   if (layout.spare_registers() < 0) return "the tile does not fit in registers";
   return shared_memory_misfit(layout.shared_bytes, gpu);
 }
@@ -184,7 +175,6 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   kernel.flag("claims_tiles", knobs["schedule"] == claimed);
   if (knobs["schedule"] == claimed) kernel.address("claimed", DType::i32, add_clear_counter_step(plan));
   declare_maps(kernel, layout, tiling, knobs["once"] != 0);
-  kernel.flag("exact_reference", group.destination(AttentionOp::probability_amax) != nullptr);
   declare_attention_inputs(kernel, plan, layout.attention, tiling);
   const AttentionResults results(kernel, plan, layout.attention, tiling.parts,
                                  kernel.shape.grid[0] * 4 * layout.groups);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <numbers>
+#include <numeric>
 
 #include "jit/engines/attention/merge_step.h"
 #include "jit/engines/pointwise/reduce_step.h"
@@ -123,6 +124,28 @@ Expr AttentionTiling::tiles(const Attention& attention) const {
   return attention.has(In::cu_seqlens_q) ? (full + attention.sequences) * min(attention.queries, 1) : full;
 }
 
+Objection settle_tiling(const Attention& attention, Knobs& knobs) {
+  const Group& group = attention.group;
+  const int sharing = attention.heads_per_key_head;
+  knobs.derive("pack", std::gcd(sharing, knobs["m"]));
+  if (sharing % knobs["pack"] != 0 || knobs["pack"] > knobs["m"]) {
+    return fmt::format("pack must divide the {} query heads of a key head, and be at most m", sharing);
+  }
+  if (knobs["split"] > 1 &&
+      (!group.totals.empty() || group.destination(AttentionOp::probability_amax) != nullptr)) {
+    return "keys cannot be split where an amax is wanted";
+  }
+  return std::nullopt;
+}
+
+void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_parts) {
+  declare_rows(kernel, name, operand, has_parts, -3, -2);
+  if (operand == nullptr) return;
+  kernel.stride(name + "_column_stride", operand->stride(-1));
+  kernel.constant(name + "_vector",
+                  operand->stride(-1) == 1 ? std::min(operand->align, 16) / operand->element_bytes() : 1);
+}
+
 void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
                               const AttentionTiling& tiling) {
   kernel.constant("head_size", attention.head_size);
@@ -153,7 +176,7 @@ AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, con
     lse = &partial_lse_.emplace(plan.workspace.allocate(DType::f32, with_parts(lse_shape(shape_), parts)));
   }
   kernel.member("struct RowIndex {\n  int part, batch, token, head;\n};");
-  declare_rows(kernel, "o", o, parts > 1, -3, -2);
+  declare_heads(kernel, "o", o, parts > 1);
   declare_rows(kernel, "lse", lse, parts > 1, -1, -2);
   kernel.scalar("lse_unit", parts > 1 || attention.op.lse_base2 ? 1 : std::numbers::ln2_v<float>);
 
@@ -166,6 +189,7 @@ AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, con
   declare_amax("o_amax", !group.totals.empty(), o_amax_);
   declare_amax("probability_amax", group.destination(AttentionOp::probability_amax) != nullptr,
                probability_amax_);
+  kernel.flag("exact_reference", probability_amax_.has_value());
 }
 
 void AttentionResults::finish(PlanBuilder& plan) const {

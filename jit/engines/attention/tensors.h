@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "jit/engines/attention/attention.h"
+#include "jit/engines/engine.h"
 #include "jit/engines/plan_builder.h"
 
 namespace kiln {
@@ -34,6 +35,14 @@ void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand*
 
 // The shape of partial results.
 Shape with_parts(Shape shape, int parts);
+
+// Derives the knob `pack`, and checks it and `split`.
+Objection settle_tiling(const Attention& attention, Knobs& knobs);
+
+// Declares a tensor like q or o, or its absence: the function `name` from a RowIndex to its address, and how
+// the row's elements lie.
+void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand* operand,
+                   bool has_parts = false);
 
 // Lengths, offsets, the mask and the scales.
 void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,

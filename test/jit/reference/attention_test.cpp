@@ -4,6 +4,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "jit/support/format.h"
 #include "jit/support/math.h"
 #include "test/jit/reference/plain.h"
 #include "test/support/attention_case.h"
@@ -14,11 +15,12 @@ namespace {
 // Attention row by row, either in float64 or as a kernel would round it.
 class PlainAttention {
  public:
-  enum Precision { exact, kernel };
+  // With FP8 operands, a kernel's weights are e4m3, and a wide kernel's f16.
+  enum Precision { exact, kernel, wide_kernel };
 
   // `missed` is how many of each row's last keys a faulty kernel leaves out; a negative one reads on.
   PlainAttention(const AttentionCase& shape, CpuTrial& trial, Precision precision, int missed = 0)
-      : case_(shape), exact_(precision == exact), missed_(missed) {
+      : case_(shape), exact_(precision == exact), wide_(precision == wide_kernel), missed_(missed) {
     for (const std::string& name : trial.tensors.def().tensor_names) in_[name] = trial.get(name);
     o = in_["o"];
     lse = in_["lse"];
@@ -87,14 +89,15 @@ class PlainAttention {
 
   double weighted_sum(const Numbers& weights, const std::vector<int>& rows, int column) {
     const Numbers& v = in_["v"];
-    const DType dtype = case_.dtype == DType::e4m3 ? DType::f16 : case_.dtype;
+    const DType dtype = case_.dtype == DType::e4m3 && wide_ ? DType::f16 : case_.dtype;
+    const double lift = dtype == DType::e4m3 ? 256 : 1;
     std::vector<float> rounded, values;
     double sum = 0;
     for (std::size_t i = 0; i < rows.size(); ++i) {
-      rounded.push_back(round_to(dtype, weights[i]));
+      rounded.push_back(round_to(dtype, weights[i] * lift));
       sum += weights[i] * values.emplace_back(v[rows[i] * case_.columns + column]);
     }
-    return exact_ ? sum : plain_dot(dtype, rounded, values);
+    return exact_ ? sum : plain_dot(dtype, rounded, values) / lift;
   }
 
   void attend(int batch, int query, int head) {
@@ -119,7 +122,7 @@ class PlainAttention {
   }
 
   AttentionCase case_;
-  bool exact_;
+  bool exact_, wide_;
   int missed_;
   std::map<std::string, Numbers> in_;
 };
@@ -138,10 +141,10 @@ TEST_CASE("each feature gives the values of attention row by row, and a plain ke
 }
 
 // Most rows of O show the fault by themselves. In the rest, the keys at fault weigh next to nothing.
-void check_rows_catch(const AttentionCase& shape, int missed) {
-  CpuTrial trial(shape.graph());
-  const PlainAttention right(shape, trial, PlainAttention::kernel);
-  const PlainAttention wrong(shape, trial, PlainAttention::kernel, missed);
+void check_rows_catch(const AttentionCase& shape, int missed, PlainAttention::Precision precision) {
+  CpuTrial trial(shape.graph(), {.wide_weights = precision == PlainAttention::wide_kernel});
+  const PlainAttention right(shape, trial, precision);
+  const PlainAttention wrong(shape, trial, precision, missed);
   const Verdict verdict = right.judged_by(trial);
   check_passes(verdict);
   CHECK(verdict.worst < 0.6);
@@ -155,17 +158,22 @@ void check_rows_catch(const AttentionCase& shape, int missed) {
 }
 
 TEST_CASE("one key too few or too many in a short row, or a block too few in a long one, is caught") {
-  for (const DType dtype : {DType::bf16, DType::f16, DType::e4m3}) {
-    CAPTURE(dtype_name(dtype));
+  using enum PlainAttention::Precision;
+  for (const auto& [dtype, precision] : {std::pair{DType::bf16, kernel},
+                                         {DType::f16, kernel},
+                                         {DType::e4m3, kernel},
+                                         {DType::e4m3, wide_kernel}}) {
+    const std::string kind = fmt::format("{}{}", dtype_name(dtype), precision == wide_kernel ? ", wide" : "");
+    CAPTURE(kind);
     const AttentionCase causal{.dtype = dtype,
                                .queries = 8,
                                .keys = 9,
                                .depth = 64,
                                .columns = 64,
                                .options = {.causal = Causal::top_left}};
-    check_rows_catch(causal, 1);
-    check_rows_catch(causal, -1);
-    check_rows_catch({.dtype = dtype, .queries = 4, .keys = 1024, .depth = 32, .columns = 32}, 64);
+    check_rows_catch(causal, 1, precision);
+    check_rows_catch(causal, -1, precision);
+    check_rows_catch({.dtype = dtype, .queries = 4, .keys = 1024, .depth = 32, .columns = 32}, 64, precision);
   }
 }
 

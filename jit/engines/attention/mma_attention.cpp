@@ -1,0 +1,143 @@
+// The engine of attention/mma_attention.cuh.
+#include <algorithm>
+
+#include "jit/engines/attention/tensors.h"
+#include "jit/engines/engine.h"
+#include "jit/engines/occupancy.h"
+#include "jit/support/format.h"
+
+namespace kiln {
+namespace {
+
+using In = AttentionOp::Input;
+
+constexpr Capability capability{
+    .kind = GroupKind::attention,
+    .architectures = every_architecture,
+    .input_dtypes = {DType::f16, DType::bf16, DType::e4m3},
+    .output_dtypes = {DType::f16, DType::bf16, DType::f32},
+};
+
+constexpr Knob knob_domains[] = {
+    {"m", 64, 64, 128, 64},  // rows: queries times packed heads
+    {"n", 64, 64, 128, 64},  // keys
+    {"warps", Knob::derived, 4, 8, 4},
+    {"resident", Knob::derived, 1, 4},  // blocks that share an SM
+    {"stages", Knob::derived, 1, 4},    // of K and of V
+    {"hold", Knob::derived, 0, 1},      // Q stays in registers
+    {"promote", Knob::derived, 0,
+     1},  // each block's product with FP8 values is added outside the tensor cores
+
+    {"pack", Knob::derived, 1, 128},  // query heads of one key head that share a tile
+    {"split", 1, 1, 256},             // parts of the keys
+    {"section", 1, 1, 1 << 20},       // heads or packs whose tiles are walked together
+    {"dependent", 0, 0, 1},
+};
+
+// What a thread needs beside its scores, values and queries.
+constexpr int working_registers = 60;
+
+struct Layout {
+  Layout(const Group& group, const Knobs& knobs)
+      : attention(group),
+        element_bytes(group.operands[0]->element_bytes()),
+        m(knobs["m"]),
+        n(knobs["n"]),
+        value_columns(static_cast<int>(round_up(attention.value_size, 32))) {}
+
+  int shared_bytes(int stages) const {
+    const auto row_bytes = [&](int size) { return static_cast<int>(round_up(size * element_bytes, 64)); };
+    return (m + stages * n) * row_bytes(attention.head_size) + stages * n * row_bytes(attention.value_size) +
+           1024;
+  }
+
+  int strips(int warps) const { return m / 16 / warps; }
+
+  int registers(int warps, bool holds) const {
+    const int queries = holds ? static_cast<int>(round_up(attention.head_size * element_bytes, 32)) / 8 : 0;
+    // For a block's own sums, and for the operands that sm_90 and sm_100 widen in place of an FP8
+    // instruction.
+    const int for_fp8 = element_bytes == 1 ? n / 2 - 4 : 0;
+    // With these, two strips that take all the registers were seen to spill.
+    const int margin = attention.op.softcap != 0 || attention.head_size > 192 ? 8 * (strips(warps) - 1) : 0;
+    return strips(warps) * (n / 2 + value_columns / 2 + queries) + working_registers + for_fp8 + margin;
+  }
+
+  bool fits_registers(int warps, int resident, bool holds) const {
+    return registers(warps, holds) <= registers_per_thread(32 * warps * resident);
+  }
+
+  Attention attention;
+  int element_bytes, m, n, value_columns;
+};
+
+Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+  const Layout layout(group, knobs);
+  if (layout.element_bytes == 1 && gpu.arch < Arch::sm89)
+    return fmt::format("FP8 needs the tensor cores of sm_89 or later, and this is {}", arch_name(gpu.arch));
+  // sm_90 and sm_100 have no FP8 instruction of this kind, and ptxas makes it of f16 ones and additions in
+  // f32.
+  knobs.derive("promote",
+               layout.element_bytes == 1 && gpu.arch != Arch::sm90a && gpu.arch != Arch::sm100 ? 1 : 0);
+  // Two strips to a warp halve the reads of shared memory, which is what limits one strip.
+  knobs.derive("warps", layout.strips(4) == 1 || layout.fits_registers(4, 1, false) ? 4 : 8);
+  const int warps = knobs["warps"];
+  if (layout.strips(warps) == 0) return "a warp needs 16 rows";
+
+  // Blocks that hide each other's latencies come first. Stages and Q take what they leave.
+  const auto fits = [&](int resident, int stages, bool holds) {
+    return layout.shared_bytes(stages) <= shared_bytes_per_block(gpu, resident) &&
+           layout.fits_registers(warps, resident, holds);
+  };
+  int resident = 4;
+  while (resident > 1 && !fits(resident, std::max(knobs["stages"], 1), knobs["hold"] == 1)) --resident;
+  knobs.derive("resident", resident);
+  knobs.derive("stages", fits(knobs["resident"], 2, false) ? 2 : 1);
+  knobs.derive("hold", fits(knobs["resident"], 1, true) ? 1 : 0);
+
+  if (Objection objection = settle_tiling(layout.attention, knobs)) return objection;
+  if (!layout.fits_registers(warps, knobs["resident"], knobs["hold"] == 1))
+    return "the tile does not fit in registers";
+  return shared_memory_misfit(layout.shared_bytes(knobs["stages"]), gpu);
+}
+
+void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(group, knobs);
+  const Attention& attention = layout.attention;
+  const AttentionTiling tiling{knobs["pack"], layout.m / knobs["pack"], knobs["split"], knobs["section"]};
+  const Expr tiles = tiling.count(attention);
+  const DType element = group.operands[0]->dtype;
+
+  KernelBuilder kernel("attention/mma_attention.cuh", "MmaAttention");
+  kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
+                  .threads = 32 * knobs["warps"],
+                  .shared_bytes = layout.shared_bytes(knobs["stages"]),
+                  .dependent = knobs["dependent"] != 0};
+  kernel.resident_blocks = knobs["resident"];
+  kernel.type("Element", dtype_name(element));
+  kernel.type("Weight", dtype_name(element));
+  for (const auto& [name, value] : {std::pair("groups", layout.m / 64),
+                                    {"strips", layout.strips(knobs["warps"])},
+                                    {"tile_n", layout.n},
+                                    {"value_columns", layout.value_columns},
+                                    {"stages", knobs["stages"]}}) {
+    kernel.constant(name, value);
+  }
+  kernel.flag("is_capped", kernel.shape.grid[0] != tiles);
+  kernel.flag("promotes", knobs["promote"] != 0);
+  kernel.flag("holds_queries", knobs["hold"] != 0);
+  declare_attention_inputs(kernel, plan, attention, tiling);
+  const AttentionResults results(kernel, plan, attention, tiling.parts, tiles * (layout.m / 16));
+  for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}})
+    declare_heads(kernel, name, attention.input(which));
+  if (attention.page_size > 0) kernel.size("pages", attention.input(In::k)->shape[0]);
+  plan.add_step(kernel);
+  results.finish(plan);
+}
+
+}  // namespace
+
+constinit const Engine engines::mma_attention{
+    .name = "mma_attention", .capability = capability, .knobs = knob_domains, .settle = settle, .emit = emit};
+
+}  // namespace kiln
