@@ -18,6 +18,7 @@ class Attention(Workload):
     """Reads "b2 h32/8 s1024 d192/128 causal", or "b2 h32/8 kv1024 d128" for one query a sequence."""
 
     dtype = "bf16"
+    peer, backend = "cudnn", SDPBackend.CUDNN_ATTENTION
 
     def __init__(self, case: str) -> None:
         self.fields = {
@@ -53,9 +54,9 @@ class Attention(Workload):
         k, v = self.declare_keys(graph)
         return graph.sdpa(q, k, v, causal=self.causal)[0]
 
-    def cudnn(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def with_peer(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(self.backend):
             o = F.scaled_dot_product_attention(
                 q, k, v, is_causal=bool(self.causal), enable_gqa=q.shape[1] != k.shape[1]
             )
@@ -63,8 +64,15 @@ class Attention(Workload):
 
     def make_round(self) -> Round:
         q, k, v = randn(*self.q_shape), randn(*self.k_shape), randn(*self.v_shape)
-        peer: Callable[[], Tensor] = lambda: self.cudnn(q, k, v)  # noqa: E731
-        return Round([q, k, v, empty(*self.o_shape)], {"cudnn": peer}, peer)
+        peer: Callable[[], Tensor] = lambda: self.with_peer(q, k, v)  # noqa: E731
+        return Round([q, k, v, empty(*self.o_shape)], {self.peer: peer}, peer)
+
+
+class MmaAttention(Attention):
+    """Kiln's mma.sync engine. The peer is PyTorch's FlashAttention-2, which has the same instructions."""
+
+    engine = "mma_attention"
+    peer, backend = "fa2", SDPBackend.FLASH_ATTENTION
 
 
 class PagedAttention(Attention):
@@ -109,7 +117,7 @@ class Fp8Attention(Attention):
         return Round(
             [*narrow, one, one, one, o],
             {"kiln bf16": lambda: kiln.torch.attention(q, k, v, self.causal, out=o)},
-            lambda: self.cudnn(*(x.bfloat16() for x in narrow)),
+            lambda: self.with_peer(*(x.bfloat16() for x in narrow)),
         )
 
 

@@ -19,8 +19,6 @@ from workloads import Round, empty, randn
 class Backward(Attention):
     """The peer is cuDNN, through autograd."""
 
-    peer, backend = "cudnn", SDPBackend.CUDNN_ATTENTION
-
     def __init__(self, case: str) -> None:
         super().__init__(case)
         qk_size, v_size = self.fields["d"]

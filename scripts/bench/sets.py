@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from attention import Attention, Fp8Attention, PaddedAttention, PagedAttention
+from attention import Attention, Fp8Attention, MmaAttention, PaddedAttention, PagedAttention
 from attention_backward import Backward, DeterministicBackward, MmaBackward
 from grouped import Grouped
 from products import EagerLinear, Gelu, Gemm, SwiGlu
@@ -24,6 +24,8 @@ SETS: dict[str, Callable[[str], Workload]] = {
     "sdpa_paged": PagedAttention,
     "sdpa_fp8": Fp8Attention,
     "sdpa_padded": PaddedAttention,
+    "sdpa_fwd_mma": MmaAttention,
+    "sdpa_decode_mma": MmaAttention,
     "sdpa_bwd": Backward,
     "sdpa_bwd_det": DeterministicBackward,
     "sdpa_bwd_mma": MmaBackward,

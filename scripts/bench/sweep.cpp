@@ -3,7 +3,8 @@
 //   sweep JOBS.json [MILLISECONDS_FOR_EACH_PLAN] > times.tsv
 //
 // JOBS.json is a list of {"graph": {...}, "plans": [NAME...], "top": N}. The first value of each of the
-// graph's `dims` is run, on the named plans and on the first N that the rule ranks.
+// graph's `dims` is run, on the named plans and on the first N that the rule ranks. With "check": false,
+// a job's plans are not compared with the reference. A time of 0 only compiles, into the cache.
 #include <llvm/Support/Parallel.h>
 #include <unistd.h>
 
@@ -27,7 +28,8 @@ struct Entry {
 
 struct Job {
   kiln::Graph graph;
-  std::vector<Entry> entries;
+  bool is_checked;
+  std::vector<Entry> entries = {};
 
   std::vector<kiln::Dim> dims() const {
     std::vector<kiln::Dim> first;
@@ -37,7 +39,7 @@ struct Job {
 };
 
 Job read_job(const kiln::Session& session, const Json& json) {
-  Job job{kiln::Graph::from_json(json.at("graph").dump())};
+  Job job{kiln::Graph::from_json(json.at("graph").dump()), json.value("check", true)};
   for (const auto& candidate : session.explain(job.graph, job.dims()).plans) {
     const int place = static_cast<int>(job.entries.size());
     if (place < json.value("top", 0)) job.entries.push_back({candidate.plan, place});
@@ -67,7 +69,8 @@ void measure(const Job& job, double budget_ms) {
     if (!entry.plan) continue;
     fmt::print(stderr, "checking {} {}\n", job.graph.name(), entry.name);
     alarm(patience_s);
-    if (const kiln::Verdict verdict = trial.check(*entry.plan); !verdict.passed) {
+    const kiln::Verdict verdict = job.is_checked ? trial.check(*entry.plan) : kiln::Verdict{.passed = true};
+    if (!verdict.passed) {
       fmt::print(stderr, "WRONG {} {}: {}\n", job.graph.name(), entry.name, verdict.message);
       continue;
     }
@@ -95,7 +98,9 @@ int main(int argc, char** argv) try {
     for (Entry& entry : job.entries) builds.emplace_back(&job, &entry);
   }
   llvm::parallelForEach(builds, [&](const auto& pair) { build(session, *pair.first, *pair.second); });
-  for (const Job& job : jobs) measure(job, argc > 2 ? std::stod(argv[2]) : 5);
+  const double budget_ms = argc > 2 ? std::stod(argv[2]) : 5;
+  if (budget_ms == 0) return 0;
+  for (const Job& job : jobs) measure(job, budget_ms);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "sweep: %s\n", error.what());

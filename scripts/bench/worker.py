@@ -73,6 +73,8 @@ def sides_of(
     except kiln.Error:
         ranked = []  # building the first side fails in the same way, and reports it
     if workload.engine:
+        general = kiln.Session(mode="fallback").explain(plain, workload.dims).plans
+        ranked = list(dict.fromkeys(ranked + [candidate.plan for candidate in general]))
         ranked = [name for name in ranked if name.startswith(workload.engine)] or [workload.engine]
         sides[RULE] = (plain, ranked[0])
     if workload.few_rows and ranked and "dependent=1" in ranked[0]:
