@@ -3,10 +3,12 @@
 
 #include <array>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <random>
 
 #include "jit/launch/driver.h"
+#include "jit/support/format.h"
 #include "kiln/session.h"
 #include "test/support/attention_case.h"
 #include "test/support/kernel_cases.h"
@@ -53,12 +55,42 @@ AttentionCase draw_case(std::mt19937& random) {
   return one;
 }
 
-std::vector<double> run_and_read(const AttentionCase& one, const TrialOptions& options) {
+// Makes a subcase for Hopper's plans, and one for those of each other architecture.
+void for_each_gpu(const std::function<void(const std::string& gpu)>& test) {
+  SUBCASE("h100") { test("h100"); }
+  for (const char* gpu : other_gpus) {
+    SUBCASE(gpu) { test(gpu); }
+  }
+}
+
+bool is_refused(const Graph& graph, const std::string& gpu) {
+  return gpu == "a100" && graph.to_json().find("e4m3") != std::string::npos;
+}
+
+void check_as(const std::string& gpu, std::vector<KernelCase> cases) {
+  std::erase_if(cases, [&](const KernelCase& one) { return is_refused(one.graph, gpu); });
+  for (KernelCase& one : cases) {
+    if (one.plan.empty()) one.plan = ranked_plans(one.graph, gpu).at(0);
+    one.options.wide_weights = one.plan.starts_with("hopper");
+  }
+  check_on_gpu(cases, gpu);
+}
+
+void check_everywhere(const std::vector<KernelCase>& cases) {
+  for_each_gpu([&](const std::string& gpu) { check_as(gpu, cases); });
+}
+
+// Runs the first plan of each engine.
+void check_output(const AttentionCase& one, const TrialOptions& options,
+                  const std::function<void(const std::vector<double>& o)>& check) {
   const Graph graph = one.graph();
   Trial trial(graph, {}, options);
-  const Verdict verdict = trial.check(Session().plan(graph));
-  CHECK_MESSAGE(verdict.passed, verdict.message);
-  return trial.read("o");
+  for (const Mode mode : {Mode::own, Mode::fallback}) {
+    CAPTURE(mode);
+    const Verdict verdict = trial.check(Session({.mode = mode}).plan(graph));
+    CHECK_MESSAGE(verdict.passed, verdict.message);
+    check(trial.read("o"));
+  }
 }
 
 }  // namespace
@@ -67,43 +99,101 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
   TEST_CASE("each feature is right") {
     std::vector<KernelCase> cases;
     for (const AttentionCase& one : varied_attention_cases()) cases.push_back({one.graph()});
-    check_on_gpu(cases);
+    check_everywhere(cases);
   }
 
   TEST_CASE("seeded combinations of features are right") {
-    std::mt19937 random(4);
+    for_each_gpu([](const std::string& gpu) {
+      std::seed_seq seed(gpu.begin(), gpu.end());
+      std::mt19937 random(seed);
+      std::vector<KernelCase> cases;
+      while (std::ssize(cases) < (gpu == "h100" ? 320 : 80)) {
+        const Graph graph = draw_case(random).graph();
+        if (is_refused(graph, gpu)) continue;
+        const std::vector<std::string> plans = ranked_plans(graph, gpu);
+        cases.push_back({graph, plans.at(random() % 2 == 0 ? 0 : random() % plans.size())});
+      }
+      check_as(gpu, cases);
+    });
+  }
+
+  TEST_CASE("the example graphs are right") {
     std::vector<KernelCase> cases;
-    while (cases.size() < 320) {
-      const Graph graph = draw_case(random).graph();
-      const std::vector<std::string> plans = ranked_plans(graph);
-      cases.push_back({graph, plans.at(random() % 2 == 0 ? 0 : random() % plans.size())});
+    for (const char* name : {"gqa", "mla", "fp8", "paged"}) {
+      cases.push_back(
+          {Graph::from_file(fmt::format(KILN_SOURCE_DIR "/examples/graphs/attention_{}.json", name))});
     }
+    // At its own length, the reference takes seconds.
+    cases[1].graph.set_dims("s", {1024});
+    check_everywhere(cases);
+  }
+
+  TEST_CASE("a block takes several tiles under a cap on SMs") {
+    std::vector<KernelCase> cases;
+    for (const AttentionCase& one : varied_attention_cases()) {
+      cases.push_back({one.graph()});
+      cases.back().graph.set_constraints({.max_sms = 2});
+    }
+    check_as("l40s", cases);
+  }
+
+  TEST_CASE("any alignment and layout is right") {
+    std::vector<KernelCase> cases;
+    for (const DType dtype : {DType::f16, DType::e4m3}) {
+      for (const int gap : {1, 2, 4}) {
+        cases.push_back({AttentionCase{.dtype = dtype,
+                                       .result = gap == 1 ? DType::f32 : DType::bf16,
+                                       .batch = 2,
+                                       .queries = 150,
+                                       .keys = 200,
+                                       .heads = 4,
+                                       .kv_heads = 2,
+                                       .depth = 80,
+                                       .columns = 48,
+                                       .page_size = gap == 2 ? 7 : 0,
+                                       .pages = 70,
+                                       .head_gap = gap}
+                             .graph()});
+      }
+    }
+    Graph graph("contiguous along the tokens");
+    const std::vector<Size> strides{2 * 72 * 100, 1, 72 * 100, 100};
+    const auto input = [&](const char* name) {
+      return graph.input(name, DType::bf16, {3, 100, 2, 72}, strides);
+    };
+    graph.output("o", graph.sdpa(input("q"), input("k"), input("v")).o, DType::bf16, {.stride = strides});
+    cases.push_back({graph});
     check_on_gpu(cases);
   }
 
   TEST_CASE("every plan that the rule offers is right, over several waves") {
-    std::vector<KernelCase> cases;
+    std::vector<Graph> graphs;
     for (const DType dtype : {DType::bf16, DType::e4m3}) {
       for (const auto& [depth, columns] :
            {std::array{64, 64}, {96, 96}, {128, 128}, {192, 128}, {192, 192}, {256, 256}}) {
         for (const auto& [queries, causal] : {std::pair{1, none}, {1300, none}, {1300, bottom_right}}) {
-          const Graph graph = AttentionCase{.dtype = dtype,
-                                            .result = DType::bf16,
-                                            .batch = 4,
-                                            .queries = queries,
-                                            .keys = 2200,
-                                            .heads = 16,
-                                            .kv_heads = 8,
-                                            .depth = depth,
-                                            .columns = columns,
-                                            .options = {.causal = causal},
-                                            .amax = false}
-                                  .graph();
-          for (const std::string& plan : ranked_plans(graph)) cases.push_back({graph, plan});
+          graphs.push_back(AttentionCase{.dtype = dtype,
+                                         .result = DType::bf16,
+                                         .batch = 4,
+                                         .queries = queries,
+                                         .keys = 2200,
+                                         .heads = 16,
+                                         .kv_heads = 8,
+                                         .depth = depth,
+                                         .columns = columns,
+                                         .options = {.causal = causal},
+                                         .amax = false}
+                               .graph());
         }
       }
     }
-    check_on_gpu(cases);
+    for_each_gpu([&](const std::string& gpu) {
+      std::vector<KernelCase> cases;
+      for (const Graph& graph : graphs) {
+        for (const std::string& plan : ranked_plans(graph, gpu)) cases.push_back({graph, plan});
+      }
+      check_as(gpu, cases);
+    });
   }
 
   TEST_CASE("head sizes that fill no box, and more heads than a grid has rows, are right") {
@@ -120,17 +210,17 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
     }
     cases.push_back({AttentionCase{.queries = 2, .keys = 3, .heads = 70000, .kv_heads = 70000}.graph()});
     cases.push_back({AttentionCase{.queries = 2, .keys = 300, .heads = 200}.graph()});
-    check_on_gpu(cases);
+    check_everywhere(cases);
   }
 
   TEST_CASE("offsets have 64 bits") {
-    check_on_gpu({{AttentionCase{.result = DType::bf16,
-                                 .queries = 160,
-                                 .keys = 160,
-                                 .depth = 64,
-                                 .columns = 64,
-                                 .token_gap = (1 << 25) - 64}
-                       .graph()}});
+    check_everywhere({{AttentionCase{.result = DType::bf16,
+                                     .queries = 160,
+                                     .keys = 160,
+                                     .depth = 64,
+                                     .columns = 64,
+                                     .token_gap = (1 << 25) - 64}
+                           .graph()}});
   }
 
   TEST_CASE("the diagonal starts from the corner that was asked for") {
@@ -145,19 +235,22 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
                                         {5, 2, top_left, {1, 1.5, 1.5, 1.5, 1.5}}}) {
       std::vector<double> v;
       for (int key = 1; key <= expected.keys; ++key) v.insert(v.end(), 16, key);
-      const auto o = run_and_read({.result = DType::bf16,
-                                   .queries = expected.queries,
-                                   .keys = expected.keys,
-                                   .options = {.causal = expected.corner}},
-                                  {.inputs = {{"q", {0}}, {"v", v}}});
-      for (int query = 0; query < expected.queries; ++query) CHECK(o[16 * query] == expected.rows[query]);
+      check_output({.result = DType::bf16,
+                    .queries = expected.queries,
+                    .keys = expected.keys,
+                    .options = {.causal = expected.corner}},
+                   {.inputs = {{"q", {0}}, {"v", v}}}, [&](const std::vector<double>& o) {
+                     for (int query = 0; query < expected.queries; ++query)
+                       CHECK(o[16 * query] == expected.rows[query]);
+                   });
     }
   }
 
   TEST_CASE("sequences without queries or keys give zeros and do not hang") {
-    const auto o = run_and_read({.batch = 3, .queries = 2, .keys = 3, .packed_q = true, .packed_kv = true},
-                                {.inputs = {{"cu_q", {0, 0, 3, 6}}, {"cu_kv", {0, 5, 9, 9}}}});
-    CHECK(std::count(o.begin() + 3 * 16, o.end(), 0.0) == 3 * 16);
+    check_output(
+        {.batch = 3, .queries = 2, .keys = 3, .packed_q = true, .packed_kv = true},
+        {.inputs = {{"cu_q", {0, 0, 3, 6}}, {"cu_kv", {0, 5, 9, 9}}}},
+        [](const std::vector<double>& o) { CHECK(std::count(o.begin() + 3 * 16, o.end(), 0.0) == 3 * 16); });
 
     std::vector<KernelCase> cases;
     for (const std::string empty : {"b", "sq", "sk"}) {
@@ -170,19 +263,20 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
       for (const char* symbol : {"b", "sq", "sk"}) graph.set_dims(symbol, {symbol == empty ? 0 : 3});
       cases.push_back({graph});
     }
-    check_on_gpu(cases);
+    check_everywhere(cases);
   }
 
   TEST_CASE("unused slots and page-table entries may hold anything") {
     for (const int page_size : {0, 1, 16, 128}) {
-      const auto o = run_and_read({.result = DType::bf16,
-                                   .batch = 2,
-                                   .keys = 128,
-                                   .lengths = true,
-                                   .page_size = page_size,
-                                   .pages = 300},
-                                  {.inputs = {{"v", {2}}, {"lengths", {1, 37}}}});
-      CHECK(std::count(o.begin(), o.end(), 2.0) == std::ssize(o));
+      check_output({.result = DType::bf16,
+                    .batch = 2,
+                    .keys = 128,
+                    .lengths = true,
+                    .page_size = page_size,
+                    .pages = 300},
+                   {.inputs = {{"v", {2}}, {"lengths", {1, 37}}}}, [](const std::vector<double>& o) {
+                     CHECK(std::count(o.begin(), o.end(), 2.0) == std::ssize(o));
+                   });
     }
   }
 
@@ -195,14 +289,14 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
       one.options.scale = 6;
       cases.push_back({one.graph()});
     }
-    check_on_gpu(cases);
+    check_everywhere(cases);
   }
 
   TEST_CASE("FP8 keeps the small terms of a long row") {
-    const auto o =
-        run_and_read({.dtype = DType::e4m3, .queries = 256, .keys = 65536, .depth = 128, .columns = 128},
-                     {.inputs = {{"q", {0}}, {"v", {1.875}}, {"v_scale", {1}}}});
-    CHECK(o.front() == doctest::Approx(1.875).epsilon(0.01));
+    check_output(
+        {.dtype = DType::e4m3, .queries = 256, .keys = 65536, .depth = 128, .columns = 128},
+        {.inputs = {{"q", {0}}, {"v", {1.875}}, {"v_scale", {1}}}},
+        [](const std::vector<double>& o) { CHECK(o.front() == doctest::Approx(1.875).epsilon(0.01)); });
   }
 
   TEST_CASE("merging, and ops on both sides of attention, are right") {
@@ -223,7 +317,7 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
       graph.output("gated", graph.silu(prefix.o), DType::f16);
       cases.push_back({graph});
     }
-    check_on_gpu(cases);
+    check_everywhere(cases);
   }
 }
 

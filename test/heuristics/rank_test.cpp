@@ -120,9 +120,14 @@ TEST_CASE("every head size has a plan for prefill and for decoding") {
   for (const DType dtype : {DType::bf16, DType::e4m3}) {
     for (int size = 16; size <= 256; size += 16) {
       for (const int queries : {1, 5000}) {
-        const Graph graph =
-            AttentionCase{.dtype = dtype, .queries = queries, .keys = 5000, .depth = size, .columns = size}
-                .graph();
+        const Graph graph = AttentionCase{.dtype = dtype,
+                                          .queries = queries,
+                                          .keys = 5000,
+                                          .heads = 32,
+                                          .kv_heads = 32,
+                                          .depth = size,
+                                          .columns = size}
+                                .graph();
         CHECK_MESSAGE((first_choice(graph).knobs["m"] == 64) == (queries == 1), graph.name());
       }
     }

@@ -17,12 +17,6 @@
 namespace kiln::test {
 namespace {
 
-std::vector<Dim> first_dims(const Graph& graph) {
-  std::vector<Dim> dims;
-  for (const auto& [symbol, values] : graph.dims()) dims.push_back({symbol, values.front()});
-  return dims;
-}
-
 EmittedPlan emit_for(const KernelCase& one, const std::string& gpu) {
   return emit_plan(canonicalize(GraphAccess::def(one.graph)).problem, gpu_named(gpu),
                    one.plan.empty() ? ranked_plans(one.graph, gpu).at(0) : one.plan);
@@ -65,6 +59,12 @@ void check_each(const std::vector<KernelCase>& cases, Function fault_of) {
 }
 
 }  // namespace
+
+std::vector<Dim> first_dims(const Graph& graph) {
+  std::vector<Dim> dims;
+  for (const auto& [symbol, values] : graph.dims()) dims.push_back({symbol, values.front()});
+  return dims;
+}
 
 void check_on_gpu(const std::vector<KernelCase>& cases, const std::string& profile) {
   const bool runs = has_gpu();

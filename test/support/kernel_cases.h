@@ -17,6 +17,9 @@ struct KernelCase {
   TrialOptions options = {};
 };
 
+// The first value of each of the graph's dims.
+std::vector<Dim> first_dims(const Graph& graph);
+
 // One profile of each architecture that has no wgmma.
 inline constexpr const char* other_gpus[] = {"a100", "l40s", "b200", "rtx5090"};
 

@@ -1,0 +1,37 @@
+// What the rules for attention's forward pass go by, and the knobs that they set alike.
+#pragma once
+
+#include <cstdint>
+
+#include "heuristics/family.h"
+#include "jit/engines/attention/attention.h"
+
+namespace kiln {
+
+// An attention at its bucket's typical sizes.
+struct AttentionShape {
+  explicit AttentionShape(const Contest& contest);
+
+  // Of one sequence and key head.
+  std::int64_t rows() const { return queries * attention.heads_per_key_head; }
+  bool is_decoding() const { return rows() <= 64 || queries == 1; }
+  bool tiles_are_equal() const;
+
+  // The most heads, of those that share a key head, that fit `tile_rows`.
+  int widest_pack(int tile_rows) const;
+
+  // These take a settled choice.
+  std::int64_t tiles(const Choice& choice) const;
+  // The streams whose keys and values take up to a third of L2.
+  int section(const Choice& choice, const GpuProfile& gpu) const;
+
+  // As a section: neighbouring blocks take neighbouring heads, and so read neighbouring memory.
+  static constexpr int all_streams = 1 << 20;
+
+  Attention attention;
+  std::int64_t sequences;
+  std::int64_t queries;  // of a typical sequence
+  std::int64_t keys;     // those of them that its window leaves
+};
+
+}  // namespace kiln
