@@ -87,6 +87,7 @@ void rank_attention_backward(Contest& contest) {
     rule.offer(true);
     rule.offer(false);
   }
+  if (contest.ranking.plans.empty()) rank_mma_backward(contest);
 }
 
 }  // namespace kiln

@@ -46,5 +46,6 @@ class Contest {
 void rank_gemm(Contest& contest);
 void rank_attention(Contest& contest);
 void rank_attention_backward(Contest& contest);
+void rank_mma_backward(Contest& contest);
 
 }  // namespace kiln

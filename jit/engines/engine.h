@@ -92,6 +92,7 @@ extern const Engine general_gemm;
 extern const Engine hopper_attention;
 extern const Engine hopper_backward;
 extern const Engine mma_attention;
+extern const Engine mma_backward;
 extern const Engine merge;
 extern const Engine pointwise;
 extern const Engine reduce;

@@ -9,15 +9,14 @@ namespace kiln {
 
 // Neighbouring threads take the 16-byte pieces of one row of a box, and each has a row in every pass.
 // `Vector` elements can move at once.
-template <class Config, int Rows, int HeadSize, int Vector>
-struct RowCopy {
-  using Element = typename Config::Element;
-  using Tile = typename MmaAttentionShared<Config>::template Tile<Rows, HeadSize>;
+template <class Element, class Destination, int Threads, int HeadSize, int Vector>
+struct TileCopy {
+  using Tile = Destination;
   static constexpr int piece_columns = 16 / sizeof(Element);
   static constexpr int across = Tile::box_columns / piece_columns;
-  static constexpr int down = Config::threads / across;
-  static constexpr int passes = Rows / down;
-  static_assert(Rows % down == 0 && down % 8 == 0);
+  static constexpr int down = Threads / across;
+  static constexpr int passes = Tile::rows / down;
+  static_assert(Tile::rows % down == 0 && down % 8 == 0);
 
   static int first_row() { return threadIdx.x / across; }
   static int first_column() { return threadIdx.x % across * piece_columns; }
@@ -61,6 +60,11 @@ struct RowCopy {
     }
   }
 };
+
+template <class Config, int Rows, int HeadSize, int Vector>
+using RowCopy =
+    TileCopy<typename Config::Element, typename MmaAttentionShared<Config>::template Tile<Rows, HeadSize>,
+             Config::threads, HeadSize, Vector>;
 
 template <class Config>
 void load_queries(const typename Config::Params& params, MmaAttentionShared<Config>& shared,

@@ -49,6 +49,18 @@ void copy_padded(u32 destination, const void* source, int valid) {
   }
 }
 
+// Each float is added atomically. Four at a time need sm_90.
+template <int Count>
+void add_atomically(float* address, const float* x) {
+  static_assert(Count == 1 || Count == 4);
+  if constexpr (Count == 1) {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x[0]));
+  } else {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x[0]), "f"(x[1]),
+                 "f"(x[2]), "f"(x[3]));
+  }
+}
+
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Makes one group of the copies that this thread has started since it last did so, even of none.

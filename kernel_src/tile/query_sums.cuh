@@ -4,17 +4,17 @@
 
 namespace kiln {
 
-// Each 16 queries by 8 columns hold one register of every lane, then the next. For scalar atomics.
+// For scalar atomics. Each 16 columns by 8 queries hold one register of every lane, then the next.
 template <int Queries, int Columns>
 struct SumsByRegister {
   // The patch that is read in whole vectors.
-  static constexpr int patch_queries = 1;
+  static constexpr int patch_queries = 8;
   static constexpr int patch_columns = 8;
 
   static constexpr int index(int query, int column) {
-    const int lane = query % 8 * 4 + column % 8 / 2;
-    const int accumulator = query % 16 / 8 * 2 + column % 2;
-    return (query / 16 * (Columns / 8) + column / 8) * 128 + accumulator * 32 + lane;
+    const int lane = column % 8 * 4 + query % 8 / 2;
+    const int accumulator = column % 16 / 8 * 2 + query % 2;
+    return (column / 16 * (Queries / 8) + query / 8) * 128 + accumulator * 32 + lane;
   }
 };
 

@@ -16,6 +16,11 @@ from attention import Attention
 from workloads import Round, empty, randn
 
 
+def leaf(x: Tensor) -> Tensor:
+    """As PyTorch takes it, with the heads first."""
+    return x.transpose(1, 2).requires_grad_()
+
+
 class Backward(Attention):
     """The peer is cuDNN, through autograd."""
 
@@ -40,7 +45,7 @@ class Backward(Attention):
     def make_round(self) -> Round:
         shapes = (self.q_shape, self.k_shape, self.v_shape)
         q, k, v, d_o = (randn(*shape) for shape in (*shapes, self.o_shape))
-        leaves = [x.transpose(1, 2).requires_grad_() for x in (q, k, v)]
+        leaves = (leaf(q), leaf(k), leaf(v))
         with sdpa_kernel(self.backend):
             theirs = F.scaled_dot_product_attention(
                 *leaves, is_causal=bool(self.causal), enable_gqa=q.shape[2] != k.shape[2]

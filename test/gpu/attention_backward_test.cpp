@@ -20,24 +20,24 @@ namespace {
 
 using enum Causal;
 
+// Each engine, and the mode in which the rule offers it on Hopper.
 struct Hopper {
   static constexpr const char* name = "hopper_backward";
+  static constexpr Mode mode = Mode::own;
 };
 struct Mma {
   static constexpr const char* name = "mma_backward";
+  static constexpr Mode mode = Mode::fallback;
 };
 
-// The engine's plans that the rule offers, best first, or else its default one.
+// Best first. `dims` gives the values of the graph's symbols.
 template <class Engine>
-std::vector<std::string> plans_of(const Graph& graph) {
+std::vector<std::string> plans_of(const Graph& graph, List<Dim> dims = {}) {
   std::vector<std::string> plans;
-  try {
-    plans = ranked_plans(graph);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::unsupported) throw;
+  for (const auto& candidate : Session({.gpu = "h100", .mode = Engine::mode}).explain(graph, dims).plans) {
+    REQUIRE(candidate.plan.starts_with(Engine::name));
+    plans.push_back(candidate.plan);
   }
-  std::erase_if(plans, [](const std::string& plan) { return !plan.starts_with(Engine::name); });
-  if (plans.empty()) plans.emplace_back(Engine::name);
   return plans;
 }
 
@@ -119,14 +119,21 @@ TEST_SUITE("attention_backward" * doctest::skip(!has_gpu())) {
     check_on_gpu(cases);
   }
 
+  TEST_CASE_TEMPLATE("backward: the example graph is right", Engine, Hopper, Mma) {
+    const Graph graph = Graph::from_file(KILN_SOURCE_DIR "/examples/graphs/attention_backward_packed.json");
+    check_on_gpu({{graph, plans_of<Engine>(graph, {{"tokens", 4096}, {"bounds", 9}}).front()}});
+  }
+
   TEST_CASE_TEMPLATE("backward: packed tensors with random strides are right", Engine, Hopper, Mma) {
     Draws draws(2);
     std::vector<KernelCase> cases;
     for (int kernel = 0; kernel < 12; ++kernel) {
       BackwardCase one = draws.features();
       one.packed = true;
+      // Sizes and strides are run-time values, so one plan's kernels serve all the draws.
+      const std::string plan = on<Engine>(draws.with_sizes(one)).plan;
       for (int draw = 0; draw < 32; ++draw)
-        cases.push_back(on<Engine>(draws.with_sizes(one), {.seed = cases.size()}));
+        cases.push_back({draws.with_sizes(one).graph(), plan, {.seed = cases.size()}});
     }
     check_on_gpu(cases);
   }
@@ -217,6 +224,48 @@ TEST_SUITE("attention_backward" * doctest::skip(!has_gpu())) {
                                     .only_output = output}));
       }
     }
+    check_on_gpu(cases);
+  }
+
+  TEST_CASE("backward: the plans of other GPUs are right") {
+    Draws draws(3);
+    for (const char* gpu : other_gpus) {
+      std::vector<KernelCase> cases;
+      for (const auto& [depth, columns] :
+           {std::array{64, 64}, {96, 96}, {128, 128}, {192, 128}, {192, 192}, {256, 256}}) {
+        BackwardCase one = draws.features();
+        one.batch = 3;
+        one.queries = 500;
+        one.keys = 700;
+        one.heads *= 8;
+        one.kv_heads *= 8;
+        one.depth = depth;
+        one.columns = columns;
+        cases.push_back({one.graph()});
+      }
+      check_on_gpu(cases, gpu);
+    }
+  }
+
+  TEST_CASE("backward: dense tensors may have any layout and alignment") {
+    std::vector<KernelCase> cases;
+    for (const bool deterministic : {false, true}) {
+      for (const int gap : {1, 2, 4}) {
+        BackwardCase one{.batch = 2, .queries = 70, .keys = 150, .heads = 2, .deterministic = deterministic};
+        one.gaps.fill({.head = gap});
+        cases.push_back({one.graph()});
+      }
+    }
+    Graph graph("transposed");
+    const std::vector<Size> stride{72 * 90, 1, 0, 90};
+    const auto rows = [&](const char* name) { return graph.input(name, DType::f16, {2, 90, 1, 72}, stride); };
+    const Value q = rows("q"), k = rows("k"), v = rows("v"), o = rows("o"), d_o = rows("do");
+    const Value lse = graph.input("lse", DType::f32, {2, 1, 90}, {1, 0, 2});
+    const AttentionGradients gradients = graph.sdpa_backward(q, k, v, o, d_o, lse);
+    for (const auto& [name, value] :
+         {std::pair{"dq", gradients.dq}, {"dk", gradients.dk}, {"dv", gradients.dv}})
+      graph.output(name, value, DType::f16, {.stride = stride});
+    cases.push_back({graph});
     check_on_gpu(cases);
   }
 

@@ -61,8 +61,6 @@ def test_every_case_has_a_plan_on_an_h100(load):
     for line in (BENCH / "cases.csv").read_text().splitlines()[1:]:
         name, case = line.split(",")
         workload = load("sets").SETS[name](case)
-        if name.startswith("sdpa_bwd"):
-            continue  # no engine is ranked for it
         assert session.explain(workload.graphs[""], workload.dims).plans, case
 
 

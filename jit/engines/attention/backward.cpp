@@ -108,9 +108,9 @@ Expr BackwardPasses::declare(KernelBuilder& kernel, const BackwardTiling& tiling
   kernel.size("section", tiling.section);
 
   kernel.member("struct RowIndex {\n  int part, batch, token, head;\n};");
-  declare_rows(kernel, "dq", attention_.dq, false, -3, -2);
-  declare_rows(kernel, "dk", partial_dk_ ? &*partial_dk_ : attention_.dk, parts_ > 1, -3, -2);
-  declare_rows(kernel, "dv", partial_dv_ ? &*partial_dv_ : attention_.dv, parts_ > 1, -3, -2);
+  declare_heads(kernel, "dq", attention_.dq, false);
+  declare_heads(kernel, "dk", partial_dk_ ? &*partial_dk_ : attention_.dk, parts_ > 1);
+  declare_heads(kernel, "dv", partial_dv_ ? &*partial_dv_ : attention_.dv, parts_ > 1);
   Expr count = streams(tile_heads) * stream_tiles;
   plan_.limit("the number of tiles", count);
   return count;

@@ -112,6 +112,27 @@ TEST_CASE_FIXTURE(Rig, "symbolic strides are read off the tensors, and keep thei
   });
 }
 
+TEST_CASE_FIXTURE(Rig, "the symbolic strides of a backward pass's packed tensors keep their rule") {
+  Graph graph("backward");
+  const Value x = graph.input("x", DType::f16, {"tokens", 2, 64}, {"token", "head", 1});
+  const Value lse = graph.input("lse", DType::f32, {2, "tokens"}),
+              offsets = graph.input("cu", DType::i32, {3});
+  graph.output(
+      "dq", graph.sdpa_backward(x, x, x, x, x, lse, {.cu_seqlens_q = offsets, .cu_seqlens_kv = offsets}).dq,
+      DType::f16);
+  const Plan plan = plan_of(graph);
+  const auto views = [](std::int64_t token, std::int64_t head) {
+    return Views{TensorView(tensor_address(0), DType::f16, {9, 2, 64}, {token, head, 1}),
+                 TensorView(tensor_address(1), DType::f32, {2, 9}),
+                 TensorView(tensor_address(2), DType::i32, {3}),
+                 TensorView(tensor_address(3), DType::f16, {9, 2, 64})};
+  };
+  check_refused(plan, views(128, 0),
+                "x: the head stride is 0 elements, but a packed tensor's must be at least");
+  check_refused(plan, views(64, 576), "x: the token stride is 64 elements");
+  check_refused(plan, views(132, 64), "must be a multiple of 16 bytes");
+}
+
 TEST_CASE_FIXTURE(Rig, "an output with a fixed stride overlaps once its rows are too long") {
   Graph graph("padded");
   graph.output("y", graph.relu(graph.input("x", DType::f32, {2, "n"}, {64, 1})), DType::f32,

@@ -1,0 +1,125 @@
+// The engine of attention/mma_backward.cuh.
+#include <algorithm>
+
+#include "jit/engines/attention/backward.h"
+#include "jit/engines/attention/tensors.h"
+#include "jit/engines/engine.h"
+#include "jit/engines/occupancy.h"
+#include "jit/support/format.h"
+
+namespace kiln {
+namespace {
+
+constexpr Capability capability{
+    .kind = GroupKind::attention_backward,
+    .architectures = every_architecture,
+    .input_dtypes = {DType::f16, DType::bf16},
+    .output_dtypes = {DType::f16, DType::bf16, DType::f32},
+};
+
+// Where dQ comes from: a launch of its own; or the launch for dK and dV, which adds to it one float or four
+// at a time.
+enum QueryGradient { own_launch, added_singly, added_in_fours };
+
+constexpr Knob knob_domains[] = {
+    {"m", 64, 64, 128, 64},  // rows that a block holds
+    {"n", 16, 16, 96, 16},   // columns that stream past them at a time
+    {"dq", Knob::derived, own_launch, added_in_fours},
+    {"split", 1, 1, 256},        // parts of a key head's query heads
+    {"section", 1, 1, 1 << 20},  // key heads whose tiles are walked together
+    {"dependent", 1, 0, 1},
+};
+
+constexpr int threads = 256;
+// What a thread needs beside its accumulators and their rounded copies.
+constexpr int working_registers = 28;
+
+int padded(int size, int multiple) { return static_cast<int>(round_up(size, multiple)); }
+
+struct Layout {
+  Layout(const Group& group, const Knobs& knobs) : attention(group), m(knobs["m"]), n(knobs["n"]) {}
+
+  int shared_bytes(bool adds_dq) const {
+    const int row_bytes = 2 * (padded(attention.head_size, 64) + padded(attention.value_size, 64));
+    constexpr int work_bytes = 128;
+    return padded((m + 2 * n) * row_bytes + (adds_dq ? 4 : 2) * m * n + 16 * n + work_bytes, 1024);
+  }
+
+  int sum_columns() const { return padded(attention.head_size, 32); }
+  // Four warps take pieces of dQ that are 32 columns wide. Halving the queries may keep more of them busy.
+  int query_parts() const {
+    const int pieces = sum_columns() / 32;
+    return n % 32 == 0 && (n > 64 || ceil_div(2 * pieces, 4) < 2 * ceil_div(pieces, 4)) ? 2 : 1;
+  }
+
+  bool fits_registers(bool adds_dq) const {
+    const int strips = m / 64;
+    const int gradient = strips * padded(std::max(attention.head_size, attention.value_size), 16) / 2;
+    const int scores = std::max(strips * n * 3 / 4, adds_dq ? n / query_parts() * 3 / 2 : 0);
+    return gradient + scores + working_registers <= registers_per_thread(threads);
+  }
+
+  AttentionBackward attention;
+  int m, n;
+};
+
+Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+  const Layout layout(group, knobs);
+  const AttentionBackward& attention = layout.attention;
+  const bool can_add = !attention.deterministic && attention.dq != nullptr;
+  const int widest = gpu.arch >= Arch::sm90a ? added_in_fours : added_singly;
+  knobs.derive("dq", can_add && layout.shared_bytes(true) <= gpu.block_shared_bytes ? widest : own_launch);
+  const bool adds_dq = knobs["dq"] != own_launch;
+  if (adds_dq && !can_add) return "adding to dQ needs it to be used, and keeps no fixed order";
+  if (knobs["dq"] > widest) return "adding four floats at a time needs sm_90 or later";
+  if (attention.heads_per_key_head % knobs["split"] != 0)
+    return fmt::format("split must divide the {} query heads of a key head", attention.heads_per_key_head);
+  if (!layout.fits_registers(adds_dq)) return "the tile does not fit in registers";
+  return shared_memory_misfit(layout.shared_bytes(adds_dq), gpu);
+}
+
+void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(group, knobs);
+  const AttentionBackward& attention = layout.attention;
+  const bool adds_dq = knobs["dq"] != own_launch;
+  std::optional<QuerySums> sums;
+  if (adds_dq)
+    sums = {knobs["dq"] == added_in_fours ? "TransposedSums" : "SumsByRegister", layout.sum_columns()};
+  const BackwardPasses passes(plan, attention, layout.n, sums, knobs["split"]);
+
+  const auto add_products = [&](bool holds_keys) {
+    KernelBuilder kernel("attention/mma_backward.cuh", "MmaBackward");
+    const std::int64_t streams_per_key_head = holds_keys ? knobs["split"] : attention.heads_per_key_head;
+    const auto section =
+        static_cast<int>(std::min<std::int64_t>(knobs["section"] * streams_per_key_head, 1 << 20));
+    kernel.shape = {.grid = {passes.declare(kernel, {holds_keys, layout.m, section}), 1, 1},
+                    .threads = threads,
+                    .shared_bytes = layout.shared_bytes(adds_dq),
+                    .dependent = knobs["dependent"] != 0};
+    kernel.type("Element", dtype_name(attention.op.operand_dtype));
+    kernel.constant("strips", layout.m / 64);
+    kernel.constant("tile_n", layout.n);
+    kernel.flag("holds_keys", holds_keys);
+    kernel.flag("adds_dq", adds_dq);
+    if (adds_dq) {
+      kernel.type("Sums", fmt::format("{}<slot_queries, sum_columns>", sums->layout));
+      kernel.flag("adds_fours", knobs["dq"] == added_in_fours);
+      kernel.constant("query_parts", layout.query_parts());
+    }
+    for (const auto& [name, which] :
+         {std::pair("q", AttentionOp::q), {"k", AttentionOp::k}, {"v", AttentionOp::v}})
+      declare_heads(kernel, name, attention.input(which));
+    declare_heads(kernel, "d_o", &attention.saved(AttentionBackwardOp::d_o));
+    plan.add_step(kernel);
+  };
+  if (adds_dq || attention.dk != nullptr || attention.dv != nullptr) add_products(true);
+  if (!adds_dq && attention.dq != nullptr) add_products(false);
+  passes.finish();
+}
+
+}  // namespace
+
+constinit const Engine engines::mma_backward{
+    .name = "mma_backward", .capability = capability, .knobs = knob_domains, .settle = settle, .emit = emit};
+
+}  // namespace kiln

@@ -1,0 +1,87 @@
+// The backward engines' plans, as far as they can be checked without a GPU.
+#include <doctest/doctest.h>
+
+#include "jit/engines/emit.h"
+#include "test/support/backward_case.h"
+#include "test/support/kernel_cases.h"
+
+namespace kiln::test {
+namespace {
+
+EmittedPlan first_plan(const Graph& graph, const std::string& gpu) {
+  return emit_plan(canonicalize(GraphAccess::def(graph)).problem, gpu_named(gpu),
+                   ranked_plans(graph, gpu).at(0));
+}
+
+// Every tensor has these strides.
+Graph packed_graph(const std::vector<Size>& stride) {
+  Graph graph;
+  const auto rows = [&](const char* name) {
+    return graph.input(name, DType::bf16, {"tokens", 4, 128}, stride);
+  };
+  const Value q = rows("q"), k = rows("k"), v = rows("v"), o = rows("o"), d_o = rows("do");
+  const Value lse = graph.input("lse", DType::f32, {4, "tokens"}),
+              offsets = graph.input("cu", DType::i32, {9});
+  const AttentionGradients gradients =
+      graph.sdpa_backward(q, k, v, o, d_o, lse, {.cu_seqlens_q = offsets, .cu_seqlens_kv = offsets});
+  for (const auto& [name, value] :
+       {std::pair{"dq", gradients.dq}, {"dk", gradients.dk}, {"dv", gradients.dv}})
+    graph.output(name, value, DType::bf16, {.stride = stride});
+  graph.set_dims("tokens", {4096});
+  return graph;
+}
+
+TEST_CASE("backward: a packed tensor's strides, given or left out, never reach the source") {
+  for (const char* gpu : {"h100", "a100"}) {
+    const auto sources = [&](const std::vector<Size>& stride) {
+      std::string text;
+      for (const KernelSource& source : first_plan(packed_graph(stride), gpu).sources) text += source.text;
+      return text;
+    };
+    CHECK(sources({512, 128, 1}) == sources({}));
+    CHECK(sources({1096, 136, 1}) == sources({}));
+  }
+}
+
+TEST_CASE("backward: the workspace is linear in the tokens") {
+  for (const char* gpu : {"h100", "a100"}) {
+    const Graph graph = packed_graph({});
+    const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+    const Expr bytes = first_plan(graph, gpu).variant.workspace_bytes;
+    const auto at = [&](std::int64_t tokens) {
+      return bytes.evaluate(std::vector(problem.variable_count, tokens));
+    };
+    CHECK(at(1 << 20) <= 16 * at(1 << 16));
+    CHECK(at(1 << 20) < (std::int64_t{5} * 4 * 128) << 20);
+  }
+}
+
+TEST_CASE("backward: every head size has a plan that fits every GPU") {
+  for (const char* gpu : {"a100", "l40s", "b200", "rtx5090"}) {
+    for (int size = 8; size <= 256; size += 8) {
+      const Graph graph =
+          BackwardCase{
+              .queries = 4096, .keys = 4096, .depth = size, .columns = size, .deterministic = size % 16 == 8}
+              .graph();
+      for (const Step& step : first_plan(graph, gpu).variant.steps)
+        CHECK(step.shape.shared_bytes <= gpu_named(gpu).block_shared_bytes);
+    }
+  }
+}
+
+TEST_CASE("backward: the mma.sync kernels compile cleanly for each architecture") {
+  const auto large = [](BackwardCase one) {
+    one.batch = one.heads = one.kv_heads = 8;
+    one.queries = one.keys = 4096;
+    return std::vector<KernelCase>{{one.graph()}};
+  };
+  check_compiles(
+      large({.depth = 128, .columns = 128, .packed = true, .options = {.causal = Causal::top_left}}), "a100");
+  check_compiles(large({.dtype = DType::f16, .depth = 256, .columns = 256, .options = {.softcap = 30}}),
+                 "l40s");
+  check_compiles(large({.depth = 192, .columns = 128}), "b200");
+  check_compiles(large({.sinks = true}), "rtx5090");
+}
+
+}  // namespace
+}  // namespace kiln::test
