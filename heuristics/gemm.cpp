@@ -194,6 +194,7 @@ void rank_gemm(Contest& contest) {
   } else if (persistent) {
     offer_grouped(contest, product);
   }
+  if (contest.ranking.plans.empty()) offer_mma_products(contest);
   if (contest.admits(engines::general_gemm)) rule.offer_general();
 }
 

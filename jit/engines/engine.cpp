@@ -33,9 +33,10 @@ Group kept_by(const Engine& engine, const Group& group) {
 
 std::span<const Engine* const> all_engines() {
   using namespace engines;
-  static constexpr std::array all{&hopper_gemm,   &hopper_split,    &general_gemm, &hopper_attention,
-                                  &mma_attention, &hopper_backward, &mma_backward, &merge,
-                                  &pointwise,     &reduce,          &quantize,     &cublaslt};
+  static constexpr std::array all{
+      &hopper_gemm,  &hopper_split,     &hopper_widen,  &mma_gemm,        &mma_stream,
+      &general_gemm, &hopper_attention, &mma_attention, &hopper_backward, &mma_backward,
+      &merge,        &pointwise,        &reduce,        &quantize,        &cublaslt};
   return all;
 }
 

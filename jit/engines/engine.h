@@ -88,6 +88,9 @@ std::string plan_name(std::span<const Choice> choices);
 namespace engines {
 extern const Engine hopper_gemm;
 extern const Engine hopper_split;
+extern const Engine hopper_widen;
+extern const Engine mma_gemm;
+extern const Engine mma_stream;
 extern const Engine general_gemm;
 extern const Engine hopper_attention;
 extern const Engine hopper_backward;

@@ -27,11 +27,36 @@ inline void store_if(bool condition, void* address, e8m0 x) {
                "l"(address), "r"(u32{x.bits}));
 }
 
+// With Streamed, the bytes are read once and take no room in L1.
+template <bool Streamed>
+void load_or_zero(u32 (&x)[4], const void* address, bool loads) {
+  x[0] = x[1] = x[2] = x[3] = 0;
+#define KILN_LOAD(hint)                                                                                    \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" hint ".v4.u32 {%0, %1, %2, %3}, [%4];}" \
+               : "+r"(x[0]), "+r"(x[1]), "+r"(x[2]), "+r"(x[3])                                            \
+               : "l"(address), "r"(int{loads}))
+  if constexpr (Streamed) {
+    KILN_LOAD(".L1::no_allocate.L2::128B");
+  } else {
+    KILN_LOAD("");
+  }
+#undef KILN_LOAD
+}
+
+// L2 is coherent, so this is safe while an earlier kernel still writes the tensor. The address and the count
+// are multiples of 16. Before Hopper, where no kernel starts early, it does nothing.
+inline void prefetch_bytes(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 // Starts to copy 16 bytes to shared memory, or to fill them with zeros and read nothing.
 inline void copy_or_zero(u32 destination, const void* source, bool copies) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(copies ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(destination),
+      "l"(source), "r"(int{copies})
+      : "memory");
 }
 
 // Starts to copy the first `valid` of Bytes bytes to shared memory, and to fill the rest with zeros. Both

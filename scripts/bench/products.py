@@ -59,6 +59,12 @@ class Gemm(Workload):
         return Round([x, w, y], peers, lambda: x.float() @ w.float())
 
 
+class MmaGemm(Gemm):
+    """Kiln's mma.sync engine, against peers that have wgmma."""
+
+    engine = "mma_gemm"
+
+
 class SwiGlu(Gemm):
     """Each weight has N rows. The peers are eager PyTorch, on the weights apart and stacked."""
 

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from attention import Attention, Fp8Attention, MmaAttention, PaddedAttention, PagedAttention
 from attention_backward import Backward, DeterministicBackward, MmaBackward
 from grouped import Grouped
-from products import EagerLinear, Gelu, Gemm, SwiGlu
+from products import EagerLinear, Gelu, Gemm, MmaGemm, SwiGlu
 from scaled import BlockFp8Gemm, DualQuantize, Fp8Gemm, Mxfp4Gemm
 from workloads import Workload
 
 SETS: dict[str, Callable[[str], Workload]] = {
     "gemm_bf16": Gemm,
+    "gemm_mma": MmaGemm,
     "swiglu_bf16": SwiGlu,
     "gelu_bf16": Gelu,
     "gemm_fp8_tensor": Fp8Gemm,

@@ -76,15 +76,16 @@ TEST_CASE("the general kernel takes what TMA cannot, and the others say why") {
   const Explanation odd = session.explain(product_graph({64, 64, 63}));
   REQUIRE(odd.plans.size() == 1);
   CHECK(odd.plans[0].plan.starts_with("general_gemm["));
-  REQUIRE(odd.declined.size() == 2);
-  CHECK(odd.declined[0].reason.find("multiples of 16 bytes") != std::string::npos);
+  REQUIRE(odd.declined.size() == 4);
+  for (const auto& declined : odd.declined)
+    CHECK(declined.reason.find("multiples of 16 bytes") != std::string::npos);
 
   const Graph plain = product_graph({64, 64, 64});
-  CHECK(first_choice(plain, "a100").engine == &engines::general_gemm);
+  CHECK(first_choice(plain, "a100").engine == &engines::mma_gemm);
   CHECK(Session({.gpu = "h100", .mode = Mode::fallback})
             .explain(plain)
             .plans.at(0)
-            .plan.starts_with("general_gemm["));
+            .plan.starts_with("mma_gemm["));
 }
 
 TEST_CASE("any product that TMA can load is offered a Hopper plan that emits") {

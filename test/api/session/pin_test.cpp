@@ -53,8 +53,8 @@ TEST_CASE_FIXTURE(Pinned, "a pin outlives its plan, and one that no longer build
   ++retired.made;
   store.change_pins({retired}, {});
   const Session upgraded = open({.gpu = "h100", .mode = Mode::fallback});
-  CHECK(mentions(chosen(upgraded, graph), "general_gemm"));
-  CHECK(mentions(chosen(upgraded, graph, 129), "general_gemm"));
+  CHECK(mentions(chosen(upgraded, graph), "mma_gemm"));
+  CHECK(mentions(chosen(upgraded, graph, 129), "mma_gemm"));
   CHECK(cache.warned_once("no longer builds"));
   CHECK(mentions(upgraded.pins().at(0).fault, "retired_engine"));
 }

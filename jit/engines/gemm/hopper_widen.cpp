@@ -1,0 +1,173 @@
+// The engine of gemm/hopper_widen.cuh: wgmma on weights that are widened in registers.
+#include <algorithm>
+#include <utility>
+
+#include "jit/engines/epilogue.h"
+#include "jit/engines/gemm/widening.h"
+#include "jit/engines/occupancy.h"
+#include "jit/engines/wgmma.h"
+
+namespace kiln {
+namespace {
+
+constexpr Capability capability{
+    .kind = GroupKind::matmul,
+    .architectures = {Arch::sm90a},
+    .input_dtypes = tensor_core_dtypes,
+    .output_dtypes = scalar_dtypes,
+};
+
+constexpr Knob knob_domains[] = {
+    {"m", 128, 8, 256, 8},    // of the 16-bit operand
+    {"n", 256, 64, 256, 64},  // of the weights
+    {"k", Knob::derived, 64, 128, 64},
+    {"stages", Knob::derived, 2, 8},  // as many as fit in half an SM, or else in a whole one
+    {"groups", Knob::derived, 1, 2},  // math warpgroups
+    {"band", 8, 1, 64},
+    {"dependent", 1, 0, 1},
+};
+
+constexpr int most_batch_axes = 3;  // a tensor map has five axes
+// Beyond its accumulators, a thread needs this many registers for each slab of weights, and this many more.
+constexpr int slab_registers = 32;
+constexpr int working_registers = 36;
+
+Objection inspect(const Group& group) {
+  if (Objection objection = inspect_tensor_core_operands(group)) return objection;
+  const Product product = weights_last(Product(group));
+  if (!is_narrow(product.b)) return "neither operand has 8 or 4 bits";
+  if (product.b.depth.index != -2 && (group.twin != nullptr || product.grouping))
+    return "of twin or grouped products, it widens only the second operand";
+  if (product.a.transposed() || product.b.transposed())
+    return "it needs operands that are contiguous along k";
+  if (product.frame.batch.size() > most_batch_axes)
+    return fmt::format("TMA takes at most {} batch axes", most_batch_axes);
+  if (product.k() == 0) return "the depth is 0";
+  for (const Factor* factor : {&product.a, &product.b}) {
+    if (FactorFormat(*factor, widened_dtype(product)).scaling == FactorFormat::Scaling::sums)
+      return "it needs scales that can be applied exactly in 16 bits";
+  }
+  return std::nullopt;
+}
+
+struct Layout {
+  Layout(const Group& group, const Knobs& knobs)
+      : product(weights_last(Product(group))),
+        weights(product.b, widened_dtype(product)),
+        tile_m(knobs["m"]),
+        tile_n(knobs["n"]),
+        tile_k(knobs["k"]),
+        stages(knobs["stages"]),
+        groups(knobs["groups"]) {}
+
+  int slabs() const { return tile_n / (64 * groups); }
+  int weight_bytes() const { return tile_k * weights.bits() / 8; }
+  int stage_bytes() const { return 2 * tile_m * tile_k + tile_n * weight_bytes(); }
+  int shared_bytes() const { return stages * stage_bytes() + 1024; }
+  int registers() const { return slabs() * (tile_m / 2 + slab_registers) + working_registers; }
+  bool has_registers_for(int blocks) const {
+    return registers() <= registers_per_thread(blocks * (128 * groups + 32));
+  }
+  // The loader is one warp, unless a whole warpgroup must give up its registers to the others.
+  bool shifts_registers() const { return groups == 2 && !has_registers_for(1); }
+
+  Product product;
+  FactorFormat weights;
+  int tile_m, tile_n, tile_k, stages, groups;
+};
+
+Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+  knobs.derive("k", knobs["m"] > 128 ? 64 : 128);
+  knobs.derive("groups", knobs["n"] / (group.twin != nullptr ? 128 : 64));
+  Layout layout(group, knobs);
+  if (layout.tile_n % (64 * layout.groups) != 0 || layout.slabs() > 2)
+    return "each warpgroup takes 64 or 128 of n";
+  if (group.twin != nullptr && layout.slabs() != 2) return "for twin products, each warpgroup takes 128 of n";
+  if (layout.slabs() * layout.tile_m > 256) return "a thread holds at most 128 accumulators";
+  const auto stages_within = [&](int blocks) {
+    return (shared_bytes_per_block(gpu, blocks) - 1024) / layout.stage_bytes();
+  };
+  knobs.derive("stages", stages_within(stages_within(2) >= 4 && layout.has_registers_for(2) ? 2 : 1));
+  layout.stages = knobs["stages"];
+  return shared_memory_misfit(layout.shared_bytes(), gpu);
+}
+
+// wgmma reads A from shared memory, so a narrow A is widened by a launch before.
+Operand widen_in_workspace(const Group& group, const Operand& narrow, DType dtype, PlanBuilder& plan) {
+  const Operand wide = plan.workspace.allocate(dtype, narrow.shape);
+  Group copy{group.problem, GroupKind::pointwise};
+  copy.shape = narrow.shape;
+  copy.loads = {{group.anchor->inputs[0], narrow}};
+  copy.stores = {{group.anchor->inputs[0], wide}};
+  Choice(engines::pointwise).emit(copy, plan);
+  return wide;
+}
+
+// Bit i says whether it has batch axis i.
+int batch_mask(const Operand& operand, const std::vector<Axis>& batch) {
+  int mask = 0;
+  for (std::size_t i = 0; i < batch.size(); ++i) mask |= (operand.stride(batch[i].index) != 0 ? 1 : 0) << i;
+  return mask;
+}
+
+void declare_weights(KernelBuilder& kernel, const Layout& layout, std::string_view type,
+                     const std::string& name, const Operand& operand) {
+  const Factor& factor = layout.product.b;
+  const Frame frame{layout.product.frame.batch, factor.outer, factor.depth};
+  Frame in_bytes = frame;
+  in_bytes.column.extent = ceil_div(frame.column.extent, 8 / layout.weights.bits());
+  kernel.tensor_map(
+      name, operand.location,
+      map_recipe(stored_bytes(operand), in_bytes, layout.tile_n / factor.twins(), layout.weight_bytes()));
+  kernel.member(fmt::format("struct {} {{\n  static constexpr int batched = {:#b};\n{}}};", type,
+                            batch_mask(operand, frame.batch),
+                            layout.weights.render(kernel, name, operand, frame, "params.columns")));
+}
+
+void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(group, knobs);
+  const Product& product = layout.product;
+  const DType element = layout.weights.element;
+  const Operand a =
+      is_narrow(product.a) ? widen_in_workspace(group, product.a.operand, element, plan) : product.a.operand;
+
+  KernelBuilder kernel("gemm/hopper_widen.cuh", "HopperWiden");
+  if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
+    kernel.resident_blocks = 2;
+  const Expr tiles = product.tiles(layout.tile_m, layout.tile_n / product.b.twins());
+  kernel.shape = {.grid = {plan.blocks_for(tiles, kernel.resident_blocks), 1, 1},
+                  .threads = 128 * layout.groups + (layout.shifts_registers() ? 128 : 32),
+                  .shared_bytes = layout.shared_bytes(),
+                  .dependent = knobs["dependent"] != 0};
+  declare_wgmma(kernel, element, layout.tile_m);
+  for (const auto& [name, value] : {std::pair("tile_m", layout.tile_m),
+                                    {"tile_n", layout.tile_n},
+                                    {"tile_k", layout.tile_k},
+                                    {"stages", layout.stages},
+                                    {"groups", layout.groups},
+                                    {"a_batched", batch_mask(a, product.frame.batch)}}) {
+    kernel.constant(name, value);
+  }
+  kernel.flag("shift_registers", layout.shifts_registers());
+  kernel.size("k", product.k());
+  kernel.size("band", knobs["band"]);
+  kernel.tensor_map(
+      "a", a.location,
+      map_recipe(a, {product.frame.batch, product.a.outer, product.a.depth}, layout.tile_m, 64));
+  render_epilogue(kernel, group, product.frame);
+  declare_weights(kernel, layout, "B", "b", product.b.operand);
+  if (product.b.twin) {
+    declare_weights(kernel, layout, "Twin", "twin", *product.b.twin);
+  } else {
+    kernel.type("Twin", "B");
+  }
+  plan.limit("the depth of the product", product.k(), 1, most_depth);
+  plan.limit("the number of tiles", tiles);
+  add_step_with_totals(plan, kernel, group, 4 * layout.groups);
+}
+
+}  // namespace
+
+constinit const Engine engines::hopper_widen{"hopper_widen", capability, knob_domains, inspect, settle, emit};
+
+}  // namespace kiln

@@ -1,0 +1,144 @@
+// The engine of gemm/mma_gemm.cuh: the product on mma.sync and cp.async.
+#include <algorithm>
+#include <bit>
+
+#include "jit/engines/gemm/mma_product.h"
+#include "jit/engines/occupancy.h"
+
+namespace kiln {
+namespace {
+
+constexpr Knob knob_domains[] = {
+    {"m", 128, 16, 256, 16},
+    {"n", 128, 16, 256, 16},
+    {"k", Knob::derived, 32, 512, 32},  // four instructions deep, and two for each warp
+    {"stages", Knob::derived, 2, 8},    // up to four, as fit in half an SM, or else in a whole one
+    {"warps_m", Knob::derived, 1, 8},
+    {"warps_n", Knob::derived, 1, 8},
+    {"warps_k", Knob::derived, 1, 8},
+    {"widen", Knob::derived, 0, 1},  // 0: FP8 is multiplied as it is
+    {"band", 8, 1, 64},
+    {"dependent", 1, 0, 1},
+};
+
+// Ada's tensor cores keep about 14 bits of a sum of FP8 products, so f32 takes over this often.
+constexpr int fp8_period = 128;
+// For addresses and counters, beyond a thread's accumulators and two slices of its operands.
+constexpr int working_registers = 56;
+
+bool is_power_of_two(int value) { return std::has_single_bit(static_cast<unsigned>(value)); }
+
+struct Layout : MmaProduct {
+  Layout(const Group& group, const Knobs& knobs)
+      : MmaProduct(Product(group), knobs, knobs["widen"] != 0),
+        stages(knobs["stages"]),
+        warps_m(knobs["warps_m"]),
+        warps_n(knobs["warps_n"]),
+        warps_k(knobs["warps_k"]) {}
+
+  int threads() const { return 32 * warps_m * warps_n * warps_k; }
+  int slice_depth() const { return 256 / dtype_bits(a.element); }
+  bool has_period() const { return scales_sums() || dtype_bits(a.element) == 8; }
+
+  // A thread holds a second set of accumulators, or the scales of both operands.
+  bool is_crowded() const { return has_period() || (a.block > 0 && b.block > 0); }
+
+  // The depth after which a second set of accumulators is added to the first; 0 if there is none.
+  int period() const {
+    if (!has_period()) return 0;
+    int depth = std::min(tile_k / warps_k, fp8_period);
+    for (const FactorFormat* format : {&a, &b}) {
+      if (format->scaling == FactorFormat::Scaling::sums) depth = std::min(depth, format->block);
+    }
+    return depth;
+  }
+
+  int stage_bytes() const {
+    const auto bytes = [&](const FactorFormat& format, int extent) {
+      const std::int64_t scales = format.block == 0 ? 0 : ceil_div(tile_k, format.block) | 1;
+      return round_up(extent * (tile_k * format.bits() / 8 + 4 * scales), 128);
+    };
+    return static_cast<int>(bytes(a, tile_m) + bytes(b, tile_n));
+  }
+  int sums_bytes() const { return 4 * warps_k * tile_m * (tile_n + 8); }
+  int shared_bytes() const { return std::max(stages * stage_bytes(), sums_bytes()); }
+
+  bool has_registers_for(int blocks) const {
+    const int rows = tile_m / warps_m;
+    const int columns = tile_n / warps_n;
+    const int accumulators = rows * columns / 32 * (has_period() ? 2 : 1);
+    const int scales = a.block > 0 && b.block > 0 && !has_period() ? (rows + columns) / 4 : 0;
+    return accumulators + scales + (rows + columns) / 2 + working_registers <=
+           registers_per_thread(blocks * threads());
+  }
+
+  Objection misfit() const {
+    if (!is_power_of_two(threads()) || threads() < 64 || threads() > 512)
+      return "a block has 2, 4, 8 or 16 warps";
+    if (tile_m % (16 * warps_m) != 0 || tile_n % (16 * warps_n) != 0)
+      return "each warp takes a multiple of 16 rows and of 16 columns";
+    if (!is_power_of_two(tile_k) || tile_k < warps_k * slice_depth())
+      return fmt::format("k must be a power of two that gives each warp a depth of {} or more",
+                         slice_depth());
+    const auto is_uneven = [](const Factor& factor, int extent) {
+      return factor.transposed() && (!is_power_of_two(extent) || extent < 16);
+    };
+    if (is_uneven(product.a, tile_m) || is_uneven(product.b, span()))
+      return "an operand that is not contiguous along k needs a tile that is a power of two from 16 up";
+    if (!has_registers_for(1)) return "a warp's part of the tile does not fit in registers";
+    return std::nullopt;
+  }
+
+  int stages;
+  int warps_m, warps_n, warps_k;
+};
+
+// Warps take 64 x 64 where they can, since that reads shared memory least. Small tiles get four warps by
+// dividing the depth.
+void derive_warps(const Group& group, Knobs& knobs) {
+  const Layout layout(group, knobs);
+  knobs.derive("warps_m", layout.tile_m / 64);
+  knobs.derive("warps_n", layout.tile_n / (layout.is_crowded() ? 32 : 64));
+  knobs.derive("warps_k", 4 / (knobs["warps_m"] * knobs["warps_n"]));
+  knobs.derive("k", layout.slice_depth() * std::max(4, 2 * knobs["warps_k"]));
+}
+
+Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+  const bool takes_fp8 = multiplies_fp8(Product(group), gpu);
+  knobs.derive("widen", takes_fp8 ? 0 : 1);
+  if (knobs["widen"] == 0 && !takes_fp8)
+    return "widen=0 needs sm_89 or later, and FP8 operands that are contiguous along k, in blocks of 32 or "
+           "more";
+  derive_warps(group, knobs);
+  Layout layout(group, knobs);
+  if (Objection objection = layout.misfit()) return objection;
+
+  const int half = shared_bytes_per_block(gpu, 2);
+  const bool shares_sm =
+      std::max(3 * layout.stage_bytes(), layout.sums_bytes()) <= half && layout.has_registers_for(2);
+  knobs.derive("stages", std::min((shares_sm ? half : gpu.block_shared_bytes) / layout.stage_bytes(), 4));
+  layout.stages = knobs["stages"];
+  return shared_memory_misfit(layout.shared_bytes(), gpu);
+}
+
+void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(group, knobs);
+  KernelBuilder kernel("gemm/mma_gemm.cuh", "MmaGemm");
+  kernel.shape.threads = layout.threads();
+  kernel.shape.shared_bytes = layout.shared_bytes();
+  for (const int blocks : {2, 3, 4}) {
+    if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, blocks) && layout.has_registers_for(blocks))
+      kernel.resident_blocks = blocks;
+  }
+  for (const char* knob : {"stages", "warps_m", "warps_n", "warps_k"}) kernel.constant(knob, knobs[knob]);
+  kernel.constant("period", layout.period());
+  kernel.size("band", knobs["band"]);
+  layout.add_step(kernel, group, knobs, plan);
+}
+
+}  // namespace
+
+constinit const Engine engines::mma_gemm{
+    "mma_gemm", mma_capability, knob_domains, inspect_tensor_core_operands, settle, emit};
+
+}  // namespace kiln

@@ -1,0 +1,97 @@
+// The engine of gemm/mma_stream.cuh: few rows, against weights that go straight to registers.
+#include <algorithm>
+
+#include "jit/engines/gemm/mma_product.h"
+#include "jit/engines/occupancy.h"
+
+namespace kiln {
+namespace {
+
+constexpr Knob knob_domains[] = {
+    {"m", 16, 8, 32, 8},
+    {"n", 32, 16, 128, 16},
+    {"k", Knob::derived, 64, 256, 64},  // of a warp's step
+    {"warps", 8, 1, 16},
+    {"blocks", Knob::derived, 1, 8},  // for each SM; as many as have registers
+    {"swap", 0, 0, 1},                // the result's columns are the few
+    {"dependent", 1, 0, 1},
+};
+
+// For addresses and widened pairs, beyond a thread's accumulators and steps.
+constexpr int working_registers = 28;
+
+// The depths that one lane holds side by side: 16 bytes of the narrower operand.
+int run_depth(const Product& product) {
+  return 128 / std::min(dtype_bits(product.a.operand.dtype), dtype_bits(product.b.operand.dtype));
+}
+
+Objection inspect(const Group& group) {
+  if (Objection objection = inspect_tensor_core_operands(group)) return objection;
+  const Product product(group);
+  if (product.a.transposed() || product.b.transposed())
+    return "it needs operands that are contiguous along k";
+  if (product.k().as_constant().value_or(1) % run_depth(product) != 0)
+    return fmt::format("it needs a fixed depth that is a multiple of {}", run_depth(product));
+  return std::nullopt;
+}
+
+struct Layout : MmaProduct {
+  Layout(const Group& group, const Knobs& knobs)
+      : MmaProduct(knobs["swap"] != 0 ? Product(group).transposed() : Product(group), knobs, true),
+        warps(knobs["warps"]) {}
+
+  int shared_bytes() const { return 4 * warps * tile_m * (tile_n + 4); }
+
+  // A thread holds its accumulators, the rows of one step widened and of the next as stored, and the weights
+  // of both.
+  int registers() const {
+    const auto step = [&](const FactorFormat& format, int extent) {
+      const int scales =
+          format.block == 0 ? 0 : std::max(tile_k / 4 / std::min(format.block, run_depth(product)), 2);
+      return extent / 8 * (tile_k * format.bits() / 128 + scales);
+    };
+    return tile_m * tile_n / 32 * (scales_sums() ? 2 : 1) + tile_m * tile_k / 64 + step(a, tile_m) +
+           2 * step(b, tile_n) + working_registers;
+  }
+  bool has_room_for(int blocks, const GpuProfile& gpu) const {
+    return registers() <= registers_per_thread(blocks * 32 * warps) &&
+           shared_bytes() <= shared_bytes_per_block(gpu, blocks);
+  }
+
+  int warps;
+};
+
+Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+  const Product product(group);
+  if (knobs["swap"] != 0 && (product.b.twin || product.has_grouped_rows()))
+    return "twin products and grouped rows cannot be swapped";
+  knobs.derive("k", run_depth(product) == 8 ? 64 : 128);
+  const Layout layout(group, knobs);
+  if (layout.tile_k % (4 * run_depth(product)) != 0) return "with e2m1, k must be a multiple of 128";
+  for (const FactorFormat* format : {&layout.a, &layout.b}) {
+    if (format->scaling == FactorFormat::Scaling::sums && format->block % layout.tile_k != 0)
+      return "scales that cannot be applied exactly in 16 bits need blocks that are multiples of k";
+  }
+  int blocks = 1;
+  while (layout.has_room_for(blocks + 1, gpu)) ++blocks;
+  knobs.derive("blocks", blocks);
+  if (layout.registers() > registers_per_thread(knobs["blocks"] * 32 * layout.warps))
+    return "two steps of the tile do not fit in registers";
+  return shared_memory_misfit(layout.shared_bytes(), gpu);
+}
+
+void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(group, knobs);
+  KernelBuilder kernel("gemm/mma_stream.cuh", "MmaStream");
+  kernel.shape.threads = 32 * layout.warps;
+  kernel.shape.shared_bytes = layout.shared_bytes();
+  kernel.resident_blocks = knobs["blocks"];
+  kernel.constant("run", run_depth(layout.product));
+  layout.add_step(kernel, group, knobs, plan);
+}
+
+}  // namespace
+
+constinit const Engine engines::mma_stream{"mma_stream", mma_capability, knob_domains, inspect, settle, emit};
+
+}  // namespace kiln
