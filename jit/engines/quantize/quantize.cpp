@@ -104,8 +104,10 @@ Objection settle(const Group& group, const GpuProfile& /*gpu*/, Knobs& knobs) {
 
   // Without vectors, a warp's accesses stay together only if each thread takes few columns.
   const bool is_narrow = frame.column.extent.as_constant().value_or(1) % 4 != 0 && least.columns <= 256;
-  knobs.derive("width", is_narrow ? 2 : is_wide ? 16 : 8);
-  const std::int64_t wanted_depth = (is_tall ? 8 : is_wide ? 1 : 4) * (is_narrow ? 2 : 1);
+  knobs.derive("width", is_narrow ? (is_tall ? 2 : 4) : is_wide ? 16 : 8);
+  // Each further quantisation takes registers, which shallower threads give back.
+  const bool is_deep = is_tall && (group.quantizations.size() == 1 || least.rows > 32 || transposes);
+  const std::int64_t wanted_depth = is_deep ? 64 / std::clamp(knobs["width"], 4, 8) : is_wide ? 1 : 4;
   knobs.derive("depth", at_most(std::min(wanted_depth, most_tile_elements / least.columns), frame.row, 1));
   const int width = knobs["width"];
   const int down = ceil_div(least.rows, knobs["depth"]);
