@@ -56,18 +56,20 @@ def write(results: list[Result], folder: Path) -> None:
 def plot(results: list[Result], path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and not needed until the end
 
-    figure = Figure(figsize=(9, 1.5 + 0.22 * len(results)), layout="constrained")
+    sets = {
+        name: speedups
+        for name, members in by_set(results).items()
+        if (speedups := [speedup for result in members if (speedup := result.speedup())])
+    }
+    figure = Figure(figsize=(8, 1 + 0.28 * len(sets)), layout="constrained")
     axes = figure.subplots()
-    for name, members in by_set(results).items():
-        cases = [result.case for result in members]
-        speedups = [result.speedup() for result in members]
-        bars = axes.barh(cases, [speedup or 0 for speedup in speedups], label=name)
-        labels = [f"{speedup:.2f}" if speedup else "failed" for speedup in speedups]
-        axes.bar_label(bars, labels, padding=2, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.08, y=0.01)
+    for row, speedups in enumerate(sets.values()):
+        mean = statistics.geometric_mean(speedups)
+        axes.plot(speedups, [row] * len(speedups), "o", color="tab:blue", alpha=0.4, markersize=5)
+        axes.plot(mean, row, "|", color="black", markersize=13, markeredgewidth=2)
+        axes.text(1.01, row, f"{mean:.2f}", transform=axes.get_yaxis_transform(), va="center", fontsize=9)
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set_yticks(range(len(sets)), list(sets), fontsize=9)
     axes.invert_yaxis()
-    axes.tick_params(labelsize=8)
-    axes.set_xlabel("the peer's time over Kiln's (above 1, Kiln is faster)")
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    axes.set_xlabel("the peer's time over Kiln's: a dot for each case, a bar for their geometric mean")
     figure.savefig(path, dpi=120)
