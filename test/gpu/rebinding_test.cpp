@@ -1,0 +1,47 @@
+// Every flavour of product has a full parameter table, so the bare path serves it.
+#include <doctest/doctest.h>
+
+#include "api/harness/trial.h"
+#include "jit/graph/graph_def.h"
+#include "jit/launch/driver.h"
+#include "jit/support/format.h"
+#include "kiln/session.h"
+
+namespace kiln {
+namespace {
+
+std::vector<std::vector<double>> outputs_of(Trial& trial, const Graph& graph) {
+  const GraphDef& def = GraphAccess::def(graph);
+  std::vector<std::vector<double>> outputs;
+  for (std::size_t i = 0; i < def.tensors.size(); ++i) {
+    if (def.tensors[i].is_output) outputs.push_back(trial.read(def.tensor_names[i]));
+  }
+  return outputs;
+}
+
+}  // namespace
+
+TEST_CASE("each example product gives the same bits when rebound and resized" * doctest::skip(!has_gpu())) {
+  const Session session;
+  for (const std::string_view name :
+       {"swiglu", "fp8_block", "mxfp4", "dual_quantize", "experts", "device_function"}) {
+    const Graph graph = Graph::from_file(fmt::format(KILN_SOURCE_DIR "/examples/graphs/{}.json", name));
+    Launch launch = session.plan(graph).prepare({{"m", 64}});
+    const Plan plan = session.plan(graph, {launch.name()});
+    for (const int m : {64, 133, 5}) {
+      INFO(name, " with ", m, " rows on ", launch.name());
+      Trial trial(graph, {{"m", m}}, {.seed = static_cast<unsigned>(m)});
+      const Verdict verdict = trial.check(plan);
+      REQUIRE_MESSAGE(verdict.passed, verdict.message);
+      const auto checked = outputs_of(trial, graph);
+
+      launch.resize({{"m", m}});
+      const Workspace workspace = trial.workspace(launch.workspace_bytes());
+      trial.reset();
+      launch.run(trial.addresses(), trial.stream(), workspace);
+      CHECK(outputs_of(trial, graph) == checked);
+    }
+  }
+}
+
+}  // namespace kiln
