@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-constexpr std::size_t most_offered = 8;
+constexpr std::size_t most_offered = 12;
 
 struct Tile {
   int m;
@@ -18,17 +18,14 @@ struct Tile {
   int pingpong = 0;
 };
 
-constexpr Tile persistent_tiles[] = {{128, 256},        {256, 128},        {128, 224},   {128, 192},
-                                     {128, 192, 64, 1}, {192, 128, 64, 1}, {128, 160},   {128, 160, 64, 1},
-                                     {128, 128},        {128, 128, 64, 1}, {128, 96},    {64, 128},
-                                     {128, 64},         {64, 64},          {64, 32},     {64, 128, 128},
-                                     {64, 112, 128},    {64, 80, 128},     {64, 64, 128}};
+constexpr Tile persistent_tiles[] = {
+    {128, 256},     {256, 128},        {128, 224},    {128, 192},        {128, 192, 64, 1}, {192, 128, 64, 1},
+    {128, 160},     {128, 160, 64, 1}, {128, 128},    {128, 128, 64, 1}, {128, 112},        {128, 96},
+    {128, 80},      {64, 128},         {64, 96},      {64, 64},          {64, 32},          {64, 192, 128},
+    {64, 128, 128}, {64, 96, 128},     {64, 64, 128}, {64, 32, 128}};
 
-// A fresh accumulator takes the place of a second tile's, so FP8 has no ping-pong.
-constexpr Tile promoting_tiles[] = {
-    {128, 256},     {256, 128},    {128, 192},    {128, 176},     {128, 160},   {128, 128},
-    {128, 96},      {64, 128},     {128, 64},     {64, 64},       {64, 32},     {128, 96, 128},
-    {64, 192, 128}, {64, 96, 128}, {64, 32, 128}, {64, 128, 128}, {64, 64, 128}};
+// L2 feeds the SMs more slowly than they multiply, so tiles share their loads.
+constexpr std::pair<int, int> clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}};
 
 class ProductRule {
  public:
@@ -98,16 +95,18 @@ class ProductRule {
 
   void consider_persistent() {
     if (std::min(sizes_.m, sizes_.n) <= 32) return;
-    for (const auto& [m, n, k, pingpong] :
-         packing_ == 1 ? std::span<const Tile>(persistent_tiles) : promoting_tiles) {
-      if (m * n / (pingpong != 0 ? 128 : 256) > most_accumulators()) continue;
-      // Weights stream fastest through deep stages of small tiles, whose last epilogue is short.
-      const bool streams = sizes_.m <= 128 && sizes_.k >= 1024 && sizes_.matrices == 1;
-      if (streams ? m * n > 128 * 128 : k > 64) continue;
-      const bool is_tiny = m * n * k <= 64 * 64 * 64;
-      for (const auto& [cluster_m, cluster_n] : {std::pair(1, 1), {2, 1}, {1, 2}, {2, 2}}) {
-        const bool is_idle = (cluster_m > 1 && sizes_.m <= m) || (cluster_n > 1 && sizes_.n <= n);
-        if (is_idle || (is_tiny && cluster_m * cluster_n > 1)) continue;
+    for (const auto& [m, n, k, pingpong] : persistent_tiles) {
+      // While one warpgroup promotes its FP8 sums, the tensor cores need the other.
+      if (m * n / (pingpong != 0 ? 128 : 256) > most_accumulators() || (pingpong != 0 && packing_ > 1))
+        continue;
+      // Deep stages are for weights that stream from memory past few rows.
+      if (k > 64 && (sizes_.m > 256 || sizes_.k < 768 || sizes_.matrices > 1)) continue;
+      // Clusters of four columns leave SMs idle, and stream weights more slowly.
+      const bool is_middling = sizes_.m > 128 && sizes_.m <= 512;
+      const bool is_tiny = m * n * k <= 64 * 64 * 64 && sizes_.k <= 512;
+      for (const auto& [cluster_m, cluster_n] : clusters) {
+        const bool is_idle = sizes_.m <= m * (cluster_m - 1) || sizes_.n <= n * (cluster_n - 1);
+        if (is_idle || (is_tiny && cluster_m * cluster_n > 1) || (cluster_n > 2 && !is_middling)) continue;
         Choice choice(engines::hopper_gemm, {{"m", m},
                                              {"n", n},
                                              {"k", k * packing_},
@@ -129,18 +128,25 @@ class ProductRule {
     const std::size_t before = estimates_.size();
     for (const int n : {8, 16, 32, 64, 128}) {
       if ((n < few && n < 128) || estimates_.size() > before) continue;
-      for (const int m : {64, 128, 256}) {
+      for (const int m : {64, 128, 192}) {
         for (const int split : {1, 2, 3, 4, 6, 8}) {
           for (const int cluster_m : {1, 2, 4}) {
-            if ((split > 1 && sizes_.k < 256 * split) || (n < 64 && (cluster_m > 1 || m > 64))) continue;
-            consider(
-                Choice(engines::hopper_split, {{"m", m},
-                                               {"n", n},
-                                               {"k", (n < 64 || (n == 64 && m == 128) ? 128 : 64) * packing_},
-                                               {"swap", swap ? 1 : 0},
-                                               {"split", split},
-                                               {"cluster_m", cluster_m},
-                                               {"once", is_read_once(few, n) ? 1 : 0}}));
+            if ((split > 1 && sizes_.k < (split > 4 ? 512 : 384) * split) ||
+                (n < 64 && (cluster_m > 1 || m > 64)))
+              continue;
+            // The deepest stages fill an SM. That pays if no cluster must wait for room, and no block for
+            // another.
+            const bool is_alone =
+                split == 1 && n <= 32 &&
+                ceil_div(std::max(sizes_.m, sizes_.n), m) * sizes_.matrices <= contest_.gpu.sm_count / 2;
+            const int depth = is_alone ? 256 : m + n <= 192 && n <= 64 ? 128 : 64;
+            consider(Choice(engines::hopper_split, {{"m", m},
+                                                    {"n", n},
+                                                    {"k", depth * packing_},
+                                                    {"swap", swap ? 1 : 0},
+                                                    {"split", split},
+                                                    {"cluster_m", cluster_m},
+                                                    {"once", is_read_once(few, n) ? 1 : 0}}));
           }
         }
       }
@@ -168,8 +174,8 @@ void offer_grouped(Contest& contest, const Product& product) {
                                                 {"once", rows <= m / 2 ? 2 : 0}}));
   };
   if (rows <= 32) offer(64, 128, 2 * depth, 1, 1);
-  // Weights that few tiles read come from memory, and are worth sharing even if a group's last tile is idle.
-  if (rows > 128 && rows <= 512) offer(128, 256, depth, 2, 1);
+  // The wider side's loads are worth sharing, even though a group's last pair of tiles may be half idle.
+  if (rows > 128) offer(128, 256, depth, 2, 1);
   offer(128, 256, depth, 1, 2);
   offer(128, 256, depth, 2, 1);
   offer(128, 128, depth, 1, 2);

@@ -9,35 +9,34 @@
 namespace kiln {
 namespace {
 
-// In microseconds, fitted to scripts/bench/sweep's times of bf16 linear layers on an H100. A row is one row
-// of a tile over a step, which is 64 deep: 128 bytes.
-constexpr double multiply_per_element = 1.81e-5;  // of a tile, for one step
-constexpr double fill_per_row = 1.77e-4;          // shared memory, written by TMA
-constexpr double read_per_row = 4.87e-4;          // shared memory, read by wgmma
-constexpr double l2_per_row = 1.64e-5;            // for the whole GPU
+// In microseconds, fitted to scripts/bench/sweep's times of bf16 and FP8 linear layers on an H100. A row is
+// one row of a tile over a step, which is 128 bytes deep.
+constexpr double multiply_per_element = 1.59e-5;  // of a tile, for one step
+constexpr double fill_per_row = 1.99e-4;          // shared memory, written by TMA
+constexpr double read_per_row = 4.09e-4;          // shared memory, read by wgmma
+constexpr double per_stage = 0.015;
+constexpr double promotion = 0.047;     // of one step's FP8 sums, which a second warpgroup half hides
+constexpr double l2_per_row = 1.79e-5;  // for the whole GPU
 constexpr double memory_per_byte = 1 / 3.05e6;
-constexpr double load_latency = 1.09;
-constexpr double store_per_element = 1.69e-5;
+constexpr double load_latency = 0.53;
+constexpr double store_per_element = 5.17e-5;
 constexpr double instruction_per_element = 1 / (128 * 1650.0);  // not fitted: 128 lanes at 1,650 MHz
-constexpr double drain_per_element = 3e-6;                      // of the last tile
-constexpr double transpose_per_element = 6.16e-5;
-constexpr double add_parts_per_element = 1.28e-4;
-constexpr double add_parts_latency = 0.074;
-constexpr double block_start = 0.31;
-constexpr double cluster_start_per_block = 0.039;
+constexpr double transpose_per_element = 1.87e-4;
+constexpr double add_parts_latency = 0.145;
+constexpr double cluster_start_per_block = 0.002;
 
 // Factors.
-constexpr double straddling = 2.19;     // on L2, for rows that do not start on its lines
-constexpr double thrashing = 1.18;      // on memory, where operands push each other out of L2
-constexpr double short_reads = 1.02;    // on memory, for stages that take 128 bytes of each row
-constexpr double narrow_stores = 1.35;  // on an epilogue whose boxes are under 128 bytes wide
-constexpr double lockstep = 0.043;  // of a large cluster's time, waiting for its slowest block at each tile
+constexpr double throttling = 0.36;   // of the SMs' time, as the clock falls when all of them multiply
+constexpr double straddling = 2.2;    // on L2, for rows that do not start on its lines
+constexpr double thrashing = 1.1;     // on memory, where operands push each other out of L2
+constexpr double short_reads = 1.04;  // on memory, for stages that take 128 bytes of each row
+constexpr double lockstep = 0.02;     // of a large cluster's time, waiting for its slowest block at each tile
 
 // Resources overlap less well the closer they come to each other's time.
 double slowest(std::initializer_list<double> times) {
   double sum = 0;
-  for (const double time : times) sum += std::pow(time, 4);
-  return std::pow(sum, 0.25);
+  for (const double time : times) sum += std::pow(time, 5);
+  return std::pow(sum, 0.2);
 }
 
 }  // namespace
@@ -68,29 +67,28 @@ double estimate_product(const ProductSizes& sizes, const Choice& settled, const 
                           std::ceil((swapped ? sizes.n : sizes.m) / (m * cluster_m)) *
                           std::ceil((swapped ? sizes.m : sizes.n) / (n * cluster_n));
   const double waves = std::max(std::ceil(clusters / resident_clusters(gpu, cluster)), 1.0);
-  const double steps = std::ceil(sizes.k / (64.0 * split));
   const int stage_steps = knobs["k"] / sizes.packing / 64;
-  const double ring_steps = knobs["stages"] * stage_steps;
-  const bool shares_sm = is_split && ring_steps * (m + n) * 128 < shared_bytes_per_block(gpu, 2);
+  const double stages = std::ceil(sizes.k / (64.0 * stage_steps * split));
+  const double steps = stages * stage_steps;
+  const bool shares_sm =
+      is_split && knobs["stages"] * stage_steps * (m + n) * 128 < shared_bytes_per_block(gpu, 2);
 
-  const double core =
-      waves * steps *
-      std::max(m * n * multiply_per_element, (m + n) * fill_per_row + m / 64 * (64 + n) * read_per_row);
+  const double step =
+      std::max(m * n * multiply_per_element, (m + n) * fill_per_row + m / 64 * (64 + n) * read_per_row) +
+      per_stage / stage_steps + (sizes.packing > 1 ? promotion / knobs["groups"] : 0);
+  const double core = steps * step * (waves + throttling * clusters * cluster / gpu.sm_count);
   const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
                     (sizes.k % 64 != 0 ? straddling : 1);
   const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing) *
                         (stage_steps == 1 ? short_reads : 1);
-  const double latency = (shares_sm ? std::max(waves / 2, 1.0) : waves) * steps / ring_steps * load_latency;
+  // Two stages are being multiplied, and the others are in flight.
+  const double latency = (shares_sm ? std::max(waves / 2, 1.0) : waves) * stages /
+                         std::max(knobs["stages"] - 2.0, 0.5) * load_latency;
 
-  double epilogues = m * n *
-                     ((!is_split && knobs["pingpong"] != 0 ? 1 : waves) *
-                          (store_per_element + sizes.instructions * instruction_per_element) +
-                      drain_per_element) *
-                     (knobs["n"] % 64 != 0 ? narrow_stores : 1);
-  if (is_split) {
-    epilogues = waves * (block_start + (split > 1 ? m * n * add_parts_per_element + add_parts_latency
-                                                  : m * n * transpose_per_element));
-  }
+  const double epilogues = is_split
+                               ? waves * (m * n * transpose_per_element + (split > 1 ? add_parts_latency : 0))
+                               : (knobs["pingpong"] != 0 ? 1 : waves) * m * n *
+                                     (store_per_element + sizes.instructions * instruction_per_element);
   return slowest({core, l2, memory, latency}) + epilogues + cluster * cluster_start_per_block +
          (cluster > 2 && waves > 1 ? core * lockstep : 0);
 }

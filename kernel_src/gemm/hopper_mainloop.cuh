@@ -26,7 +26,7 @@ class StageMultiplier {
     if constexpr (Config::promotes) clear(sum);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if (!(Config::turns & 1) || step == 0) cursor_.wait_until_full(ring_);
+      if (!looks_ahead || step == 0) cursor_.wait_until_full(ring_);
       if constexpr (Config::group_form == GroupForm::packed_depth) {
         if (step == steps - 1 && last_depth < Config::tile_k) clear_from(last_depth);
       }
@@ -71,6 +71,11 @@ class StageMultiplier {
   using Instruction = Wgmma<typename A::Element, Config::wgmma_n, typename B::Element>;
   static constexpr int instruction_depth = wgmma_depth<typename A::Element>;
 
+  // A stage of FP8 is promoted in pieces. If it is one large piece, the next stage is awaited under its product.
+  static constexpr int parts = Config::tile_n / Config::wgmma_n;
+  static constexpr int pieces = Config::tile_k / promotion_depth * slabs * parts;
+  static constexpr bool looks_ahead = Config::promotes && pieces == 1 && Config::wgmma_n > 128 && Config::stages > 3;
+
   static void clear(Accumulators& sum) {
 #pragma unroll
     for (int i = 0; i < slabs * Config::tile_n / 2; ++i) sum[i % slabs][i / slabs] = 0;
@@ -97,8 +102,7 @@ class StageMultiplier {
   // There are registers for one fresh accumulator, so the tensor cores work for the other warpgroup while
   // this one adds it up.
   void promote_stage(Accumulators& sum, bool has_next) const {
-    constexpr int parts = Config::tile_n / Config::wgmma_n;
-    constexpr int pieces = Config::tile_k / promotion_depth * slabs * parts;
+    
 #pragma unroll
     for (int piece = 0; piece < pieces; ++piece) {
       const int block = piece / (slabs * parts), slab = piece / parts % slabs,
@@ -112,7 +116,7 @@ class StageMultiplier {
       wgmma_commit();
 
       const PieceScales scales(ring_.scales_at(cursor_.slot, block), first_row_ + 64 * slab, column);
-      if ((Config::turns & 1) && piece == pieces - 1 && has_next) {
+      if (looks_ahead && has_next) {
         auto next = cursor_;
         next.advance();
         next.wait_until_full(ring_);

@@ -62,7 +62,17 @@ struct ClusterPlace {
 
   template <class Schedule>
   static auto own_tile(const typename Config::Params& params, const Schedule& schedule, unsigned index) {
-    auto origin = schedule[index].moved(row() * Config::A::span, column() * Config::B::span);
+    auto origin = schedule[index].moved(0, column() * Config::B::span);
+    // Two blocks halve a group's last rows if one could take them all: a warpgroup without rows does not
+    // multiply.
+    constexpr bool halves = Config::group_form == GroupForm::packed_rows && Config::cluster_m == 2 &&
+                            Config::tile_m == 128 && Config::group_rows == 64;
+    if (halves && origin.bounds.live_end > 0 && origin.bounds.row_end - origin.row <= 128) {
+      origin.row += row() * 64;
+      origin.bounds.live_end = origin.bounds.row_end = min(origin.bounds.row_end, origin.row + 64);
+    } else {
+      origin.row += row() * Config::A::span;
+    }
     origin.row = drawn_back<typename Config::A>(origin.row, Config::extents(params).row);
     origin.column = drawn_back<typename Config::B>(origin.column, Config::extents(params).column);
     return origin;

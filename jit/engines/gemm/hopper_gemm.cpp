@@ -14,7 +14,7 @@ constexpr Knob knob_domains[] = {
     {"stages", Knob::derived, 2, 16},  // as many as fit
     {"groups", Knob::derived, 1, 2},   // math warpgroups
     {"pingpong", 0, 0, 1},
-    {"turns", 0, 0, 7},
+
     {"cluster_m", 1, 1, 4},
     {"cluster_n", 1, 1, 4},
     {"band", 8, 1, 64},
@@ -82,7 +82,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
     kernel.resident_blocks = 2;
   }
   loop.declare(kernel, group, knobs, plan);
-  kernel.constant("turns", knobs["turns"] & 3);
+
   kernel.flag("pingpong", knobs["pingpong"] != 0);
   kernel.flag("shift_registers", layout.shifts_registers());
   layout.drain.declare(kernel);

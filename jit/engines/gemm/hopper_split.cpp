@@ -70,7 +70,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
     kernel.resident_blocks = 2;
   layout.loop.declare(kernel, group, knobs, plan);
-  kernel.constant("turns", 0);
+
   kernel.flag("swapped", layout.swapped);
   render_epilogue(kernel, group, Product(group).frame);
   add_step_with_totals(plan, kernel, group, 4 * layout.loop.groups);
