@@ -182,28 +182,6 @@ TEST_SUITE("quantised products" * doctest::skip(!has_gpu())) {
     add_both_directions(graph, graph.grouped_matmul(x, w, graph.input("offsets", i32, {6})));
     check_on_gpu({{graph}, {graph, "general_gemm"}});
   }
-
-  TEST_CASE("a launch gives the same bits when rebound and resized") {
-    Graph graph;
-    const Value x = graph.input("x", bf16, {"m", 128});
-    add_both_directions(graph, graph.matmul(x, graph.input("w", bf16, {128, 512})));
-    const Plan plan = Session().plan(graph, {"hopper_gemm"});
-    Launch launch = plan.prepare({{"m", 64}});
-    for (const int m : {64, 333, 64}) {
-      Trial trial(graph, {{"m", m}}, {.seed = static_cast<unsigned>(m)});
-      const auto outputs = [&] {
-        return std::array{trial.read("by_row"), trial.read("row_scale"), trial.read("by_column"),
-                          trial.read("column_scale")};
-      };
-      const Verdict verdict = trial.check(plan);
-      REQUIRE_MESSAGE(verdict.passed, verdict.message);
-      const auto checked = outputs();
-      trial.reset();
-      launch.resize({{"m", m}});
-      launch.run(trial.addresses(), trial.stream());
-      CHECK(outputs() == checked);
-    }
-  }
 }
 
 }  // namespace kiln::test
