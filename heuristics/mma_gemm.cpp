@@ -64,16 +64,26 @@ class Shortlist {
   std::vector<std::pair<double, Choice>> costs_;
 };
 
-// Every tile reads all of the few rows again. An SM wants eight warps or more, from one block or from
-// several.
+// An SM wants about twelve warps, from one block or from several.
+bool fit_warps(const Contest& contest, int most, Choice& choice) {
+  for (int warps = most; warps > 0; warps -= 4) {
+    Choice settled = choice;
+    settled.knobs.set("warps", warps);
+    if (!contest.fits(settled)) continue;
+    choice = settled;
+    return true;
+  }
+  return false;
+}
+
+// Every tile reads all of the few rows again.
 void offer_streams(Contest& contest, const Sizes& sizes, bool swap) {
-  const int m = sizes.m <= 8 ? 8 : 16;
+  const int m = sizes.m <= 8 ? 8 : sizes.m <= 16 ? 16 : 32;
   Shortlist list(contest);
   for (const int n : {48, 32, 16}) {
     const double each = sizes.tiles_each(m, n);
-    const int warps = each <= 1 && sizes.k > 512 ? 8 : 4;
-    Choice choice(engines::mma_stream, {{"m", m}, {"n", n}, {"warps", warps}, {"swap", swap ? 1 : 0}});
-    if (!contest.fits(choice)) continue;
+    Choice choice(engines::mma_stream, {{"m", m}, {"n", n}, {"swap", swap ? 1 : 0}});
+    if (!fit_warps(contest, each > 1 || sizes.k <= 512 ? 4 : sizes.k <= 1024 ? 8 : 12, choice)) continue;
     // A block that is left alone on its SM runs little faster.
     const double together = std::clamp<double>(each, 1, choice.knobs["blocks"]);
     list.consider(std::ceil(each / together) * together * (n + m), choice);
@@ -132,7 +142,8 @@ void offer_mma_products(Contest& contest) {
   const bool swap = sizes.n < sizes.m && !product.b.twin && !product.has_grouped_rows();
   const Sizes by_few = swap ? sizes.transposed() : sizes;
 
-  if (by_few.m <= 16 && contest.admits(engines::mma_stream)) offer_streams(contest, by_few, swap);
+  const bool streams = by_few.m <= 32 && contest.admits(engines::mma_stream);
+  if (streams && by_few.m <= 16) offer_streams(contest, by_few, swap);
   if (contest.least(product.k()) > 0 && contest.admits(engines::hopper_widen)) {
     const Sizes by_weights =
         weights_last(product).b.depth.index == product.b.depth.index ? sizes : sizes.transposed();
@@ -142,6 +153,7 @@ void offer_mma_products(Contest& contest) {
       contest.refuse(engines::hopper_widen, "its tiles would leave half of the SMs idle");
     }
   }
+  if (streams && by_few.m > 16) offer_streams(contest, by_few, swap);
   if (contest.admits(engines::mma_gemm)) offer_tiles(contest, sizes);
 }
 

@@ -239,8 +239,11 @@ class HopperWiden {
   }
 
   static void store(const Origin& origin, const Sums& sums, Finisher<Config>& finisher) {
+    const Origin corner = origin.moved(fragment_column(lane_index(), 0), first_column());
 #pragma unroll
     for (int i = 0; i < Config::tile_m / 4; ++i) {
+      // The branch also keeps the compiler from putting off the totals, which would take registers.
+      if (i > 0 && i % 4 == 0 && origin.row + 4 * i >= origin.bounds.row_end) break;
       const int upper = i / 2 * 4 + i % 2;
 #pragma unroll
       for (int slab = 0; slab < slabs; slab += twins) {
@@ -248,9 +251,7 @@ class HopperWiden {
 #pragma unroll
         for (int twin = 0; twin < twins; ++twin)
           products[twin] = {sums[slab + twin][upper], sums[slab + twin][upper + 2]};
-        finisher.template store<2>(
-            origin.moved(fragment_column(lane_index(), upper), slab * slab_columns + first_column()),
-            products);
+        finisher.template store<2>(corner.moved(fragment_column(0, upper), slab * slab_columns), products);
       }
     }
   }

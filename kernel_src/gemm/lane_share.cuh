@@ -5,10 +5,40 @@
 #pragma once
 
 #include "ptx/global.cuh"
+#include "ptx/shared.cuh"
 #include "ptx/thread.cuh"
 #include "tile/widen.cuh"
 
 namespace kiln {
+
+// A warp's rows of A for one step. Beside narrow weights, a lane's run of A is long, and a warp that loaded
+// its runs directly would use a quarter of each cache line at a time. So the rows come through shared memory.
+template <class Config>
+struct alignas(128) StepRows {
+  static constexpr int piece_depth = 128 / bits_of<typename Config::A::Stored>;
+  static constexpr int row_pieces = Config::tile_k / piece_depth;
+
+  // What lies past the ends reads as zeros.
+  template <class View>
+  void fetch(const View& view, int first_row, int row_end, int depth, int depth_end) {
+    const int row = lane_index() / row_pieces;
+    const int piece = lane_index() % row_pieces;
+    const int rows_left = depth + piece * piece_depth < depth_end ? row_end - first_row - row : 0;
+    const u8* source = reinterpret_cast<const u8*>(view.base + (first_row + row) * view.row_stride) +
+                       16 * u64{static_cast<u32>(depth) / piece_depth + piece};
+#pragma unroll
+    for (int down = 0; down < Config::tile_m; down += 32 / row_pieces)
+      copy_or_zero(address(row + down, piece), source + down * view.row_stride * sizeof(*view.base),
+                   down < rows_left);
+  }
+
+  u32 address(int row, unsigned piece) const {
+    const unsigned index = row % 8 * row_pieces + piece;
+    return shared_address(bytes) + row / 8 * 128 * row_pieces + swizzle<128>(index / 8, index % 8 * 16);
+  }
+
+  u8 bytes[Config::tile_m * row_pieces * 16];
+};
 
 template <class Config, class Side>
 class LaneShare {
@@ -16,22 +46,36 @@ class LaneShare {
   using Element = typename Side::Element;
   using Stored = typename Side::Stored;
 
-  // `Source` is Side or its twin. Depths past the end read as zeros.
+  // From one row of stored bytes. Depths from `end` on read as zeros.
+  template <class View>
+  void fetch(const View& view, int outer, int depth, int end) {
+    const u8* line = reinterpret_cast<const u8*>(view.base + outer * view.row_stride);
+#pragma unroll
+    for (int i = 0; i < runs * pieces; ++i) {
+      const unsigned first = first_depth(depth, i / pieces);
+      stream_or_zero(words_[i / pieces][i % pieces], line + u64{first / run} * run_bytes + i % pieces * 16,
+                     first < end);
+    }
+  }
+
+  // From row `outer` of a step's rows in shared memory.
+  void read(const StepRows<Config>& rows, int outer) {
+#pragma unroll
+    for (int i = 0; i < runs * pieces; ++i)
+      load_shared(rows.address(outer, first_depth(0, i / pieces) / run * pieces + i % pieces),
+                  words_[i / pieces][i % pieces]);
+  }
+
+  // `Source` is Side or its twin.
   template <class Source, class Params, class Origin>
-  void fetch(const Params& params, const Origin& origin, int outer, int depth) {
+  void fetch_scales(const Params& params, const Origin& origin, int outer, int depth) {
+    if constexpr (Side::scaling == Scaling::elements) {
 #pragma unroll
-    for (int i = 0; i < runs; ++i) {
-      const unsigned first = first_depth(depth, i);
-#pragma unroll
-      for (int piece = 0; piece < pieces; ++piece) {
-        load_or_zero<is_same<Side, typename Config::B>>(
-            words_[i][piece], run_at(Source::data(params, origin), outer, first) + 16 * piece,
-            first < params.k);
-      }
-      if constexpr (Side::scaling == Scaling::elements) {
-#pragma unroll
-        for (int block = 0; block < blocks; ++block)
-          scales_[i][block] = Source::scales(params, origin).at(outer, first + block * Side::block)->bits;
+      for (int i = 0; i < runs * blocks; ++i) {
+        scales_[i / blocks][i % blocks] =
+            Source::scales(params, origin)
+                .at(outer, first_depth(depth, i / blocks) + i % blocks * Side::block)
+                ->bits;
       }
     }
   }
@@ -71,15 +115,10 @@ class LaneShare {
   static constexpr int run = Config::run;
   static constexpr int runs = Config::tile_k / (4 * run);
   static constexpr int pieces = run * bits / 128;
+  static constexpr int run_bytes = 16 * pieces;
   static constexpr int blocks = divide_up(run, greater(Side::block, 16));
 
   static int first_depth(int depth, int index) { return depth + (4 * index + lane_index() % 4) * run; }
-
-  template <class View>
-  static const u8* run_at(const View& view, int outer, unsigned depth) {
-    return reinterpret_cast<const u8*>(view.base + outer * view.row_stride) +
-           u64{depth / run} * (16 * pieces);
-  }
 
   static void multiply_all(u32 (&pairs)[4], u32 factor) {
 #pragma unroll

@@ -29,9 +29,11 @@ class MmaStream {
     for (unsigned tile = blockIdx.x; schedule.reaches(tile); tile += gridDim.x) {
       const Origin origin = schedule[tile];
       Sums sums = {};
-      multiply(params, origin, sums);
+      multiply(params, origin, shared.rows[threadIdx.x / 32], sums);
+      // The sums take the place of the rows.
+      __syncthreads();
       leave_sums(sums, shared);
-      shared.finish(origin, finisher);
+      shared.sums.finish(origin, finisher);
     }
     finisher.template leave_totals<warps>();
   }
@@ -45,7 +47,10 @@ class MmaStream {
   // Eight depths from each lane make two mma.
   static constexpr int eights = Config::tile_k / 32;
 
-  using Shared = PartialSums<Config, warps, 4>;
+  union Shared {
+    StepRows<Config> rows[warps];
+    PartialSums<Config, warps, 4> sums;
+  };
   using Sums = float[column_groups / 2][row_groups][4];
   using Weights = LaneShare<Config, B>;
   using Rows = u32[eights][row_groups][4];
@@ -87,7 +92,7 @@ class MmaStream {
     if constexpr (Epilogue::products > 1) prefetch(Config::Twin::data(params, origin));
   }
 
-  static void multiply(const Params& params, const Origin& origin, Sums& sums) {
+  static void multiply(const Params& params, const Origin& origin, StepRows<Config>& staged, Sums& sums) {
     const int end = origin.bounds.depth_end;
     int depth = first_depth();
     Step next;
@@ -96,10 +101,15 @@ class MmaStream {
     wait_for_previous_kernel();
     admit_next_kernel();
     prefetch_inputs<Epilogue, A::span, B::span, Config::threads>(params, origin, threadIdx.x);
-    if (depth < end) fetch_rows(params, origin, depth, next);
+    if (depth < end) fetch_rows(params, origin, depth, staged, next);
 #pragma unroll 1
     for (; depth < end; depth += round_depth) {
-      const Step step = next;
+      Step step = next;
+      wait_for_copies();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < row_groups; ++i) step.a[i].read(staged, 8 * i + lane_index() / 4);
+      __syncwarp();
       Rows rows;
 #pragma unroll
       for (int i = 0; i < eights * row_groups; ++i)
@@ -108,7 +118,7 @@ class MmaStream {
       // Only now has this step surely arrived. The GPU could not wait for it apart from the next.
       if (depth + round_depth < end) {
         fetch_weights(params, origin, depth + round_depth, next);
-        fetch_rows(params, origin, depth + round_depth, next);
+        fetch_rows(params, origin, depth + round_depth, staged, next);
       }
       if (is_folded) {
         multiply_step<Weights::can_fold()>(rows, step, sums);
@@ -120,18 +130,20 @@ class MmaStream {
 
   static void fetch_weights(const Params& params, const Origin& origin, int depth, Step& step) {
     each_column(params, origin, [&]<class Source>(Source, int group, int column) {
-      step.b[group].template fetch<Source>(params, origin, column, depth);
+      step.b[group].fetch(Source::data(params, origin), column, depth, params.k);
+      step.b[group].template fetch_scales<Source>(params, origin, column, depth);
       if constexpr (B::scaling == Scaling::sums)
         step.column_scales[group] = widen(*Source::scales(params, origin).at(column, depth));
     });
   }
 
-  static void fetch_rows(const Params& params, const Origin& origin, int depth, Step& step) {
+  static void fetch_rows(const Params& params, const Origin& origin, int depth, StepRows<Config>& staged,
+                         Step& step) {
+    staged.fetch(A::data(params, origin), origin.row, origin.bounds.live_end, depth, params.k);
 #pragma unroll
     for (int i = 0; i < row_groups; ++i) {
       const int first = origin.row + 8 * i;
-      step.a[i].template fetch<A>(params, origin, min(first + lane_index() / 4, origin.bounds.live_end - 1),
-                                  depth);
+      step.a[i].template fetch_scales<A>(params, origin, first + lane_index() / 4, depth);
       if constexpr (A::scaling == Scaling::sums) {
 #pragma unroll
         for (int e = 0; e < 2; ++e)
@@ -195,8 +207,8 @@ class MmaStream {
     for (int j = 0; j < column_groups / 2; ++j) {
 #pragma unroll
       for (int i = 0; i < 4 * row_groups; ++i) {
-        shared.parts[threadIdx.x / 32][fragment_column(lane_index(), i)]
-                    [16 * j + fragment_row(lane_index(), i)] = sums[j][i / 4][i % 4];
+        shared.sums.parts[threadIdx.x / 32][fragment_column(lane_index(), i)]
+                         [16 * j + fragment_row(lane_index(), i)] = sums[j][i / 4][i % 4];
       }
     }
   }

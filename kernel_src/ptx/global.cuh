@@ -27,20 +27,15 @@ inline void store_if(bool condition, void* address, e8m0 x) {
                "l"(address), "r"(u32{x.bits}));
 }
 
-// With Streamed, the bytes are read once and take no room in L1.
-template <bool Streamed>
-void load_or_zero(u32 (&x)[4], const void* address, bool loads) {
+// Loads 16 bytes that are read once, and so take no room in L1, or gives zeros.
+inline void stream_or_zero(u32 (&x)[4], const void* address, bool loads) {
   x[0] = x[1] = x[2] = x[3] = 0;
-#define KILN_LOAD(hint)                                                                                    \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" hint ".v4.u32 {%0, %1, %2, %3}, [%4];}" \
-               : "+r"(x[0]), "+r"(x[1]), "+r"(x[2]), "+r"(x[3])                                            \
-               : "l"(address), "r"(int{loads}))
-  if constexpr (Streamed) {
-    KILN_LOAD(".L1::no_allocate.L2::128B");
-  } else {
-    KILN_LOAD("");
-  }
-#undef KILN_LOAD
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0;"
+      "@p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      : "+r"(x[0]), "+r"(x[1]), "+r"(x[2]), "+r"(x[3])
+      : "l"(address), "r"(int{loads})
+      : "memory");
 }
 
 // L2 is coherent, so this is safe while an earlier kernel still writes the tensor. The address and the count

@@ -69,7 +69,8 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
     std::vector<Graph> graphs{product_graph({19, 200, 1480}), product_graph({1, 77, 8, "rcr", DType::f16})};
     for (const auto& [a, b] : pairs) graphs.push_back(scaled_graph({19, 200, 1440, a, b}));
     graphs.push_back(product_graph({.m = 16, .n = 200, .k = 1480, .constant = true}));
-    check_each_with(graphs, {"mma_stream", "mma_stream[m=8,n=16,warps=3,swap=1]"});
+    check_each_with(graphs,
+                    {"mma_stream", "mma_stream[m=32,n=16,warps=2]", "mma_stream[m=8,n=16,warps=3,swap=1]"});
   }
 
   TEST_CASE("MXFP4 is right for small scales, which mma_stream folds, and over the range of e8m0") {

@@ -30,7 +30,8 @@ constexpr Knob knob_domains[] = {
 constexpr int most_batch_axes = 3;  // a tensor map has five axes
 // Beyond its accumulators, a thread needs this many registers for each slab of weights, and this many more.
 constexpr int slab_registers = 32;
-constexpr int working_registers = 36;
+constexpr int working_registers = 32;
+constexpr int tensor_registers = 4;  // for each that the epilogue reads or writes
 
 Objection inspect(const Group& group) {
   if (Objection objection = inspect_tensor_core_operands(group)) return objection;
@@ -58,13 +59,16 @@ struct Layout {
         tile_n(knobs["n"]),
         tile_k(knobs["k"]),
         stages(knobs["stages"]),
-        groups(knobs["groups"]) {}
+        groups(knobs["groups"]),
+        tensors(static_cast<int>(group.loads.size() + group.stores.size() + group.totals.size())) {}
 
   int slabs() const { return tile_n / (64 * groups); }
   int weight_bytes() const { return tile_k * weights.bits() / 8; }
   int stage_bytes() const { return 2 * tile_m * tile_k + tile_n * weight_bytes(); }
   int shared_bytes() const { return stages * stage_bytes() + 1024; }
-  int registers() const { return slabs() * (tile_m / 2 + slab_registers) + working_registers; }
+  int registers() const {
+    return slabs() * (tile_m / 2 + slab_registers) + working_registers + tensor_registers * tensors;
+  }
   bool has_registers_for(int blocks) const {
     return registers() <= registers_per_thread(blocks * (128 * groups + 32));
   }
@@ -73,7 +77,7 @@ struct Layout {
 
   Product product;
   FactorFormat weights;
-  int tile_m, tile_n, tile_k, stages, groups;
+  int tile_m, tile_n, tile_k, stages, groups, tensors;
 };
 
 Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {

@@ -40,8 +40,9 @@ struct Layout : MmaProduct {
   int slice_depth() const { return 256 / dtype_bits(a.element); }
   bool has_period() const { return scales_sums() || dtype_bits(a.element) == 8; }
 
-  // A thread holds a second set of accumulators, or the scales of both operands.
-  bool is_crowded() const { return has_period() || (a.block > 0 && b.block > 0); }
+  bool has_many_scales() const { return (a.block > 0 && b.block > 0) || std::max(a.block, b.block) == 16; }
+  // A thread has no registers for 64 x 64.
+  bool is_crowded() const { return has_period() || has_many_scales(); }
 
   // The depth after which a second set of accumulators is added to the first; 0 if there is none.
   int period() const {
@@ -67,7 +68,7 @@ struct Layout : MmaProduct {
     const int rows = tile_m / warps_m;
     const int columns = tile_n / warps_n;
     const int accumulators = rows * columns / 32 * (has_period() ? 2 : 1);
-    const int scales = a.block > 0 && b.block > 0 && !has_period() ? (rows + columns) / 4 : 0;
+    const int scales = has_many_scales() && !has_period() ? (rows + columns) / 4 : 0;
     return accumulators + scales + (rows + columns) / 2 + working_registers <=
            registers_per_thread(blocks * threads());
   }

@@ -10,7 +10,7 @@ namespace {
 constexpr Knob knob_domains[] = {
     {"m", 16, 8, 32, 8},
     {"n", 32, 16, 128, 16},
-    {"k", Knob::derived, 64, 256, 64},  // of a warp's step
+    {"k", Knob::derived, 64, 128, 64},  // of a warp's step
     {"warps", 8, 1, 16},
     {"blocks", Knob::derived, 1, 8},  // for each SM; as many as have registers
     {"swap", 0, 0, 1},                // the result's columns are the few
@@ -18,7 +18,7 @@ constexpr Knob knob_domains[] = {
 };
 
 // For addresses and widened pairs, beyond a thread's accumulators and steps.
-constexpr int working_registers = 28;
+constexpr int working_registers = 44;
 
 // The depths that one lane holds side by side: 16 bytes of the narrower operand.
 int run_depth(const Product& product) {
@@ -40,18 +40,17 @@ struct Layout : MmaProduct {
       : MmaProduct(knobs["swap"] != 0 ? Product(group).transposed() : Product(group), knobs, true),
         warps(knobs["warps"]) {}
 
-  int shared_bytes() const { return 4 * warps * tile_m * (tile_n + 4); }
+  int shared_bytes() const { return warps * tile_m * std::max(tile_k * a.bits() / 8, 4 * (tile_n + 4)); }
 
-  // A thread holds its accumulators, the rows of one step widened and of the next as stored, and the weights
-  // of both.
+  // A thread holds its accumulators, one step's rows, and two steps' weights and scales.
   int registers() const {
-    const auto step = [&](const FactorFormat& format, int extent) {
-      const int scales =
-          format.block == 0 ? 0 : std::max(tile_k / 4 / std::min(format.block, run_depth(product)), 2);
-      return extent / 8 * (tile_k * format.bits() / 128 + scales);
+    const auto scales = [&](const FactorFormat& format) {
+      if (format.scaling == FactorFormat::Scaling::sums) return 2;
+      return format.block == 0 ? 0 : tile_k / 4 / std::min(format.block, run_depth(product));
     };
-    return tile_m * tile_n / 32 * (scales_sums() ? 2 : 1) + tile_m * tile_k / 64 + step(a, tile_m) +
-           2 * step(b, tile_n) + working_registers;
+    const int step = tile_m / 8 * scales(a) + tile_n / 8 * (tile_k * b.bits() / 128 + scales(b));
+    return tile_m * tile_n / 32 * (scales_sums() ? 2 : 1) + tile_m * tile_k / 64 + 2 * step +
+           working_registers;
   }
   bool has_room_for(int blocks, const GpuProfile& gpu) const {
     return registers() <= registers_per_thread(blocks * 32 * warps) &&
