@@ -5,6 +5,7 @@ from collections.abc import Callable
 from attention import Attention, Fp8Attention, MmaAttention, PaddedAttention, PagedAttention
 from attention_backward import Backward, DeterministicBackward, MmaBackward
 from grouped import Grouped
+from llama import Llama
 from products import EagerLinear, Gelu, Gemm, MmaGemm, SwiGlu
 from scaled import BlockFp8Gemm, DualQuantize, Fp8Gemm, Mxfp4Gemm
 from workloads import Workload
@@ -30,5 +31,6 @@ SETS: dict[str, Callable[[str], Workload]] = {
     "sdpa_bwd": Backward,
     "sdpa_bwd_det": DeterministicBackward,
     "sdpa_bwd_mma": MmaBackward,
+    "llama": Llama,
     "host_linear": EagerLinear,
 }

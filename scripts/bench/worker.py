@@ -13,6 +13,7 @@ import torch
 import kiln
 import kiln.torch
 import measure
+from llama import STOCK, Llama
 from products import EagerLinear
 from results import RULE, TUNED, Job, Pace, Result, Timing
 from sets import SETS
@@ -53,6 +54,8 @@ def build_candidates(
     session: kiln.Session, workload: Workload, pool: ThreadPoolExecutor
 ) -> list[Future[Entry]]:
     """Compiles what tune() will time, so that no case waits for the compiler."""
+    if not workload.graphs:
+        return []
     graph, dims = workload.graphs[""], workload.dims
     with suppress(kiln.Error):  # tune() fails in the same way, and reports it
         ranked = session.explain(graph, dims).plans[:TUNED_CANDIDATES]
@@ -64,6 +67,8 @@ def sides_of(
     session: kiln.Session, job: Job, workload: Workload, top: int
 ) -> dict[str, tuple[kiln.Graph, str | None]]:
     """Each of Kiln's sides, with its graph and the plan that it forces."""
+    if not workload.graphs:
+        return {}
     plain = workload.graphs[""]
     sides: dict[str, tuple[kiln.Graph, str | None]] = {
         label or RULE: (graph, None) for label, graph in workload.graphs.items()
@@ -158,9 +163,31 @@ class Contest:
         self.driver.send("")
         return measure.medians(timers, pace)
 
+    def time_models(self, workload: Llama, pace: Pace) -> dict[str, float]:
+        sides = workload.make_sides()
+        result = sides[STOCK]()
+        expected = result.clone()
+        tensors = Round([result], {}, lambda: expected)
+        graphs = {}
+
+        def step(side: str) -> None:
+            result.copy_(sides[side]())
+
+        for side in [side for side in sides if side not in self.job.failed]:
+            with self.trying(Timing(side, is_peer=side != RULE)) as timing:
+                step(side)
+                graph = measure.capture([partial(step, side)])
+                self.check(timing, graph.replay, tensors, expected)
+                graphs[side] = graph
+        self.driver.send("")
+        timers = {side: partial(measure.time_replay, graph) for side, graph in graphs.items()}
+        return measure.medians(timers, pace)
+
     def run(self, entries: dict[str, Callable[[], Entry]], pace: Pace) -> Result:
         if isinstance(self.workload, EagerLinear):
             times = self.time_host(self.workload.make_round(), pace)
+        elif isinstance(self.workload, Llama):
+            times = self.time_models(self.workload, pace)
         else:
             times = self.time_replays(entries, pace)
         for side, us in times.items():
