@@ -1,9 +1,11 @@
 // The ranking rules for attention. Their tiles were measured on an H100, in bf16 and e4m3.
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "heuristics/attention_model.h"
+#include "jit/support/math.h"
 
 namespace kiln {
 namespace {
@@ -70,8 +72,14 @@ void rank_mma(Contest& contest, const AttentionShape& shape) {
     if (shape.queries < 128) choice.knobs.set("pack", shape.widest_pack(m));
     objection = choice.settle(contest.group, contest.gpu);
     if (objection) continue;
-    choice.knobs.set("section",
-                     shape.is_decoding() ? AttentionShape::all_streams : shape.section(choice, contest.gpu));
+    // The last section's longest tiles end with the rest if it has two tiles for each block that runs at
+    // once.
+    const std::int64_t two_waves =
+        ceil_div(2 * contest.gpu.sm_count * choice.knobs["resident"],
+                 std::max<std::int64_t>(ceil_div(shape.queries, m / choice.knobs["pack"]), 1));
+    const int section = std::max(shape.section(choice, contest.gpu),
+                                 shape.tiles_are_equal() ? 1 : static_cast<int>(two_waves));
+    choice.knobs.set("section", shape.is_decoding() ? AttentionShape::all_streams : section);
     choices.push_back(choice);
   }
   if (choices.empty()) contest.refuse(engines::mma_attention, *objection);

@@ -13,7 +13,7 @@ namespace kiln {
 namespace {
 
 // In microseconds on an H100, for 64 rows, 64 keys, four warps and heads of 128. They are fitted to
-// build/sweep's times of the shapes that scripts/bench/attention_rule.py draws with seeds 1 and 2.
+// build/sweep's times of the shapes that scripts/bench/attention_rule.py draws with seeds 1 to 3.
 struct Costs {
   // A block of keys keeps the SM busy for these.
   double products, softmax, fragments, copies, barrier;
@@ -25,23 +25,25 @@ struct Costs {
   // How far tiles of unequal lengths level the last wave, and how much of its neighbours' work delays the
   // longest tile.
   double levelling, crowding;
+  double clumping;  // of the last wave on the SMs that finish the one before first
   double merge, merge_traffic;
   double doubt;  // a part of the time, for each doubling of a side: in a near tie, the smaller tile has done
                  // better
 };
 
-constexpr Costs mma_costs{.products = 0.368,
-                          .softmax = 0.049,
-                          .fragments = 0.305,
+constexpr Costs mma_costs{.products = 0.395,
+                          .softmax = 0.062,
+                          .fragments = 0.282,
                           .widening = 0.429,
-                          .latency = 0.295,
-                          .softmax_latency = 0.167,
-                          .output = 0.841,
-                          .start = 2.474,
-                          .levelling = 0.907,
-                          .crowding = 0.645,
-                          .merge = 2.864,
-                          .merge_traffic = 0.927,
+                          .latency = 0.266,
+                          .softmax_latency = 0.137,
+                          .output = 0.768,
+                          .start = 2.617,
+                          .levelling = 0.744,
+                          .crowding = 0.715,
+                          .clumping = 0.215,
+                          .merge = 2.0,
+                          .merge_traffic = 0.946,
                           .doubt = 0.01};
 constexpr Costs hopper_costs{.products = 0.141,
                              .softmax = 0.072,
@@ -75,6 +77,10 @@ struct Block {
       groups = knobs["m"] / 64;
       resident = groups == 1 && std::max(shape.attention.head_size, shape.attention.value_size) <= 64 ? 2 : 1;
       is_persistent = knobs["schedule"] != 0;
+      // Long runs of the tall tile were this much slower than the costs say, with heads over 128 and with
+      // claimed tiles.
+      if (groups == 3)
+        handicap = (shape.attention.head_size > 128 ? 1.08 : 1) * (knobs["schedule"] == 2 ? 1.045 : 1);
     }
   }
 
@@ -83,6 +89,7 @@ struct Block {
   int resident;
   bool is_persistent = false;
   bool widens = false;
+  double handicap = 1;
 };
 
 // The blocks of keys that a sequence's tiles visit.
@@ -137,8 +144,10 @@ double estimate(const AttentionShape& shape, const Choice& choice, const GpuProf
   const std::int64_t most_on_sm = ceil_div(tiles, gpu.sm_count);
   const std::int64_t full_waves = most_on_sm / block.resident;
   const double together = std::min<double>(most_on_sm, block.resident);
+  const double rest = most_on_sm % block.resident;
   const double in_waves =
-      full_waves * wave(block.resident, lengths.mean) + wave(most_on_sm % block.resident, lengths.mean);
+      full_waves * wave(block.resident, lengths.mean) +
+      wave(rest == 0 || full_waves == 0 ? rest : std::lerp(rest, together, cost.clumping), lengths.mean);
   const double level = std::max(1.0 * tiles / gpu.sm_count, 1.0) / together * wave(together, lengths.mean);
   const double bulk =
       std::lerp(in_waves, level, cost.levelling * std::min(lengths.most / lengths.mean - 1, 1.0));
@@ -147,7 +156,7 @@ double estimate(const AttentionShape& shape, const Choice& choice, const GpuProf
   const double longest =
       wave(1, lengths.most) + (together - 1) * (lengths.mean * busy + ends) * cost.crowding;
   const std::int64_t restarts = block.is_persistent ? 0 : ceil_div(most_on_sm, block.resident) - 1;
-  const double compute = std::max(bulk, longest) + restarts * cost.start / block.resident;
+  const double compute = block.handicap * std::max(bulk, longest) + restarts * cost.start / block.resident;
 
   const double rows = 1.0 * shape.sequences * shape.queries * attention.heads;
   const double key_rows = 1.0 * shape.sequences * shape.keys * attention.heads / attention.heads_per_key_head;

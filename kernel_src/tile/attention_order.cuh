@@ -7,7 +7,8 @@ namespace kiln {
 
 // A stream is the heads that share a tile, in one batch entry; its tiles differ in their queries. Streams go
 // in sections whose keys and values fit L2 together. Within a section the last tiles come first, because a
-// causal mask makes them the longest.
+// causal mask makes them the longest. Leftover streams join the last section: on their own, their longest
+// tiles would start when all else is nearly done.
 struct AttentionOrder {
   struct Place {
     int stream;
@@ -20,8 +21,9 @@ struct AttentionOrder {
   constexpr Place operator[](unsigned index) const {
     const unsigned part = index / (streams * tiles);
     index -= part * streams * tiles;
-    const unsigned first = index / tiles / section * section;
-    const unsigned width = lesser(section, streams - first);
+    const unsigned last = (greater(streams / section, 1U) - 1) * section;
+    const unsigned first = lesser(index / tiles / section * section, last);
+    const unsigned width = first == last ? streams - first : section;
     index -= first * tiles;
     return {static_cast<int>(first + index % width), static_cast<int>(tiles - 1 - index / width),
             static_cast<int>(part)};

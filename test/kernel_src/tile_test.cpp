@@ -72,6 +72,10 @@ TEST_CASE("attention visits each tile once, and a section's last tiles first") {
     CHECK(order[lesser(section, 7U) - 1].tile == 4);
     CHECK(order[lesser(section, 7U)].tile == 3);
   }
+  // The seventh stream starts with the fourth to the sixth.
+  const AttentionOrder uneven{.streams = 7, .tiles = 5, .parts = 1, .section = 3};
+  CHECK(uneven[18].stream == 6);
+  CHECK(uneven[18].tile == 4);
 }
 
 TEST_CASE("a packed sequence has enough tiles before the next starts") {

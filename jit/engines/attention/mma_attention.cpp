@@ -31,6 +31,7 @@ constexpr Knob knob_domains[] = {
     {"pack", Knob::derived, 1, 128},  // query heads of one key head that share a tile
     {"split", 1, 1, 256},             // parts of the keys
     {"section", 1, 1, 1 << 20},       // heads or packs whose tiles are walked together
+    // Blocks that start early crowd onto the SMs that fall idle first, which cost up to 40% on an H100.
     {"dependent", 0, 0, 1},
 };
 
