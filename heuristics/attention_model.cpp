@@ -13,7 +13,7 @@ namespace kiln {
 namespace {
 
 // In microseconds on an H100, for 64 rows, 64 keys, four warps and heads of 128. They are fitted to
-// build/sweep's times of the shapes that scripts/bench/attention_rule.py draws with seeds 1 to 3.
+// build/sweep's times of the shapes that scripts/bench/rules.py draws with seeds 1 to 3.
 struct Costs {
   // A block of keys keeps the SM busy for these.
   double products, softmax, fragments, copies, barrier;
