@@ -11,8 +11,7 @@
 namespace kiln {
 namespace {
 
-// L2 does not evict strictly by age, so the copies exceed it many times over. At five times, decoding on an
-// H100 came out in favour of plans that were 1.5% slower at ten.
+// L2 does not evict strictly by age, so the copies exceed it many times over. So do those of scripts/bench.
 constexpr std::int64_t l2_multiple = 10;
 constexpr std::int64_t most_copies = 512;
 constexpr std::int64_t most_copied_bytes = std::int64_t{12} << 30;

@@ -47,10 +47,13 @@ Answers answers_in(const Graph& graph, Batch batch, std::int64_t width, const st
   std::vector<Dim> dims;
   for (const auto& [symbol, values] : batch.dims) dims.push_back({symbol, values.front()});
 
+  // Another GPU's plans are not this one's standard, so only the ranking sees the constraints.
+  Graph free = graph;
+  free.set_constraints({});
   Answers answers;
   Trial trial(graph, dims, batch.options);
   for (const std::string& name : ranked_plans(at(graph, batch.dims), profile)) {
-    trial.run(Session().plan(graph, {name}));
+    trial.run(Session().plan(free, {name}));
     const std::vector<double> output = trial.read(names.back());
     const std::int64_t length = std::ssize(output) / batch.rows;
     const auto row = output.begin() + batch.place * length;
@@ -60,11 +63,11 @@ Answers answers_in(const Graph& graph, Batch batch, std::int64_t width, const st
 }
 
 std::vector<std::string> distinct_answers(const Graph& graph, const std::vector<Batch>& batches,
-                                          std::int64_t width) {
+                                          std::int64_t width, const char* profile = "h100") {
   std::vector<std::future<Answers>> running;
   running.reserve(batches.size());
   for (const Batch& batch : batches)
-    running.push_back(std::async(std::launch::async, answers_in, graph, batch, width, "h100"));
+    running.push_back(std::async(std::launch::async, answers_in, graph, batch, width, profile));
   Answers answers;
   for (auto& each : running) answers.merge(each.get());
   std::vector<std::string> givers;
@@ -73,8 +76,10 @@ std::vector<std::string> distinct_answers(const Graph& graph, const std::vector<
 }
 
 void check_invariant(const Graph& graph, const std::vector<Batch>& batches, std::int64_t width) {
-  const std::vector<std::string> givers = distinct_answers(graph, batches, width);
-  CHECK_MESSAGE(givers.size() == 1, join(givers, "\n"));
+  for (const char* profile : {"h100", "l40s"}) {
+    const std::vector<std::string> givers = distinct_answers(graph, batches, width, profile);
+    CHECK_MESSAGE(givers.size() == 1, join(givers, "\n"));
+  }
 }
 
 constexpr Constraints invariant{.batch_invariant = true};
@@ -86,13 +91,15 @@ TEST_SUITE("constraints" * doctest::skip(!has_gpu())) {
     std::vector<KernelCase> cases;
     const auto add = [&](const Graph& graph) {
       for (const std::string& plan : ranked_plans(graph)) cases.push_back({graph, plan});
+      cases.push_back({graph, ranked_plans(graph, "l40s").at(0)});
     };
     for (const int cap : {3, 100}) {
       for (const int m : {5, 700}) add(at(projection({cap}), {{"m", {m}}}));
       for (const int queries : {1, 300})
         add(at(cached_attention({cap}), {{"batch", {5}}, {"queries", {queries}}, {"keys", {1000}}}));
     }
-    add(at(projection({3}, DType::f32), {{"m", {200}}}));
+    for (const DType dtype : {DType::e4m3, DType::f32}) add(at(projection({3}, dtype), {{"m", {200}}}));
+    add(attention_gradients({3}));
     check_on_gpu(cases);
   }
 
@@ -100,8 +107,8 @@ TEST_SUITE("constraints" * doctest::skip(!has_gpu())) {
     std::vector<Batch> batches;
     for (const int m : {1, 2, 9, 17, 33, 65, 129, 193, 300, 500, 1000, 2049})
       batches.push_back({{{"m", {m}}}, m, m * 2 / 3});
-    check_invariant(projection(invariant), batches, 2048);
-    check_invariant(projection(invariant, DType::f32), batches, 2048);
+    for (const DType dtype : {DType::bf16, DType::e4m3, DType::f32})
+      check_invariant(projection(invariant, dtype), batches, 2048);
     batches.resize(2);
     CHECK(distinct_answers(projection({}), batches, 2048).size() > 1);
   }

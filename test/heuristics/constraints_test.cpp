@@ -14,9 +14,9 @@ namespace kiln::test {
 namespace {
 
 // Visits each candidate of some buckets far apart, with the bucket's largest sizes.
-void for_each_candidate(const Graph& graph, const std::function<void(const EmittedPlan&, Values)>& visit) {
+void for_each_candidate(const Graph& graph, const GpuProfile& gpu,
+                        const std::function<void(const EmittedPlan&, Values)>& visit) {
   const Request request(graph, "");
-  const GpuProfile& gpu = gpu_named("h100");
   const std::vector choices(request.bucketed().size(), std::vector<std::int64_t>{1, 100, 100000});
   for_each_combination(request, choices, std::vector<std::int64_t>(request.def().symbols.size()),
                        [&](Values at) {
@@ -33,7 +33,7 @@ void for_each_candidate(const Graph& graph, const std::function<void(const Emitt
 
 std::set<int> values_of(const char* knob, const Graph& graph) {
   std::set<int> values;
-  for_each_candidate(graph, [&](const EmittedPlan& plan, Values /*largest*/) {
+  for_each_candidate(graph, gpu_named("h100"), [&](const EmittedPlan& plan, Values /*largest*/) {
     const Choice choice = Choice::parse(plan.variant.name);
     if (choice.knobs.has(knob)) values.insert(choice.knobs[knob]);
   });
@@ -43,13 +43,17 @@ std::set<int> values_of(const char* knob, const Graph& graph) {
 }  // namespace
 
 TEST_CASE("under a cap, no product or attention has more blocks than SMs, and no kernel starts early") {
-  for (const int cap : {1, 100}) {
-    for (const Graph& graph : {projection({cap}), projection({cap}, DType::f32), cached_attention({cap})}) {
+  const std::set<std::string> brief{"kiln_merge", "kiln_clear_counter", "kiln_backward_prepare",
+                                    "kiln_backward_finish"};
+  for (const auto& [gpu, cap] : {std::pair("h100", 1), {"h100", 20}, {"l40s", 20}}) {
+    for (const Graph& graph :
+         {projection({cap}), projection({cap}, DType::e4m3), projection({cap}, DType::f32),
+          cached_attention({cap}), attention_gradients({cap})}) {
       std::int64_t most_blocks = 0;
-      for_each_candidate(graph, [&](const EmittedPlan& plan, Values largest) {
+      for_each_candidate(graph, gpu_named(gpu), [&](const EmittedPlan& plan, Values largest) {
         for (const Step& step : plan.variant.steps) {
           CHECK_FALSE(step.shape.dependent);
-          if (plan.sources[step.kernel].entry == "kiln_merge") continue;
+          if (brief.contains(plan.sources[step.kernel].entry)) continue;
           most_blocks = std::max(most_blocks, element_count(step.shape.grid).evaluate(largest));
         }
       });

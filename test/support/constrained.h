@@ -5,12 +5,18 @@
 
 namespace kiln::test {
 
-// y[m, 1024] = gelu(x[m, 2048] * w + bias), in f32, which shows any change in the order of a sum.
+// y[m, 1024] = x[m, 2048] * w + bias, in f32, which shows any change in the order of a sum.
 inline Graph projection(const Constraints& constraints, DType dtype = DType::bf16) {
   Graph graph("projection");
-  const Value x = graph.input("x", dtype, {"m", 2048});
-  const Value product = graph.matmul(x, graph.input("w", dtype, {2048, 1024}, {1, 2048}));
-  graph.output("y", graph.gelu(graph.add(product, graph.input("bias", dtype, {1024}))), DType::f32);
+  Value x = graph.input("x", dtype, {"m", 2048});
+  Value w = graph.input("w", dtype, {2048, 1024}, {1, 2048});
+  if (dtype == DType::e4m3) {
+    const Value scale = graph.input("scale", DType::f32, {1});
+    x = graph.dequantize(x, scale);
+    w = graph.dequantize(w, scale);
+  }
+  const Value bias = graph.input("bias", DType::f32, {1024});
+  graph.output("y", graph.add(graph.matmul(x, w), bias), DType::f32);
   graph.set_constraints(constraints);
   return graph;
 }
@@ -25,6 +31,22 @@ inline Graph cached_attention(const Constraints& constraints, std::int64_t windo
                                  .window_left = window,
                                  .seqlens_kv = graph.input("lengths", DType::i32, {"batch"})};
   graph.output("o", graph.sdpa(q, k, v, options).o, DType::f32);
+  graph.set_constraints(constraints);
+  return graph;
+}
+
+// The forward and the backward pass of causal attention over 2 sequences of 300.
+inline Graph attention_gradients(const Constraints& constraints) {
+  Graph graph("attention's gradients");
+  const auto input = [&](const char* name) { return graph.input(name, DType::bf16, {2, 300, 4, 64}); };
+  const Value q = input("q"), k = input("k"), v = input("v");
+  const AttentionOptions causal{.causal = Causal::top_left};
+  const AttentionResult forward = graph.sdpa(q, k, v, causal);
+  const AttentionGradients gradients =
+      graph.sdpa_backward(q, k, v, forward.o, input("d_o"), forward.lse, causal);
+  graph.output("dq", gradients.dq, DType::bf16);
+  graph.output("dk", gradients.dk, DType::bf16);
+  graph.output("dv", gradients.dv, DType::bf16);
   graph.set_constraints(constraints);
   return graph;
 }
