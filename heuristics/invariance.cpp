@@ -9,11 +9,11 @@ namespace {
 
 // These decide which thread has an element and how operands travel, but not the order of its sum.
 constexpr std::string_view neutral_in_products[] = {
-    "m",    "n",    "tile", "stages",  "groups", "warps_m", "warps_n",   "pingpong",  "turns",
-    "swap", "band", "once", "buffers", "drain",  "retire",  "cluster_m", "cluster_n", "dependent"};
+    "m",    "n",    "tile",    "stages", "groups", "warps_m",   "warps_n",   "pingpong", "swap",
+    "band", "once", "buffers", "drain",  "retire", "cluster_m", "cluster_n", "dependent"};
 // Not n: the softmax moves its reference from one block of keys to the next.
-constexpr std::string_view neutral_in_attention[] = {"m",        "stages",  "q_stages", "pack",
-                                                     "schedule", "section", "once",     "dependent"};
+constexpr std::string_view neutral_in_attention[] = {"m",    "stages",   "q_stages", "warps", "resident",
+                                                     "pack", "schedule", "section",  "once",  "dependent"};
 
 // The two Hopper products share their main loop.
 const Engine* arithmetic_of(const Choice& choice) {
@@ -21,9 +21,8 @@ const Engine* arithmetic_of(const Choice& choice) {
 }
 
 bool is_neutral(const Choice& choice, const Group& group, std::string_view knob) {
-  // A stage's depth matters where warps share it out, and where FP8 sums are promoted after each stage.
-  if (knob == "k" && arithmetic_of(choice) == &engines::hopper_gemm)
-    return dtype_bits(group.operands[0]->dtype) == 16;
+  // Other engines may share a stage's depth out among their warps.
+  if (knob == "k" && arithmetic_of(choice) == &engines::hopper_gemm) return true;
   std::span<const std::string_view> neutral;
   if (group.kind == GroupKind::matmul) neutral = neutral_in_products;
   if (group.kind == GroupKind::attention) neutral = neutral_in_attention;

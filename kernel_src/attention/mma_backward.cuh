@@ -29,8 +29,16 @@ class MmaBackward {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     wait_for_previous_kernel();
-    const BackwardWork work =
-        BackwardWorkFinder<Config, holds_keys, Shared::rows, Shared::columns>(params)[blockIdx.x];
+    const BackwardWorkFinder<Config, holds_keys, Shared::rows, Shared::columns> finder(params);
+    for (unsigned index = blockIdx.x;; index += gridDim.x) {
+      compute_tile(params, shared, finder[index]);
+      // Only a cap on SMs leaves fewer blocks than tiles.
+      if (!Config::is_capped || index + gridDim.x >= finder.order().count()) break;
+      __syncthreads();
+    }
+  }
+
+  static void compute_tile(const Params& params, Shared& shared, const BackwardWork& work) {
     if (work.rows.empty()) return;
     if (threadIdx.x == 0) shared.work = work;
     __syncthreads();

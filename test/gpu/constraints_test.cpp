@@ -1,6 +1,7 @@
 // Results under a cap on SMs, and the bits of one row in batches of many sizes.
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <array>
 #include <future>
 #include <map>
@@ -44,6 +45,7 @@ Answers answers_in(const Graph& graph, Batch batch, std::int64_t width, const st
   input = noise(batch.rows * width, batch.rows + 2);
   const std::vector<double> probe = noise(width, 1);
   std::copy(probe.begin(), probe.end(), input.begin() + batch.place * width);
+  if (std::count(names.begin(), names.end(), "x_scale") != 0) batch.options.inputs["x_scale"] = {0.7};
   std::vector<Dim> dims;
   for (const auto& [symbol, values] : batch.dims) dims.push_back({symbol, values.front()});
 

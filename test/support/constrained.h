@@ -11,9 +11,8 @@ inline Graph projection(const Constraints& constraints, DType dtype = DType::bf1
   Value x = graph.input("x", dtype, {"m", 2048});
   Value w = graph.input("w", dtype, {2048, 1024}, {1, 2048});
   if (dtype == DType::e4m3) {
-    const Value scale = graph.input("scale", DType::f32, {1});
-    x = graph.dequantize(x, scale);
-    w = graph.dequantize(w, scale);
+    x = graph.dequantize(x, graph.input("x_scale", DType::f32, {"m", 16}), {1, 128});
+    w = graph.dequantize(w, graph.input("w_scale", DType::f32, {16, 8}), {128, 128});
   }
   const Value bias = graph.input("bias", DType::f32, {1024});
   graph.output("y", graph.add(graph.matmul(x, w), bias), DType::f32);

@@ -92,13 +92,15 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
     const std::int64_t streams_per_key_head = holds_keys ? knobs["split"] : attention.heads_per_key_head;
     const auto section =
         static_cast<int>(std::min<std::int64_t>(knobs["section"] * streams_per_key_head, 1 << 20));
-    kernel.shape = {.grid = {passes.declare(kernel, {holds_keys, layout.m, section}), 1, 1},
+    const Expr tiles = passes.declare(kernel, {holds_keys, layout.m, section});
+    kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                     .threads = threads,
                     .shared_bytes = layout.shared_bytes(adds_dq),
                     .dependent = knobs["dependent"] != 0};
     kernel.type("Element", dtype_name(attention.op.operand_dtype));
     kernel.constant("strips", layout.m / 64);
     kernel.constant("tile_n", layout.n);
+    kernel.flag("is_capped", kernel.shape.grid[0] != tiles);
     kernel.flag("holds_keys", holds_keys);
     kernel.flag("adds_dq", adds_dq);
     if (adds_dq) {
