@@ -125,7 +125,7 @@ std::optional<std::string> Folder::set_aside(FileId damaged) const {
   // Of several processes that meet the damage, only the first may rename: the next would move a new file.
   const CompileLock first = lock(Key{}, std::chrono::seconds(1));
   if (database_id() != damaged) return std::nullopt;
-  const std::string aside = fmt::format("{}.damaged-{}-{}", database_, std::time(nullptr), damaged.inode);
+  std::string aside = fmt::format("{}.damaged-{}-{}", database_, std::time(nullptr), damaged.inode);
   // There is seldom a journal. One that is there belongs with this file and not with its successor.
   static_cast<void>(fs::rename(database_ + journal_suffix, aside + journal_suffix));
   if (const std::error_code error = fs::rename(database_, aside)) {

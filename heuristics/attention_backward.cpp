@@ -38,6 +38,9 @@ class HopperRule {
     contest_.offer(choice);
   }
 
+  // Clearing and rounding the sums of dQ pays only for long sequences, and heads that fill their boxes.
+  bool favours_adding() const { return keys_ >= 768 && attention_.head_size % 64 == 0; }
+
  private:
   void take_first_fit(Choice& choice, const std::string& prefix, std::span<const Tile> tiles) const {
     for (const Tile& tile : tiles.subspan(keys_ < 1024 ? 1 : 0)) {
@@ -84,8 +87,8 @@ void rank_attention_backward(Contest& contest) {
     contest.refuse(engines::hopper_backward, "the mode is fallback");
   } else if (contest.admits(engines::hopper_backward)) {
     HopperRule rule(contest);
-    rule.offer(true);
-    rule.offer(false);
+    rule.offer(rule.favours_adding());
+    rule.offer(!rule.favours_adding());
   }
   if (contest.ranking.plans.empty()) rank_mma_backward(contest);
 }

@@ -72,6 +72,7 @@ class ProductRule {
   // How many accumulators a thread can hold beside this epilogue without spilling.
   int most_accumulators() const {
     const Group& group = contest_.group;
+    if (group.quantizations.size() > 1 && !group.stores.empty()) return 64;
     if (group.stores.size() != 1 || !group.totals.empty() || !group.quantizations.empty() ||
         group.twin != nullptr)
       return 128;

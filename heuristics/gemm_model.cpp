@@ -21,8 +21,9 @@ constexpr double memory_per_byte = 1 / 3.05e6;
 constexpr double load_latency = 0.53;
 constexpr double store_per_element = 5.17e-5;
 constexpr double instruction_per_element = 1 / (128 * 1650.0);  // not fitted: 128 lanes at 1,650 MHz
-constexpr double transpose_per_element = 1.87e-4;
-constexpr double add_parts_latency = 0.145;
+constexpr double transpose_per_element = 1.57e-4;
+constexpr double add_part_per_element = 6.7e-6;
+constexpr double add_parts_latency = 0.33;
 constexpr double cluster_start_per_block = 0.002;
 
 // Factors.
@@ -85,10 +86,11 @@ double estimate_product(const ProductSizes& sizes, const Choice& settled, const 
   const double latency = (shares_sm ? std::max(waves / 2, 1.0) : waves) * stages /
                          std::max(knobs["stages"] - 2.0, 0.5) * load_latency;
 
-  const double epilogues = is_split
-                               ? waves * (m * n * transpose_per_element + (split > 1 ? add_parts_latency : 0))
-                               : (knobs["pingpong"] != 0 ? 1 : waves) * m * n *
-                                     (store_per_element + sizes.instructions * instruction_per_element);
+  const double epilogues =
+      is_split ? waves * (m * n * transpose_per_element +
+                          (split > 1 ? add_parts_latency + (split - 1) * m * n * add_part_per_element : 0))
+               : (knobs["pingpong"] != 0 ? 1 : waves) * m * n *
+                     (store_per_element + sizes.instructions * instruction_per_element);
   return slowest({core, l2, memory, latency}) + epilogues + cluster * cluster_start_per_block +
          (cluster > 2 && waves > 1 ? core * lockstep : 0);
 }

@@ -164,6 +164,7 @@ class Reader {
 
   Values call(const JsonField& op, const Values& in) {
     std::vector<std::string_view> names;
+    names.reserve(functions_.size());
     for (const DeviceFunction& function : functions_) names.push_back(function.name);
     const JsonField name = op.at("function");
     if (names.empty()) name.refuse("the graph has no \"functions\"");
@@ -273,6 +274,7 @@ class Reader {
       }
     }
     std::vector<std::string_view> known;
+    known.reserve(values_.size());
     for (const auto& entry : values_) known.emplace_back(entry.first);
     user.refuse("{} is not a tensor{}", quote(name.substr(0, max_name_bytes)), suggest(name, known));
   }

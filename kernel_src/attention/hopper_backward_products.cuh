@@ -81,7 +81,7 @@ class BackwardProducts {
     using Keys = typename Shared::HeldScoring;
     using Slopes = typename Shared::SlopeTile;
     u64 keys = shared_.held_scoring[held_stage_.slot].descriptor() +
-                     (Shared::shares_columns ? group() * Keys::step_to(0, 64) : 0);
+               (Shared::shares_columns ? group() * Keys::step_to(0, 64) : 0);
     const u64 tile = shared_.slopes[slope_buffer_].descriptor() +
                      (Shared::shares_columns ? 0 : group() * Slopes::step_to(Shared::share_queries, 0));
     pin(keys);

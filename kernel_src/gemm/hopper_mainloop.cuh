@@ -71,10 +71,12 @@ class StageMultiplier {
   using Instruction = Wgmma<typename A::Element, Config::wgmma_n, typename B::Element>;
   static constexpr int instruction_depth = wgmma_depth<typename A::Element>;
 
-  // A stage of FP8 is promoted in pieces. If it is one large piece, the next stage is awaited under its product.
+  // A stage of FP8 is promoted in pieces. If it is one large piece, the next stage is awaited under its
+  // product.
   static constexpr int parts = Config::tile_n / Config::wgmma_n;
   static constexpr int pieces = Config::tile_k / promotion_depth * slabs * parts;
-  static constexpr bool looks_ahead = Config::promotes && pieces == 1 && Config::wgmma_n > 128 && Config::stages > 3;
+  static constexpr bool looks_ahead =
+      Config::promotes && pieces == 1 && Config::wgmma_n > 128 && Config::stages > 3;
 
   static void clear(Accumulators& sum) {
 #pragma unroll
@@ -102,7 +104,6 @@ class StageMultiplier {
   // There are registers for one fresh accumulator, so the tensor cores work for the other warpgroup while
   // this one adds it up.
   void promote_stage(Accumulators& sum, bool has_next) const {
-    
 #pragma unroll
     for (int piece = 0; piece < pieces; ++piece) {
       const int block = piece / (slabs * parts), slab = piece / parts % slabs,

@@ -65,7 +65,7 @@ TEST_CASE("whatever would lead a launch out of bounds is refused") {
   CHECK(refused("lies outside", [](Step&, auto& slots) { slots[4].offset = -1; }));
   CHECK(refused("not a valid tensor map", [](Step&, auto& slots) { slots[0].map.box.pop_back(); }));
   CHECK(refused("not a valid tensor map", [](Step&, auto& slots) {
-    slots[0].map = {2, std::vector<Expr>(6, 1), std::vector<Expr>(5, 16), std::vector<int>(6, 8)};
+    slots[0].map = {2, std::vector<Expr>(6, 1), std::vector<Expr>(5, 16), std::vector<Expr>(6, 8)};
   }));
   CHECK(refusal("1,a,65,0,") == "its table has a bad count");
   CHECK(refusal("1,a,4294967297,0,") == "its table has a bad number");

@@ -56,6 +56,7 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
 
   TEST_CASE("mma_gemm is right in every format") {
     std::vector<Graph> graphs;
+    graphs.reserve(std::size(pairs));
     for (const auto& [a, b] : pairs) graphs.push_back(scaled_graph({150, 200, 736, a, b}));
     graphs.push_back(scaled_graph({150, 200, 736, half, mxfp4}));
     graphs.push_back(scaled_graph({150, 200, 722, {}, mxfp4}));
@@ -144,6 +145,7 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
                                 scaled_graph({9, 2880, 2880, {}, mxfp4})};
       for (int i = 0; i < 6; ++i) graphs.push_back(random_epilogue_graph(seed++));
       std::vector<KernelCase> cases;
+      cases.reserve(graphs.size());
       for (const Graph& graph : graphs) cases.push_back({graph});
       check_on_gpu(cases, gpu);
     }

@@ -88,8 +88,10 @@ TEST_CASE_FIXTURE(Cli, "a second process finds what the first compiled, and show
   CHECK(plan["gpu"] == "h100");
   CHECK(plan["time_us"].is_null());
   CHECK(plan["kernels"][0]["dynamic_smem"] > 48 * 1024);
-  CHECK(json(command) ==
-        Json{{"compiled", 0}, {"hits", 1}, {"timed", 0}, {"plans", first["plans"]}, {"skipped", Json::array()}});
+  CHECK(
+      json(command) ==
+      Json{
+          {"compiled", 0}, {"hits", 1}, {"timed", 0}, {"plans", first["plans"]}, {"skipped", Json::array()}});
   CHECK(json({"list"})["plans"] == first["plans"]);
   CHECK(json({"explain", linear, "--gpu", "h100", "--dim", "m=4096"})["plans"][0]["plan"] == plan["plan"]);
 

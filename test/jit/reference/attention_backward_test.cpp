@@ -21,7 +21,7 @@ class PlainBackward {
       : case_(shape), exact_(precision == exact) {
     for (const std::string& name : trial.tensors.def().tensor_names) {
       Numbers& numbers = tensors[name] = trial.get(name);
-      if (name.starts_with("d") && name != "do") std::fill(numbers.begin(), numbers.end(), 0);
+      if (name.starts_with('d') && name != "do") std::fill(numbers.begin(), numbers.end(), 0);
     }
     for (int batch = 0; batch < case_.batch; ++batch) {
       const int first_query = start("cu_q", batch, case_.queries),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FP4 = (torch.float4_e2m1fn_x2, torch.uint8)
 SCALES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
 
-Scale = Tensor | Sequence[Tensor] | None
+Scale: TypeAlias = Tensor | Sequence[Tensor] | None
 
 
 def scaled_linear(
