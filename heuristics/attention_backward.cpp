@@ -56,8 +56,7 @@ class HopperRule {
   void divide_work(Choice& choice) const {
     const int sharing = attention_.heads_per_key_head;
     const int wave = contest_.gpu.sm_count;
-    const std::int64_t head_tiles = ceil_div(keys_, choice.knobs["m"]);
-    const std::int64_t tiles = sequences_ * (attention_.heads / sharing) * head_tiles;
+    const std::int64_t tiles = sequences_ * (attention_.heads / sharing) * ceil_div(keys_, choice.knobs["m"]);
     const bool tiles_are_equal =
         attention_.op.window_right < 0 && attention_.op.window_left < 0 && !attention_.packed;
 
@@ -66,12 +65,9 @@ class HopperRule {
         std::clamp<std::int64_t>(wave * (tiles_are_equal ? 1 : 2) / tiles, 1, std::min(sharing, 256)));
     while (sharing % parts != 0) --parts;
     choice.knobs.set("split", parts);
-    if (tiles_are_equal) return;
-    // A section of one wave keeps the least in L2. With few waves, it matters more to take the longest first.
-    const std::int64_t stream_tiles = head_tiles * (attention_.packed ? sequences_ : 1);
-    choice.knobs.set("section", tiles * parts <= 4 * wave
-                                    ? 4 * wave
-                                    : static_cast<int>(std::max<std::int64_t>(wave / stream_tiles, 1)));
+    // A section of about one wave keeps the least in L2. With few waves, it matters more to take the longest
+    // tiles first.
+    if (!tiles_are_equal) choice.knobs.set("section", tiles * parts <= 4 * wave ? 4 * wave : wave - wave / 8);
   }
 
   Contest& contest_;

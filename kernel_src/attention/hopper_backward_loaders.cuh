@@ -133,7 +133,9 @@ void stream_columns(const typename Config::Params& params, BackwardShared<Config
   RingCursor<IsScoring ? Config::scoring_stages : Config::valued_stages> stage;
 
   WorkReader<BackwardShared<Config>>(shared).for_each_block([&](const BackwardWork& work, int step) {
-    const int block = Config::descends ? work.blocks.first + work.blocks.end - 1 - step : step;
+    // Under a causal mask all tiles see the last queries and the first keys. Starting there, they keep step,
+    // and share their columns in L2.
+    const int block = Config::holds_keys ? work.blocks.first + work.blocks.end - 1 - step : step;
     const int column = block * Config::tile_n;
     const int live_rows = work.mask.keys - column;
     const int heads = Config::holds_keys ? params.tile_heads : 1;

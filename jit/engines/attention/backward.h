@@ -34,7 +34,7 @@ struct QuerySums {
 struct BackwardTiling {
   bool holds_keys;  // or queries
   int rows;         // of a tile
-  int section;      // streams that are walked together
+  Expr section;     // streams that are walked together
 };
 
 class BackwardPasses {

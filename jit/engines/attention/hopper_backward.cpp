@@ -28,8 +28,7 @@ constexpr Knob knob_domains[] = {
     {"held_stages", 1, 1, 2},   {"apart", Knob::derived, 0, 1},  // dK and dV have a launch each
 
     {"split", 1, 1, 256},        // parts of a key head's query heads
-    {"section", 1, 1, 1 << 20},  // key heads whose tiles are walked together
-    {"descend", 0, 0, 1},        // blocks stream from the last to the first
+    {"section", 1, 1, 1 << 20},  // tiles that are walked together, rounded up to whole heads
     {"dependent", 1, 0, 1},
 };
 
@@ -173,16 +172,14 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
   for (int index = 0; const Pass& pass : passes) {
     KernelBuilder kernel("attention/hopper_backward.cuh", "HopperBackward");
-    const std::int64_t streams_per_key_head = pass.holds_keys ? knobs["split"] : attention.heads_per_key_head;
-    const auto section =
-        static_cast<int>(std::min<std::int64_t>(knobs["section"] * streams_per_key_head, 1 << 20));
+    const Expr head_tiles = ceil_div(pass.holds_keys ? attention.keys : attention.queries, pass.rows);
+    const Expr section = ceil_div(knobs["section"], max(head_tiles, 1));
     const Expr tiles = frame.declare(kernel, {pass.holds_keys, pass.rows, section});
     kernel.shape = {.grid = {min(tiles, plan.gpu.sm_count), 1, 1},
                     .threads = pass.threads(),
                     .shared_bytes = pass.shared_bytes(),
                     .dependent = knobs["dependent"] != 0};
     kernel.address("claimed", DType::i32, frame.counter(index++));
-    kernel.flag("descends", knobs["descend"] != 0);
     declare_products(kernel, pass);
     declare_maps(kernel, pass);
     plan.add_step(kernel);
