@@ -8,6 +8,7 @@
 #include "jit/engines/engine.h"
 #include "kiln/session.h"
 #include "test/support/attention_case.h"
+#include "test/support/backward_case.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/products.h"
 
@@ -133,6 +134,33 @@ TEST_CASE("every head size has a plan for prefill and for decoding") {
       }
     }
   }
+}
+
+TEST_CASE("Hopper's backward pass takes every head size, and adds to dQ only if any order will do") {
+  for (int depth = 8; depth <= 256; depth += 24) {
+    for (const int columns : {8, depth, 128, 256}) {
+      for (const bool deterministic : {false, true}) {
+        const BackwardCase one{.queries = 2048,
+                               .keys = 2048,
+                               .depth = depth,
+                               .columns = columns,
+                               .deterministic = deterministic};
+        const Choice choice = first_choice(one.graph());
+        REQUIRE(choice.engine == &engines::hopper_backward);
+        CHECK(choice.knobs["add_dq"] == (!deterministic && depth <= 128 ? 1 : 0));
+      }
+    }
+  }
+}
+
+TEST_CASE("the backward pass splits the query heads of a key head only to fill the GPU") {
+  const auto parts = [](int batch) {
+    return first_choice(BackwardCase{.batch = batch, .queries = 512, .keys = 512, .heads = 12}.graph())
+        .knobs["split"];
+  };
+  CHECK(parts(1) == 12);
+  CHECK(parts(8) == 4);
+  CHECK(parts(64) == 1);
 }
 
 }  // namespace kiln::test

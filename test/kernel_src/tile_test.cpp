@@ -7,6 +7,7 @@
 
 #include "tile/attention_order.cuh"
 #include "tile/mask.cuh"
+#include "tile/query_sums.cuh"
 #include "tile/schedule.cuh"
 
 namespace kiln {
@@ -122,6 +123,23 @@ TEST_CASE("the pieces of an interval join up and differ by at most one") {
     }
     CHECK(next == 25);
   }
+}
+
+TEST_CASE_TEMPLATE("the sums of dQ fill their slot, in patches that all lie alike", Sums,
+                   SumsByRegister<48, 64>, TransposedSums<48, 64>) {
+  std::set<int> places;
+  for (int query = 0; query < 48; ++query) {
+    for (int column = 0; column < 64; ++column) {
+      const int down = query % Sums::patch_queries;
+      const int across = column % Sums::patch_columns;
+      const int patch = Sums::index(query - down, column - across);
+      REQUIRE(patch % 4 == 0);
+      REQUIRE(Sums::index(query, column) == patch + Sums::index(down, across));
+      places.insert(Sums::index(query, column));
+    }
+  }
+  CHECK(places.size() == 48 * 64);
+  CHECK(*places.rbegin() == 48 * 64 - 1);
 }
 
 }  // namespace kiln
