@@ -3,8 +3,7 @@
 #include <span>
 #include <string>
 
-#include "heuristics/family.h"
-#include "jit/engines/attention/backward.h"
+#include "heuristics/attention_shape.h"
 #include "jit/support/math.h"
 
 namespace kiln {
@@ -24,9 +23,10 @@ class HopperRule {
  public:
   explicit HopperRule(Contest& contest)
       : contest_(contest),
-        attention_(contest.group),
-        sequences_(std::max<std::int64_t>(contest.typical(attention_.sequences), 1)),
-        keys_(std::max<std::int64_t>(contest.typical(attention_.keys) / (attention_.packed ? sequences_ : 1),
+        shape_(contest),
+        attention_(shape_.attention),
+        keys_(std::max<std::int64_t>(contest.typical(attention_.keys) /
+                                         (attention_.has(AttentionOp::cu_seqlens_kv) ? shape_.sequences : 1),
                                      1)) {}
 
   void offer(bool adds_dq) {
@@ -56,24 +56,24 @@ class HopperRule {
   void divide_work(Choice& choice) const {
     const int sharing = attention_.heads_per_key_head;
     const int wave = contest_.gpu.sm_count;
-    const std::int64_t tiles = sequences_ * (attention_.heads / sharing) * ceil_div(keys_, choice.knobs["m"]);
-    const bool tiles_are_equal =
-        attention_.op.window_right < 0 && attention_.op.window_left < 0 && !attention_.packed;
+    const std::int64_t tiles =
+        shape_.sequences * (attention_.heads / sharing) * ceil_div(keys_, choice.knobs["m"]);
 
     // Tiles of unequal length need two waves to balance.
-    auto parts = static_cast<int>(
-        std::clamp<std::int64_t>(wave * (tiles_are_equal ? 1 : 2) / tiles, 1, std::min(sharing, 256)));
+    auto parts = static_cast<int>(std::clamp<std::int64_t>(wave * (shape_.tiles_are_equal() ? 1 : 2) / tiles,
+                                                           1, std::min(sharing, 256)));
     while (sharing % parts != 0) --parts;
     choice.knobs.set("split", parts);
     // A section of about one wave keeps the least in L2. With few waves, it matters more to take the longest
     // tiles first.
-    if (!tiles_are_equal) choice.knobs.set("section", tiles * parts <= 4 * wave ? 4 * wave : wave - wave / 8);
+    if (!shape_.tiles_are_equal())
+      choice.knobs.set("section", tiles * parts <= 4 * wave ? 4 * wave : wave - wave / 8);
   }
 
   Contest& contest_;
-  AttentionBackward attention_;
-  std::int64_t sequences_;
-  std::int64_t keys_;  // of a typical sequence
+  AttentionShape shape_;
+  const Attention& attention_;
+  std::int64_t keys_;  // of a typical sequence, whatever its window
 };
 
 }  // namespace

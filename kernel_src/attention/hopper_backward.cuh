@@ -11,8 +11,8 @@
 
 #include "attention/hopper_backward_loaders.cuh"
 #include "attention/hopper_backward_products.cuh"
+#include "attention/scores.cuh"
 #include "attention/store_row.cuh"
-#include "ptx/math.cuh"
 #include "tile/turns.cuh"
 
 namespace kiln {
@@ -122,13 +122,8 @@ class HopperBackward {
     const bool closes_tile = uniform(products_.header().closes_tile) != 0;
     products_.finish_scores_and_changes();
 
-    float scale = params_.scale;
-    if constexpr (Config::has_softcap) {
-#pragma unroll
-      for (int i = 0; i < count; ++i)
-        products_.scores[i] = fast_tanh(products_.scores[i] * (scale * params_.inverse_softcap));
-      scale = params_.softcap;
-    }
+    cap_scores<Config>(params_, params_.scale, products_.scores);
+    const float scale = logit_scale<Config>(params_, params_.scale);
     if (is_masked) mask_scores();
 
 #pragma unroll
@@ -146,7 +141,7 @@ class HopperBackward {
       for (int i = 0; i < 4; ++i) {
         const int query = Config::holds_keys ? i % 2 : i / 2;
         const float score = products_.scores[first + i];
-        probabilities[i] = fast_exp2(fmaf(score, scale * log2_e, -log2_sums.of[query]));
+        probabilities[i] = fast_exp2(fmaf(score, scale, -log2_sums.of[query]));
         slopes[i] =
             Config::sums_scoring ? probabilities[i] * (products_.changes[first + i] - deltas.of[query]) : 0;
         // The derivative of tanh, and 0 for a masked score.
