@@ -64,10 +64,9 @@ class HopperRule {
                                                            1, std::min(sharing, 256)));
     while (sharing % parts != 0) --parts;
     choice.knobs.set("split", parts);
-    // A section of about one wave keeps the least in L2. With few waves, it matters more to take the longest
-    // tiles first.
-    if (!shape_.tiles_are_equal())
-      choice.knobs.set("section", tiles * parts <= 4 * wave ? 4 * wave : wave - wave / 8);
+    // A section of just under a wave keeps the least in L2. The long tiles of several heads balance better in
+    // two.
+    if (!shape_.tiles_are_equal()) choice.knobs.set("section", (wave - wave / 8) * (parts < sharing ? 2 : 1));
   }
 
   Contest& contest_;

@@ -17,12 +17,35 @@ using Backward = AttentionBackwardOp;
 
 constexpr int threads = 256;
 
-// Declares the function `name`, from a QuerySlot to a View that ends with the slot's tokens.
-void declare_view(KernelBuilder& kernel, const std::string& name, const Operand& operand,
-                  const Frame& frame) {
+// Declares the function `name`, from a place `at` to its View, which has `rows` rows. A QuerySlot's ends with
+// its tokens.
+void declare_view(KernelBuilder& kernel, const std::string& name, const Operand& operand, const Frame& frame,
+                  std::string_view rows = "at.tokens.end") {
   kernel.member(fmt::format(
-      "template <class Slot>\nstatic auto {}(const Params& params, const Slot& at) {{\n  return {};\n}}",
-      name, render_view(kernel, name, operand, frame, "at.tokens.end", frame.column.extent.to_string())));
+      "template <class Place>\nstatic auto {}(const Params& params, const Place& at) {{\n  return {};\n}}",
+      name, render_view(kernel, name, operand, frame, rows, frame.column.extent.to_string())));
+}
+
+// The threads that share a row, 8 elements to each.
+int threads_across(std::int64_t size) {
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(size / 8)));
+}
+
+// The general reduction, made for long axes, took 0.4 ms to add two parts of 8 million on an H100.
+void add_join_step(PlanBuilder& plan, const Operand& partial, const Operand& gradient) {
+  const Frame frame = Attention::frame_of(gradient);
+  const int across = threads_across(frame.column.extent.as_constant().value());
+  KernelBuilder kernel("attention/backward_join.cuh", "BackwardJoin");
+  kernel.shape = {
+      .grid = {frame.tiles(threads / across, 8 * across), 1, 1}, .threads = threads, .dependent = true};
+  kernel.constant("across", across);
+  kernel.member(render_extents(kernel, "", frame));
+  kernel.size("parts", partial.shape[0]);
+  kernel.stride("part_stride", partial.strides[0]);
+  declare_view(kernel, "partial", partial, frame, "params.rows");
+  declare_view(kernel, "gradient", gradient, frame, "params.rows");
+  plan.limit("the number of rows of a gradient", kernel.shape.grid[0]);
+  plan.add_step(kernel);
 }
 
 }  // namespace
@@ -125,7 +148,7 @@ void BackwardPasses::add_prepare_step(int counters) const {
   kernel.size("slots", slots());
   kernel.address("counters", DType::i32, counters_);
   kernel.size("counter_count", counters);
-  kernel.constant("across", static_cast<int>(std::bit_ceil(attention_.value_size / 8U)));
+  kernel.constant("across", threads_across(attention_.value_size));
   kernel.scalar("to_base_2", attention_.op.lse_base2 ? 1 : std::numbers::log2e_v<float>);
   const Frame frame = Attention::frame_of(attention_.saved(Backward::o));
   declare_view(kernel, "o", attention_.saved(Backward::o), frame);
@@ -153,8 +176,8 @@ void BackwardPasses::add_finish_step() const {
 
 void BackwardPasses::finish() const {
   if (sums_) add_finish_step();
-  if (partial_dk_) add_reduce_step(plan_, Reduction::sum, *partial_dk_, {0}, *attention_.dk);
-  if (partial_dv_) add_reduce_step(plan_, Reduction::sum, *partial_dv_, {0}, *attention_.dv);
+  if (partial_dk_) add_join_step(plan_, *partial_dk_, *attention_.dk);
+  if (partial_dv_) add_join_step(plan_, *partial_dv_, *attention_.dv);
   if (partial_dsinks_) {
     add_reduce_step(plan_, Reduction::sum, *partial_dsinks_, {0, 2},
                     *attention_.group.destination(Backward::dsinks));

@@ -1,0 +1,34 @@
+// Adds the parts of dK or dV that several blocks left for one key head, in a fixed order. A thread takes one
+// strip of one row.
+#pragma once
+
+#include "ptx/thread.cuh"
+#include "tile/schedule.cuh"
+#include "tile/view.cuh"
+
+namespace kiln {
+
+template <class Config>
+struct BackwardJoin {
+  static constexpr int width = 8;
+
+  static void run(const typename Config::Params& params) {
+    using Schedule = TileSchedule<Config::threads / Config::across, Config::across * width, 2>;
+    const auto at = Schedule(Config::extents(params), 1)[blockIdx.x].moved(
+        threadIdx.x / Config::across, threadIdx.x % Config::across * width);
+    admit_next_kernel();
+    wait_for_previous_kernel();
+
+    Strip<width> sum{};
+#pragma unroll 4
+    for (int part = 0; part < params.parts; ++part) {
+      const auto view = Config::partial(params, at).moved(part * params.part_stride);
+      const Strip<width> strip = view.template load<width>(at.row, at.column);
+#pragma unroll
+      for (int i = 0; i < width; ++i) sum[i] += strip[i];
+    }
+    Config::gradient(params, at).store(at.row, at.column, sum);
+  }
+};
+
+}  // namespace kiln
