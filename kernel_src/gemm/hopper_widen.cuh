@@ -88,13 +88,30 @@ class HopperWiden {
     admit_next_kernel();
   }
 
+  // TMA is slow to fill rows that lie outside a tensor. So a tile comes in several boxes, and those past the
+  // end are left out: what stays in their place reaches only results that are dropped.
   static void load_stage(const Params& params, const Origin& origin, unsigned depth, Stage& stage,
                          Barrier& landed) {
-    landed.arrive_expecting(sizeof(Stage));
-    const auto weights = box_at<B::batched>(origin, origin.column, depth / (8 / bits));
-    load_boxes(stage.b, 0, params.b, weights, landed);
-    if constexpr (twins > 1) load_boxes(stage.b, span, params.twin, weights, landed);
-    load_boxes(stage.a, 0, params.a, box_at<Config::a_batched>(origin, origin.row, depth), landed);
+    const int rows = boxed<Config::a_box>(origin.bounds.live_end - origin.row, Config::tile_m);
+    const int columns = boxed<Config::b_box>(params.columns - origin.column, span);
+    landed.arrive_expecting(rows * Config::tile_k * sizeof(Element) + twins * columns * weight_bytes);
+#pragma unroll
+    for (int i = 0; i < span; i += Config::b_box) {
+      if (i >= columns) break;
+      const auto box = box_at<B::batched>(origin, origin.column + i, depth / (8 / bits));
+      load_boxes(stage.b, i, params.b, box, landed);
+      if constexpr (twins > 1) load_boxes(stage.b, span + i, params.twin, box, landed);
+    }
+#pragma unroll
+    for (int i = 0; i < Config::tile_m; i += Config::a_box) {
+      if (i < rows)
+        load_boxes(stage.a, i, params.a, box_at<Config::a_batched>(origin, origin.row + i, depth), landed);
+    }
+  }
+
+  template <int Box>
+  static int boxed(int live, int most) {
+    return divide_up<unsigned>(min(live, most), Box) * Box;
   }
 
   template <class Tile, class Box>

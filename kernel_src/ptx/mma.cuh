@@ -61,11 +61,4 @@ void load_matrices(u32 address, u32 (&x)[Count]) {
 #undef KILN_LOAD_ANY_COUNT
 #undef KILN_LOAD_MATRICES
 
-// Transposes an 8x8 matrix of 16-bit elements that the warp holds as load_matrices leaves it.
-inline u32 transpose_matrix(u32 x) {
-  u32 transposed;
-  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(x));
-  return transposed;
-}
-
 }  // namespace kiln

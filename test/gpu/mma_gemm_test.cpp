@@ -55,14 +55,12 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
   }
 
   TEST_CASE("mma_gemm is right in every format") {
-    std::vector<Graph> graphs;
-    graphs.reserve(std::size(pairs));
+    std::vector<Graph> graphs{scaled_graph({150, 200, 736, half, mxfp4}),
+                              scaled_graph({150, 200, 722, {}, mxfp4}),
+                              scaled_graph({150, 200, 723, transposed(fp8_rows), transposed(mxfp8)}),
+                              scaled_graph({150, 200, 736, transposed({}), transposed(wide_fp8)}),
+                              scaled_graph({150, 200, 736, {DType::e5m2, ScaleSpec{1, 64}}, nvfp4})};
     for (const auto& [a, b] : pairs) graphs.push_back(scaled_graph({150, 200, 736, a, b}));
-    graphs.push_back(scaled_graph({150, 200, 736, half, mxfp4}));
-    graphs.push_back(scaled_graph({150, 200, 722, {}, mxfp4}));
-    graphs.push_back(scaled_graph({150, 200, 723, transposed(fp8_rows), transposed(mxfp8)}));
-    graphs.push_back(scaled_graph({150, 200, 736, transposed({}), transposed(wide_fp8)}));
-    graphs.push_back(scaled_graph({150, 200, 736, {DType::e5m2, ScaleSpec{1, 64}}, nvfp4}));
     check_each_with(graphs, {"mma_gemm", "mma_gemm[m=32,n=32,widen=1]"});
   }
 
@@ -139,14 +137,12 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
   TEST_CASE("each profile's product plans are right") {
     unsigned seed = 0;
     for (const char* gpu : other_gpus) {
-      std::vector<Graph> graphs{product_graph({2000, 2200, 264}), product_graph({13, 4104, 1096}),
-                                scaled_graph({1500, 1600, 384, fp8_rows, fp8_blocks}),
-                                scaled_graph({1500, 1600, 288, {}, mxfp4}),
-                                scaled_graph({9, 2880, 2880, {}, mxfp4})};
-      for (int i = 0; i < 6; ++i) graphs.push_back(random_epilogue_graph(seed++));
-      std::vector<KernelCase> cases;
-      cases.reserve(graphs.size());
-      for (const Graph& graph : graphs) cases.push_back({graph});
+      std::vector<KernelCase> cases{{product_graph({2000, 2200, 264})},
+                                    {product_graph({13, 4104, 1096})},
+                                    {scaled_graph({1500, 1600, 384, fp8_rows, fp8_blocks})},
+                                    {scaled_graph({1500, 1600, 288, {}, mxfp4})},
+                                    {scaled_graph({9, 2880, 2880, {}, mxfp4})}};
+      for (int i = 0; i < 6; ++i) cases.push_back({random_epilogue_graph(seed++)});
       check_on_gpu(cases, gpu);
     }
   }

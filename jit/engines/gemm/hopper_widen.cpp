@@ -1,5 +1,6 @@
 // The engine of gemm/hopper_widen.cuh: wgmma on weights that are widened in registers.
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "jit/engines/epilogue.h"
@@ -62,6 +63,10 @@ struct Layout {
         groups(knobs["groups"]),
         tensors(static_cast<int>(group.loads.size() + group.stores.size() + group.totals.size())) {}
 
+  // The rows of one copy. Small boxes follow an edge closely, but 20 for each stage of the largest tile cost
+  // an H100 a quarter more time.
+  int a_box() const { return std::gcd(tile_m, tile_m > 128 ? 64 : tile_m > 64 ? 32 : 16); }
+  int b_box() const { return std::max(a_box(), 32); }
   int slabs() const { return tile_n / (64 * groups); }
   int weight_bytes() const { return tile_k * weights.bits() / 8; }
   int stage_bytes() const { return 2 * tile_m * tile_k + tile_n * weight_bytes(); }
@@ -98,7 +103,7 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
 
 // wgmma reads A from shared memory, so a narrow A is widened by a launch before.
 Operand widen_in_workspace(const Group& group, const Operand& narrow, DType dtype, PlanBuilder& plan) {
-  const Operand wide = plan.workspace.allocate(dtype, narrow.shape);
+  Operand wide = plan.workspace.allocate(dtype, narrow.shape);
   Group copy{group.problem, GroupKind::pointwise};
   copy.shape = narrow.shape;
   copy.loads = {{group.anchor->inputs[0], narrow}};
@@ -120,9 +125,8 @@ void declare_weights(KernelBuilder& kernel, const Layout& layout, std::string_vi
   const Frame frame{layout.product.frame.batch, factor.outer, factor.depth};
   Frame in_bytes = frame;
   in_bytes.column.extent = ceil_div(frame.column.extent, 8 / layout.weights.bits());
-  kernel.tensor_map(
-      name, operand.location,
-      map_recipe(stored_bytes(operand), in_bytes, layout.tile_n / factor.twins(), layout.weight_bytes()));
+  kernel.tensor_map(name, operand.location,
+                    map_recipe(stored_bytes(operand), in_bytes, layout.b_box(), layout.weight_bytes()));
   kernel.member(fmt::format("struct {} {{\n  static constexpr int batched = {:#b};\n{}}};", type,
                             batch_mask(operand, frame.batch),
                             layout.weights.render(kernel, name, operand, frame, "params.columns")));
@@ -149,6 +153,8 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
                                     {"tile_k", layout.tile_k},
                                     {"stages", layout.stages},
                                     {"groups", layout.groups},
+                                    {"a_box", layout.a_box()},
+                                    {"b_box", layout.b_box()},
                                     {"a_batched", batch_mask(a, product.frame.batch)}}) {
     kernel.constant(name, value);
   }
@@ -157,7 +163,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   kernel.size("band", knobs["band"]);
   kernel.tensor_map(
       "a", a.location,
-      map_recipe(a, {product.frame.batch, product.a.outer, product.a.depth}, layout.tile_m, 64));
+      map_recipe(a, {product.frame.batch, product.a.outer, product.a.depth}, layout.a_box(), 64));
   render_epilogue(kernel, group, product.frame);
   declare_weights(kernel, layout, "B", "b", product.b.operand);
   if (product.b.twin) {
