@@ -62,7 +62,7 @@ class Gemm(Workload):
 class MmaGemm(Gemm):
     """Kiln's mma.sync engine, against peers that have wgmma."""
 
-    engine = "mma_gemm"
+    engine = "mma_gemm[m=128,n=128]"  # the fallback has one smaller tile for all sizes
 
 
 class SwiGlu(Gemm):
