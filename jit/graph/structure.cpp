@@ -84,6 +84,10 @@ void Structure::find_live_nodes() {
     if (std::none_of(node->outputs.begin(), node->outputs.end(), [&](ValueId id) { return is_live(id); }))
       continue;
     nodes_.push_back(&*node);
+    // Its kernels cannot make the one without the other.
+    if (std::holds_alternative<QuantizeOp>(node->op)) {
+      for (const ValueId output : node->outputs) live_[output] = true;
+    }
     for (const ValueId input : node->inputs) {
       if (input != no_value) live_[input] = true;
     }

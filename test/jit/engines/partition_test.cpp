@@ -44,6 +44,19 @@ TEST_CASE_FIXTURE(Layer, "quantised data keeps its dtype beside the other FP8") 
   CHECK(product.operands[1].value().dtype == DType::e5m2);
 }
 
+TEST_CASE_FIXTURE(Layer, "the half of a quantisation that nothing reads goes to the workspace") {
+  graph.output("data", graph.quantize(x, {1, 32}, DType::e4m3, DType::f32).data, DType::e4m3);
+  graph.output("scales", graph.quantize(x, {1, 16}, DType::e5m2, DType::f32).scales, DType::f32);
+  const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+  const std::vector<Quantization> both = partition(problem).groups.at(0).quantizations;
+  REQUIRE(both.size() == 2);
+  for (const Quantization& one : both) {
+    const bool keeps_data = one.data.dtype == DType::e4m3;
+    CHECK((one.data.location.tensor == Location::workspace) == !keeps_data);
+    CHECK((one.scales.operand.location.tensor == Location::workspace) == keeps_data);
+  }
+}
+
 TEST_CASE_FIXTURE(Layer, "a product takes its epilogue, with what that computes from other inputs") {
   const Value bias = graph.mul(graph.input("bias", DType::f32, {64}), graph.constant(2));
   const Value sum = graph.add(graph.matmul(x, w), bias);
