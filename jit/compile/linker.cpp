@@ -2,7 +2,6 @@
 #include "jit/compile/linker.h"
 
 #include <dlfcn.h>
-#include <unistd.h>
 
 #include <cstdint>
 #include <memory>
@@ -42,13 +41,14 @@ std::vector<std::string> linker_files(const Nvrtc& nvrtc) {
   return files;
 }
 
-NvJitLink bind_linker(void* library, const std::string& file, int major) {
+NvJitLink bind_linker(void* library, int major) {
   const auto require = [&]<class Function>(Function& function, std::string_view name, bool versioned = true) {
     const std::string symbol =
         versioned ? fmt::format("__nvJitLink{}_{}_0", name, major) : fmt::format("nvJitLink{}", name);
     function = reinterpret_cast<Function>(dlsym(library, symbol.c_str()));
     if (function == nullptr)
-      fail(ErrorCode::compiler, "{} is not the nvJitLink of CUDA {}: it has no {}", file, major, symbol);
+      fail(ErrorCode::compiler, "the library taken for nvJitLink is not that of CUDA {}: it has no {}", major,
+           symbol);
   };
   const auto require_output = [&](NvJitLink::Output& output, std::string_view name) {
     require(output.size, fmt::format("Get{}Size", name));
@@ -70,19 +70,9 @@ NvJitLink bind_linker(void* library, const std::string& file, int major) {
 }
 
 NvJitLink open_linker(const Nvrtc& nvrtc) {
-  const std::vector<std::string> files = linker_files(nvrtc);
-  for (const std::string& file : files) {
-    // Never closed, like NVRTC.
-    if (void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL))
-      return bind_linker(library, file, nvrtc.major);
-    if (access(file.c_str(), F_OK) == 0)
-      fail(ErrorCode::compiler, "nvJitLink cannot be opened: {}", dlerror());
-  }
-  fail(ErrorCode::compiler,
-       "nvJitLink was not found: install the CUDA toolkit or the nvidia-nvjitlink wheel, or set "
-       "KILN_NVJITLINK "
-       "to the library's file (tried {})",
-       join(files));
+  void* library = open_library(linker_files(nvrtc),
+                               {"nvJitLink", "nvidia-nvjitlink", "KILN_NVJITLINK", ErrorCode::compiler});
+  return bind_linker(library, nvrtc.major);
 }
 
 const NvJitLink& system_linker() {

@@ -3,7 +3,6 @@
 
 #include <dlfcn.h>
 #include <link.h>
-#include <unistd.h>
 
 #include "jit/support/fail.h"
 #include "jit/support/libraries.h"
@@ -51,19 +50,9 @@ void open_builtins(const Nvrtc& nvrtc) {
 }  // namespace
 
 Nvrtc open_nvrtc(const std::vector<std::string>& files) {
-  for (const std::string& file : files) {
-    // Never closed: NVRTC keeps state of its own until the process ends.
-    if (void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-      Nvrtc nvrtc = bind(library);
-      open_builtins(nvrtc);
-      return nvrtc;
-    }
-    if (access(file.c_str(), F_OK) == 0) fail(ErrorCode::compiler, "NVRTC cannot be opened: {}", dlerror());
-  }
-  fail(ErrorCode::compiler,
-       "NVRTC was not found: install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, or set KILN_NVRTC to "
-       "the library's file (tried {})",
-       join(files));
+  Nvrtc nvrtc = bind(open_library(files, {"NVRTC", "nvidia-cuda-nvrtc", "KILN_NVRTC", ErrorCode::compiler}));
+  open_builtins(nvrtc);
+  return nvrtc;
 }
 
 const Nvrtc& system_nvrtc() {

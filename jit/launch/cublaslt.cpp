@@ -24,19 +24,6 @@ using namespace cublaslt;
 using Descriptor = std::unique_ptr<void, Status (*)(void*)>;
 using SetAttribute = Status(void* object, int attribute, const void* value, std::size_t bytes);
 
-void* open_library() {
-  const std::vector<std::string> files =
-      library_files("KILN_CUBLASLT", {"libcublasLt.so.13", "libcublasLt.so.12"});
-  for (const std::string& file : files) {
-    // Never closed: a captured graph may point to its kernels.
-    if (void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
-  }
-  fail(ErrorCode::device,
-       "cuBLASLt cannot be opened: install the CUDA toolkit or the nvidia-cublas wheel, or set KILN_CUBLASLT "
-       "to the library's file (tried {})",
-       join(files));
-}
-
 struct Functions {
   template <class Signature>
   Signature* find(const char* name) const {
@@ -45,7 +32,8 @@ struct Functions {
     return reinterpret_cast<Signature*>(function);
   }
 
-  void* library = open_library();
+  void* library = open_library(library_files("KILN_CUBLASLT", {"libcublasLt.so.13", "libcublasLt.so.12"}),
+                               {"cuBLASLt", "nvidia-cublas", "KILN_CUBLASLT", ErrorCode::device});
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is a declarator.
 #define KILN_FUNCTION(member, name, ...) std::add_pointer_t<__VA_ARGS__> member = find<__VA_ARGS__>(name)

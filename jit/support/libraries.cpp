@@ -1,8 +1,13 @@
 // Lists the files that may hold one of NVIDIA's libraries.
 #include "jit/support/libraries.h"
 
+#include <dlfcn.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <mutex>
+
+#include "jit/support/fail.h"
 
 namespace kiln {
 namespace {
@@ -41,6 +46,17 @@ std::vector<std::string> library_files(const char* variable, std::initializer_li
     for (const std::string& prefix : prefixes) files.push_back(prefix + name);
   }
   return files;
+}
+
+void* open_library(const std::vector<std::string>& files, const LibrarySource& source) {
+  for (const std::string& file : files) {
+    if (void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+    if (access(file.c_str(), F_OK) == 0) fail(source.code, "{} cannot be opened: {}", source.name, dlerror());
+  }
+  fail(source.code,
+       "{} was not found: install the CUDA toolkit or the {} wheel, or set {} to the library's file (tried "
+       "{})",
+       source.name, source.wheel, source.variable, join(files));
 }
 
 void add_library_folder(std::string folder) {
