@@ -7,6 +7,7 @@
 
 #include "jit/engines/aliases.h"
 #include "jit/engines/chain.h"
+#include "jit/engines/homes.h"
 #include "jit/engines/scales.h"
 
 namespace kiln {
@@ -25,18 +26,9 @@ DType operand_dtype(const Node& anchor, ValueId input = no_value) {
 
 class Partitioner {
  public:
-  explicit Partitioner(const Problem& problem) : problem_(problem), stages_(problem.nodes.size() + 1) {}
+  explicit Partitioner(const Problem& problem) : problem_(problem), homes_(problem, result_) {}
 
   Partition run() {
-    for (int tensor = 0; tensor < std::ssize(problem_.tensors); ++tensor) {
-      const TensorDef& output = problem_.tensors[tensor];
-      if (!output.is_output) continue;
-      // A quantize op writes straight to an output, where later kernels read it too.
-      const bool is_home =
-          quantized_dtype(problem_, output.value) && output.alias < 0 &&
-          intermediates_.emplace(std::pair(output.value, output.dtype), operand_of(tensor)).second;
-      if (!is_home) demand({output.value, operand_of(tensor)});
-    }
     // A stage only asks for values of earlier stages, so its demands are complete when its turn comes.
     for (int node = std::ssize(problem_.nodes) - 1; node >= -1; --node) build_stage(node);
     std::reverse(result_.groups.begin(), result_.groups.end());
@@ -45,54 +37,10 @@ class Partitioner {
   }
 
  private:
-  Operand operand_of(int index) const {
-    const TensorDef& tensor = problem_.tensors[index];
-    return {{index, 0},     tensor.dtype, problem_.shape_of(index),
-            tensor.strides, tensor.align, tensor.constant};
-  }
-
-  // A value is stored in the stage of the last anchor that it depends on.
-  void demand(const Placement& store) { stages_[last_anchor(problem_, store) + 1].push_back(store); }
-
-  // Where a later kernel finds a value.
-  Operand locate(ValueId value, DType dtype) {
-    if (problem_.values[value].input >= 0) return operand_of(problem_.values[value].input);
-    auto found = intermediates_.find({value, dtype});
-    if (found == intermediates_.end()) {
-      const bool is_home = dtype == quantized_dtype(problem_, value);
-      const Shape& shape = problem_.values[value].shape;
-      // Tensor cores take FP8 only where it is contiguous along the depth.
-      const Operand operand = is_home && is_right_factor(problem_, value)
-                                  ? result_.workspace.allocate_column_major(dtype, shape)
-                                  : result_.workspace.allocate(dtype, shape);
-      found = intermediates_.emplace(std::pair(value, dtype), operand).first;
-      if (!is_home) demand({value, operand});
-    }
-    return found->second;
-  }
-
-  // The dtype in which a computed value loses nothing.
-  DType exact_dtype(ValueId value) const { return quantized_dtype(problem_, value).value_or(DType::f32); }
-
-  // The same for a kernel that can apply scales.
-  Operand locate_scaled(ValueId value, DType dtype) {
-    const int producer = problem_.values[value].producer;
-    if (producer < 0) return locate(value, dtype);
-    const Node& node = problem_.nodes[producer];
-    // Quantised data keeps its dtype beside an operand of the other FP8, as an input does.
-    if (!is_dequantize(node))
-      return locate(value,
-                    value == node.outputs[0] ? quantized_dtype(problem_, value).value_or(dtype) : dtype);
-    const auto& op = std::get<DequantizeOp>(node.op);
-    Operand data = locate_scaled(node.inputs[0], exact_dtype(node.inputs[0]));
-    data.scales.push_back({locate(node.inputs[1], exact_dtype(node.inputs[1])), op.block, op.layout});
-    limit_scales(data, result_.limits);
-    return data;
-  }
-
   // The anchor's group stores what it can, and pointwise groups after it store the rest.
   void build_stage(int node) {
-    std::vector<Placement> rest = std::exchange(stages_[node + 1], {});
+    std::vector<Placement> rest;
+    homes_.take_demands(node, rest);
     std::vector<Quantization> unapplied = std::move(quantizations_[node]);
     if (node < 0 || is_dequantize(problem_.nodes[node]))
       return add_later_groups(std::move(rest), std::move(unapplied));
@@ -110,7 +58,7 @@ class Partitioner {
       twin = find_twin(node, results_of(group, with_operands(rest, unapplied)));
       if (twin >= 0) {
         group.twin = &problem_.nodes[twin];
-        take_demands(twin, rest);
+        homes_.take_demands(twin, rest);
         for (Quantization& one : std::exchange(quantizations_[twin], {})) unapplied.push_back(std::move(one));
       }
       fuse_stores(group, rest);
@@ -120,8 +68,8 @@ class Partitioner {
     }
     add_later_groups(std::move(rest), std::move(unapplied));
     // Those groups ask for the anchors' results in turn.
-    take_demands(node, group.stores);
-    if (twin >= 0) take_demands(twin, group.stores);
+    homes_.take_demands(node, group.stores);
+    if (twin >= 0) homes_.take_demands(twin, group.stores);
     if (hand_over_reduction(group)) return;
 
     if (group.kind == GroupKind::matmul) {
@@ -129,9 +77,9 @@ class Partitioner {
       add_factors(group);
     } else {
       for (const ValueId input : group.anchor->inputs) {
-        group.operands.push_back(input == no_value
-                                     ? std::nullopt
-                                     : std::optional(locate(input, operand_dtype(*group.anchor, input))));
+        group.operands.push_back(
+            input == no_value ? std::nullopt
+                              : std::optional(homes_.locate(input, operand_dtype(*group.anchor, input))));
       }
     }
     result_.groups.push_back(std::move(group));
@@ -139,21 +87,21 @@ class Partitioner {
 
   void add_factors(Group& group) {
     const DType dtype = operand_dtype(*group.anchor);
-    Operand left = locate_scaled(group.anchor->inputs[0], dtype);
+    Operand left = homes_.locate_scaled(group.anchor->inputs[0], dtype);
     const std::vector<Scales> row_scales = take_steady_scales(left, -1);
     group.operands.emplace_back(std::move(left));
     for (const Node* product : {group.anchor, group.twin}) {
       if (product == nullptr) continue;
-      Operand right = locate_scaled(product->inputs[1], dtype);
+      Operand right = homes_.locate_scaled(product->inputs[1], dtype);
       ProductFinish finish{take_steady_scales(right, -2)};
       finish.scales.insert(finish.scales.begin(), row_scales.begin(), row_scales.end());
       if (const auto* grouped = std::get_if<GroupedMatmulOp>(&product->op)) {
         const Expr count =
             grouped->form == GroupedMatmulOp::Form::packed_rows ? right.shape[0] : group.shape[0];
-        group.grouping = {grouped->form, locate(product->inputs[GroupedMatmulOp::offsets], DType::i32),
+        group.grouping = {grouped->form, homes_.locate(product->inputs[GroupedMatmulOp::offsets], DType::i32),
                           count};
         if (const ValueId bias = product->inputs[GroupedMatmulOp::bias]; bias != no_value)
-          finish.bias = as_row_of_each_group(locate(bias, DType::f32));
+          finish.bias = as_row_of_each_group(homes_.locate(bias, DType::f32));
       }
       group.operands.emplace_back(std::move(right));
       group.finishes.push_back(std::move(finish));
@@ -164,10 +112,6 @@ class Partitioner {
     bias.shape.insert(bias.shape.end() - 1, 1);
     bias.strides.insert(bias.strides.end() - 1, 0);
     return bias;
-  }
-
-  void take_demands(int node, std::vector<Placement>& stores) {
-    for (Placement& store : std::exchange(stages_[node + 1], {})) stores.push_back(std::move(store));
   }
 
   // Groups are gathered last first, so the quantising ones may read what the pointwise ones store.
@@ -243,7 +187,8 @@ class Partitioner {
     const ValueId first = product.inputs[1];
     const ValueId second = twin.inputs[1];
     return is_given(problem_, first) && is_given(problem_, second) &&
-                   are_alike(locate_scaled(first, DType::f32), locate_scaled(second, DType::f32))
+                   are_alike(homes_.locate_scaled(first, DType::f32),
+                             homes_.locate_scaled(second, DType::f32))
                ? before
                : -1;
   }
@@ -259,8 +204,8 @@ class Partitioner {
   void hand_over_quantization(const Node& node) {
     const auto& op = std::get<QuantizeOp>(node.op);
     const Quantization one{node.inputs[0],
-                           locate(node.outputs[QuantizeOp::data], op.dtype),
-                           {locate(node.outputs[QuantizeOp::scales], op.scale_dtype), op.block}};
+                           homes_.locate(node.outputs[QuantizeOp::data], op.dtype),
+                           {homes_.locate(node.outputs[QuantizeOp::scales], op.scale_dtype), op.block}};
     std::vector<Quantization>& stage = quantizations_[last_anchor(problem_, {one.value, one.data})];
     stage.insert(stage.begin(), one);
   }
@@ -334,7 +279,7 @@ class Partitioner {
     for (const ValueId product : group.products()) chain.leaves.erase(product);
     for (const int node : chain.nodes) group.epilogue.push_back(&problem_.nodes[node]);
     for (const ValueId leaf : chain.leaves)
-      group.loads.push_back({leaf, locate_scaled(leaf, exact_dtype(leaf))});
+      group.loads.push_back({leaf, homes_.locate_scaled(leaf, homes_.exact_dtype(leaf))});
   }
 
   // Moves the items that satisfy `wanted` out of `items`, asking about each once and in order.
@@ -348,11 +293,10 @@ class Partitioner {
   }
 
   const Problem& problem_;
-  std::vector<std::vector<Placement>> stages_;  // what to store after no anchor, after node 0, ...
-  std::map<std::pair<ValueId, DType>, Operand> intermediates_;
   std::map<int, std::vector<Total>> totals_;                // by the node that folds them
   std::map<int, std::vector<Quantization>> quantizations_;  // by the last anchor that they need
   Partition result_;
+  Homes homes_;
 };
 
 }  // namespace

@@ -1,0 +1,67 @@
+// Gives values their places in memory while a problem is partitioned.
+#include "jit/engines/homes.h"
+
+#include "jit/engines/chain.h"
+#include "jit/engines/scales.h"
+
+namespace kiln {
+
+Homes::Homes(const Problem& problem, Partition& result)
+    : problem_(problem), result_(result), stages_(problem.nodes.size() + 1) {
+  for (int tensor = 0; tensor < std::ssize(problem_.tensors); ++tensor) {
+    const TensorDef& output = problem_.tensors[tensor];
+    if (!output.is_output) continue;
+    // A quantize op writes straight to an output, where later kernels read it too.
+    const bool is_home =
+        quantized_dtype(problem_, output.value) && output.alias < 0 &&
+        intermediates_.emplace(std::pair(output.value, output.dtype), operand_of(tensor)).second;
+    if (!is_home) demand({output.value, operand_of(tensor)});
+  }
+}
+
+Operand Homes::operand_of(int index) const {
+  const TensorDef& tensor = problem_.tensors[index];
+  return {{index, 0}, tensor.dtype, problem_.shape_of(index), tensor.strides, tensor.align, tensor.constant};
+}
+
+void Homes::demand(const Placement& store) { stages_[last_anchor(problem_, store) + 1].push_back(store); }
+
+Operand Homes::locate(ValueId value, DType dtype) {
+  if (problem_.values[value].input >= 0) return operand_of(problem_.values[value].input);
+  auto found = intermediates_.find({value, dtype});
+  if (found == intermediates_.end()) {
+    const bool is_home = dtype == quantized_dtype(problem_, value);
+    const Shape& shape = problem_.values[value].shape;
+    // Tensor cores take FP8 only where it is contiguous along the depth.
+    const Operand operand = is_home && is_right_factor(problem_, value)
+                                ? result_.workspace.allocate_column_major(dtype, shape)
+                                : result_.workspace.allocate(dtype, shape);
+    found = intermediates_.emplace(std::pair(value, dtype), operand).first;
+    if (!is_home) demand({value, operand});
+  }
+  return found->second;
+}
+
+DType Homes::exact_dtype(ValueId value) const {
+  return quantized_dtype(problem_, value).value_or(DType::f32);
+}
+
+Operand Homes::locate_scaled(ValueId value, DType dtype) {
+  const int producer = problem_.values[value].producer;
+  if (producer < 0) return locate(value, dtype);
+  const Node& node = problem_.nodes[producer];
+  // Quantised data keeps its dtype beside an operand of the other FP8, as an input does.
+  if (!is_dequantize(node))
+    return locate(value, value == node.outputs[0] ? quantized_dtype(problem_, value).value_or(dtype) : dtype);
+  const auto& op = std::get<DequantizeOp>(node.op);
+  Operand data = locate_scaled(node.inputs[0], exact_dtype(node.inputs[0]));
+  data.scales.push_back({locate(node.inputs[1], exact_dtype(node.inputs[1])), op.block, op.layout});
+  limit_scales(data, result_.limits);
+  return data;
+}
+
+void Homes::take_demands(int node, std::vector<Placement>& stores) {
+  for (Placement& store : std::exchange(stages_[node + 1], {})) stores.push_back(std::move(store));
+}
+
+}  // namespace kiln
