@@ -48,19 +48,18 @@ Value declare_offsets(Graph& graph, std::int64_t entries) {
 
 Graph ScaledLinear::graph() const {
   Graph result(groups > 0 ? "grouped_linear" : "scaled_linear");
-  const auto stacked = [&](bool has_groups, Sizes shape) {
-    if (has_groups) shape.insert(shape.begin(), groups);
-    return shape;
+  const auto stacked = [&](bool has_groups, const Size& rows, const Size& columns) {
+    return has_groups ? Sizes{groups, rows, columns} : Sizes{rows, columns};
   };
-  const Value rows = declare_factor(result, "x", x, stacked(masked, {"m", k}));
+  const Value rows = declare_factor(result, "x", x, stacked(masked, "m", k));
   std::optional<Value> offsets;
   if (groups > 0) offsets = declare_offsets(result, masked ? groups : groups + 1);
 
   const auto project = [&](const Projection& projection, const std::string& suffix) {
-    const Value w = declare_factor(result, "w" + suffix, projection.w, stacked(groups > 0, {k, n}));
+    const Value w = declare_factor(result, "w" + suffix, projection.w, stacked(groups > 0, k, n));
     std::optional<Value> bias;
     if (projection.bias)
-      bias = declare_input(result, "bias" + suffix, *projection.bias, stacked(groups > 0, {n}));
+      bias = declare_input(result, "bias" + suffix, *projection.bias, stacked(groups > 0, n));
     if (offsets) return result.grouped_matmul(rows, w, *offsets, bias);
     const Value product = result.matmul(rows, w);
     return bias ? result.add(product, *bias) : product;
@@ -68,7 +67,7 @@ Graph ScaledLinear::graph() const {
   Value value = project(projections.front(), "");
   if (!activation.empty()) value = result.pointwise(activation, {value});
   if (projections.size() > 1) value = result.mul(value, project(projections.back(), "_up"));
-  declare_output(result, "out", value, y, stacked(masked, {"m", n}));
+  declare_output(result, "out", value, y, stacked(masked, "m", n));
   return result;
 }
 
