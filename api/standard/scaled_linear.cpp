@@ -59,7 +59,8 @@ Graph ScaledLinear::graph() const {
     const Value w = declare_factor(result, "w" + suffix, projection.w, stacked(groups > 0, k, n));
     std::optional<Value> bias;
     if (projection.bias)
-      bias = declare_input(result, "bias" + suffix, *projection.bias, stacked(groups > 0, n));
+      bias =
+          declare_input(result, "bias" + suffix, *projection.bias, groups > 0 ? Sizes{groups, n} : Sizes{n});
     if (offsets) return result.grouped_matmul(rows, w, *offsets, bias);
     const Value product = result.matmul(rows, w);
     return bias ? result.add(product, *bias) : product;
