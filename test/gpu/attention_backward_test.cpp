@@ -41,10 +41,14 @@ std::vector<std::string> plans_of(const Graph& graph, List<Dim> dims = {}) {
   return plans;
 }
 
+// The rule adds to dQ only for sequences longer than most of these, so half of the cases ask for that plan.
 template <class Engine>
 KernelCase on(const BackwardCase& one, const TrialOptions& options = {}) {
   const Graph graph = one.graph();
-  return {graph, plans_of<Engine>(graph).front(), options};
+  const std::vector<std::string> plans = plans_of<Engine>(graph);
+  const auto adds = [](const std::string& plan) { return plan.find("add_dq=1") != std::string::npos; };
+  const auto adding = std::find_if(plans.begin(), plans.end(), adds);
+  return {graph, adding != plans.end() && one.kv_heads % 2 == 1 ? *adding : plans.front(), options};
 }
 
 class Draws {

@@ -147,7 +147,7 @@ TEST_CASE("Hopper's backward pass takes every head size, and adds to dQ only if 
                                .deterministic = deterministic};
         const Choice choice = first_choice(one.graph());
         REQUIRE(choice.engine == &engines::hopper_backward);
-        CHECK(choice.knobs["add_dq"] == (!deterministic && depth <= 128 ? 1 : 0));
+        CHECK(choice.knobs["add_dq"] == (!deterministic && depth == 128 ? 1 : 0));
       }
     }
   }
