@@ -16,11 +16,7 @@ class StageLoader {
   using Place = ClusterPlace<Config>;
 
   StageLoader(const Params& params, Stage<Config>* stages, Ring<Config::stages>& ring)
-      : params_(params),
-        stages_(stages),
-        ring_(ring),
-        stage_bytes_(OperandTile<Config, A>::fetched_bytes(params) +
-                     OperandTile<Config, B>::fetched_bytes(params)) {}
+      : params_(params), stages_(stages), ring_(ring) {}
 
   // Loads the block's first tile. While the previous kernel still runs, constant operands start to fill the
   // ring, and the others start their way into L2.
@@ -28,7 +24,7 @@ class StageLoader {
     const int early = min(end_step - first_step, Config::stages);
 #pragma unroll 1
     for (int slot = 0; slot < early; ++slot) {
-      ring_.full[slot].arrive_expecting(stage_bytes_);
+      ring_.full[slot].arrive_expecting(stage_bytes(origin));
       fetch<A::constant, B::constant>(origin, first_step + slot, slot);
     }
     const Origin extents = Config::extents(params_);
@@ -46,7 +42,7 @@ class StageLoader {
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step) {
       cursor_.wait_until_empty(ring_);
-      ring_.full[cursor_.slot].arrive_expecting(stage_bytes_);
+      ring_.full[cursor_.slot].arrive_expecting(stage_bytes(origin));
       fetch<true, true>(origin, step, cursor_.slot);
       cursor_.advance();
     }
@@ -65,6 +61,20 @@ class StageLoader {
  private:
   using A = typename Config::A;
   using B = typename Config::B;
+
+  // L2 is what limits grouped products, so their rows come in pieces, and those past a group's end stay
+  // behind.
+  template <class Side>
+  static int live_pieces(const Origin& origin) {
+    if constexpr (Side::pieces == 1) return 1;
+    const unsigned live_rows = min(max(origin.bounds.live_end - origin.row, 0), Side::span);
+    return divide_up(live_rows, Side::span / Side::pieces);
+  }
+
+  int stage_bytes(const Origin& origin) const {
+    return live_pieces<A>(origin) * OperandTile<Config, A>::fetched_bytes(params_) +
+           OperandTile<Config, B>::fetched_bytes(params_);
+  }
 
   template <bool LoadA, bool LoadB>
   void fetch(const Origin& origin, int step, int slot) {
@@ -106,16 +116,20 @@ class StageLoader {
     constexpr bool is_a = is_same<Side, A>;
     const int outer = is_a ? origin.row : origin.column;
     const int depth = origin.bounds.depth_begin + step * Config::tile_k;
-    const int first_row = (is_a ? Place::column() : Place::row()) * Side::slice_rows(params_);
-    const auto box = box_at<Side::batched>(origin, (Side::transposed ? depth : outer) + first_row,
-                                           Side::transposed ? outer : depth);
+    const int slice = (is_a ? Place::column() : Place::row()) * Side::slice_rows(params_);
+#pragma unroll 1
+    for (int piece = 0; piece < live_pieces<Side>(origin); ++piece) {
+      const int first_row = slice + piece * (Side::span / Side::pieces);
+      const auto box = box_at<Side::batched>(origin, (Side::transposed ? depth : outer) + first_row,
+                                             Side::transposed ? outer : depth);
 #pragma unroll
-    for (int twin = 0; twin < Operand::twins; ++twin) {
+      for (int twin = 0; twin < Operand::twins; ++twin) {
 #pragma unroll
-      for (int i = 0; i < Operand::twin_boxes; ++i) {
-        visit(Side::map(params_, twin), box.moved(i * Operand::Tile::box_columns),
-              Side::transposed ? twin * Operand::twin_boxes + i : i,
-              Side::transposed ? first_row : twin * Side::span + first_row);
+        for (int i = 0; i < Operand::twin_boxes; ++i) {
+          visit(Side::map(params_, twin), box.moved(i * Operand::Tile::box_columns),
+                Side::transposed ? twin * Operand::twin_boxes + i : i,
+                Side::transposed ? first_row : twin * Side::span + first_row);
+        }
       }
     }
   }
@@ -126,7 +140,7 @@ class StageLoader {
   const Params& params_;
   Stage<Config>* stages_;
   Ring<Config::stages>& ring_;
-  int stage_bytes_;
+
   RingCursor<Config::stages> cursor_;
 };
 

@@ -113,13 +113,14 @@ struct Side {
   int scale_run;
   int overlap_unit;
   bool read_once;  // no other tile needs its data, so it should not push anything out of L2
+  int pieces = 1;  // of a tile's rows, which are fetched only if they are live
 };
 
 // The rows that each of the sharers fetches. The swizzle repeats every 8.
 Expr slice_rows(const Side& side, int tile_k) {
   if (side.factor.transposed()) return tile_k / side.sharers;
   const Expr needed = max(side.factor.outer.extent, 1);
-  return min(side.extent / side.factor.twins() / side.sharers,
+  return min(side.extent / side.factor.twins() / side.sharers / side.pieces,
              side.sharers == 1 ? needed : ceil_div(needed, 8 * side.sharers) * 8);
 }
 
@@ -171,14 +172,14 @@ void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axi
   kernel.member(fmt::format(
       R"(struct {} {{
   using Element = {};
-  static constexpr int extent = {}, span = {}, sharers = {}, batched = {:#b}, scale_run = {}, overlap_unit = {};
+  static constexpr int extent = {}, span = {}, pieces = {}, sharers = {}, batched = {:#b}, scale_run = {}, overlap_unit = {};
   static constexpr bool transposed = {}, constant = {}, read_once = {};
   static const TensorMap& map(const Params& params, int twin) {{ return {}; }}
   static int slice_rows(const Params& params) {{ return {}; }}
 {}}};)",
-      side.type, dtype_name(factor.operand.dtype), side.extent, span, side.sharers, batched, side.scale_run,
-      side.overlap_unit, transposed, factor.operand.constant && (!factor.twin || factor.twin->constant),
-      side.read_once, maps,
+      side.type, dtype_name(factor.operand.dtype), side.extent, span, side.pieces, side.sharers, batched,
+      side.scale_run, side.overlap_unit, transposed,
+      factor.operand.constant && (!factor.twin || factor.twin->constant), side.read_once, maps,
       rows.as_constant() ? rows.to_string() : kernel.size(fmt::format("{}_slice_rows", side.map), rows),
       render_scale_address(kernel, std::string(side.map), factor, batch, side.whole_extent)));
 }
@@ -253,9 +254,11 @@ void HopperMainloop::declare(KernelBuilder& kernel, const Group& group, const Kn
     kernel.constant(name, value);
   }
 
+  const bool is_piecewise = product.has_grouped_rows() && cluster_n == 1 && !product.a.transposed();
   declare_side(kernel,
                {product.a, "A", "a", "params.product_rows", tile_m, cluster_n, scale_run_of_a(*this),
-                overlap_unit(group, product.a, scale_run_of_a(*this)), knobs["once"] == 1},
+                overlap_unit(group, product.a, scale_run_of_a(*this)), knobs["once"] == 1,
+                is_piecewise ? tile_m / 32 : 1},
                product.frame.batch, tile_k, knobs["once"] == 2);
   declare_side(kernel,
                {product.b, "B", "b", "params.product_columns", tile_n, cluster_m, scale_run_of_b(*this),
