@@ -41,7 +41,8 @@ std::string packed_stride_fault(const Layout& layout, int align, std::span<const
   }
   const int unit = useful_align * 8 / dtype_bits(layout.dtype);
   if (heads > 1 && head.value_or(0) % unit != 0) return broken("head", *head, "a multiple of 16 bytes");
-  if (token.value_or(0) % unit != 0) return broken("token", *token, "a multiple of 16 bytes");
+  if (const std::int64_t step = token.value_or(0); step % unit != 0)
+    return broken("token", step, "a multiple of 16 bytes");
   if (align < useful_align)
     return fmt::format("align is {}, but a packed tensor's must be at least 16", align);
   return "";
