@@ -30,19 +30,19 @@ std::string packed_stride_fault(const Layout& layout, int align, std::span<const
 
   // Nothing steps by the stride of a single head or token.
   const std::optional<std::int64_t> head = heads > 1 ? known(layout.strides[1]) : size;
-  const std::optional<std::int64_t> token = tokens > 1 ? known(layout.strides[0]) : std::nullopt;
+  const bool has_token = tokens > 1 && known(layout.strides[0]);
+  const std::int64_t token = has_token ? known(layout.strides[0]).value_or(0) : 0;
   const auto broken = [](const char* which, std::int64_t stride, const std::string& rule) {
     return fmt::format("the {} stride is {} elements, but a packed tensor's must be {}", which, stride, rule);
   };
   if (head && *head < size) return broken("head", *head, fmt::format("at least the head size, {}", size));
-  if (token && *token / heads < head.value_or(size)) {
-    return broken("token", *token,
+  if (has_token && token / heads < head.value_or(size)) {
+    return broken("token", token,
                   fmt::format("at least heads x head stride, {} x {}", heads, head.value_or(size)));
   }
   const int unit = useful_align * 8 / dtype_bits(layout.dtype);
   if (heads > 1 && head.value_or(0) % unit != 0) return broken("head", *head, "a multiple of 16 bytes");
-  if (const std::int64_t step = token.value_or(0); step % unit != 0)
-    return broken("token", step, "a multiple of 16 bytes");
+  if (token % unit != 0) return broken("token", token, "a multiple of 16 bytes");
   if (align < useful_align)
     return fmt::format("align is {}, but a packed tensor's must be at least 16", align);
   return "";
