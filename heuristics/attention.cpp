@@ -30,7 +30,7 @@ std::optional<Choice> first_fit(const Contest& contest, const AttentionShape& sh
   for (const Tile& tile : tiles) {
     Choice choice(engines::hopper_attention,
                   {{"m", tile.m}, {"n", tile.n}, {"stages", tile.stages}, {"q_stages", tile.q_stages}});
-    if (packs_all) choice.knobs.set("pack", shape.widest_pack(tile.m));
+    if (packs_all) choice.knobs.set("pack", shape.dividing_heads(tile.m));
     if (contest.fits(choice)) return choice;
   }
   return std::nullopt;
@@ -69,7 +69,7 @@ void rank_mma(Contest& contest, const AttentionShape& shape) {
   Objection objection;
   for (const auto& [m, n] : {std::pair{128, 128}, {128, 64}, {64, 128}, {64, 64}}) {
     Choice choice(engines::mma_attention, {{"m", m}, {"n", n}});
-    if (shape.queries < 128) choice.knobs.set("pack", shape.widest_pack(m));
+    if (shape.queries < 128) choice.knobs.set("pack", shape.dividing_heads(m));
     objection = choice.settle(contest.group, contest.gpu);
     if (objection) continue;
     // The last section's longest tiles end with the rest if it has two tiles for each block that runs at

@@ -60,9 +60,8 @@ class HopperRule {
         shape_.sequences * (attention_.heads / sharing) * ceil_div(keys_, choice.knobs["m"]);
 
     // Tiles of unequal length need two waves to balance.
-    auto parts = static_cast<int>(std::clamp<std::int64_t>(wave * (shape_.tiles_are_equal() ? 1 : 2) / tiles,
-                                                           1, std::min(sharing, 256)));
-    while (sharing % parts != 0) --parts;
+    const int parts =
+        shape_.dividing_heads(std::min<std::int64_t>(wave * (shape_.tiles_are_equal() ? 1 : 2) / tiles, 256));
     choice.knobs.set("split", parts);
     // A section of just under a wave keeps the least in L2. The long tiles of several heads balance better in
     // two.

@@ -23,10 +23,10 @@ bool AttentionShape::tiles_are_equal() const {
          !attention.has(AttentionOp::cu_seqlens_q) && !attention.has(AttentionOp::seqlens_kv);
 }
 
-int AttentionShape::widest_pack(int tile_rows) const {
-  int pack = std::min(attention.heads_per_key_head, tile_rows);
-  while (attention.heads_per_key_head % pack != 0) --pack;
-  return pack;
+int AttentionShape::dividing_heads(std::int64_t most) const {
+  auto divisor = static_cast<int>(std::clamp<std::int64_t>(most, 1, attention.heads_per_key_head));
+  while (attention.heads_per_key_head % divisor != 0) --divisor;
+  return divisor;
 }
 
 std::int64_t AttentionShape::tiles(const Choice& choice) const {

@@ -17,8 +17,8 @@ struct AttentionShape {
   bool is_decoding() const { return rows() <= 64 || queries == 1; }
   bool tiles_are_equal() const;
 
-  // The most heads, of those that share a key head, that fit `tile_rows`.
-  int widest_pack(int tile_rows) const;
+  // The greatest divisor of a key head's query heads that is at most `most`; at least 1.
+  int dividing_heads(std::int64_t most) const;
 
   // These take a settled choice.
   std::int64_t tiles(const Choice& choice) const;

@@ -51,10 +51,7 @@ class MmaBackwardRule {
   std::int64_t wanted_tiles() const { return contest_.gpu.sm_count * (shape_.tiles_are_equal() ? 1 : 4); }
 
   int parts(int m) const {
-    const std::int64_t most = std::min(attention_.heads_per_key_head, 256);
-    auto count = static_cast<int>(std::clamp<std::int64_t>(wanted_tiles() / tiles(m), 1, most));
-    while (attention_.heads_per_key_head % count != 0) --count;
-    return count;
+    return shape_.dividing_heads(std::min<std::int64_t>(wanted_tiles() / tiles(m), 256));
   }
 
   int section(int m) const {
