@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <array>
 
+#include "jit/engines/chain.h"
+
 namespace kiln {
 namespace {
 
@@ -20,10 +22,6 @@ constexpr std::array<std::int64_t, 8> lengths{1, 16, 64, 256, 1024, 4096, 16384,
 constexpr std::array<std::int64_t, 5> depths{0, 256, 1024, 4096, max_extent};
 constexpr std::array<std::int64_t, 1> whole{max_extent};
 
-bool is_product(const Node& node) {
-  return std::holds_alternative<MatmulOp>(node.op) || std::holds_alternative<GroupedMatmulOp>(node.op);
-}
-
 // So many sizes can have buckets before a BucketId overflows; later ones get none.
 constexpr int most_bucketed = 12;
 
@@ -37,13 +35,13 @@ Buckets::Buckets(const Problem& problem) : bounds_(problem.size_count, whole) {
     }
   };
   for (const Node& node : problem.nodes) {
-    if (is_product(node)) divide(problem.values[node.inputs[0]].shape.back(), depths);
+    if (kind_of(node) == GroupKind::matmul) divide(problem.values[node.inputs[0]].shape.back(), depths);
   }
   for (const Node& node : problem.nodes) {
     if (const auto* grouped = std::get_if<GroupedMatmulOp>(&node.op);
         grouped != nullptr && grouped->form == GroupedMatmulOp::Form::packed_rows)
       divide(problem.values[node.outputs[0]].shape[0], packed);
-    if (is_product(node)) {
+    if (kind_of(node) == GroupKind::matmul) {
       const Shape& result = problem.values[node.outputs[0]].shape;
       for (std::size_t axis = result.size(); axis-- > 0;) {
         const bool is_matrix = axis + (result.end()[-2] == 1 ? 3 : 2) >= result.size();
