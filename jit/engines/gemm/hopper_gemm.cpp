@@ -14,7 +14,6 @@ constexpr Knob knob_domains[] = {
     {"stages", Knob::derived, 2, 16},  // as many as fit
     {"groups", Knob::derived, 1, 2},   // math warpgroups
     {"pingpong", 0, 0, 1},
-
     {"cluster_m", 1, 1, 4},
     {"cluster_n", 1, 1, 4},
     {"band", 8, 1, 64},
