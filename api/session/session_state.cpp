@@ -23,15 +23,6 @@ T setting(std::optional<T> given, const char* variable, T (*parse)(std::string_v
   }
 }
 
-std::size_t parse_choice(std::string_view name, std::string_view what,
-                         const std::vector<std::string_view>& choices) {
-  const auto found = std::find(choices.begin(), choices.end(), name);
-  if (found == choices.end()) {
-    fail(ErrorCode::invalid_argument, "\"{}\" is not {}{}", name, what, suggest(name, choices));
-  }
-  return found - choices.begin();
-}
-
 bool parse_compile(std::string_view name) { return parse_choice(name, "a policy", {"never", "auto"}) != 0; }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "jit/engines/chain.h"
 #include "jit/engines/scales.h"
+#include "jit/graph/origins.h"
 
 namespace kiln {
 

@@ -70,13 +70,6 @@ bool are_alike(const Operand& a, const Operand& b) {
          std::equal(a.scales.begin(), a.scales.end(), b.scales.begin(), b.scales.end(), same_scales);
 }
 
-std::optional<DType> quantized_dtype(const Problem& problem, ValueId value) {
-  const int producer = problem.values[value].producer;
-  const auto* op = producer < 0 ? nullptr : std::get_if<QuantizeOp>(&problem.nodes[producer].op);
-  if (op == nullptr) return std::nullopt;
-  return value == problem.nodes[producer].outputs[QuantizeOp::data] ? op->dtype : op->scale_dtype;
-}
-
 bool is_right_factor(const Problem& problem, ValueId value) {
   return std::any_of(problem.nodes.begin(), problem.nodes.end(), [&](const Node& node) {
     if (std::holds_alternative<DequantizeOp>(node.op))

@@ -1,7 +1,6 @@
 // What the partitioner needs to know about operands with scales.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "jit/engines/group.h"
@@ -16,9 +15,6 @@ std::vector<Scales> take_steady_scales(Operand& data, int axis);
 
 // Whether one kernel can read both alike: they differ in addresses and in strides that are run-time values.
 bool are_alike(const Operand& a, const Operand& b);
-
-// The dtype of a result of a quantize op; nothing for any other value.
-std::optional<DType> quantized_dtype(const Problem& problem, ValueId value);
 
 // Whether a value, times any scales, is the right operand of a product.
 bool is_right_factor(const Problem& problem, ValueId value);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "jit/graph/layout.h"
+#include "jit/graph/origins.h"
 #include "jit/graph/problem.h"
 #include "jit/graph/structure.h"
 #include "jit/support/fail.h"
@@ -66,9 +67,7 @@ class Canonicalizer {
   // The value that an output stores: an input or a constant goes through a copy.
   ValueId computed(ValueId value) {
     visit(value);
-    const int producer = graph_.values[value].producer;
-    if (producer >= 0 && !std::holds_alternative<ConstantOp>(graph_.nodes[producer].op))
-      return renamed_[value];
+    if (!input_of(graph_, value) && !made_by<ConstantOp>(graph_, value)) return renamed_[value];
     if (copies_[value] == no_value) {
       copies_[value] = add_value(value, -1, static_cast<int>(problem_.nodes.size()));
       problem_.nodes.push_back({PointwiseOp{PointwiseKind::identity}, {renamed_[value]}, {copies_[value]}});

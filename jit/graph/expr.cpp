@@ -1,9 +1,10 @@
 // Building, evaluating and printing integer expressions.
 #include "jit/graph/expr.h"
 
+#include <llvm/ADT/StringExtras.h>
+
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <limits>
 
 #include "jit/support/fail.h"
@@ -20,13 +21,6 @@ T pop(std::vector<T>& stack) {
   T top = std::move(stack.back());
   stack.pop_back();
   return top;
-}
-
-std::optional<std::int64_t> parse_integer(std::string_view text) {
-  std::int64_t number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return number;
 }
 
 }  // namespace
@@ -193,10 +187,11 @@ std::optional<Expr> Expr::decode(std::string_view text, int variable_count) {
       continue;
     }
     const bool is_variable = word.starts_with('$');
-    const auto number = parse_integer(word.substr(is_variable ? 1 : 0));
-    if (!number || ++height > max_depth) return std::nullopt;
-    if (is_variable && (*number < 0 || *number >= variable_count)) return std::nullopt;
-    expr.terms_.push_back({is_variable ? Op::variable : Op::constant, *number});
+    std::int64_t number = 0;
+    if (!llvm::to_integer(word.substr(is_variable ? 1 : 0), number, 10) || ++height > max_depth)
+      return std::nullopt;
+    if (is_variable && (number < 0 || number >= variable_count)) return std::nullopt;
+    expr.terms_.push_back({is_variable ? Op::variable : Op::constant, number});
   }
   if (height != 1) return std::nullopt;
   return expr;

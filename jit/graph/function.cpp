@@ -1,8 +1,6 @@
 // Building a call of a user's device function.
 #include "jit/graph/function.h"
 
-#include <llvm/ADT/StringExtras.h>
-
 #include <algorithm>
 
 #include "jit/graph/rules.h"
@@ -14,9 +12,7 @@ namespace {
 void check_definition(const Rules& rules, const DeviceFunction& function) {
   const std::string& name = function.name;
   rules.check_name(name);
-  const auto is_word_letter = [](char letter) { return llvm::isAlnum(letter) || letter == '_'; };
-  if (!std::all_of(name.begin(), name.end(), is_word_letter) || llvm::isDigit(name.front()))
-    rules.refuse("the function's name, {}, is not a C identifier", quote(name));
+  if (!is_identifier(name)) rules.refuse("the function's name, {}, is not a C identifier", quote(name));
   if (name.starts_with("kiln_")) rules.refuse("{}: names that start with kiln_ are Kiln's", quote(name));
   if (function.source.empty() == function.lto_ir.empty()) {
     rules.refuse("{} needs either source or LTO-IR, but has {}", quote(name),
@@ -67,18 +63,8 @@ Value Graph::call(const DeviceFunction& function, List<Value> operands) {
   check_against_others(rules, function, operands.size());
 
   std::vector<ValueId> inputs;
-  Shape shape;
-  for (const Value operand : operands) {
-    const ValueId input = inputs.emplace_back(rules.operand(operand));
-    // Shapes that broadcast in pairs broadcast together.
-    for (const ValueId earlier : inputs) {
-      const Shape pair = rules.broadcast(earlier, input);
-      if (pair.size() > shape.size()) shape.insert(shape.begin(), pair.size() - shape.size(), 1);
-      std::transform(pair.rbegin(), pair.rend(), shape.rbegin(), shape.rbegin(),
-                     [](const Expr& extent, const Expr& so_far) { return extent == 1 ? so_far : extent; });
-    }
-  }
-  return GraphAccess::value(*def_, rules.add_node(CallOp{function}, std::move(inputs), {shape}));
+  for (const Value operand : operands) inputs.push_back(rules.operand(operand));
+  return rules.add_node(CallOp{function}, inputs, {rules.broadcast(inputs)})[0];
 }
 
 }  // namespace kiln

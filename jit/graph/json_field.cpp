@@ -140,12 +140,22 @@ std::size_t JsonField::choice(const std::vector<std::string_view>& names) const 
   return found - names.begin();
 }
 
+DType JsonField::dtype() const {
+  return attempt([&] { return parse_dtype(string()); });
+}
+
 std::vector<JsonField> JsonField::items() const {
   if (!value_->is_array()) refuse_type("a list");
   std::vector<JsonField> fields;
   for (const Json& item : *value_)
     fields.push_back({Pointer(value_, &item), fmt::format("{}[{}]", place_, fields.size())});
   return fields;
+}
+
+std::vector<std::int64_t> JsonField::integers() const {
+  std::vector<std::int64_t> numbers;
+  for (const JsonField& item : items()) numbers.push_back(item.integer());
+  return numbers;
 }
 
 std::vector<std::pair<std::string, JsonField>> JsonField::members() const {
@@ -175,6 +185,11 @@ JsonField JsonField::at(std::string_view key) const {
   std::optional<JsonField> field = find(key);
   if (!field) refuse("the key \"{}\" is missing", key);
   return std::move(*field);
+}
+
+bool JsonField::flag(std::string_view key) const {
+  const std::optional<JsonField> field = find(key);
+  return field && field->boolean();
 }
 
 }  // namespace kiln

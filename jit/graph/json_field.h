@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "jit/support/fail.h"
+#include "kiln/dtype.h"
 
 namespace kiln {
 
@@ -31,13 +32,15 @@ class JsonField {
   }
   [[noreturn]] void refuse_type(std::string_view expected) const;
 
-  // Puts this place in front of what `step` throws, instead of the `subject` that it may start with.
+  // Puts this place in front of what `step` throws, instead of the `subject` that it may start with. An error
+  // that starts with this place already is left as it is.
   template <class Step>
   auto attempt(Step step, std::string_view subject = {}) const {
     try {
       return step();
     } catch (const Error& error) {
       std::string_view message = error.what();
+      if (message.starts_with(below(""))) throw;
       if (message.starts_with(fmt::format("{}: ", subject))) message.remove_prefix(subject.size() + 2);
       refuse("{}", message);
     }
@@ -54,12 +57,16 @@ class JsonField {
   int small_integer() const;
   const std::string& string() const;
   std::size_t choice(const std::vector<std::string_view>& names) const;
+  DType dtype() const;
   std::vector<JsonField> items() const;
+  std::vector<std::int64_t> integers() const;
   std::vector<std::pair<std::string, JsonField>> members() const;
 
   void allow_keys(const std::vector<std::string_view>& keys) const;
   std::optional<JsonField> find(std::string_view key) const;
   JsonField at(std::string_view key) const;
+  // False if the key is absent.
+  bool flag(std::string_view key) const;
 
  private:
   using Pointer = std::shared_ptr<const nlohmann::ordered_json>;  // shares the whole document

@@ -12,6 +12,9 @@ namespace kiln {
 // Kernels gain nothing from more: it is the width of a vector access, and what a tensor map needs.
 inline constexpr int useful_align = 16;
 
+// The least alignment of a tensor of this dtype: its element, or the byte that two of them share.
+inline int least_align(DType dtype) { return (dtype_bits(dtype) + 7) / 8; }
+
 struct Layout {
   const Shape& shape;
   const std::vector<Expr>& strides;

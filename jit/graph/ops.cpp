@@ -49,7 +49,7 @@ Value Graph::constant(double number) {
       return GraphAccess::value(*def_, node.outputs[0]);
     }
   }
-  return GraphAccess::value(*def_, rules.add_node(ConstantOp{rounded}, {}, {Shape()}));
+  return rules.add_node(ConstantOp{rounded}, {}, {Shape()})[0];
 }
 
 Value Graph::pointwise(std::string_view op, List<Value> operands) {
@@ -66,15 +66,14 @@ Value Graph::pointwise(std::string_view op, List<Value> operands) {
   }
   std::vector<ValueId> inputs;
   for (const Value operand : operands) inputs.push_back(rules.operand(operand));
-  const Shape shape = rules.broadcast(inputs.front(), inputs.back());
-  return GraphAccess::value(*def_, rules.add_node(PointwiseOp{kind}, std::move(inputs), {shape}));
+  return rules.add_node(PointwiseOp{kind}, inputs, {rules.broadcast(inputs)})[0];
 }
 
 Value Graph::cast(Value x, DType dtype) {
   Rules rules(*def_, "cast");
   rules.check_dtype("the dtype", dtype, writable_dtypes);
   const ValueId input = rules.operand(x);
-  return GraphAccess::value(*def_, rules.add_node(CastOp{dtype}, {input}, {rules.shape(input)}));
+  return rules.add_node(CastOp{dtype}, {input}, {rules.shape(input)})[0];
 }
 
 Value Graph::reduce(Value x, Reduction kind, List<int> axes) {
@@ -99,7 +98,7 @@ Value Graph::reduce(Value x, Reduction kind, List<int> axes) {
       shape.push_back(rules.shape(input)[axis]);
     }
   }
-  return GraphAccess::value(*def_, rules.add_node(std::move(op), {input}, {shape}));
+  return rules.add_node(std::move(op), {input}, {shape})[0];
 }
 
 }  // namespace kiln

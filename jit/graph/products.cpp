@@ -1,6 +1,4 @@
 // Building matrix products, plain and grouped.
-#include <algorithm>
-
 #include "jit/graph/rules.h"
 
 namespace kiln {
@@ -30,13 +28,12 @@ class ProductRules : public Rules {
 
   DType dtype() const {
     // A computed operand is rounded to the answer, so its cast goes before the other operand's dtype.
-    const auto fp8_of = [&](ValueId value) { return held_dtype(value) ? held_dtype(value) : cast_of(value); };
-    if (is_fp8(fp8_of(a)) && is_fp8(fp8_of(b)) &&
+    if (is_fp8(stated_dtype(a)) && is_fp8(stated_dtype(b)) &&
         (held_dtype(a) || held_dtype(b) || cast_of(a) == cast_of(b)))
-      return fp8_of(held_dtype(b) ? a : b).value();
+      return stated_dtype(held_dtype(b) ? a : b).value();
     if (!is_dequantized(a) && !is_dequantized(b)) return unscaled_dtype();
     const ValueId other = is_dequantized(a) ? b : a;
-    if (is_dequantized(other) || is_fp8(fp8_of(other))) return DType::bf16;
+    if (is_dequantized(other) || is_fp8(stated_dtype(other))) return DType::bf16;
     return operand_dtype({other}, wide_float_dtypes).value_or(DType::f32);
   }
 
@@ -79,13 +76,15 @@ class ProductRules : public Rules {
   const ValueId a, b;
 
  private:
-  bool is_dequantized(ValueId value) const {
-    return producer(value) != nullptr && std::holds_alternative<DequantizeOp>(producer(value)->op);
-  }
+  bool is_dequantized(ValueId value) const { return made_by<DequantizeOp>(graph(), value) != nullptr; }
 
   std::optional<DType> cast_of(ValueId value) const {
-    const auto* cast = producer(value) == nullptr ? nullptr : std::get_if<CastOp>(&producer(value)->op);
+    const auto* cast = made_by<CastOp>(graph(), value);
     return cast == nullptr ? std::nullopt : std::optional(cast->dtype);
+  }
+
+  std::optional<DType> stated_dtype(ValueId value) const {
+    return held_dtype(value) ? held_dtype(value) : cast_of(value);
   }
 
   DType unscaled_dtype() const {
@@ -106,9 +105,9 @@ class ProductRules : public Rules {
 
 Value Graph::matmul(Value a, Value b) {
   ProductRules rules(*def_, "matmul", a, b);
-  Shape shape = rules.broadcast(rules.a, rules.b, 2);
+  Shape shape = rules.broadcast({rules.a, rules.b}, 2);
   shape.insert(shape.end(), {rules.rows(), rules.columns()});
-  return GraphAccess::value(*def_, rules.add_node(MatmulOp{rules.dtype()}, {rules.a, rules.b}, {shape}));
+  return rules.add_node(MatmulOp{rules.dtype()}, {rules.a, rules.b}, {shape})[0];
 }
 
 Value Graph::grouped_matmul(Value a, Value b, Value offsets, std::optional<Value> bias) {
@@ -121,7 +120,7 @@ Value Graph::grouped_matmul(Value a, Value b, Value offsets, std::optional<Value
 
   Shape shape{rules.rows(), rules.columns()};
   if (op.form != Form::packed_rows) shape.insert(shape.begin(), groups);
-  return GraphAccess::value(*def_, rules.add_node(op, inputs, {shape}));
+  return rules.add_node(op, inputs, {shape})[0];
 }
 
 }  // namespace kiln

@@ -2,8 +2,10 @@
 #include "jit/graph/rules.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
+#include "jit/graph/layout.h"
 #include "jit/support/text.h"
 
 namespace kiln {
@@ -31,12 +33,11 @@ std::set<DType> source_dtypes(const GraphDef& graph, List<ValueId> values) {
     pending.pop_back();
     if (seen[id]) continue;
     seen[id] = true;
-    const ValueDef& value = graph.values[id];
-    if (value.input >= 0) {
-      dtypes.insert(graph.tensors[value.input].dtype);
+    if (const TensorDef* tensor = input_of(graph, id)) {
+      dtypes.insert(tensor->dtype);
       continue;
     }
-    const Node& node = graph.nodes[value.producer];
+    const Node& node = *producer_of(graph, id);
     for (std::size_t position = 0; position < node.inputs.size(); ++position) {
       if (carries_data(node.op, position)) pending.push_back(node.inputs[position]);
     }
@@ -46,22 +47,10 @@ std::set<DType> source_dtypes(const GraphDef& graph, List<ValueId> values) {
 
 }  // namespace
 
-const TensorDef* Rules::declared(ValueId value) const {
-  const int input = graph_.values[value].input;
-  return input < 0 ? nullptr : &graph_.tensors[input];
-}
-
-const Node* Rules::producer(ValueId value) const {
-  const int node = graph_.values[value].producer;
-  return node < 0 ? nullptr : &graph_.nodes[node];
-}
-
 std::optional<DType> Rules::held_dtype(ValueId value) const {
-  const Node* node = producer(value);
-  if (node == nullptr) return declared(value)->dtype;
-  if (std::holds_alternative<DequantizeOp>(node->op)) return held_dtype(node->inputs[0]);
-  const auto* quantize = std::get_if<QuantizeOp>(&node->op);
-  if (quantize != nullptr && value == node->outputs[QuantizeOp::data]) return quantize->dtype;
+  if (const TensorDef* tensor = declared(value)) return tensor->dtype;
+  if (made_by<DequantizeOp>(graph_, value)) return held_dtype(producer_of(graph_, value)->inputs[0]);
+  if (is_result<QuantizeOp>(graph_, value, QuantizeOp::data)) return quantized_dtype(graph_, value);
   return std::nullopt;
 }
 
@@ -88,9 +77,7 @@ void Rules::check_dtype(std::string_view what, DType dtype, List<DType> allowed)
 
 ValueId Rules::operand(Value value, List<DType> allowed) const {
   const ValueId id = GraphAccess::id(graph_, value);
-  const TensorDef* tensor = declared(id);
-  if (tensor != nullptr && !contains(allowed, tensor->dtype))
-    check_dtype(describe(id), tensor->dtype, allowed);
+  if (const TensorDef* tensor = declared(id)) check_dtype(describe(id), tensor->dtype, allowed);
   return id;
 }
 
@@ -99,7 +86,7 @@ std::optional<DType> Rules::operand_dtype(List<ValueId> operands, List<DType> al
   std::set<DType> casts;
   for (const ValueId id : operands) {
     if (declared(id) == nullptr) {
-      if (const auto* cast = std::get_if<CastOp>(&producer(id)->op)) casts.insert(cast->dtype);
+      if (const auto* cast = made_by<CastOp>(graph_, id)) casts.insert(cast->dtype);
     } else if (first == no_value) {
       first = id;
     } else if (declared(id)->dtype != declared(first)->dtype) {
@@ -114,33 +101,39 @@ std::optional<DType> Rules::operand_dtype(List<ValueId> operands, List<DType> al
   return std::nullopt;
 }
 
-Shape Rules::broadcast(ValueId a, ValueId b, std::size_t kept) const {
-  const bool a_is_longer = shape(a).size() >= shape(b).size();
-  const Shape& longer = shape(a_is_longer ? a : b);
-  const Shape& shorter = shape(a_is_longer ? b : a);
-  Shape result(longer.begin(), longer.end() - static_cast<std::ptrdiff_t>(kept));
-  for (std::size_t axis = 0; axis + kept < shorter.size(); ++axis) {
-    Expr& extent = result[axis + longer.size() - shorter.size()];
-    if (extent == 1) {
-      extent = shorter[axis];
-    } else if (shorter[axis] != 1 && shorter[axis] != extent) {
-      refuse("{} and {} do not broadcast: {} and {} are not the same, and neither is 1", describe(a),
-             describe(b), show(extent), show(shorter[axis]));
+Shape Rules::broadcast(List<ValueId> operands, std::size_t kept) const {
+  // Both start from the last axis that broadcasts.
+  Shape result;
+  std::array<ValueId, max_rank> sources{};
+  for (const ValueId value : operands) {
+    for (std::size_t axis = 0; axis + kept < shape(value).size(); ++axis) {
+      const Expr& extent = shape(value)[shape(value).size() - kept - axis - 1];
+      if (axis == result.size()) result.emplace_back(1);
+      if (result[axis] == 1) {
+        result[axis] = extent;
+        sources[axis] = value;
+      } else if (extent != 1 && extent != result[axis]) {
+        refuse("{} and {} do not broadcast: {} and {} are not the same, and neither is 1",
+               describe(sources[axis]), describe(value), show(result[axis]), show(extent));
+      }
     }
   }
-  return result;
+  return {result.rbegin(), result.rend()};
 }
 
-ValueId Rules::add_node(Op op, std::vector<ValueId> inputs, List<Shape> results) {
+std::vector<Value> Rules::add_node(Op op, std::vector<ValueId> inputs, List<Shape> results) {
   if (graph_.nodes.size() >= max_ops) refuse("a graph has at most {} ops and constants", max_ops);
   for (const Shape& result : results) {
     if (!fits_memory(result)) refuse("the result {} is over the limit of 2^48 bytes", show(result));
   }
   Node node{std::move(op), std::move(inputs), {}};
+  std::vector<Value> values;
   for (const Shape& result : results) {
     node.outputs.push_back(add_value({.shape = result, .producer = static_cast<int>(graph_.nodes.size())}));
+    values.push_back(GraphAccess::value(graph_, node.outputs.back()));
   }
-  return graph_.nodes.emplace_back(std::move(node)).outputs.front();
+  graph_.nodes.push_back(std::move(node));
+  return values;
 }
 
 ValueId Rules::add_value(ValueDef value) {
@@ -152,7 +145,7 @@ ValueId Rules::add_value(ValueDef value) {
 void Rules::allow_any_pitch(ValueId value) {
   const int input = graph_.values[value].input;
   if (input < 0 || graph_.declares_align[input]) return;
-  graph_.tensors[input].align = dtype_bits(graph_.tensors[input].dtype) / 8;
+  graph_.tensors[input].align = least_align(graph_.tensors[input].dtype);
 }
 
 bool has_free_pitch(const TensorDef& tensor) {

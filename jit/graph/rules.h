@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "jit/graph/graph_def.h"
+#include "jit/graph/origins.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
@@ -29,9 +29,7 @@ class Rules {
 
   const GraphDef& graph() const { return graph_; }
   const Shape& shape(ValueId value) const { return graph_.values[value].shape; }
-  // The input that a value is read from, or the node that computes it. The other one is null.
-  const TensorDef* declared(ValueId value) const;
-  const Node* producer(ValueId value) const;
+  const TensorDef* declared(ValueId value) const { return input_of(graph_, value); }
 
   // The dtype that a value's elements have in memory, under any dequantize: that of an input, or of the data
   // of a quantize. Nothing for other computed values.
@@ -50,10 +48,10 @@ class Rules {
   // their casts nor the inputs behind them agree on an allowed one.
   std::optional<DType> operand_dtype(List<ValueId> operands, List<DType> allowed) const;
   // NumPy's rule, over all but the last `kept` axes of each. A symbol matches only itself and 1.
-  Shape broadcast(ValueId a, ValueId b, std::size_t kept = 0) const;
+  Shape broadcast(List<ValueId> operands, std::size_t kept = 0) const;
 
-  // These change the graph, so they follow every check. add_node gives the first result; the rest follow it.
-  ValueId add_node(Op op, std::vector<ValueId> inputs, List<Shape> results);
+  // These change the graph, so they follow every check. add_node gives the node's results.
+  std::vector<Value> add_node(Op op, std::vector<ValueId> inputs, List<Shape> results);
   ValueId add_value(ValueDef value);
   // For an input with one number for each row or page, whose rows may be of any length.
   void allow_any_pitch(ValueId value);

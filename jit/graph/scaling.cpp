@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "jit/graph/rules.h"
+#include "jit/graph/scale_shape.h"
 
 namespace kiln {
 namespace {
@@ -10,14 +11,6 @@ using Block = std::vector<std::int64_t>;
 
 constexpr DType narrow_dtypes[] = {DType::e4m3, DType::e5m2, DType::e2m1};
 constexpr DType scale_dtypes[] = {DType::f32, DType::f16, DType::bf16, DType::e8m0, DType::e4m3};
-
-Shape linear_scales(const Shape& data, const Block& block) {
-  Shape scales;
-  for (std::size_t axis = 0; axis < data.size(); ++axis) {
-    scales.push_back(block[axis] == 0 ? 1 : ceil_div(data[axis], block[axis]));
-  }
-  return scales;
-}
 
 class ScalingRules : public Rules {
  public:
@@ -47,27 +40,21 @@ class ScalingRules : public Rules {
   Block broadcast_block(ValueId scales) const {
     const Shape &extents = shape(data_), &given = shape(scales);
     Block block(extents.size());
-    for (std::ptrdiff_t axis = -1; - axis <= std::ssize(given); --axis) {
-      if (-axis > std::ssize(extents) ||
-          (given.end()[axis] != 1 && given.end()[axis] != extents.end()[axis])) {
+    for (std::ptrdiff_t axis = -1; axis >= -std::ssize(given); --axis) {
+      const Expr& extent = given.end()[axis];
+      if (axis < -std::ssize(extents) || (extent != 1 && extent != extents.end()[axis])) {
         refuse("with no block, the scales ({}) must broadcast to {}", describe(scales), describe(data_));
       }
-      block.end()[axis] = given.end()[axis] == 1 ? 0 : 1;
+      block.end()[axis] = extent == 1 ? 0 : 1;
     }
     return block;
   }
 
-  Shape swizzled_scales(const Block& block) const {
+  void check_swizzle(const Block& block) const {
     if (block.size() < 2 || std::min(block.end()[-2], block.back()) != 1 || block.end()[-2] == block.back()) {
       refuse("swizzled scales need a block that ends in [1, n] or [n, 1], with n above 1");
     }
     if (block.size() == max_rank) refuse("swizzled scales need data of a rank below {}", max_rank);
-    Shape scales = linear_scales(shape(data_), block);
-    if (block.back() == 1) std::swap(scales.end()[-2], scales.back());
-    scales.end()[-2] = ceil_div(scales.end()[-2], 128);
-    scales.back() = ceil_div(scales.back(), 4);
-    scales.emplace_back(512);
-    return scales;
   }
 
   void check_scales(ValueId scales, const Shape& expected, List<std::int64_t> block) const {
@@ -104,22 +91,22 @@ Value Graph::dequantize(Value data, Value scales, List<std::int64_t> block, Scal
     rules.refuse("{} is not a layout of scales", static_cast<int>(layout));
   }
   const ValueId factors = rules.operand(scales, scale_dtypes);
+  const Shape shape = rules.shape(rules.data());
+  const bool is_swizzled = layout == ScaleLayout::swizzled;
   DequantizeOp op{{}, layout};
-  if (layout == ScaleLayout::swizzled) {
-    // The last two extents tell the lines from the blocks, so they stay as given.
-    op.block = rules.read_block(block, 2);
-    rules.check_scales(factors, rules.swizzled_scales(op.block), block);
-  } else if (block.empty()) {
+  if (block.empty() && !is_swizzled) {
     op.block = rules.broadcast_block(factors);
   } else {
-    op.block = rules.read_block(block);
-    rules.check_scales(factors, linear_scales(rules.shape(rules.data()), op.block), block);
+    // The last two extents tell a swizzle's lines from its blocks, so they stay as given.
+    op.block = rules.read_block(block, is_swizzled ? 2 : 0);
+    if (is_swizzled) rules.check_swizzle(op.block);
+    rules.check_scales(factors, scale_shape(shape, op.block, layout), block);
   }
-  const ValueId result = rules.add_node(std::move(op), {rules.data(), factors}, {rules.shape(rules.data())});
+  const Value result = rules.add_node(std::move(op), {rules.data(), factors}, {shape})[0];
   if (const TensorDef* tensor = rules.declared(factors); tensor != nullptr && has_free_pitch(*tensor)) {
     rules.allow_any_pitch(factors);
   }
-  return GraphAccess::value(*def_, result);
+  return result;
 }
 
 Quantized Graph::quantize(Value x, List<std::int64_t> block, DType dtype, DType scale_dtype) {
@@ -128,8 +115,9 @@ Quantized Graph::quantize(Value x, List<std::int64_t> block, DType dtype, DType 
   rules.check_dtype("the scale_dtype", scale_dtype, {DType::f32, DType::e8m0});
   const QuantizeOp op{rules.read_block(block), dtype, scale_dtype};
   const Shape shape = rules.shape(rules.data());
-  const ValueId first = rules.add_node(op, {rules.data()}, {shape, linear_scales(shape, op.block)});
-  return {GraphAccess::value(*def_, first), GraphAccess::value(*def_, first + QuantizeOp::scales)};
+  const std::vector<Value> results =
+      rules.add_node(op, {rules.data()}, {shape, scale_shape(shape, op.block)});
+  return {results[QuantizeOp::data], results[QuantizeOp::scales]};
 }
 
 }  // namespace kiln

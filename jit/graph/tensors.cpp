@@ -1,6 +1,4 @@
 // Declaring a graph's inputs and outputs.
-#include <llvm/ADT/StringExtras.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -13,24 +11,6 @@
 
 namespace kiln {
 namespace {
-
-bool is_identifier(std::string_view text) {
-  const auto is_word = [](char letter) { return llvm::isAlnum(letter) || letter == '_'; };
-  return !text.empty() && !llvm::isDigit(text[0]) && std::all_of(text.begin(), text.end(), is_word);
-}
-
-int element_bytes(DType dtype) { return std::max(dtype_bits(dtype) / 8, 1); }
-
-bool is_lse(const Node* node, ValueId value) {
-  return node != nullptr && node->outputs.size() > 1 && node->outputs[1] == value &&
-         (std::holds_alternative<AttentionOp>(node->op) || std::holds_alternative<MergeOp>(node->op));
-}
-
-std::optional<DType> quantized_dtype(const Node* node, ValueId value) {
-  const auto* quantize = node == nullptr ? nullptr : std::get_if<QuantizeOp>(&node->op);
-  if (quantize == nullptr) return std::nullopt;
-  return value == node->outputs[QuantizeOp::data] ? quantize->dtype : quantize->scale_dtype;
-}
 
 // One new tensor. Unless it gets as far as add(), the symbols that it brought are taken back.
 class Declaration : public Rules {
@@ -89,7 +69,7 @@ class Declaration : public Rules {
   }
 
   int read_align(int asked, const Layout& layout) const {
-    const int least = element_bytes(layout.dtype);
+    const int least = least_align(layout.dtype);
     int align = asked == 0 ? useful_align : asked;
     while (asked == 0 && align > least && layout.axis_breaking(align) >= 0) align /= 2;
     if (align < least || align > max_align || !std::has_single_bit(static_cast<unsigned>(align))) {
@@ -121,6 +101,31 @@ class Declaration : public Rules {
       refuse("the output {} already overwrites {}", quote(def_.tensor_names[other]), quote(alias));
     }
     return index;
+  }
+
+  void check_stored_dtype(ValueId value, DType dtype) const {
+    const std::optional<DType> quantized = quantized_dtype(def_, value);
+    if (!quantized) return check_dtype("the dtype", dtype, writable_dtypes);
+    if (dtype != *quantized)
+      refuse("the dtype is {}, but quantize gives {}", dtype_name(dtype), dtype_name(*quantized));
+  }
+
+  void check_written_strides(ValueId value, const Layout& layout, int asked_align) const {
+    if (has_packed_strides(def_, value, true)) {
+      const std::string fault = packed_stride_fault(layout, asked_align == 0 ? useful_align : asked_align);
+      if (!fault.empty()) refuse("{}", fault);
+    }
+    if (const int axis = layout.overlapping_axis(); axis >= 0) {
+      refuse("with the shape {} and strides {}, elements overlap along axis {}", show(layout.shape),
+             show(layout.strides), axis);
+    }
+  }
+
+  // A row of a log-sum-exp is as long as the sequence, and a row of scales has any number of blocks.
+  bool has_any_pitch(const TensorDef& output) const {
+    return is_result<AttentionOp>(def_, output.value, AttentionOp::lse) ||
+           is_result<MergeOp>(def_, output.value, AttentionOp::lse) ||
+           (is_result<QuantizeOp>(def_, output.value, QuantizeOp::scales) && has_free_pitch(output));
   }
 
   // Nothing refers to an output by its position, so an input may go in front of them.
@@ -187,11 +192,7 @@ Value Graph::input(std::string_view name, DType dtype, List<Size> shape, List<Si
 void Graph::output(std::string_view name, Value value, DType dtype, const OutputOptions& options) {
   Declaration rules(*def_, "output", name);
   const ValueId id = rules.operand(value);
-  const std::optional<DType> quantized = quantized_dtype(rules.producer(id), id);
-  if (!quantized) rules.check_dtype("the dtype", dtype, writable_dtypes);
-  if (quantized && dtype != *quantized) {
-    rules.refuse("the dtype is {}, but quantize gives {}", dtype_name(dtype), dtype_name(*quantized));
-  }
+  rules.check_stored_dtype(id, dtype);
   const Shape& extents = rules.shape(id);
   std::vector<Expr> strides = rules.read_strides(options.stride, extents);
 
@@ -206,23 +207,11 @@ void Graph::output(std::string_view name, Value value, DType dtype, const Output
   }
   const Layout layout{extents, strides, dtype};
   rules.check_span(layout);
-  if (has_packed_strides(*def_, id, true)) {
-    const std::string fault = packed_stride_fault(layout, options.align == 0 ? useful_align : options.align);
-    if (!fault.empty()) rules.refuse("{}", fault);
-  }
-  if (const int axis = layout.overlapping_axis(); axis >= 0) {
-    rules.refuse("with the shape {} and strides {}, elements overlap along axis {}", rules.show(extents),
-                 rules.show(strides), axis);
-  }
+  rules.check_written_strides(id, layout, options.align);
 
-  int align = rules.read_align(options.align, layout);
-  if (options.align == 0 && alias >= 0) align = def_->tensors[alias].align;
-  // The rows of a log-sum-exp are as long as the sequence, which may be any number.
-  if (options.align == 0 && is_lse(rules.producer(id), id)) align = element_bytes(dtype);
-  TensorDef tensor{id, true, dtype, strides, align, false, alias};
-  // So may the number of blocks in a row of scales.
-  const bool is_scales = quantized && id == rules.producer(id)->outputs[QuantizeOp::scales];
-  if (options.align == 0 && is_scales && has_free_pitch(tensor)) tensor.align = element_bytes(dtype);
+  TensorDef tensor{id, true, dtype, strides, rules.read_align(options.align, layout), false, alias};
+  if (options.align == 0 && alias >= 0) tensor.align = def_->tensors[alias].align;
+  if (options.align == 0 && rules.has_any_pitch(tensor)) tensor.align = least_align(dtype);
   rules.add(std::move(tensor), options.align != 0);
 }
 

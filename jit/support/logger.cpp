@@ -9,14 +9,12 @@
 #include <array>
 #include <mutex>
 
-#include "jit/support/fail.h"
 #include "jit/support/suggest.h"
 
 namespace kiln {
 namespace {
 
-// Both in the order of LogLevel.
-constexpr std::array<std::string_view, 5> level_names{"debug", "info", "warning", "error", "off"};
+// In the order of LogLevel.
 constexpr std::array spdlog_levels{spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
                                    spdlog::level::err, spdlog::level::off};
 
@@ -42,12 +40,9 @@ class HostSink final : public spdlog::sinks::base_sink<std::mutex> {
 }  // namespace
 
 LogLevel parse_log_level(std::string_view name) {
-  const auto found = std::find(level_names.begin(), level_names.end(), name == "warn" ? "warning" : name);
-  if (found == level_names.end()) {
-    fail(ErrorCode::invalid_argument, "\"{}\" is not a log level{}", name,
-         suggest(name, {level_names.begin(), level_names.end()}));
-  }
-  return static_cast<LogLevel>(found - level_names.begin());
+  if (name == "warn") return LogLevel::warning;
+  return static_cast<LogLevel>(
+      parse_choice(name, "a log level", {"debug", "info", "warning", "error", "off"}));
 }
 
 struct Logger::Backend : spdlog::logger {

@@ -3,7 +3,9 @@
 
 #include <llvm/ADT/StringRef.h>
 
-#include "jit/support/format.h"
+#include <algorithm>
+
+#include "jit/support/fail.h"
 #include "jit/support/text.h"
 
 namespace kiln {
@@ -27,6 +29,14 @@ std::string suggest(std::string_view typed, const std::vector<std::string_view>&
   if (!nearest.empty()) return fmt::format("; did you mean {}?", quote(nearest));
   if (known.empty() || known.size() > most_listed) return "";
   return "; expected one of: " + join(known, ", ", printable);
+}
+
+std::size_t parse_choice(std::string_view typed, std::string_view what,
+                         const std::vector<std::string_view>& known) {
+  const auto found = std::find(known.begin(), known.end(), typed);
+  if (found == known.end())
+    fail(ErrorCode::invalid_argument, "{} is not {}{}", quote(typed), what, suggest(typed, known));
+  return found - known.begin();
 }
 
 }  // namespace kiln

@@ -1,7 +1,10 @@
-// Showing text that a user supplied.
+// Checking and showing text that a user supplied.
 #include "jit/support/text.h"
 
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/ConvertUTF.h>
+
+#include <algorithm>
 
 #include "jit/support/format.h"
 
@@ -10,6 +13,11 @@ namespace kiln {
 bool is_utf8(std::string_view text) {
   const auto* first = reinterpret_cast<const llvm::UTF8*>(text.data());
   return llvm::isLegalUTF8String(&first, first + text.size()) != 0;
+}
+
+bool is_identifier(std::string_view text) {
+  const auto is_word = [](char letter) { return llvm::isAlnum(letter) || letter == '_'; };
+  return !text.empty() && !llvm::isDigit(text[0]) && std::all_of(text.begin(), text.end(), is_word);
 }
 
 std::string printable(std::string_view text) {

@@ -1,4 +1,4 @@
-// Showing text that a user supplied.
+// Checking and showing text that a user supplied.
 #pragma once
 
 #include <string>
@@ -7,6 +7,8 @@
 namespace kiln {
 
 bool is_utf8(std::string_view text);
+// As in C: ASCII letters, digits and _, with no digit first.
+bool is_identifier(std::string_view text);
 
 // Control characters become escapes such as \u001b, so that the result is one line and safe on a terminal.
 // So do the high bytes of text that is not UTF-8.

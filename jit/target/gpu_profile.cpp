@@ -4,6 +4,7 @@
 #include <llvm/ADT/StringRef.h>
 
 #include <array>
+#include <vector>
 
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
@@ -48,11 +49,8 @@ std::span<const GpuProfile> known_gpus() {
 
 const GpuProfile& gpu_named(std::string_view name) {
   std::vector<std::string_view> names;
-  for (const GpuProfile& gpu : known_gpus()) {
-    if (llvm::StringRef(name).equals_insensitive(gpu.name)) return gpu;
-    names.emplace_back(gpu.name);
-  }
-  fail(ErrorCode::invalid_argument, "\"{}\" is not a known GPU{}", name, suggest(name, names));
+  for (const GpuProfile& gpu : known_gpus()) names.emplace_back(gpu.name);
+  return known_gpus()[parse_choice(llvm::StringRef(name).lower(), "a known GPU", names)];
 }
 
 GpuProfile identify_gpu(std::string_view driver_name, Arch arch, int sm_count, int block_shared_bytes,

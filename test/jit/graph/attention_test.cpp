@@ -7,15 +7,11 @@ namespace {
 using enum DType;
 
 struct Attention {
-  Graph graph;
-  int serial = 0;
-  Value q = input(bf16, {"b", "s", 8, 64});
-  Value kv = input(bf16, {"b", "keys", 2, 64});
-  Value packed = input(bf16, {"tokens", 8, 64});
+  Sketch graph;
+  Value q = graph.tensor(bf16, {"b", "s", 8, 64});
+  Value kv = graph.tensor(bf16, {"b", "keys", 2, 64});
+  Value packed = graph.tensor(bf16, {"tokens", 8, 64});
 
-  Value input(DType dtype, List<Size> shape, List<Size> stride = {}) {
-    return graph.input("t" + std::to_string(serial++), dtype, shape, stride);
-  }
   AttentionOp op(const AttentionOptions& options) {
     graph.sdpa(q, kv, kv, options);
     return last_op<AttentionOp>(graph);
@@ -23,16 +19,17 @@ struct Attention {
 };
 
 TEST_CASE_FIXTURE(Attention, "dense, packed and paged attention have their shapes") {
-  const AttentionResult dense = graph.sdpa(q, kv, input(bf16, {"b", "keys", 2, 32}));
+  const AttentionResult dense = graph.sdpa(q, kv, graph.tensor(bf16, {"b", "keys", 2, 32}));
   CHECK(shape_of(graph, dense.o) == "b s 8 32");
   CHECK(shape_of(graph, dense.lse) == "b 8 s");
   CHECK(shape_of(graph, dense.probability_amax).empty());
 
-  const Value offsets = input(i32, {"bounds"});
-  const Value pool = input(bf16, {"pages", 16, 2, 64});
-  const AttentionResult paged = graph.sdpa(
-      packed, pool, pool,
-      {.cu_seqlens_q = offsets, .seqlens_kv = input(i32, {"b"}), .page_table = input(i32, {"b", "most"})});
+  const Value offsets = graph.tensor(i32, {"bounds"});
+  const Value pool = graph.tensor(bf16, {"pages", 16, 2, 64});
+  const AttentionResult paged = graph.sdpa(packed, pool, pool,
+                                           {.cu_seqlens_q = offsets,
+                                            .seqlens_kv = graph.tensor(i32, {"b"}),
+                                            .page_table = graph.tensor(i32, {"b", "most"})});
   CHECK(shape_of(graph, paged.o) == "tokens 8 64");
   CHECK(shape_of(graph, paged.lse) == "8 tokens");
   const AttentionResult own =
@@ -55,7 +52,7 @@ TEST_CASE_FIXTURE(Attention, "a mask has one spelling") {
 
 TEST_CASE_FIXTURE(Attention, "heads and head sizes are checked") {
   const auto self = [&](DType dtype, const Size& heads, const Size& size) {
-    const Value x = input(dtype, {1, 4, heads, size});
+    const Value x = graph.tensor(dtype, {1, 4, heads, size});
     graph.sdpa(x, x, x);
   };
   CHECK_NOTHROW(self(f16, 1, 40));
@@ -65,38 +62,38 @@ TEST_CASE_FIXTURE(Attention, "heads and head sizes are checked") {
   CHECK_REFUSED(self(f16, "h", 64), "head count");
   CHECK_REFUSED(self(f16, 0, 64), "head count");
   CHECK_REFUSED(self(f32, 1, 64), "supported: f16, bf16, e4m3");
-  const Value three = input(bf16, {"b", "keys", 3, 64});
+  const Value three = graph.tensor(bf16, {"b", "keys", 3, 64});
   CHECK_REFUSED(graph.sdpa(q, three, three), "no multiple of the 3 heads");
   CHECK_REFUSED(graph.sdpa(q, kv, three), "all axes but the last");
-  CHECK_REFUSED(graph.sdpa(q, input(bf16, {"b", "keys", 2, 32}), kv), "same head size");
-  CHECK_REFUSED(graph.sdpa(input(bf16, {2, "s", 8, 64}), kv, kv), "same batch");
-  const Value computed = graph.relu(input(f32, {1, 4, 1, 64}));
+  CHECK_REFUSED(graph.sdpa(q, graph.tensor(bf16, {"b", "keys", 2, 32}), kv), "same head size");
+  CHECK_REFUSED(graph.sdpa(graph.tensor(bf16, {2, "s", 8, 64}), kv, kv), "same batch");
+  const Value computed = graph.relu(graph.tensor(f32, {1, 4, 1, 64}));
   CHECK_REFUSED(graph.sdpa(computed, computed, computed), "cast them");
 }
 
 TEST_CASE_FIXTURE(Attention, "side inputs are checked") {
-  const Value lengths = input(i32, {"b"});
-  const Value table = input(i32, {"b", "most"});
+  const Value lengths = graph.tensor(i32, {"b"});
+  const Value table = graph.tensor(i32, {"b", "most"});
   CHECK_REFUSED(graph.sdpa(packed, kv, kv), "without cu_seqlens_q");
   CHECK_REFUSED(op({.page_table = table}), "needs seqlens_kv");
   CHECK_REFUSED(op({.seqlens_kv = lengths, .page_table = table}), "page size");
   CHECK_REFUSED(op({.cu_seqlens_kv = lengths}), "needs a packed q");
-  CHECK_REFUSED(op({.seqlens_kv = input(f32, {"b"})}), "supported: i32");
-  CHECK_REFUSED(op({.seqlens_kv = input(i32, {"b"}, {2})}), "stride 1");
+  CHECK_REFUSED(op({.seqlens_kv = graph.tensor(f32, {"b"})}), "supported: i32");
+  CHECK_REFUSED(op({.seqlens_kv = graph.tensor(i32, {"b"}, {2})}), "stride 1");
   CHECK_REFUSED(op({.seqlens_kv = graph.relu(lengths)}), "declared input");
-  CHECK_REFUSED(op({.sinks = input(f32, {2})}), "must be [8]");
-  CHECK_REFUSED(op({.q_scale = input(f32, {1})}), "for e4m3 operands");
+  CHECK_REFUSED(op({.sinks = graph.tensor(f32, {2})}), "must be [8]");
+  CHECK_REFUSED(op({.q_scale = graph.tensor(f32, {1})}), "for e4m3 operands");
   CHECK_REFUSED(graph.sdpa(packed, kv, kv, {.cu_seqlens_q = lengths}), "one longer");
-  const Value four = input(bf16, {4, "keys", 2, 64});
-  CHECK_REFUSED(graph.sdpa(packed, four, four, {.cu_seqlens_q = input(i32, {4})}), "one longer");
-  CHECK_NOTHROW(graph.sdpa(packed, four, four, {.cu_seqlens_q = input(i32, {5})}));
+  const Value four = graph.tensor(bf16, {4, "keys", 2, 64});
+  CHECK_REFUSED(graph.sdpa(packed, four, four, {.cu_seqlens_q = graph.tensor(i32, {4})}), "one longer");
+  CHECK_NOTHROW(graph.sdpa(packed, four, four, {.cu_seqlens_q = graph.tensor(i32, {5})}));
 }
 
 TEST_CASE_FIXTURE(Attention, "a log-sum-exp and a page table may have rows of any length") {
-  const Value pool = input(bf16, {"pages", 16, 2, 64});
+  const Value pool = graph.tensor(bf16, {"pages", 16, 2, 64});
   const Value table = graph.input("table", i32, {"b", "most"});
   const AttentionResult result =
-      graph.sdpa(q, pool, pool, {.seqlens_kv = input(i32, {"b"}), .page_table = table});
+      graph.sdpa(q, pool, pool, {.seqlens_kv = graph.tensor(i32, {"b"}), .page_table = table});
   graph.output("lse", result.lse, f32);
   graph.sdpa_merge({q, graph.input("loose", f32, {"b", 8, "s"})},
                    {q, graph.input("firm", f32, {"b", 8, "s"}, {}, {.align = 16})});

@@ -37,6 +37,8 @@ TEST_CASE("operands that do not fit are refused") {
   CHECK_REFUSED(graph.matmul(x, graph.input("half", f16, {64, 8})), "share one dtype");
   CHECK_REFUSED(graph.matmul(x, graph.input("byte", e4m3, {64, 8})), "cast or dequantize one of them");
   CHECK_REFUSED(graph.add(x, graph.input("other", f32, {"n", 64})), "m and n are not the same");
+  CHECK_REFUSED(graph.add(graph.input("short", f32, {8}), x),
+                R"("short" [8] and "x" [m, 64] do not broadcast: 8 and 64 are)");
   CHECK_REFUSED(graph.relu(graph.input("nibble", e2m1, {64})), "is e2m1");
   CHECK_REFUSED(graph.pointwise("rleu", {x}), "did you mean \"relu\"");
   CHECK_REFUSED(graph.pointwise("add", {x}), "two operands");

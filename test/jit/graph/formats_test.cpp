@@ -7,23 +7,6 @@ namespace {
 using enum DType;
 using Block = std::vector<std::int64_t>;
 
-class Sketch : public Graph {
- public:
-  Value tensor(DType dtype, List<Size> shape, List<Size> stride = {}) {
-    return input("t" + std::to_string(count_++), dtype, shape, stride);
-  }
-  Value scaled(DType dtype, List<Size> shape) { return dequantize(tensor(dtype, shape), tensor(f32, {})); }
-
- private:
-  int count_ = 0;
-};
-
-void check_round_trip(const Graph& graph) {
-  const Graph read = Graph::from_json(graph.to_json());
-  CHECK(text_of(read) == text_of(graph));
-  CHECK(read.to_json() == graph.to_json());
-}
-
 TEST_CASE("equal scalings have equal keys") {
   const auto key = [](const Block& block) {
     Sketch graph;
@@ -90,7 +73,7 @@ TEST_CASE("e2m1 packs along a fixed, even axis") {
 TEST_CASE("the dtype of a product follows from narrow operands") {
   Sketch graph;
   const auto bare = [&](DType dtype) { return graph.tensor(dtype, {64, 64}); };
-  const auto scaled = [&](DType dtype) { return graph.scaled(dtype, {64, 64}); };
+  const auto scaled = [&](DType dtype) { return graph.dequantize(bare(dtype), graph.tensor(f32, {})); };
   const auto dtype = [&](Value a, Value b) {
     graph.matmul(a, b);
     return last_op<MatmulOp>(graph).operand_dtype;

@@ -1,17 +1,13 @@
 // Calls of device functions in the builder and in graph files.
 #include "jit/graph/function.h"
 
-#include <doctest/doctest.h>
-
-#include "jit/graph/problem.h"
+#include "test/jit/graph/helpers.h"
 #include "test/support/functions.h"
 #include "test/support/rejection.h"
 #include "test/support/scratch_cache.h"
 
 namespace kiln::test {
 namespace {
-
-std::string problem_text(const Graph& graph) { return canonicalize(GraphAccess::def(graph)).problem.text(); }
 
 std::string file_with(std::string_view definition, std::string_view called = "f") {
   return fmt::format(R"({{"functions": {{"f": {}}}, "inputs": {{"x": {{"dtype": "f32", "shape": [8]}}}},
@@ -68,13 +64,13 @@ TEST_CASE("functions come back from a graph file byte for byte") {
   REQUIRE(called.size() == 3);
   CHECK(called[0].source == functions[0].source);
   CHECK(called[1].lto_ir == bytes);
-  CHECK(problem_text(read) == problem_text(graph));
+  CHECK(text_of(read) == text_of(graph));
 }
 
 TEST_CASE("a function's code and form are part of the problem") {
-  const std::string text = problem_text(chain_of({DeviceFunction{"f", "one"}}));
-  CHECK(text != problem_text(chain_of({DeviceFunction{"f", "two"}})));
-  CHECK(text != problem_text(chain_of({DeviceFunction{.name = "f", .lto_ir = "one"}})));
+  const std::string text = text_of(chain_of({DeviceFunction{"f", "one"}}));
+  CHECK(text != text_of(chain_of({DeviceFunction{"f", "two"}})));
+  CHECK(text != text_of(chain_of({DeviceFunction{.name = "f", .lto_ir = "one"}})));
 }
 
 TEST_CASE("a graph file may name files beside it, and is written without them") {

@@ -16,6 +16,25 @@ inline CanonicalGraph canonical(const Graph& graph) { return canonicalize(GraphA
 
 inline std::string text_of(const Graph& graph) { return canonical(graph).problem.text(); }
 
+// Writing a graph and reading it again loses nothing.
+inline void check_round_trip(const Graph& graph) {
+  const Graph copy = Graph::from_json(graph.to_json());
+  CHECK(text_of(copy) == text_of(graph));
+  CHECK(canonical(copy).bindings == canonical(graph).bindings);
+  CHECK(copy.tensor_names() == graph.tensor_names());
+  CHECK(copy.dims() == graph.dims());
+  CHECK(copy.name() == graph.name());
+  CHECK(copy.to_json() == graph.to_json());
+}
+
+// A graph whose inputs need no names.
+class Sketch : public Graph {
+ public:
+  Value tensor(DType dtype, List<Size> shape, List<Size> stride = {}) {
+    return input("t" + std::to_string(tensor_names().size()), dtype, shape, stride);
+  }
+};
+
 inline std::string shape_of(const Graph& graph, Value value) {
   const GraphDef& def = GraphAccess::def(graph);
   std::string text;

@@ -1,4 +1,6 @@
 // Graph files.
+#include <filesystem>
+
 #include "test/jit/graph/helpers.h"
 
 namespace kiln {
@@ -33,15 +35,6 @@ Graph edited(std::string_view from, std::string_view to) {
   return Graph::from_json(text.replace(text.find(from), from.size(), to), "mlp.json");
 }
 
-void check_round_trip(const Graph& graph) {
-  const Graph copy = Graph::from_json(graph.to_json());
-  CHECK(text_of(copy) == text_of(graph));
-  CHECK(canonical(copy).bindings == canonical(graph).bindings);
-  CHECK(copy.tensor_names() == graph.tensor_names());
-  CHECK(copy.dims() == graph.dims());
-  CHECK(copy.name() == graph.name());
-}
-
 TEST_CASE("a file is written as it was read") { CHECK(Graph::from_json(mlp).to_json() == mlp); }
 
 TEST_CASE("other spellings give the same graph") {
@@ -53,11 +46,13 @@ TEST_CASE("other spellings give the same graph") {
 }
 
 TEST_CASE("the examples load, and survive a round trip") {
-  for (const char* name : {"linear", "attention_gqa", "attention_mla", "attention_fp8", "attention_paged"}) {
-    const Graph graph = Graph::from_file(KILN_SOURCE_DIR "/examples/graphs/" + std::string(name) + ".json");
-    CHECK(graph.name() == name);
-    check_round_trip(graph);
+  int count = 0;
+  for (const auto& file : std::filesystem::directory_iterator(KILN_SOURCE_DIR "/examples/graphs")) {
+    CAPTURE(file.path().string());
+    check_round_trip(Graph::from_file(file.path()));
+    ++count;
   }
+  CHECK(count > 10);
 }
 
 TEST_CASE("awkward names, numbers and attributes survive a round trip") {
@@ -95,7 +90,9 @@ TEST_CASE("an error gives the file, the place and the rule") {
       {"[32]", "[18446744073709551648]", "is out of range"},
       {"[32]", "[1e999]", "number overflow"},
       {"[1]", "[4294967297]", "axes[0]: 4294967297 is out of range"},
-      {"[1]", "[]", "leave it out"},
+      {"[1]", "[]", "mlp.json: ops[3] (reduce): axes: the list is empty; leave it out"},
+      {"[1]", "[2]", "mlp.json: ops[3] (reduce): a computed [m, 32] has no axis 2"},
+      {"\"f32\"", "32", R"(mlp.json: input "bias": dtype: expected a string)"},
       {"true", "\"true\"", R"(constant: expected true or false, but found "true")"},
       {"\"align\": 4", "\"align\": 0", "a power of two"},
       {"\"f32\"", "\"f64\"", R"(input "bias": dtype: "f64" is not a dtype)"},

@@ -24,6 +24,7 @@ TEST_CASE("unknown GPUs are refused") {
   CHECK(arch_name(arch_of(8, 7)) == "sm_86");
   CHECK_THROWS_WITH_AS(arch_of(7, 5), doctest::Contains("compute capability 7.5"), Error);
   CHECK_THROWS_WITH_AS(gpu_named("rtx409"), doctest::Contains("did you mean \"rtx4090\""), Error);
+  CHECK_THROWS_WITH_AS(gpu_named("h100\r"), doctest::Contains(R"("h100\u000d" is not a known GPU)"), Error);
 }
 
 }  // namespace
