@@ -25,8 +25,8 @@ void bind_torch(nb::module_& module) {
       .def("is_eager", is_eager)
       .def("try_linear", try_linear, optional, optional, optional, optional, optional, optional, optional,
            optional)
-      .def("linear", linear, required, required, optional, optional, optional, required, required, optional)
-      .def("gated_linear", gated_linear, required, required, required, optional, required)
+      .def("linear", linear, required, required, optional, optional, optional, optional, required, required,
+           optional)
       .def("weight_gradient", weight_gradient)
       .def("scaled_linear", scaled_linear, required, required, required, required, optional, optional,
            optional, required, required)

@@ -3,8 +3,6 @@
 
 #include <algorithm>
 
-#include "jit/support/fail.h"
-
 namespace kiln::python {
 namespace {
 

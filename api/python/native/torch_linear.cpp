@@ -34,12 +34,12 @@ bool flatten(TensorView& view) {
 // Gathers one launch's tensors in binding order, without the heap.
 class LinearCall {
  public:
-  LinearCall(const TensorView& x, const TensorView& w, std::string_view activation, bool constant) {
+  LinearCall(const TensorView& x, const TensorView& w, const Activation& activation, bool constant) {
     op_.n = w.shape[0];
     op_.k = w.shape[1];
     op_.x = add(x);
     op_.w = add(transposed(w));
-    op_.activation = activation;
+    op_.activation = activation.value_or("");
     op_.constant_weights = constant;
   }
 
@@ -67,23 +67,12 @@ class LinearCall {
   std::size_t count_ = 0;
 };
 
-// Those that kiln.torch can also differentiate.
-std::optional<std::string_view> known_activation(nb::handle activation) {
-  if (activation.is_none()) return "";
-  std::string_view name;
-  if (!nb::try_cast(activation, name)) return std::nullopt;
-  for (const std::string_view known : {"relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"}) {
-    if (name == known) return known;
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
-                      nb::handle activation, nb::handle residual, nb::handle out, nb::handle constant) {
-  const auto activation_name = known_activation(activation);
-  if (!activation_name || !nb::isinstance<nb::bool_>(constant)) return nb::none();
+                      const Activation& activation, nb::handle residual, nb::handle out,
+                      nb::handle constant) {
+  if (!nb::isinstance<nb::bool_>(constant)) return nb::none();
   if (x.is_none() || w.is_none() || !host.is_eager({x, w, w_up, bias, residual, out})) return nb::none();
   std::optional<TensorView> rows = host.try_view(x);
   const std::optional<TensorView> weights = host.try_view(w);
@@ -101,7 +90,7 @@ nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_
   if (!is_float || !fits(rows, shape) || !flatten(*rows)) return nb::none();
   shape.back() = weights->shape[0];
 
-  LinearCall call(*rows, *weights, *activation_name, constant.is(Py_True));
+  LinearCall call(*rows, *weights, activation, constant.is(Py_True));
   if (!w_up.is_none()) {
     const std::optional<TensorView> view = host.try_view(w_up);
     if (!fits(view, {weights->shape[0], weights->shape[1]})) return nb::none();
@@ -126,22 +115,15 @@ nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_
   return y;
 }
 
-void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias,
-            const std::optional<std::string>& activation, nb::handle residual, bool constant, nb::handle y,
+void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
+            const Activation& activation, nb::handle residual, bool constant, nb::handle y,
             nb::handle preactivation) {
-  LinearCall call(host.view(x, "x"), host.view(w, "w"), activation.value_or(""), constant);
+  LinearCall call(host.view(x, "x"), host.view(w, "w"), activation, constant);
+  if (!w_up.is_none()) call.add_up_weights(host.view(w_up, "w_up"));
   if (!bias.is_none()) call.add_bias(host.view(bias, "bias"));
   if (!residual.is_none()) call.add_residual(host.view(residual, "residual"));
   call.add_result(host.view(y, "out"));
   if (!preactivation.is_none()) call.add_preactivation(host.view(preactivation, "preactivation"));
-  call.launch(host, x);
-}
-
-void gated_linear(TorchHost& host, nb::handle x, nb::handle w_gate, nb::handle w_up,
-                  const std::optional<std::string>& activation, nb::handle y) {
-  LinearCall call(host.view(x, "x"), host.view(w_gate, "w_gate"), activation.value_or(""), false);
-  call.add_up_weights(host.view(w_up, "w_up"));
-  call.add_result(host.view(y, "out"));
   call.launch(host, x);
 }
 

@@ -12,23 +12,24 @@
 
 namespace kiln::python {
 
+// A pointwise op, which Python has checked.
+using Activation = std::optional<std::string>;
+
 // The whole of an eager call of kiln.torch.linear, or with `w_up` of gated_linear. Returns None, having done
 // nothing, if the call needs the dispatcher, a copy or an error message.
 nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
-                      nb::handle activation, nb::handle residual, nb::handle out, nb::handle constant);
+                      const Activation& activation, nb::handle residual, nb::handle out, nb::handle constant);
 
 // These take matrices that Python has checked, and fresh results.
-void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle bias,
-            const std::optional<std::string>& activation, nb::handle residual, bool constant, nb::handle y,
+void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
+            const Activation& activation, nb::handle residual, bool constant, nb::handle y,
             nb::handle preactivation);
-void gated_linear(TorchHost& host, nb::handle x, nb::handle w_gate, nb::handle w_up,
-                  const std::optional<std::string>& activation, nb::handle y);
 void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw);
 
 // With `offsets`, grouped_linear.
 void scaled_linear(TorchHost& host, nb::handle x, nb::handle w, const nb::list& x_scales,
                    const nb::list& w_scales, nb::handle bias, nb::handle offsets,
-                   const std::optional<std::string>& activation, bool gated, nb::handle y);
+                   const Activation& activation, bool gated, nb::handle y);
 void grouped_gradient(TorchHost& host, nb::handle dy_transposed, nb::handle x, nb::handle offsets,
                       nb::handle dw);
 void quantize(TorchHost& host, nb::handle x, const std::vector<std::int64_t>& block, nb::handle data,

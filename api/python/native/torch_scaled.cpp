@@ -17,7 +17,7 @@ std::vector<TensorView> scale_views(const TorchHost& host, const nb::list& scale
 
 void scaled_linear(TorchHost& host, nb::handle x, nb::handle w, const nb::list& x_scales,
                    const nb::list& w_scales, nb::handle bias, nb::handle offsets,
-                   const std::optional<std::string>& activation, bool gated, nb::handle y) {
+                   const Activation& activation, bool gated, nb::handle y) {
   const auto optional_view = [&](nb::handle tensor, std::string_view name) {
     return tensor.is_none() ? std::nullopt : std::optional(host.view(tensor, name));
   };

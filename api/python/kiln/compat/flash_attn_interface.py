@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..torch import attention
-from ..torch._host import check_tensor
+from ..torch._arguments import check_tensor
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 

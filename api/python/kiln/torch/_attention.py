@@ -1,17 +1,17 @@
 """Attention, and the merge of attention over two sets of keys."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from . import _attention_backward
-from ._host import FLOATS, check_choice, check_tensor, host
+from ._arguments import FLOATS, check_choice, check_tensor, needs_gradient
+from ._host import host, is_eager, refuse_backward
 
-FP8 = torch.float8_e4m3fn
-OPERANDS = (torch.float16, torch.bfloat16, FP8)
+E4M3 = torch.float8_e4m3fn
+OPERANDS = (torch.float16, torch.bfloat16, E4M3)
 INDICES = (torch.int32,)
 SCALES = (torch.float32,)
 
@@ -68,8 +68,10 @@ def attention(
     check_choice("lse_base", lse_base, ("e", 2))
     check_choice("deterministic", deterministic, (False, True))
     left, right = _read_window(window)
-    if out_dtype is None:
-        out_dtype = q.dtype if q.dtype != FP8 else out.dtype if isinstance(out, Tensor) else torch.bfloat16
+    if out_dtype is None and q.dtype == E4M3:
+        out_dtype = out.dtype if isinstance(out, Tensor) else torch.bfloat16
+    elif out_dtype is None:
+        out_dtype = q.dtype
     check_choice("out_dtype", out_dtype, FLOATS)
     if out is not None:
         check_tensor("out", out, [out_dtype], q.device, (*q.shape[:-1], v.shape[-1]))
@@ -82,12 +84,10 @@ def attention(
         _number("softcap", softcap) or 0.0,
         lse_base == 2,
     )
-    if not is_dynamo_compiling() and host.is_eager([q, k, v, out, *sides]):
+    if is_eager(q, k, v, out, *sides):
         results = _run(q, k, v, sides, options, (out_dtype, return_lse, return_amax), out)
     else:
-        saves_lse = torch.is_grad_enabled() and any(
-            x is not None and x.requires_grad for x in (q, k, v, sinks)
-        )
+        saves_lse = needs_gradient(q, k, v, sinks)
         wanted = (out_dtype, return_lse or saves_lse, return_amax)
         results = _attention(q, k, v, sinks, sides, *options, deterministic, *wanted)
         if saves_lse and not return_lse:
@@ -205,8 +205,8 @@ def merge_attention(
     check_tensor("lse_a", lse_a, [torch.float32], o_a.device, _lse_shape(o_a))
     check_tensor("lse_b", lse_b, [torch.float32], o_a.device, _lse_shape(o_a))
     check_choice("lse_base", lse_base, ("e", 2))
-    eager = not is_dynamo_compiling() and host.is_eager([o_a, lse_a, o_b, lse_b])
-    return (_run_merge if eager else _merge)(o_a, lse_a, o_b, lse_b, lse_base == 2)
+    run = _run_merge if is_eager(o_a, lse_a, o_b, lse_b) else _merge
+    return run(o_a, lse_a, o_b, lse_b, lse_base == 2)
 
 
 def _allocate_merge(o_a: Tensor, lse_a: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -221,13 +221,7 @@ def _run_merge(
     return o, lse
 
 
-def _no_backward(ctx: object, *gradients: object) -> NoReturn:
-    raise NotImplementedError(
-        "kiln.torch.merge_attention has no backward pass; call it under torch.no_grad(), or detach its inputs"
-    )
-
-
 _merge = torch.library.custom_op("kiln::merge_attention", _run_merge, mutates_args=())
 _merge.register_fake(_allocate_merge)
-_merge.register_autograd(_no_backward)
+_merge.register_autograd(lambda *_: refuse_backward("merge_attention"))
 _attention.register_autograd(_attention_backward.backward, setup_context=_attention_backward.save)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._host import host
+from ._host import host, refuse_backward
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -24,10 +24,7 @@ def backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
         ("packed queries and unpacked keys", cu_seqlens_q is not None and cu_seqlens_kv is None),
     ):
         if is_used:
-            raise NotImplementedError(
-                f"kiln.torch.attention with {feature} has no backward pass; "
-                "call it under torch.no_grad(), or detach its inputs"
-            )
+            refuse_backward(f"attention with {feature}")
     if lse is None:  # the op was traced while nothing needed a gradient
         lse = torch.ops.kiln.attention(q, k, v, sinks, sides, *ctx.options, False, q.dtype, True, False)[1]
     o, d_o = o.to(q.dtype), gradients[0].to(q.dtype)

@@ -1,27 +1,14 @@
 """The linear layers of a mixture of experts, and their gradients."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from ._host import FLOATS, check_tensor, host
-from ._linear import _autocast, _rows
-from ._scaled import FP4, FP8, Scale, _scaled_linear, as_scales, check_layer, result_dtype, run_layer
-
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda z: z,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-}
+from ._activations import ACTIVATIONS
+from ._arguments import FLOATS, as_rows, autocast, check_tensor, needs_gradient
+from ._host import host, is_eager
+from ._scaled import FP4, FP8, Scale, as_scales, check_layer, launch_layer, layer_op, result_dtype
 
 
 def grouped_linear(
@@ -43,8 +30,7 @@ def grouped_linear(
     remaining arguments are those of `scaled_linear`. Without FP8 or FP4, the op has a backward pass.
     """
     x_scales, w_scales = as_scales(x_scale), as_scales(w_scale)
-    if torch.is_autocast_enabled("cuda"):
-        x, w, bias = (_autocast(tensor) for tensor in (x, w, bias))
+    x, w, bias = autocast(x, w, bias)
     check_tensor("x", x, FLOATS + FP8 + FP4)
     check_tensor("w", w, (x.dtype, *FP8, *FP4), x.device)
     if x.dim() not in (2, 3):
@@ -58,15 +44,13 @@ def grouped_linear(
     check_tensor("offsets", offsets, [torch.int32], x.device, [groups + 1 if x.dim() == 2 else groups])
     dtype = result_dtype(x, bias, out_dtype)
 
-    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, w, bias))
-    if learns and w.dtype in FLOATS:
+    if w.dtype in FLOATS and needs_gradient(x, w, bias):
         # The backward pass needs the product itself, so the activation is left to PyTorch.
         z = _grouped_linear(x, w, offsets, bias, dtype)
         gate, up = z.chunk(2, -1) if gated else (z, None)
-        y = ACTIVATIONS[activation](gate)
+        y = ACTIVATIONS[activation].forward(gate)
         return y if up is None else y * up
-    eager = not is_dynamo_compiling() and host.is_eager([x, w, offsets, bias, *x_scales, *w_scales])
-    run = run_layer if eager else _scaled_linear
+    run = launch_layer if is_eager(x, w, offsets, bias, *x_scales, *w_scales) else layer_op
     return run(x, w, x_scales, w_scales, bias, offsets, activation, gated, dtype)
 
 
@@ -76,7 +60,7 @@ def _allocate(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, dtype:
 
 @torch.library.custom_op("kiln::grouped_linear", mutates_args=())
 def _grouped_linear(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return run_layer(x, w, [], [], bias, offsets, None, False, dtype)
+    return launch_layer(x, w, [], [], bias, offsets, None, False, dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -92,7 +76,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         # Each group becomes all its rows, with zeros in those that are not in use.
         groups, rows = x.shape[:2]
         used = (torch.arange(rows, device=x.device) < offsets[:, None])[..., None]
-        x, dy = (_rows(torch.where(used, each, 0)) for each in (x, dy))
+        x, dy = (as_rows(torch.where(used, each, 0)) for each in (x, dy))
         offsets = torch.arange(groups + 1, dtype=torch.int32, device=x.device) * rows
     dw = _grouped_gradient(dy, x, offsets) if needs_w else None
     # A product with ones sums each group's rows. Eight columns keep it aligned for the fast kernels.

@@ -1,26 +1,14 @@
 """Linear layers, with a fused epilogue or a gate, and their gradients."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._host import FLOATS, check_choice, check_tensor, host
-
-aten = torch.ops.aten
-
-# The gradient before each activation, from the gradient after it and its input.
-DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "relu": lambda dy, z: aten.threshold_backward(dy, z, 0),
-    "gelu": lambda dy, z: aten.gelu_backward(dy, z),
-    "gelu_tanh": lambda dy, z: aten.gelu_backward(dy, z, approximate="tanh"),
-    "silu": lambda dy, z: aten.silu_backward(dy, z),
-    "sigmoid": lambda dy, z: aten.sigmoid_backward(dy, z.sigmoid()),
-    "tanh": lambda dy, z: aten.tanh_backward(dy, z.tanh()),
-}
+from ._activations import ACTIVATION_NAMES, ACTIVATIONS
+from ._arguments import FLOATS, as_rows, autocast, check_choice, check_rows, check_tensor, needs_gradient
+from ._host import host
 
 _try_eager = host.try_linear
 
@@ -41,20 +29,18 @@ def linear(
     "sigmoid" or "tanh". `residual` and `out` are [..., n], and may be one tensor. `constant` promises that
     nothing has written `w` since the stream was last synchronised, so that its loads may start early.
     """
-    if not is_dynamo_compiling():
+    if not is_dynamo_compiling() and activation in ACTIVATION_NAMES:
         y: Tensor | None = _try_eager(x, w, None, bias, activation, residual, out, constant)
         if y is not None:
             return y
 
     check_choice("constant", constant, (False, True))
     given = w
-    if torch.is_autocast_enabled("cuda"):
-        x, w, bias, residual = (_autocast(tensor) for tensor in (x, w, bias, residual))
+    x, w, bias, residual = autocast(x, w, bias, residual)
     shape = _check(x, w, bias, activation, residual)
     if out is not None:
         check_tensor("out", out, [x.dtype], x.device, shape)
-    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, w, bias))
-    keep = learns and activation is not None
+    keep = activation is not None and needs_gradient(x, w, bias)
     # The promise does not cover a copy that was made just now.
     result: Tensor = _linear(x, w, bias, activation, residual, constant and w is given, keep)[0]
     return result if out is None else out.copy_(result)
@@ -66,21 +52,15 @@ def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None
     `x` is [..., k] and both weights are [n, k]. They may be views of one tensor, stacked or interleaved.
     `activation` is any that `linear` takes.
     """
-    if not is_dynamo_compiling() and w_up is not None:
+    if not is_dynamo_compiling() and activation in ACTIVATION_NAMES and w_up is not None:
         y: Tensor | None = _try_eager(x, w_gate, w_up, None, activation, None, None, False)
         if y is not None:
             return y
 
-    if torch.is_autocast_enabled("cuda"):
-        x, w_gate, w_up = (_autocast(tensor) for tensor in (x, w_gate, w_up))
+    x, w_gate, w_up = autocast(x, w_gate, w_up)
     _check_gated(x, w_gate, w_up, activation)
     result: Tensor = _gated_linear(x, w_gate, w_up, activation)
     return result
-
-
-def _autocast(tensor: Any) -> Any:
-    eligible = isinstance(tensor, Tensor) and tensor.is_cuda and tensor.dtype in FLOATS
-    return tensor.to(torch.get_autocast_dtype("cuda")) if eligible else tensor
 
 
 def _check(
@@ -92,10 +72,8 @@ def _check(
     w_name: str = "w",
 ) -> tuple[int, ...]:
     """Returns the shape of the result."""
-    check_tensor("x", x, FLOATS)
+    check_rows(x, FLOATS)
     check_tensor(w_name, w, [x.dtype], x.device)
-    if x.dim() == 0:
-        raise ValueError("x: the shape is [], but must be [..., k]")
     if w.dim() != 2 or w.shape[1] != x.shape[-1]:
         raise ValueError(f"{w_name}: the shape is {list(w.shape)}, but must be [n, {x.shape[-1]}] to match x")
     shape = (*x.shape[:-1], w.shape[0])
@@ -103,7 +81,7 @@ def _check(
         check_tensor("bias", bias, [x.dtype], x.device, shape[-1:])
     if residual is not None:
         check_tensor("residual", residual, [x.dtype], x.device, shape)
-    check_choice("activation", activation, (None, *DERIVATIVES))
+    check_choice("activation", activation, ACTIVATION_NAMES)
     return shape
 
 
@@ -111,11 +89,6 @@ def _check_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None
     shape = _check(x, w_gate, None, activation, None, "w_gate")
     check_tensor("w_up", w_up, [x.dtype], x.device, w_gate.shape)
     return shape
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    """A view if one stride can step through the leading axes, else a copy."""
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _allocate(
@@ -143,8 +116,9 @@ def _linear(
 ) -> tuple[Tensor, Tensor]:
     """The second result is the activation's input with `keep`, and otherwise empty."""
     y, z = _allocate(x, w, bias, activation, residual, constant, keep)
-    residual = None if residual is None else _rows(residual)
-    host.linear(_rows(x), w, bias, activation, residual, constant, _rows(y), _rows(z) if keep else None)
+    residual = None if residual is None else as_rows(residual)
+    kept = as_rows(z) if keep else None
+    host.linear(as_rows(x), w, None, bias, activation, residual, constant, as_rows(y), kept)
     return y, z
 
 
@@ -161,7 +135,7 @@ def _linear_backward(ctx: Any, dy: Tensor | None, dz_outside: Tensor | None) -> 
     dz = dy if needs_x or needs_w or needs_bias else None
     if dz is not None and ctx.activation is not None:
         z = saved if ctx.kept else linear(x, w, saved)
-        dz = DERIVATIVES[ctx.activation](dz, z)
+        dz = ACTIVATIONS[ctx.activation].backward(dz, z)
     # Only a second derivative comes in through the kept value.
     if ctx.kept and dz_outside is not None:
         dz = dz_outside if dz is None else dz + dz_outside
@@ -169,8 +143,8 @@ def _linear_backward(ctx: Any, dy: Tensor | None, dz_outside: Tensor | None) -> 
         # The gradient of a sum is one element, expanded, which only the general kernel can read.
         dz = dz.contiguous() if dz.stride(-1) == 0 else dz
         dx = linear(dz, w.t()) if needs_x else None
-        dw = _weight_gradient(_rows(dz), _rows(x)) if needs_w else None
-        dbias = _rows(dz).sum(0) if needs_bias else None
+        dw = _weight_gradient(as_rows(dz), as_rows(x)) if needs_w else None
+        dbias = as_rows(dz).sum(0) if needs_bias else None
     return dx, dw, dbias, None, dy if needs_residual else None, None, None
 
 
@@ -181,7 +155,7 @@ def _allocate_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | N
 @torch.library.custom_op("kiln::gated_linear", mutates_args=())
 def _gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> Tensor:
     y = _allocate_gated(x, w_gate, w_up, activation)
-    host.gated_linear(_rows(x), w_gate, w_up, activation, _rows(y))
+    host.linear(as_rows(x), w_gate, w_up, None, activation, None, False, as_rows(y), None)
     return y
 
 
@@ -194,16 +168,13 @@ def _gated_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     """The forward pass stores neither product, so both are computed again."""
     x, w_gate, w_up = ctx.saved_tensors
     needs_x, needs_gate, needs_up = ctx.needs_input_grad[:3]
-    is_activated = ctx.activation is not None
-    gate, z = _linear(x, w_gate, None, ctx.activation, None, False, is_activated)
+    gate, z = _linear(x, w_gate, None, ctx.activation, None, False, ctx.activation is not None)
     # A product takes the layout of its first factor, and that of dy may be any.
-    dgate, dup = linear(x, w_up) * dy, gate * dy
-    if is_activated:
-        dgate = DERIVATIVES[ctx.activation](dgate, z)
+    dgate, dup = ACTIVATIONS[ctx.activation].backward(linear(x, w_up) * dy, z), gate * dy
     return (
         linear(dgate, w_gate.t(), residual=linear(dup, w_up.t())) if needs_x else None,
-        _weight_gradient(_rows(dgate), _rows(x)) if needs_gate else None,
-        _weight_gradient(_rows(dup), _rows(x)) if needs_up else None,
+        _weight_gradient(as_rows(dgate), as_rows(x)) if needs_gate else None,
+        _weight_gradient(as_rows(dup), as_rows(x)) if needs_up else None,
         None,
     )
 

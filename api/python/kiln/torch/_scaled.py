@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from ._host import FLOATS, check_choice, check_tensor, host
-from ._linear import DERIVATIVES, _rows
+from ._activations import ACTIVATION_NAMES
+from ._arguments import FLOATS, as_rows, check_choice, check_rows, check_tensor
+from ._host import host, is_eager, refuse_backward
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FP4 = (torch.float4_e2m1fn_x2, torch.uint8)
@@ -37,17 +37,14 @@ def scaled_linear(
     first half of `w` is a gate, whose activation multiplies the other half's product.
     """
     x_scales, w_scales = as_scales(x_scale), as_scales(w_scale)
-    check_tensor("x", x, FLOATS + FP8 + FP4)
-    if x.dim() == 0:
-        raise ValueError("x: the shape is [], but must be [..., k]")
+    check_rows(x, FLOATS + FP8 + FP4)
     check_tensor("w", w, FP8 + FP4, x.device)
     check_layer(x, w, x_scales, w_scales, bias, activation, gated, ("n",))
     dtype = result_dtype(x, bias, out_dtype)
     if x.dim() != 2:
-        x_scales = [_rows(s) if s.dim() > 0 and s.shape[:-1] == x.shape[:-1] else s for s in x_scales]
-    eager = not is_dynamo_compiling() and host.is_eager([x, w, bias, *x_scales, *w_scales])
-    run = run_layer if eager else _scaled_linear
-    y: Tensor = run(_rows(x), w, x_scales, w_scales, bias, None, activation, gated, dtype)
+        x_scales = [as_rows(s) if s.dim() > 0 and s.shape[:-1] == x.shape[:-1] else s for s in x_scales]
+    run = launch_layer if is_eager(x, w, bias, *x_scales, *w_scales) else layer_op
+    y: Tensor = run(as_rows(x), w, x_scales, w_scales, bias, None, activation, gated, dtype)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
@@ -61,17 +58,14 @@ def quantize(
 
     An extent of 0 is the whole axis, so (1, 0) gives each row a scale. `scale_dtype` is f32 or e8m0.
     """
-    check_tensor("x", x, FLOATS)
-    if x.dim() == 0:
-        raise ValueError("x: the shape is [], but must be [..., k]")
+    check_rows(x, FLOATS)
     is_pair = isinstance(block, Sequence) and len(block) == 2
     if not is_pair or not all(isinstance(extent, int) and extent >= 0 for extent in block):
         raise ValueError(f"block: expected two integers from 0, not {block!r}")
     check_choice("dtype", dtype, FP8)
     check_choice("scale_dtype", scale_dtype, (torch.float32, torch.float8_e8m0fnu))
     x = x.detach()
-    eager = not is_dynamo_compiling() and host.is_eager([x])
-    return (_run_quantize if eager else _quantize)(x, block[0], block[1], dtype, scale_dtype)
+    return (_run_quantize if is_eager(x) else _quantize)(x, block[0], block[1], dtype, scale_dtype)
 
 
 def as_scales(scale: Scale) -> list[Tensor]:
@@ -107,7 +101,7 @@ def check_layer(
             check_tensor(f"{name}_scale", scale, SCALES, x.device)
     if bias is not None:
         check_tensor("bias", bias, FLOATS, x.device, w.shape[:-1])
-    check_choice("activation", activation, (None, *DERIVATIVES))
+    check_choice("activation", activation, ACTIVATION_NAMES)
     check_choice("gated", gated, (False, True))
     if gated and w.shape[-2] % 2 != 0:
         raise ValueError(f"w: gated weights have two halves, but n is {w.shape[-2]}")
@@ -127,7 +121,7 @@ def _allocate_layer(x: Tensor, w: Tensor, *others: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], w.shape[-2] // (2 if gated else 1)), dtype=dtype)
 
 
-def run_layer(
+def launch_layer(
     x: Tensor,
     w: Tensor,
     x_scales: list[Tensor],
@@ -159,14 +153,15 @@ def _run_quantize(
 ) -> tuple[Tensor, Tensor]:
     data, scales = _allocate_quantized(x, rows, columns, dtype, scale_dtype)
     if rows == 1 or x.dim() <= 2:
-        host.quantize(_rows(x), (rows, columns), _rows(data), _rows(scales))
+        host.quantize(as_rows(x), (rows, columns), as_rows(data), as_rows(scales))
     else:
         stacks = [each.reshape(math.prod(x.shape[:-2]), *each.shape[-2:]) for each in (x, data, scales)]
         host.quantize(stacks[0], (1, rows, columns), *stacks[1:])
     return data, scales
 
 
-_scaled_linear = torch.library.custom_op("kiln::scaled_linear", run_layer, mutates_args=())
-_scaled_linear.register_fake(_allocate_layer)
+layer_op = torch.library.custom_op("kiln::scaled_linear", launch_layer, mutates_args=())
+layer_op.register_fake(_allocate_layer)
+layer_op.register_autograd(lambda *_: refuse_backward("a layer with FP8 or FP4 weights"))
 _quantize = torch.library.custom_op("kiln::quantize", _run_quantize, mutates_args=())
 _quantize.register_fake(_allocate_quantized)

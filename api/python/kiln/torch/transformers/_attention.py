@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._arguments import autocast
 from .._attention import attention
-from .._linear import _autocast
 from ._mask import Mask, Packing
 
 # Models hand on whatever they were called with. Any other tensor may be meant to change the scores.
@@ -68,9 +68,7 @@ def attend(
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         mask = _with_offsets(mask, cu_seq_lens_q, cu_seq_lens_k)
 
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    if torch.is_autocast_enabled("cuda"):
-        q, k, v = (_autocast(x) for x in (q, k, v))
+    q, k, v = autocast(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     options: dict[str, Any] = {
         "causal": "bottom_right" if mask.causal else None,
         "window": (mask.left, mask.right),
