@@ -1,31 +1,45 @@
 """Fixtures for the tests of the installed package."""
 
 import os
-from pathlib import Path
 
 import pytest
+from checkout import EXAMPLES
 
 import kiln
 
-ROOT = Path(__file__).parents[2]
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a GPU")
+LIBRARY_VARIABLES = {"KILN_NVRTC", "KILN_NVJITLINK", "KILN_CUBLASLT"}
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """The tests and their children never touch the user's cache."""
+    """The tests and their children never touch the user's cache, or follow the user's settings."""
+    for name in os.environ.keys() - LIBRARY_VARIABLES:
+        if name.startswith("KILN_"):
+            del os.environ[name]
     os.environ["KILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
-    for name in ["KILN_REMOTE", "KILN_CACHE_PATH", "KILN_CACHE_SHARED", "KILN_CACHE_MAX_SIZE"]:
-        os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """A GPU test has its own random numbers, and may change the session and constraints of kiln.torch."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    import kiln.torch as ops
+
+    torch.manual_seed(0)
+    session = ops.session()
+    yield
+    ops.set_constraints()
+    ops.set_session(session)
 
 
 @pytest.fixture
 def example():
-    return ROOT / "examples" / "graphs" / "linear.json"
+    return EXAMPLES / "graphs/linear.json"
 
 
 @pytest.fixture

@@ -5,28 +5,35 @@ from tensors import torch
 F = torch.nn.functional
 
 
-def linear(x, w, bias=None):
-    return F.linear(x, w, bias)
+def activate(name, z):
+    if name == "gelu_tanh":
+        return F.gelu(z, approximate="tanh")
+    return getattr(F, name)(z) if name else z
 
 
-def gated_linear(x, w_gate, w_up, activation):
-    gate = F.linear(x, w_gate)
-    gate = F.gelu(gate, approximate="tanh") if activation == "gelu_tanh" else getattr(F, activation)(gate)
-    return gate * F.linear(x, w_up)
+def linear(x, w, bias=None, activation=None, residual=0):
+    """In f32."""
+    z = F.linear(x.float(), w.float(), None if bias is None else bias.float())
+    return activate(activation, z) + residual
+
+
+def gated_linear(x, w_gate, w_up, activation="silu"):
+    return linear(x, w_gate, None, activation) * linear(x, w_up)
 
 
 def sequence(q, k, v, causal=False, window=(-1, -1), scale=None, softcap=None, sinks=None):
-    """Takes [seq, heads, dim], with the diagonal at the bottom right, and returns (o, lse) in f32."""
-    k, v = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * (scale or q.shape[-1] ** -0.5)
+    """Takes [..., seq, heads, dim], with the diagonal at the bottom right, and returns (o, lse) in f32."""
+    (queries, heads), (keys, kv_heads) = q.shape[-3:-1], k.shape[-3:-1]
+    k, v = (x.float().repeat_interleave(heads // kv_heads, -2) for x in (k, v))
+    scores = torch.einsum("...qhd,...khd->...hqk", q.float(), k) * (scale or q.shape[-1] ** -0.5)
     scores = softcap * (scores / softcap).tanh() if softcap else scores
-    behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
     left, right = (torch.inf if side < 0 else side for side in window)
     hidden = (behind > left) | (-behind > (0 if causal else right))
     scores = scores.masked_fill(hidden.to(q.device), -torch.inf)
     lse = scores.logsumexp(-1)
     lse = lse if sinks is None else lse.logaddexp(sinks.float()[:, None])
-    return torch.einsum("hqk,khd->qhd", (scores - lse[..., None]).exp().nan_to_num(0), v), lse
+    return torch.einsum("...hqk,...khd->...qhd", (scores - lse[..., None]).exp().nan_to_num(0), v), lse
 
 
 def split(x, offsets):

@@ -1,4 +1,4 @@
-"""Random tensors on the GPU, and the comparison that the GPU tests share."""
+"""Random tensors on the GPU, meta tensors, and the comparisons that the tests share."""
 
 import pytest
 
@@ -11,8 +11,16 @@ def randn(*shape, dtype=torch.bfloat16, grad=False):
     return torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(grad)
 
 
-def indices(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+def meta(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def described(tensors):
+    return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+
+
+def indices(values, device=DEVICE):
+    return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 def misaligned(tensor):
@@ -25,3 +33,17 @@ def assert_close(got, expected, tolerance=0.02):
     expected = expected.detach().float()
     typical = expected.square().mean().sqrt().item() if expected.numel() else 0
     torch.testing.assert_close(got.detach().float(), expected, rtol=tolerance, atol=tolerance * typical)
+
+
+def assert_gradients_close(got, expected, inputs, incoming, tolerance=0.02):
+    ours, theirs = (torch.autograd.grad(y, inputs, incoming.to(y.dtype)) for y in (got, expected))
+    for gradient, right in zip(ours, theirs, strict=True):
+        assert_close(gradient, right, tolerance)
+
+
+def assert_inductor_compiles_once(layer, inputs):
+    """For all their token counts, and gives the bits of an eager call."""
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for x in inputs:
+        assert torch.equal(compiled(x), layer(x))
+        compiled = torch.compiler.set_stance("fail_on_recompile")(compiled)

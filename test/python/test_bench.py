@@ -5,13 +5,13 @@ import json
 import os
 import sys
 import threading
-from pathlib import Path
 
 import pytest
+from checkout import ROOT
 
 import kiln
 
-BENCH = Path(__file__).parents[2] / "scripts" / "bench"
+BENCH = ROOT / "scripts/bench"
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def load(monkeypatch):
 def test_the_run_goes_on_past_a_hang_and_a_crash(load, monkeypatch, tmp_path):
     run, results = load("run"), load("results")
 
-    def scripted(jobs, top, seconds, driver):
+    def scripted(jobs, top, pace, driver):
         for job in jobs:
             for plan in job.forced:
                 driver.send(plan)
@@ -36,16 +36,8 @@ def test_the_run_goes_on_past_a_hang_and_a_crash(load, monkeypatch, tmp_path):
             driver.send(results.Result(job.set, job.case, timings))
 
     (tmp_path / "plans.json").write_text(json.dumps({"1x6144x4096": ["hangs", "crashes"]}))
-    arguments = [
-        " 16?x6144",
-        "--plans",
-        tmp_path / "plans.json",
-        "--timeout=1",
-        "--out",
-        tmp_path,
-        "--no-plot",
-    ]
-    monkeypatch.setattr(sys, "argv", ["run.py", *map(str, arguments)])
+    flags = [f"--plans={tmp_path / 'plans.json'}", "--timeout=1", f"--out={tmp_path}", "--no-plot"]
+    monkeypatch.setattr(sys, "argv", ["run.py", " 16?x6144", *flags])
     monkeypatch.setattr(run, "start_worker", scripted)
     assert run.main() == 1
 

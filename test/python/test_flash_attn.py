@@ -5,7 +5,7 @@ import inspect
 
 import plain
 import pytest
-from tensors import assert_close, torch
+from tensors import assert_close, assert_gradients_close, indices, meta, torch
 
 from kiln.compat import flash_attn_interface as flash
 
@@ -36,10 +36,6 @@ def heads(device, *shape, count=KV_HEADS):
     return torch.randn(*shape, count, SIZE, device=device).bfloat16()
 
 
-def indices(device, values):
-    return torch.tensor(values, dtype=torch.int32, device=device)
-
-
 def assert_rows(results, expected):
     for got, wanted in zip(results, zip(*expected, strict=True), strict=True):
         assert_close(got, torch.stack(wanted), TOLERANCE)
@@ -61,15 +57,13 @@ def test_dense(device, causal, window, softcap):
 def test_packed_with_gradients(device):
     operands = heads(device, 50, count=HEADS), heads(device, 70), heads(device, 70)
     q, k, v = (x.requires_grad_() for x in operands)
-    offsets = indices(device, [0, 20, 50]), indices(device, [0, 25, 70])
+    offsets = indices([0, 20, 50], device), indices([0, 25, 70], device)
     with no_reads(device):
         o = flash.flash_attn_varlen_func(q, k, v, *offsets, 30, 45, causal=True, deterministic=True)
     parts = plain.sequence(q[:20], k[:25], v[:25], True), plain.sequence(q[20:], k[25:], v[25:], True)
-    expected, d_o = torch.cat([part[0] for part in parts]), torch.randn_like(o)
+    expected = torch.cat([part[0] for part in parts])
     assert_close(o, expected, TOLERANCE)
-    gradients = (torch.autograd.grad(each, operands, d_o) for each in (o, expected))
-    for got, wanted in zip(*gradients, strict=True):
-        assert_close(got, wanted, TOLERANCE)
+    assert_gradients_close(o, expected, operands, torch.randn_like(o), TOLERANCE)
 
 
 @pytest.mark.parametrize("form", ["dense", "one length", "indexed", "paged", "paged and indexed"])
@@ -90,8 +84,8 @@ def test_appending_to_a_cache(device, form):
         expected.append(plain.sequence(q[index], keys[row, : length + 3], values[row, : length + 3], True))
 
     arguments = {
-        "cache_seqlens": lengths[0] if form == "one length" else indices(device, lengths),
-        "cache_batch_idx": indices(device, rows) if "indexed" in form else None,
+        "cache_seqlens": lengths[0] if form == "one length" else indices(lengths, device),
+        "cache_batch_idx": indices(rows, device) if "indexed" in form else None,
         "page_table": table[:2] if form == "paged" else table,
     }
     with no_reads(device):
@@ -113,11 +107,10 @@ def test_an_fp8_cache_with_descales():
     new = k[:, 63:].clone(), v[:, 63:].clone()
     k[:, 63:], v[:, 63:] = k[:, :1].clone(), v[:, :1].clone()
     o = flash.flash_attn_with_kvcache(q, k, v, *new, cache_seqlens=63, **descales)
-    assert_close(o, torch.stack([plain.sequence(*row)[0] for row in zip(*real, strict=True)]), 0.15)
+    assert_close(o, plain.sequence(*real)[0], 0.15)
 
 
-X = torch.empty(2, 8, HEADS, SIZE, dtype=torch.bfloat16, device="meta")
-OFFSETS = torch.empty(3, dtype=torch.int32, device="meta")
+X, OFFSETS = meta(2, 8, HEADS, SIZE), meta(3, dtype=torch.int32)
 CALLS = {
     flash.flash_attn_func: (X, X, X),
     flash.flash_attn_varlen_func: (X[0], X[0], X[0], OFFSETS, OFFSETS, 8, 8),

@@ -1,33 +1,19 @@
 """kiln.torch.attention against a plain form in f32. The kernels' own sweeps are in test/gpu."""
 
 import pytest
-from tensors import DEVICE, assert_close, indices, misaligned, randn, torch
+from plain import sequence as reference
+from tensors import DEVICE, assert_close, assert_gradients_close, indices, misaligned, randn, torch
 
 from kiln.torch import attention, merge_attention
 
 pytestmark = pytest.mark.gpu
 
 HEADS, KV_HEADS, SIZE = 4, 2, 64
-TOLERANCE = 0.04
-
-
-def reference(q, k, v, causal=False, left=None, scale=SIZE**-0.5, softcap=None, sinks=None):
-    """Takes [..., seq, heads, dim], masks from the bottom right, and returns (o, lse)."""
-    k, v = (x.float().repeat_interleave(HEADS // KV_HEADS, -2) for x in (k, v))
-    scores = torch.einsum("...qhd,...khd->...hqk", q.float(), k) * scale
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    keys = torch.arange(k.shape[-3], device=DEVICE)
-    behind = keys[-q.shape[-3] :, None] - keys
-    if causal:
-        scores = scores.masked_fill((behind < 0) | (behind > (left or len(keys))), -torch.inf)
-    lse = scores.logsumexp(-1)
-    lse = lse if sinks is None else lse.logaddexp(sinks.float()[:, None])
-    return torch.einsum("...hqk,...khd->...qhd", (scores - lse[..., None]).exp(), v), lse
+TOLERANCE, GRADIENT_TOLERANCE = 0.04, 0.08
 
 
 @pytest.fixture
 def qkv():
-    torch.manual_seed(0)
     return randn(2, 150, HEADS, SIZE), randn(2, 200, KV_HEADS, SIZE), randn(2, 200, KV_HEADS, SIZE)
 
 
@@ -61,7 +47,7 @@ def test_any_out(qkv):
 def test_options(qkv):
     sinks = randn(HEADS, dtype=torch.float32)
     o, lse = attention(*qkv, "bottom_right", (70, 0), 0.2, True, softcap=3, sinks=sinks, lse_base=2)
-    expected = reference(*qkv, True, 70, 0.2, 3, sinks)
+    expected = reference(*qkv, True, (70, 0), 0.2, 3, sinks)
     assert_close(o, expected[0], TOLERANCE)
     assert_close(lse * 0.693147, expected[1], 0.002)
 
@@ -129,17 +115,11 @@ def test_the_graphs_rules_are_value_errors(qkv):
         attention(q, k, v, scale=float("nan"))
 
 
-def assert_gradients(o, expected, inputs, d_o):
-    inputs = list(inputs)
-    got, wanted = (torch.autograd.grad(result, inputs, d_o.to(result.dtype)) for result in (o, expected))
-    for gradient, right in zip(got, wanted, strict=True):
-        assert_close(gradient, right, 2 * TOLERANCE)
-
-
 def test_gradients_with_every_option(qkv):
     q, k, v, sinks = (x.requires_grad_() for x in (*qkv, randn(HEADS, dtype=torch.float32)))
     o = attention(q, k, v, "bottom_right", (70, 0), 0.2, softcap=3, sinks=sinks, lse_base=2)
-    assert_gradients(o, reference(q, k, v, True, 70, 0.2, 3, sinks)[0], (q, k, v, sinks), randn(*o.shape))
+    expected = reference(q, k, v, True, (70, 0), 0.2, 3, sinks)[0]
+    assert_gradients_close(o, expected, (q, k, v, sinks), randn(*o.shape), GRADIENT_TOLERANCE)
 
 
 def test_gradients_of_packed_slices_of_one_projection():
@@ -148,7 +128,8 @@ def test_gradients_of_packed_slices_of_one_projection():
     bounds = indices([0, 40, 40, 200])
     o = attention(q, k, v, cu_seqlens_q=bounds, cu_seqlens_kv=bounds)
     expected = torch.cat([reference(q[part], k[part], v[part])[0] for part in (slice(40), slice(40, 200))])
-    assert_gradients(o, expected, [projection], randn(HEADS, 200, SIZE).transpose(0, 1))
+    d_o = randn(HEADS, 200, SIZE).transpose(0, 1)
+    assert_gradients_close(o, expected, [projection], d_o, GRADIENT_TOLERANCE)
 
 
 @VIEWS
@@ -179,4 +160,4 @@ def test_gradients_under_opcheck_and_compile(qkv):
     options = ("top_left", -1, -1, None, 0.0, False, True, torch.bfloat16, False, False)
     torch.library.opcheck(torch.ops.kiln.attention, (*qkv, None, [None] * 8, *options))
     o = torch.compile(attention, backend="aot_eager", fullgraph=True, dynamic=True)(*qkv)
-    assert_gradients(o, reference(*qkv)[0], qkv, randn(*o.shape))
+    assert_gradients_close(o, reference(*qkv)[0], qkv, randn(*o.shape), GRADIENT_TOLERANCE)

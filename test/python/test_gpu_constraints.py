@@ -1,24 +1,15 @@
 """kiln.torch.set_constraints, and tuning what kiln.torch has recorded."""
 
 import json
-import subprocess
-import sys
 
 import pytest
+from checkout import run_kiln
 from tensors import assert_close, indices, randn, torch
 
 import kiln.torch
 from kiln.torch import attention, gated_linear, linear
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def restore():
-    before = kiln.torch.session()
-    yield
-    kiln.torch.set_constraints()
-    kiln.torch.set_session(before)
 
 
 def test_a_token_has_the_same_bits_alone_and_in_any_batch():
@@ -42,8 +33,8 @@ def test_a_recording_with_a_cap_is_tuned_and_then_served_without_compiling(tmp_p
     x, w = randn(1000, 512), randn(2048, 512) / 23
     linear(x, w)
 
-    command = [sys.executable, "-m", "kiln", "warm", tmp_path / "run.jsonl", "--cache", tmp_path, "--json"]
-    tuned = json.loads(subprocess.check_output([*command, "--tune", "--candidates=3", "--budget=5"]))
+    flags = ["--cache", tmp_path, "--json", "--tune", "--candidates=3", "--budget=5"]
+    tuned = json.loads(run_kiln("warm", tmp_path / "run.jsonl", *flags))
     assert tuned["timed"] == 3
     kiln.torch.set_session(kiln.Session(tmp_path, compile=False))
     assert_close(linear(x, w), x @ w.T)

@@ -1,23 +1,26 @@
 """kiln.torch.gated_linear against PyTorch in f32. The cases share their sizes, and so most kernels."""
 
+import plain
 import pytest
-from tensors import DEVICE, assert_close, misaligned, randn, torch
+from tensors import (
+    DEVICE,
+    assert_close,
+    assert_gradients_close,
+    assert_inductor_compiles_once,
+    misaligned,
+    randn,
+    torch,
+)
 
 from kiln.torch import gated_linear
 
-F = torch.nn.functional
 pytestmark = pytest.mark.gpu
 
 M, N, K = 200, 256, 128
 
 
-def reference(x, w_gate, w_up, activation=F.silu):
-    return activation(F.linear(x.float(), w_gate.float())) * F.linear(x.float(), w_up.float())
-
-
 @pytest.fixture
 def w():
-    torch.manual_seed(0)
     return randn(2 * N, K) / K**0.5
 
 
@@ -36,23 +39,20 @@ def w():
 )
 def test_any_view_of_the_weights(split, w):
     for x in (randn(M, K), randn(3, K)):
-        assert_close(gated_linear(x, *split(w)), reference(x, *split(w)))
+        assert_close(gated_linear(x, *split(w)), plain.gated_linear(x, *split(w)))
 
 
 def test_any_leading_axes(w):
     for x in (randn(K), randn(0, K), randn(4, 50, K), randn(50, 4, K).transpose(0, 1)):
-        assert_close(gated_linear(x, *w.chunk(2)), reference(x, *w.chunk(2)))
+        assert_close(gated_linear(x, *w.chunk(2)), plain.gated_linear(x, *w.chunk(2)))
 
 
-@pytest.mark.parametrize(("name", "activation"), [("silu", F.silu), ("gelu", F.gelu), (None, lambda z: z)])
-def test_gradients_match(name, activation, w):
+@pytest.mark.parametrize("activation", ["silu", "gelu", None])
+def test_gradients_match(activation, w):
     x, w = inputs = [randn(4, 50, K, grad=True), w.requires_grad_()]
-    got, expected = gated_linear(x, w[0::2], w[1::2], name), reference(x, w[0::2], w[1::2], activation)
+    got, expected = (op(x, w[0::2], w[1::2], activation) for op in (gated_linear, plain.gated_linear))
     assert_close(got, expected)
-    dy = randn(N, 50, 4).permute(2, 1, 0)
-    pairs = zip(torch.autograd.grad(got, inputs, dy), torch.autograd.grad(expected, inputs, dy), strict=True)
-    for ours, theirs in pairs:
-        assert_close(ours, theirs, 0.04)
+    assert_gradients_close(got, expected, inputs, randn(N, 50, 4).permute(2, 1, 0), 0.04)
 
 
 def test_weights_that_do_not_match_are_refused(w):
@@ -68,11 +68,7 @@ def test_opcheck(w):
 
 
 def test_inductor_with_a_symbolic_token_count(w):
-    compiled = torch.compile(lambda x, w: gated_linear(x, w[:N], w[N:]), fullgraph=True, dynamic=True)
-    for tokens in (M, M - 8):
-        x = randn(tokens, K)
-        assert torch.equal(compiled(x, w), gated_linear(x, w[:N], w[N:]))
-        compiled = torch.compiler.set_stance("fail_on_recompile")(compiled)
+    assert_inductor_compiles_once(lambda x: gated_linear(x, w[:N], w[N:]), [randn(M, K), randn(M - 8, K)])
 
 
 def test_autocast(w):

@@ -2,9 +2,10 @@
 
 from itertools import pairwise
 
+import plain
 import pytest
 from narrow import E2M1, E8M0, operand
-from tensors import assert_close, indices, randn, torch
+from tensors import assert_close, assert_gradients_close, indices, randn, torch
 
 from kiln.torch import grouped_linear
 
@@ -15,14 +16,9 @@ G, M, N, K = 4, 200, 256, 256
 OFFSETS, COUNTS = [0, 16, 16, 157, 190], [200, 0, 5, 130]
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def reference(x, w, offsets, bias=None):
     def part(rows, group):
-        return F.linear(rows.float(), w[group].float(), None if bias is None else bias[group].float())
+        return plain.linear(rows, w[group], None if bias is None else bias[group])
 
     if x.dim() == 3:
         return torch.stack(
@@ -50,10 +46,7 @@ def test_results_and_gradients(offsets):
 
     inputs = [each.requires_grad_() for each in inputs]
     got, expected = grouped_linear(x, w, indices(offsets), bias), reference(x, w, offsets, bias)
-    dy = randn(*got.shape)
-    pairs = zip(torch.autograd.grad(got, inputs, dy), torch.autograd.grad(expected, inputs, dy), strict=True)
-    for ours, theirs in pairs:
-        assert_close(ours, theirs)
+    assert_gradients_close(got, expected, inputs, randn(*got.shape))
 
 
 @pytest.mark.parametrize("learns", [False, True])

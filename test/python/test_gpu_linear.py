@@ -1,24 +1,27 @@
 """kiln.torch.linear against F.linear in f32. The cases share their sizes, and so most of their kernels."""
 
+import plain
 import pytest
-from tensors import DEVICE, assert_close, misaligned, randn, torch
+from tensors import (
+    DEVICE,
+    assert_close,
+    assert_gradients_close,
+    assert_inductor_compiles_once,
+    misaligned,
+    randn,
+    torch,
+)
 
 import kiln.torch
 from kiln.torch import linear
 
-F = torch.nn.functional
 pytestmark = pytest.mark.gpu
 
 M, N, K = 200, 256, 128
 
 
-def reference(x, w, bias=None, activation=lambda z: z, residual=0):
-    return activation(F.linear(x.float(), w.float(), None if bias is None else bias.float())) + residual
-
-
 @pytest.fixture
 def w():
-    torch.manual_seed(0)
     return randn(N, K) / K**0.5
 
 
@@ -39,18 +42,15 @@ def w():
 )
 def test_any_view(make_x, w):
     x = make_x()
-    assert_close(linear(x, w), reference(x, w))
+    assert_close(linear(x, w), plain.linear(x, w))
 
 
 def test_gradients_match(w):
     inputs = [randn(4, 50, K, grad=True), w.requires_grad_(), randn(N, grad=True), randn(4, 50, N, grad=True)]
     x, w, bias, residual = inputs
-    got, expected = linear(x, w, bias, "gelu", residual), reference(x, w, bias, F.gelu, residual)
+    got, expected = linear(x, w, bias, "gelu", residual), plain.linear(x, w, bias, "gelu", residual)
     assert_close(got, expected)
-    dy = randn(N, 50, 4).permute(2, 1, 0)
-    pairs = zip(torch.autograd.grad(got, inputs, dy), torch.autograd.grad(expected, inputs, dy), strict=True)
-    for ours, theirs in pairs:
-        assert_close(ours, theirs, 0.03)
+    assert_gradients_close(got, expected, inputs, randn(N, 50, 4).permute(2, 1, 0), 0.03)
 
 
 def test_out_is_filled_in_place_and_autograd_notices(w):
@@ -58,7 +58,7 @@ def test_out_is_filled_in_place_and_autograd_notices(w):
     before, out = wide.clone(), wide[:, :N]
     saved = randn(M, N, grad=True) * out
     assert linear(x, w, out=out) is out
-    assert_close(out, reference(x, w))
+    assert_close(out, plain.linear(x, w))
     assert torch.equal(wide[:, N:], before[:, N:])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         saved.sum().backward()
@@ -66,9 +66,9 @@ def test_out_is_filled_in_place_and_autograd_notices(w):
 
 def test_out_may_be_the_residual_or_overlap_an_input(w):
     x, total = randn(M, K), randn(M, N)
-    expected = reference(x, w, residual=total)
+    expected = plain.linear(x, w, residual=total)
     assert_close(linear(x, w, residual=total, out=total), expected)
-    expected = reference(total[:, :K], w)
+    expected = plain.linear(total[:, :K], w)
     assert_close(linear(total[:, :K], w, out=total), expected)
 
 
@@ -87,11 +87,7 @@ def test_opcheck(w):
 
 
 def test_inductor_with_a_symbolic_token_count(w):
-    compiled = torch.compile(lambda x, w: linear(x, w), fullgraph=True, dynamic=True)
-    for tokens in (M, M - 8):
-        x = randn(tokens, K)
-        assert torch.equal(compiled(x, w), linear(x, w))
-        compiled = torch.compiler.set_stance("fail_on_recompile")(compiled)
+    assert_inductor_compiles_once(lambda x: linear(x, w), [randn(M, K), randn(M - 8, K)])
 
 
 def test_autocast(w):

@@ -1,11 +1,9 @@
 """After `kiln warm --model`, a model's layers run through kiln.torch with compiling forbidden."""
 
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from checkout import EXAMPLES, run_kiln
 from narrow import E2M1, E8M0, operand
 from tensors import assert_close, indices, randn, torch
 
@@ -14,30 +12,16 @@ from kiln.torch import attention, gated_linear, grouped_linear, linear, quantize
 
 pytestmark = pytest.mark.gpu
 
-MODELS = Path(__file__).parents[2] / "examples" / "models"
 MOST = 8192
 
 
 @pytest.fixture
 def warm(tmp_path):
     def warm_and_forbid_compiling(name, *flags):
-        command = [
-            sys.executable,
-            "-m",
-            "kiln",
-            "warm",
-            "--model",
-            MODELS / name,
-            "--cache",
-            tmp_path,
-            *flags,
-        ]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        run_kiln("warm", "--model", EXAMPLES / "models" / name, "--cache", tmp_path, *flags)
         kiln.torch.set_session(kiln.Session(tmp_path, compile=False))
 
-    before = kiln.torch.session()
-    yield warm_and_forbid_compiling
-    kiln.torch.set_session(before)
+    return warm_and_forbid_compiling
 
 
 def token_counts(count):

@@ -1,11 +1,9 @@
 """kiln.Plan on the tensors of PyTorch, CuPy and JAX."""
 
-import os
 import runpy
-import subprocess
-import sys
 
 import pytest
+from checkout import EXAMPLES, run_kiln
 from tensors import DEVICE, assert_close, randn, torch
 
 import kiln
@@ -33,14 +31,14 @@ def test_execute_and_a_resized_launch_agree(graph):
         plan.execute([x, w.contiguous(), y], workspace=workspace)
 
 
-def test_cupy_and_jax_arrays(example):
+def test_cupy_and_jax_arrays(monkeypatch):
     pytest.importorskip("cupy")
-    names = runpy.run_path(example.parents[1] / "python" / "cupy_plan.py")
+    names = runpy.run_path(str(EXAMPLES / "python/cupy_plan.py"))
     plan, x, w, y = (names[name] for name in ("plan", "x", "w", "y"))
     expected = (x.get().astype("float32") @ w.get().astype("float32")).clip(0)
     assert_close(torch.from_numpy(y.get()), torch.from_numpy(expected))
 
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     if jax.default_backend() == "cpu":
         pytest.skip("this JAX has no CUDA")
@@ -51,16 +49,10 @@ def test_cupy_and_jax_arrays(example):
 
 
 def test_linear_hits_a_plan_that_the_command_warmed(example, tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "kiln", "warm", example, "--dim=m=128", "--cache", tmp_path], check=True
-    )
+    run_kiln("warm", example, "--dim=m=128", "--cache", tmp_path)
     x, w, bias = randn(128, 4096), randn(6144, 4096), randn(6144)
     expected = torch.nn.functional.linear(x.float(), w.float(), bias.float()).relu()
     torch.cuda.synchronize()
-    previous = kiln.torch.session()
     kiln.torch.set_session(kiln.Session(tmp_path, compile=False))
-    try:
-        assert_close(kiln.torch.linear(x, w, bias, "relu", constant=True), expected)
-        assert kiln.torch.session().counters().hits == 1
-    finally:
-        kiln.torch.set_session(previous)
+    assert_close(kiln.torch.linear(x, w, bias, "relu", constant=True), expected)
+    assert kiln.torch.session().counters().hits == 1

@@ -2,7 +2,7 @@
 
 import pytest
 from narrow import E2M1, E4M3, E5M2, E8M0, operand, spread, swizzled
-from tensors import assert_close, randn, torch
+from tensors import assert_close, assert_inductor_compiles_once, randn, torch
 
 import kiln
 import kiln.torch
@@ -12,11 +12,6 @@ F = torch.nn.functional
 pytestmark = pytest.mark.gpu
 
 M, N, K = 200, 256, 384
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 def as_is(scale):
@@ -119,11 +114,7 @@ def test_inductor_with_a_symbolic_token_count():
         data, scale = quantize(x)
         return scaled_linear(data, w.data, scale, w.scale)
 
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
-    for tokens in (M, M - 8):
-        x = randn(tokens, K)
-        assert torch.equal(compiled(x), layer(x))
-        compiled = torch.compiler.set_stance("fail_on_recompile")(compiled)
+    assert_inductor_compiles_once(layer, [randn(M, K), randn(M - 8, K)])
 
 
 def test_a_plan_takes_packed_tensors():

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import runpy
 import subprocess
 import sys
 from functools import cache
@@ -114,8 +113,3 @@ def test_a_second_process_compiles_nothing():
     command = [sys.executable, "-c", f"import test_gpu_transformers as tests; tests.use(*{names})"]
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     subprocess.run(command, check=True, env=os.environ | {"KILN_COMPILE": "never", "PYTHONPATH": path})
-
-
-def test_the_example(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "python" / "patch_model.py"))
-    assert "torch.Size([2, 28])" in capsys.readouterr().out

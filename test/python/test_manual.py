@@ -5,16 +5,13 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from checkout import EXAMPLES, ROOT, run_kiln
 
 import kiln
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = ROOT / "examples"
 
 
 def blocks(language):
@@ -102,22 +99,20 @@ def needs_device(code):
 
 def python_names(code, folder):
     """Meta tensors, which check arguments and shapes, unless the example needs a GPU."""
-    torch = pytest.importorskip("torch")
-    import kiln.torch as ops
+    from tensors import meta, torch
 
-    def tensor(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
+    import kiln.torch as ops
 
     graph = kiln.Graph("example")
     names = vars(ops) | {"kiln": kiln, "torch": torch, "graph": graph, "t": graph.input("t", "f32", [8])}
-    names |= {name: tensor(256, 256) for name in ("x", "w", "w_gate", "w_up", "w_down")}
-    names |= {name: tensor(1, 8, 2, 64) for name in "qkv"}
-    names |= {"bias": tensor(256), "text": "float soft_cap(float x, float cap) { return x; }"}
-    names |= {"w8": tensor(256, 256, dtype=torch.float8_e4m3fn), "w_scale": tensor(2, 2, dtype=torch.float32)}
-    names |= {"w4": tensor(256, 128, dtype=torch.uint8), "w4_scale": tensor(256, 8, dtype=torch.uint8)}
+    names |= {name: meta(256, 256) for name in ("x", "w", "w_gate", "w_up", "w_down")}
+    names |= {name: meta(1, 8, 2, 64) for name in "qkv"}
+    names |= {"bias": meta(256), "text": "float soft_cap(float x, float cap) { return x; }"}
+    names |= {"w8": meta(256, 256, dtype=torch.float8_e4m3fn), "w_scale": meta(2, 2, dtype=torch.float32)}
+    names |= {"w4": meta(256, 128, dtype=torch.uint8), "w4_scale": meta(256, 8, dtype=torch.uint8)}
     if "grouped_linear" in code:
-        names |= {"w_gate_up": tensor(4, 512, 256), "w_down": tensor(4, 256, 256)}
-        names |= {"offsets": tensor(5, dtype=torch.int32)}
+        names |= {"w_gate_up": meta(4, 512, 256), "w_down": meta(4, 256, 256)}
+        names |= {"offsets": meta(5, dtype=torch.int32)}
     if "cupy" in code:
         cupy = pytest.importorskip("cupy")
         shapes = {"x_array": (300, 512), "w_array": (512, 1024), "y_array": (300, 1024)}
@@ -157,8 +152,7 @@ def test_commands_succeed(lines, tmp_path, graph):
     shutil.copy(EXAMPLES / "models/GPT-2.json", tmp_path / "config.json")
 
     def run(*words):
-        command = [sys.executable, "-m", "kiln", *words, "--cache", "cache"]
-        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
+        return run_kiln(*words, "--cache", "cache", cwd=tmp_path)
 
     run("warm", "mlp.json", "--gpu", "h100")
     for words in lines:

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from checkout import run_kiln
+
 import kiln
 from kiln import _native
 
@@ -23,13 +25,10 @@ def test_importing_loads_neither_cuda_nor_pytorch():
 
 
 def test_a_plan_that_the_command_warmed_is_a_hit(example, tmp_path):
-    run = python(
-        "-m", "kiln", "warm", example, "--gpu", "h100", "--dim", "m=128", "--cache", tmp_path, "--json"
-    )
-    assert run.returncode == 0, run.stderr
+    printed = run_kiln("warm", example, "--gpu", "h100", "--dim", "m=128", "--cache", tmp_path, "--json")
     session = kiln.Session(tmp_path, gpu="h100", compile=False)
     found = session.warm([kiln.Graph.from_file(example)], {"m": [128]})
-    assert [plan.key for plan in found.plans] == [plan["key"] for plan in json.loads(run.stdout)["plans"]]
+    assert [plan.key for plan in found.plans] == [plan["key"] for plan in json.loads(printed)["plans"]]
 
 
 def test_the_command_passes_on_its_exit_status(tmp_path):

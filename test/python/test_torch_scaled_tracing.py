@@ -2,8 +2,7 @@
 
 import pytest
 from narrow import E2M1, E4M3, E8M0
-from tensors import torch
-from test_torch_tracing import described, meta
+from tensors import described, meta, torch
 
 from kiln.torch import grouped_linear, quantize, scaled_linear
 
@@ -72,6 +71,16 @@ def test_grouped_linear_has_first_and_second_derivatives(lead, entries):
     assert described(torch.autograd.grad(gradients[1].sum(), inputs)) == described(inputs)
 
 
+def test_narrow_weights_have_no_backward_pass():
+    x, w = meta(4, 64, grad=True), meta(1, 16, 64, dtype=E4M3)
+    for y in (
+        scaled_linear(x, w[0], None, ONE),
+        grouped_linear(x, w, meta(2, dtype=torch.int32), w_scale=ONE),
+    ):
+        with pytest.raises(NotImplementedError, match="FP8 or FP4 weights has no backward pass"):
+            y.sum().backward()
+
+
 def test_one_compiled_graph_serves_every_token_count():
     from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -82,7 +91,8 @@ def test_one_compiled_graph_serves_every_token_count():
     def block(x):
         data, scale = quantize(x)
         rows = scaled_linear(data, w, scale, w_scale, activation="silu", gated=True).flatten(0, 1)
-        return grouped_linear(grouped_linear(rows, packed, offsets, w_scale=packed_scale), experts, offsets)
+        hidden = grouped_linear(rows, packed, offsets, w_scale=packed_scale)
+        return grouped_linear(hidden, experts, offsets, activation="gelu_tanh")
 
     backend = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=True)

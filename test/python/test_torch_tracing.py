@@ -1,19 +1,12 @@
 """kiln.torch on meta tensors: argument errors, shapes, gradients' shapes and torch.compile."""
 
+import plain
 import pytest
+from tensors import described, meta, torch
 
-torch = pytest.importorskip("torch")
-
-from kiln.torch import attention, gated_linear, linear, merge_attention  # noqa: E402
-from kiln.torch._linear import DERIVATIVES  # noqa: E402
-
-
-def meta(*shape, dtype=torch.bfloat16, grad=False):
-    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
-
-
-def described(tensors):
-    return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+import kiln
+from kiln.torch import attention, gated_linear, linear, merge_attention
+from kiln.torch._activations import ACTIVATIONS
 
 
 @pytest.mark.parametrize(
@@ -96,13 +89,14 @@ def test_linear_and_its_gradients_have_the_right_shapes(lead):
     assert described(torch.autograd.grad(y.sum(), inputs)) == described(inputs)
 
 
-@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"])
-def test_each_activation_has_its_own_derivative(name):
-    options = {"approximate": "tanh"} if name == "gelu_tanh" else {}
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_each_activation_is_an_op_of_kilns_and_has_its_own_derivative(name):
+    graph = kiln.Graph()
+    graph.pointwise(name or "identity", [graph.input("z", "f32", [1])])
     z = torch.linspace(-3, 3, 13, dtype=torch.float64, requires_grad=True)
-    dy = z.detach().cos()
-    y = getattr(torch.nn.functional, name.removesuffix("_tanh"))(z, **options)
-    torch.testing.assert_close(DERIVATIVES[name](dy, z), torch.autograd.grad(y, z, dy)[0])
+    y, dy = plain.activate(name, z), z.detach().cos()
+    torch.testing.assert_close(ACTIVATIONS[name].forward(z), y)
+    torch.testing.assert_close(ACTIVATIONS[name].backward(dy, z), torch.autograd.grad(y, z, dy)[0])
 
 
 def test_attention_returns_what_was_asked_for():

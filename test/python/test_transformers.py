@@ -107,11 +107,8 @@ def test_a_model_traces_whole_onto_kilns_ops(monkeypatch):
         return graph
 
     torch.compile(model, backend=record, fullgraph=True)(**arguments, use_cache=False)
-    assert [targets.count(f"kiln.{op}.default") for op in ("attention", "gated_linear", "linear")] == [
-        2,
-        2,
-        11,
-    ]
+    counts = {"attention": 2, "gated_linear": 2, "linear": 11}
+    assert {op: targets.count(f"kiln.{op}.default") for op in counts} == counts
 
 
 def kinds(model):
