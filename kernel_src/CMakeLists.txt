@@ -1,8 +1,8 @@
 # Embeds the device headers in the library, with a digest of all that decides what a plan is.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cuh)
-file(GLOB_RECURSE deciders CONFIGURE_DEPENDS
-  *.cuh ${PROJECT_SOURCE_DIR}/jit/engines/* ${PROJECT_SOURCE_DIR}/heuristics/*.cpp
-  ${PROJECT_SOURCE_DIR}/heuristics/*.h)
+file(GLOB_RECURSE deciders CONFIGURE_DEPENDS *.cuh
+  ${PROJECT_SOURCE_DIR}/jit/engines/*.cpp ${PROJECT_SOURCE_DIR}/jit/engines/*.h
+  ${PROJECT_SOURCE_DIR}/heuristics/*.cpp ${PROJECT_SOURCE_DIR}/heuristics/*.h)
 list(FILTER deciders EXCLUDE REGEX "/kernel_src/reference/")
 list(TRANSFORM headers PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE header_paths)
 

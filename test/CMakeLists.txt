@@ -37,8 +37,11 @@ set_source_files_properties(cache/redis_test.cpp PROPERTIES COMPILE_DEFINITIONS 
 
 add_executable(stress EXCLUDE_FROM_ALL stress/stress.cpp)
 target_link_libraries(stress PRIVATE kiln_test_support)
-target_compile_definitions(stress PRIVATE KILN_PROGRAM="$<TARGET_FILE:kiln_cli>")
-add_dependencies(stress kiln_cli)
+
+foreach(user test_api_cli stress)
+  target_compile_definitions(${user} PRIVATE KILN_PROGRAM="$<TARGET_FILE:kiln_cli>")
+  add_dependencies(${user} kiln_cli)
+endforeach()
 
 # For scripts/sanitize. They build only the layers that they test.
 if(KILN_SANITIZE)

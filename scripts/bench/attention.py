@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -64,7 +64,7 @@ class Attention(Workload):
 
     def make_round(self) -> Round:
         q, k, v = randn(*self.q_shape), randn(*self.k_shape), randn(*self.v_shape)
-        peer: Callable[[], Tensor] = lambda: self.with_peer(q, k, v)  # noqa: E731
+        peer = partial(self.with_peer, q, k, v)
         return Round([q, k, v, empty(*self.o_shape)], {self.peer: peer}, peer)
 
 

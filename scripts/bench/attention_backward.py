@@ -1,6 +1,5 @@
 """The sets that time attention's backward pass alone."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -56,9 +55,8 @@ class Backward(Attention):
         lse = saved._saved_logsumexp.detach().reshape(theirs.shape[:3]).contiguous()
 
         def peer() -> Tensor:
-            return torch.autograd.grad(theirs, leaves, d_o.transpose(1, 2), retain_graph=True)[2].transpose(
-                1, 2
-            )
+            dv = torch.autograd.grad(theirs, leaves, d_o.transpose(1, 2), retain_graph=True)[2]
+            return dv.transpose(1, 2)
 
         return Round([q, k, v, o, d_o, lse, *(empty(*shape) for shape in shapes)], {self.peer: peer}, peer)
 
@@ -74,7 +72,7 @@ class DeterministicBackward(Backward):
         plain = super().make_round()
         plan = kiln.torch.session().plan(self.graph(deterministic=False))
         workspace = torch.empty(plan.workspace_bytes(self.dims), dtype=torch.uint8, device="cuda")
-        peer: Callable[[], object] = partial(plan.execute, plain.tensors, workspace=workspace)
+        peer = partial(plan.execute, plain.tensors, workspace=workspace)
         return Round(plain.tensors, {"kiln unordered": peer}, plain.expected)
 
 

@@ -41,5 +41,5 @@ class Grouped(Workload):
             parts = x.tensor_split(self.offsets[1:-1])
             return torch.cat([part.float() @ weights.float() for part, weights in zip(parts, w, strict=True)])
 
-        peer = {"torch._grouped_mm": lambda: torch._grouped_mm(x, w, ends)}
-        return Round([x, w, offsets, empty(groups * rows, n)], {**peer}, expected)
+        peers = {"torch._grouped_mm": lambda: torch._grouped_mm(x, w, ends)}
+        return Round([x, w, offsets, empty(groups * rows, n)], peers, expected)

@@ -13,6 +13,7 @@ import kiln.torch
 from workloads import Round, Workload, empty, randn
 
 FEW_ROWS = 128
+LIBRARIES = ("cublas", "cublaslt")
 
 
 class Gemm(Workload):
@@ -52,10 +53,7 @@ class Gemm(Workload):
             torch.backends.cuda.preferred_blas_library(library)
             torch.mm(x, w, out=y)
 
-        peers: dict[str, Callable[[], object]] = {
-            "cublas": lambda: multiply("cublas"),
-            "cublaslt": lambda: multiply("cublaslt"),
-        }
+        peers = {library: partial(multiply, library) for library in LIBRARIES}
         return Round([x, w, y], peers, lambda: x.float() @ w.float())
 
 
@@ -90,9 +88,9 @@ class SwiGlu(Gemm):
         def expected() -> Tensor:
             return F.silu(x.float() @ w_gate.float()) * (x.float() @ w_up.float())
 
-        peers: dict[str, Callable[[], object]] = {
+        peers = {
             f"{library} {layout}": partial(eager, library, layout == "stacked")
-            for library in ("cublas", "cublaslt")
+            for library in LIBRARIES
             for layout in ("apart", "stacked")
         }
         return Round([x, w_gate, w_up, y], peers, expected)

@@ -24,6 +24,7 @@ HEADS = [(4, 4), (8, 8), (12, 12), (16, 16), (32, 32), (8, 2), (16, 4), (32, 8),
 # Longer cases would only repeat their tiles' steady rates.
 MOST_FLOPS = 3e11
 MOST_BYTES = 4e8
+CANDIDATES = 12  # from the top of the ranking
 
 
 def draw_product(draw: random.Random) -> Graph:
@@ -99,14 +100,8 @@ FAMILIES = {"products": draw_product, "attention": draw_attention, "backward": d
 
 def print_jobs(arguments: argparse.Namespace) -> None:
     draw = random.Random(arguments.seed)
-    print(
-        json.dumps(
-            [
-                {"graph": FAMILIES[arguments.family](draw), "top": 12, "check": False}
-                for _ in range(arguments.count)
-            ]
-        )
-    )
+    graphs = [FAMILIES[arguments.family](draw) for _ in range(arguments.count)]
+    print(json.dumps([{"graph": graph, "top": CANDIDATES, "check": False} for graph in graphs]))
 
 
 def print_summary(arguments: argparse.Namespace) -> None:

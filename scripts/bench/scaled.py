@@ -1,7 +1,6 @@
 """The sets that time products with scaled operands or quantised results."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -138,9 +137,7 @@ class DualQuantize(Gemm):
         plain = super().make_round()
         x, w, y = plain.tensors
         session = kiln.torch.session()
-        steps: list[Callable[[], object]] = [
-            partial(session.plan(Gemm.graph(self, False)).execute, [x, w, y])
-        ]
+        steps = [partial(session.plan(Gemm.graph(self, False)).execute, [x, w, y])]
         results = []
         for name, block in self.blocks:
             graph = kiln.Graph("quantize")
@@ -155,5 +152,5 @@ class DualQuantize(Gemm):
             parts = zip(results[1::2], results[0::2], self.blocks, strict=True)
             return torch.stack([widen(data, scales, block) for data, scales, (_, block) in parts])
 
-        peers: dict[str, Callable[[], object]] = {"kiln separate": lambda: [step() for step in steps]}
+        peers = {"kiln separate": lambda: [step() for step in steps]}
         return Round([x, w, *results], peers, plain.expected, decode)

@@ -90,8 +90,10 @@ void measure(const Job& job, double budget_ms) {
 int main(int argc, char** argv) try {
   if (argc < 2) throw std::invalid_argument("usage: sweep JOBS.json [MILLISECONDS_FOR_EACH_PLAN]");
   const kiln::Session session;
+  std::ifstream file(argv[1]);
+  if (!file) throw std::invalid_argument(fmt::format("{}: cannot be read", argv[1]));
   std::vector<Job> jobs;
-  for (const Json& json : Json::parse(std::ifstream(argv[1]))) jobs.push_back(read_job(session, json));
+  for (const Json& json : Json::parse(file)) jobs.push_back(read_job(session, json));
 
   std::vector<std::pair<const Job*, Entry*>> builds;
   for (Job& job : jobs) {

@@ -1,6 +1,6 @@
 """What the sets of cases share. A new set is a Workload, a line in sets.py and rows in cases.csv."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ class Round:
     """One of the sets of tensors that a measurement rotates through."""
 
     tensors: list[Tensor]  # in binding order; the last is the result
-    peers: dict[str, Callable[[], object]]
+    peers: Mapping[str, Callable[[], object]]
     expected: Callable[[], Tensor]
     decode: Callable[[], Tensor] | None = None  # the values of quantised results
 
@@ -25,7 +25,7 @@ class Workload:
     flops: float
     bytes: float
     engine = ""  # takes the place of the rule's first choice, with the best plan that the rule gives it
-    few_rows = False
+    few_rows = False  # whether the gain from dependent launch is timed too
     tolerance = 0.03  # of measure.largest_error
 
     def make_round(self) -> Round:
