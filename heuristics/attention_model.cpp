@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 #include "jit/support/math.h"
 #include "kernel_src/tile/mask.cuh"
@@ -170,7 +169,7 @@ double estimate(const AttentionShape& shape, const Choice& choice, const GpuProf
 }  // namespace
 
 void offer_fastest_first(Contest& contest, const AttentionShape& shape, const std::vector<Choice>& choices) {
-  std::multimap<double, Choice> by_time;
+  Shortlist by_time;
   for (Choice choice : choices) {
     const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(choice), 1);
     for (const int per_sm : {0, 1, Block(shape, choice).resident}) {
@@ -179,7 +178,7 @@ void offer_fastest_first(Contest& contest, const AttentionShape& shape, const st
       by_time.emplace(estimate(shape, choice, contest.gpu), choice);
     }
   }
-  for (const auto& [time, choice] : by_time) contest.offer(choice);
+  offer_cheapest(contest, by_time);
 }
 
 }  // namespace kiln

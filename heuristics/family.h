@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -42,6 +43,14 @@ class Contest {
   std::vector<std::int64_t> typical_;
   std::vector<std::int64_t> least_;
 };
+
+// Choices by their estimated cost. Those of equal cost keep the order in which they came.
+using Shortlist = std::multimap<double, Choice>;
+
+inline void offer_cheapest(Contest& contest, const Shortlist& list, std::size_t most = SIZE_MAX) {
+  for (auto entry = list.begin(); entry != list.end() && most > 0; ++entry, --most)
+    contest.offer(entry->second);
+}
 
 void rank_gemm(Contest& contest);
 void offer_mma_products(Contest& contest);

@@ -54,10 +54,7 @@ class ProductRule {
     }
     consider_persistent();
     consider_split();
-    std::stable_sort(estimates_.begin(), estimates_.end(),
-                     [](const auto& a, const auto& b) { return a.first < b.first; });
-    for (std::size_t i = 0; i < std::min(estimates_.size(), most_offered); ++i)
-      contest_.offer(estimates_[i].second);
+    offer_cheapest(contest_, estimates_, most_offered);
   }
 
   void offer_general() {
@@ -90,8 +87,7 @@ class ProductRule {
   }
 
   void consider(Choice choice) {
-    if (contest_.fits(choice))
-      estimates_.emplace_back(estimate_product(sizes_, choice, contest_.gpu), choice);
+    if (contest_.fits(choice)) estimates_.emplace(estimate_product(sizes_, choice, contest_.gpu), choice);
   }
 
   void consider_persistent() {
@@ -157,7 +153,7 @@ class ProductRule {
   Contest& contest_;
   int packing_;  // elements in 16 bits
   ProductSizes sizes_{};
-  std::vector<std::pair<double, Choice>> estimates_;
+  Shortlist estimates_;
 };
 
 // The host knows only the average size of a group.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <utility>
-#include <vector>
 
 #include "heuristics/family.h"
 #include "jit/engines/gemm/widening.h"
@@ -44,25 +43,10 @@ struct Sizes {
   int sm_count;
 };
 
-// One engine's choices, of which the cheapest are offered.
-class Shortlist {
- public:
-  explicit Shortlist(Contest& contest) : contest_(contest) {}
-
-  void consider(double cost, const Choice& choice) {
-    if (Choice settled = choice; contest_.fits(settled)) costs_.emplace_back(cost, choice);
-  }
-
-  void offer() {
-    std::stable_sort(costs_.begin(), costs_.end(),
-                     [](const auto& a, const auto& b) { return a.first < b.first; });
-    for (std::size_t i = 0; i < std::min(costs_.size(), most_offered); ++i) contest_.offer(costs_[i].second);
-  }
-
- private:
-  Contest& contest_;
-  std::vector<std::pair<double, Choice>> costs_;
-};
+// The list keeps the choice unsettled: batch invariance may yet change the knobs that the others follow from.
+void consider(const Contest& contest, Shortlist& list, double cost, const Choice& choice) {
+  if (Choice settled = choice; contest.fits(settled)) list.emplace(cost, choice);
+}
 
 // An SM wants about twelve warps, from one block or from several.
 bool fit_warps(const Contest& contest, int most, Choice& choice) {
@@ -79,32 +63,32 @@ bool fit_warps(const Contest& contest, int most, Choice& choice) {
 // Every tile reads all of the few rows again.
 void offer_streams(Contest& contest, const Sizes& sizes, bool swap) {
   const int m = sizes.m <= 8 ? 8 : sizes.m <= 16 ? 16 : 32;
-  Shortlist list(contest);
+  Shortlist list;
   for (const int n : {48, 32, 16}) {
     const double each = sizes.tiles_each(m, n);
     Choice choice(engines::mma_stream, {{"m", m}, {"n", n}, {"swap", swap ? 1 : 0}});
     if (!fit_warps(contest, each > 1 || sizes.k <= 512 ? 4 : sizes.k <= 1024 ? 8 : 12, choice)) continue;
     // A block that is left alone on its SM runs little faster.
     const double together = std::clamp<double>(each, 1, choice.knobs["blocks"]);
-    list.consider(std::ceil(each / together) * together * (n + m), choice);
+    list.emplace(std::ceil(each / together) * together * (n + m), choice);
   }
-  list.offer();
+  offer_cheapest(contest, list, most_offered);
 }
 
 // Widening a tile's weights takes as long as multiplying them by 112 rows.
 void offer_widening(Contest& contest, const Sizes& sizes) {
-  Shortlist list(contest);
+  Shortlist list;
   for (const auto& [m, n] :
        {std::pair(256, 128), {192, 128}, {128, 128}, {64, 128}, {32, 128}, {128, 256}, {64, 256}, {32, 256}})
-    list.consider(sizes.tiles_each(m, n) * n * (112 + m),
-                  Choice(engines::hopper_widen, {{"m", m}, {"n", n}}));
-  list.offer();
+    consider(contest, list, sizes.tiles_each(m, n) * n * (112 + m),
+             Choice(engines::hopper_widen, {{"m", m}, {"n", n}}));
+  offer_cheapest(contest, list, most_offered);
 }
 
 // Fetching a row or a column of a tile takes as long as multiplying 48 of its elements.
 void offer_tiles(Contest& contest, const Sizes& sizes) {
   constexpr int two_blocks_bytes = 192 << 10;
-  Shortlist list(contest);
+  Shortlist list;
   for (const auto& [m, n] : {std::pair(128, 256),
                              {128, 128},
                              {64, 128},
@@ -124,9 +108,9 @@ void offer_tiles(Contest& contest, const Sizes& sizes) {
     // Four warps are too few for a whole SM.
     if (m * n == 128 * 128 && (each <= 1 || contest.gpu.block_shared_bytes < two_blocks_bytes))
       choice.knobs.set("warps_n", 4);
-    list.consider(each * (m * n + 48 * (m + n)), choice);
+    consider(contest, list, each * (m * n + 48 * (m + n)), choice);
   }
-  list.offer();
+  offer_cheapest(contest, list, most_offered);
 }
 
 }  // namespace

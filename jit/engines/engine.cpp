@@ -23,10 +23,12 @@ const Engine& engine_named(std::string_view name) {
   fail(ErrorCode::invalid_argument, "\"{}\" is not an engine{}", name, suggest(name, known));
 }
 
-// What an engine's own functions see of a group.
-Group kept_by(const Engine& engine, const Group& group) {
+// Asks a question of the part of a group that an engine's own functions see.
+template <class Question>
+Objection ask_of_kept(const Engine& engine, const Group& group, Question question) {
+  if (group.quantizations.empty()) return question(group);
   WorkspaceLayout unused;
-  return hand_over_quantizations(engine, group, unused).kept;
+  return question(hand_over_quantizations(engine, group, unused).kept);
 }
 
 }  // namespace
@@ -47,13 +49,13 @@ Objection Engine::declines(const Group& group, const GpuProfile& gpu) const {
   if (!group.operands.empty() && !capability.input_dtypes.contains(group.operands[0]->dtype)) {
     return fmt::format("it does not take {} operands", dtype_name(group.operands[0]->dtype));
   }
-  const Group kept = kept_by(*this, group);
-  for (const Placement& store : kept.stores) {
-    if (!capability.output_dtypes.contains(store.operand.dtype)) {
-      return fmt::format("it does not write {}", dtype_name(store.operand.dtype));
+  return ask_of_kept(*this, group, [&](const Group& kept) -> Objection {
+    for (const Placement& store : kept.stores) {
+      if (!capability.output_dtypes.contains(store.operand.dtype))
+        return fmt::format("it does not write {}", dtype_name(store.operand.dtype));
     }
-  }
-  return inspect != nullptr ? inspect(kept) : std::nullopt;
+    return inspect != nullptr ? inspect(kept) : std::nullopt;
+  });
 }
 
 Choice Choice::parse(std::string_view name) {
@@ -76,7 +78,8 @@ Choice Choice::parse(std::string_view name) {
 }
 
 Objection Choice::settle(const Group& group, const GpuProfile& gpu) {
-  return engine->settle != nullptr ? engine->settle(kept_by(*engine, group), gpu, knobs) : std::nullopt;
+  if (engine->settle == nullptr) return std::nullopt;
+  return ask_of_kept(*engine, group, [&](const Group& kept) { return engine->settle(kept, gpu, knobs); });
 }
 
 Objection Choice::emit(const Group& group, PlanBuilder& plan) {

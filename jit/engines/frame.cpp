@@ -72,6 +72,12 @@ std::vector<Axis> long_axes(const Shape& shape) {
   return axes;
 }
 
+int batch_mask(const Operand& operand, const std::vector<Axis>& batch) {
+  int mask = 0;
+  for (std::size_t i = 0; i < batch.size(); ++i) mask |= (operand.stride(batch[i].index) != 0 ? 1 : 0) << i;
+  return mask;
+}
+
 std::string render_extents(KernelBuilder& kernel, std::string_view prefix, const Frame& frame) {
   const std::string rows = kernel.size(fmt::format("{}rows", prefix), frame.row.extent);
   const std::string columns = kernel.size(fmt::format("{}columns", prefix), frame.column.extent);

@@ -33,6 +33,9 @@ struct Frame {
 // The axes of `shape` that can be longer than 1.
 std::vector<Axis> long_axes(const Shape& shape);
 
+// Bit i says whether an operand has batch axis i, as tile/box.cuh takes it.
+int batch_mask(const Operand& operand, const std::vector<Axis>& batch);
+
 // Declares the frame's extents as the parameters `{prefix}rows`, `{prefix}columns` and `{prefix}batch0`, ...,
 // and returns a function `extents` that gives them as a Position.
 std::string render_extents(KernelBuilder& kernel, std::string_view prefix, const Frame& frame);

@@ -9,6 +9,14 @@
 
 namespace kiln {
 
+KernelBuilder KernelBuilder::brief(std::string_view header, std::string_view kernel, const Expr& blocks,
+                                   int threads) {
+  KernelBuilder builder(header, kernel);
+  builder.shape = {.grid = {blocks, 1, 1}, .threads = threads, .dependent = true};
+  builder.is_brief_ = true;
+  return builder;
+}
+
 std::string KernelBuilder::declare(std::string type, Slot slot) {
   std::string access = "params." + slot.name;
   fields_.push_back({std::move(type), std::move(slot)});
@@ -43,6 +51,10 @@ std::string KernelBuilder::stride_or_literal(std::string_view name, const Expr& 
 
 void KernelBuilder::constant(std::string_view name, int value) {
   member(fmt::format("static constexpr int {} = {};", name, value));
+}
+
+void KernelBuilder::constants(List<std::pair<std::string_view, int>> settings) {
+  for (const auto& [name, value] : settings) constant(name, value);
 }
 
 void KernelBuilder::flag(std::string_view name, bool value) {

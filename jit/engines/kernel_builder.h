@@ -4,6 +4,7 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "jit/engines/group.h"
@@ -15,6 +16,10 @@ class KernelBuilder {
  public:
   // `header` defines the class template `kernel`, whose run() takes the parameters.
   KernelBuilder(std::string_view header, std::string_view kernel) : header_(header), kernel_(kernel) {}
+  // One whose blocks make one short pass over memory, and so hold no SM for long. A cap on SMs does not bound
+  // it.
+  static KernelBuilder brief(std::string_view header, std::string_view kernel, const Expr& blocks,
+                             int threads);
 
   // Parameters. Each returns the expression that reads it in device code.
   std::string address(std::string_view name, DType dtype, const Location& location);
@@ -27,6 +32,7 @@ class KernelBuilder {
 
   // Members of the Config struct.
   void constant(std::string_view name, int value);
+  void constants(List<std::pair<std::string_view, int>> settings);
   void flag(std::string_view name, bool value);
   void type(std::string_view name, std::string_view spelling);
   void member(std::string_view code);
@@ -36,9 +42,8 @@ class KernelBuilder {
 
   LaunchShape shape;
   int resident_blocks = 1;  // per SM; limits the registers of a thread
-  // Its blocks make one short pass over memory, and so hold no SM for long. A cap on SMs does not bound it.
-  bool is_brief = false;
 
+  bool is_brief() const { return is_brief_; }
   std::string entry() const;
   ParamTable table() const;
   std::string source() const;
@@ -53,6 +58,7 @@ class KernelBuilder {
 
   std::string header_;
   std::string kernel_;
+  bool is_brief_ = false;
   std::vector<Field> fields_;
   std::string members_;
   std::string preamble_;

@@ -26,6 +26,13 @@ inline int shared_bytes_per_block(const GpuProfile& gpu, int resident_blocks) {
   return (gpu.block_shared_bytes + 1024) / resident_blocks - 1024;
 }
 
+// Half an SM's worth where that is four or more, so that the next kernel can start beside this one; and else
+// a whole SM's. Barriers take up to 1 KiB.
+inline int stages_that_fit(const GpuProfile& gpu, int stage_bytes, bool has_registers_for_two) {
+  const auto within = [&](int blocks) { return (shared_bytes_per_block(gpu, blocks) - 1024) / stage_bytes; };
+  return within(within(2) >= 4 && has_registers_for_two ? 2 : 1);
+}
+
 inline Objection shared_memory_misfit(int bytes, const GpuProfile& gpu) {
   if (bytes <= gpu.block_shared_bytes) return std::nullopt;
   return fmt::format("it needs {} bytes of shared memory, and a block has {}", bytes, gpu.block_shared_bytes);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ptx/thread.cuh"
-#include "tile/schedule.cuh"
+#include "tile/strips.cuh"
 #include "tile/view.cuh"
 
 namespace kiln {
@@ -13,9 +13,7 @@ struct BackwardJoin {
   static constexpr int width = 8;
 
   static void run(const typename Config::Params& params) {
-    using Schedule = TileSchedule<Config::threads / Config::across, Config::across * width, 2>;
-    const auto at = Schedule(Config::extents(params), 1)[blockIdx.x].moved(
-        threadIdx.x / Config::across, threadIdx.x % Config::across * width);
+    const auto at = own_strips<Config, width>(Config::extents(params));
     admit_next_kernel();
     wait_for_previous_kernel();
 

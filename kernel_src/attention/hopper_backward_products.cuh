@@ -114,7 +114,7 @@ class BackwardProducts {
   }
 
   void add_dq(float* sums, int slot, bool is_wanted) {
-    using Sums = TransposedSums<Config::tile_n, Config::sum_columns>;
+    using Sums = TransposedSums<Config::tile_n>;
     float* share = sums + static_cast<i64>(slot) * Config::tile_n * Config::sum_columns +
                    (Shared::shares_columns
                         ? warp_ * Sums::index(0, 16)
@@ -176,12 +176,6 @@ class BackwardProducts {
           sum, weights + 4 * step, b + Streamed::step_to(16 * step, 0), accumulate || step > 0);
     }
     wgmma_commit();
-  }
-
-  template <int Stages>
-  static void release(Ring<Stages>& ring, RingCursor<Stages>& stage) {
-    ring.empty[stage.slot].arrive_if(threadIdx.x % warpgroup_threads == 0);
-    stage.advance();
   }
 
   Shared& shared_;

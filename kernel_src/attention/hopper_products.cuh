@@ -71,12 +71,6 @@ class AttentionProducts {
   float values[Config::value_columns / 2];
 
  private:
-  template <int Stages>
-  static void release(Ring<Stages>& ring, RingCursor<Stages>& stage) {
-    ring.empty[stage.slot].arrive_if(threadIdx.x % warpgroup_threads == 0);
-    stage.advance();
-  }
-
   Shared& shared_;
   int group_;
 

@@ -5,7 +5,7 @@
 
 #include "ptx/math.cuh"
 #include "ptx/thread.cuh"
-#include "tile/schedule.cuh"
+#include "tile/strips.cuh"
 #include "tile/view.cuh"
 
 namespace kiln {
@@ -15,10 +15,7 @@ struct Merge {
   static constexpr int width = 4;
 
   static void run(const typename Config::Params& params) {
-    using Schedule =
-        TileSchedule<Config::threads / Config::across, Config::across * width, Config::batch_axes>;
-    const auto at = Schedule(Config::extents(params), 1)[blockIdx.x].moved(
-        threadIdx.x / Config::across, threadIdx.x % Config::across * width);
+    const auto at = own_strips<Config, width>(Config::extents(params));
     admit_next_kernel();
     wait_for_previous_kernel();
 

@@ -29,13 +29,6 @@ class SquareReader {
   u32 first_;
 };
 
-// Adds a product of two squares to eight floats.
-template <class Element>
-void multiply_squares(float* sum, const u32 (&a)[4], const u32 (&b)[4]) {
-  mma<Element>(sum, a, b[0], b[1]);
-  mma<Element>(sum + 4, a, b[2], b[3]);
-}
-
 // A warp's Config::strips strips of 16 rows, which share each square of the streamed operand.
 template <class Config>
 struct MmaBackwardProducts {
@@ -61,7 +54,7 @@ struct MmaBackwardProducts {
         columns.load(16 * square, depth, b);
 #pragma unroll
         for (int strip = 0; strip < strips; ++strip)
-          multiply_squares<Element>(scores[strip] + 8 * square, a[strip], b);
+          mma_pair<Element>(scores[strip] + 8 * square, a[strip], b);
       }
     }
   }
@@ -78,7 +71,7 @@ struct MmaBackwardProducts {
         reader.load(16 * square, column, b);
 #pragma unroll
         for (int strip = 0; strip < strips; ++strip)
-          multiply_squares<Element>(sums[strip] + column / 2, rounded[strip][square], b);
+          mma_pair<Element>(sums[strip] + column / 2, rounded[strip][square], b);
       }
     }
   }
@@ -105,8 +98,7 @@ struct MmaBackwardProducts {
               shared_address(&shared.squares[1][key / 16][first_square + square]) + 16 * lane_index(),
               slopes);
 #pragma unroll
-          for (int half = 0; half < 2; ++half)
-            multiply_squares<Element>(sums[half] + 8 * square, k[half], slopes);
+          for (int half = 0; half < 2; ++half) mma_pair<Element>(sums[half] + 8 * square, k[half], slopes);
         }
       }
       float* first =

@@ -36,7 +36,7 @@ class MmaAttentionProducts {
                       k);
 #pragma unroll
         for (int strip = 0; strip < strips; ++strip)
-          multiply(scores[strip] + key / 2, queries_[step][strip], k);
+          mma_pair<Element>(scores[strip] + key / 2, queries_[step][strip], k);
       }
     }
   }
@@ -65,12 +65,6 @@ class MmaAttentionProducts {
     return tile.box_address(byte / width, row) + (swizzle<width>(lane_row, lane_byte) ^ byte % width);
   }
 
-  // Sixteen columns.
-  static void multiply(float* sum, const u32* a, const u32 (&b)[4]) {
-    mma<Element>(sum, a, b[0], b[1]);
-    mma<Element>(sum + 4, a, b[2], b[3]);
-  }
-
   void load_queries(int step) {
     const int lane = lane_index();
 #pragma unroll
@@ -90,7 +84,7 @@ class MmaAttentionProducts {
         load_matrices<true>(place(tile, key, 2 * column, lane % 16, lane / 16 * 16), v);
 #pragma unroll
         for (int strip = 0; strip < strips; ++strip)
-          multiply(values[strip] + column / 2, weights[strip] + key / 4, v);
+          mma_pair<Element>(values[strip] + column / 2, weights[strip] + key / 4, v);
       }
     }
   }
@@ -119,7 +113,7 @@ class MmaAttentionProducts {
           const u32* pairs = weights[strip] + key / 4;
           const u32 p[4] = {pairs[0] | pairs[2] << 16, pairs[1] | pairs[3] << 16, pairs[4] | pairs[6] << 16,
                             pairs[5] | pairs[7] << 16};
-          multiply(sums[strip], p, even_then_odd);
+          mma_pair<Element>(sums[strip], p, even_then_odd);
         }
       }
 #pragma unroll

@@ -3,17 +3,14 @@
 
 #include "ptx/thread.cuh"
 #include "tile/epilogue.cuh"
+#include "tile/strips.cuh"
 
 namespace kiln {
 
 template <class Config>
 struct Pointwise {
   static void run(const typename Config::Params& params) {
-    using Epilogue = typename Config::Epilogue;
-    using Schedule =
-        TileSchedule<Config::threads / Config::across, Config::across * Config::width, Config::batch_axes>;
-    const auto at = Schedule(Epilogue::extents(params), 1)[blockIdx.x].moved(
-        threadIdx.x / Config::across, threadIdx.x % Config::across * Config::width);
+    const auto at = own_strips<Config, Config::width>(Config::Epilogue::extents(params));
     wait_for_previous_kernel();
     admit_next_kernel();
     Finisher<Config>(params).template store<Config::width>(at, {});

@@ -8,6 +8,7 @@
 #include "ptx/global.cuh"
 #include "ptx/shared.cuh"
 #include "tile/epilogue.cuh"
+#include "tile/strips.cuh"
 
 namespace kiln {
 
@@ -44,9 +45,7 @@ struct Quantize {
   };
 
   static void run(const Params& params) {
-    const At at =
-        TileSchedule<tile_rows, tile_columns, Config::batch_axes>(Epilogue::extents(params), 1)[blockIdx.x]
-            .moved(threadIdx.x / across * depth, threadIdx.x % across * width);
+    const At at = own_strips<Config, width, depth>(Epilogue::extents(params));
     wait_for_previous_kernel();
     admit_next_kernel();
 

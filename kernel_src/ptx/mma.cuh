@@ -35,6 +35,13 @@ void mma(float* sum, const u32* a, u32 b_first, u32 b_second) {
 }
 #undef KILN_MMA
 
+// The same for 16 columns, and so eight floats.
+template <class Element>
+void mma_pair(float* sum, const u32* a, const u32 (&b)[4]) {
+  mma<Element>(sum, a, b[0], b[1]);
+  mma<Element>(sum + 4, a, b[2], b[3]);
+}
+
 #define KILN_LOAD_MATRICES(count, form, outputs, ...)                                                 \
   if constexpr (Count == count)                                                                       \
   asm volatile("ldmatrix.sync.aligned.m8n8.x" #count form ".shared.b16 {" outputs "}, [%" #count "];" \

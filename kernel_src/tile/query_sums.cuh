@@ -5,7 +5,7 @@
 namespace kiln {
 
 // For scalar atomics. Each 16 columns by 8 queries hold one register of every lane, then the next.
-template <int Queries, int Columns>
+template <int Queries>
 struct SumsByRegister {
   // The patch that is read in whole vectors.
   static constexpr int patch_queries = 8;
@@ -20,7 +20,7 @@ struct SumsByRegister {
 
 // For the transposed product. Each 16 columns by 8 queries hold the four registers of one lane, then the
 // next.
-template <int Queries, int Columns>
+template <int Queries>
 struct TransposedSums {
   static constexpr int patch_queries = 2;
   static constexpr int patch_columns = 16;

@@ -52,4 +52,12 @@ struct RingCursor {
   int lap = 0;
 };
 
+// For a warpgroup that has waited for the products that read a stage. One thread speaks for it, and all move
+// on.
+template <int Stages>
+void release(Ring<Stages>& ring, RingCursor<Stages>& stage) {
+  ring.empty[stage.slot].arrive_if(threadIdx.x % warpgroup_threads == 0);
+  stage.advance();
+}
+
 }  // namespace kiln

@@ -125,8 +125,8 @@ TEST_CASE("the pieces of an interval join up and differ by at most one") {
   }
 }
 
-TEST_CASE_TEMPLATE("the sums of dQ fill their slot, in patches that all lie alike", Sums,
-                   SumsByRegister<48, 64>, TransposedSums<48, 64>) {
+TEST_CASE_TEMPLATE("the sums of dQ fill their slot, in patches that all lie alike", Sums, SumsByRegister<48>,
+                   TransposedSums<48>) {
   std::set<int> places;
   for (int query = 0; query < 48; ++query) {
     for (int column = 0; column < 64; ++column) {

@@ -35,9 +35,8 @@ int threads_across(std::int64_t size) {
 void add_join_step(PlanBuilder& plan, const Operand& partial, const Operand& gradient) {
   const Frame frame = Attention::frame_of(gradient);
   const int across = threads_across(frame.column.extent.as_constant().value());
-  KernelBuilder kernel("attention/backward_join.cuh", "BackwardJoin");
-  kernel.shape = {
-      .grid = {frame.tiles(threads / across, 8 * across), 1, 1}, .threads = threads, .dependent = true};
+  auto kernel = KernelBuilder::brief("attention/backward_join.cuh", "BackwardJoin",
+                                     frame.tiles(threads / across, 8 * across), threads);
   kernel.constant("across", across);
   kernel.member(render_extents(kernel, "", frame));
   kernel.size("parts", partial.shape[0]);
@@ -140,10 +139,9 @@ Expr BackwardPasses::declare(KernelBuilder& kernel, const BackwardTiling& tiling
 }
 
 void BackwardPasses::add_prepare_step(int counters) const {
-  KernelBuilder kernel("attention/backward_prepare.cuh", "BackwardPrepare");
-  kernel.is_brief = true;
   // The counters must be cleared even if there is no query.
-  kernel.shape = {.grid = {max(slots(), 1), 1, 1}, .threads = threads, .dependent = true};
+  auto kernel =
+      KernelBuilder::brief("attention/backward_prepare.cuh", "BackwardPrepare", max(slots(), 1), threads);
   declare_slots(kernel);
   kernel.size("slots", slots());
   kernel.address("counters", DType::i32, counters_);
@@ -164,11 +162,9 @@ void BackwardPasses::add_prepare_step(int counters) const {
 }
 
 void BackwardPasses::add_finish_step() const {
-  KernelBuilder kernel("attention/backward_finish.cuh", "BackwardFinish");
-  kernel.is_brief = true;
-  kernel.shape = {.grid = {slots(), 1, 1}, .threads = threads, .dependent = true};
+  auto kernel = KernelBuilder::brief("attention/backward_finish.cuh", "BackwardFinish", slots(), threads);
   declare_slots(kernel);
-  kernel.type("Sums", fmt::format("{}<slot_queries, sum_columns>", sums_->layout));
+  kernel.type("Sums", fmt::format("{}<slot_queries>", sums_->layout));
   kernel.scalar("scale", attention_.op.scale);
   declare_view(kernel, "dq", *attention_.dq, Attention::frame_of(*attention_.dq));
   plan_.add_step(kernel);

@@ -136,9 +136,7 @@ void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTi
 // Returns the counter's place.
 Location add_clear_counter_step(PlanBuilder& plan) {
   Location counter = plan.workspace.allocate(DType::i32, {}).location;
-  KernelBuilder kernel("pointwise/clear_counter.cuh", "ClearCounter");
-  kernel.is_brief = true;
-  kernel.shape = {.threads = 1, .dependent = true};
+  auto kernel = KernelBuilder::brief("pointwise/clear_counter.cuh", "ClearCounter", 1, 1);
   kernel.address("counter", DType::i32, counter);
   plan.add_step(kernel);
   return counter;
@@ -162,15 +160,13 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   declare_wgmma(kernel, weight, layout.value_columns);
   kernel.type("Weight", dtype_name(weight));
   kernel.type("Element", dtype_name(element));
-  for (const auto& [name, value] : {std::pair("groups", layout.groups),
-                                    {"tile_n", layout.tile_n},
-                                    {"value_columns", layout.value_columns},
-                                    {"stages", knobs["stages"]},
-                                    {"query_stages", knobs["q_stages"]},
-                                    {"helper_registers", layout.helper_registers},
-                                    {"math_registers", layout.math_registers}}) {
-    kernel.constant(name, value);
-  }
+  kernel.constants({{"groups", layout.groups},
+                    {"tile_n", layout.tile_n},
+                    {"value_columns", layout.value_columns},
+                    {"stages", knobs["stages"]},
+                    {"query_stages", knobs["q_stages"]},
+                    {"helper_registers", layout.helper_registers},
+                    {"math_registers", layout.math_registers}});
   kernel.flag("keys_read_once", knobs["once"] != 0);
   kernel.flag("claims_tiles", knobs["schedule"] == claimed);
   if (knobs["schedule"] == claimed) kernel.address("claimed", DType::i32, add_clear_counter_step(plan));

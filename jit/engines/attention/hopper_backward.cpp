@@ -143,17 +143,15 @@ void declare_products(KernelBuilder& kernel, const Pass& pass) {
   if (pass.sums_scoring) declare_wgmma(kernel, element, pass.head_columns());
   if (pass.sums_dv) declare_wgmma(kernel, element, pass.value_columns());
   if (pass.adds_dq && pass.attention.head_size <= 64) declare_wgmma(kernel, element, pass.columns / 2);
-  for (const auto& [name, value] : {std::pair("groups", pass.groups()),
-                                    {"tile_n", pass.columns},
-                                    {"head_columns", pass.head_columns()},
-                                    {"value_columns", pass.value_columns()},
-                                    {"held_stages", pass.held_stages},
-                                    {"scoring_stages", pass.scoring_stages},
-                                    {"valued_stages", pass.valued_stages},
-                                    {"helper_registers", pass.helper_registers()},
-                                    {"math_registers", pass.math_registers()}}) {
-    kernel.constant(name, value);
-  }
+  kernel.constants({{"groups", pass.groups()},
+                    {"tile_n", pass.columns},
+                    {"head_columns", pass.head_columns()},
+                    {"value_columns", pass.value_columns()},
+                    {"held_stages", pass.held_stages},
+                    {"scoring_stages", pass.scoring_stages},
+                    {"valued_stages", pass.valued_stages},
+                    {"helper_registers", pass.helper_registers()},
+                    {"math_registers", pass.math_registers()}});
   for (const auto& [name, value] : {std::pair("holds_keys", pass.holds_keys),
                                     {"sums_scoring", pass.sums_scoring},
                                     {"sums_dv", pass.sums_dv},

@@ -117,13 +117,11 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   kernel.resident_blocks = knobs["resident"];
   kernel.type("Element", dtype_name(element));
   kernel.type("Weight", dtype_name(element));
-  for (const auto& [name, value] : {std::pair("groups", layout.m / 64),
-                                    {"strips", layout.strips(knobs["warps"])},
-                                    {"tile_n", layout.n},
-                                    {"value_columns", layout.value_columns},
-                                    {"stages", knobs["stages"]}}) {
-    kernel.constant(name, value);
-  }
+  kernel.constants({{"groups", layout.m / 64},
+                    {"strips", layout.strips(knobs["warps"])},
+                    {"tile_n", layout.n},
+                    {"value_columns", layout.value_columns},
+                    {"stages", knobs["stages"]}});
   kernel.flag("is_capped", kernel.shape.grid[0] != tiles);
   kernel.flag("promotes", knobs["promote"] != 0);
   kernel.flag("holds_queries", knobs["hold"] != 0);

@@ -104,7 +104,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
     kernel.flag("holds_keys", holds_keys);
     kernel.flag("adds_dq", adds_dq);
     if (adds_dq) {
-      kernel.type("Sums", fmt::format("{}<slot_queries, sum_columns>", sums->layout));
+      kernel.type("Sums", fmt::format("{}<slot_queries>", sums->layout));
       kernel.flag("adds_fours", knobs["dq"] == added_in_fours);
       kernel.constant("query_parts", layout.query_parts());
     }

@@ -62,9 +62,8 @@ Objection inspect(const Group& group) {
         (result.dtype != operand.dtype && result.dtype != DType::f32)) {
       return "its operands must be unscaled and of one dtype, and its result of that dtype or f32";
     }
-    if (operand.align < 16 || (!factor->transposed() && operand.stride(factor->depth.index) != 1))
-      return "each operand needs a contiguous axis, and an alignment of 16 bytes";
   }
+  if (Objection objection = product.misaligned()) return objection;
   if (result.align < 16 || result.stride(product.frame.column.index) != 1)
     return "the result needs a contiguous axis, and an alignment of 16 bytes";
   if (!adds_at_most_a_bias(group, product.frame))

@@ -101,10 +101,15 @@ Drain::Drain(const Group& group, const Knobs& knobs)
       frame_(Product(group).frame),
       buffers_(knobs["buffers"]),
       columns_(knobs["drain"]),
-      buffer_bytes_(buffer_bytes(group, frame_, columns_)) {
-  std::stable_partition(
-      group_.quantizations.begin(), group_.quantizations.end(),
-      [&](const Quantization& one) { return (block_rows(one, frame_) == 1) == (knobs["retire"] != 0); });
+      buffer_bytes_(buffer_bytes(group, frame_, columns_)),
+      retires_rows_first_(knobs["retire"] != 0) {}
+
+std::vector<Quantization> Drain::quantizations() const {
+  std::vector<Quantization> ordered = group_.quantizations;
+  std::stable_partition(ordered.begin(), ordered.end(), [&](const Quantization& one) {
+    return (block_rows(one, frame_) == 1) == retires_rows_first_;
+  });
+  return ordered;
 }
 
 // Three floats for each column. The next warp's buffers must start where a swizzle does.
@@ -133,7 +138,9 @@ void Drain::declare(KernelBuilder& kernel) const {
   kernel.constant("buffers", buffers_);
   kernel.constant("buffer_bytes", buffer_bytes_);
   kernel.constant("warp_staging", warp_bytes());
-  render_epilogue(kernel, group_, frame_, buffers_ > 0 ? columns_ : 0);
+  Group ordered = group_;
+  ordered.quantizations = quantizations();
+  render_epilogue(kernel, ordered, frame_, buffers_ > 0 ? columns_ : 0);
 }
 
 }  // namespace kiln

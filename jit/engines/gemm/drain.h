@@ -22,7 +22,7 @@ class Drain {
   // The columns that are computed and stored at a time.
   int columns() const { return columns_; }
   // In the order in which they are stored, which is after the ordinary outputs.
-  const std::vector<Quantization>& quantizations() const { return group_.quantizations; }
+  std::vector<Quantization> quantizations() const;
   // Of shared memory.
   int warp_bytes() const { return buffers_ * buffer_bytes_ + exchange_bytes(); }
 
@@ -34,11 +34,12 @@ class Drain {
  private:
   int exchange_bytes() const;
 
-  Group group_;
+  const Group& group_;
   Frame frame_;
   int buffers_;
   int columns_;
   int buffer_bytes_;
+  bool retires_rows_first_;
 };
 
 }  // namespace kiln

@@ -14,40 +14,30 @@ namespace {
 
 constexpr int swizzle_bytes = 128;
 constexpr int promotion_depth = 128;
-constexpr int most_batch_axes = 3;  // a tensor map has five axes
 constexpr int largest_cluster = 8;
 
 int box_columns(const Operand& operand) { return swizzle_bytes / operand.element_bytes(); }
 
-Objection inspect_fp8_factor(const Factor& factor, std::string_view which) {
+Objection inspect_fp8_factor(const Factor& factor) {
   if (factor.transposed())
-    return fmt::format("wgmma needs the {} FP8 operand to be contiguous along k", which);
+    return fmt::format("wgmma needs the {} FP8 operand to be contiguous along k", factor.ordinal());
   const std::vector<Scales>& scales = factor.operand.scales;
   if (scales.size() > 1 ||
       (scales.size() == 1 && scales[0].block_along(factor.depth.index) % promotion_depth != 0)) {
-    return fmt::format("the {} operand's scales change within {} of k", which, promotion_depth);
+    return fmt::format("the {} operand's scales change within {} of k", factor.ordinal(), promotion_depth);
   }
   return std::nullopt;
 }
 
-Objection inspect_factor(const Product& product, const Factor& factor, std::string_view which) {
-  if (factor.operand.align < 16) {
-    return fmt::format(
-        "TMA needs an address and strides that are multiples of 16 bytes, and the {} operand's alignment is "
-        "{}",
-        which, factor.operand.align);
-  }
-  if (!factor.transposed() && factor.operand.stride(factor.depth.index) != 1) {
-    return fmt::format("TMA needs a stride of 1 along the {} operand's rows or columns", which);
-  }
+Objection inspect_factor(const Product& product, const Factor& factor) {
   if (factor.operand.element_bytes() == 1) {
-    if (Objection objection = inspect_fp8_factor(factor, which)) return objection;
+    if (Objection objection = inspect_fp8_factor(factor)) return objection;
   } else if (!factor.operand.scales.empty()) {
     return "only FP8 operands take block scales";
   }
   if (product.has_form(GroupedMatmulOp::Form::packed_depth) && !factor.transposed())
     return fmt::format("TMA cannot start a group within a row, and the {} operand is contiguous along k",
-                       which);
+                       factor.ordinal());
   return std::nullopt;
 }
 
@@ -166,9 +156,6 @@ void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axi
   std::string maps = declare_map(side.map, factor.operand);
   if (factor.twin) maps = fmt::format("twin == 0 ? {} : {}", maps, declare_map("twin", *factor.twin));
 
-  int batched = 0;
-  for (std::size_t i = 0; i < batch.size(); ++i)
-    batched |= (factor.operand.stride(batch[i].index) != 0 ? 1 : 0) << i;
   kernel.member(fmt::format(
       R"(struct {} {{
   using Element = {};
@@ -177,8 +164,8 @@ void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axi
   static const TensorMap& map(const Params& params, int twin) {{ return {}; }}
   static int slice_rows(const Params& params) {{ return {}; }}
 {}}};)",
-      side.type, dtype_name(factor.operand.dtype), side.extent, span, side.pieces, side.sharers, batched,
-      side.scale_run, side.overlap_unit, transposed,
+      side.type, dtype_name(factor.operand.dtype), side.extent, span, side.pieces, side.sharers,
+      batch_mask(factor.operand, batch), side.scale_run, side.overlap_unit, transposed,
       factor.operand.constant && (!factor.twin || factor.twin->constant), side.read_once, maps,
       rows.as_constant() ? rows.to_string() : kernel.size(fmt::format("{}_slice_rows", side.map), rows),
       render_scale_address(kernel, std::string(side.map), factor, batch, side.whole_extent)));
@@ -188,17 +175,13 @@ void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axi
 
 Objection inspect_hopper_product(const Group& group) {
   const Product product(group);
-  if (product.frame.batch.size() > most_batch_axes)
-    return fmt::format("TMA takes at most {} batch axes", most_batch_axes);
-  if (product.k() == 0) return "the depth is 0";
+  if (Objection objection = product.beyond_tma()) return objection;
   const DType a = product.a.operand.dtype;
   const DType b = product.b.operand.dtype;
   if (a != b && (dtype_bits(a) != 8 || dtype_bits(b) != 8))
     return fmt::format("wgmma does not multiply {} by {}", dtype_name(a), dtype_name(b));
-  const bool in_order = product.frame.column.index == -1;
-  if (Objection objection = inspect_factor(product, product.a, in_order ? "first" : "second"))
-    return objection;
-  return inspect_factor(product, product.b, in_order ? "second" : "first");
+  if (Objection objection = inspect_factor(product, product.a)) return objection;
+  return inspect_factor(product, product.b);
 }
 
 int least_stage_depth(const Group& group) { return box_columns(*group.operands[0]); }
@@ -241,18 +224,16 @@ void HopperMainloop::declare(KernelBuilder& kernel, const Group& group, const Kn
   kernel.flag("promotes", promotes());
   kernel.flag("block_scales", has_scales());
   kernel.flag("copies_scales", has_f32_scales(product.a) && has_f32_scales(product.b));
-  for (const auto& [name, value] : {std::pair("tile_m", tile_m),
-                                    {"tile_n", tile_n},
-                                    {"tile_k", tile_k},
-                                    {"wgmma_n", wgmma_n()},
-                                    {"stages", stages},
-                                    {"groups", groups},
-                                    {"group_rows", group_rows},
-                                    {"cluster_m", cluster_m},
-                                    {"cluster_n", cluster_n},
-                                    {"split", split}}) {
-    kernel.constant(name, value);
-  }
+  kernel.constants({{"tile_m", tile_m},
+                    {"tile_n", tile_n},
+                    {"tile_k", tile_k},
+                    {"wgmma_n", wgmma_n()},
+                    {"stages", stages},
+                    {"groups", groups},
+                    {"group_rows", group_rows},
+                    {"cluster_m", cluster_m},
+                    {"cluster_n", cluster_n},
+                    {"split", split}});
 
   const bool is_piecewise = product.has_grouped_rows() && cluster_n == 1 && !product.a.transposed();
   declare_side(kernel,

@@ -49,11 +49,8 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   knobs.derive("groups", knobs["m"] == 256 ? 2 : knobs["m"] / 64);
   knobs.derive("k", least_stage_depth(group));
   Layout layout(group, knobs);
-  const auto stages_within = [&](int blocks) {
-    return (shared_bytes_per_block(gpu, blocks) - 1024) /
-           (layout.loop.stage_bytes() + layout.loop.stage_extras());
-  };
-  knobs.derive("stages", stages_within(stages_within(2) >= 4 && layout.has_registers_for(2) ? 2 : 1));
+  knobs.derive("stages", stages_that_fit(gpu, layout.loop.stage_bytes() + layout.loop.stage_extras(),
+                                         layout.has_registers_for(2)));
   layout.loop.stages = knobs["stages"];
 
   if (Objection objection = layout.loop.misfit()) return objection;

@@ -28,7 +28,6 @@ constexpr Knob knob_domains[] = {
     {"dependent", 1, 0, 1},
 };
 
-constexpr int most_batch_axes = 3;  // a tensor map has five axes
 // Beyond its accumulators, a thread needs this many registers for each slab of weights, and this many more.
 constexpr int slab_registers = 32;
 constexpr int working_registers = 32;
@@ -42,9 +41,7 @@ Objection inspect(const Group& group) {
     return "of twin or grouped products, it widens only the second operand";
   if (product.a.transposed() || product.b.transposed())
     return "it needs operands that are contiguous along k";
-  if (product.frame.batch.size() > most_batch_axes)
-    return fmt::format("TMA takes at most {} batch axes", most_batch_axes);
-  if (product.k() == 0) return "the depth is 0";
+  if (Objection objection = product.beyond_tma()) return objection;
   for (const Factor* factor : {&product.a, &product.b}) {
     if (FactorFormat(*factor, widened_dtype(product)).scaling == FactorFormat::Scaling::sums)
       return "it needs scales that can be applied exactly in 16 bits";
@@ -93,10 +90,7 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
     return "each warpgroup takes 64 or 128 of n";
   if (group.twin != nullptr && layout.slabs() != 2) return "for twin products, each warpgroup takes 128 of n";
   if (layout.slabs() * layout.tile_m > 256) return "a thread holds at most 128 accumulators";
-  const auto stages_within = [&](int blocks) {
-    return (shared_bytes_per_block(gpu, blocks) - 1024) / layout.stage_bytes();
-  };
-  knobs.derive("stages", stages_within(stages_within(2) >= 4 && layout.has_registers_for(2) ? 2 : 1));
+  knobs.derive("stages", stages_that_fit(gpu, layout.stage_bytes(), layout.has_registers_for(2)));
   layout.stages = knobs["stages"];
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
@@ -110,13 +104,6 @@ Operand widen_in_workspace(const Group& group, const Operand& narrow, DType dtyp
   copy.stores = {{group.anchor->inputs[0], wide}};
   Choice(engines::pointwise).emit(copy, plan);
   return wide;
-}
-
-// Bit i says whether it has batch axis i.
-int batch_mask(const Operand& operand, const std::vector<Axis>& batch) {
-  int mask = 0;
-  for (std::size_t i = 0; i < batch.size(); ++i) mask |= (operand.stride(batch[i].index) != 0 ? 1 : 0) << i;
-  return mask;
 }
 
 void declare_weights(KernelBuilder& kernel, const Layout& layout, std::string_view type,
@@ -148,16 +135,14 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
                   .shared_bytes = layout.shared_bytes(),
                   .dependent = knobs["dependent"] != 0};
   declare_wgmma(kernel, element, layout.tile_m);
-  for (const auto& [name, value] : {std::pair("tile_m", layout.tile_m),
-                                    {"tile_n", layout.tile_n},
-                                    {"tile_k", layout.tile_k},
-                                    {"stages", layout.stages},
-                                    {"groups", layout.groups},
-                                    {"a_box", layout.a_box()},
-                                    {"b_box", layout.b_box()},
-                                    {"a_batched", batch_mask(a, product.frame.batch)}}) {
-    kernel.constant(name, value);
-  }
+  kernel.constants({{"tile_m", layout.tile_m},
+                    {"tile_n", layout.tile_n},
+                    {"tile_k", layout.tile_k},
+                    {"stages", layout.stages},
+                    {"groups", layout.groups},
+                    {"a_box", layout.a_box()},
+                    {"b_box", layout.b_box()},
+                    {"a_batched", batch_mask(a, product.frame.batch)}});
   kernel.flag("shift_registers", layout.shifts_registers());
   kernel.size("k", product.k());
   kernel.size("band", knobs["band"]);

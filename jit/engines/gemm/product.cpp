@@ -3,6 +3,8 @@
 
 #include <utility>
 
+#include "jit/support/format.h"
+
 namespace kiln {
 namespace {
 
@@ -40,6 +42,28 @@ Expr Product::tiles(int tile_rows, int tile_columns) const {
   if (!has_form(GroupedMatmulOp::Form::packed_rows)) return frame.tiles(tile_rows, tile_columns);
   // Each offset can split a tile in two.
   return min(ceil_div(m(), tile_rows) + grouping->count + 1, m()) * ceil_div(n(), tile_columns);
+}
+
+Objection Product::misaligned() const {
+  for (const Factor* factor : {&a, &b}) {
+    if (factor->operand.align < 16) {
+      return fmt::format(
+          "it needs addresses and strides that are multiples of 16 bytes, and the {} operand's alignment is "
+          "{}",
+          factor->ordinal(), factor->operand.align);
+    }
+    if (!factor->transposed() && factor->operand.stride(factor->depth.index) != 1)
+      return fmt::format("it needs a stride of 1 along the {} operand's rows or columns", factor->ordinal());
+  }
+  return std::nullopt;
+}
+
+Objection Product::beyond_tma() const {
+  constexpr int most_batch_axes = 3;  // a tensor map has five axes
+  if (frame.batch.size() > most_batch_axes)
+    return fmt::format("TMA takes at most {} batch axes", most_batch_axes);
+  if (k() == 0) return "the depth is 0";
+  return misaligned();
 }
 
 Product Product::transposed() const {

@@ -1,6 +1,7 @@
 // A matmul group as its kernels see it.
 #pragma once
 
+#include "jit/engines/engine.h"
 #include "jit/engines/frame.h"
 
 namespace kiln {
@@ -15,6 +16,8 @@ struct Factor {
   int twins() const { return twin ? 2 : 1; }
   // Its depth is not its contiguous axis.
   bool transposed() const { return operand.stride(outer.index) == 1; }
+  // Its place in the graph's op, whichever way the product is oriented.
+  const char* ordinal() const { return depth.index == -1 ? "first" : "second"; }
 };
 
 // Oriented so that the first output's contiguous axis is the frame's column: a column-major result is
@@ -34,6 +37,11 @@ struct Product {
   Expr tiles(int tile_rows, int tile_columns) const;
   bool has_form(GroupedMatmulOp::Form form) const { return grouping && grouping->form == form; }
   bool has_grouped_rows() const { return grouping && !has_form(GroupedMatmulOp::Form::packed_depth); }
+
+  // Why an operand cannot be moved 16 bytes at a time.
+  Objection misaligned() const;
+  // Why TMA cannot load the operands.
+  Objection beyond_tma() const;
 
   Frame frame;
   Factor a;

@@ -26,13 +26,8 @@ Objection inspect_factor(const Factor& factor) {
   const Operand& operand = factor.operand;
   if (!tensor_core_dtypes.contains(operand.dtype))
     return fmt::format("it does not take {} operands", dtype_name(operand.dtype));
-  if (operand.align < 16) {
-    return fmt::format(
-        "it needs addresses and strides that are multiples of 16 bytes, and an operand's alignment is {}",
-        operand.align);
-  }
-  if (factor.transposed() ? operand.dtype == DType::e2m1 : operand.stride(factor.depth.index) != 1)
-    return "it needs a stride of 1 along an operand's rows or columns, and along the depth for e2m1";
+  if (factor.transposed() && operand.dtype == DType::e2m1)
+    return "it needs a stride of 1 along the depth for e2m1";
   if (operand.scales.empty()) return std::nullopt;
   if (operand.scales.size() > 1) return "it takes one set of scales along an operand's depth";
   const std::int64_t block = depth_block(factor);
@@ -46,6 +41,7 @@ Objection inspect_factor(const Factor& factor) {
 
 Objection inspect_tensor_core_operands(const Group& group) {
   const Product product(group);
+  if (Objection objection = product.misaligned()) return objection;
   for (const Factor* factor : {&product.a, &product.b}) {
     if (Objection objection = inspect_factor(*factor)) return objection;
     // A group may start anywhere.

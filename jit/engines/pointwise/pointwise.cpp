@@ -52,11 +52,8 @@ Objection settle(const Group& group, const GpuProfile& /*gpu*/, Knobs& knobs) {
 void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Frame frame = frame_of(group);
   const int across = knobs["across"];
-  KernelBuilder kernel("pointwise/pointwise.cuh", "Pointwise");
-  kernel.is_brief = true;
-  kernel.shape = {.grid = {frame.tiles(threads / across, across * knobs["width"]), 1, 1},
-                  .threads = threads,
-                  .dependent = true};
+  auto kernel = KernelBuilder::brief("pointwise/pointwise.cuh", "Pointwise",
+                                     frame.tiles(threads / across, across * knobs["width"]), threads);
   kernel.constant("width", knobs["width"]);
   kernel.constant("across", across);
   render_epilogue(kernel, group, frame);

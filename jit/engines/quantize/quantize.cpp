@@ -142,12 +142,8 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Tile tile{threads / knobs["across"] * knobs["depth"], knobs["across"] * knobs["width"]};
   const Expr tiles = frame.tiles(tile.rows, tile.columns);
   const auto add_step = [&](const Group& part, bool measures) {
-    KernelBuilder kernel("pointwise/quantize.cuh", "Quantize");
-    kernel.is_brief = true;
-    kernel.shape = {.grid = {tiles, 1, 1},
-                    .threads = threads,
-                    .shared_bytes = 4 * threads * std::max(knobs["width"], knobs["depth"]),
-                    .dependent = true};
+    auto kernel = KernelBuilder::brief("pointwise/quantize.cuh", "Quantize", tiles, threads);
+    kernel.shape.shared_bytes = 4 * threads * std::max(knobs["width"], knobs["depth"]);
     for (const char* knob : {"width", "depth", "across"}) kernel.constant(knob, knobs[knob]);
     kernel.flag("measures", measures);
     render_epilogue(kernel, part, frame);

@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include "jit/engines/emit.h"
+#include "jit/engines/engine.h"
 #include "test/support/backward_case.h"
 #include "test/support/kernel_cases.h"
 
@@ -66,6 +67,16 @@ TEST_CASE("backward: every head size has a plan that fits every GPU") {
       for (const Step& step : first_plan(graph, gpu).variant.steps)
         CHECK(step.shape.shared_bytes <= gpu_named(gpu).block_shared_bytes);
     }
+  }
+}
+
+TEST_CASE("backward: a cap on SMs leaves a plan where a key head's query heads are split") {
+  Graph graph = BackwardCase{.queries = 1024, .keys = 1024, .heads = 8, .kv_heads = 2}.graph();
+  graph.set_constraints({.max_sms = 32});
+  for (const auto& [gpu, engine] : {std::pair("h100", "hopper_backward"), {"a100", "mma_backward"}}) {
+    const Choice first = Choice::parse(ranked_plans(graph, gpu).at(0));
+    CHECK(first.engine->name == engine);
+    CHECK(first.knobs["split"] > 1);
   }
 }
 
