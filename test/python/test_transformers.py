@@ -79,6 +79,19 @@ def test_a_prompt_in_parts(form, cache):
     assert_same(run, make("gemma2"))
 
 
+def test_the_steps_of_decoding_differ_only_in_the_contents_of_tensors(monkeypatch):
+    """So one CUDA graph serves them all, although a static cache counts a window's keys on the host."""
+    shapes = set()
+
+    def attend(q, k, v, **options):
+        shapes.add((q.shape[1], k.shape[1]))
+        return plain.attention(q, k, v, **options)
+
+    monkeypatch.setattr(_attention, "attention", attend)
+    generate(kiln.torch.patch(make("gemma2", num_hidden_layers=1)), "plain", "static", prompt=4)
+    assert len(shapes) == 2  # the prompt, and a step
+
+
 @pytest.mark.parametrize(("name", "changes"), [("bert", {}), ("modernbert", {"local_attention": 8})])
 @pytest.mark.parametrize("form", ["plain", "right"])
 def test_encoders(name, changes, form):

@@ -38,8 +38,9 @@ class Mask:
     causal: bool = False
     left: int = -1
     right: int = -1
-    key_count: int | None = None  # the part of a static cache in use, if the host knows it
-    key_counts: Tensor | None = None  # and if only the device does
+    # The part of a static cache in use: as a number, or else for each row, on the device.
+    key_count: int | None = None
+    key_counts: Tensor | None = None
     queries: Packing | None = None
     keys: Packing | None = None
 
@@ -85,6 +86,9 @@ def _translate(
     if kept is None:
         if isinstance(end, Tensor):
             mask.key_counts = end.to(torch.int32).expand(batch_size).contiguous()
+        elif end < kv_length and q_length == 1:
+            # `generate` compiles its steps into CUDA graphs, and would record one for each value of a number.
+            mask.key_counts = torch.full((batch_size,), end, dtype=torch.int32, device=device)
         elif end < kv_length:
             mask.key_count = end
         return mask
