@@ -4,12 +4,22 @@
 #include <cstdint>
 #include <string_view>
 
-#include "kiln/error.h"
+#include "jit/support/fail.h"
 
 namespace kiln {
 
 // May refuse its input with an Error. A broken expect(), or any other exception, is a finding.
 void try_input(std::string_view input);
+
+// For what follows from an input that was accepted: there, a refusal is a finding too.
+template <class Check>
+void expect_that(const char* invariant, Check holds) {
+  try {
+    expect(holds(), invariant);
+  } catch (const Error& error) {
+    fail(ErrorCode::internal, "{}", error.what());
+  }
+}
 
 }  // namespace kiln
 

@@ -1,6 +1,5 @@
 // Graph files: what is accepted has a canonical form, which writing and reading again does not change.
 #include "jit/graph/problem.h"
-#include "jit/support/fail.h"
 #include "test/fuzz/fuzzer.h"
 
 void kiln::try_input(std::string_view input) {
@@ -9,9 +8,6 @@ void kiln::try_input(std::string_view input) {
   };
   const Graph graph = Graph::from_json(input);
   const std::string problem = problem_of(graph);
-  try {
-    expect(problem_of(Graph::from_json(graph.to_json())) == problem, "a stored graph keeps its problem");
-  } catch (const Error& error) {
-    fail(ErrorCode::internal, "{}", error.what());
-  }
+  expect_that("a stored graph keeps its problem",
+              [&] { return problem_of(Graph::from_json(graph.to_json())) == problem; });
 }

@@ -3,7 +3,6 @@
 
 #include "cache/variant_text.h"
 #include "jit/engines/emit.h"
-#include "jit/support/fail.h"
 #include "test/fuzz/fuzzer.h"
 
 namespace kiln {
@@ -26,13 +25,10 @@ void try_input(std::string_view input) {
   if (input.empty()) return;
   const Problem& problem = problems[static_cast<unsigned char>(input[0]) % problems.size()];
   const EmittedPlan plan = emit_plan(problem, gpu_named("h100"), input.substr(1));
-  try {
+  expect_that("a plan's full name gives the same tables", [&] {
     const Variant again = emit_plan(problem, gpu_named("h100"), plan.variant.name).variant;
-    expect(decode_variant(encode_variant(again), std::ssize(plan.sources)) == plan.variant,
-           "a plan's full name gives the same tables");
-  } catch (const Error& error) {
-    fail(ErrorCode::internal, "{}", error.what());
-  }
+    return decode_variant(encode_variant(again), std::ssize(plan.sources)) == plan.variant;
+  });
 }
 
 }  // namespace kiln

@@ -1,14 +1,10 @@
 // Stored parameter tables: what is accepted survives being stored again.
 #include "cache/variant_text.h"
-#include "jit/support/fail.h"
 #include "test/fuzz/fuzzer.h"
 
 void kiln::try_input(std::string_view input) {
   constexpr int kernel_count = 2;
   const Variant variant = decode_variant(input, kernel_count);
-  try {
-    expect(decode_variant(encode_variant(variant), kernel_count) == variant, "a stored table reads back");
-  } catch (const Error& error) {
-    fail(ErrorCode::internal, "{}", error.what());
-  }
+  expect_that("a stored table reads back",
+              [&] { return decode_variant(encode_variant(variant), kernel_count) == variant; });
 }

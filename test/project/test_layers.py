@@ -19,6 +19,7 @@ LAYERS = [
     "jit/graph",
     "jit/target",
     "jit/support",
+    "kernel_src/reference",
     "kernel_src",
 ]
 # Public headers lie apart from their layers.
@@ -28,7 +29,13 @@ PUBLIC_HEADERS = {
     "jit/include": "jit/support",
 }
 # The session hands timings to the heuristics, and the reference shares no logic with the kernels.
-FORBIDDEN = {("heuristics", "cache"), ("jit/engines", "jit/reference")}
+FORBIDDEN = {
+    ("heuristics", "cache"),
+    ("jit/engines", "jit/reference"),
+    ("jit/engines", "kernel_src/reference"),
+    ("jit/reference", "kernel_src"),
+    ("kernel_src/reference", "kernel_src"),
+}
 
 
 def layer_of(path):
@@ -42,7 +49,7 @@ def violations(path, text):
         return [f"{path} is in no layer"]
     found = []
     for name in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', text, re.MULTILINE):
-        for folder in [path.parent, ROOT, ROOT / "jit/include", ROOT / "api/include"]:
+        for folder in [path.parent, ROOT, ROOT / "jit/include", ROOT / "api/include", ROOT / "kernel_src"]:
             if (folder / name).is_file():
                 used = layer_of((folder / name).resolve())
                 if used not in LAYERS[LAYERS.index(user) :] or (user, used) in FORBIDDEN:
@@ -72,6 +79,10 @@ def test_includes_point_down():
         ("heuristics/new.cpp", '"cache/store.h"'),
         ("heuristics/new.cpp", '"../cache/store.h"'),
         ("api/session/new.cpp", '"test/cache/fixtures.h"'),
+        ("jit/engines/new.cpp", '"reference/format.cuh"'),
+        ("kernel_src/tile/new.cuh", '"reference/format.cuh"'),
+        ("jit/reference/new.cpp", '"tile/epilogue.cuh"'),
+        ("kernel_src/reference/new.cuh", '"tile/epilogue.cuh"'),
         ("jit/elsewhere/new.cpp", "<vector>"),
     ],
 )

@@ -1,31 +1,33 @@
 // Builds the graphs of attention cases.
 #include "test/support/attention_case.h"
 
+#include <algorithm>
+
 #include "jit/support/format.h"
 #include "jit/support/math.h"
 
 namespace kiln {
+
+HeadRows::HeadRows(bool packed, int outer, int inner, int heads, int size, Gaps gaps) {
+  const std::int64_t head = size + gaps.head, token = heads * head + gaps.token;
+  shape = {packed ? outer * inner : inner, heads, size};
+  stride = {token, head, 1};
+  if (packed) return;
+  shape.insert(shape.begin(), outer);
+  stride.insert(stride.begin(), std::max(inner, 1) * token);
+}
 
 Graph AttentionCase::graph() const {
   Graph graph(fmt::format("{} b{} q{}{} k{}{}{} page{} h{}/{} d{}/{} mask{}[{},{}]", dtype_name(dtype), batch,
                           queries, packed_q ? " packed" : "", keys, packed_kv ? " packed" : "",
                           lengths ? " lengths" : "", page_size, heads, kv_heads, depth, columns,
                           static_cast<int>(options.causal), options.window_left, options.window_right));
-  const auto strides = [&](bool packed, int inner, int head_count, int size) {
-    const std::int64_t token = head_count * (size + head_gap) + token_gap;
-    std::vector<Size> all{inner * token, token, size + head_gap, 1};
-    return std::vector<Size>(all.begin() + (packed ? 1 : 0), all.end());
-  };
-  const auto rows = [&](const char* name, bool packed, int outer, int inner, int head_count, int size) {
-    const std::vector<Size> stride = strides(packed, inner, head_count, size);
-    return packed ? graph.input(name, dtype, {outer * inner, head_count, size}, stride)
-                  : graph.input(name, dtype, {outer, inner, head_count, size}, stride);
-  };
+  const HeadRows::Gaps gaps{head_gap, token_gap};
   const bool paged = page_size > 0;
   const int outer = paged ? pages : batch, inner = paged ? page_size : keys;
-  const Value q = rows("q", packed_q, batch, queries, heads, depth);
-  const Value k = rows("k", packed_kv, outer, inner, kv_heads, depth);
-  const Value v = rows("v", packed_kv, outer, inner, kv_heads, columns);
+  const Value q = HeadRows(packed_q, batch, queries, heads, depth, gaps).declare(graph, "q", dtype);
+  const Value k = HeadRows(packed_kv, outer, inner, kv_heads, depth, gaps).declare(graph, "k", dtype);
+  const Value v = HeadRows(packed_kv, outer, inner, kv_heads, columns, gaps).declare(graph, "v", dtype);
 
   AttentionOptions all = options;
   if (packed_q) all.cu_seqlens_q = graph.input("cu_q", DType::i32, {batch + 1});
@@ -39,7 +41,7 @@ Graph AttentionCase::graph() const {
     all.v_scale = graph.input("v_scale", DType::f32, {1});
   }
   const AttentionResult attention = graph.sdpa(q, k, v, all);
-  graph.output("o", attention.o, result, {.stride = strides(packed_q, queries, heads, columns)});
+  graph.output("o", attention.o, result, {HeadRows(packed_q, batch, queries, heads, columns, gaps).stride});
   if (lse) graph.output("lse", attention.lse, DType::f32);
   if (amax) graph.output("amax", attention.probability_amax, DType::f32);
   if (o_amax) graph.output("o_amax", graph.reduce(attention.o, Reduction::amax), DType::f32);

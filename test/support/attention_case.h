@@ -8,6 +8,22 @@
 
 namespace kiln {
 
+// The sizes of q, k, v, o or a gradient: [outer, inner, heads, size], or packed [outer * inner, heads, size].
+struct HeadRows {
+  // In elements, after each head and after each token.
+  struct Gaps {
+    int head = 0, token = 0;
+  };
+
+  HeadRows(bool packed, int outer, int inner, int heads, int size, Gaps gaps);
+
+  Value declare(Graph& graph, const char* name, DType dtype) const {
+    return graph.input(name, dtype, shape, stride);
+  }
+
+  std::vector<Size> shape, stride;
+};
+
 // Its inputs are q, k, v and, as needed, cu_q, cu_kv, lengths, table, sinks, q_scale, k_scale and v_scale.
 // Its outputs are o and, as wanted, lse, amax (of the probabilities) and o_amax.
 struct AttentionCase {

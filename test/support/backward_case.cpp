@@ -1,8 +1,6 @@
 // Builds the graphs of backward cases.
 #include "test/support/backward_case.h"
 
-#include <algorithm>
-
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -13,20 +11,14 @@ Graph BackwardCase::graph() const {
                           static_cast<int>(options.causal), options.window_left, options.window_right,
                           packed ? " packed" : "", sinks ? " sinks" : "",
                           options.softcap != 0 ? " softcap" : "", deterministic ? " deterministic" : ""));
-  struct Form {
-    std::vector<Size> shape, stride;
-  };
-  const auto form = [&](Rows rows) -> Form {
+  const auto form = [&](Rows rows) {
     const bool of_keys = rows == k || rows == v || rows == dk || rows == dv;
-    const int length = of_keys ? keys : queries, count = of_keys ? kv_heads : heads;
     const int size = rows == q || rows == k || rows == dq || rows == dk ? depth : columns;
-    const std::int64_t head = size + gaps[rows].head, token = count * head + gaps[rows].token;
-    if (packed) return {{batch * length, count, size}, {token, head, 1}};
-    return {{batch, length, count, size}, {std::max(length, 1) * token, token, head, 1}};
+    return HeadRows(packed, batch, of_keys ? keys : queries, of_keys ? kv_heads : heads, size, gaps[rows]);
   };
   std::vector<Value> in;
   for (const auto& [name, rows] : {std::pair{"q", q}, {"k", k}, {"v", v}, {"o", o}, {"do", d_o}})
-    in.push_back(graph.input(name, dtype, form(rows).shape, form(rows).stride));
+    in.push_back(form(rows).declare(graph, name, dtype));
   const Value lse = packed ? graph.input("lse", DType::f32, {heads, batch * queries})
                            : graph.input("lse", DType::f32, {batch, heads, queries});
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "kiln/graph.h"
+#include "test/support/attention_case.h"
 
 namespace kiln {
 
@@ -12,10 +12,7 @@ namespace kiln {
 // with sinks, dsinks.
 struct BackwardCase {
   enum Rows { q, k, v, o, d_o, dq, dk, dv, tensor_count };
-  // In elements, after each head and after each token.
-  struct Gaps {
-    int head = 0, token = 0;
-  };
+  using Gaps = HeadRows::Gaps;
 
   DType dtype = DType::bf16;
   bool wide_results = false;  // f32, and not `dtype`

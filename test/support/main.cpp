@@ -5,8 +5,9 @@
 #include <cstdlib>
 
 int main(int argc, char** argv) {
-  // A test's made-up plans must never reach the user's server.
-  for (const char* name : {"KILN_REMOTE", "KILN_CACHE_PATH", "KILN_CACHE_SHARED", "KILN_CACHE_MAX_SIZE"}) {
+  // A test's made-up plans must never reach the user's server or recording.
+  for (const char* name :
+       {"KILN_REMOTE", "KILN_RECORD", "KILN_CACHE_PATH", "KILN_CACHE_SHARED", "KILN_CACHE_MAX_SIZE"}) {
     unsetenv(name);
   }
   return doctest::Context(argc, argv).run();

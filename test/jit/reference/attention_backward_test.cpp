@@ -30,10 +30,7 @@ class PlainBackward {
       const int keys = start("cu_kv", batch + 1, case_.keys) - first_key;
       const AttentionOptions& options = case_.options;
       for (int query = 0; query < queries; ++query) {
-        const std::int64_t diagonal = query + (options.causal == Causal::top_left ? 0 : keys - queries);
-        const std::int64_t right = options.causal == Causal::none ? options.window_right : 0;
-        const int begin = options.window_left < 0 ? 0 : std::max<int>(0, diagonal - options.window_left);
-        const int end = right < 0 ? keys : std::min<int>(keys, diagonal + right + 1);
+        const auto [begin, end] = visible_keys(options, query, queries, keys);
         for (int head = 0; head < case_.heads; ++head) {
           const int place = case_.packed ? head * case_.batch * case_.queries + first_query + query
                                          : (batch * case_.heads + head) * queries + query;
@@ -79,9 +76,7 @@ class PlainBackward {
     for (int key = begin; key < end; ++key) {
       const int key_row = key * case_.kv_heads + head / (case_.heads / case_.kv_heads);
       const double score = narrow(dot(at("q", row, depth), at("k", key_row, depth), depth) * scale);
-      // tanh.approx at its worst, in either direction.
-      const double squashed =
-          cap == 0 ? 0 : std::tanh(score / cap) * (exact_ ? 1 : 1 + (key % 2 * 2 - 1) * 0x1p-11);
+      const double squashed = cap == 0 ? 0 : exact_ ? std::tanh(score / cap) : worst_tanh(score / cap, key);
       const double p = half(std::exp(narrow((cap == 0 ? score : cap * squashed) - lse)));
       const double slope = 1 - squashed * squashed;
       const double ds = half(p * slope * (dot(d_o, at("v", key_row, columns), columns) - mean)) * scale;

@@ -62,14 +62,10 @@ class PlainAttention {
 
   // The rows of K and V that a query reads.
   std::vector<int> visible_rows(int batch, int query, int head) {
-    const AttentionOptions& options = case_.options;
     const int keys = key_count(batch);
-    const int diagonal = query + (options.causal == Causal::top_left ? 0 : keys - query_count(batch));
-    const std::int64_t right = options.causal == Causal::none ? options.window_right : 0;
-    const std::int64_t last = (right == -1 ? keys - 1 : diagonal + right) - missed_;
+    const auto [first, end] = visible_keys(case_.options, query, query_count(batch), keys);
     std::vector<int> rows;
-    for (int key = 0; key < keys && key <= last; ++key) {
-      if (options.window_left != -1 && key < diagonal - options.window_left) continue;
+    for (int key = first; key < std::min(keys, end - missed_); ++key) {
       rows.push_back(slot(batch, key) * case_.kv_heads + head / (case_.heads / case_.kv_heads));
     }
     return rows;
@@ -83,8 +79,7 @@ class PlainAttention {
     const double score = narrow(dot * narrow(factor * scale("q_scale") * scale("k_scale")));
     const double cap = case_.options.softcap;
     if (cap == 0) return score;
-    // tanh.approx at its worst, in either direction.
-    return narrow(cap * std::tanh(score / cap) * (exact_ ? 1 : 1 + (k_row % 2 * 2 - 1) * 0x1p-11));
+    return narrow(cap * (exact_ ? std::tanh(score / cap) : worst_tanh(score / cap, k_row)));
   }
 
   double weighted_sum(const Numbers& weights, const std::vector<int>& rows, int column) {

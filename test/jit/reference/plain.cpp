@@ -1,4 +1,4 @@
-// A model of tensor cores.
+// A model of tensor cores, and of masks.
 #include "test/jit/reference/plain.h"
 
 #include <algorithm>
@@ -38,6 +38,13 @@ float plain_dot(DType operands, std::span<const float> a, std::span<const float>
     sum = static_cast<float>(truncate(total, std::abs(total), kept_bits));
   }
   return sum;
+}
+
+KeyRange visible_keys(const AttentionOptions& options, int query, int queries, int keys) {
+  const int diagonal = query + (options.causal == Causal::top_left ? 0 : keys - queries);
+  const std::int64_t right = options.causal == Causal::none ? options.window_right : 0;
+  return {options.window_left < 0 ? 0 : std::max<int>(0, diagonal - options.window_left),
+          right < 0 ? keys : std::min<int>(keys, diagonal + right + 1)};
 }
 
 void check_close(const Numbers& actual, const Numbers& expected) {
