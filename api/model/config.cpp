@@ -162,10 +162,9 @@ void read_quantization(const Settings& settings, Config& config) {
   if (!quantization) return;
   const std::string method = quantization->at("quant_method").string();
   if (method.empty()) quantization->refuse("quant_method is empty");
-  std::string name = method;
+  std::string name = printable(method);
   if (const auto block = find_given(*quantization, "weight_block_size")) {
-    name +=
-        " in blocks of " + join(block->items(), "x", [](const JsonField& side) { return side.integer(); });
+    name += " in blocks of " + join(block->integers(), "x");
   }
   constexpr std::pair<std::string_view, WeightFormat::Recipe> known[] = {
       {"fp8", WeightFormat::fp8_by_tensor},
@@ -191,7 +190,8 @@ Config parse_config(std::string_view json) {
   config.vocabulary = settings.size({"vocab_size"}).value;
   read_quantization(settings, config);
   // Checkpoints in f32 are served in 16 bits too.
-  if (settings.text({"dtype", "torch_dtype"}) == "float16") config.dtype = DType::f16;
+  const auto dtype = settings.find({"dtype", "torch_dtype"});
+  if (dtype && dtype->dtype() == DType::f16) config.dtype = DType::f16;
   for (const std::string_view key : {"vision_config", "audio_config"}) {
     if (settings.find({key})) config.skipped.push_back({std::string(key), "only the language model is read"});
   }

@@ -2,7 +2,7 @@
 #include "api/model/scaled_calls.h"
 
 #include "api/standard/recipes.h"
-#include "jit/support/math.h"
+#include "jit/graph/scale_shape.h"
 
 namespace kiln::model {
 namespace {
@@ -23,12 +23,8 @@ Extents block_of_weights(const Product& product) {
   return product.format.recipe == fp8_by_block ? Extents{128, 128} : block_of_rows(product);
 }
 
-// The block divides the last two axes.
-TensorView scales(DType dtype, Extents shape, const Extents& block) {
-  for (const int axis : {-2, -1}) {
-    shape.end()[axis] = block.end()[axis] == 0 ? 1 : ceil_div(shape.end()[axis], block.end()[axis]);
-  }
-  return tensor(dtype, shape);
+TensorView scales(DType dtype, const Extents& data, const Extents& block) {
+  return tensor(dtype, scale_shape(data, block));
 }
 
 }  // namespace

@@ -15,23 +15,27 @@ std::optional<JsonField> find_given(const JsonField& object, std::string_view ke
 Settings::Settings(std::string_view json)
     : outer_(JsonField::parse(json)), inner_(find_given(outer_, "text_config")) {}
 
-std::optional<JsonField> Settings::find(Keys keys) const {
-  for (const std::string_view key : keys) {
-    if (auto field = inner_ ? find_given(*inner_, key) : std::nullopt) return field;
-    if (auto field = find_given(outer_, key)) return field;
+std::optional<std::pair<std::string_view, JsonField>> Settings::locate(Keys keys) const {
+  for (const JsonField* object : {inner_ ? &*inner_ : &outer_, &outer_}) {
+    for (const std::string_view key : keys) {
+      if (const auto field = find_given(*object, key)) return {{key, *field}};
+    }
   }
   return std::nullopt;
 }
 
+std::optional<JsonField> Settings::find(Keys keys) const {
+  const auto found = locate(keys);
+  return found ? std::optional(found->second) : std::nullopt;
+}
+
 std::optional<Dimension> Settings::find_size(Keys keys, std::int64_t least) const {
-  for (const std::string_view key : keys) {
-    const std::optional<JsonField> field = find({key});
-    if (!field) continue;
-    const std::int64_t value = field->integer();
-    if (value < least || value > max_size) field->refuse("{} is not from {} to {}", value, least, max_size);
-    return Dimension{key, value};
-  }
-  return std::nullopt;
+  const auto found = locate(keys);
+  if (!found) return std::nullopt;
+  const auto& [key, field] = *found;
+  const std::int64_t value = field.integer();
+  if (value < least || value > max_size) field.refuse("{} is not from {} to {}", value, least, max_size);
+  return Dimension{key, value};
 }
 
 Dimension Settings::size(Keys keys) const {
@@ -61,12 +65,10 @@ bool Settings::flag_or(Keys keys, bool otherwise) const {
   return field ? field->boolean() : otherwise;
 }
 
-std::string Settings::text(Keys keys) const {
-  const std::optional<JsonField> field = find(keys);
-  return field ? field->string() : "";
+std::string Settings::family() const {
+  const std::optional<JsonField> field = find({"model_type"});
+  return field ? llvm::StringRef(field->string()).trim().lower() : "";
 }
-
-std::string Settings::family() const { return llvm::StringRef(text({"model_type"})).trim().lower(); }
 
 bool Settings::is_one_of(Keys types) const {
   return std::find(types.begin(), types.end(), family()) != types.end();

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "api/model/config.h"
 #include "jit/graph/json_field.h"
@@ -29,13 +30,15 @@ class Settings {
   std::int64_t size_or(Keys keys, std::int64_t otherwise, std::int64_t least = 1) const;
   std::optional<double> find_positive(Keys keys) const;
   bool flag_or(Keys keys, bool otherwise) const;
-  std::string text(Keys keys) const;
 
   // The "model_type", for what a family's code decides and no key says.
   std::string family() const;
   bool is_one_of(Keys types) const;
 
  private:
+  // With the spelling that it was found under.
+  std::optional<std::pair<std::string_view, JsonField>> locate(Keys keys) const;
+
   JsonField outer_;
   std::optional<JsonField> inner_;
 };

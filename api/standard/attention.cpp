@@ -16,9 +16,6 @@ Sizes key_shape(const Attention& op, std::int64_t size) {
   return {"batch", "keys", op.kv_heads, size};
 }
 
-// The small tensors are read an element at a time, so one plan serves them at every address.
-Form by_element(DType dtype, int unit_axis = 0) { return {dtype, unit_axis, dtype_bits(dtype) / 8}; }
-
 Sizes lse_shape(bool packed, std::int64_t heads) {
   return packed ? Sizes{heads, "tokens"} : Sizes{"batch", heads, "queries"};
 }
@@ -86,9 +83,8 @@ Graph MergeAttention::graph() const {
   Graph result("merge_attention");
   const Sizes shape = query_shape(packed, heads, size);
   const auto part = [&](std::string_view o_name, const Form& form, std::string_view lse_name) {
-    return MergedAttention{
-        declare_input(result, o_name, form, shape),
-        result.input(lse_name, DType::f32, lse_shape(packed, heads), {}, {.align = sizeof(float)})};
+    return MergedAttention{declare_input(result, o_name, form, shape),
+                           result.input(lse_name, DType::f32, lse_shape(packed, heads))};
   };
   const MergedAttention a = part("o_a", o_a, "lse_a");
   const MergedAttention b = part("o_b", o_b, "lse_b");

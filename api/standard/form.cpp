@@ -3,10 +3,13 @@
 
 #include <bit>
 
+#include "jit/graph/layout.h"
 #include "jit/support/format.h"
 
 namespace kiln::standard {
 namespace {
+
+static_assert(Form::full_align == useful_align);
 
 std::vector<Size> strides_of(std::string_view name, const Form& form, List<Size> shape) {
   std::vector<Size> strides;
@@ -28,10 +31,13 @@ Form form_of(const TensorView& view) {
   const int bits = dtype_bits(view.dtype);
   std::uintptr_t offsets = reinterpret_cast<std::uintptr_t>(view.data) | Form::full_align;
   for (int axis = 0; axis < view.rank; ++axis) {
-    if (axis != unit && view.shape[axis] > 1) offsets |= view.stride[axis] * bits / 8;
+    if (axis != unit && view.shape[axis] > 1)
+      offsets |= static_cast<std::uintptr_t>(view.stride[axis]) * bits / 8;
   }
   return {view.dtype, unit, 1 << std::countr_zero(offsets)};
 }
+
+Form by_element(DType dtype, int unit_axis) { return {dtype, unit_axis, least_align(dtype)}; }
 
 Value declare_input(Graph& graph, std::string_view name, const Form& form, List<Size> shape, bool constant) {
   return graph.input(name, form.dtype, shape, strides_of(name, form, shape), {form.align, constant});

@@ -21,6 +21,8 @@ struct Form {
 };
 
 Form form_of(const TensorView& view);
+// For a small tensor that is read an element at a time, so that one plan serves it at every address.
+Form by_element(DType dtype, int unit_axis = 0);
 
 Value declare_input(Graph& graph, std::string_view name, const Form& form, List<Size> shape,
                     bool constant = false);

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "jit/graph/scale_shape.h"
 #include "jit/support/fail.h"
-#include "jit/support/math.h"
 
 namespace kiln::standard {
 namespace {
@@ -18,27 +18,20 @@ struct Recipe {
   std::int64_t lines, depth;  // of a block; 0 is the whole axis
   ScaleLayout layout = ScaleLayout::linear;
 
-  // Without the axis of groups.
-  Extents shape(const TensorView& data) const {
-    const auto blocks = [&](int axis, std::int64_t block) {
-      return block == 0 ? 1 : ceil_div(data.shape[data.rank + axis], block);
-    };
-    if (layout == ScaleLayout::linear) return {blocks(-2, lines), blocks(-1, depth)};
-    return {blocks(-2, 128), blocks(-1, 4 * depth), 512};
-  }
+  Extents shape(const TensorView& data) const { return scale_shape(shape_of(data), {lines, depth}, layout); }
 };
 
 struct Scales {
-  TensorView view;  // a scalar, or with its recipe's shape after any axis of groups
+  TensorView view;  // a scalar, or with its recipe's shape
   Recipe recipe;
 };
 
-// The axes from `first` on become `shape`. They hold one line of numbers.
+// The axes from `first` on hold one line of numbers, and become those of `shape`.
 TensorView reshaped(TensorView view, int first, const Extents& shape) {
   std::int64_t stride = view.stride[view.rank - 1];
-  view.rank = first + static_cast<int>(shape.size());
+  view.rank = static_cast<int>(shape.size());
   for (int axis = view.rank - 1; axis >= first; --axis) {
-    view.shape[axis] = shape[axis - first];
+    view.shape[axis] = shape[axis];
     view.stride[axis] = stride;
     stride *= view.shape[axis];
   }
@@ -51,29 +44,30 @@ Scales read_scales(const std::string& name, TensorView view, const TensorView& d
     view.rank = 0;
     return {view, {0, 0}};
   }
-  const int stacked = data.rank - 2;
-  const auto with_groups = [&](Extents shape) {
-    shape.insert(shape.begin(), data.shape.begin(), data.shape.begin() + stacked);
-    return shape;
-  };
-  const std::int64_t lines = data.shape[stacked];
   const Recipe swizzled{1, view.dtype == DType::e4m3 ? 16 : 32, ScaleLayout::swizzled};
   const Recipe recipes[] = {{0, 0}, {1, 0}, {1, 128}, {128, 128}, {1, 32}, {1, 16}, swizzled};
   for (const Recipe& recipe : recipes) {
-    if (given == with_groups(recipe.shape(data))) return {view, recipe};
-  }
-  const Extents tiles = swizzled.shape(data);
-  const std::pair<Extents, Recipe> other_spellings[] = {
-      {{}, {0, 0}}, {{lines}, {1, 0}}, {{1, lines}, {1, 0}}, {{tiles[0] * tiles[1] * tiles[2]}, swizzled}};
-  for (const auto& [shape, recipe] : other_spellings) {
-    if (given == with_groups(shape)) return {reshaped(view, stacked, recipe.shape(data)), recipe};
+    if (given == recipe.shape(data)) return {view, recipe};
   }
 
-  const auto show = [&](const Recipe& recipe) { return "[" + join(with_groups(recipe.shape(data))) + "]"; };
+  // Each of these follows any axis of groups.
+  const int stacked = data.rank - 2;
+  const std::int64_t lines = data.shape[stacked];
+  const Extents tiles = swizzled.shape(data);
+  const std::pair<Extents, Recipe> other_spellings[] = {
+      {{}, {0, 0}},
+      {{lines}, {1, 0}},
+      {{1, lines}, {1, 0}},
+      {{tiles[stacked] * tiles[stacked + 1] * tiles.back()}, swizzled}};
+  for (auto [shape, recipe] : other_spellings) {
+    shape.insert(shape.begin(), data.shape.begin(), data.shape.begin() + stacked);
+    if (given == shape) return {reshaped(view, stacked, recipe.shape(data)), recipe};
+  }
+
+  const auto show = [&](const Recipe& recipe) { return "[" + join(recipe.shape(data)) + "]"; };
   fail(ErrorCode::invalid_argument,
-       "{}: the shape is [{}], but for [{}] it must be one element, {}{} by row, {} for blocks of 1x128, {} "
-       "for "
-       "128x128, {} for 1x32, {} for 1x16, or {} swizzled",
+       "{}: the shape is [{}], but for [{}] it must be one element, {}{} by row, {} for blocks of 1x128, "
+       "{} for 128x128, {} for 1x32, {} for 1x16, or {} swizzled",
        name, join(given), join(shape_of(data)), stacked > 0 ? show({0, 0}) + " by group, " : "", show({1, 0}),
        show({1, 128}), show({128, 128}), show({1, 32}), show({1, 16}), show(swizzled));
 }
@@ -133,7 +127,7 @@ class CallReader {
       auto [view, recipe] = read_scales(name + "_scale", given, whole);
       if (view.rank == 0) {
         views_.push_back(view);
-        factor.scales.push_back({{view.dtype, Form::no_axis, dtype_bits(view.dtype) / 8}});
+        factor.scales.push_back({by_element(view.dtype, Form::no_axis)});
         continue;
       }
       const bool is_linear = recipe.layout == ScaleLayout::linear;

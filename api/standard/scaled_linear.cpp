@@ -1,31 +1,29 @@
 // The graphs of layers with scaled operands or with experts, and of quantising.
 #include "api/standard/scaled_linear.h"
 
-#include "jit/support/math.h"
+#include "jit/graph/expr.h"
+#include "jit/graph/scale_shape.h"
 
 namespace kiln::standard {
 namespace {
 
 using Sizes = std::vector<Size>;
 
-// A symbolic extent gives `symbol` for the quotient.
-Size count_blocks(const Size& extent, std::int64_t block, const std::string& symbol) {
-  if (block <= 1) return block == 0 ? 1 : extent;
-  const auto* number = std::get_if<std::int64_t>(&extent.value);
-  return number != nullptr ? Size(ceil_div(*number, block)) : Size(symbol);
-}
-
-Sizes scale_shape(const Sizes& data, const Scaling& scaling, const std::string& name) {
-  const std::string symbol = name + "_blocks";
-  Sizes shape;
-  for (const std::int64_t block : scaling.block)
-    shape.push_back(count_blocks(data[shape.size()], block, symbol));
-  if (scaling.layout == ScaleLayout::linear) return shape;
-  if (scaling.block.back() == 1) std::swap(shape.end()[-2], shape.back());
-  shape.end()[-2] = count_blocks(shape.end()[-2], 128, symbol);
-  shape.back() = count_blocks(shape.back(), 4, symbol);
-  shape.emplace_back(512);
-  return shape;
+// An input cannot be declared with a quotient of a symbol, so `quotient` stands for it.
+Sizes sizes_of_scales(const Sizes& data, const Scaling& scaling, const Size& quotient) {
+  if (scaling.block.empty()) return {};
+  Shape shape;  // variable i is the symbol on axis i
+  for (const Size& size : data) {
+    const auto* number = std::get_if<std::int64_t>(&size.value);
+    shape.push_back(number != nullptr ? *number : Expr::variable(static_cast<int>(shape.size())));
+  }
+  Sizes sizes;
+  for (const Expr& extent : scale_shape(shape, scaling.block, scaling.layout)) {
+    const auto number = extent.as_constant();
+    const auto axis = extent.as_variable();
+    sizes.push_back(number ? *number : axis ? data[*axis] : quotient);
+  }
+  return sizes;
 }
 
 Value declare_factor(Graph& graph, const std::string& name, const Factor& factor, const Sizes& shape) {
@@ -33,15 +31,15 @@ Value declare_factor(Graph& graph, const std::string& name, const Factor& factor
   std::string scale_name = name;
   for (const Scaling& scaling : factor.scales) {
     scale_name += "_scale";
-    const Value scales =
-        declare_input(graph, scale_name, scaling.form, scale_shape(shape, scaling, scale_name));
+    const Value scales = declare_input(graph, scale_name, scaling.form,
+                                       sizes_of_scales(shape, scaling, scale_name + "_blocks"));
     value = graph.dequantize(value, scales, scaling.block, scaling.layout);
   }
   return value;
 }
 
 Value declare_offsets(Graph& graph, std::int64_t entries) {
-  return declare_input(graph, "offsets", {DType::i32, 0, sizeof(std::int32_t)}, {entries});
+  return declare_input(graph, "offsets", by_element(DType::i32), {entries});
 }
 
 }  // namespace

@@ -96,6 +96,10 @@ TEST_CASE("other spellings of a config give the same graphs") {
   CHECK(graphs(example(gemma, R"({"hidden_size": 3584.0, "model_type": "new", "torch_dtype": "float32"})")) ==
         expected);
   CHECK(has(graphs(example(gemma, R"({"torch_dtype": "float16"})")), "\"f16\""));
+  for (const char* change : {R"({"torch_dtype": "torch.float16"})", R"({"dtype": "half"})",
+                             R"({"dtype": "bfloat16", "text_config": {"torch_dtype": "float16"}})"})
+    CHECK(example(gemma, change).dtype == DType::f16);
+  CHECK(parse_config(R"({"hidden_size": 1152, "text_config": )" + example_text(gpt2) + "}").hidden == 768);
 }
 
 TEST_CASE("what has no builder is reported, with its sizes") {
@@ -143,6 +147,7 @@ TEST_CASE("a bad config is refused by the name of its key") {
       {R"({"attention_bias": 1})", "attention_bias: expected true or false"},
       {R"({"attn_logit_softcapping": -1})", "attn_logit_softcapping: -1 is not from"},
       {R"({"hidden_act": "SiLU"})", "hidden_act: \"SiLU\" is unknown"},
+      {R"({"torch_dtype": "fp16"})", "torch_dtype: \"fp16\" is not a dtype"},
       {R"({"text_config": []})", "text_config: expected an object"},
       {R"({"layer_types": ["sliding_attention"]})", "\"sliding_window\" is missing"},
       {R"({"num_local_experts": 8})", "\"num_experts_per_tok\" is missing"},
