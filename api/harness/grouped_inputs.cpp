@@ -5,9 +5,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "jit/reference/evaluate.h"
+#include "api/harness/poison.h"
+#include "jit/graph/origins.h"
 #include "jit/reference/groups.h"
-#include "reference/contents.cuh"
 
 namespace kiln::harness {
 namespace {
@@ -18,10 +18,9 @@ using Form = GroupedMatmulOp::Form;
 Form form_of(const Node& product) { return std::get<GroupedMatmulOp>(product.op).form; }
 
 // The rows, or the depth, that the groups divide.
-std::int64_t divided_extent(const GraphDef& graph, const Node& product,
-                            std::span<const std::int64_t> symbols) {
-  const Shape& left = graph.values[product.inputs[GroupedMatmulOp::a]].shape;
-  return left.end()[form_of(product) == Form::packed_depth ? -1 : -2].evaluate(symbols);
+std::int64_t divided_extent(const Instance& instance, const Node& product) {
+  return instance.shape(product.inputs[GroupedMatmulOp::a])
+      .end()[form_of(product) == Form::packed_depth ? -1 : -2];
 }
 
 // Each group's share, from 0 to 1. The first is never empty, so that there is always something to check.
@@ -36,13 +35,11 @@ std::vector<double> shares(std::int64_t groups, GroupSizes sizes, std::mt19937_6
 
 class Poisoner {
  public:
-  Poisoner(Processor& processor, const GraphDef& graph, const Node& product,
-           std::span<const std::int64_t> symbols, std::span<const Tensor> inputs)
-      : processor_(processor), graph_(graph), product_(product), symbols_(symbols), inputs_(inputs) {
-    const std::int64_t extent = divided_extent(graph, product, symbols);
+  Poisoner(const Instance& instance, const Node& product) : instance_(instance), product_(product) {
+    const std::int64_t extent = divided_extent(instance, product);
     const std::vector<GroupRange> ranges =
-        group_ranges(processor, form_of(product),
-                     inputs[graph.values[product.inputs[GroupedMatmulOp::offsets]].input], extent);
+        group_ranges(instance.processor, form_of(product),
+                     instance.input(product.inputs[GroupedMatmulOp::offsets]), extent);
     const std::int64_t pitch = form_of(product) == Form::masked_rows ? extent : 0;
     used_.resize(extent + pitch * (std::ssize(ranges) - 1));
     for (std::int64_t group = 0; group < std::ssize(ranges); ++group) {
@@ -54,30 +51,31 @@ class Poisoner {
   void poison_operand(int position, int first, int end) const {
     ValueId value = product_.inputs[position];
     // A gated product reads its left operand twice.
-    const bool is_private = is_read_only(value, [&](const Node& reader, int place) {
+    const bool is_private = has_only_readers(value, [&](const Node& reader, int place) {
       return place == position && std::holds_alternative<GroupedMatmulOp>(reader.op) &&
              form_of(reader) == form_of(product_) &&
              reader.inputs[GroupedMatmulOp::offsets] == product_.inputs[GroupedMatmulOp::offsets];
     });
     if (!is_private) return;
-    while (graph_.values[value].producer >= 0) {
-      const Node& node = graph_.nodes[graph_.values[value].producer];
-      const auto* op = std::get_if<DequantizeOp>(&node.op);
+    const GraphDef& graph = instance_.graph;
+    while (const auto* op = made_by<DequantizeOp>(graph, value)) {
+      const Node& node = *producer_of(graph, value);
+      const ValueId data = node.inputs[0], scales = node.inputs[1];
       const auto is_node = [&](const Node& reader, int /*place*/) { return &reader == &node; };
-      if (op == nullptr || !is_read_only(node.inputs[0], is_node)) return;
+      if (!has_only_readers(data, is_node)) return;
       const bool by_line = op->layout == ScaleLayout::linear &&
-                           graph_.values[node.inputs[1]].shape.size() == op->block.size() &&
+                           graph.values[scales].shape.size() == op->block.size() &&
                            std::count(op->block.begin() + first, op->block.begin() + end, 1) == end - first;
-      if (by_line && is_read_only(node.inputs[1], is_node)) poison(graph_.values[node.inputs[1]].input, end);
-      value = node.inputs[0];
+      if (by_line && has_only_readers(scales, is_node)) poison_slots(instance_, scales, end, used_);
+      value = data;
     }
-    poison(graph_.values[value].input, end);
+    poison_slots(instance_, value, end, used_);
   }
 
  private:
   template <class Predicate>
-  bool is_read_only(ValueId value, Predicate is_expected) const {
-    for (const Node& node : graph_.nodes) {
+  bool has_only_readers(ValueId value, Predicate is_expected) const {
+    for (const Node& node : instance_.graph.nodes) {
       for (int place = 0; place < std::ssize(node.inputs); ++place) {
         if (node.inputs[place] == value && !is_expected(node, place)) return false;
       }
@@ -85,34 +83,18 @@ class Poisoner {
     return true;
   }
 
-  void poison(int tensor, int end) const {
-    if (tensor < 0 || used_.empty()) return;
-    // With a stride of 0, an unused place is also a used one.
-    const Extents strides = extents_at(graph_.tensors[tensor].strides, symbols_);
-    if (std::count(strides.begin(), strides.end(), 0) > 0) return;
-    const Tensor& target = inputs_[tensor];
-    const Memory flags = processor_.copy_of<u8>(used_);
-    processor_.run(PoisonSlots{flags.get(), std::ssize(used_), target.stride[end - 1], target},
-                   target.count());
-  }
-
-  Processor& processor_;
-  const GraphDef& graph_;
+  const Instance& instance_;
   const Node& product_;
-  std::span<const std::int64_t> symbols_;
-  std::span<const Tensor> inputs_;
   std::vector<u8> used_;  // for each line
 };
 
 }  // namespace
 
-std::vector<double> make_offsets(const GraphDef& graph, const Node& product,
-                                 std::span<const std::int64_t> symbols, GroupSizes sizes,
+std::vector<double> make_offsets(const Instance& instance, const Node& product, GroupSizes sizes,
                                  std::mt19937_64& random) {
   const bool masked = form_of(product) == Form::masked_rows;
-  const std::int64_t entries =
-      graph.values[product.inputs[GroupedMatmulOp::offsets]].shape[0].evaluate(symbols);
-  const std::int64_t extent = divided_extent(graph, product, symbols);
+  const std::int64_t entries = instance.shape(product.inputs[GroupedMatmulOp::offsets])[0];
+  const std::int64_t extent = divided_extent(instance, product);
   const std::int64_t used = sizes == GroupSizes::uneven ? extent - extent / 16 : extent;
 
   std::vector<double> numbers = shares(masked ? entries : entries - 1, sizes, random);
@@ -125,9 +107,8 @@ std::vector<double> make_offsets(const GraphDef& graph, const Node& product,
   return numbers;
 }
 
-void poison_spare_lines(Processor& processor, const GraphDef& graph, const Node& product,
-                        std::span<const std::int64_t> symbols, std::span<const Tensor> inputs) {
-  const Poisoner poisoner(processor, graph, product, symbols, inputs);
+void poison_spare_lines(const Instance& instance, const Node& product) {
+  const Poisoner poisoner(instance, product);
   if (form_of(product) == Form::packed_depth) {
     poisoner.poison_operand(GroupedMatmulOp::a, 1, 2);
     poisoner.poison_operand(GroupedMatmulOp::b, 0, 1);

@@ -7,8 +7,8 @@
 #include <random>
 
 #include "api/harness/grouped_inputs.h"
+#include "api/harness/poison.h"
 #include "api/harness/saved_results.h"
-#include "jit/reference/evaluate.h"
 #include "jit/reference/sequences.h"
 #include "jit/support/fail.h"
 #include "jit/support/math.h"
@@ -23,29 +23,26 @@ using enum AttentionOp::Input;
 
 class InputMaker {
  public:
-  InputMaker(Processor& processor, const GraphDef& graph, std::span<const std::int64_t> symbols,
-             const TrialOptions& options)
-      : processor_(processor),
-        graph_(graph),
-        symbols_(symbols),
+  InputMaker(const Instance& instance, const TrialOptions& options)
+      : instance_(instance),
+        processor_(instance.processor),
+        graph_(instance.graph),
         random_(options.seed),
         full_sequences_(options.full_sequences) {
-    for (const TensorDef& tensor : graph.tensors) {
+    for (const TensorDef& tensor : graph_.tensors) {
       if (tensor.is_output) break;
-      const Extents shape = extents_at(graph.values[tensor.value].shape, symbols);
-      const Tensor& made = inputs_.tensors.emplace_back(allocate(processor, format_of(tensor.dtype), shape));
-      processor.run(Randomize{random_(), made, holds_scales(tensor.value)}, made.count());
+      const Tensor& made = inputs_.tensors.emplace_back(
+          allocate(processor_, format_of(tensor.dtype), instance.shape(tensor.value)));
+      processor_.run(Randomize{random_(), made, holds_scales(tensor.value)}, made.count());
     }
+    instance_.inputs = inputs_.tensors;
     chosen_.resize(inputs_.tensors.size());
   }
 
   void give(const std::string& name, const std::vector<double>& numbers) {
-    const std::vector<std::string_view> names(graph_.tensor_names.begin(),
-                                              graph_.tensor_names.begin() + std::ssize(inputs_.tensors));
-    const int tensor = static_cast<int>(std::find(names.begin(), names.end(), name) - names.begin());
-    if (tensor == std::ssize(names)) {
-      fail(ErrorCode::invalid_argument, "\"{}\" is not an input{}", name, suggest(name, names));
-    }
+    const auto names = graph_.tensor_names.begin();
+    const int tensor =
+        static_cast<int>(parse_choice(name, "an input", {names, names + std::ssize(inputs_.tensors)}));
     const i64 count = inputs_.tensors[tensor].count();
     if (numbers.size() != 1 && std::ssize(numbers) != count) {
       fail(ErrorCode::invalid_argument, "{}: {} numbers were given for its {} elements", name, numbers.size(),
@@ -76,41 +73,42 @@ class InputMaker {
   bool now_and_then() { return up_to(7) == 0; }
 
   void prepare(const Node& node) {
-    const AttentionSequences op(graph_, node, symbols_);
+    const AttentionSequences op(instance_, node);
     for (const AttentionOp::Input scale : {q_scale, k_scale, v_scale}) {
       if (is_open(op.tensor(scale))) set(op.tensor(scale), std::array{0.5 + up_to(1000) / 1000.0});
     }
     if (is_open(op.tensor(cu_seqlens_q))) set(op.tensor(cu_seqlens_q), offsets(op.batch(), op.shape(q)[0]));
     if (is_open(op.tensor(cu_seqlens_kv))) set(op.tensor(cu_seqlens_kv), offsets(op.batch(), op.shape(k)[0]));
     if (is_open(op.tensor(seqlens_kv))) set(op.tensor(seqlens_kv), lengths(op));
-    const std::vector<Sequence> sequences = op.in_use(processor_, inputs_.tensors);
+    const std::vector<Sequence> sequences = op.in_use();
     if (is_open(op.tensor(page_table))) {
-      const bool junk = readers(node.inputs[page_table]) == 1 && !repeats(op.tensor(page_table), 1);
+      const bool junk =
+          readers(node.inputs[page_table]) == 1 && !shares_places(instance_, node.inputs[page_table], 1);
       set(op.tensor(page_table), table(op, sequences, junk));
     }
     if (!op.has(seqlens_kv) && !op.has(cu_seqlens_kv)) return;
 
     const std::vector<u8> used = used_slots(op, sequences);
     const int roles = node.inputs[k] == node.inputs[v] ? 2 : 1;
-    if (readers(node.inputs[k]) == roles) poison(op.tensor(k), used);
-    if (readers(node.inputs[v]) == 1) poison(op.tensor(v), used);
+    if (readers(node.inputs[k]) == roles) poison(node.inputs[k], used);
+    if (readers(node.inputs[v]) == 1) poison(node.inputs[v], used);
   }
 
   void prepare_backward(const Node& node) {
     prepare(node);
-    const AttentionSequences op(graph_, node, symbols_);
+    const AttentionSequences op(instance_, node);
     if (op.has(cu_seqlens_q)) {
       std::vector<u8> used(op.shape(q)[0]);
-      for (const Sequence& sequence : op.in_use(processor_, inputs_.tensors))
+      for (const Sequence& sequence : op.in_use())
         std::fill_n(used.begin() + sequence.first_query, sequence.queries, 1);
       for (const ValueId rows : {node.inputs[q], node.inputs[AttentionBackwardOp::d_o]}) {
-        if (readers(rows) == 1) poison(graph_.values[rows].input, used);
+        if (readers(rows) == 1) poison(rows, used);
       }
     }
     const std::array saved{graph_.values[node.inputs[AttentionBackwardOp::o]].input,
                            graph_.values[node.inputs[AttentionBackwardOp::lse]].input};
     if (!is_open(saved[0]) && !is_open(saved[1])) return;
-    const std::vector<Tensor> results = saved_results(processor_, graph_, node, symbols_, inputs_.tensors);
+    const std::vector<Tensor> results = saved_results(instance_, node);
     for (std::size_t i = 0; i < saved.size(); ++i) {
       if (is_open(saved[i])) processor_.run(Copy{results[i], inputs_.tensors[saved[i]]}, results[i].count());
     }
@@ -118,8 +116,8 @@ class InputMaker {
 
   void prepare_groups(const Node& node, GroupSizes sizes) {
     const int tensor = graph_.values[node.inputs[GroupedMatmulOp::offsets]].input;
-    if (is_open(tensor)) set(tensor, make_offsets(graph_, node, symbols_, sizes, random_));
-    poison_spare_lines(processor_, graph_, node, symbols_, inputs_.tensors);
+    if (is_open(tensor)) set(tensor, make_offsets(instance_, node, sizes, random_));
+    poison_spare_lines(instance_, node);
   }
 
   bool holds_scales(ValueId value) const {
@@ -134,15 +132,6 @@ class InputMaker {
     return static_cast<int>(count);
   }
 
-  // Whether one of the first axes has a stride of 0, so that an unused place is also a used one.
-  bool repeats(int tensor, int axes) const {
-    const Extents strides = extents_at(graph_.tensors[tensor].strides, symbols_);
-    for (int axis = 0; axis < axes; ++axis) {
-      if (strides[axis] == 0 && inputs_.tensors[tensor].shape[axis] > 1) return true;
-    }
-    return false;
-  }
-
   std::vector<double> offsets(int batch, std::int64_t tokens) {
     std::vector<double> cuts{0};
     while (std::ssize(cuts) < batch) cuts.push_back(now_and_then() ? cuts.back() : up_to(tokens));
@@ -154,12 +143,10 @@ class InputMaker {
   // The first sequence is never empty, so that there is always something to check and to time.
   std::vector<double> lengths(const AttentionSequences& op) {
     std::vector<double> result;
-    for (const Sequence& room : op.at_capacity(processor_, inputs_.tensors)) {
+    for (const Sequence& room : op.at_capacity()) {
       const bool empty = room.keys == 0 || (room.batch > 0 && now_and_then());
-      result.push_back(full_sequences_  ? room.keys
-                       : empty          ? 0
-                       : now_and_then() ? room.keys
-                                        : 1 + up_to(room.keys - 1));
+      const bool full = full_sequences_ || (!empty && now_and_then());
+      result.push_back(full ? room.keys : empty ? 0 : 1 + up_to(room.keys - 1));
     }
     return result;
   }
@@ -197,7 +184,7 @@ class InputMaker {
       }
       return used;
     }
-    const std::vector<std::vector<int>> pages = op.pages(processor_, inputs_.tensors, sequences);
+    const std::vector<std::vector<int>> pages = op.pages(sequences);
     for (const Sequence& sequence : sequences) {
       std::int64_t left = sequence.keys;
       for (const int page : pages[sequence.batch]) {
@@ -208,19 +195,15 @@ class InputMaker {
     return used;
   }
 
-  void poison(int tensor, const std::vector<u8>& used) {
-    if (tensor == -1 || used.empty()) return;
-    const Tensor& target = inputs_.tensors[tensor];
-    if (repeats(tensor, target.rank - 2)) return;
-    const i64 slot_elements = target.count() / std::ssize(used);
-    const Memory flags = processor_.copy_of<u8>(used);
-    processor_.run(PoisonSlots{flags.get(), std::ssize(used), slot_elements, target}, target.count());
-    inputs_.unused_bytes += target.format.bytes_for(std::count(used.begin(), used.end(), 0) * slot_elements);
+  // A slot has all the heads of one position.
+  void poison(ValueId rows, const std::vector<u8>& used) {
+    const int axes = static_cast<int>(graph_.values[rows].shape.size()) - 2;
+    inputs_.unused_bytes += poison_slots(instance_, rows, axes, used);
   }
 
+  Instance instance_;
   Processor& processor_;
   const GraphDef& graph_;
-  std::span<const std::int64_t> symbols_;
   std::mt19937_64 random_;
   const bool full_sequences_;
   Inputs inputs_;
@@ -229,9 +212,8 @@ class InputMaker {
 
 }  // namespace
 
-Inputs make_inputs(Processor& processor, const GraphDef& graph, std::span<const std::int64_t> symbols,
-                   const TrialOptions& options) {
-  InputMaker maker(processor, graph, symbols, options);
+Inputs make_inputs(const Instance& instance, const TrialOptions& options) {
+  InputMaker maker(instance, options);
   for (const auto& [name, numbers] : options.inputs) maker.give(name, numbers);
   return std::move(maker).finish(options.groups);
 }

@@ -3,12 +3,10 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "api/harness/trial.h"
-#include "jit/graph/graph_def.h"
-#include "jit/reference/arrays.h"
+#include "jit/reference/instance.h"
 
 namespace kiln::harness {
 
@@ -17,8 +15,8 @@ struct Inputs {
   std::int64_t unused_bytes = 0;           // in slots of K and V that no sequence uses, which hold NaN
 };
 
-// Throws Error (invalid_argument) for given contents that do not fit the graph.
-Inputs make_inputs(reference::Processor& processor, const GraphDef& graph,
-                   std::span<const std::int64_t> symbols, const TrialOptions& options);
+// For an instance that has none yet. Throws Error (invalid_argument) for given contents that do not fit the
+// graph.
+Inputs make_inputs(const reference::Instance& instance, const TrialOptions& options);
 
 }  // namespace kiln::harness

@@ -5,12 +5,11 @@
 
 namespace kiln::harness {
 
-std::vector<reference::Tensor> saved_results(reference::Processor& processor, const GraphDef& graph,
-                                             const Node& backward, std::span<const std::int64_t> symbols,
-                                             std::span<const reference::Tensor> inputs) {
+std::vector<reference::Tensor> saved_results(const reference::Instance& instance, const Node& backward) {
+  const GraphDef& graph = instance.graph;
   GraphDef forward = graph;
   forward.nodes.resize(&backward - graph.nodes.data());
-  forward.tensors.resize(inputs.size());
+  forward.tensors.resize(instance.inputs.size());
   Node node{std::get<AttentionBackwardOp>(backward.op).forward, backward.inputs, {}};
   node.inputs.resize(AttentionOp::input_count);
   for (const Shape& shape : {graph.values[backward.inputs[AttentionBackwardOp::o]].shape,
@@ -21,7 +20,7 @@ std::vector<reference::Tensor> saved_results(reference::Processor& processor, co
   for (const int result : {AttentionOp::o, AttentionOp::lse})
     forward.tensors.push_back({.value = node.outputs[result], .is_output = true});
   forward.nodes.push_back(std::move(node));
-  return reference::evaluate(processor, forward, symbols, inputs);
+  return reference::evaluate({instance.processor, forward, instance.symbols, instance.inputs});
 }
 
 }  // namespace kiln::harness

@@ -1,18 +1,13 @@
 // What a forward pass would have saved for an sdpa_backward node.
 #pragma once
 
-#include <cstdint>
-#include <span>
 #include <vector>
 
-#include "jit/graph/graph_def.h"
-#include "jit/reference/arrays.h"
+#include "jit/reference/instance.h"
 
 namespace kiln::harness {
 
-// O and LSE from the reference, not yet rounded. `inputs` are the graph's, in binding order.
-std::vector<reference::Tensor> saved_results(reference::Processor& processor, const GraphDef& graph,
-                                             const Node& backward, std::span<const std::int64_t> symbols,
-                                             std::span<const reference::Tensor> inputs);
+// O and LSE from the reference, not yet rounded.
+std::vector<reference::Tensor> saved_results(const reference::Instance& instance, const Node& backward);
 
 }  // namespace kiln::harness

@@ -26,7 +26,7 @@ std::vector<std::int64_t> bind_symbols(const GraphDef& graph, List<Dim> dims) {
   for (const ValueDef& value : graph.values) {
     if (fits_memory(value.shape, values)) continue;
     fail(ErrorCode::invalid_argument, "{}: the shape [{}] is over the limit of 2^48 bytes", graph.name,
-         join(extents_at(value.shape, values)));
+         join(value.shape, ", ", [&](const Expr& extent) { return extent.evaluate(values); }));
   }
   return {values.begin(), values.end()};
 }
@@ -47,16 +47,15 @@ class Inspection {
 
   // All in the buffer but the guards and gaps must have been poisoned again.
   void find_stray_write(const Guarded& buffer, const std::string& name) {
-    buffer.find_write(processor_, add([&buffer, name](const Finding& finding) {
-                        return fmt::format(
-                            "{}: a byte outside its elements was written, {} bytes from its start", name,
-                            buffer.distance(finding));
-                      }));
+    Finding* finding = add([&buffer, name](const Finding& found) {
+      return fmt::format("{}: a byte outside its elements was written, {} bytes from its start", name,
+                         buffer.distance(found));
+    });
+    buffer.find_write(processor_, finding);
   }
 
   Verdict conclude() {
-    if (!findings_.empty())
-      processor_.download(findings_.data(), memory_.get(), findings_.size() * sizeof(Finding));
+    processor_.download(findings_.data(), memory_.get(), findings_.size() * sizeof(Finding));
     Verdict verdict{.passed = true};
     for (std::size_t i = 0; i < describers_.size(); ++i) {
       verdict.worst = std::max(verdict.worst, std::bit_cast<double>(findings_[i].worst));
@@ -87,7 +86,7 @@ TensorSet::TensorSet(Processor& processor, Graph graph, List<Dim> dims, const Tr
     : processor_(processor),
       graph_(std::move(graph)),
       symbols_(bind_symbols(def(), dims)),
-      inputs_(make_inputs(processor, def(), symbols_, options)),
+      inputs_(make_inputs({processor, def(), symbols_}, options)),
       wide_weights_(options.wide_weights) {
   for (int tensor = 0; tensor < std::ssize(def().tensors); ++tensor) place(tensor);
   reset();
@@ -101,8 +100,8 @@ void TensorSet::place(int tensor) {
   buffers_.push_back(declared.alias == -1 ? Guarded(processor_, span_bytes(tensor), alignment(tensor))
                                           : buffers_[declared.alias]);
 
-  Array array = dense_layout(format_of(declared.dtype), extents_at(def().shape_of(tensor), symbols_));
-  const Extents strides = extents_at(declared.strides, symbols_);
+  Array array = dense_layout(format_of(declared.dtype), instance().shape(declared.value));
+  const Extents strides = instance().extents(declared.strides);
   std::copy(strides.begin(), strides.end(), array.stride);
   array.data = buffers_.back().data();
   arrays_.push_back(array);
@@ -110,10 +109,7 @@ void TensorSet::place(int tensor) {
 
 const Array& TensorSet::array(std::string_view name) const {
   const std::vector<std::string>& names = def().tensor_names;
-  const auto found = std::find(names.begin(), names.end(), name);
-  if (found != names.end()) return arrays_[found - names.begin()];
-  fail(ErrorCode::invalid_argument, "\"{}\" is not a tensor{}", name,
-       suggest(name, {names.begin(), names.end()}));
+  return arrays_[parse_choice(name, "a tensor", {names.begin(), names.end()})];
 }
 
 std::int64_t TensorSet::span_bytes(int tensor) const {
@@ -177,7 +173,7 @@ bool TensorSet::outputs_are_near(const std::vector<Tensor>& saved) {
 }
 
 const std::vector<Tensor>& TensorSet::expected() {
-  if (expected_.empty()) expected_ = evaluate(processor_, def(), symbols_, inputs_.tensors, wide_weights_);
+  if (expected_.empty()) expected_ = evaluate(instance(), wide_weights_);
   return expected_;
 }
 

@@ -49,6 +49,7 @@ class TensorSet {
 
  private:
   int input_count() const { return static_cast<int>(inputs_.tensors.size()); }
+  reference::Instance instance() const { return {processor_, def(), symbols_, inputs_.tensors}; }
   void place(int tensor);
   std::string describe_element(int tensor, reference::i64 index, const reference::Array& wanted) const;
 

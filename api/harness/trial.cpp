@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "api/harness/tensor_set.h"
+#include "jit/graph/layout.h"
 #include "jit/launch/device_timer.h"
 #include "jit/reference/gpu_processor.h"
 #include "jit/support/math.h"
@@ -45,7 +46,7 @@ class Rotation {
  private:
   void add_copies(reference::GpuProcessor& gpu, const reference::u8* original, std::int64_t bytes,
                   int declared_align) {
-    const int align = declared_align < 16 ? declared_align : std::max(declared_align, usual_align);
+    const int align = declared_align < useful_align ? declared_align : std::max(declared_align, usual_align);
     const std::int64_t period = 2 * std::max(align, usual_align);
     const std::int64_t pitch = round_up(bytes, period);
     reference::u8* first =

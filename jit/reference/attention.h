@@ -1,16 +1,21 @@
-// Turns sdpa_backward into tasks.
+// Evaluates attention and its backward pass.
 #pragma once
 
 #include <span>
 
-#include "jit/graph/ops.h"
-#include "jit/reference/arrays.h"
-#include "reference/sequence.cuh"
+#include "jit/reference/sequences.h"
 
 namespace kiln::reference {
 
-// `inputs` and `outputs` stand as in the op's node. The 16-bit operands have been rounded.
-void compute_gradients(Processor& processor, const AttentionOp& op, std::span<const Sequence> sequences,
+// In both, `inputs` and `outputs` stand as in the op's node, and computed operands have been rounded.
+
+// Gives each row's largest probability, in place of the last output. `weights` is the dtype in which a kernel
+// multiplies the probabilities by V.
+Tensor compute_attention(Processor& processor, const AttentionOp& op, DType weights,
+                         const AttentionSequences& sequences, std::span<const Tensor> inputs,
+                         std::span<const Array> outputs);
+
+void compute_gradients(Processor& processor, const AttentionOp& op, const AttentionSequences& sequences,
                        std::span<const Tensor> inputs, std::span<const Array> outputs);
 
 }  // namespace kiln::reference

@@ -2,14 +2,12 @@
 #include "jit/reference/evaluate.h"
 
 #include <algorithm>
-#include <array>
-#include <map>
 
-#include "jit/reference/attention_backward.h"
+#include "jit/graph/origins.h"
+#include "jit/reference/attention.h"
 #include "jit/reference/call.h"
 #include "jit/reference/groups.h"
 #include "jit/reference/scaling.h"
-#include "jit/reference/sequences.h"
 #include "jit/support/math.h"
 #include "reference/tasks.cuh"
 
@@ -24,28 +22,19 @@ constexpr i64 reduction_fan_in = 64;
 // [..., head, position] as [..., position, head].
 Array by_position(const Array& lse) { return lse.rank == 2 ? permute(lse, {1, 0}) : permute(lse, {0, 2, 1}); }
 
-int most_repeats(const std::vector<int>& pages) {
-  std::map<int, int> uses;
-  int most = 1;
-  for (const int page : pages) most = std::max(most, ++uses[page]);
-  return most;
-}
-
 class Evaluation {
  public:
-  Evaluation(Processor& processor, const GraphDef& graph, std::span<const std::int64_t> symbols,
-             std::span<const Tensor> inputs, bool wide_weights)
-      : processor_(processor),
-        graph_(graph),
-        symbols_(symbols),
-        inputs_(inputs),
+  Evaluation(const Instance& instance, bool wide_weights)
+      : instance_(instance),
+        processor_(instance.processor),
+        graph_(instance.graph),
         wide_weights_(wide_weights),
-        values_(graph.values.size()) {
-    for (std::size_t i = 0; i < inputs.size(); ++i) values_[graph.tensors[i].value] = inputs[i];
-    for (const Node& node : graph.nodes) {
-      for (const ValueId id : node.outputs) {
-        values_[id] = allocate(processor, bounded_format, extents_at(graph.values[id].shape, symbols));
-      }
+        values_(graph_.values.size()) {
+    for (std::size_t i = 0; i < instance.inputs.size(); ++i)
+      values_[graph_.tensors[i].value] = instance.inputs[i];
+    for (const Node& node : graph_.nodes) {
+      for (const ValueId id : node.outputs)
+        values_[id] = allocate(processor_, bounded_format, instance.shape(id));
       std::visit([&](const auto& op) { compute(op, node); }, node.op);
     }
   }
@@ -62,6 +51,11 @@ class Evaluation {
     return i < node.inputs.size() && node.inputs[i] != no_value ? Array(values_[node.inputs[i]]) : Array{};
   }
   const Array& output(const Node& node, int i = 0) const { return values_[node.outputs[i]]; }
+  std::vector<Array> arrays(List<ValueId> ids) const {
+    std::vector<Array> result;
+    for (const ValueId id : ids) result.push_back(values_[id]);
+    return result;
+  }
 
   // An operand of a product or of attention.
   Tensor operand(const Node& node, int i, DType dtype) const {
@@ -74,13 +68,9 @@ class Evaluation {
 
   Tensor factor(const Node& product, int i, DType dtype) const {
     const ValueId id = product.inputs[i];
-    if (graph_.values[id].producer < 0) return values_[id];
-    const Node& source = graph_.nodes[graph_.values[id].producer];
-    if (std::holds_alternative<DequantizeOp>(source.op))
+    if (made_by<DequantizeOp>(graph_, id))
       return as_scaled_factor(processor_, graph_, product, i, dtype, values_[id]);
-    const bool is_quantized =
-        std::holds_alternative<QuantizeOp>(source.op) && id == source.outputs[QuantizeOp::data];
-    return is_quantized ? values_[id] : operand(product, i, dtype);
+    return is_result<QuantizeOp>(graph_, id, QuantizeOp::data) ? values_[id] : operand(product, i, dtype);
   }
 
   void compute(const ConstantOp& op, const Node& node) const {
@@ -100,9 +90,7 @@ class Evaluation {
   }
 
   void compute(const CallOp& op, const Node& node) const {
-    std::vector<Array> operands(node.inputs.size());
-    for (std::size_t i = 0; i < operands.size(); ++i) operands[i] = input(node, i);
-    evaluate_call(processor_, op.function, operands, output(node));
+    evaluate_call(processor_, op.function, arrays(node.inputs), output(node));
   }
 
   void compute(const MatmulOp& op, const Node& node) const {
@@ -160,72 +148,27 @@ class Evaluation {
     }
   }
 
-  std::vector<Sequence> sequences_of(const Node& node) const {
-    const AttentionSequences layout(graph_, node, symbols_);
-    std::vector<Sequence> sequences = layout.in_use(processor_, inputs_);
-    if (!layout.has(AttentionOp::page_table)) return sequences;
-    const std::vector<std::vector<int>> pages = layout.pages(processor_, inputs_, sequences);
-    for (Sequence& sequence : sequences) sequence.repeats = most_repeats(pages[sequence.batch]);
-    return sequences;
+  // Only a backward pass's LSE may be computed and yet stay in f32.
+  std::vector<Tensor> attention_inputs(const Node& node, DType dtype) const {
+    std::vector<Tensor> inputs(node.inputs.size());
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      if (node.inputs[i] == no_value) continue;
+      inputs[i] = i == AttentionBackwardOp::lse ? values_[node.inputs[i]] : operand(node, i, dtype);
+    }
+    return inputs;
   }
 
   void compute(const AttentionOp& op, const Node& node) const {
-    const Tensor q = operand(node, AttentionOp::q, op.operand_dtype);
-    const Tensor k = operand(node, AttentionOp::k, op.operand_dtype);
-    const Tensor v = operand(node, AttentionOp::v, op.operand_dtype);
-    const Array &o = output(node, AttentionOp::o), &lse = output(node, AttentionOp::lse);
-    const Tensor probabilities = allocate(processor_, bounded_format, extents_of(lse));
-
-    std::vector<QueryTile> tiles;
-    i64 rows = 0;
-    for (const Sequence& sequence : sequences_of(node)) {
-      for (int row = 0; row < sequence.queries; row += tile_size) tiles.push_back({sequence, row});
-      rows += sequence.queries;
-    }
-    if (q.rank == 3 && rows < q.shape[0]) {
-      // Packed rows outside every sequence may hold anything: their error bound is a NaN.
-      for (const Array& array : {o, lse})
-        processor_.fill(array.data, poison_byte, array.count() * sizeof(Bounded));
-      processor_.fill(probabilities.data, 0, probabilities.count() * sizeof(Bounded));
-    }
-
-    const Memory tile_memory = processor_.copy_of<QueryTile>(tiles);
-    const Attention task{
-        .q = with_batch(q, 4),
-        .k = with_batch(k, 4),
-        .v = with_batch(v, 4),
-        .o = with_batch(o, 4),
-        .lse = with_batch(lse, 3),
-        .largest_probability = with_batch(probabilities, 3),
-        .page_table = input(node, AttentionOp::page_table),
-        .sinks = input(node, AttentionOp::sinks),
-        .q_scale = input(node, AttentionOp::q_scale),
-        .k_scale = input(node, AttentionOp::k_scale),
-        .v_scale = input(node, AttentionOp::v_scale),
-        .tiles = reinterpret_cast<const QueryTile*>(tile_memory.get()),
-        .tile_count = std::ssize(tiles),
-        .operands = format_of(op.operand_dtype),
-        .weights =
-            format_of(op.operand_dtype == DType::e4m3 && wide_weights_ ? DType::f16 : op.operand_dtype),
-        .window_left = op.window_left,
-        .window_right = op.window_right,
-        .bottom_right = op.bottom_right,
-        .lse_base2 = op.lse_base2,
-        .scale = op.scale,
-        .softcap = op.softcap};
-    processor_.run(task, task.blocks());
+    const DType weights = op.operand_dtype == DType::e4m3 && wide_weights_ ? DType::f16 : op.operand_dtype;
+    const Tensor probabilities =
+        compute_attention(processor_, op, weights, {instance_, node},
+                          attention_inputs(node, op.operand_dtype), arrays(node.outputs));
     reduce(Reduction::amax, probabilities, output(node, AttentionOp::probability_amax));
   }
 
   void compute(const AttentionBackwardOp& op, const Node& node) const {
-    std::vector<Tensor> inputs(node.inputs.size());
-    for (int i = 0; i < std::ssize(inputs); ++i) {
-      if (node.inputs[i] == no_value) continue;
-      inputs[i] = i == AttentionBackwardOp::lse ? values_[node.inputs[i]]
-                                                : operand(node, i, op.forward.operand_dtype);
-    }
-    const std::array outputs{output(node, 0), output(node, 1), output(node, 2), output(node, 3)};
-    compute_gradients(processor_, op.forward, sequences_of(node), inputs, outputs);
+    compute_gradients(processor_, op.forward, {instance_, node},
+                      attention_inputs(node, op.forward.operand_dtype), arrays(node.outputs));
   }
 
   void compute(const MergeOp& op, const Node& node) const {
@@ -237,28 +180,19 @@ class Evaluation {
     processor_.run(task, task.count());
   }
 
+  const Instance& instance_;
   Processor& processor_;
   const GraphDef& graph_;
-  std::span<const std::int64_t> symbols_;
-  std::span<const Tensor> inputs_;
   bool wide_weights_;
   std::vector<Tensor> values_;
 };
 
 }  // namespace
 
-Extents extents_at(std::span<const Expr> sizes, std::span<const std::int64_t> symbols) {
-  Extents extents;
-  for (const Expr& size : sizes) extents.push_back(size.evaluate(symbols));
-  return extents;
-}
-
-std::vector<Tensor> evaluate(Processor& processor, const GraphDef& graph,
-                             std::span<const std::int64_t> symbols, std::span<const Tensor> inputs,
-                             bool wide_weights) {
-  const Evaluation evaluation(processor, graph, symbols, inputs, wide_weights);
+std::vector<Tensor> evaluate(const Instance& instance, bool wide_weights) {
+  const Evaluation evaluation(instance, wide_weights);
   std::vector<Tensor> outputs;
-  for (const TensorDef& tensor : graph.tensors) {
+  for (const TensorDef& tensor : instance.graph.tensors) {
     if (tensor.is_output) outputs.push_back(evaluation.result(tensor.value));
   }
   return outputs;

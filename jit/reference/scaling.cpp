@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "jit/graph/origins.h"
 #include "reference/scaling.cuh"
 
 namespace kiln::reference {
@@ -17,25 +18,17 @@ BlockArray in_blocks(const Array& array, const std::vector<std::int64_t>& block,
   return result;
 }
 
-const Node* dequantizer(const GraphDef& graph, ValueId value) {
-  const int node = graph.values[value].producer;
-  return node >= 0 && std::holds_alternative<DequantizeOp>(graph.nodes[node].op) ? &graph.nodes[node]
-                                                                                 : nullptr;
-}
-
 bool is_e8m0(const GraphDef& graph, ValueId scales) {
-  const ValueDef& value = graph.values[scales];
-  if (value.input >= 0) return graph.tensors[value.input].dtype == DType::e8m0;
-  const Node& node = graph.nodes[value.producer];
-  const auto* op = std::get_if<QuantizeOp>(&node.op);
-  return op != nullptr && op->scale_dtype == DType::e8m0 && scales == node.outputs[QuantizeOp::scales];
+  const TensorDef* input = input_of(graph, scales);
+  return (input != nullptr ? input->dtype : quantized_dtype(graph, scales)) == DType::e8m0;
 }
 
 // Whether `holds` is true of each dequantize between an operand and its data.
 template <class Predicate>
 bool all_scales(const GraphDef& graph, ValueId operand, Predicate holds) {
-  const Node* node = dequantizer(graph, operand);
-  return node == nullptr || (holds(*node) && all_scales(graph, node->inputs[0], holds));
+  if (!made_by<DequantizeOp>(graph, operand)) return true;
+  const Node& node = *producer_of(graph, operand);
+  return holds(node) && all_scales(graph, node.inputs[0], holds);
 }
 
 bool scales_whole_sums(const GraphDef& graph, const Node& product, int position) {

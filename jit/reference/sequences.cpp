@@ -1,7 +1,8 @@
 // Reads lengths, offsets and page tables, and refuses those that would lead outside a tensor.
 #include "jit/reference/sequences.h"
 
-#include "jit/reference/evaluate.h"
+#include <algorithm>
+
 #include "jit/support/fail.h"
 #include "jit/support/math.h"
 
@@ -9,16 +10,12 @@ namespace kiln::reference {
 
 using enum AttentionOp::Input;
 
-AttentionSequences::AttentionSequences(const GraphDef& graph, const Node& node,
-                                       std::span<const std::int64_t> symbols)
-    : graph_(graph), node_(node), symbols_(symbols) {}
-
 int AttentionSequences::tensor(AttentionOp::Input input) const {
-  return has(input) ? graph_.values[node_.inputs[input]].input : -1;
+  return has(input) ? instance_.graph.values[node_.inputs[input]].input : -1;
 }
 
 Extents AttentionSequences::shape(AttentionOp::Input input) const {
-  return has(input) ? extents_at(graph_.values[node_.inputs[input]].shape, symbols_) : Extents{};
+  return has(input) ? instance_.shape(node_.inputs[input]) : Extents{};
 }
 
 int AttentionSequences::batch() const {
@@ -34,10 +31,13 @@ int AttentionSequences::batch() const {
   return static_cast<int>(count);
 }
 
-std::vector<double> AttentionSequences::offsets(Processor& processor, std::span<const Tensor> inputs,
-                                                AttentionOp::Input input, std::int64_t tokens) const {
+std::vector<double> AttentionSequences::numbers(AttentionOp::Input input) const {
+  return read_values(instance_.processor, instance_.input(node_.inputs[input]));
+}
+
+std::vector<double> AttentionSequences::offsets(AttentionOp::Input input, std::int64_t tokens) const {
   if (!has(input)) return {};
-  std::vector<double> values = read_values(processor, inputs[tensor(input)]);
+  std::vector<double> values = numbers(input);
   for (std::size_t i = 0; i < values.size(); ++i) {
     const double least = i == 0 ? 0 : values[i - 1];
     if (values[i] >= least && values[i] <= tokens) continue;
@@ -47,15 +47,14 @@ std::vector<double> AttentionSequences::offsets(Processor& processor, std::span<
   return values;
 }
 
-std::vector<Sequence> AttentionSequences::at_capacity(Processor& processor,
-                                                      std::span<const Tensor> inputs) const {
+std::vector<Sequence> AttentionSequences::at_capacity() const {
   const Extents queries = shape(q), keys = shape(k);
   const std::int64_t room = keys[1] * (has(page_table) ? shape(page_table)[1] : 1);
   // A pool without pages has room for nothing.
   const int capacity = keys[0] == 0 ? 0 : static_cast<int>(std::min(room, max_extent));
   std::vector<Sequence> sequences(batch());
-  const std::vector<double> query_offsets = offsets(processor, inputs, cu_seqlens_q, queries[0]);
-  const std::vector<double> key_offsets = offsets(processor, inputs, cu_seqlens_kv, keys[0]);
+  const std::vector<double> query_offsets = offsets(cu_seqlens_q, queries[0]);
+  const std::vector<double> key_offsets = offsets(cu_seqlens_kv, keys[0]);
   for (int i = 0; i < std::ssize(sequences); ++i) {
     Sequence& sequence = sequences[i] = {i, 0, static_cast<int>(queries[1]), 0, capacity, 1};
     if (has(cu_seqlens_q)) {
@@ -70,10 +69,10 @@ std::vector<Sequence> AttentionSequences::at_capacity(Processor& processor,
   return sequences;
 }
 
-std::vector<Sequence> AttentionSequences::in_use(Processor& processor, std::span<const Tensor> inputs) const {
-  std::vector<Sequence> sequences = at_capacity(processor, inputs);
+std::vector<Sequence> AttentionSequences::in_use() const {
+  std::vector<Sequence> sequences = at_capacity();
   if (!has(seqlens_kv)) return sequences;
-  const std::vector<double> lengths = read_values(processor, inputs[tensor(seqlens_kv)]);
+  const std::vector<double> lengths = numbers(seqlens_kv);
   for (Sequence& sequence : sequences) {
     const int length = static_cast<int>(lengths[sequence.batch]);
     if (length < 0 || length > sequence.keys) {
@@ -86,9 +85,8 @@ std::vector<Sequence> AttentionSequences::in_use(Processor& processor, std::span
   return sequences;
 }
 
-std::vector<std::vector<int>> AttentionSequences::pages(Processor& processor, std::span<const Tensor> inputs,
-                                                        std::span<const Sequence> sequences) const {
-  const std::vector<double> table = read_values(processor, inputs[tensor(page_table)]);
+std::vector<std::vector<int>> AttentionSequences::pages(std::span<const Sequence> sequences) const {
+  const std::vector<double> table = numbers(page_table);
   const std::int64_t pool = shape(k)[0], page_size = shape(k)[1], width = shape(page_table)[1];
   std::vector<std::vector<int>> result;
   for (const Sequence& sequence : sequences) {

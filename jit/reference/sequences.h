@@ -2,21 +2,19 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "jit/graph/graph_def.h"
-#include "jit/reference/arrays.h"
+#include "jit/reference/instance.h"
 #include "reference/sequence.cuh"
 
 namespace kiln::reference {
 
-// A view of one attention node at concrete sizes.
+// A view of one attention node. It reads the instance's inputs anew on each call.
 class AttentionSequences {
  public:
-  // `symbols` gives the value of each symbol.
-  AttentionSequences(const GraphDef& graph, const Node& node, std::span<const std::int64_t> symbols);
+  AttentionSequences(const Instance& instance, const Node& node) : instance_(instance), node_(node) {}
 
   // The tensor that an input of the op is read from, or -1 if it is absent or computed.
   int tensor(AttentionOp::Input input) const;
@@ -27,23 +25,23 @@ class AttentionSequences {
   // Throws Error (invalid_argument) unless all that has a batch agrees on it.
   int batch() const;
 
-  // Each sequence with all the keys that it has room for. `inputs` is in binding order, and only the offsets
-  // are read. Throws Error (invalid_argument) if they are not valid.
-  std::vector<Sequence> at_capacity(Processor& processor, std::span<const Tensor> inputs) const;
+  // Each sequence with all the keys that it has room for. Only the offsets are read. Throws Error
+  // (invalid_argument) if they are not valid.
+  std::vector<Sequence> at_capacity() const;
   // Reads and checks the lengths too.
-  std::vector<Sequence> in_use(Processor& processor, std::span<const Tensor> inputs) const;
+  std::vector<Sequence> in_use() const;
   // The pages that each of these sequences uses, in order. Reads and checks the page table.
-  std::vector<std::vector<int>> pages(Processor& processor, std::span<const Tensor> inputs,
-                                      std::span<const Sequence> sequences) const;
+  std::vector<std::vector<int>> pages(std::span<const Sequence> sequences) const;
 
  private:
-  std::vector<double> offsets(Processor& processor, std::span<const Tensor> inputs, AttentionOp::Input input,
-                              std::int64_t tokens) const;
-  const std::string& name(AttentionOp::Input input) const { return graph_.tensor_names[tensor(input)]; }
+  std::vector<double> numbers(AttentionOp::Input input) const;
+  std::vector<double> offsets(AttentionOp::Input input, std::int64_t tokens) const;
+  const std::string& name(AttentionOp::Input input) const {
+    return instance_.graph.tensor_names[tensor(input)];
+  }
 
-  const GraphDef& graph_;
+  const Instance& instance_;
   const Node& node_;
-  std::span<const std::int64_t> symbols_;
 };
 
 }  // namespace kiln::reference

@@ -7,7 +7,8 @@
 
 namespace kiln::reference {
 
-struct QueryTile {
+// Up to 64 queries of a sequence, or for dK and dV its keys.
+struct RowTile {
   Sequence sequence;
   int first_row;
 };
@@ -31,7 +32,7 @@ struct Attention {
   Array q, k, v, o;
   Array lse, largest_probability;  // [batch, head, position]
   Array page_table, sinks, q_scale, k_scale, v_scale;
-  const QueryTile* tiles;
+  const RowTile* tiles;
   i64 tile_count;
   Format operands;
   Format weights;  // what the product with V takes
@@ -39,9 +40,20 @@ struct Attention {
   bool bottom_right, lse_base2;
   double scale, softcap;
 
-  // One even without columns, for the LSE.
-  i64 column_blocks() const { return larger(1, (o.shape[3] + block_columns - 1) / block_columns); }
-  i64 blocks() const { return tile_count * q.shape[2] * column_blocks(); }
+  // A block's part of a result.
+  struct Part {
+    RowTile tile;
+    int head, first_column;
+  };
+  i64 parts_of(const Array& result) const {
+    return tile_count * result.shape[2] * ((result.shape[3] + block_columns - 1) / block_columns);
+  }
+  Part part_of(const Array& result, i64 block) const {
+    return {tiles[block % tile_count], static_cast<int>(block / tile_count % result.shape[2]),
+            static_cast<int>(block / tile_count / result.shape[2] * block_columns)};
+  }
+
+  i64 blocks() const { return parts_of(o); }
 
   void operator()(i64 block, Shared& shared) const;
 
@@ -55,6 +67,9 @@ struct Attention {
   i64 end_key(const Sequence& sequence, i64 query) const {
     if (window_right < 0) return sequence.keys;
     return smaller(sequence.keys, diagonal(sequence, query) + window_right + 1);
+  }
+  bool sees(const Sequence& sequence, i64 query, i64 key) const {
+    return key >= first_key(sequence, query) && key < end_key(sequence, query);
   }
 
   // Where a key's row starts in k or v.
@@ -82,14 +97,14 @@ struct Attention {
 // The work of one block.
 class AttentionBlock {
  public:
-  AttentionBlock(const Attention& op, Attention::Shared& shared, i64 block)
+  AttentionBlock(const Attention& op, Attention::Shared& shared, const Attention::Part& part)
       : op_(op),
         shared_(shared),
-        sequence_(op.tiles[block % op.tile_count].sequence),
-        first_row_(op.tiles[block % op.tile_count].first_row),
+        sequence_(part.tile.sequence),
+        first_row_(part.tile.first_row),
         rows_(static_cast<int>(smaller(tile_size, sequence_.queries - first_row_))),
-        head_(static_cast<int>(block / op.tile_count % op.q.shape[2])),
-        first_column_(static_cast<int>(block / op.tile_count / op.q.shape[2] * Attention::block_columns)) {}
+        head_(part.head),
+        first_column_(part.first_column) {}
 
   void run() {
     const int begin = static_cast<int>(op_.first_key(sequence_, first_row_));
@@ -178,10 +193,9 @@ class AttentionBlock {
     const double drift =
         Accumulation::of_products(static_cast<double>(op_.q.shape[3]), op_.operands).of_result;
     each_cell(keys, [&](int row, int key, Sum& cell) {
-      const bool visible = first + key >= op_.first_key(sequence_, first_row_ + row) &&
-                           first + key < op_.end_key(sequence_, first_row_ + row);
-      const Bounded dot = in_f32(cell.value, cell.from_left + cell.from_right, drift);
-      const Bounded logit = visible ? op_.logit(dot, factor) : Bounded{-infinity(), 0};
+      const Bounded logit = op_.sees(sequence_, first_row_ + row, first + key)
+                                ? op_.logit(cell.bounded(drift), factor)
+                                : Bounded{-infinity(), 0};
       cell = {logit.value, static_cast<float>(weight_error(logit)), 0};
     });
   }
@@ -254,7 +268,7 @@ class AttentionBlock {
 };
 
 inline void Attention::operator()(i64 block, Shared& shared) const {
-  AttentionBlock(*this, shared, block).run();
+  AttentionBlock(*this, shared, part_of(o, block)).run();
 }
 
 }  // namespace kiln::reference

@@ -83,10 +83,7 @@ struct AttentionGradient {
   Attention forward;  // for q, k, v, the mask and the logits. Its tiles are those of the result's rows
   Array d_o, row_dot, natural_lse, result;
 
-  i64 column_blocks() const {
-    return (result.shape[3] + Attention::block_columns - 1) / Attention::block_columns;
-  }
-  i64 blocks() const { return forward.tile_count * result.shape[2] * column_blocks(); }
+  i64 blocks() const { return forward.parts_of(result); }
 
   void operator()(i64 block, Shared& shared) const;
 };
@@ -94,18 +91,15 @@ struct AttentionGradient {
 // The work of one block.
 class GradientBlock {
  public:
-  GradientBlock(const AttentionGradient& op, AttentionGradient::Shared& shared, i64 block)
+  GradientBlock(const AttentionGradient& op, AttentionGradient::Shared& shared, const Attention::Part& part)
       : op_(op),
         forward_(op.forward),
         shared_(shared),
-        sequence_(forward_.tiles[block % forward_.tile_count].sequence),
+        sequence_(part.tile.sequence),
         owns_queries_(op.kind == AttentionGradient::dq),
-        head_(static_cast<int>(block / forward_.tile_count % op.result.shape[2])),
-        first_column_(
-            static_cast<int>(block / forward_.tile_count / op.result.shape[2] * Attention::block_columns)) {
-    own_ = span_from(forward_.tiles[block % forward_.tile_count].first_row,
-                     owns_queries_ ? sequence_.queries : sequence_.keys);
-  }
+        head_(part.head),
+        first_column_(part.first_column),
+        own_(span_from(part.tile.first_row, owns_queries_ ? sequence_.queries : sequence_.keys)) {}
 
   void run() {
     const int group = static_cast<int>(forward_.q.shape[2] / forward_.k.shape[2]);
@@ -196,16 +190,10 @@ class GradientBlock {
       for (int i = 0; i < Sums::side * Sums::side; ++i) {
         const int query = Sums::row(thread, i / Sums::side), key = Sums::column(thread, i % Sums::side);
         if (query >= left.count || key >= right.count) continue;
-        const Sum& dot = mine.at[i];
-        visit(queries().first + query, keys().first + key,
-              in_f32(dot.value, dot.from_left + dot.from_right, accumulation.of_result),
+        visit(queries().first + query, keys().first + key, mine.at[i].bounded(accumulation.of_result),
               owns_queries_ ? shared_.cells[key][query] : shared_.cells[query][key]);
       }
     });
-  }
-
-  bool is_visible(int query, int key) const {
-    return key >= forward_.first_key(sequence_, query) && key < forward_.end_key(sequence_, query);
   }
 
   // A kernel rounds P and dS to 16 bits, before or after the scale, and may make dS from the rounded P.
@@ -220,7 +208,7 @@ class GradientBlock {
   void take_probabilities() const {
     each_dot(forward_.q, forward_.k, [&](int query, int key, Bounded dot, Sum& cell) {
       cell = {};
-      if (!is_visible(query, key)) return;
+      if (!forward_.sees(sequence_, query, key)) return;
       const Bounded logit = forward_.logit(dot, {forward_.scale, 0});
       Bounded p = probability_of(logit, of_query(op_.natural_lse, query));
       if (op_.kind != AttentionGradient::dv && forward_.softcap != 0) {
@@ -234,7 +222,7 @@ class GradientBlock {
 
   void take_score_gradients() const {
     each_dot(op_.d_o, forward_.v, [&](int query, int key, Bounded dot, Sum& cell) {
-      if (!is_visible(query, key)) return;
+      if (!forward_.sees(sequence_, query, key)) return;
       const Bounded mean = of_query(op_.row_dot, query);
       const Bounded difference = in_f32(dot.value - mean.value, dot.error + mean.error, f32_roundoff);
       cell = cell_of(times({cell.value, cell.from_left}, difference));
@@ -265,14 +253,12 @@ class GradientBlock {
     each_thread([&](int thread) {
       sums[thread].each(thread, [&](int row, int column, const Sum& sum) {
         if (row >= own_.count || first_column + column >= op_.result.shape[3]) return;
-        const double carried = sum.from_right + deviations * sqrt(1.0 * sum.from_left);
+        const double carried = sum.from_right + independent_deviations * sqrt(1.0 * sum.from_left);
         op_.result.store(start + row * op_.result.stride[1] + column,
                          in_f32(sum.value * scale, carried * scale, common));
       });
     });
   }
-
-  static constexpr double deviations = 4;
 
   const AttentionGradient& op_;
   const Attention& forward_;
@@ -280,13 +266,13 @@ class GradientBlock {
   Sequence sequence_;
   bool owns_queries_;
   int head_, first_column_;
-  Span own_{}, other_{};
+  Span own_, other_{};
   int query_head_ = 0, key_head_ = 0;
   Accumulation accumulation_{};
 };
 
 inline void AttentionGradient::operator()(i64 block, Shared& shared) const {
-  GradientBlock(*this, shared, block).run();
+  GradientBlock(*this, shared, forward.part_of(result, block)).run();
 }
 
 }  // namespace kiln::reference

@@ -47,7 +47,7 @@ struct Product {
       sums[thread].each(thread, [&](int row, int column, const Sum& sum) {
         if (first_row + row >= m || first_column + column >= n) return;
         result.store((batch * m + first_row + row) * n + first_column + column,
-                     in_f32(sum.value, sum.from_left + sum.from_right, accumulation.of_result));
+                     sum.bounded(accumulation.of_result));
       });
     });
   }

@@ -6,6 +6,8 @@
 namespace kiln::reference {
 
 constexpr double log2_e = 1.4426950408889634;
+// How many times the root of their squares independent errors may add up to.
+constexpr double independent_deviations = 4;
 
 // exp(logit - max), where a logit of -inf weighs nothing even if it is the maximum.
 inline double weight_of(double logit, double max) { return logit == -infinity() ? 0 : exp(logit - max); }
@@ -73,14 +75,14 @@ struct WeightedSum {
   double roundoff;   // of a weight
   double underflow;  // the absolute error of a weight too small for the format, when the largest is 1
   Accumulation accumulation;
-  double deviations;  // how many times the root of their squares independent errors may add up to
+  double deviations;  // independent_deviations, and more where keys repeat
 
   // `repeats` is the most times that one key occurs: its errors are the same each time.
   static WeightedSum of(const Format& weights, int keys, int repeats) {
     // In FP8, the largest weight is put near the top of the range.
     const double largest = weights.bits == 8 ? 256 : 1;
     return {weights.roundoff(), fmax(weights.spacing(0) / 2 / largest, f32_smallest_normal),
-            Accumulation::of_products(keys, weights), 4 * sqrt(1.0 * repeats)};
+            Accumulation::of_products(keys, weights), independent_deviations * sqrt(1.0 * repeats)};
   }
 
   // The weights' errors are independent of V, so they add in squares. What they have in common scales the

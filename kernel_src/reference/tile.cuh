@@ -29,6 +29,9 @@ struct Sum {
   double value;
   float from_left;
   float from_right;
+
+  // Where the errors have added up linearly. `of_result` is Accumulation's.
+  Bounded bounded(double of_result) const { return in_f32(value, from_left + from_right, of_result); }
 };
 
 // One thread's share of a tile.
