@@ -11,8 +11,8 @@
 #include <cstdlib>
 #include <system_error>
 
-#include "jit/graph/function_json.h"
 #include "jit/graph/json_field.h"
+#include "jit/graph/read_json.h"
 #include "jit/support/file.h"
 #include "jit/support/text.h"
 

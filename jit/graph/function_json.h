@@ -17,7 +17,4 @@ std::vector<DeviceFunction> read_functions(const JsonField& functions,
 // A member of the object for each function, with its code inline.
 std::vector<std::string> write_functions(const Dataflow& graph);
 
-// Graph::from_file, for text that has been read already.
-Graph graph_in_file(std::string_view text, const std::string& path);
-
 }  // namespace kiln

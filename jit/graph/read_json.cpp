@@ -1,4 +1,6 @@
 // Reads a graph file, by making the calls on the builder that it stands for.
+#include "jit/graph/read_json.h"
+
 #include <map>
 
 #include "jit/graph/function_json.h"
