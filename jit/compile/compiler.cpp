@@ -62,7 +62,8 @@ std::string tools_for(const std::vector<std::string_view>& modules) {
 }  // namespace
 
 std::string compiler_version() {
-  return fmt::format("NVRTC {}.{}", system_nvrtc().major, system_nvrtc().minor);
+  const auto [major, minor] = system_nvrtc().version;
+  return fmt::format("NVRTC {}.{}", major, minor);
 }
 
 Key kernel_key(const KernelSource& source, std::span<const EmbeddedHeader> headers) {

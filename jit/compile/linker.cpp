@@ -1,17 +1,27 @@
 // Finds, opens and runs nvJitLink.
 #include "jit/compile/linker.h"
 
-#include <dlfcn.h>
-
 #include <cstdint>
 #include <memory>
 
 #include "jit/compile/nvrtc.h"
 #include "jit/support/fail.h"
-#include "jit/support/libraries.h"
 
 namespace kiln {
 namespace {
+
+constexpr LibrarySource linker_source{"nvJitLink", "nvidia-nvjitlink", "KILN_NVJITLINK", ErrorCode::compiler};
+
+std::vector<std::string> linker_files() {
+  const Nvrtc& nvrtc = system_nvrtc();
+  const std::string name = fmt::format("libnvJitLink.so.{}", nvrtc.version.first);
+  std::vector<std::string> files = library_files(linker_source, {name.c_str()});
+  if (files.size() == 1) return files;
+  // It must be as new as NVRTC, so NVRTC's neighbour comes first. CUDA 12's wheels have a folder for each.
+  files.insert(files.begin(),
+               {nvrtc.library.beside(name), nvrtc.library.beside("../../nvjitlink/lib/" + name)});
+  return files;
+}
 
 // The part of nvJitLink.h that is used. The header ties its functions to the version of the toolkit, and
 // building Kiln does not need it. A result of 0 is success.
@@ -23,60 +33,29 @@ struct NvJitLink {
     int (*bytes)(void* link, void* bytes);
   };
 
-  unsigned major, minor;
-  int (*create)(void** link, std::uint32_t option_count, const char* const* options);
-  int (*destroy)(void** link);
-  int (*add_data)(void* link, int input_type, const void* data, std::size_t size, const char* name);
-  int (*complete)(void* link);
-  Output cubin, ptx, errors, information;
+  Library::Function find(const std::string& name) const {
+    return library.find(fmt::format("__nvJitLink{}_{}_0", name, system_nvrtc().version.first));
+  }
+  Output find_output(const std::string& name) const {
+    return {find("Get" + name + "Size"), find("Get" + name)};
+  }
+
+  const Library library{linker_source, linker_files()};
+  int (*version)(unsigned* major, unsigned* minor) = library.find("nvJitLinkVersion");
+  int (*create)(void** link, std::uint32_t option_count, const char* const* options) = find("Create");
+  int (*destroy)(void** link) = find("Destroy");
+  int (*add_data)(void* link, int input_type, const void* data, std::size_t size,
+                  const char* name) = find("AddData");
+  int (*complete)(void* link) = find("Complete");
+  Output cubin = find_output("LinkedCubin");
+  Output ptx = find_output("LinkedPtx");
+  Output errors = find_output("ErrorLog");
+  Output information = find_output("InfoLog");
 };
 
-std::vector<std::string> linker_files(const Nvrtc& nvrtc) {
-  const std::string name = fmt::format("libnvJitLink.so.{}", nvrtc.major);
-  std::vector<std::string> files = library_files("KILN_NVJITLINK", {name.c_str()});
-  if (files.size() == 1) return files;
-  // It must be as new as NVRTC, so NVRTC's neighbour comes first. CUDA 12's wheels have a folder for each.
-  const std::string beside = nvrtc.path.substr(0, nvrtc.path.rfind('/') + 1);
-  files.insert(files.begin(), {beside + name, beside + "../../nvjitlink/lib/" + name});
-  return files;
-}
-
-NvJitLink bind_linker(void* library, int major) {
-  const auto require = [&]<class Function>(Function& function, std::string_view name, bool versioned = true) {
-    const std::string symbol =
-        versioned ? fmt::format("__nvJitLink{}_{}_0", name, major) : fmt::format("nvJitLink{}", name);
-    function = reinterpret_cast<Function>(dlsym(library, symbol.c_str()));
-    if (function == nullptr)
-      fail(ErrorCode::compiler, "the library taken for nvJitLink is not that of CUDA {}: it has no {}", major,
-           symbol);
-  };
-  const auto require_output = [&](NvJitLink::Output& output, std::string_view name) {
-    require(output.size, fmt::format("Get{}Size", name));
-    require(output.bytes, fmt::format("Get{}", name));
-  };
-  NvJitLink linker{};
-  int (*version)(unsigned*, unsigned*) = nullptr;
-  require(version, "Version", false);
-  require(linker.create, "Create");
-  require(linker.destroy, "Destroy");
-  require(linker.add_data, "AddData");
-  require(linker.complete, "Complete");
-  require_output(linker.cubin, "LinkedCubin");
-  require_output(linker.ptx, "LinkedPtx");
-  require_output(linker.errors, "ErrorLog");
-  require_output(linker.information, "InfoLog");
-  version(&linker.major, &linker.minor);
-  return linker;
-}
-
-NvJitLink open_linker(const Nvrtc& nvrtc) {
-  void* library = open_library(linker_files(nvrtc),
-                               {"nvJitLink", "nvidia-nvjitlink", "KILN_NVJITLINK", ErrorCode::compiler});
-  return bind_linker(library, nvrtc.major);
-}
-
 const NvJitLink& system_linker() {
-  static const NvJitLink linker = open_linker(system_nvrtc());
+  // Never destroyed, like NVRTC.
+  static const NvJitLink& linker = *new NvJitLink;
   return linker;
 }
 
@@ -90,7 +69,9 @@ std::string fetch_output(void* link, const NvJitLink::Output& output) {
 }  // namespace
 
 std::string linker_version() {
-  return fmt::format("nvJitLink {}.{}", system_linker().major, system_linker().minor);
+  unsigned major = 0, minor = 0;
+  system_linker().version(&major, &minor);
+  return fmt::format("nvJitLink {}.{}", major, minor);
 }
 
 LinkResult link_modules(std::span<const std::string_view> modules, std::string_view entry, Arch arch,

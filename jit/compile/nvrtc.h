@@ -4,29 +4,31 @@
 #include <nvrtc.h>
 
 #include <string>
+#include <utility>
 #include <vector>
+
+#include "jit/support/libraries.h"
 
 namespace kiln {
 
 struct Nvrtc {
-  std::string path;
-  int major = 0;
-  int minor = 0;
+  // Opens the first of these files that exists. Throws Error (compiler), which lists them, if none does.
+  explicit Nvrtc(const std::vector<std::string>& files);
 
-  decltype(&nvrtcGetErrorString) error_string = nullptr;
-  decltype(&nvrtcCreateProgram) create_program = nullptr;
-  decltype(&nvrtcDestroyProgram) destroy_program = nullptr;
-  decltype(&nvrtcCompileProgram) compile_program = nullptr;
-  decltype(&nvrtcGetProgramLogSize) log_size = nullptr;
-  decltype(&nvrtcGetProgramLog) log = nullptr;
-  decltype(&nvrtcGetCUBINSize) cubin_size = nullptr;
-  decltype(&nvrtcGetCUBIN) cubin = nullptr;
-  decltype(&nvrtcGetLTOIRSize) lto_ir_size = nullptr;
-  decltype(&nvrtcGetLTOIR) lto_ir = nullptr;
+  const Library library;
+  const std::pair<int, int> version;  // checked before the functions, some of which an old library lacks
+
+  decltype(&nvrtcGetErrorString) error_string = library.find("nvrtcGetErrorString");
+  decltype(&nvrtcCreateProgram) create_program = library.find("nvrtcCreateProgram");
+  decltype(&nvrtcDestroyProgram) destroy_program = library.find("nvrtcDestroyProgram");
+  decltype(&nvrtcCompileProgram) compile_program = library.find("nvrtcCompileProgram");
+  decltype(&nvrtcGetProgramLogSize) log_size = library.find("nvrtcGetProgramLogSize");
+  decltype(&nvrtcGetProgramLog) log = library.find("nvrtcGetProgramLog");
+  decltype(&nvrtcGetCUBINSize) cubin_size = library.find("nvrtcGetCUBINSize");
+  decltype(&nvrtcGetCUBIN) cubin = library.find("nvrtcGetCUBIN");
+  decltype(&nvrtcGetLTOIRSize) lto_ir_size = library.find("nvrtcGetLTOIRSize");
+  decltype(&nvrtcGetLTOIR) lto_ir = library.find("nvrtcGetLTOIR");
 };
-
-// Opens the first of these files that exists. Throws Error (compiler), which lists them, if none does.
-Nvrtc open_nvrtc(const std::vector<std::string>& files);
 
 // The file that KILN_NVRTC names, or else the newest among library_files(). A failure is tried again at the
 // next call.

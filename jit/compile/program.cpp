@@ -59,7 +59,7 @@ std::vector<std::string> compiler_options(Arch arch, CompileTo output) {
   std::vector<std::string> options{fmt::format("--gpu-architecture={}", arch_name(arch)), "-std=c++20",
                                    "-default-device",
                                    output == CompileTo::cubin ? "--ptxas-options=-v" : "-dlto"};
-  const std::pair version(system_nvrtc().major, system_nvrtc().minor);
+  const std::pair<int, int> version = system_nvrtc().version;
   // Leaves out textures and the device runtime, which no kernel uses and each compile would parse.
   if (version >= std::pair(12, 4)) options.emplace_back("--minimal");
   // From 12.9 NVRTC has a cache of its own, for which it would start the driver.

@@ -1,8 +1,6 @@
 // Opens cuBLASLt, and describes products to it.
 #include "jit/launch/cublaslt.h"
 
-#include <dlfcn.h>
-
 #include <map>
 #include <memory>
 #include <mutex>
@@ -24,49 +22,37 @@ using namespace cublaslt;
 using Descriptor = std::unique_ptr<void, Status (*)(void*)>;
 using SetAttribute = Status(void* object, int attribute, const void* value, std::size_t bytes);
 
+constexpr LibrarySource cublaslt_source{"cuBLASLt", "nvidia-cublas", "KILN_CUBLASLT", ErrorCode::device};
+
 struct Functions {
-  template <class Signature>
-  Signature* find(const char* name) const {
-    void* function = dlsym(library, name);
-    if (function == nullptr) fail(ErrorCode::device, "the library taken for cuBLASLt has no {}", name);
-    return reinterpret_cast<Signature*>(function);
-  }
+  const Library library{cublaslt_source,
+                        library_files(cublaslt_source, {"libcublasLt.so.13", "libcublasLt.so.12"})};
 
-  void* library = open_library(library_files("KILN_CUBLASLT", {"libcublasLt.so.13", "libcublasLt.so.12"}),
-                               {"cuBLASLt", "nvidia-cublas", "KILN_CUBLASLT", ErrorCode::device});
-
-// NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is a declarator.
-#define KILN_FUNCTION(member, name, ...) std::add_pointer_t<__VA_ARGS__> member = find<__VA_ARGS__>(name)
-  KILN_FUNCTION(version, "cublasLtGetVersion", std::size_t());
-  KILN_FUNCTION(status_text, "cublasLtGetStatusString", const char*(Status));
-  KILN_FUNCTION(create_handle, "cublasLtCreate", Status(void**));
-  KILN_FUNCTION(create_operation, "cublasLtMatmulDescCreate", Status(void**, int compute, int scale));
-  KILN_FUNCTION(destroy_operation, "cublasLtMatmulDescDestroy", Status(void*));
-  KILN_FUNCTION(set_operation, "cublasLtMatmulDescSetAttribute", SetAttribute);
-  KILN_FUNCTION(create_layout, "cublasLtMatrixLayoutCreate",
-                Status(void**, int type, std::uint64_t rows, std::uint64_t columns, std::int64_t stride));
-  KILN_FUNCTION(destroy_layout, "cublasLtMatrixLayoutDestroy", Status(void*));
-  KILN_FUNCTION(create_preference, "cublasLtMatmulPreferenceCreate", Status(void**));
-  KILN_FUNCTION(destroy_preference, "cublasLtMatmulPreferenceDestroy", Status(void*));
-  KILN_FUNCTION(set_preference, "cublasLtMatmulPreferenceSetAttribute", SetAttribute);
-  KILN_FUNCTION(init_algorithm, "cublasLtMatmulAlgoInit",
-                Status(void* handle, int compute, int scale, int a, int b, int c, int d, int id, Algorithm*));
-  KILN_FUNCTION(set_algorithm, "cublasLtMatmulAlgoConfigSetAttribute", SetAttribute);
-  KILN_FUNCTION(get_algorithm, "cublasLtMatmulAlgoConfigGetAttribute",
-                Status(const Algorithm*, int attribute, void* value, std::size_t bytes,
-                       std::size_t* written));
-  KILN_FUNCTION(check_algorithm, "cublasLtMatmulAlgoCheck",
-                Status(void* handle, void* operation, void* a, void* b, void* c, void* d, const Algorithm*,
-                       Suggestion*));
-  KILN_FUNCTION(suggest, "cublasLtMatmulAlgoGetHeuristic",
-                Status(void* handle, void* operation, void* a, void* b, void* c, void* d, void* preference,
-                       int most, Suggestion*, int* count));
-  KILN_FUNCTION(multiply, "cublasLtMatmul",
-                Status(void* handle, void* operation, const float* alpha, const void* a, void* a_layout,
-                       const void* b, void* b_layout, const float* beta, const void* c, void* c_layout,
-                       void* d, void* d_layout, const Algorithm*, void* workspace, std::size_t bytes,
-                       CUstream));
-#undef KILN_FUNCTION
+  std::size_t (*version)() = library.find("cublasLtGetVersion");
+  const char* (*status_text)(Status) = library.find("cublasLtGetStatusString");
+  Status (*create_handle)(void**) = library.find("cublasLtCreate");
+  Status (*create_operation)(void**, int compute, int scale) = library.find("cublasLtMatmulDescCreate");
+  Status (*destroy_operation)(void*) = library.find("cublasLtMatmulDescDestroy");
+  SetAttribute* set_operation = library.find("cublasLtMatmulDescSetAttribute");
+  Status (*create_layout)(void**, int type, std::uint64_t rows, std::uint64_t columns,
+                          std::int64_t stride) = library.find("cublasLtMatrixLayoutCreate");
+  Status (*destroy_layout)(void*) = library.find("cublasLtMatrixLayoutDestroy");
+  Status (*create_preference)(void**) = library.find("cublasLtMatmulPreferenceCreate");
+  Status (*destroy_preference)(void*) = library.find("cublasLtMatmulPreferenceDestroy");
+  SetAttribute* set_preference = library.find("cublasLtMatmulPreferenceSetAttribute");
+  Status (*init_algorithm)(void* handle, int compute, int scale, int a, int b, int c, int d, int id,
+                           Algorithm*) = library.find("cublasLtMatmulAlgoInit");
+  SetAttribute* set_algorithm = library.find("cublasLtMatmulAlgoConfigSetAttribute");
+  Status (*get_algorithm)(const Algorithm*, int attribute, void* value, std::size_t bytes,
+                          std::size_t* written) = library.find("cublasLtMatmulAlgoConfigGetAttribute");
+  Status (*check_algorithm)(void* handle, void* operation, void* a, void* b, void* c, void* d,
+                            const Algorithm*, Suggestion*) = library.find("cublasLtMatmulAlgoCheck");
+  Status (*suggest)(void* handle, void* operation, void* a, void* b, void* c, void* d, void* preference,
+                    int most, Suggestion*, int* count) = library.find("cublasLtMatmulAlgoGetHeuristic");
+  Status (*multiply)(void* handle, void* operation, const float* alpha, const void* a, void* a_layout,
+                     const void* b, void* b_layout, const float* beta, const void* c, void* c_layout, void* d,
+                     void* d_layout, const Algorithm*, void* workspace, std::size_t bytes,
+                     CUstream) = library.find("cublasLtMatmul");
 
   void check(Status status) const {
     if (status != success) fail(ErrorCode::device, "cuBLASLt: {}", status_text(status));

@@ -1,7 +1,8 @@
-// Lists the files that may hold one of NVIDIA's libraries.
+// Lists the files that may hold one of NVIDIA's libraries, and opens the first.
 #include "jit/support/libraries.h"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -27,10 +28,22 @@ std::string environment(const char* name) {
   return value != nullptr ? value : "";
 }
 
+void* open_first(const LibrarySource& source, const std::vector<std::string>& files) {
+  for (const std::string& file : files) {
+    if (void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+    if (access(file.c_str(), F_OK) == 0) fail(source.code, "{} cannot be opened: {}", source.name, dlerror());
+  }
+  fail(source.code,
+       "{} was not found: install the CUDA toolkit or the {} wheel, or set {} to the library's file (tried "
+       "{})",
+       source.name, source.wheel, source.variable, join(files));
+}
+
 }  // namespace
 
-std::vector<std::string> library_files(const char* variable, std::initializer_list<const char*> names) {
-  if (const std::string file = environment(variable); !file.empty()) return {file};
+std::vector<std::string> library_files(const LibrarySource& source,
+                                       std::initializer_list<const char*> names) {
+  if (const std::string file = environment(source.variable); !file.empty()) return {file};
 
   std::vector<std::string> prefixes{""};  // a bare name searches the loader's path
   {
@@ -48,15 +61,18 @@ std::vector<std::string> library_files(const char* variable, std::initializer_li
   return files;
 }
 
-void* open_library(const std::vector<std::string>& files, const LibrarySource& source) {
-  for (const std::string& file : files) {
-    if (void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
-    if (access(file.c_str(), F_OK) == 0) fail(source.code, "{} cannot be opened: {}", source.name, dlerror());
-  }
-  fail(source.code,
-       "{} was not found: install the CUDA toolkit or the {} wheel, or set {} to the library's file (tried "
-       "{})",
-       source.name, source.wheel, source.variable, join(files));
+Library::Library(const LibrarySource& source, const std::vector<std::string>& files)
+    : source_(source), handle_(open_first(source, files)) {
+  link_map* mapping = nullptr;
+  dlinfo(handle_, RTLD_DI_LINKMAP, &mapping);
+  path_ = mapping->l_name;
+}
+
+Library::Function Library::find(const std::string& name) const {
+  void* address = dlsym(handle_, name.c_str());
+  if (address == nullptr)
+    fail(source_.code, "{} is not the {} that Kiln needs: it has no {}", path_, source_.name, name);
+  return {address};
 }
 
 void add_library_folder(std::string folder) {

@@ -107,12 +107,13 @@ TEST_CASE("the cubin reader stays inside damaged cubins") {
 }
 
 TEST_CASE("the search for NVRTC skips missing files and explains wrong ones") {
-  const std::string& path = system_nvrtc().path;
-  CHECK(open_nvrtc({"/nowhere/libnvrtc.so.13", path}).path == path);
-  check_rejects(ErrorCode::compiler, "set KILN_NVRTC", [] { open_nvrtc({"/nowhere/libnvrtc.so.13"}); });
-  check_rejects(ErrorCode::compiler, "is not NVRTC", [] { open_nvrtc({"libm.so.6"}); });
+  const auto opened = [](const std::vector<std::string>& files) { return Nvrtc(files).library.path(); };
+  const std::string& path = system_nvrtc().library.path();
+  CHECK(opened({"/nowhere/libnvrtc.so.13", path}) == path);
+  check_rejects(ErrorCode::compiler, "set KILN_NVRTC", [&] { opened({"/nowhere/libnvrtc.so.13"}); });
+  check_rejects(ErrorCode::compiler, "is not the NVRTC that Kiln needs", [&] { opened({"libm.so.6"}); });
   check_rejects(ErrorCode::compiler, "cannot be opened",
-                [] { open_nvrtc({KILN_SOURCE_DIR "/CMakeLists.txt"}); });
+                [&] { opened({KILN_SOURCE_DIR "/CMakeLists.txt"}); });
 }
 
 }  // namespace
