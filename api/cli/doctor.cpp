@@ -22,19 +22,12 @@ Finding examine(const char* topic, Probe probe) {
   }
 }
 
-std::string describe_driver() {
-  const Driver& driver = system_driver();
-  int number = 0;
-  driver.check(driver.driver_version(&number), "asking for the driver's version");
-  return fmt::format("for CUDA {}.{}", number / 1000, number % 1000 / 10);
-}
+std::string describe_driver() { return "for CUDA " + system_driver().cuda_version(); }
 
 std::string describe_gpus() {
-  if (!has_gpu()) fail(ErrorCode::device, "none; all commands but run work with --gpu NAME");
-  int count = 0;
-  system_driver().check(system_driver().device_count(&count), "counting the GPUs");
+  if (!has_gpu()) fail(ErrorCode::device, "none; all commands but run and warm --tune work with --gpu NAME");
   std::vector<std::string> gpus;
-  for (int device = 0; device < count; ++device) {
+  for (int device = 0; device < system_machine().device_count(); ++device) {
     const GpuProfile gpu = system_machine().profile(device);
     gpus.push_back(fmt::format("{}: {} ({}, {} SMs)", device, gpu.name, arch_name(gpu.arch), gpu.sm_count));
   }

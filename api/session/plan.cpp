@@ -65,9 +65,7 @@ std::size_t Plan::State::workspace_bytes(Values symbols, int device) {
 }
 
 int Plan::State::device_of(Signature::Views views) const {
-  const auto ordinal = [&](const TensorView* view) {
-    return view->device != current_device ? view->device : std::max(session->machine().thread_device(), 0);
-  };
+  const auto ordinal = [&](const TensorView* view) { return session->machine().ordinal(view->device); };
   for (std::size_t tensor = 1; tensor < views.size(); ++tensor) {
     if (views[tensor]->device == views[0]->device || ordinal(views[tensor]) == ordinal(views[0])) continue;
     const std::vector<std::string>& names = request->def().tensor_names;

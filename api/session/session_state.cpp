@@ -46,7 +46,7 @@ const GpuProfile& Session::State::gpu(int device) {
   const std::lock_guard lock(gpu_mutex_);
   if (gpu_) return *gpu_;
   try {
-    gpu_ = machine().profile(device != current_device ? device : std::max(machine().thread_device(), 0));
+    gpu_ = machine().profile(machine().ordinal(device));
   } catch (const Error& error) {
     if (error.code() != ErrorCode::device) throw;
     fail(ErrorCode::device, "{}; to compile without a GPU, name one, as in --gpu h100", error.what());

@@ -54,7 +54,7 @@ class Tuner {
  private:
   // The thread's device, which must be the kind of GPU that the plans are for.
   int device() const {
-    const int ordinal = std::max(state_.machine().thread_device(), 0);
+    const int ordinal = state_.machine().ordinal(current_device);
     const std::string present = state_.machine().profile(ordinal).name;
     if (present == state_.gpu().name) return ordinal;
     fail(ErrorCode::unsupported, "plans for {} cannot be tuned on device {}, which is {}", state_.gpu().name,

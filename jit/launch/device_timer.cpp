@@ -10,10 +10,13 @@ namespace {
 
 // Starting a replay costs a few microseconds, which vanish beside this.
 constexpr double least_replay_us = 1500;
+// As large as any known GPU's L2.
 constexpr std::size_t eraser_bytes = std::size_t{128} << 20;
+// These bound the nodes of a graph, and the events that wait on the stream.
 constexpr int most_runs_per_replay = 1024;
-constexpr double least_rounds = 5;
 constexpr double most_rounds = 1000;
+// Enough for a median to pass over two disturbed rounds.
+constexpr double least_rounds = 5;
 
 class Replay {
  public:
@@ -74,7 +77,6 @@ std::vector<double> time_in_turns(const DeviceStream& stream, std::span<const Co
       stream.driver().check(
           stream.driver().fill_bytes(device_pointer(eraser.data()), 0, eraser_bytes, stream.get()),
           "clearing L2");
-
       starts.emplace_back(stream);
       replay.run();
       ends.emplace_back(stream);

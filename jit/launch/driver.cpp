@@ -48,6 +48,12 @@ void Driver::raise(CUresult result, std::string_view doing) const {
   throw Error(ErrorCode::device, message);
 }
 
+std::string Driver::cuda_version() const {
+  int number = 0;
+  check(driver_version(&number), "asking for the driver's version");
+  return fmt::format("{}.{}", number / 1000, number % 1000 / 10);
+}
+
 const Driver& system_driver() {
   static const Driver driver = open_driver();
   return driver;

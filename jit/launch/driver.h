@@ -73,6 +73,9 @@ struct Driver {
       raise(result, doing);
   }
 
+  // The newest CUDA that it serves: "13.0".
+  std::string cuda_version() const;
+
  private:
   [[noreturn]] void raise(CUresult result, std::string_view doing) const;
 };

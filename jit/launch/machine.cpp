@@ -68,22 +68,18 @@ CUcontext Machine::primary_context(int device) {
 
 void Machine::check_loading(CUresult result, const std::string& compiler) const {
   if (!blames_cubin(result)) return driver_.check(result, "loading a kernel");
-  int version = 0;
   const char* name = "an unknown error";
-  driver_.driver_version(&version);
   driver_.error_name(result, &name);
-  throw KernelRefused(fmt::format("the driver, for CUDA {}.{}, refuses a kernel that {} built ({})",
-                                  version / 1000, version % 1000 / 10, compiler, name));
+  throw KernelRefused(fmt::format("the driver, for CUDA {}, refuses a kernel that {} built ({})",
+                                  driver_.cuda_version(), compiler, name));
 }
 
-void Machine::check_parameters(CUkernel handle, const Kernel& kernel, const Step& step) const {
-  std::size_t offset = 0;
-  std::size_t bytes = 0;
-  check_loading(driver_.kernel_param_info(handle, 0, &offset, &bytes), kernel.compiler);
-  if (bytes != static_cast<std::size_t>(step.table.bytes)) {
+void Machine::admit(Loaded& loaded, const Kernel& kernel, const Step& step, int device) const {
+  if (loaded.param_bytes != static_cast<std::size_t>(step.table.bytes)) {
     throw KernelRefused(fmt::format("{} takes {} bytes of parameters, but its table describes {}",
-                                    kernel.entry, bytes, step.table.bytes));
+                                    kernel.entry, loaded.param_bytes, step.table.bytes));
   }
+  configure(loaded, step.shape, device);
 }
 
 // A kernel that fails any check is unloaded again, so that a rebuilt one can take its key.
@@ -92,10 +88,11 @@ Machine::Loaded Machine::open(const Kernel& kernel, const Step& step, int device
   check_loading(driver_.load_library(&library, kernel.cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
                 kernel.compiler);
   std::unique_ptr<CUlib_st, decltype(driver_.unload_library)> owner(library, driver_.unload_library);
-  Loaded loaded{nullptr, kernel.compiler, {}};
+  Loaded loaded{.compiler = kernel.compiler};
   check_loading(driver_.library_kernel(&loaded.handle, library, kernel.entry.c_str()), kernel.compiler);
-  check_parameters(loaded.handle, kernel, step);
-  configure(loaded, step.shape, device);
+  std::size_t offset = 0;
+  check_loading(driver_.kernel_param_info(loaded.handle, 0, &offset, &loaded.param_bytes), kernel.compiler);
+  admit(loaded, kernel, step, device);
   std::ignore = owner.release();
   return loaded;
 }
@@ -119,8 +116,7 @@ CUkernel Machine::load(const Kernel& kernel, const Step& step, int device) {
   if (known == kernels_.end()) {
     return kernels_.emplace(kernel.key, open(kernel, step, scope.device())).first->second.handle;
   }
-  check_parameters(known->second.handle, kernel, step);
-  configure(known->second, step.shape, scope.device());
+  admit(known->second, kernel, step, scope.device());
   return known->second.handle;
 }
 

@@ -1,6 +1,7 @@
 // The GPUs that one driver sees, and the kernels loaded into it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <map>
@@ -30,6 +31,7 @@ class Machine {
   explicit Machine(const Driver& driver, const Vendor* vendor = nullptr);
 
   const Driver& driver() const { return driver_; }
+  int device_count() const { return device_count_; }
   Arch arch(int device) const;
   // Asks the driver much more than arch() does.
   GpuProfile profile(int device) const;
@@ -42,6 +44,8 @@ class Machine {
     CUdevice device = 0;
     return device_count_ == 1 || driver_.current_device(&device) == CUDA_SUCCESS ? device : -1;
   }
+  // `device`, where -1 stands for the thread's device, or device 0 if it has none.
+  int ordinal(int device) const { return device != -1 ? device : std::max(thread_device(), 0); }
   CUcontext primary_context(int device);
 
   // Loads the kernel unless its key is loaded, and readies it to run as `step` on `device`.
@@ -58,6 +62,7 @@ class Machine {
   struct Loaded {
     CUkernel handle;
     std::string compiler;
+    std::size_t param_bytes;
     std::map<int, int> shared_bytes;  // by device: the most that a launch may ask for
   };
 
@@ -65,7 +70,7 @@ class Machine {
   int attribute(CUdevice_attribute which, int device) const;
   void check_loading(CUresult result, const std::string& compiler) const;
   Loaded open(const Kernel& kernel, const Step& step, int device) const;
-  void check_parameters(CUkernel handle, const Kernel& kernel, const Step& step) const;
+  void admit(Loaded& loaded, const Kernel& kernel, const Step& step, int device) const;
   void configure(Loaded& kernel, const LaunchShape& shape, int device) const;
 
   const Driver driver_;
@@ -82,10 +87,10 @@ Machine& system_machine();
 // Makes a device current for its lifetime. A context of that device that is current already is left alone.
 class ContextScope {
  public:
-  // A `device` of -1 stands for the thread's device, or device 0 if it has none.
+  // Takes `device` as Machine::ordinal() does, but asks the driver only once.
   ContextScope(Machine& machine, int device) : driver_(machine.driver()) {
     const int current = machine.thread_device();
-    device_ = device != -1 ? device : current != -1 ? current : 0;
+    device_ = device != -1 ? device : std::max(current, 0);
     pushed_ = device_ != current;
     if (pushed_) driver_.check(driver_.push_context(machine.primary_context(device_)), "switching device");
   }
