@@ -88,7 +88,7 @@ def test_a_cuda_graph_follows_its_inputs(form):
 
 def test_generate_compiles_whole():
     exact, stock, patched = models("llama")
-    config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    config = transformers.CompileConfig(fullgraph=True)  # with Inductor, into CUDA graphs
     options = {patched: {"disable_compile": False, "compile_config": config}}
     assert_as_close(lambda m: generate(m, "left", "static", **options.get(m, {})), exact, stock, patched)
 

@@ -84,7 +84,7 @@ def test_the_steps_of_decoding_differ_only_in_the_contents_of_tensors(monkeypatc
     shapes = set()
 
     def attend(q, k, v, **options):
-        shapes.add((q.shape[1], k.shape[1]))
+        shapes.add((q.shape[1], k.shape[1], options["seqlens_kv"] is None))
         return plain.attention(q, k, v, **options)
 
     monkeypatch.setattr(_attention, "attention", attend)

@@ -86,7 +86,7 @@ def _translate(
     if kept is None:
         if isinstance(end, Tensor):
             mask.key_counts = end.to(torch.int32).expand(batch_size).contiguous()
-        elif end < kv_length and q_length == 1:
+        elif q_length == 1 and end > 1 and not torch.is_grad_enabled():
             # `generate` compiles its steps into CUDA graphs, and would record one for each value of a number.
             mask.key_counts = torch.full((batch_size,), end, dtype=torch.int32, device=device)
         elif end < kv_length:
