@@ -56,6 +56,5 @@ void rank_gemm(Contest& contest);
 void offer_mma_products(Contest& contest);
 void rank_attention(Contest& contest);
 void rank_attention_backward(Contest& contest);
-void rank_mma_backward(Contest& contest);
 
 }  // namespace kiln

@@ -69,7 +69,7 @@ void offer_streams(Contest& contest, const Sizes& sizes, bool swap) {
     Choice choice(engines::mma_stream, {{"m", m}, {"n", n}, {"swap", swap ? 1 : 0}});
     if (!fit_warps(contest, each > 1 || sizes.k <= 512 ? 4 : sizes.k <= 1024 ? 8 : 12, choice)) continue;
     // A block that is left alone on its SM runs little faster.
-    const double together = std::clamp<double>(each, 1, choice.knobs["blocks"]);
+    const double together = std::clamp<double>(each, 1, choice.knobs["resident"]);
     list.emplace(std::ceil(each / together) * together * (n + m), choice);
   }
   offer_cheapest(contest, list, most_offered);

@@ -4,17 +4,15 @@
 #include <algorithm>
 #include <utility>
 
-#include "jit/engines/scales.h"
+#include "jit/engines/chain.h"
 
 namespace kiln {
 namespace {
 
+// Validation lets only pointwise ops read an input that is overwritten.
 bool reads(const Group& group, int tensor) {
-  return reads_aside(group, tensor) ||
-         std::any_of(group.loads.begin(), group.loads.end(),
-                     [&](const Placement& load) { return load.operand.location.tensor == tensor; }) ||
-         std::any_of(group.operands.begin(), group.operands.end(),
-                     [&](const auto& operand) { return operand && operand->location.tensor == tensor; });
+  return std::any_of(group.loads.begin(), group.loads.end(),
+                     [&](const Placement& load) { return load.operand.location.tensor == tensor; });
 }
 
 }  // namespace
@@ -23,23 +21,19 @@ void protect_aliases(const Problem& problem, Partition& parts) {
   std::vector<Group>& groups = parts.groups;
   std::vector<Group> copies;
   for (auto group = groups.begin(); group != groups.end(); ++group) {
-    for (Placement& store : group->stores) {
-      const int tensor = store.operand.location.tensor;
-      if (tensor == Location::workspace || problem.tensors[tensor].alias < 0) continue;
-      const int input = problem.tensors[tensor].alias;
-      // Only an epilogue reads each element in the thread that writes it, and none of its scales.
-      const bool has_epilogue = group->kind <= GroupKind::matmul || group->kind == GroupKind::quantize;
-      const auto first_unsafe = group + (has_epilogue && !reads_aside(*group, input) ? 1 : 0);
-      if (std::none_of(first_unsafe, groups.end(), [&](const Group& later) { return reads(later, input); })) {
-        continue;
-      }
-      Group copy{&problem, GroupKind::pointwise};
-      copy.shape = store.operand.shape;
-      copy.stores = {store};
-      store.operand = parts.workspace.allocate(store.operand.dtype, store.operand.shape);
-      copy.loads = {store};
-      copies.push_back(std::move(copy));
-    }
+    const auto protect = [&](ValueId value, Operand& output) {
+      if (output.location.tensor == Location::workspace) return;
+      const int input = problem.tensors[output.location.tensor].alias;
+      // The group itself reads each element in the thread that writes it.
+      if (input < 0 ||
+          std::none_of(group + 1, groups.end(), [&](const Group& later) { return reads(later, input); }))
+        return;
+      Operand waiting = parts.workspace.allocate(output.dtype, output.shape);
+      copies.push_back(copy_group(problem, value, waiting, output));
+      output = std::move(waiting);
+    };
+    for (Placement& store : group->stores) protect(store.value, store.operand);
+    for (Total& total : group->totals) protect(total.value, total.destination);
   }
   groups.insert(groups.end(), copies.begin(), copies.end());
 }

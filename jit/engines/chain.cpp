@@ -58,6 +58,14 @@ int last_anchor(const Problem& problem, const Placement& result) {
   return last;
 }
 
+Group copy_group(const Problem& problem, ValueId value, const Operand& from, const Operand& to) {
+  return {.problem = &problem,
+          .kind = GroupKind::pointwise,
+          .shape = to.shape,
+          .loads = {{value, from}},
+          .stores = {{value, to}}};
+}
+
 bool can_fuse(const Problem& problem, const std::vector<Placement>& results, int products) {
   const Chain chain = chain_of(problem, results);
   return std::ssize(chain.nodes) <= most_fused_ops &&

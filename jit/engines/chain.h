@@ -28,6 +28,9 @@ bool is_given(const Problem& problem, ValueId value);
 // The last node whose result a value's chain must wait for, or -1.
 int last_anchor(const Problem& problem, const Placement& result);
 
+// A group that only moves a value, and may change its dtype.
+Group copy_group(const Problem& problem, ValueId value, const Operand& from, const Operand& to);
+
 // Whether an epilogue on so many products can compute these.
 bool can_fuse(const Problem& problem, const std::vector<Placement>& results, int products);
 

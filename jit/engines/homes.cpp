@@ -1,11 +1,51 @@
 // Gives values their places in memory while a problem is partitioned.
 #include "jit/engines/homes.h"
 
+#include <algorithm>
+
 #include "jit/engines/chain.h"
-#include "jit/engines/scales.h"
 #include "jit/graph/origins.h"
+#include "jit/support/format.h"
 
 namespace kiln {
+namespace {
+
+// The extent that the scales must have on one of their own axes.
+Expr extent_needed(const Operand& data, const Scales& scales, int axis) {
+  const auto blocks = [&](int data_axis) {
+    const std::int64_t block = scales.block_along(data_axis);
+    return block == 0 ? 1 : ceil_div(data.shape.end()[data_axis], block);
+  };
+  if (scales.layout == ScaleLayout::linear) return blocks(axis);
+  if (axis == -1) return 512;
+  if (axis == -2) return ceil_div(blocks(-3 - scales.line_axis()), 4);
+  return axis == -3 ? ceil_div(blocks(scales.line_axis()), 128) : blocks(axis + 1);
+}
+
+// An input's scales may have a size of their own. This asks that the last of them cover the data.
+void limit_scales(const Operand& data, std::vector<Limit>& limits) {
+  const Scales& scales = data.scales.back();
+  const Shape& shape = scales.operand.shape;
+  for (int axis = -static_cast<int>(shape.size()); axis < 0; ++axis) {
+    const Expr& extent = shape.end()[axis];
+    const Expr needed = extent_needed(data, scales, axis);
+    if (extent == needed || extent == 1) continue;
+    const Limit limit{fmt::format("the number of blocks for each scale along axis {} of the scales",
+                                  std::ssize(shape) + axis),
+                      ceil_div(needed + 1, extent + 1), 0, 1};
+    if (std::count(limits.begin(), limits.end(), limit) == 0) limits.push_back(limit);
+  }
+}
+
+// Whether a value, times any scales, is the right operand of a product.
+bool is_right_factor(const Problem& problem, ValueId value) {
+  return std::any_of(problem.nodes.begin(), problem.nodes.end(), [&](const Node& node) {
+    if (is_dequantize(node)) return node.inputs[0] == value && is_right_factor(problem, node.outputs[0]);
+    return kind_of(node) == GroupKind::matmul && node.inputs[1] == value;
+  });
+}
+
+}  // namespace
 
 Homes::Homes(const Problem& problem, Partition& result)
     : problem_(problem), result_(result), stages_(problem.nodes.size() + 1) {

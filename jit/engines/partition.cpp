@@ -7,22 +7,12 @@
 
 #include "jit/engines/aliases.h"
 #include "jit/engines/chain.h"
+#include "jit/engines/fusion.h"
 #include "jit/engines/homes.h"
-#include "jit/engines/scales.h"
+#include "jit/engines/operands.h"
 
 namespace kiln {
 namespace {
-
-// The dtype in which an anchor reads an input that is computed.
-DType operand_dtype(const Node& anchor, ValueId input = no_value) {
-  if (const auto* matmul = std::get_if<MatmulOp>(&anchor.op)) return matmul->operand_dtype;
-  if (const auto* grouped = std::get_if<GroupedMatmulOp>(&anchor.op)) return grouped->operand_dtype;
-  if (const auto* attention = std::get_if<AttentionOp>(&anchor.op)) return attention->operand_dtype;
-  const auto* backward = std::get_if<AttentionBackwardOp>(&anchor.op);
-  if (backward != nullptr && input != anchor.inputs[AttentionBackwardOp::lse])
-    return backward->forward.operand_dtype;
-  return DType::f32;
-}
 
 class Partitioner {
  public:
@@ -55,14 +45,15 @@ class Partitioner {
     int twin = -1;
     if (group.kind == GroupKind::matmul) {
       group.shape = problem_.values[group.anchor->outputs[0]].shape;
-      twin = find_twin(node, results_of(group, with_operands(rest, unapplied)));
+      twin = find_twin(problem_, homes_, node, results_of(group, with_operands(rest, unapplied)));
+      // A product that folds totals keeps a kernel of its own.
+      if (totals_.contains(twin)) twin = -1;
       if (twin >= 0) {
         group.twin = &problem_.nodes[twin];
         homes_.take_demands(twin, rest);
         for (Quantization& one : std::exchange(quantizations_[twin], {})) unapplied.push_back(std::move(one));
       }
-      fuse_stores(group, rest);
-      fuse_quantizations(group, unapplied);
+      fuse_epilogue(group, rest, unapplied);
     } else {
       take_results(group, rest, unapplied);
     }
@@ -72,46 +63,9 @@ class Partitioner {
     if (twin >= 0) homes_.take_demands(twin, group.stores);
     if (hand_over_reduction(group)) return;
 
-    if (group.kind == GroupKind::matmul) {
-      add_epilogue(group);
-      add_factors(group);
-    } else {
-      for (const ValueId input : group.anchor->inputs) {
-        group.operands.push_back(
-            input == no_value ? std::nullopt
-                              : std::optional(homes_.locate(input, operand_dtype(*group.anchor, input))));
-      }
-    }
+    if (group.kind == GroupKind::matmul) add_epilogue(group);
+    add_operands(group, homes_);
     result_.groups.push_back(std::move(group));
-  }
-
-  void add_factors(Group& group) {
-    const DType dtype = operand_dtype(*group.anchor);
-    Operand left = homes_.locate_scaled(group.anchor->inputs[0], dtype);
-    const std::vector<Scales> row_scales = take_steady_scales(left, -1);
-    group.operands.emplace_back(std::move(left));
-    for (const Node* product : {group.anchor, group.twin}) {
-      if (product == nullptr) continue;
-      Operand right = homes_.locate_scaled(product->inputs[1], dtype);
-      ProductFinish finish{take_steady_scales(right, -2)};
-      finish.scales.insert(finish.scales.begin(), row_scales.begin(), row_scales.end());
-      if (const auto* grouped = std::get_if<GroupedMatmulOp>(&product->op)) {
-        const Expr count =
-            grouped->form == GroupedMatmulOp::Form::packed_rows ? right.shape[0] : group.shape[0];
-        group.grouping = {grouped->form, homes_.locate(product->inputs[GroupedMatmulOp::offsets], DType::i32),
-                          count};
-        if (const ValueId bias = product->inputs[GroupedMatmulOp::bias]; bias != no_value)
-          finish.bias = as_row_of_each_group(homes_.locate(bias, DType::f32));
-      }
-      group.operands.emplace_back(std::move(right));
-      group.finishes.push_back(std::move(finish));
-    }
-  }
-
-  static Operand as_row_of_each_group(Operand bias) {
-    bias.shape.insert(bias.shape.end() - 1, 1);
-    bias.strides.insert(bias.strides.end() - 1, 0);
-    return bias;
   }
 
   // Groups are gathered last first, so the quantising ones may read what the pointwise ones store.
@@ -139,65 +93,6 @@ class Partitioner {
       add_epilogue(group);
       result_.groups.push_back(std::move(group));
     }
-  }
-
-  // A quantising kernel has registers for one more value: a step of the chain that it computes anyway.
-  void take_store_on_the_way(Group& group, std::vector<Placement>& stores) const {
-    const Chain chain = chain_of(problem_, results_of(group, {}));
-    const auto found = std::find_if(stores.begin(), stores.end(), [&](const Placement& store) {
-      return store.operand.shape == group.shape &&
-             chain.nodes.contains(problem_.values[store.value].producer);
-    });
-    if (found == stores.end()) return;
-    group.stores = {*found};
-    stores.erase(found);
-  }
-
-  // These stores, and the values that these quantisations read.
-  static std::vector<Placement> with_operands(std::vector<Placement> stores,
-                                              const std::vector<Quantization>& quantizations) {
-    for (const Quantization& one : quantizations) stores.push_back({one.value, one.data});
-    return stores;
-  }
-
-  // These stores, and the values of the group's totals and quantisations.
-  static std::vector<Placement> results_of(const Group& group, std::vector<Placement> stores) {
-    for (const Total& total : group.totals) stores.push_back({total.value, total.destination});
-    return with_operands(std::move(stores), group.quantizations);
-  }
-
-  // The anchor just before a product is its twin if the product's results need it, and it multiplies the same
-  // left operand by an input of the same shape and layout. Returns -1 if there is none.
-  int find_twin(int node, const std::vector<Placement>& results) {
-    int before = node - 1;
-    const auto needs_no_kernel = [&](const Node& between) {
-      return is_dequantize(between) ? is_given(problem_, between.outputs[0])
-                                    : kind_of(between) == GroupKind::pointwise;
-    };
-    while (before >= 0 && needs_no_kernel(problem_.nodes[before])) --before;
-    if (before < 0 || totals_.contains(before)) return -1;
-    const Node& product = problem_.nodes[node];
-    const Node& twin = problem_.nodes[before];
-    const bool is_grouped = std::holds_alternative<GroupedMatmulOp>(product.op);
-    if (op_text(twin.op) != op_text(product.op) || twin.inputs[0] != product.inputs[0] ||
-        (is_grouped && !shares_groups(twin, product)) ||
-        !chain_of(problem_, results).leaves.contains(twin.outputs[0])) {
-      return -1;
-    }
-    const ValueId first = product.inputs[1];
-    const ValueId second = twin.inputs[1];
-    return is_given(problem_, first) && is_given(problem_, second) &&
-                   are_alike(homes_.locate_scaled(first, DType::f32),
-                             homes_.locate_scaled(second, DType::f32))
-               ? before
-               : -1;
-  }
-
-  // A bias that is computed might need the twin's result.
-  bool shares_groups(const Node& twin, const Node& product) const {
-    const ValueId bias = product.inputs[GroupedMatmulOp::bias];
-    return twin.inputs[GroupedMatmulOp::offsets] == product.inputs[GroupedMatmulOp::offsets] &&
-           (bias == no_value || is_given(problem_, bias));
   }
 
   // A value is quantised in the stage that can compute it.
@@ -231,65 +126,12 @@ class Partitioner {
     return folds;
   }
 
-  // A result that other groups load, unrounded.
-  static bool is_intermediate(const Placement& store, const std::vector<ValueId>& results) {
-    return store.operand.location.tensor == Location::workspace && store.operand.dtype == DType::f32 &&
-           std::count(results.begin(), results.end(), store.value) > 0;
-  }
-
-  void fuse_stores(Group& group, std::vector<Placement>& stores) const {
-    const std::vector<ValueId> products = group.products();
-    group.stores = take_if(stores, [&](const Placement& store) { return is_intermediate(store, products); });
-    take_if(stores, [&](const Placement& store) {
-      group.stores.push_back(store);
-      const bool fits = store.operand.shape == group.shape &&
-                        can_fuse(problem_, results_of(group, group.stores), std::ssize(products));
-      if (!fits) group.stores.pop_back();
-      return fits;
-    });
-  }
-
-  void fuse_quantizations(Group& group, std::vector<Quantization>& quantizations) const {
-    take_if(quantizations, [&](const Quantization& one) {
-      group.quantizations.push_back(one);
-      const bool fits = one.data.shape == group.shape &&
-                        can_fuse(problem_, results_of(group, group.stores), std::ssize(group.products()));
-      if (!fits) group.quantizations.pop_back();
-      return fits;
-    });
-  }
-
-  // The other anchors write each result once. One with several uses goes through the workspace in f32.
-  void take_results(Group& group, std::vector<Placement>& stores,
-                    const std::vector<Quantization>& quantizations) const {
-    const std::vector<ValueId>& results = group.anchor->outputs;
-    const std::vector<Placement> all = with_operands(stores, quantizations);
-    group.stores = take_if(stores, [&](const Placement& store) {
-      const auto uses = [&](const Placement& other) {
-        return chain_of(problem_, {other}).leaves.contains(store.value);
-      };
-      const bool is_result = std::count(results.begin(), results.end(), store.value) > 0;
-      return is_intermediate(store, results) || (is_result && store.operand.element_bytes() > 1 &&
-                                                 std::count_if(all.begin(), all.end(), uses) == 1);
-    });
-  }
-
   void add_epilogue(Group& group) {
     Chain chain = chain_of(problem_, results_of(group, group.stores));
     for (const ValueId product : group.products()) chain.leaves.erase(product);
     for (const int node : chain.nodes) group.epilogue.push_back(&problem_.nodes[node]);
     for (const ValueId leaf : chain.leaves)
       group.loads.push_back({leaf, homes_.locate_scaled(leaf, homes_.exact_dtype(leaf))});
-  }
-
-  // Moves the items that satisfy `wanted` out of `items`, asking about each once and in order.
-  template <class Item, class Predicate>
-  static std::vector<Item> take_if(std::vector<Item>& items, Predicate wanted) {
-    std::vector<Item> taken;
-    std::vector<Item> left;
-    for (Item& item : items) (wanted(item) ? taken : left).push_back(std::move(item));
-    items = std::move(left);
-    return taken;
   }
 
   const Problem& problem_;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "attention/backward_work.cuh"
-#include "tile/query_sums.cuh"
 #include "tile/view.cuh"
 
 namespace kiln {

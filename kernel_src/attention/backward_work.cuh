@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/sequences.cuh"
+#include "tile/query_sums.cuh"
 
 namespace kiln {
 
@@ -70,6 +71,12 @@ struct BackwardWork {
   Interval blocks;  // may be empty
   Interval clear_blocks;
 };
+
+// Where the gradient of a held row goes.
+template <class Config>
+RowIndex row_index(const BackwardWork& work, int row) {
+  return {work.part, work.batch, work.row_base + row, Config::holds_keys ? work.key_head : work.head};
+}
 
 // Used by a whole warp. A tile of `Rows` keys serves params.tile_heads query heads, and one of queries one.
 template <class Config, bool HoldsKeys, int Rows, int Columns>

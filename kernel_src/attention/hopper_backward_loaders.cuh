@@ -47,12 +47,7 @@ class TileLoader {
 };
 
 template <class Config>
-typename Config::RowIndex row_index(const BackwardWork& work, int row) {
-  return {work.part, work.batch, work.row_base + row, Config::holds_keys ? work.key_head : work.head};
-}
-
-template <class Config>
-auto* scoring_gradient(const typename Config::Params& params, const typename Config::RowIndex& at) {
+auto* scoring_gradient(const typename Config::Params& params, const RowIndex& at) {
   if constexpr (Config::holds_keys) {
     return Config::dk(params, at);
   } else {

@@ -3,7 +3,6 @@
 
 #include "attention/hopper_backward_shared.cuh"
 #include "ptx/tma.cuh"
-#include "tile/query_sums.cuh"
 
 namespace kiln {
 
@@ -114,7 +113,7 @@ class BackwardProducts {
   }
 
   void add_dq(float* sums, int slot, bool is_wanted) {
-    using Sums = TransposedSums<Config::tile_n>;
+    using Sums = typename Config::Sums;
     float* share = sums + static_cast<i64>(slot) * Config::tile_n * Config::sum_columns +
                    (Shared::shares_columns
                         ? warp_ * Sums::index(0, 16)

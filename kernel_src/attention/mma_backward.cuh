@@ -14,9 +14,9 @@
 #pragma once
 
 #include "attention/mma_backward_products.cuh"
-#include "attention/mma_loader.cuh"
+#include "attention/mma_backward_stream.cuh"
+#include "attention/scores.cuh"
 #include "attention/store_row.cuh"
-#include "ptx/math.cuh"
 
 namespace kiln {
 
@@ -38,6 +38,17 @@ class MmaBackward {
     }
   }
 
+ private:
+  using Element = typename Config::Element;
+  using Products = MmaBackwardProducts<Config>;
+  using Step = BackwardStep;
+  static constexpr bool holds_keys = Config::holds_keys;
+  static constexpr int strips = Config::strips;
+  static constexpr int squares = Products::squares;
+
+  // All meet at the first between blocks of columns. The leaders pass the second without waiting.
+  enum Barrier { block_boundary = 1, probabilities_written };
+
   static void compute_tile(const Params& params, Shared& shared, const BackwardWork& work) {
     if (work.rows.empty()) return;
     if (threadIdx.x == 0) shared.work = work;
@@ -51,39 +62,23 @@ class MmaBackward {
     }
   }
 
- private:
-  using Element = typename Config::Element;
-  using Products = MmaBackwardProducts<Config>;
-  static constexpr bool holds_keys = Config::holds_keys;
-  static constexpr int strips = Config::strips;
-  static constexpr int squares = Products::squares;
-
-  // All meet at the first between blocks of columns. The leaders pass the second without waiting.
-  enum Barrier { block_boundary = 1, probabilities_written };
-
-  // A block of columns, of one of the tile's query heads.
-  struct Step {
-    int head;
-    int block;
-    int stage;
-  };
-
-  MmaBackward(const Params& params, Shared& shared) : params_(params), shared_(shared), work_(shared.work) {}
+  MmaBackward(const Params& params, Shared& shared)
+      : params_(params), shared_(shared), work_(shared.work), stream_(params, shared) {}
 
   void lead() {
     float dv[strips][divide_up(Config::value_size, 32) * 16] = {};
-    Step step = first_step();
-    if (is_live(step)) {
-      load_held();
-      load_streamed(step);
+    Step step = stream_.first_step();
+    if (stream_.is_live(step)) {
+      stream_.load_held();
+      stream_.load_streamed(step);
     }
     const RowStatistics log2_sums = held_statistics(&Statistics<Config::tile_n>::log2_sum);
     wait_for_copies();
     barrier_sync(block_boundary, Config::threads);
 #pragma unroll 1
-    while (is_live(step)) {
-      const Step next = after(step);
-      if (is_live(next)) load_streamed(next);
+    while (stream_.is_live(step)) {
+      const Step next = stream_.after(step);
+      if (stream_.is_live(next)) stream_.load_streamed(next);
       const auto& streamed = shared_.streamed[step.stage];
       typename Products::Scores scores = {};
       Products::template add_scores<Config::head_size>(scores, shared_.held.scoring, first_row(),
@@ -107,7 +102,7 @@ class MmaBackward {
     const RowStatistics deltas = held_statistics(&Statistics<Config::tile_n>::delta);
     barrier_sync(block_boundary, Config::threads);
 #pragma unroll 1
-    for (Step step = first_step(); is_live(step); step = after(step)) {
+    for (Step step = stream_.first_step(); stream_.is_live(step); step = stream_.after(step)) {
       const auto& streamed = shared_.streamed[step.stage];
       typename Products::Scores differences;
       each_score([&](int strip, int i) {
@@ -122,8 +117,8 @@ class MmaBackward {
       Products::template add_gradient<Config::head_size>(gradient, slopes, streamed.scoring);
       barrier_sync(block_boundary, Config::threads);
       if constexpr (Config::adds_dq)
-        Products::add_query_sums(shared_, pair(),
-                                 params_.sums + slot_of(step) * (Config::tile_n * Config::sum_columns));
+        Products::add_query_sums(
+            shared_, pair(), params_.sums + stream_.slot_of(step) * (Config::tile_n * Config::sum_columns));
     }
     if constexpr (holds_keys && Config::has_dk)
       store<Config::head_size, Config::dk_vector>(Config::dk, params_.dk_column_stride, gradient,
@@ -132,14 +127,6 @@ class MmaBackward {
       store<Config::head_size, Config::dq_vector>(Config::dq, params_.dq_column_stride, gradient,
                                                   params_.scale);
   }
-
-  Step first_step() const { return {work_.blocks.empty() ? params_.tile_heads : 0, work_.blocks.first, 0}; }
-  bool is_live(Step step) const { return step.head < params_.tile_heads; }
-  Step after(Step step) const {
-    const bool is_last = step.block + 1 == work_.blocks.end;
-    return {step.head + is_last, is_last ? work_.blocks.first : step.block + 1, step.stage ^ 1};
-  }
-  i64 slot_of(Step step) const { return work_.first_slot + step.head * params_.head_slots + step.block; }
 
   static int pair() { return threadIdx.x / 32 % 4; }
   static int first_row() { return 16 * strips * pair(); }
@@ -159,52 +146,6 @@ class MmaBackward {
     each_square([&](int strip, int square) {
 #pragma unroll
       for (int word = 0; word < 4; ++word) visit(strip, square, word, 8 * square + 2 * word);
-    });
-  }
-
-  void load_held() const {
-    load_side<holds_keys>(shared_.held, 0, work_.row_base + work_.rows.first,
-                          work_.rows.end - work_.rows.first);
-  }
-
-  void load_streamed(Step step) const {
-    const int first = step.block * Config::tile_n;
-    load_side<!holds_keys>(shared_.streamed[step.stage], step.head, work_.column_base + first,
-                           work_.mask.keys - first);
-    constexpr int floats = 2 * Config::tile_n;
-    if (holds_keys && threadIdx.x < floats / 4) {
-      copy_or_zero(shared_address(&shared_.statistics[step.stage]) + 16 * threadIdx.x,
-                   params_.statistics + slot_of(step) * floats + 4 * threadIdx.x, true);
-    }
-  }
-
-  template <bool OfKeys>
-  void load_side(auto& side, int head, int token, int count) const {
-    const typename Config::RowIndex at{0, work_.batch, token, OfKeys ? work_.key_head : work_.head + head};
-    if constexpr (OfKeys) {
-      load_rows<Config::head_size, Config::k_vector>(side.scoring, Config::k(params_, at),
-                                                     params_.k_token_stride, params_.k_column_stride, count);
-      load_rows<Config::value_size, Config::v_vector>(side.valued, Config::v(params_, at),
-                                                      params_.v_token_stride, params_.v_column_stride, count);
-    } else {
-      load_rows<Config::head_size, Config::q_vector>(side.scoring, Config::q(params_, at),
-                                                     params_.q_token_stride, params_.q_column_stride, count);
-      load_rows<Config::value_size, Config::d_o_vector>(
-          side.valued, Config::d_o(params_, at), params_.d_o_token_stride, params_.d_o_column_stride, count);
-    }
-  }
-
-  // The leaders load. Rows past `count` become zeros and are not read.
-  template <int HeadSize, int Vector, class Tile>
-  static void load_rows(Tile& tile, const Element* first, i64 token_stride, i64 column_stride, int count) {
-    using Copy = TileCopy<Element, Tile, Config::threads / 2, HeadSize, Vector>;
-    const Element* next =
-        Copy::moved(first + Copy::first_row() * token_stride, Copy::first_column(), column_stride);
-    Copy::start(tile, column_stride, [&](int pass) {
-      pin(next);
-      const typename Copy::Source source{next, pass * Copy::down < count - Copy::first_row()};
-      next += Copy::down * token_stride;
-      return source;
     });
   }
 
@@ -238,13 +179,9 @@ class MmaBackward {
   // Also passes them to the follower, times the slope of the softcap.
   void take_probabilities(Step step, typename Products::Scores& scores, const RowStatistics& log2_sums,
                           typename Products::Rounded& probabilities) const {
-    float scale = params_.scale * log2_e;
-    if constexpr (Config::has_softcap) {
-      each_score([&](int strip, int i) {
-        scores[strip][i] = fast_tanh(scores[strip][i] * (params_.scale * params_.inverse_softcap));
-      });
-      scale = params_.softcap * log2_e;
-    }
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) cap_scores<Config>(params_, params_.scale, scores[strip]);
+    const float scale = logit_scale<Config>(params_, params_.scale);
     if (!work_.clear_blocks.contains(step.block) || work_.rows.end - work_.rows.first < Shared::rows)
       mask(step.block, scores);
     // No load of shared memory can move past a store, so they all come first.
@@ -312,8 +249,7 @@ class MmaBackward {
 #pragma unroll
     for (int eighth = 0; eighth < 2 * strips; ++eighth) {
       const int row = work_.rows.first + first_row() + 8 * eighth + lane / 4;
-      const typename Config::RowIndex at{work_.part, work_.batch, work_.row_base + row,
-                                         holds_keys ? work_.key_head : work_.head};
+      const RowIndex at = row_index<Config>(work_, row);
       store_row<Size, Vector>(row_address(params_, at), row < work_.rows.end, lane, gradient[eighth / 2],
                               eighth % 2, scale, column_stride);
     }
@@ -322,6 +258,7 @@ class MmaBackward {
   const Params& params_;
   Shared& shared_;
   const BackwardWork& work_;
+  BackwardStream<Config> stream_;
 };
 
 }  // namespace kiln

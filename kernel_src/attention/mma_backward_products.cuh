@@ -4,7 +4,6 @@
 #include "attention/mma_backward_shared.cuh"
 #include "ptx/global.cuh"
 #include "ptx/mma.cuh"
-#include "tile/query_sums.cuh"
 
 namespace kiln {
 

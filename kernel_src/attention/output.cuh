@@ -26,8 +26,7 @@ class AttentionOutput {
       const int head_in_pack = tile_row / Config::tile_queries;
       const bool is_live = query < work.queries.end && head_in_pack < Config::pack;
       const int head = work.head + min(head_in_pack, Config::pack - 1);
-      const typename Config::RowIndex at{work.part, Config::packed_queries ? 0 : work.sequence,
-                                         work.query_base + query, head};
+      const RowIndex at{work.part, Config::packed_queries ? 0 : work.sequence, work.query_base + query, head};
 
       float sink = -infinity();
       if constexpr (Config::has_sinks) sink = work.part == 0 ? widen(params_.sinks[head]) * log2_e : sink;

@@ -8,6 +8,11 @@
 
 namespace kiln {
 
+// A row of a tensor like q. Each index is 0 where the tensor lacks that axis.
+struct RowIndex {
+  int part, batch, token, head;
+};
+
 inline int clamp(int value, int least, int most) { return min(max(value, least), most); }
 
 inline Interval tokens_of(const int* offsets, int sequence, int tokens) {

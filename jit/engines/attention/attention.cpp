@@ -34,6 +34,17 @@ Attention::Attention(const Group& source) : group(source), op(forward_of(source.
   }
 }
 
+Expr Attention::streams(int heads_together) const {
+  // With no sequence there is nothing to do.
+  return (has(AttentionOp::cu_seqlens_q) ? min(sequences, 1) : sequences) * (heads / heads_together);
+}
+
+Expr Attention::tiles(const Expr& tokens, int tile_tokens) const {
+  const Expr full = ceil_div(tokens, tile_tokens);
+  // Each packed sequence may end within a tile.
+  return has(AttentionOp::cu_seqlens_q) ? (full + sequences) * min(tokens, 1) : full;
+}
+
 Frame Attention::frame_of(const Operand& operand) {
   const Shape& shape = operand.shape;
   return {{shape.size() == 4 ? Axis{-4, shape[0]} : Axis{}, {-2, shape.end()[-2]}},

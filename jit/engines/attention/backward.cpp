@@ -7,7 +7,6 @@
 #include "jit/engines/attention/tensors.h"
 #include "jit/engines/pointwise/reduce_step.h"
 #include "jit/support/format.h"
-#include "kernel_src/tile/mask.cuh"
 
 namespace kiln {
 namespace {
@@ -57,7 +56,7 @@ AttentionBackward::AttentionBackward(const Group& source)
       dk(source.destination(Backward::dk)),
       dv(source.destination(Backward::dv)) {}
 
-std::optional<std::string> AttentionBackward::misaligned() const {
+Objection AttentionBackward::misaligned() const {
   return misaligned_rows({{"q", input(In::q)},
                           {"k", input(In::k)},
                           {"v", input(In::v)},
@@ -67,8 +66,13 @@ std::optional<std::string> AttentionBackward::misaligned() const {
                           {"dv", dv}});
 }
 
-BackwardPasses::BackwardPasses(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
-                               std::optional<QuerySums> sums, int parts, int counters)
+Objection AttentionBackward::split_misfit(const Knobs& knobs) const {
+  if (heads_per_key_head % knobs["split"] == 0) return std::nullopt;
+  return fmt::format("split must divide the {} query heads of a key head", heads_per_key_head);
+}
+
+BackwardLaunches::BackwardLaunches(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
+                                   std::optional<QuerySums> sums, int parts, int counters)
     : plan_(plan), attention_(attention), slot_queries_(slot_queries), sums_(sums), parts_(parts) {
   const auto floats = [&](const Shape& shape) { return plan.workspace.allocate(DType::f32, shape); };
   counters_ = plan.workspace.allocate(DType::i32, {counters}).location;
@@ -77,29 +81,19 @@ BackwardPasses::BackwardPasses(PlanBuilder& plan, const AttentionBackward& atten
   if (parts > 1 && attention.dk != nullptr) partial_dk_ = floats(with_parts(attention.dk->shape, parts));
   if (parts > 1 && attention.dv != nullptr) partial_dv_ = floats(with_parts(attention.dv->shape, parts));
   if (attention.has(In::sinks) && attention.group.destination(Backward::dsinks) != nullptr) {
-    partial_dsinks_ = floats(
-        {streams(attention.heads), attention.heads, tiles(attention.queries, slot_queries) * (threads / 32)});
+    partial_dsinks_ =
+        floats({attention.streams(attention.heads), attention.heads, head_slots() * (threads / 32)});
   }
-  plan.limit("the number of queries", attention.queries, 0, longest_sequence);
-  plan.limit("the number of keys", attention.keys, 0, longest_sequence);
+  limit_lengths(plan, attention);
   plan.limit("the number of tiles of queries", slots());
   add_prepare_step(counters);
 }
 
-Expr BackwardPasses::streams(int tile_heads) const {
-  return AttentionTiling{.pack = tile_heads}.streams(attention_);
-}
-
-Expr BackwardPasses::tiles(const Expr& tokens, int rows) const {
-  const Expr full = ceil_div(tokens, rows);
-  return attention_.packed ? (full + attention_.sequences) * min(tokens, 1) : full;
-}
-
-Location BackwardPasses::counter(int index) const {
+Location BackwardLaunches::counter(int index) const {
   return {counters_.tensor, counters_.byte_offset + 4 * index};
 }
 
-void BackwardPasses::declare_slots(KernelBuilder& kernel) const {
+void BackwardLaunches::declare_slots(KernelBuilder& kernel) const {
   kernel.flag("packed", attention_.packed);
   if (attention_.packed) {
     kernel.address("cu_seqlens_q", DType::i32, attention_.input(In::cu_seqlens_q)->location);
@@ -109,36 +103,39 @@ void BackwardPasses::declare_slots(KernelBuilder& kernel) const {
   kernel.size("queries", attention_.queries);
   kernel.size("keys", attention_.keys);
   kernel.size("heads", attention_.heads);
-  kernel.size("head_slots", tiles(attention_.queries, slot_queries_));
+  kernel.size("head_slots", head_slots());
   kernel.constant("head_size", attention_.head_size);
   kernel.constant("value_size", attention_.value_size);
   kernel.constant("slot_queries", slot_queries_);
   kernel.constant("sum_columns", sums_ ? sums_->columns : 0);
   kernel.address("statistics", DType::f32, statistics_);
-  if (sums_) kernel.address("sums", DType::f32, sums_location_);
+  if (!sums_) return;
+  kernel.address("sums", DType::f32, sums_location_);
+  kernel.type("Sums", fmt::format("{}<slot_queries>", sums_->layout));
 }
 
-Expr BackwardPasses::declare(KernelBuilder& kernel, const BackwardTiling& tiling) const {
+Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tiling) const {
   declare_slots(kernel);
   declare_scores(kernel, attention_);
   const int tile_heads = tiling.holds_keys ? attention_.heads_per_key_head / parts_ : 1;
-  const Expr stream_tiles = tiles(tiling.holds_keys ? attention_.keys : attention_.queries, tiling.rows);
+  const Expr& tokens = tiling.holds_keys ? attention_.keys : attention_.queries;
+  const Expr streams = attention_.streams(tile_heads);
+  const Expr tiles = attention_.tiles(tokens, tiling.rows);
   kernel.size("heads_per_key_head", attention_.heads_per_key_head);
   kernel.size("tile_heads", tile_heads);
-  kernel.size("streams", streams(tile_heads));
-  kernel.size("tiles", stream_tiles);
-  kernel.size("section", tiling.section);
+  kernel.size("streams", streams);
+  kernel.size("tiles", tiles);
+  kernel.size("section", ceil_div(tiling.section_tiles, max(ceil_div(tokens, tiling.rows), 1)));
 
-  kernel.member("struct RowIndex {\n  int part, batch, token, head;\n};");
-  declare_heads(kernel, "dq", attention_.dq, false);
+  declare_heads(kernel, "dq", attention_.dq);
   declare_heads(kernel, "dk", partial_dk_ ? &*partial_dk_ : attention_.dk, parts_ > 1);
   declare_heads(kernel, "dv", partial_dv_ ? &*partial_dv_ : attention_.dv, parts_ > 1);
-  Expr count = streams(tile_heads) * stream_tiles;
+  Expr count = streams * tiles;
   plan_.limit("the number of tiles", count);
   return count;
 }
 
-void BackwardPasses::add_prepare_step(int counters) const {
+void BackwardLaunches::add_prepare_step(int counters) const {
   // The counters must be cleared even if there is no query.
   auto kernel =
       KernelBuilder::brief("attention/backward_prepare.cuh", "BackwardPrepare", max(slots(), 1), threads);
@@ -161,16 +158,15 @@ void BackwardPasses::add_prepare_step(int counters) const {
   plan_.add_step(kernel);
 }
 
-void BackwardPasses::add_finish_step() const {
+void BackwardLaunches::add_finish_step() const {
   auto kernel = KernelBuilder::brief("attention/backward_finish.cuh", "BackwardFinish", slots(), threads);
   declare_slots(kernel);
-  kernel.type("Sums", fmt::format("{}<slot_queries>", sums_->layout));
   kernel.scalar("scale", attention_.op.scale);
   declare_view(kernel, "dq", *attention_.dq, Attention::frame_of(*attention_.dq));
   plan_.add_step(kernel);
 }
 
-void BackwardPasses::finish() const {
+void BackwardLaunches::finish() const {
   if (sums_) add_finish_step();
   if (partial_dk_) add_join_step(plan_, *partial_dk_, *attention_.dk);
   if (partial_dv_) add_join_step(plan_, *partial_dv_, *attention_.dv);

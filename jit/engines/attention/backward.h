@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "jit/engines/attention/attention.h"
+#include "jit/engines/engine.h"
 #include "jit/engines/plan_builder.h"
 
 namespace kiln {
@@ -15,7 +16,9 @@ struct AttentionBackward : Attention {
 
   const Operand& saved(AttentionBackwardOp::Input which) const { return *group.operands[which]; }
   // Names a tensor whose rows cannot be moved 16 bytes at a time.
-  std::optional<std::string> misaligned() const;
+  Objection misaligned() const;
+  // Checks the knob `split`.
+  Objection split_misfit(const Knobs& knobs) const;
 
   bool packed;
   bool deterministic;
@@ -32,17 +35,17 @@ struct QuerySums {
 
 // How a launch of products divides its work.
 struct BackwardTiling {
-  bool holds_keys;  // or queries
-  int rows;         // of a tile
-  Expr section;     // streams that are walked together
+  bool holds_keys;    // or queries
+  int rows;           // of a tile
+  int section_tiles;  // that are walked together, rounded up to whole streams
 };
 
-class BackwardPasses {
+class BackwardLaunches {
  public:
   // Adds the first launch. The query heads of a key head are shared out over `parts` blocks, which divides
   // their number. The workspace gets up to 32 `counters`, all 0.
-  BackwardPasses(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
-                 std::optional<QuerySums> sums, int parts = 1, int counters = 0);
+  BackwardLaunches(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
+                   std::optional<QuerySums> sums, int parts = 1, int counters = 0);
 
   // Declares, for a launch of products: the sequences, the mask and the scale; params.statistics and
   // params.sums; and the functions dq, dk and dv, from a RowIndex to an address. Returns the number of tiles.
@@ -53,9 +56,8 @@ class BackwardPasses {
   void finish() const;
 
  private:
-  Expr streams(int tile_heads) const;
-  Expr tiles(const Expr& tokens, int rows) const;
-  Expr slots() const { return streams(1) * tiles(attention_.queries, slot_queries_); }
+  Expr head_slots() const { return attention_.tiles(attention_.queries, slot_queries_); }
+  Expr slots() const { return attention_.streams(1) * head_slots(); }
   void declare_slots(KernelBuilder& kernel) const;
   void add_prepare_step(int counters) const;
   void add_finish_step() const;

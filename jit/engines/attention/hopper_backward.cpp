@@ -1,12 +1,10 @@
 // The engine of attention/hopper_backward.cuh.
-#include <algorithm>
 #include <vector>
 
 #include "jit/engines/attention/backward.h"
 #include "jit/engines/engine.h"
 #include "jit/engines/occupancy.h"
 #include "jit/engines/wgmma.h"
-#include "jit/support/format.h"
 
 namespace kiln {
 namespace {
@@ -19,23 +17,21 @@ constexpr Capability capability{
 };
 
 constexpr Knob knob_domains[] = {
-    {"add_dq", 0, 0, 1},         // the launch for dK adds to dQ, which otherwise has a launch of its own
-    {"m", 128, 128, 192, 64},    // keys that a block holds
-    {"n", 32, 32, 128, 16},      // queries that stream past them at a time
-    {"q_m", 128, 128, 192, 64},  // the same for dQ's own launch: queries held
-    {"q_n", 32, 32, 128, 16},    // and keys streamed
-    {"stages", 4, 2, 8},         // of each streamed operand, as far as they fit
-    {"held_stages", 1, 1, 2},   {"apart", Knob::derived, 0, 1},  // dK and dV have a launch each
-
-    {"split", 1, 1, 256},        // parts of a key head's query heads
-    {"section", 1, 1, 1 << 20},  // tiles that are walked together, rounded up to whole heads
+    {"add_dq", 0, 0, 1},             // the launch for dK adds to dQ, which otherwise has a launch of its own
+    {"m", 128, 128, 192, 64},        // keys that a block holds
+    {"n", 32, 32, 128, 16},          // queries that stream past them at a time
+    {"q_m", 128, 128, 192, 64},      // the same for dQ's own launch: queries held
+    {"q_n", 32, 32, 128, 16},        // and keys streamed
+    {"stages", 4, 2, 8},             // of each streamed operand, as far as they fit
+    {"held_stages", 1, 1, 2},        // of each held operand
+    {"apart", Knob::derived, 0, 1},  // dK and dV have a launch each
+    {"split", 1, 1, 256},            // parts of a key head's query heads
+    {"section_tiles", 1, 1, 1 << 20},  // tiles that are walked together, rounded up to whole heads
     {"dependent", 1, 0, 1},
 };
 
 // What a math thread needs beside its operands and accumulators.
 constexpr int working_registers = 32;
-
-int padded(int size, int multiple) { return static_cast<int>(round_up(size, multiple)); }
 
 // One launch of the kernel.
 struct Pass {
@@ -108,8 +104,7 @@ Objection inspect(const Group& group) { return AttentionBackward(group).misalign
 Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   const AttentionBackward attention(group);
   knobs.derive("apart", padded(attention.head_size, 32) + padded(attention.value_size, 32) > 320 ? 1 : 0);
-  if (attention.heads_per_key_head % knobs["split"] != 0)
-    return fmt::format("split must divide the {} query heads of a key head", attention.heads_per_key_head);
+  if (Objection objection = attention.split_misfit(knobs)) return objection;
   if (knobs["add_dq"] == 1) {
     if (attention.deterministic) return "only a launch of its own sums dQ in a fixed order";
     if (attention.dq == nullptr || attention.dk == nullptr || attention.head_size > 128 || knobs["m"] != 128)
@@ -152,12 +147,10 @@ void declare_products(KernelBuilder& kernel, const Pass& pass) {
                     {"valued_stages", pass.valued_stages},
                     {"helper_registers", pass.helper_registers()},
                     {"math_registers", pass.math_registers()}});
-  for (const auto& [name, value] : {std::pair("holds_keys", pass.holds_keys),
-                                    {"sums_scoring", pass.sums_scoring},
-                                    {"sums_dv", pass.sums_dv},
-                                    {"adds_dq", pass.adds_dq}}) {
-    kernel.flag(name, value);
-  }
+  kernel.flag("holds_keys", pass.holds_keys);
+  kernel.flag("sums_scoring", pass.sums_scoring);
+  kernel.flag("sums_dv", pass.sums_dv);
+  kernel.flag("adds_dq", pass.adds_dq);
 }
 
 void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
@@ -165,24 +158,22 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const std::vector<Pass> passes = passes_of(attention, plan.gpu, knobs);
   std::optional<QuerySums> sums;
   if (knobs["add_dq"] == 1) sums = {"TransposedSums", padded(attention.head_size, 64)};
-  const BackwardPasses frame(plan, attention, knobs["n"], sums, knobs["split"],
-                             static_cast<int>(passes.size()));
+  const BackwardLaunches launches(plan, attention, knobs["n"], sums, knobs["split"],
+                                  static_cast<int>(passes.size()));
 
   for (int index = 0; const Pass& pass : passes) {
     KernelBuilder kernel("attention/hopper_backward.cuh", "HopperBackward");
-    const Expr head_tiles = ceil_div(pass.holds_keys ? attention.keys : attention.queries, pass.rows);
-    const Expr section = ceil_div(knobs["section"], max(head_tiles, 1));
-    const Expr tiles = frame.declare(kernel, {pass.holds_keys, pass.rows, section});
-    kernel.shape = {.grid = {min(tiles, plan.gpu.sm_count), 1, 1},
+    const Expr tiles = launches.declare(kernel, {pass.holds_keys, pass.rows, knobs["section_tiles"]});
+    kernel.shape = {.grid = {plan.blocks_for(tiles, 1), 1, 1},
                     .threads = pass.threads(),
                     .shared_bytes = pass.shared_bytes(),
                     .dependent = knobs["dependent"] != 0};
-    kernel.address("claimed", DType::i32, frame.counter(index++));
+    kernel.address("claimed", DType::i32, launches.counter(index++));
     declare_products(kernel, pass);
     declare_maps(kernel, pass);
     plan.add_step(kernel);
   }
-  frame.finish();
+  launches.finish();
 }
 
 }  // namespace

@@ -25,12 +25,10 @@ constexpr Knob knob_domains[] = {
     {"resident", Knob::derived, 1, 4},  // blocks that share an SM
     {"stages", Knob::derived, 1, 4},    // of K and of V
     {"hold", Knob::derived, 0, 1},      // Q stays in registers
-    {"promote", Knob::derived, 0,
-     1},  // each block's product with FP8 values is added outside the tensor cores
-
-    {"pack", Knob::derived, 1, 128},  // query heads of one key head that share a tile
-    {"split", 1, 1, 256},             // parts of the keys
-    {"section", 1, 1, 1 << 20},       // heads or packs whose tiles are walked together
+    {"promote", Knob::derived, 0, 1},   // each block's product with FP8 values is added in f32
+    {"pack", Knob::derived, 1, 128},    // query heads of one key head that share a tile
+    {"split", 1, 1, 256},               // parts of the keys
+    {"section", 1, 1, 1 << 20},         // heads or packs whose tiles are walked together
     // Blocks that start early crowd onto the SMs that fall idle first, which cost up to 40% on an H100.
     {"dependent", 0, 0, 1},
 };
@@ -44,10 +42,10 @@ struct Layout {
         element_bytes(group.operands[0]->element_bytes()),
         m(knobs["m"]),
         n(knobs["n"]),
-        value_columns(static_cast<int>(round_up(attention.value_size, 32))) {}
+        value_columns(padded(attention.value_size, 32)) {}
 
   int shared_bytes(int stages) const {
-    const auto row_bytes = [&](int size) { return static_cast<int>(round_up(size * element_bytes, 64)); };
+    const auto row_bytes = [&](int size) { return padded(size * element_bytes, 64); };
     return (m + stages * n) * row_bytes(attention.head_size) + stages * n * row_bytes(attention.value_size) +
            1024;
   }
@@ -55,7 +53,7 @@ struct Layout {
   int strips(int warps) const { return m / 16 / warps; }
 
   int registers(int warps, bool holds) const {
-    const int queries = holds ? static_cast<int>(round_up(attention.head_size * element_bytes, 32)) / 8 : 0;
+    const int queries = holds ? padded(attention.head_size * element_bytes, 32) / 8 : 0;
     // For a block's own sums, and for the operands that sm_90 and sm_100 widen in place of an FP8
     // instruction.
     const int for_fp8 = element_bytes == 1 ? n / 2 - 4 : 0;
@@ -127,8 +125,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   kernel.flag("holds_queries", knobs["hold"] != 0);
   declare_attention_inputs(kernel, plan, attention, tiling);
   const AttentionResults results(kernel, plan, attention, tiling.parts, tiles * (layout.m / 16));
-  for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}})
-    declare_heads(kernel, name, attention.input(which));
+  declare_operands(kernel, attention);
   if (attention.page_size > 0) kernel.size("pages", attention.input(In::k)->shape[0]);
   plan.add_step(kernel);
   results.finish(plan);

@@ -5,7 +5,6 @@
 #include "jit/engines/attention/tensors.h"
 #include "jit/engines/engine.h"
 #include "jit/engines/occupancy.h"
-#include "jit/support/format.h"
 
 namespace kiln {
 namespace {
@@ -24,17 +23,15 @@ enum QueryGradient { own_launch, added_singly, added_in_fours };
 constexpr Knob knob_domains[] = {
     {"m", 64, 64, 128, 64},  // rows that a block holds
     {"n", 16, 16, 96, 16},   // columns that stream past them at a time
-    {"dq", Knob::derived, own_launch, added_in_fours},
-    {"split", 1, 1, 256},        // parts of a key head's query heads
-    {"section", 1, 1, 1 << 20},  // key heads whose tiles are walked together
+    {"add_dq", Knob::derived, own_launch, added_in_fours},
+    {"split", 1, 1, 256},              // parts of a key head's query heads
+    {"section_tiles", 1, 1, 1 << 20},  // tiles that are walked together, rounded up to whole heads
     {"dependent", 1, 0, 1},
 };
 
 constexpr int threads = 256;
 // What a thread needs beside its accumulators and their rounded copies.
 constexpr int working_registers = 28;
-
-int padded(int size, int multiple) { return static_cast<int>(round_up(size, multiple)); }
 
 struct Layout {
   Layout(const Group& group, const Knobs& knobs) : attention(group), m(knobs["m"]), n(knobs["n"]) {}
@@ -68,12 +65,12 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   const AttentionBackward& attention = layout.attention;
   const bool can_add = !attention.deterministic && attention.dq != nullptr;
   const int widest = gpu.arch >= Arch::sm90a ? added_in_fours : added_singly;
-  knobs.derive("dq", can_add && layout.shared_bytes(true) <= gpu.block_shared_bytes ? widest : own_launch);
-  const bool adds_dq = knobs["dq"] != own_launch;
+  knobs.derive("add_dq",
+               can_add && layout.shared_bytes(true) <= gpu.block_shared_bytes ? widest : own_launch);
+  const bool adds_dq = knobs["add_dq"] != own_launch;
   if (adds_dq && !can_add) return "adding to dQ needs it to be used, and keeps no fixed order";
-  if (knobs["dq"] > widest) return "adding four floats at a time needs sm_90 or later";
-  if (attention.heads_per_key_head % knobs["split"] != 0)
-    return fmt::format("split must divide the {} query heads of a key head", attention.heads_per_key_head);
+  if (knobs["add_dq"] > widest) return "adding four floats at a time needs sm_90 or later";
+  if (Objection objection = attention.split_misfit(knobs)) return objection;
   if (!layout.fits_registers(adds_dq)) return "the tile does not fit in registers";
   return shared_memory_misfit(layout.shared_bytes(adds_dq), gpu);
 }
@@ -81,18 +78,15 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
 void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Layout layout(group, knobs);
   const AttentionBackward& attention = layout.attention;
-  const bool adds_dq = knobs["dq"] != own_launch;
+  const bool adds_dq = knobs["add_dq"] != own_launch;
   std::optional<QuerySums> sums;
   if (adds_dq)
-    sums = {knobs["dq"] == added_in_fours ? "TransposedSums" : "SumsByRegister", layout.sum_columns()};
-  const BackwardPasses passes(plan, attention, layout.n, sums, knobs["split"]);
+    sums = {knobs["add_dq"] == added_in_fours ? "TransposedSums" : "SumsByRegister", layout.sum_columns()};
+  const BackwardLaunches launches(plan, attention, layout.n, sums, knobs["split"]);
 
   const auto add_products = [&](bool holds_keys) {
     KernelBuilder kernel("attention/mma_backward.cuh", "MmaBackward");
-    const std::int64_t streams_per_key_head = holds_keys ? knobs["split"] : attention.heads_per_key_head;
-    const auto section =
-        static_cast<int>(std::min<std::int64_t>(knobs["section"] * streams_per_key_head, 1 << 20));
-    const Expr tiles = passes.declare(kernel, {holds_keys, layout.m, section});
+    const Expr tiles = launches.declare(kernel, {holds_keys, layout.m, knobs["section_tiles"]});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                     .threads = threads,
                     .shared_bytes = layout.shared_bytes(adds_dq),
@@ -104,19 +98,16 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
     kernel.flag("holds_keys", holds_keys);
     kernel.flag("adds_dq", adds_dq);
     if (adds_dq) {
-      kernel.type("Sums", fmt::format("{}<slot_queries>", sums->layout));
-      kernel.flag("adds_fours", knobs["dq"] == added_in_fours);
+      kernel.flag("adds_fours", knobs["add_dq"] == added_in_fours);
       kernel.constant("query_parts", layout.query_parts());
     }
-    for (const auto& [name, which] :
-         {std::pair("q", AttentionOp::q), {"k", AttentionOp::k}, {"v", AttentionOp::v}})
-      declare_heads(kernel, name, attention.input(which));
+    declare_operands(kernel, attention);
     declare_heads(kernel, "d_o", &attention.saved(AttentionBackwardOp::d_o));
     plan.add_step(kernel);
   };
   if (adds_dq || attention.dk != nullptr || attention.dv != nullptr) add_products(true);
   if (!adds_dq && attention.dq != nullptr) add_products(false);
-  passes.finish();
+  launches.finish();
 }
 
 }  // namespace

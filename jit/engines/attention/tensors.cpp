@@ -36,8 +36,27 @@ void declare_sequences(KernelBuilder& kernel, PlanBuilder& plan, const Attention
   kernel.size("sequences", attention.sequences);
   kernel.size("queries", attention.queries);
   kernel.size("keys", attention.keys);
-  plan.limit("the number of queries", attention.queries, 0, longest_sequence);
-  plan.limit("the number of keys", attention.keys, 0, longest_sequence);
+  limit_lengths(plan, attention);
+}
+
+// Declares the function `name`, from a RowIndex to its address. The axes count from the operand's end.
+void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_parts,
+                  int token_axis, int head_axis) {
+  kernel.flag("has_" + name, operand != nullptr);
+  if (operand == nullptr) return;
+  const int batch_axis = std::min(token_axis, head_axis) - 1;
+  std::string address = kernel.address(name, operand->dtype, operand->location);
+  const auto step = [&](std::string_view index, const Expr& stride) {
+    address += fmt::format(" +\n         at.{} * {}", index,
+                           kernel.stride(fmt::format("{}_{}_stride", name, index), stride));
+  };
+  if (has_parts) step("part", operand->strides[0]);
+  // In a packed tensor the batch index is always 0.
+  step("batch", operand->stride(batch_axis));
+  step("token", operand->stride(token_axis));
+  step("head", operand->stride(head_axis));
+  kernel.member(fmt::format("static auto* {}(const Params& params, const RowIndex& at) {{\n  return {};\n}}",
+                            name, address));
 }
 
 }  // namespace
@@ -75,31 +94,12 @@ void declare_scores(KernelBuilder& kernel, const Attention& attention) {
                             times(In::v_scale, "v_scale")));
 }
 
-void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_parts,
-                  int token_axis, int head_axis) {
-  kernel.flag("has_" + name, operand != nullptr);
-  if (operand == nullptr) return;
-  const int batch_axis = std::min(token_axis, head_axis) - 1;
-  std::string address = kernel.address(name, operand->dtype, operand->location);
-  const auto step = [&](std::string_view index, const Expr& stride) {
-    address += fmt::format(" +\n         at.{} * {}", index,
-                           kernel.stride(fmt::format("{}_{}_stride", name, index), stride));
-  };
-  if (has_parts) step("part", operand->strides[0]);
-  // In a packed tensor the batch index is always 0.
-  step("batch", operand->stride(batch_axis));
-  step("token", operand->stride(token_axis));
-  step("head", operand->stride(head_axis));
-  kernel.member(fmt::format("static auto* {}(const Params& params, const RowIndex& at) {{\n  return {};\n}}",
-                            name, address));
-}
-
 Shape with_parts(Shape shape, int parts) {
   shape.insert(shape.begin(), parts);
   return shape;
 }
 
-std::optional<std::string> misaligned_rows(List<std::pair<const char*, const Operand*>> tensors) {
+Objection misaligned_rows(List<std::pair<const char*, const Operand*>> tensors) {
   for (const auto& [name, operand] : tensors) {
     if (operand == nullptr) continue;
     if (operand->stride(-1) != 1) return fmt::format("{} must have a stride of 1 along the head size", name);
@@ -111,17 +111,6 @@ std::optional<std::string> misaligned_rows(List<std::pair<const char*, const Ope
     }
   }
   return std::nullopt;
-}
-
-Expr AttentionTiling::streams(const Attention& attention) const {
-  // Packed sequences share their streams, but with no sequence there is nothing to do.
-  return (attention.has(In::cu_seqlens_q) ? min(attention.sequences, 1) : attention.sequences) *
-         (attention.heads / pack);
-}
-
-Expr AttentionTiling::tiles(const Attention& attention) const {
-  const Expr full = ceil_div(attention.queries, tile_queries);
-  return attention.has(In::cu_seqlens_q) ? (full + attention.sequences) * min(attention.queries, 1) : full;
 }
 
 Objection settle_tiling(const Attention& attention, Knobs& knobs) {
@@ -146,6 +135,16 @@ void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand
                   operand->stride(-1) == 1 ? std::min(operand->align, 16) / operand->element_bytes() : 1);
 }
 
+void declare_operands(KernelBuilder& kernel, const Attention& attention) {
+  for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}})
+    declare_heads(kernel, name, attention.input(which));
+}
+
+void limit_lengths(PlanBuilder& plan, const Attention& attention) {
+  plan.limit("the number of queries", attention.queries, 0, longest_sequence);
+  plan.limit("the number of keys", attention.keys, 0, longest_sequence);
+}
+
 void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
                               const AttentionTiling& tiling) {
   kernel.constant("head_size", attention.head_size);
@@ -155,8 +154,8 @@ void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const At
   kernel.flag("split", tiling.parts > 1);
   kernel.size("heads", attention.heads);
   kernel.size("heads_per_key_head", attention.heads_per_key_head);
-  kernel.size("streams", tiling.streams(attention));
-  kernel.size("tiles", tiling.tiles(attention));
+  kernel.size("streams", attention.streams(tiling.pack));
+  kernel.size("tiles", attention.tiles(attention.queries, tiling.tile_queries));
   kernel.size("parts", tiling.parts);
   kernel.size("section", tiling.section);
   plan.limit("the number of tiles", tiling.count(attention));
@@ -175,7 +174,6 @@ AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, con
     o = &partial_o_.emplace(plan.workspace.allocate(DType::f32, with_parts(shape_, parts)));
     lse = &partial_lse_.emplace(plan.workspace.allocate(DType::f32, with_parts(lse_shape(shape_), parts)));
   }
-  kernel.member("struct RowIndex {\n  int part, batch, token, head;\n};");
   declare_heads(kernel, "o", o, parts > 1);
   declare_rows(kernel, "lse", lse, parts > 1, -1, -2);
   kernel.scalar("lse_unit", parts > 1 || attention.op.lse_base2 ? 1 : std::numbers::ln2_v<float>);

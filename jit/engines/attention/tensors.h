@@ -18,20 +18,16 @@ struct AttentionTiling {
   int parts;         // of the keys
   int section;       // streams that are walked together
 
-  Expr streams(const Attention& attention) const;
-  Expr tiles(const Attention& attention) const;
-  Expr count(const Attention& attention) const { return streams(attention) * tiles(attention) * parts; }
+  Expr count(const Attention& attention) const {
+    return attention.streams(pack) * attention.tiles(attention.queries, tile_queries) * parts;
+  }
 };
 
 // Names a tensor whose rows cannot be moved 16 bytes at a time. Null ones are skipped.
-std::optional<std::string> misaligned_rows(List<std::pair<const char*, const Operand*>> tensors);
+Objection misaligned_rows(List<std::pair<const char*, const Operand*>> tensors);
 
 // The mask, the scales, the softcap and the sinks.
 void declare_scores(KernelBuilder& kernel, const Attention& attention);
-
-// Declares the function `name`, from a RowIndex to its address. The axes count from the operand's end.
-void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_parts,
-                  int token_axis, int head_axis);
 
 // The shape of partial results.
 Shape with_parts(Shape shape, int parts);
@@ -43,6 +39,12 @@ Objection settle_tiling(const Attention& attention, Knobs& knobs);
 // the row's elements lie.
 void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand* operand,
                    bool has_parts = false);
+
+// The same for q, k and v, for a kernel that loads them without TMA.
+void declare_operands(KernelBuilder& kernel, const Attention& attention);
+
+// Keeps the queries and the keys to what tile/mask.cuh can count.
+void limit_lengths(PlanBuilder& plan, const Attention& attention);
 
 // Lengths, offsets, the mask and the scales.
 void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <utility>
 
+#include "jit/engines/chain.h"
 #include "jit/engines/epilogue.h"
 #include "jit/engines/gemm/widening.h"
 #include "jit/engines/occupancy.h"
@@ -98,11 +99,7 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
 // wgmma reads A from shared memory, so a narrow A is widened by a launch before.
 Operand widen_in_workspace(const Group& group, const Operand& narrow, DType dtype, PlanBuilder& plan) {
   Operand wide = plan.workspace.allocate(dtype, narrow.shape);
-  Group copy{group.problem, GroupKind::pointwise};
-  copy.shape = narrow.shape;
-  copy.loads = {{group.anchor->inputs[0], narrow}};
-  copy.stores = {{group.anchor->inputs[0], wide}};
-  Choice(engines::pointwise).emit(copy, plan);
+  Choice(engines::pointwise).emit(copy_group(*group.problem, group.anchor->inputs[0], narrow, wide), plan);
   return wide;
 }
 

@@ -12,8 +12,8 @@ constexpr Knob knob_domains[] = {
     {"n", 32, 16, 128, 16},
     {"k", Knob::derived, 64, 128, 64},  // of a warp's step
     {"warps", 8, 1, 16},
-    {"blocks", Knob::derived, 1, 8},  // for each SM; as many as have registers
-    {"swap", 0, 0, 1},                // the result's columns are the few
+    {"resident", Knob::derived, 1, 8},  // blocks that share an SM; as many as fit
+    {"swap", 0, 0, 1},                  // the result's columns are the few
     {"dependent", 1, 0, 1},
 };
 
@@ -73,8 +73,8 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   }
   int blocks = 1;
   while (layout.has_room_for(blocks + 1, gpu)) ++blocks;
-  knobs.derive("blocks", blocks);
-  if (layout.registers() > registers_per_thread(knobs["blocks"] * 32 * layout.warps))
+  knobs.derive("resident", blocks);
+  if (layout.registers() > registers_per_thread(knobs["resident"] * 32 * layout.warps))
     return "two steps of the tile do not fit in registers";
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
@@ -84,7 +84,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   KernelBuilder kernel("gemm/mma_stream.cuh", "MmaStream");
   kernel.shape.threads = 32 * layout.warps;
   kernel.shape.shared_bytes = layout.shared_bytes();
-  kernel.resident_blocks = knobs["blocks"];
+  kernel.resident_blocks = knobs["resident"];
   kernel.constant("run", run_depth(layout.product));
   layout.add_step(kernel, group, knobs, plan);
 }

@@ -21,7 +21,7 @@ std::string outline(const Graph& graph) {
     return letters;
   };
   return join(partition(problem).groups, " ", [&](const Group& group) {
-    constexpr std::array kinds{"pointwise", "matmul", "reduce", "attention", "merge"};
+    constexpr std::array kinds{"pointwise", "matmul", "reduce", "attention", "backward", "merge", "quantize"};
     return fmt::format("{}({}):{}>{}", kinds.at(static_cast<std::size_t>(group.kind)), group.epilogue.size(),
                        places(group.loads), places(group.stores));
   });
@@ -121,6 +121,14 @@ TEST_CASE_FIXTURE(Layer, "an input is overwritten only after its last reader") {
     graph.output("y", sum, DType::f32);
     CHECK(outline(graph) == "pointwise(1):T>W matmul(1):T>T pointwise(0):W>T");
   }
+}
+
+TEST_CASE_FIXTURE(Layer, "a total that overwrites an input waits for that input's last reader too") {
+  const Value old_top = graph.input("old_top", DType::f32, {});
+  const Value y = graph.matmul(x, w);
+  graph.output("top", graph.reduce(y, Reduction::amax), DType::f32, {.alias = "old_top"});
+  graph.output("z", graph.mul(graph.matmul(graph.relu(y), w), graph.relu(old_top)), DType::bf16);
+  CHECK(outline(graph) == "matmul(1):>W matmul(2):T>T pointwise(0):W>T");
 }
 
 TEST_CASE("attention takes the amax of its output itself") {
