@@ -88,7 +88,7 @@ bool Database::connect(bool create) {
     file_ = current;
     if (!current && !create) return false;
     if (!current) folder_.create();
-    folder_.check_database_owner();
+    folder_.check_owners_up_from(folder_.database_path());
     connection_.emplace(folder_.database_path(), create);
     process_ = getpid();
     page_cache_is_set_ = false;

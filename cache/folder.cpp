@@ -1,4 +1,4 @@
-// The cache folder: where it is, its files, whose they are, and setting a damaged one aside.
+// The cache folder: its files, whose they are, and setting a damaged one aside.
 #include "cache/folder.h"
 
 #include <llvm/ADT/SmallString.h>
@@ -8,10 +8,8 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <ctime>
 
-#include "cache/store.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
@@ -31,19 +29,6 @@ bool is_on_network(llvm::StringRef path) {
 }
 
 }  // namespace
-
-std::string default_cache_dir() {
-  const char* chosen = std::getenv("KILN_CACHE_DIR");
-  if (chosen != nullptr && *chosen != '\0') return chosen;
-  PathBuffer path;
-  // The XDG specification says to ignore an empty or relative value, which LLVM passes on.
-  if (!paths::cache_directory(path) || !paths::is_absolute(path)) {
-    if (!paths::home_directory(path) || !paths::is_absolute(path)) return {};
-    paths::append(path, ".cache");
-  }
-  paths::append(path, "kiln");
-  return std::string(path);
-}
 
 std::string resolve_path(const std::string& path) {
   PathBuffer resolved;
@@ -103,10 +88,16 @@ void Folder::check_owner(const std::string& path) const {
 }
 
 void Folder::check_owners_up_from(const std::string& path) const {
-  for (llvm::StringRef part = path; !part.empty(); part = paths::parent_path(part)) check_owner(part.str());
+  bool is_resolved = false;
+  for (llvm::StringRef part = path; !part.empty(); part = paths::parent_path(part)) {
+    check_owner(part.str());
+    // Clusters often link ~/.cache to a scratch folder, so the way to where a link leads counts too.
+    PathBuffer real;
+    if (is_resolved || fs::real_path(part, real)) continue;
+    is_resolved = true;
+    if (real != part) check_owners_up_from(std::string(real));
+  }
 }
-
-void Folder::check_database_owner() const { check_owners_up_from(database_); }
 
 void Folder::check_journal_owner() const { check_owner(database_ + journal_suffix); }
 

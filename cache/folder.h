@@ -35,9 +35,8 @@ class Folder {
   void create() const;
 
   // Each throws if another user could have planted the file: cubins are code, and a journal rewrites them.
-  void check_database_owner() const;
-  void check_journal_owner() const;
   void check_owners_up_from(const std::string& path) const;
+  void check_journal_owner() const;
 
   // Whether other hosts may use it: it is on a network file system, or they have published bundles in it.
   bool is_shared() const;

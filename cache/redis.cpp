@@ -53,9 +53,9 @@ class Exchange {
       wait_for(POLLIN);
       std::array<char, 1 << 14> buffer;
       const std::size_t count = moved(recv(context_->fd, buffer.data(), buffer.size(), 0));
-      // No command here gets a list, and hiredis would allocate all that one claims to hold.
-      if ((is_first && buffer[0] == '*') ||
-          redisReaderFeed(context_->reader, buffer.data(), count) != REDIS_OK ||
+      // No command here gets a list or a map, and hiredis would allocate all that one claims to hold.
+      const bool is_single = !is_first || std::string_view("+-:$").find(buffer[0]) != std::string_view::npos;
+      if (!is_single || redisReaderFeed(context_->reader, buffer.data(), count) != REDIS_OK ||
           redisReaderGetReply(context_->reader, &parsed) != REDIS_OK) {
         fail(ErrorCode::storage, "it does not answer as Redis does");
       }

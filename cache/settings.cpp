@@ -1,7 +1,9 @@
 // The store's settings from the environment. An empty variable counts as unset.
 #include "cache/settings.h"
 
+#include <llvm/ADT/SmallString.h>
 #include <llvm/ADT/StringRef.h>
+#include <llvm/Support/Path.h>
 
 #include <cstdlib>
 #include <limits>
@@ -45,14 +47,25 @@ std::optional<bool> parse_shared(llvm::StringRef text) {
 }
 
 std::vector<std::string> parse_paths(llvm::StringRef text) {
-  std::vector<std::string> paths;
-  for (; !text.empty(); text = text.split(':').second) {
-    if (text.front() != ':') paths.push_back(text.split(':').first.str());
-  }
-  return paths;
+  llvm::SmallVector<llvm::StringRef> paths;
+  text.split(paths, ':', -1, /*KeepEmpty=*/false);
+  return {paths.begin(), paths.end()};
 }
 
 }  // namespace
+
+std::string default_cache_dir() {
+  namespace paths = llvm::sys::path;
+  if (const llvm::StringRef chosen = variable("KILN_CACHE_DIR"); !chosen.empty()) return chosen.str();
+  llvm::SmallString<256> path;
+  // The XDG specification says to ignore an empty or relative value, which LLVM passes on.
+  if (!paths::cache_directory(path) || !paths::is_absolute(path)) {
+    if (!paths::home_directory(path) || !paths::is_absolute(path)) return {};
+    paths::append(path, ".cache");
+  }
+  paths::append(path, "kiln");
+  return std::string(path);
+}
 
 StoreOptions with_environment(StoreOptions options) {
   if (!options.trust_others) options.trust_others = variable("KILN_CACHE_TRUST") == "everyone";

@@ -139,6 +139,13 @@ TEST_CASE_FIXTURE(ScratchCache, "in a folder that everyone can write, another us
     chmod(folder.c_str(), 0755);
     chmod(root.c_str(), 01777);
   }
+  SUBCASE("the folder that one's own link leads to") {
+    planted = root + "/scratch";
+    chmod(folder.c_str(), 0755);
+    chmod(root.c_str(), 01777);
+    REQUIRE(rename(folder.c_str(), planted.c_str()) == 0);
+    REQUIRE(symlink("scratch", folder.c_str()) == 0);
+  }
   REQUIRE(lchown(planted.c_str(), stranger, stranger) == 0);
   const std::string before = file_bytes(database);
 
