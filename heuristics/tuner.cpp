@@ -36,10 +36,13 @@ std::vector<std::string> order_by_timings(std::vector<std::string> ranked,
 
   std::vector<std::string> order;
   for (const Measured& timing : field) {
-    if (std::isfinite(timing.time_us)) order.push_back(timing.plan);
+    order.push_back(timing.plan);
     std::erase(ranked, timing.plan);
   }
   order.insert(order.end(), ranked.begin(), ranked.end());
+  for (const Measured& timing : timings) {
+    if (std::isinf(timing.time_us)) std::erase(order, timing.plan);
+  }
   return order;
 }
 

@@ -15,7 +15,8 @@ struct Measured {
 
 // `ranked` is the rule's order, and `timings` come oldest first. The timed plans lead, fastest first, and
 // the others follow in the rule's order. Only the latest sizes count at which the rule's first choice and
-// another plan were both timed: no plan wins but by beating that one by 1%.
+// another plan were both timed: no plan wins but by beating that one by 1%. A plan that was ruled out at any
+// sizes is dropped.
 std::vector<std::string> order_by_timings(std::vector<std::string> ranked, std::span<const Measured> timings);
 
 }  // namespace kiln
