@@ -1,6 +1,7 @@
 // What follows from records: identities, summaries, and which timings are whose.
 #include "cache/records.h"
 
+#include <llvm/ADT/SmallVector.h>
 #include <llvm/ADT/StringRef.h>
 
 #include <algorithm>
@@ -21,13 +22,21 @@ Key candidate_key(const PlanRecord& plan) {
 
 Key Pin::key() const { return hash_fields({"pin", graph, gpu, sizes, plan}); }
 
-bool PlanSummary::is_timed_by(const Timing& timing) const {
-  return timing.candidate == candidate && timing.gpu == gpu && in_bounds(bounds, timing.sizes);
+bool Timing::repeats(const Timing& other) const {
+  return candidate == other.candidate && gpu == other.gpu && sizes == other.sizes;
+}
+
+bool Timing::lies_in(std::string_view gpu_name, std::string_view bounds) const {
+  const std::vector<std::string_view> ranges = items_of(bounds);
+  const std::vector<std::int64_t> values = parse_sizes(sizes);
+  return gpu == gpu_name && ranges.size() <= values.size() &&
+         std::equal(ranges.begin(), ranges.end(), values.begin(), in_range);
 }
 
 void PlanSummary::take_times(const std::vector<Timing>& timings) {
-  const auto own =
-      std::find_if(timings.rbegin(), timings.rend(), [&](auto& each) { return is_timed_by(each); });
+  const auto own = std::find_if(timings.rbegin(), timings.rend(), [&](auto& each) {
+    return each.candidate == candidate && each.lies_in(gpu, bounds);
+  });
   if (own == timings.rend() || std::isinf(own->time_us)) return;
   time_us = own->time_us;
   timed_sizes = own->sizes;
@@ -40,9 +49,9 @@ void PlanSummary::take_times(const std::vector<Timing>& timings) {
   }
 }
 
-PlanSummary summarize(const PlanRecord& plan) {
-  PlanSummary summary{plan.key,   plan.problem, candidate_key(plan), plan.build, plan.name, plan.variant.name,
-                      plan.sizes, plan.gpu,     plan.bounds,         plan.pin,   plan.graph};
+PlanSummary summarize(const PlanRecord& plan, const Key& candidate) {
+  PlanSummary summary{plan.key,   plan.problem, candidate,   plan.build, plan.name, plan.variant.name,
+                      plan.sizes, plan.gpu,     plan.bounds, plan.pin,   plan.graph};
   for (const Step& step : plan.variant.steps) {
     if (step.kind != StepKind::cubin) continue;
     const Kernel& kernel = plan.kernels[step.kernel];
@@ -52,23 +61,24 @@ PlanSummary summarize(const PlanRecord& plan) {
   return summary;
 }
 
+std::vector<std::string_view> items_of(std::string_view list) {
+  llvm::SmallVector<llvm::StringRef> items;
+  llvm::StringRef(list).split(items, ',', -1, /*KeepEmpty=*/false);
+  return {items.begin(), items.end()};
+}
+
+std::vector<std::int64_t> parse_sizes(std::string_view sizes) {
+  std::vector<std::int64_t> values;
+  for (const llvm::StringRef item : items_of(sizes)) item.getAsInteger(10, values.emplace_back(-1));
+  return values;
+}
+
 bool in_range(std::string_view range, std::int64_t value) {
   const auto [first, last] = llvm::StringRef(range).split("..");
   std::int64_t bound = 0;
   if (first.getAsInteger(10, bound) || value < bound) return false;
   if (first.size() == range.size()) return value == bound;
   return last.empty() || (!last.getAsInteger(10, bound) && value <= bound);
-}
-
-bool in_bounds(std::string_view bounds, std::string_view sizes) {
-  llvm::StringRef values = sizes;
-  for (llvm::StringRef ranges = bounds; !ranges.empty(); ranges = ranges.split(',').second) {
-    std::int64_t value = 0;
-    if (values.split(',').first.getAsInteger(10, value) || !in_range(ranges.split(',').first, value))
-      return false;
-    values = values.split(',').second;
-  }
-  return true;
 }
 
 }  // namespace kiln

@@ -40,8 +40,13 @@ struct Timing {
   std::string plan;   // the candidate's name
   std::string sizes;  // concrete, in the order of the problem's sizes: "128,4096"
   std::string gpu;
-  double time_us = 0;  // infinite if the tuner found its results wrong
+  double time_us = 0;  // infinite if the tuner ruled the candidate out
 
+  // Whether both are of one candidate, at the same sizes on the same GPU, so that the later replaces the
+  // other.
+  bool repeats(const Timing& other) const;
+  // Whether it was taken on this GPU, at sizes within these PlanRecord::bounds.
+  bool lies_in(std::string_view gpu_name, std::string_view bounds) const;
   bool operator==(const Timing&) const = default;
 };
 
@@ -79,19 +84,19 @@ struct PlanSummary {
   std::string timed_sizes = {};
   std::optional<double> runner_up_us = {};
 
-  // Whether it was taken of this candidate, on this GPU, at sizes in this bucket.
-  bool is_timed_by(const Timing& timing) const;
   // Takes its times from its problem's timings, which come oldest first.
   void take_times(const std::vector<Timing>& timings);
 };
 
-// All but its time.
-PlanSummary summarize(const PlanRecord& plan);
+// All but its time. `candidate` is candidate_key(plan).
+PlanSummary summarize(const PlanRecord& plan, const Key& candidate);
 
+// The items of a record's sizes or bounds, which commas separate. They refer to `list`.
+std::vector<std::string_view> items_of(std::string_view list);
+// Timing::sizes as numbers, with -1 for what is not one.
+std::vector<std::int64_t> parse_sizes(std::string_view sizes);
 // Whether `value` lies in a range written "5", "5..8" or "5..".
 bool in_range(std::string_view range, std::int64_t value);
-// Whether each of some sizes, "128,4096", lies in its range of `bounds`, "65..128,0..4096".
-bool in_bounds(std::string_view bounds, std::string_view sizes);
 
 template <class Unit = std::chrono::seconds>
 std::int64_t since_1970() {

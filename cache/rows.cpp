@@ -99,14 +99,16 @@ std::optional<PlanRow> read_plan_row(sql::Connection& connection, const Key& key
   return PlanRow{{std::move(plan), row.integer(0)}, candidate};
 }
 
-PlanSummary::KernelUse read_kernel_use(sql::Connection& connection, const Key& key, int shared_bytes) {
+void read_resources(sql::Connection& connection, PlanSummary::KernelUse& use) {
   sql::Rows row = connection.query(
       "SELECT checksum, entry, compiler, registers, spill_bytes, digest, length(cubin) "
       "FROM kernels WHERE key = ?",
-      key.hex());
-  if (!row.next()) throw DamagedEntry("kernel", key.hex(), "it is missing");
-  const Kernel kernel = kernel_without_code(row, key);
-  return {key, row.integer(6), kernel.registers, kernel.spill_bytes, shared_bytes};
+      use.key.hex());
+  if (!row.next()) throw DamagedEntry("kernel", use.key.hex(), "it is missing");
+  const Kernel kernel = kernel_without_code(row, use.key);
+  use.bytes = row.integer(6);
+  use.registers = kernel.registers;
+  use.spill_bytes = kernel.spill_bytes;
 }
 
 }  // namespace
@@ -144,18 +146,12 @@ std::optional<PlanSummary> read_summary(sql::Connection& connection, std::string
   if (!parsed) throw DamagedEntry("a plan's", "key", "it is not 32 hexadecimal digits");
   const std::optional<PlanRow> stored = read_plan_row(connection, *parsed);
   if (!stored) return std::nullopt;
-  const PlanRecord& plan = stored->plan;
-  PlanSummary summary{plan.key,   plan.problem, stored->candidate, plan.build, plan.name, plan.variant.name,
-                      plan.sizes, plan.gpu,     plan.bounds,       plan.pin,   plan.graph};
+  PlanSummary summary = summarize(stored->plan, stored->candidate);
+  for (PlanSummary::KernelUse& kernel : summary.kernels) read_resources(connection, kernel);
   std::vector<Timing> timings;
-  for (const StoredTiming& each : read_timings(connection, plan.problem).whole)
+  for (const StoredTiming& each : read_timings(connection, summary.problem).whole)
     timings.push_back(each.timing);
   summary.take_times(timings);
-  for (const Step& step : plan.variant.steps) {
-    if (step.kind != StepKind::cubin) continue;
-    summary.kernels.push_back(
-        read_kernel_use(connection, plan.kernels[step.kernel].key, step.shape.shared_bytes));
-  }
   return summary;
 }
 

@@ -1,6 +1,7 @@
 // The calls that serve a person: listing, finding by prefix, removing and pinning.
+#include <llvm/ADT/StringRef.h>
+
 #include <algorithm>
-#include <cctype>
 #include <map>
 
 #include "cache/removal.h"
@@ -41,10 +42,7 @@ std::vector<Timing> timings_here(Tiers& tiers, const Key& problem) {
                    [](const auto& a, const auto& b) { return a.measured < b.measured; });
   std::vector<Timing> timings;
   for (const StoredTiming& each : stored) {
-    std::erase_if(timings, [&](const Timing& older) {
-      return older.candidate == each.timing.candidate && older.gpu == each.timing.gpu &&
-             older.sizes == each.timing.sizes;
-    });
+    std::erase_if(timings, [&](const Timing& older) { return each.timing.repeats(older); });
     timings.push_back(each.timing);
   }
   return timings;
@@ -57,8 +55,7 @@ void complete(Tiers& tiers, const std::set<std::string>& pins, PlanSummary& plan
 }
 
 std::string key_digits(std::string_view prefix, std::string_view noun) {
-  std::string digits(prefix);
-  for (char& digit : digits) digit = static_cast<char>(std::tolower(static_cast<unsigned char>(digit)));
+  std::string digits = llvm::StringRef(prefix).lower();
   if (digits.empty() || digits.size() > 32 ||
       digits.find_first_not_of("0123456789abcdef") != std::string::npos) {
     fail(ErrorCode::invalid_argument, "{} is not a {}'s key, which is up to 32 hexadecimal digits",

@@ -12,10 +12,6 @@
 namespace kiln {
 namespace {
 
-// In the order of their enums. The words are stored, so the enums are free to change.
-constexpr std::array<std::string_view, 2> step_kinds{"cubin", "cublaslt"};
-constexpr std::array<std::string_view, 5> slot_kinds{"address", "tensor_map", "size", "stride", "scalar"};
-
 // A number is its digits and a comma. Text is its length as a number, its bytes and a comma.
 class Writer {
  public:

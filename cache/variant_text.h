@@ -1,12 +1,18 @@
 // The stored form of a variant: its parameter tables and launch shapes as text.
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 
 #include "jit/launch/variant.h"
 
 namespace kiln {
+
+// In the order of their enums. The words are stored, so the enums are free to change.
+inline constexpr std::array<std::string_view, 2> step_kinds{"cubin", "cublaslt"};
+inline constexpr std::array<std::string_view, 5> slot_kinds{"address", "tensor_map", "size", "stride",
+                                                            "scalar"};
 
 std::string encode_variant(const Variant& variant);
 

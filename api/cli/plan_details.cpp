@@ -1,55 +1,42 @@
 // Reads a stored plan back into the words of its graph.
 #include "api/cli/plan_details.h"
 
-#include <llvm/ADT/StringRef.h>
-
-#include <array>
-
 #include "api/session/access.h"
-#include "jit/graph/problem.h"
+#include "api/session/request.h"
+#include "cache/variant_text.h"
 #include "jit/launch/tables.h"
 #include "jit/support/fail.h"
 
 namespace kiln::cli {
 namespace {
 
-// In the order of SlotKind.
-constexpr std::array slot_kind_names{"address", "tensor_map", "size", "stride", "scalar"};
-
 // A plan's tables, with a name for each tensor and variable that they refer to.
 class NamedVariant {
  public:
-  explicit NamedVariant(const PlanRecord& record) : variant_(record.variant) {
-    validate(variant_, record.kernels.size());
-    const Graph graph = Graph::from_json(record.graph, "the plan's graph");
-    const GraphDef& def = GraphAccess::def(graph);
-    const CanonicalGraph canonical = canonicalize(def);
-    if (hash_fields({canonical.problem.text()}) != record.problem) {
-      // Another build's canonical form may order them otherwise, so they can only be numbered.
-      for (int index = 0; index < variant_.tensor_count; ++index)
-        tensors_.push_back(fmt::format("#{}", index));
-      for (int index = 0; index < variant_.variable_count; ++index)
-        symbols_.push_back(fmt::format("${}", index));
+  explicit NamedVariant(const PlanRecord& record)
+      : request_(stored_request(record.graph, record.problem)),
+        variant_(request_ ? request_->bind(record.variant) : record.variant) {
+    if (request_) {
+      tensors_ = request_->def().tensor_names;
+      symbols_ = request_->def().symbols;
       return;
     }
-    tensors_ = def.tensor_names;
-    symbols_ = def.symbols;
-    for (int size = 0; size < canonical.problem.size_count; ++size)
-      sizes_.push_back(show(canonical.variables[size]));
-    variant_ = rename(std::move(variant_), canonical.variables, static_cast<int>(symbols_.size()),
-                      canonical.bindings, static_cast<int>(tensors_.size()));
+    // Another build's can only be numbered.
+    for (int index = 0; index < variant_.tensor_count; ++index) tensors_.push_back(fmt::format("#{}", index));
+    for (int index = 0; index < variant_.variable_count; ++index)
+      symbols_.push_back(fmt::format("${}", index));
   }
 
   const Variant& variant() const { return variant_; }
   std::string show(const Expr& expr) const { return expr.to_string(symbols_); }
 
   // "128,4096" becomes "m=128 n=4096".
-  std::string name_sizes(llvm::StringRef values) const {
-    if (sizes_.empty()) return values.str();
-    return join(sizes_, " ", [&](const std::string& size) {
-      const auto [value, rest] = values.split(',');
-      values = rest;
-      return size + "=" + value.str();
+  std::string name_sizes(const std::string& sizes) const {
+    const std::vector<std::string_view> values = items_of(sizes);
+    if (!request_ || std::ssize(values) != request_->problem().size_count) return sizes;
+    int size = 0;
+    return join(values, " ", [&](std::string_view value) {
+      return fmt::format("{}={}", request_->size_name(size++), value);
     });
   }
 
@@ -57,7 +44,7 @@ class NamedVariant {
     for (const Expr& extent : step.shape.grid) launch.grid.push_back(show(extent));
     for (const Slot& slot : step.table.slots) {
       launch.parameters.push_back({slot.offset, slot_bytes(slot.kind),
-                                   slot_kind_names.at(static_cast<std::size_t>(slot.kind)), slot.name,
+                                   std::string(slot_kinds.at(static_cast<std::size_t>(slot.kind))), slot.name,
                                    show(slot)});
     }
     for (int tensor = Location::workspace; tensor < std::ssize(tensors_); ++tensor) {
@@ -102,9 +89,9 @@ class NamedVariant {
                        slot.map.swizzle_bytes);
   }
 
+  std::optional<Request> request_;
   Variant variant_;
   std::vector<std::string> tensors_, symbols_;
-  std::vector<std::string> sizes_;  // in the problem's order
 };
 
 }  // namespace
@@ -134,12 +121,11 @@ PlanDetails read_details(const Session& session, std::string_view key_prefix, bo
     named.add_tables(step, launch);
     details.launches.push_back(std::move(launch));
   }
-  const Key candidate = candidate_key(*record);
   for (const Timing& timing : store.timings(record->problem)) {
     const PlanDetails::Time time{timing.plan, named.name_sizes(timing.sizes), timing.gpu, timing.time_us};
-    if (timing.candidate == candidate) {
+    if (timing.candidate == summary->candidate) {
       details.timings.push_back(time);
-    } else if (timing.gpu == record->gpu && in_bounds(record->bounds, timing.sizes)) {
+    } else if (timing.lies_in(record->gpu, record->bounds)) {
       details.rivals.push_back(time);
     }
   }

@@ -13,10 +13,9 @@ namespace kiln::cli {
 namespace {
 
 // "batch=1,keys=16385.." as the values of --dim. A bucket with no upper end is warmed at its lower one.
-std::vector<std::string> dims_of(llvm::StringRef sizes) {
+std::vector<std::string> dims_of(std::string_view sizes) {
   std::vector<std::string> dims;
-  for (; !sizes.empty(); sizes = sizes.split(',').second)
-    dims.push_back(sizes.split(',').first.rtrim('.').str());
+  for (const llvm::StringRef item : items_of(sizes)) dims.push_back(item.rtrim('.').str());
   return dims;
 }
 
@@ -30,7 +29,7 @@ Graph recover(Store& store, const Key& key) {
 
   const Request request(graph, "");
   for (const Request::Bucketed& axis : request.bucketed()) {
-    const std::string& symbol = request.def().symbols[axis.symbol];
+    const std::string& symbol = request.size_name(axis.size);
     if (graph.dims().contains(symbol)) continue;
     fail(ErrorCode::invalid_argument, "it has no range of {}, as when a plan is forced by name", symbol);
   }

@@ -1,7 +1,7 @@
 // The inside of sessions and plans, for Kiln's own code.
 #include "api/session/access.h"
 
-#include <llvm/ADT/StringRef.h>
+#include <cmath>
 
 #include "api/session/operations.h"
 #include "api/session/plan_state.h"
@@ -9,22 +9,13 @@
 #include "kernel_src/embedded.h"
 
 namespace kiln {
-
 namespace {
 
-// The graph may be one that this build no longer reads, or whose sizes it puts in another order.
 std::optional<double> timed_operations(const PlanSummary& plan) {
-  try {
-    const Request request(Graph::from_json(plan.graph), "");
-    std::vector<std::int64_t> sizes;
-    for (llvm::StringRef rest = plan.timed_sizes; !rest.empty(); rest = rest.split(',').second)
-      rest.split(',').first.getAsInteger(10, sizes.emplace_back());
-    if (request.problem_key() != plan.problem || std::ssize(sizes) != request.problem().size_count)
-      return std::nullopt;
-    return count_operations(request.problem(), sizes);
-  } catch (const Error&) {
-    return std::nullopt;
-  }
+  const std::optional<Request> request = stored_request(plan.graph, plan.problem);
+  const std::vector<std::int64_t> sizes = parse_sizes(plan.timed_sizes);
+  if (!request || std::ssize(sizes) != request->problem().size_count) return std::nullopt;
+  return count_operations(request->problem(), sizes);
 }
 
 }  // namespace
@@ -49,12 +40,17 @@ void SessionAccess::record_timing(const Plan& plan, List<Dim> dims, double time_
   const PlanState& inside = state(plan);
   const SymbolValues symbols = inside.signature.rules().read(dims);
   const Resolution found = resolve(*inside.session, inside.request, symbols, {});
-  inside.session->store.put_timing({.problem = found.record->problem,
-                                    .candidate = candidate_key(*found.record),
-                                    .plan = found.record->variant.name,
-                                    .sizes = found.request->concrete_sizes(symbols),
-                                    .gpu = inside.session->gpu().name,
-                                    .time_us = time_us});
+  const Timing timing{.problem = found.record->problem,
+                      .candidate = candidate_key(*found.record),
+                      .plan = found.record->variant.name,
+                      .sizes = found.request->concrete_sizes(symbols),
+                      .gpu = inside.session->gpu().name,
+                      .time_us = time_us};
+  // A run that was not checked must not clear a plan that the tuner ruled out.
+  for (const Timing& stored : inside.session->store.find_timings(timing.problem)) {
+    if (timing.repeats(stored) && std::isinf(stored.time_us)) return;
+  }
+  inside.session->store.put_timing(timing);
 }
 
 PlanInfo SessionAccess::describe(const PlanSummary& summary) {

@@ -23,7 +23,8 @@ struct SessionAccess {
 
   // What serves these sizes, compiled now if need be. It needs no GPU if one is named.
   static std::shared_ptr<const PlanRecord> record(const Plan& plan, List<Dim> dims);
-  // Keeps a measurement of that record at these sizes. Trouble with storage is only a warning.
+  // Keeps a measurement of that record at these sizes, unless the tuner has ruled it out there. Trouble with
+  // storage is only a warning.
   static void record_timing(const Plan& plan, List<Dim> dims, double time_us);
 
   static PlanInfo describe(const PlanSummary& summary);

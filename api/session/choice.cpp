@@ -1,4 +1,4 @@
-// Finds the stored timings that hold for this build, this GPU and this bucket.
+// Finds the pins and the stored timings that hold for this build, this GPU and this bucket.
 #include "api/session/choice.h"
 
 #include <algorithm>
@@ -32,13 +32,21 @@ bool still_holds(const Timing& timing, SessionState& session, const Problem& pro
 
 }  // namespace
 
+std::string pinned_choice(const Pin& pin, const Request& request, BucketId bucket, const GpuProfile& gpu,
+                          Mode mode) {
+  std::string name = emit_plan(request.problem(), gpu, pin.plan).variant.name;
+  check_invariance(request.problem(), gpu, mode, name);
+  check_cap(request.problem(), gpu, request.ranges(bucket), name);
+  return name;
+}
+
 Ranking rank_with_timings(SessionState& session, const Request& request, BucketId bucket,
                           const GpuProfile& gpu) {
   Ranking ranking = rank_plans(request.problem(), gpu, request.ranges(bucket), session.mode);
   const std::string bounds = request.bounds(bucket);
   std::vector<Measured> timings;
   for (const Timing& timing : session.store.find_timings(request.problem_key())) {
-    if (timing.gpu != gpu.name || !in_bounds(bounds, timing.sizes)) continue;
+    if (!timing.lies_in(gpu.name, bounds)) continue;
     const bool competes = has_library_call(timing.plan)
                               ? session.mode == Mode::best
                               : std::count(ranking.plans.begin(), ranking.plans.end(), timing.plan) != 0;

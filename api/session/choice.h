@@ -1,4 +1,4 @@
-// The order in which a bucket's plans are tried: by stored timings, and then by the rule.
+// The order in which a bucket's plans are tried: a pin's, then by stored timings, and then by the rule.
 #pragma once
 
 #include <string>
@@ -8,6 +8,11 @@
 #include "heuristics/rank.h"
 
 namespace kiln {
+
+// The pin's plan, named in full. Throws Error if it no longer serves the bucket within the graph's
+// constraints.
+std::string pinned_choice(const Pin& pin, const Request& request, BucketId bucket, const GpuProfile& gpu,
+                          Mode mode);
 
 // It opens NVRTC only if the bucket has timings, and cuBLASLt only if one of them is the library's and the
 // mode is `best`.

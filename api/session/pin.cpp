@@ -1,34 +1,14 @@
 // Making, listing and removing pins.
 #include <set>
 
+#include "api/session/assembler.h"
 #include "api/session/resolve.h"
+#include "api/session/targets.h"
 #include "heuristics/rank.h"
 #include "jit/engines/emit.h"
-#include "jit/support/fail.h"
 
 namespace kiln {
 namespace {
-
-// The graph's symbols at one point of each bucket that its dims fall in.
-std::map<BucketId, std::vector<std::int64_t>> buckets_of(const Request& request) {
-  const GraphDef& graph = request.def();
-  std::vector<std::vector<std::int64_t>> choices;
-  for (const Request::Bucketed& axis : request.bucketed()) {
-    const std::string& symbol = graph.symbols[axis.symbol];
-    if (!graph.dims.contains(symbol)) {
-      fail(ErrorCode::invalid_argument,
-           "{0}: a pin needs values of {1}; list them in the graph's \"dims\", or give them as in --dim "
-           "{1}=1..4096",
-           graph.name, symbol);
-    }
-    choices.push_back(graph.dims.at(symbol));
-  }
-  std::map<BucketId, std::vector<std::int64_t>> buckets;
-  for_each_combination(
-      request, choices, std::vector<std::int64_t>(graph.symbols.size()),
-      [&](Values symbols) { buckets.try_emplace(request.bucket(symbols), symbols.begin(), symbols.end()); });
-  return buckets;
-}
 
 // The other pins of this problem on this GPU at these sizes.
 std::vector<Key> replaced_by(const std::vector<Pin>& added, const Request& request,
@@ -51,19 +31,6 @@ std::vector<Key> replaced_by(const std::vector<Pin>& added, const Request& reque
   return replaced;
 }
 
-// A machine that has no GPU cannot say which library the plan will meet.
-void check_libraries(const Variant& variant, const SessionState& session) {
-  try {
-    for (const Step& step : variant.steps) {
-      if (step.kind != StepKind::cubin) session.machine().vendor_for(step);
-    }
-  } catch (const KernelRefused&) {
-    throw;
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::device) throw;
-  }
-}
-
 PinInfo describe(const Pin& pin, const SessionState& session) {
   PinInfo info{.key = pin.key().hex(), .plan = pin.plan, .gpu = pin.gpu, .sizes = pin.sizes};
   try {
@@ -72,11 +39,12 @@ PinInfo describe(const Pin& pin, const SessionState& session) {
     // Only the GPU itself can give a profile that has no name here.
     for (const GpuProfile& gpu : known_gpus()) {
       if (gpu.name != pin.gpu) continue;
-      check_libraries(emit_plan(parsed.request.problem(), gpu, pin.plan).variant, session);
       check_invariance(parsed.request.problem(), gpu, session.mode, pin.plan);
+      check_libraries(session, emit_plan(parsed.request.problem(), gpu, pin.plan).variant);
     }
   } catch (const Error& error) {
-    info.fault = error.what();
+    // A machine that has no GPU cannot say which library the plan will meet.
+    if (blames_plan(error)) info.fault = error.what();
   }
   return info;
 }
@@ -84,7 +52,8 @@ PinInfo describe(const Pin& pin, const SessionState& session) {
 }  // namespace
 
 std::vector<PinInfo> Session::pin(const Graph& graph, std::string_view plan) const {
-  const auto request = std::make_shared<const Request>(graph, "");
+  const std::vector<Target> targets = list_targets({graph}, {});
+  const std::shared_ptr<const Request> request = targets.front().request;
   const GpuProfile& gpu = state_->gpu();
   Graph bare = graph;
   GraphAccess::def(bare).dims.clear();
@@ -99,9 +68,9 @@ std::vector<PinInfo> Session::pin(const Graph& graph, std::string_view plan) con
 
   std::vector<Pin> added;
   std::vector<PinInfo> infos;
-  for (const auto& [bucket, symbols] : buckets_of(*request)) {
-    pin.sizes = request->describe(bucket);
-    resolve_as(ParsedPin(pin), *state_, request, symbols, {.stored = true});
+  for (const Target& target : targets) {
+    pin.sizes = request->describe(request->bucket(target.symbols));
+    resolve_as(ParsedPin(pin), *state_, request, target.symbols, {.stored = true});
     added.push_back(pin);
     infos.push_back(describe(pin, *state_));
   }

@@ -15,11 +15,10 @@ ParsedPin::ParsedPin(Pin stored)
 
 bool ParsedPin::covers(const Request& asked, BucketId bucket) const {
   const std::vector<SizeRange> ranges = asked.ranges(bucket);
-  for (llvm::StringRef rest = pin.sizes; !rest.empty(); rest = rest.split(',').second) {
-    const auto [symbol, range] = rest.split(',').first.split('=');
+  for (const llvm::StringRef item : items_of(pin.sizes)) {
+    const auto [symbol, range] = item.split('=');
     for (const Request::Bucketed& axis : request.bucketed()) {
-      if (symbol == request.def().symbols[axis.symbol] && !in_range(range, ranges[axis.size].typical))
-        return false;
+      if (symbol == request.size_name(axis.size) && !in_range(range, ranges[axis.size].typical)) return false;
     }
   }
   return true;

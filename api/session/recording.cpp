@@ -2,8 +2,7 @@
 #include "api/session/recording.h"
 
 #include <fcntl.h>
-#include <llvm/ADT/SmallString.h>
-#include <llvm/Support/FileSystem.h>
+#include <llvm/ADT/StringRef.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include <cstdlib>
 #include <system_error>
 
+#include "cache/folder.h"
 #include "jit/graph/json_field.h"
 #include "jit/graph/read_json.h"
 #include "jit/support/file.h"
@@ -23,10 +23,7 @@ constexpr std::size_t max_recording_bytes = 64 << 20;
 
 // Absolute, because the process may change its folder later.
 std::string path_from_environment() {
-  const char* given = std::getenv("KILN_RECORD");
-  if (given == nullptr || *given == '\0') return "";
-  llvm::SmallString<128> path(given);
-  return llvm::sys::fs::make_absolute(path) ? given : std::string(path);
+  return resolve_path(llvm::StringRef(std::getenv("KILN_RECORD")).str());
 }
 
 // Its sizes are an end of the bucket and not those that were met, so all processes write the same line.
@@ -36,7 +33,7 @@ std::string line_for(const Request& request, BucketId bucket) {
   dims.clear();
   for (const Request::Bucketed& axis : request.bucketed()) {
     const SizeRange range = request.ranges(bucket)[axis.size];
-    dims[request.def().symbols[axis.symbol]] = {range.most == max_extent ? range.least : range.most};
+    dims[request.size_name(axis.size)] = {range.most == max_extent ? range.least : range.most};
   }
   std::string line = graph.to_json();
   std::erase(line, '\n');

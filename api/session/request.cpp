@@ -32,7 +32,7 @@ std::vector<std::int64_t> Request::cover(std::string_view symbol, std::int64_t f
                                          std::int64_t last) const {
   std::span<const std::int64_t> bounds;
   for (const Bucketed& axis : bucketed_) {
-    if (def().symbols[axis.symbol] == symbol) bounds = axis.bounds;
+    if (size_name(axis.size) == symbol) bounds = axis.bounds;
   }
   std::vector<std::int64_t> values = one_per_bucket(bounds, first, last);
   if (values.front() != first) values.insert(values.begin(), first);
@@ -50,7 +50,7 @@ BucketId Request::bucket(Values symbols) const {
 std::string Request::describe(BucketId bucket) const {
   return join(bucketed_, ",", [&](const Bucketed& axis) {
     const SizeRange range = ranges(bucket)[axis.size];
-    const std::string least = fmt::format("{}={}", def().symbols[axis.symbol], range.least);
+    const std::string least = fmt::format("{}={}", size_name(axis.size), range.least);
     if (range.most == max_extent) return least + "..";
     return range.most == range.least ? least : fmt::format("{}..{}", least, range.most);
   });
@@ -59,6 +59,10 @@ std::string Request::describe(BucketId bucket) const {
 std::string Request::subject(BucketId bucket) const {
   const std::string sizes = describe(bucket);
   return sizes.empty() ? def().name : fmt::format("{} ({})", def().name, sizes);
+}
+
+const std::string& Request::size_name(int size) const {
+  return def().symbols[canonical_.variables[size].as_variable().value()];
 }
 
 std::string Request::bounds(BucketId bucket) const {
@@ -91,6 +95,16 @@ std::shared_ptr<const Request> Request::without_constants() const {
   Graph plain = graph_;
   for (TensorDef& tensor : GraphAccess::def(plain).tensors) tensor.constant = false;
   return std::make_shared<Request>(std::move(plain), forced_name_);
+}
+
+std::optional<Request> stored_request(std::string_view graph_json, const Key& problem) {
+  try {
+    Request request(Graph::from_json(graph_json), "");
+    if (request.problem_key() == problem) return request;
+  } catch (const Error&) {
+    // An op or a key of its graph has been retired.
+  }
+  return std::nullopt;
 }
 
 void for_each_combination(const Request& request, const std::vector<std::vector<std::int64_t>>& choices,

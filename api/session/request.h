@@ -3,12 +3,14 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "heuristics/buckets.h"
 #include "jit/graph/problem.h"
-#include "jit/launch/slots.h"
+#include "jit/launch/formula.h"
+#include "jit/launch/variant.h"
 #include "jit/support/hash.h"
 #include "jit/target/gpu_profile.h"
 #include "kiln/mode.h"
@@ -46,6 +48,8 @@ class Request {
   std::string describe(BucketId bucket) const;
   // "linear (m=65..128)"
   std::string subject(BucketId bucket) const;
+  // The graph's symbol for one of the problem's sizes.
+  const std::string& size_name(int size) const;
   // As PlanRecord::bounds.
   std::string bounds(BucketId bucket) const;
   // As Timing::sizes.
@@ -67,6 +71,10 @@ class Request {
   Buckets buckets_;
   std::vector<Bucketed> bucketed_;
 };
+
+// The request of a stored plan. Nothing if this build no longer reads its graph, or gives it another
+// canonical form, in which its tensors and sizes may have another order.
+std::optional<Request> stored_request(std::string_view graph_json, const Key& problem);
 
 // Calls `visit` with `symbols` set to each combination of choices[i] for bucketed()[i]. Throws Error
 // (invalid_argument) at once if there are too many.

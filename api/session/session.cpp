@@ -60,15 +60,16 @@ Explanation Session::explain(const Graph& graph, List<Dim> dims) const {
   for (const Request::Bucketed& axis : request.bucketed()) {
     if ((given >> axis.symbol & 1) == 0) {
       fail(ErrorCode::invalid_argument, "{}: the choice of plan depends on {}, which needs a value",
-           graph.name(), request.def().symbols[axis.symbol]);
+           graph.name(), request.size_name(axis.size));
     }
   }
 
   const GpuProfile& gpu = state_->gpu();
-  Ranking ranking = rank_with_timings(*state_, request, request.bucket(symbols), gpu);
+  const BucketId bucket = request.bucket(symbols);
+  Ranking ranking = rank_with_timings(*state_, request, bucket, gpu);
   if (const auto pinned = state_->pins.find(request, symbols, gpu)) {
     try {
-      const std::string name = emit_plan(request.problem(), gpu, pinned->pin.plan).variant.name;
+      const std::string name = pinned_choice(pinned->pin, request, bucket, gpu, state_->mode);
       std::erase(ranking.plans, name);
       ranking.plans.insert(ranking.plans.begin(), name);
     } catch (const Error& error) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "jit/graph/graph_def.h"
-#include "jit/launch/slots.h"
+#include "jit/launch/formula.h"
 
 namespace kiln {
 

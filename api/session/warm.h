@@ -2,22 +2,13 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <mutex>
 #include <vector>
 
 #include "api/session/resolve.h"
+#include "api/session/targets.h"
 
 namespace kiln {
-
-// One bucket of one problem.
-struct Target {
-  static constexpr std::int64_t unset = -1;
-
-  std::shared_ptr<const Request> request;
-  // The greatest value that was asked for of each symbol, within the bucket; else `unset`.
-  std::vector<std::int64_t> symbols;
-};
 
 // Finds or builds a plan for each bucket that some graphs' values fall in, and gathers the result.
 class Warming {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "api/session/warm.h"
+#include "api/session/targets.h"
 
 namespace kiln::tuning {
 

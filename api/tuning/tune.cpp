@@ -1,12 +1,11 @@
 // Times the candidates that have no stored timing, and then lets the timings choose each bucket's plan.
 #include "api/tuning/tune.h"
 
-#include <algorithm>
 #include <cmath>
+#include <mutex>
 
-#include "api/session/choice.h"
-#include "api/tuning/sizes.h"
-#include "api/tuning/vendor_plans.h"
+#include "api/session/warm.h"
+#include "api/tuning/field.h"
 #include "jit/compile/functions.h"
 #include "jit/launch/device_handles.h"
 #include "jit/support/fail.h"
@@ -17,16 +16,6 @@ namespace {
 
 constexpr int most_candidates = 64;
 constexpr std::chrono::seconds longest_budget{10};
-
-// The candidates of one bucket.
-struct Field {
-  std::shared_ptr<const Request> request;
-  std::vector<std::int64_t> symbols = {};
-  std::vector<Timing> untimed = {};
-  std::string proven = {};  // a candidate that has a time, if any has
-
-  std::string subject() const { return request->subject(request->bucket(symbols)); }
-};
 
 class Tuner {
  public:
@@ -39,8 +28,7 @@ class Tuner {
         stopwatch_(stopwatch) {}
 
   WarmResult run() {
-    std::vector<Field> fields;
-    for (const Target& target : warming_.targets()) fields.push_back(field_of(target));
+    std::vector<Field> fields = list_fields(state_, warming_.targets(), tuning_.candidates);
     build_candidates(fields);
     for (std::size_t index = 0; index < fields.size(); ++index) {
       if (!fields[index].untimed.empty()) race(fields[index]);
@@ -52,73 +40,6 @@ class Tuner {
   }
 
  private:
-  // The thread's device, which must be the kind of GPU that the plans are for.
-  int device() const {
-    const int ordinal = state_.machine().ordinal(current_device);
-    const std::string present = state_.machine().profile(ordinal).name;
-    if (present == state_.gpu().name) return ordinal;
-    fail(ErrorCode::unsupported, "plans for {} cannot be tuned on device {}, which is {}", state_.gpu().name,
-         ordinal, present);
-  }
-
-  void pass_over(const Field& field, const Error& error) const {
-    state_.log(LogLevel::warning, "{} is not tuned: {}", field.subject(), error.what());
-  }
-
-  std::vector<std::string> library_candidates(const Field& field, const std::string& own) {
-    if (state_.mode != Mode::best || lacks_library_) return {};
-    const RelaxedCapture relaxed(state_.machine().driver());
-    const ContextScope scope(state_.machine(), device());
-    try {
-      return vendor_plans(state_.machine(), *field.request, field.symbols, state_.gpu(), own);
-    } catch (const KernelRefused& error) {
-      state_.log(LogLevel::warning, "only Kiln's own kernels are tuned: {}", error.what());
-      lacks_library_ = true;
-      return {};
-    }
-  }
-
-  Field field_of(const Target& target) {
-    const Request& request = *target.request;
-    const GpuProfile& gpu = state_.gpu();
-    Field field{target.request, target.symbols};
-    const auto is_empty = [&](const Request::Bucketed& axis) { return target.symbols[axis.symbol] == 0; };
-    if (std::any_of(request.bucketed().begin(), request.bucketed().end(), is_empty)) return field;
-    if (state_.pins.find(request, target.symbols, gpu) != nullptr) return field;
-
-    std::vector<std::string> names =
-        rank_plans(request.problem(), gpu, request.ranges(request.bucket(target.symbols)), state_.mode).plans;
-    names.resize(std::min<std::size_t>(names.size(), tuning_.candidates));
-    if (names.size() < (state_.mode == Mode::best ? 1 : 2)) return field;
-    try {
-      field.symbols = sizes_to_tune(target);
-    } catch (const Error& error) {
-      pass_over(field, error);
-      return field;
-    }
-    for (std::string& name : library_candidates(field, names.front())) {
-      if (std::count(names.begin(), names.end(), name) == 0) names.push_back(std::move(name));
-    }
-    if (names.size() < 2) return field;
-    for (const std::string& name : names) {
-      field.untimed.push_back({request.problem_key(), candidate_key(request.problem(), gpu, name), name,
-                               request.concrete_sizes(field.symbols), gpu.name});
-    }
-    strike_timed(field);
-    return field;
-  }
-
-  void strike_timed(Field& field) const {
-    for (const Timing& stored : state_.store.timings(field.request->problem_key())) {
-      const auto is_stored = [&](const Timing& wanted) {
-        return wanted.candidate == stored.candidate && wanted.gpu == stored.gpu &&
-               wanted.sizes == stored.sizes;
-      };
-      const bool was_wanted = std::erase_if(field.untimed, is_stored) != 0;
-      if (was_wanted && field.proven.empty() && std::isfinite(stored.time_us)) field.proven = stored.plan;
-    }
-  }
-
   // Each is stored as a plan forced by name, so that buckets, and ranks that tune at once, share its compile.
   void build_candidates(const std::vector<Field>& fields) {
     std::vector<std::pair<const Field*, std::string>> wanted;
@@ -127,7 +48,8 @@ class Tuner {
       if (!field.untimed.empty() && !field.proven.empty()) wanted.emplace_back(&field, field.proven);
     }
     if (wanted.empty()) return;
-    device();
+    // The wrong GPU is refused before anything is compiled.
+    tuning_device(state_);
     std::mutex mutex;
     warming_.in_parallel(wanted.size(), [&](std::size_t index) {
       const auto& [field, name] = wanted[index];
@@ -162,10 +84,10 @@ class Tuner {
     // Of the ranks that come here together, one times the bucket, and the others find its timings.
     const Timing& first = field.untimed.front();
     const CompileLock lock = state_.store.lock(hash_fields({"tuning", first.problem.hex(), first.sizes}));
-    strike_timed(field);
+    field.strike_timed(state_.store);
 
     const RelaxedCapture relaxed(state_.machine().driver());
-    const ContextScope scope(state_.machine(), device());
+    const ContextScope scope(state_.machine(), tuning_device(state_));
     const Graph& graph = field.request->graph();
     Race race{.budget_ms = static_cast<double>(tuning_.budget.count())};
     for (const std::string& symbol : field.request->def().symbols)
@@ -187,11 +109,11 @@ class Tuner {
       for (std::size_t index = 0; index < entrants.size(); ++index)
         keep(field, entrants[index], outcomes[index]);
     } catch (const OutOfDeviceMemory& error) {
-      pass_over(field, error);
+      field.pass_over(state_.log, error);
     } catch (const Error& error) {
       // The graph does not allow these sizes together.
       if (error.code() != ErrorCode::invalid_argument) throw;
-      pass_over(field, error);
+      field.pass_over(state_.log, error);
     }
   }
 
@@ -214,7 +136,6 @@ class Tuner {
   const TuneOptions& tuning_;
   const Stopwatch& stopwatch_;
   std::vector<Key> scaffolding_;  // the forced plans that this run has added to the cache
-  bool lacks_library_ = false;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "jit/engines/emit.h"
 #include "jit/engines/gemm/cublaslt.h"
 #include "jit/engines/partition.h"
+#include "jit/launch/slots.h"
 
 namespace kiln::tuning {
 namespace {

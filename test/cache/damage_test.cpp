@@ -29,7 +29,8 @@ TEST_CASE("damage to any stored field is a miss and one warning, until the plan 
                                    "UPDATE plan_kernels SET position = -position",
                                    "DELETE FROM plan_kernels WHERE position = 1",
                                    "DELETE FROM kernels"};
-  for (const char* column : {"checksum", "problem", "candidate", "build", "name", "sizes", "gpu", "graph"}) {
+  for (const char* column :
+       {"checksum", "problem", "candidate", "build", "name", "sizes", "gpu", "bounds", "pin", "graph"}) {
     damages.push_back(fmt::format("UPDATE plans SET {0} = {0} || 1", column));
   }
   for (const char* column :

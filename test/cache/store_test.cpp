@@ -5,8 +5,8 @@
 
 #include <cmath>
 
-#include "kiln/error.h"
 #include "test/cache/fixtures.h"
+#include "test/support/rejection.h"
 
 namespace kiln {
 namespace {
@@ -128,19 +128,13 @@ TEST_CASE_FIXTURE(ScratchCache, "a prefix must name exactly one plan") {
   CHECK(store.resolve("ABF") == plan.key);
   CHECK(store.resolve(plan.key.hex()) == plan.key);
 
-  const auto refusal = [&](const std::string& prefix) -> std::string {
-    try {
-      return store.resolve(prefix).hex();
-    } catch (const Error& error) {
-      CHECK(error.code() == ErrorCode::invalid_argument);
-      return error.what();
-    }
+  const auto refuses = [&](const std::string& prefix, std::string_view words) {
+    check_rejects(ErrorCode::invalid_argument, words, [&] { store.resolve(prefix); });
   };
-  CHECK(mentions(refusal("ab"), "several plans"));
-  CHECK(mentions(refusal("ac"), "no cached plan"));
-  for (const std::string& prefix : {std::string(), std::string("%"), plan.key.hex() + "0"}) {
-    CHECK(mentions(refusal(prefix), "is not a plan's key"));
-  }
+  refuses("ab", "several plans");
+  refuses("ac", "no cached plan");
+  for (const std::string& prefix : {std::string(), std::string("%"), plan.key.hex() + "0"})
+    refuses(prefix, "is not a plan's key");
 }
 
 TEST_CASE_FIXTURE(ScratchCache, "removing a plan takes only the kernels that no other uses") {

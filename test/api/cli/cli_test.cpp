@@ -17,8 +17,6 @@ using Words = std::vector<std::string>;
 
 constexpr const char* linear = KILN_SOURCE_DIR "/examples/graphs/linear.json";
 
-bool has(const std::string& text, std::string_view part) { return text.find(part) != std::string::npos; }
-
 struct Cli : Program {
   // A graph that compiles quickly.
   std::string small(const std::string& name = "small", const std::string& input = "x",
@@ -44,11 +42,11 @@ struct Cli : Program {
     return json({"warm", graph, "--gpu", "h100"})["plans"][0]["key"];
   }
 
-  void check_fails(int status, const Words& words, std::string_view message) const {
+  void check_fails(int status, const Words& words, const std::string& message) const {
     const Outcome outcome = kiln(words);
     INFO(outcome.err);
     CHECK(outcome.status == status);
-    CHECK(has(outcome.err, message));
+    CHECK(mentions(outcome.err, message));
     CHECK(outcome.out.empty());
   }
 };
@@ -56,8 +54,8 @@ struct Cli : Program {
 TEST_CASE_FIXTURE(Cli, "a pin is listed, and travels in a bundle that verifies") {
   const std::string other = path("other");
   const std::string key = json({"pin", small(), "--plan", "pointwise", "--gpu", "h100"})["pins"][0]["key"];
-  CHECK(has(text({"list"}), "(pinned)"));
-  CHECK(has(text({"export", path("all.kiln")}), "1 plan, 0 timings and 1 pin"));
+  CHECK(mentions(text({"list"}), "(pinned)"));
+  CHECK(mentions(text({"export", path("all.kiln")}), "1 plan, 0 timings and 1 pin"));
   CHECK(json({"import", path("all.kiln"), "--cache", other})["pins"] == 1);
   CHECK(json({"warm", small("renamed", "z"), "--gpu", "h100", "--cache", other})["plans"][0]["pinned"] ==
         true);
@@ -73,9 +71,9 @@ TEST_CASE_FIXTURE(Cli, "a pin is listed, and travels in a bundle that verifies")
 
 TEST_CASE_FIXTURE(Cli, "help and version") {
   CHECK(text({"--version"}) == "kiln " + std::string(version()) + "\n");
-  CHECK(has(text({"--help"}), "explain GRAPH"));
-  CHECK(has(text({"warm", "--help"}), "--dry-run"));
-  CHECK_FALSE(has(text({"list", "--help"}), "--dry-run"));
+  CHECK(mentions(text({"--help"}), "explain GRAPH"));
+  CHECK(mentions(text({"warm", "--help"}), "--dry-run"));
+  CHECK_FALSE(mentions(text({"list", "--help"}), "--dry-run"));
 }
 
 TEST_CASE_FIXTURE(Cli, "a second process finds what the first compiled, and show describes it") {
@@ -96,7 +94,7 @@ TEST_CASE_FIXTURE(Cli, "a second process finds what the first compiled, and show
   CHECK(json({"explain", linear, "--gpu", "h100", "--dim", "m=4096"})["plans"][0]["plan"] == plan["plan"]);
 
   const std::string prefix = plan["key"].get<std::string>().substr(0, 6);
-  CHECK(has(text({"list"}), prefix));
+  CHECK(mentions(text({"list"}), prefix));
   const Json shown = json({"show", prefix});
   CHECK(Graph::from_json(shown["graph"].dump()).name() == "linear");
   const Json& groups = shown["launches"][0]["patch_groups"];
@@ -108,8 +106,8 @@ TEST_CASE_FIXTURE(Cli, "a second process finds what the first compiled, and show
   CHECK_FALSE(moves_with_m("w"));
   const std::string page = text({"show", prefix});
   for (const char* part : {"Knobs of", "tensor_map", "address of bias", "registers", "Timings"})
-    CHECK(has(page, part));
-  CHECK(has(text({"show", prefix, "--source"}), "__global__"));
+    CHECK(mentions(page, part));
+  CHECK(mentions(text({"show", prefix, "--source"}), "__global__"));
 }
 
 TEST_CASE_FIXTURE(Cli, "a dry run lists sizes, and touches no cache") {
@@ -123,9 +121,9 @@ TEST_CASE_FIXTURE(Cli, "a dry run lists sizes, and touches no cache") {
   CHECK(range.back() == 8191);
   CHECK(range.size() > 4);
   CHECK(range.size() < 64);
-  CHECK(has(text({"warm", linear, "--dry-run"}), "m=1,128,4096"));
+  CHECK(mentions(text({"warm", linear, "--dry-run"}), "m=1,128,4096"));
   CHECK(json({"list"}) == Json{{"plans", Json::array()}});
-  CHECK(access(cache().c_str(), F_OK) != 0);
+  CHECK(access(folder.c_str(), F_OK) != 0);
 }
 
 TEST_CASE_FIXTURE(Cli, "explain covers every size, and gives reasons") {
@@ -133,8 +131,8 @@ TEST_CASE_FIXTURE(Cli, "explain covers every size, and gives reasons") {
   CHECK(explained["dims"] == Json{{"m", 1}});
   CHECK(explained["other_dims"].size() == 2);
   CHECK(explained["plans"][0]["launches"] >= 1);
-  CHECK(has(text({"explain", linear, "--gpu", "a100"}),
-            explained["declined"].at(0)["reason"].get<std::string>()));
+  CHECK(mentions(text({"explain", linear, "--gpu", "a100"}),
+                 explained["declined"].at(0)["reason"].get<std::string>()));
 }
 
 TEST_CASE_FIXTURE(Cli, "clear removes what it is told to, and nothing on a mistake") {
@@ -165,7 +163,7 @@ TEST_CASE_FIXTURE(Cli, "names reach no terminal as control characters, and survi
                              {"warm", path(name)},
                              {"show", name}}) {
     const Outcome outcome = kiln(words);
-    CHECK(has(outcome.out + outcome.err, "\\u001b[2J"));
+    CHECK(mentions(outcome.out + outcome.err, "\\u001b[2J"));
     CHECK((outcome.out + outcome.err).find_first_of("\x1b\r\a\x9b") == std::string::npos);
   }
 }
@@ -196,7 +194,7 @@ TEST_CASE_FIXTURE(Cli, "bad input has status 2, and a message that names the cau
 
 TEST_CASE_FIXTURE(Cli, "a cache that cannot be written fails warm and doctor") {
   const Json healthy = json({"doctor"});
-  CHECK(has(healthy["nvrtc"]["detail"], "NVRTC"));
+  CHECK(mentions(healthy["nvrtc"]["detail"], "NVRTC"));
   CHECK(healthy["gpu"]["ok"] == has_gpu());
   const std::string blocked = write("file", "") + "/cache";
   check_fails(1, {"warm", small(), "--gpu", "h100", "--cache", blocked}, blocked);

@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "test/support/scratch_cache.h"
+
 namespace kiln {
 
 struct Outcome {
@@ -13,21 +15,13 @@ struct Outcome {
   std::string err;
 };
 
-class Program {
- public:
-  Program();
-  ~Program();
-
-  std::string path(std::string_view name) const { return folder_ + "/" + std::string(name); }
-  std::string cache() const { return path("cache"); }
+struct Program : ScratchCache {
+  std::string path(std::string_view name) const { return root + "/" + std::string(name); }
   // Returns its path.
-  std::string write(std::string_view name, std::string_view text) const;
+  std::string write(std::string_view name, const std::string& text) const;
 
-  // KILN_CACHE_DIR is cache(), and Kiln's other variables are unset.
+  // KILN_CACHE_DIR is `folder`, and Kiln's other variables are unset.
   Outcome kiln(const std::vector<std::string>& arguments) const;
-
- private:
-  std::string folder_;
 };
 
 }  // namespace kiln

@@ -6,7 +6,7 @@
 #include "api/session/access.h"
 #include "test/api/cli/program.h"
 #include "test/support/linear.h"
-#include "test/support/scratch_cache.h"
+#include "test/support/sample_plans.h"
 
 namespace kiln {
 namespace {
@@ -79,7 +79,7 @@ TEST_CASE_FIXTURE(Warming, "list and show give a time, a rate and a margin, and 
   Graph graph("product");
   const Value x = graph.input("x", DType::bf16, {1000, 1000});
   graph.output("y", graph.matmul(x, graph.input("w", DType::bf16, {1000, 1000})), DType::bf16);
-  const Session session({.cache_dir = cache(), .gpu = "h100"});
+  const Session session({.cache_dir = folder, .gpu = "h100"});
   SessionAccess::record_timing(session.plan(graph, {"cublaslt[algorithm=1]"}), {}, 5);
   SessionAccess::record_timing(session.plan(graph, {"cublaslt[algorithm=2]"}), {}, 4);
   const Json plans = Json::parse(kiln({"list", "--json"}).out)["plans"];
@@ -103,9 +103,18 @@ TEST_CASE_FIXTURE(Warming, "a recording has a graph on each line") {
   CHECK(graphs[1]["dims"]["m"] == Json::array({512}));
 }
 
+TEST_CASE_FIXTURE(Warming, "a stale plan is shown even if its graph is no longer valid") {
+  PlanRecord old = sample_plan(0);
+  old.graph = R"({"retired": true})";
+  REQUIRE_FALSE(open().put_plan(old));
+  const Outcome outcome = kiln({"show", old.key.hex()});
+  CHECK_MESSAGE(outcome.status == 0, outcome.err);
+  CHECK(mentions(outcome.out, "address of #2"));
+}
+
 TEST_CASE_FIXTURE(Warming, "stale plans are rebuilt for all the sizes that they served") {
   CHECK(result({"--stale"})["plans"].empty());
-  const Session session({.cache_dir = cache(), .gpu = "h100", .mode = Mode::fallback});
+  const Session session({.cache_dir = folder, .gpu = "h100", .mode = Mode::fallback});
   const PlanRecord current = *SessionAccess::record(session.plan(Linear{}.graph()), {{"m", 4}});
   const auto leave = [&](const char* sizes, const char* gpu) {
     PlanRecord old = current;
@@ -127,7 +136,7 @@ TEST_CASE_FIXTURE(Warming, "stale plans are rebuilt for all the sizes that they 
   CHECK(rebuilt["skipped"][1]["name"] == "1 stale plan for a100");
 
   CHECK(session.clear({.stale = true}) == 4);
-  const Session strict({.cache_dir = cache(), .gpu = "h100", .mode = Mode::fallback, .compile = false});
+  const Session strict({.cache_dir = folder, .gpu = "h100", .mode = Mode::fallback, .compile = false});
   const WarmResult found =
       strict.warm({Linear{}.graph()}, {.dims = {{"m", {200000}}}, .ranges = {{"m", {20, 300}}}});
   CHECK(found.hits == rebuilt["plans"].size());

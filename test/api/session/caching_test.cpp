@@ -1,6 +1,5 @@
 // Hits, misses and rebuilds, within a process and between processes.
 #include <malloc.h>
-#include <unistd.h>
 
 #include <cstdlib>
 #include <deque>
@@ -178,24 +177,16 @@ TEST_CASE_FIXTURE(Rig, "a session that has listed the cache works on both sides 
   CHECK(counts(session) == Counts{1, 1, 1});
 }
 
-// The case runs itself again in a new program, where NVRTC is neither open nor to be found.
 TEST_CASE_FIXTURE(Rig, "a hit needs no NVRTC") {
-  if (const char* warm_cache = std::getenv("KILN_TEST_WARM_CACHE")) {
-    const Session session = open({.cache_dir = warm_cache});
+  const auto hit = [&](const std::string& folder) {
+    const Session session = open({.cache_dir = folder});
     use(session).run({tensor_address(0), tensor_address(1)}, nullptr);
     CHECK_FALSE(mentions(file_bytes("/proc/self/maps"), "libnvrtc"));
     setenv("KILN_NVRTC", "/nowhere/libnvrtc.so", 1);
     check_rejects(ErrorCode::compiler, "NVRTC was not found", [&] { use(session, Linear{}.graph()); });
-    CHECK(cache.warnings.empty());
-    set_file_bytes(std::string(warm_cache) + "/ran", "yes");
-    return;
-  }
-  use(open());
-  CHECK(Child([&] {
-          setenv("KILN_TEST_WARM_CACHE", cache.folder.c_str(), 1);
-          execl("/proc/self/exe", "test", "--minimal", "--test-case=a hit needs no NVRTC", nullptr);
-        }).succeeds());
-  CHECK(file_bytes(cache.folder + "/ran") == "yes");
+  };
+  across_programs(
+      "a hit needs no NVRTC", [&] { use(open()); }, hit);
 }
 
 TEST_CASE_FIXTURE(Rig, "a launch outlives its session, its plan and the cache") {

@@ -59,5 +59,15 @@ TEST_CASE_FIXTURE(Pinned, "a pin outlives its plan, and one that no longer build
   CHECK(mentions(upgraded.pins().at(0).fault, "retired_engine"));
 }
 
+TEST_CASE_FIXTURE(Rig, "explain passes over a pin that breaks a constraint, as a launch does") {
+  Graph graph = Linear().graph();
+  graph.set_constraints({.batch_invariant = true});
+  const Session session = open();
+  SessionAccess::store(session).change_pins({{graph.to_json(), "h100", "m=1..", "general_gemm"}}, {});
+  const Explanation explanation = session.explain(graph, {{"m", 128}});
+  CHECK(explanation.plans.at(0).plan == session.plan(graph).prepare({{"m", 128}}).name());
+  CHECK(mentions(explanation.declined.back().reason, "batch invariant"));
+}
+
 }  // namespace
 }  // namespace kiln

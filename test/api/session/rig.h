@@ -1,9 +1,14 @@
 // Sessions on the recording driver, and made-up tensors for them.
 #pragma once
 
+#include <unistd.h>
+
+#include <cstdlib>
+#include <string>
 #include <vector>
 
 #include "api/session/access.h"
+#include "test/support/child.h"
 #include "test/support/linear.h"
 #include "test/support/recorder.h"
 #include "test/support/rejection.h"
@@ -52,6 +57,23 @@ struct Rig {
   Plan plan_of(const Graph& graph, const PlanOptions& options = {}) {
     static const ScratchCache shared;
     return open({.cache_dir = shared.folder}).plan(graph, options);
+  }
+
+  // Runs `fill` on the cache, and then the same case in a new program, which has opened no library and runs
+  // `use` on the cache's folder. `pattern` names the case.
+  void across_programs(const std::string& pattern, const auto& fill, const auto& use) {
+    if (const char* folder = std::getenv("KILN_TEST_WARM_CACHE")) {
+      use(std::string(folder));
+      CHECK(cache.warnings.empty());
+      set_file_bytes(std::string(folder) + "/ran", "yes");
+      return;
+    }
+    fill();
+    CHECK(Child([&] {
+            setenv("KILN_TEST_WARM_CACHE", cache.folder.c_str(), 1);
+            execl("/proc/self/exe", "test", "--minimal", ("--test-case=" + pattern).c_str(), nullptr);
+          }).succeeds());
+    CHECK(file_bytes(cache.folder + "/ran") == "yes");
   }
 
   Recorder recorder;

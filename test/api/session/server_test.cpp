@@ -77,6 +77,14 @@ TEST_CASE_FIXTURE(Recorded, "a recording may be edited, and a broken line is nam
   check_rejects(ErrorCode::invalid_graph, "problems.jsonl:3: not JSON", [&] { read_graphs(file); });
 }
 
+TEST_CASE_FIXTURE(Recorded, "a recording's path may start with a tilde") {
+  CHECK(Child([&] {
+          setenv("HOME", cache.root.c_str(), 1);
+          open_recording("~/problems.jsonl", {}).plan(rectifier()).prepare({{"m", 4}});
+        }).succeeds());
+  CHECK(lines() == 1);
+}
+
 TEST_CASE_FIXTURE(Recorded, "a recording that cannot be written is one warning") {
   file = cache.root + "/absent/problems.jsonl";
   meet({1, 100});

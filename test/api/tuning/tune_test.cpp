@@ -117,6 +117,14 @@ TEST_CASE_FIXTURE(Tuned, "a candidate with wrong results is reported once, and n
   CHECK(tune(2).plans.at(0).plan == ranked[1]);
   CHECK(tune(2).timed == 0);
   CHECK(cache.warned_once(ranked[0] + " is ruled out: y[0, 0] is wrong"));
+
+  // As `kiln run --plan` would time it, at the tuned size and at another.
+  const Session session = open();
+  for (const int m : {100, 90}) {
+    for (const int place : {0, 1})
+      SessionAccess::record_timing(session.plan(graph, {ranked[place]}), {{"m", m}}, 1 + place);
+    CHECK(session.explain(graph, {{"m", 100}}).plans.at(0).plan == ranked[1]);
+  }
 }
 
 TEST_CASE_FIXTURE(Tuned, "a pin comes ahead of timings, and its bucket is not timed") {
@@ -187,8 +195,7 @@ TEST_CASE_FIXTURE(Tuned, "a cuBLASLt step gets the caller's tensors, stream and 
   });
 }
 
-TEST_CASE_FIXTURE(Rig,
-                  "sizes that decide no bucket are filled in: strides, the batch and the pool of pages") {
+TEST_CASE("sizes that decide no bucket are filled in: strides, the batch and the pool of pages") {
   const standard::Form heads{DType::bf16, 2}, pages{DType::bf16, 3};
   standard::Attention op{.heads = 4, .kv_heads = 2, .qk_size = 64, .v_size = 64};
   op.q = op.o = heads;
@@ -197,10 +204,10 @@ TEST_CASE_FIXTURE(Rig,
   op.page_size = 16;
   const Graph graph = op.graph();
   const WarmOptions options{.dims = {{"tokens", {70, 90}}, {"bounds", {4}}, {"max_pages", {100000}}}};
-  const Warming warming(SessionAccess::state(open()), {graph}, options);
+  const std::vector<Target> targets = list_targets({graph}, options);
 
-  REQUIRE(warming.targets().size() == 1);
-  const std::vector<std::int64_t> values = tuning::sizes_to_tune(warming.targets()[0]);
+  REQUIRE(targets.size() == 1);
+  const std::vector<std::int64_t> values = tuning::sizes_to_tune(targets[0]);
   std::map<std::string, std::int64_t> sizes;
   for (const std::string& symbol : GraphAccess::def(graph).symbols)
     sizes.emplace(symbol, values[sizes.size()]);

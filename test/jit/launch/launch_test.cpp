@@ -13,18 +13,10 @@ namespace {
 using Sizes = std::array<std::int64_t, 2>;
 
 struct Rig {
-  Executable load(Variant variant = sample_variant(), const Kernel& kernel = sample_kernel()) {
-    return {recorder.machine(), std::move(variant), {&kernel, 1}, gpu_named("h100"), 0, {"m", "pitch"}};
-  }
-
-  Executable load_at(const Sizes& usual, Variant variant = sample_variant()) {
-    return {recorder.machine(),
-            std::move(variant),
-            {&sample_kernel(), 1},
-            gpu_named("h100"),
-            0,
-            {"m", "pitch"},
-            usual};
+  Executable load(Variant variant = sample_variant(), std::optional<Values> usual = {},
+                  const Kernel& kernel = sample_kernel()) {
+    return {
+        recorder.machine(), std::move(variant), {&kernel, 1}, gpu_named("h100"), 0, {"m", "pitch"}, usual};
   }
 
   Recorder recorder;
@@ -102,7 +94,7 @@ TEST_CASE_FIXTURE(Rig, "after any resizes and moves, a block equals a launch bui
 }
 
 TEST_CASE_FIXTURE(Rig, "a launch encodes only the maps that read an unusual value") {
-  const Executable executable = load_at({128, 64});
+  const Executable executable = load(sample_variant(), Sizes{128, 64});
   recorder.encoded.clear();
   executable.launch(Sizes{128, 64}, addresses, nullptr);
   CHECK(recorder.encoded.empty());
@@ -120,7 +112,7 @@ TEST_CASE_FIXTURE(Rig, "the usual values never change what is launched or refuse
   const Executable plain = load(variant);
   // Among them an empty tensor, a size past the limit, and a stride that the driver refuses.
   for (const Sizes usual : {Sizes{128, 64}, {0, 64}, {1, 3}, {4097, 64}, {128, 3}}) {
-    const Executable drafted = load_at(usual, variant);
+    const Executable drafted = load(variant, usual);
     CHECK_THROWS_AS(drafted.check_limits(Sizes{4097, 64}), Error);
     CHECK_THROWS_AS(drafted.launch(Sizes{128, 3}, addresses, nullptr), Error);
     for (const Sizes sizes : {Sizes{128, 64}, {0, 64}, {1, 3}, {129, 64}, {128, 72}}) {
@@ -194,7 +186,7 @@ TEST_CASE_FIXTURE(Rig, "a kernel that does not match its table is refused and un
                 [&] { load(variant); });
   Kernel garbled = sample_kernel();
   garbled.cubin[0] = 'x';
-  CHECK_THROWS_AS(load(sample_variant(), garbled), KernelRefused);
+  CHECK_THROWS_AS(load(sample_variant(), {}, garbled), KernelRefused);
   CHECK(recorder.libraries == 0);
   load();
   CHECK_THROWS_AS(load(variant), KernelRefused);
