@@ -6,11 +6,13 @@
 #include <array>
 #include <cstdlib>
 #include <random>
+#include <tuple>
 
 #include "jit/launch/driver.h"
 #include "jit/reference/gpu_processor.h"
 #include "jit/support/hash.h"
 #include "kiln/session.h"
+#include "test/gpu/draws.h"
 #include "test/support/backward_case.h"
 #include "test/support/child.h"
 #include "test/support/kernel_cases.h"
@@ -51,25 +53,20 @@ KernelCase on(const BackwardCase& one, const TrialOptions& options = {}) {
   return {graph, adding != plans.end() && one.kv_heads % 2 == 1 ? *adding : plans.front(), options};
 }
 
-class Draws {
+class BackwardDraws : Draws {
  public:
-  explicit Draws(unsigned seed) : random_(seed) {}
+  explicit BackwardDraws(unsigned seed) : Draws{std::mt19937(seed)} {}
 
   // All that may be part of a kernel's source.
   BackwardCase features() {
     BackwardCase one{.dtype = pick(DType::bf16, DType::f16), .wide_results = one_in(6)};
     one.kv_heads = up_to(3);
     one.heads = one.kv_heads * pick(1, 1, 2, 4, 5);
-    one.depth = one_in(2) ? pick(64, 128, 192, 256) : 8 * up_to(32);
-    one.columns = one_in(4) ? 8 * up_to(32) : one.depth == 192 ? 128 : one.depth;
+    std::tie(one.depth, one.columns) = head_sizes(8);
     one.packed = one_in(2);
     one.sinks = one_in(4);
     one.deterministic = one_in(2);
-    one.options = {.causal = pick(none, top_left, bottom_right, bottom_right),
-                   .window_left = one_in(3) ? up_to(300) - 1 : -1,
-                   .softcap = one_in(4) ? 3.0 : 0.0,
-                   .lse_base2 = one_in(2)};
-    if (one.options.causal == none && one_in(3)) one.options.window_right = up_to(100) - 1;
+    one.options = options();
     return one;
   }
 
@@ -82,16 +79,6 @@ class Draws {
       gaps = {one_in(3) ? 0 : 8 * up_to(20), one_in(3) ? 0 : 8 * up_to(200)};
     return one;
   }
-
- private:
-  template <class T, class... Others>
-  T pick(T first, Others... others) {
-    return std::array{first, others...}[random_() % (1 + sizeof...(others))];
-  }
-  bool one_in(unsigned odds) { return random_() % odds == 0; }
-  int up_to(unsigned most) { return static_cast<int>(1 + random_() % most); }
-
-  std::mt19937 random_;
 };
 
 // Of the compact 16-bit gradients that a trial holds.
@@ -118,7 +105,7 @@ TEST_SUITE("attention_backward" * doctest::skip(!has_gpu())) {
   TEST_CASE_TEMPLATE("backward: each feature is right", Engine, Hopper, Mma) {
     std::vector<KernelCase> cases;
     for (const BackwardCase& one : varied_backward_cases()) cases.push_back(on<Engine>(one));
-    Draws draws(1);
+    BackwardDraws draws(1);
     while (cases.size() < 64) cases.push_back(on<Engine>(draws.with_sizes(draws.features())));
     check_on_gpu(cases);
   }
@@ -129,7 +116,7 @@ TEST_SUITE("attention_backward" * doctest::skip(!has_gpu())) {
   }
 
   TEST_CASE_TEMPLATE("backward: packed tensors with random strides are right", Engine, Hopper, Mma) {
-    Draws draws(2);
+    BackwardDraws draws(2);
     std::vector<KernelCase> cases;
     for (int kernel = 0; kernel < 12; ++kernel) {
       BackwardCase one = draws.features();
@@ -232,7 +219,7 @@ TEST_SUITE("attention_backward" * doctest::skip(!has_gpu())) {
   }
 
   TEST_CASE("backward: the plans of other GPUs are right") {
-    Draws draws(3);
+    BackwardDraws draws(3);
     for (const char* gpu : other_gpus) {
       std::vector<KernelCase> cases;
       for (const auto& [depth, columns] :
@@ -249,6 +236,12 @@ TEST_SUITE("attention_backward" * doctest::skip(!has_gpu())) {
       }
       check_on_gpu(cases, gpu);
     }
+  }
+
+  TEST_CASE_TEMPLATE("backward: split heads are right under a cap on SMs", Engine, Hopper, Mma) {
+    Graph graph = BackwardCase{.queries = 1024, .keys = 1024, .heads = 8, .kv_heads = 2}.graph();
+    graph.set_constraints({.max_sms = 32});
+    check_on_gpu(on_each({graph}, plans_of<Engine>(graph)));
   }
 
   TEST_CASE("backward: dense tensors may have any layout and alignment") {

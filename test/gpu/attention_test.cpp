@@ -1,15 +1,16 @@
 // The attention kernels against the reference, element by element.
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <array>
-#include <cmath>
 #include <functional>
-#include <numeric>
 #include <random>
+#include <tuple>
 
 #include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
+#include "test/gpu/draws.h"
 #include "test/support/attention_case.h"
 #include "test/support/kernel_cases.h"
 
@@ -18,42 +19,34 @@ namespace {
 
 using enum Causal;
 
-AttentionCase draw_case(std::mt19937& random) {
-  const auto pick = [&](auto... choices) { return std::array{choices...}[random() % sizeof...(choices)]; };
-  const auto one_in = [&](unsigned odds) { return random() % odds == 0; };
-  const auto up_to = [&](unsigned most) { return static_cast<int>(1 + random() % most); };
-
-  AttentionCase one{.dtype = pick(DType::bf16, DType::bf16, DType::f16, DType::e4m3)};
-  const int unit = one.dtype == DType::e4m3 ? 16 : 8;
-  one.result = pick(DType::bf16, DType::f16, DType::bf16, DType::f32);
-  one.batch = up_to(one_in(8) ? 40 : 4);
-  one.queries = pick(1, up_to(8), up_to(200), up_to(500));
-  one.keys = pick(one.queries, up_to(200), up_to(700), up_to(2500));
-  one.kv_heads = up_to(3);
-  one.heads = one.kv_heads * pick(1, 1, 2, 4, 5, 8);
-  one.depth = one_in(2) ? pick(64, 128, 192, 256) : unit * up_to(256 / unit);
-  one.columns = one_in(4) ? unit * up_to(256 / unit) : one.depth == 192 ? 128 : one.depth;
-  one.packed_q = one_in(3);
-  if (one_in(3)) {
-    one.page_size = pick(1, 16, 16, 64, 256, up_to(50));
-    one.pages = one.batch * (one.keys / one.page_size + 2);
-  } else {
-    one.packed_kv = one.packed_q && !one_in(4);
-    one.lengths = one_in(3);
+struct ForwardDraws : Draws {
+  AttentionCase next() {
+    AttentionCase one{.dtype = pick(DType::bf16, DType::bf16, DType::f16, DType::e4m3)};
+    one.result = pick(DType::bf16, DType::f16, DType::bf16, DType::f32);
+    one.batch = up_to(one_in(8) ? 40 : 4);
+    one.queries = pick(1, up_to(8), up_to(200), up_to(500));
+    one.keys = pick(one.queries, up_to(200), up_to(700), up_to(2500));
+    one.kv_heads = up_to(3);
+    one.heads = one.kv_heads * pick(1, 1, 2, 4, 5, 8);
+    std::tie(one.depth, one.columns) = head_sizes(one.dtype == DType::e4m3 ? 16 : 8);
+    one.packed_q = one_in(3);
+    if (one_in(3)) {
+      one.page_size = pick(1, 16, 16, 64, 256, up_to(50));
+      one.pages = one.batch * (one.keys / one.page_size + 2);
+    } else {
+      one.packed_kv = one.packed_q && !one_in(4);
+      one.lengths = one_in(3);
+    }
+    one.sinks = one_in(4);
+    one.options = options();
+    one.lse = one_in(2);
+    one.amax = one_in(8);
+    one.o_amax = one_in(8);
+    one.head_gap = one_in(4) ? 16 : 0;
+    one.token_gap = one_in(4) ? 48 : 0;
+    return one;
   }
-  one.sinks = one_in(4);
-  one.options = {.causal = pick(none, top_left, bottom_right, bottom_right),
-                 .window_left = one_in(3) ? up_to(300) - 1 : -1,
-                 .softcap = one_in(4) ? 3.0 : 0.0,
-                 .lse_base2 = one_in(2)};
-  if (one.options.causal == none && one_in(3)) one.options.window_right = up_to(100) - 1;
-  one.lse = one_in(2);
-  one.amax = one_in(8);
-  one.o_amax = one_in(8);
-  one.head_gap = one_in(4) ? 16 : 0;
-  one.token_gap = one_in(4) ? 48 : 0;
-  return one;
-}
+};
 
 // Makes a subcase for Hopper's plans, and one for those of each other architecture.
 void for_each_gpu(const std::function<void(const std::string& gpu)>& test) {
@@ -105,13 +98,13 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
   TEST_CASE("seeded combinations of features are right") {
     for_each_gpu([](const std::string& gpu) {
       std::seed_seq seed(gpu.begin(), gpu.end());
-      std::mt19937 random(seed);
+      ForwardDraws draws{{std::mt19937(seed)}};
       std::vector<KernelCase> cases;
       while (std::ssize(cases) < (gpu == "h100" ? 320 : 80)) {
-        const Graph graph = draw_case(random).graph();
+        const Graph graph = draws.next().graph();
         if (is_refused(graph, gpu)) continue;
         const std::vector<std::string> plans = ranked_plans(graph, gpu);
-        cases.push_back({graph, plans.at(random() % 2 == 0 ? 0 : random() % plans.size())});
+        cases.push_back({graph, plans.at(draws.one_in(2) ? 0 : draws.random() % plans.size())});
       }
       check_as(gpu, cases);
     });

@@ -16,14 +16,6 @@ const std::vector<std::string> one_of_each_kernel{"hopper_gemm", "hopper_gemm[n=
                                                   "hopper_split[split=2]", "hopper_split[swap=0,split=3]",
                                                   "general_gemm"};
 
-void check_with_each_kernel(const std::vector<Graph>& graphs, const TrialOptions& options = {}) {
-  std::vector<KernelCase> cases;
-  for (const Graph& graph : graphs) {
-    for (const std::string& plan : one_of_each_kernel) cases.push_back({graph, plan, options});
-  }
-  check_on_gpu(cases);
-}
-
 }  // namespace
 
 TEST_SUITE("products" * doctest::skip(!has_gpu())) {
@@ -52,7 +44,7 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
       graphs.push_back(
           product_graph({203, 133, 71, layout, DType::f16, layout[0] == 'r' ? DType::f32 : DType::f16, 8}));
     }
-    check_with_each_kernel(graphs);
+    check_on_gpu(on_each(graphs, one_of_each_kernel));
   }
 
   TEST_CASE("every plan that the rule offers is right, over several waves and with ragged edges") {
@@ -93,7 +85,7 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
     "ops": [{"op": "matmul", "in": ["a", "b"], "out": ["t"]}, {"op": "add", "in": ["t", "c"], "out": ["d"]},
             {"op": "silu", "in": ["d"], "out": ["e"]}],
     "outputs": {"d": {"dtype": "f32", "alias": "c"}, "e": {"dtype": "bf16"}}})"));
-    check_with_each_kernel(graphs);
+    check_on_gpu(on_each(graphs, one_of_each_kernel));
   }
 
   TEST_CASE("seeded random epilogues are right") {
@@ -120,7 +112,7 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
     add({2, 1, 3, 40, 72}, {4, 1, 72, 80});
     add({37, 1, 128}, {128, 264});
     add({6, 40, 64}, {6, 64, 64}, {0, 64, 1});
-    check_with_each_kernel(graphs);
+    check_on_gpu(on_each(graphs, one_of_each_kernel));
   }
 
   TEST_CASE("offsets have 64 bits") {

@@ -34,11 +34,7 @@ const std::vector<std::pair<FactorSpec, FactorSpec>> pairs{{{}, mxfp4},
                                                            {outer_major(fp8_rows), fp8_blocks}};
 
 void check_each_with(const std::vector<Graph>& graphs, const Plans& plans, const TrialOptions& options = {}) {
-  std::vector<KernelCase> cases;
-  for (const Graph& graph : graphs) {
-    for (const std::string& plan : plans) cases.push_back({graph, plan, options});
-  }
-  check_on_gpu(cases);
+  check_on_gpu(on_each(graphs, plans, options));
 }
 
 }  // namespace

@@ -64,6 +64,16 @@ TEST_SUITE("partitioned graphs" * doctest::skip(!has_gpu())) {
             {"op": "add", "in": ["t", "c"], "out": ["e"]}],
     "outputs": {"d": {"dtype": "f32", "alias": "c"}, "e": {"dtype": "f32"}}})")}});
   }
+
+  TEST_CASE("a total overwrites an input only after that input's last reader") {
+    Graph graph("delayed scaling");
+    const Value w = graph.input("w", DType::bf16, {64, 64});
+    const Value y = graph.matmul(graph.input("x", DType::bf16, {70, 64}), w);
+    const Value scale = graph.relu(graph.input("old_top", DType::f32, {}));
+    graph.output("top", graph.reduce(y, Reduction::amax), DType::f32, {.alias = "old_top"});
+    graph.output("z", graph.mul(graph.matmul(y, w), scale), DType::f32);
+    check_on_gpu({{graph, "", {.inputs = {{"old_top", {0.25}}}}}});
+  }
 }
 
 }  // namespace kiln::test

@@ -17,15 +17,10 @@ namespace {
 
 using enum DType;
 
-const BlockSpec by_row{{1, 32}};
-const BlockSpec by_column{{32, 1}};
-
 void check_on_each(const std::vector<QuantizedSpec>& specs, const std::vector<std::string>& plans = {""}) {
-  std::vector<KernelCase> cases;
-  for (const QuantizedSpec& spec : specs) {
-    for (const std::string& plan : plans) cases.push_back({quantized_graph(spec), plan});
-  }
-  check_on_gpu(cases);
+  std::vector<Graph> graphs;
+  for (const QuantizedSpec& spec : specs) graphs.push_back(quantized_graph(spec));
+  check_on_gpu(on_each(graphs, plans));
 }
 
 void add_both_directions(Graph& graph, Value value) {

@@ -5,28 +5,23 @@
 
 #include "jit/launch/driver.h"
 #include "kiln/session.h"
+#include "test/support/formats.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/products.h"
-#include "test/support/scaled_products.h"
 
 namespace kiln::test {
 namespace {
 
+using namespace formats;
 using Form = GroupedMatmulOp::Form;
 using enum DType;
 
-const FactorSpec by_tensor{e4m3, ScaleSpec{0, 0}};
-const FactorSpec by_line{e4m3, ScaleSpec{1, 0}};
-const FactorSpec by_1x128{e4m3, ScaleSpec{1, 128}};
-const FactorSpec by_1x128_outer_major{e4m3, ScaleSpec{1, 128, f32, true}};
-const FactorSpec by_128x128{e4m3, ScaleSpec{128, 128}};
+const FactorSpec fp8_tensor{e4m3, ScaleSpec{0, 0}};
 
-std::vector<KernelCase> on_each(const std::vector<ScaledSpec>& specs, const std::vector<std::string>& plans) {
-  std::vector<KernelCase> cases;
-  for (const ScaledSpec& spec : specs) {
-    for (const std::string& plan : plans) cases.push_back({scaled_graph(spec), plan});
-  }
-  return cases;
+void check_scaled(const std::vector<ScaledSpec>& specs, const std::vector<std::string>& plans) {
+  std::vector<Graph> graphs;
+  for (const ScaledSpec& spec : specs) graphs.push_back(scaled_graph(spec));
+  check_on_gpu(on_each(graphs, plans));
 }
 
 }  // namespace
@@ -35,40 +30,37 @@ TEST_SUITE("scaled products" * doctest::skip(!has_gpu())) {
   TEST_CASE("every FP8 recipe, on tiles that do and do not divide the blocks") {
     std::vector<ScaledSpec> specs;
     for (const auto& [a, b] :
-         {std::pair(FactorSpec{e5m2}, by_tensor),
-          {by_line, by_line},
-          {by_1x128, by_128x128},
-          {by_1x128_outer_major, by_1x128},
+         {std::pair(FactorSpec{e5m2}, fp8_tensor),
+          {fp8, fp8},
+          {fp8_rows, fp8_blocks},
+          {outer_major(fp8_rows), fp8_rows},
           {FactorSpec{e4m3, ScaleSpec{1, 128, e8m0}}, FactorSpec{e5m2, ScaleSpec{128, 256, e8m0, true}}}}) {
       specs.push_back({333, 584, 1168, a, b});
     }
-    check_on_gpu(
-        on_each(specs, {"", "hopper_gemm[m=128,n=256,cluster_m=2]", "hopper_gemm[m=256,n=128,cluster_n=2]",
-                        "hopper_gemm[m=128,n=176,k=256]", "hopper_split[m=128,n=48,k=256,split=3]",
-                        "hopper_split[n=64,swap=0,cluster_m=2]", "general_gemm"}));
+    check_scaled(specs, {"", "hopper_gemm[m=128,n=256,cluster_m=2]", "hopper_gemm[m=256,n=128,cluster_n=2]",
+                         "hopper_gemm[m=128,n=176,k=256]", "hopper_split[m=128,n=48,k=256,split=3]",
+                         "hopper_split[n=64,swap=0,cluster_m=2]", "general_gemm"});
   }
 
   TEST_CASE("scaled products take epilogues and twins, and any layout runs") {
-    check_on_gpu(on_each({{.m = 200,
-                           .n = 576,
-                           .k = 2880,
-                           .a = by_1x128,
-                           .b = by_128x128,
-                           .epilogue = mixed_epilogue(200, 576)},
-                          {.m = 9000, .n = 576, .k = 384, .a = by_1x128, .b = by_128x128, .twin = true},
-                          {.m = 16, .n = 320, .k = 1024, .a = by_1x128, .b = by_128x128, .twin = true},
-                          {.m = 70, .n = 320, .k = 256, .a = by_line, .b = by_line, .twin = true},
-                          {70, 96, 256, by_tensor, {e4m3, ScaleSpec{128, 128}, true}}},
-                         {""}));
+    check_scaled({{.m = 200,
+                   .n = 576,
+                   .k = 2880,
+                   .a = fp8_rows,
+                   .b = fp8_blocks,
+                   .epilogue = mixed_epilogue(200, 576)},
+                  {.m = 9000, .n = 576, .k = 384, .a = fp8_rows, .b = fp8_blocks, .twin = true},
+                  {.m = 16, .n = 320, .k = 1024, .a = fp8_rows, .b = fp8_blocks, .twin = true},
+                  {.m = 70, .n = 320, .k = 256, .a = fp8, .b = fp8, .twin = true},
+                  {70, 96, 256, fp8_tensor, {e4m3, ScaleSpec{128, 128}, true}}},
+                 {""});
   }
 
   TEST_CASE("the general kernel reads the microscaling formats") {
-    const FactorSpec mxfp4{e2m1, ScaleSpec{1, 32, e8m0}};
-    const FactorSpec mxfp8{e4m3, ScaleSpec{1, 32, e8m0, false, ScaleLayout::swizzled}};
-    const FactorSpec nvfp4{e2m1, ScaleSpec{1, 16, e4m3, false, ScaleLayout::swizzled}};
-    check_on_gpu(
-        on_each({{20, 200, 352, {}, mxfp4}, {140, 200, 352, mxfp8, mxfp8}, {140, 200, 352, nvfp4, nvfp4}},
-                {"general_gemm"}));
+    check_scaled({{20, 200, 352, {}, mxfp4},
+                  {140, 200, 352, swizzled(mxfp8), swizzled(mxfp8)},
+                  {140, 200, 352, swizzled(nvfp4), swizzled(nvfp4)}},
+                 {"general_gemm"});
   }
 
   TEST_CASE("FP8 sums are promoted, so a large first term does not swallow the rest") {
@@ -88,58 +80,51 @@ TEST_SUITE("grouped products" * doctest::skip(!has_gpu())) {
                                        "hopper_gemm[m=64,n=128,pingpong=1,cluster_n=2]", "general_gemm"};
 
   TEST_CASE("each form of groups, in 16 bits and with block scales") {
-    const FactorSpec transposed{.transposed = true};
-    check_on_gpu(on_each(
+    check_scaled(
         {{.m = 5000, .n = 1160, .k = 200, .form = Form::packed_rows, .groups = 19, .bias = true},
          {.m = 300,
           .n = 264,
           .k = 200,
-          .b = transposed,
+          .b = transposed({}),
           .form = Form::masked_rows,
           .groups = 40,
           .bias = true},
          {.m = 200,
           .n = 584,
           .k = 1500,
-          .a = transposed,
-          .b = transposed,
+          .a = transposed({}),
+          .b = transposed({}),
           .form = Form::packed_depth,
           .groups = 40},
          {.m = 900,
           .n = 584,
           .k = 400,
-          .a = by_1x128,
-          .b = by_128x128,
+          .a = fp8_rows,
+          .b = fp8_blocks,
           .form = Form::packed_rows,
           .groups = 70},
          {.m = 900,
           .n = 256,
           .k = 256,
-          .a = by_line,
-          .b = by_line,
+          .a = fp8,
+          .b = fp8,
           .form = Form::packed_rows,
           .bias = true,
           .twin = true},
          {.m = 700, .n = 264, .k = 64, .form = Form::packed_rows, .epilogue = mixed_epilogue(700, 264)}},
-        plans));
+        plans);
   }
 
   TEST_CASE("empty groups, spare rows, and offsets that fall or pass the end") {
     const Graph rows = scaled_graph({.m = 64, .n = 136, .k = 72, .form = Form::packed_rows, .bias = true});
-    const Graph depth =
-        scaled_graph({72, 136, 64, {.transposed = true}, {.transposed = true}, Form::packed_depth});
-    std::vector<KernelCase> cases;
+    const Graph depth = scaled_graph({72, 136, 64, transposed({}), transposed({}), Form::packed_depth});
     for (const std::vector<double>& offsets : std::vector<std::vector<double>>{{0, 16, 16, 21, 21},
                                                                                {0, 0, 0, 0, 0},
                                                                                {0, 7, 30, 31, 48},
                                                                                {5, 40, 20, 2e9, 50},
                                                                                {-9, -1, 64, 64, 3}}) {
-      for (const std::string& plan : plans) {
-        for (const Graph* graph : {&rows, &depth})
-          cases.push_back({*graph, plan, {.inputs = {{"offsets", offsets}}}});
-      }
+      check_on_gpu(on_each({rows, depth}, plans, {.inputs = {{"offsets", offsets}}}));
     }
-    check_on_gpu(cases);
   }
 }
 

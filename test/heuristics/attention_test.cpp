@@ -1,7 +1,6 @@
 // The tiles that the rules for attention's forward pass choose.
 #include <doctest/doctest.h>
 
-#include "jit/engines/emit.h"
 #include "jit/engines/engine.h"
 #include "kiln/session.h"
 #include "test/support/attention_case.h"
@@ -46,7 +45,7 @@ TEST_CASE("at every head size, mma attention is offered only tiles that fit each
         one.dtype = dtype;
         one.depth = one.columns = size;
         const Graph graph = one.graph();
-        const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+        const Problem problem = problem_of(graph);
         const std::vector<std::string> plans = ranked_plans(graph, name);
         INFO(graph.name(), " on ", gpu.name);
         CHECK(!plans.empty());

@@ -6,10 +6,12 @@
 #include <random>
 #include <set>
 
+#include "test/support/kernel_cases.h"
+
 namespace kiln {
 namespace {
 
-Problem problem_of(const Graph& graph) { return canonicalize(GraphAccess::def(graph)).problem; }
+using test::problem_of;
 
 }  // namespace
 

@@ -8,7 +8,6 @@
 #include <future>
 
 #include "api/session/access.h"
-#include "jit/engines/emit.h"
 #include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
@@ -16,11 +15,6 @@
 
 namespace kiln::test {
 namespace {
-
-EmittedPlan emit_for(const KernelCase& one, const std::string& gpu) {
-  return emit_plan(canonicalize(GraphAccess::def(one.graph)).problem, gpu_named(gpu),
-                   one.plan.empty() ? ranked_plans(one.graph, gpu).at(0) : one.plan);
-}
 
 // A kernel that hangs cannot be stopped, so this names it and ends the program.
 class Watchdog {
@@ -60,6 +54,21 @@ void check_each(const std::vector<KernelCase>& cases, Function fault_of) {
 
 }  // namespace
 
+std::vector<KernelCase> on_each(const std::vector<Graph>& graphs, const std::vector<std::string>& plans,
+                                const TrialOptions& options) {
+  std::vector<KernelCase> cases;
+  for (const Graph& graph : graphs) {
+    for (const std::string& plan : plans) cases.push_back({graph, plan, options});
+  }
+  return cases;
+}
+
+Problem problem_of(const Graph& graph) { return canonicalize(GraphAccess::def(graph)).problem; }
+
+EmittedPlan emit_for(const Graph& graph, const std::string& plan, const std::string& gpu) {
+  return emit_plan(problem_of(graph), gpu_named(gpu), plan.empty() ? ranked_plans(graph, gpu).at(0) : plan);
+}
+
 std::vector<Dim> first_dims(const Graph& graph) {
   std::vector<Dim> dims;
   for (const auto& [symbol, values] : graph.dims()) dims.push_back({symbol, values.front()});
@@ -71,8 +80,8 @@ void check_on_gpu(const std::vector<KernelCase>& cases, const std::string& profi
   const Session session({.gpu = runs ? "" : "h100"});
   check_each(cases, [&](const KernelCase& one) {
     // The full name holds the knobs that the engine derived for the profile.
-    const Plan plan =
-        session.plan(one.graph, {profile.empty() ? one.plan : emit_for(one, profile).variant.name});
+    const Plan plan = session.plan(
+        one.graph, {profile.empty() ? one.plan : emit_for(one.graph, one.plan, profile).variant.name});
     const std::string name = SessionAccess::record(plan, first_dims(one.graph))->variant.name;
     if (!runs) return std::string();
     const Watchdog watchdog(fmt::format("{} {}", one.graph.name(), name));
@@ -83,7 +92,7 @@ void check_on_gpu(const std::vector<KernelCase>& cases, const std::string& profi
 
 void check_compiles(const std::vector<KernelCase>& cases, const std::string& gpu) {
   check_each(cases, [&](const KernelCase& one) {
-    const EmittedPlan plan = emit_for(one, gpu);
+    const EmittedPlan plan = emit_for(one.graph, one.plan, gpu);
     std::string faults;
     for (const KernelSource& source : plan.sources) {
       const Compilation result = compile(source);

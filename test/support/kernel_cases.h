@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "api/harness/trial.h"
+#include "jit/engines/emit.h"
 #include "kiln/graph.h"
 
 namespace kiln::test {
@@ -16,6 +17,14 @@ struct KernelCase {
   std::string plan = {};  // empty: the rule's first choice
   TrialOptions options = {};
 };
+
+// Each graph with each plan.
+std::vector<KernelCase> on_each(const std::vector<Graph>& graphs, const std::vector<std::string>& plans,
+                                const TrialOptions& options = {});
+
+Problem problem_of(const Graph& graph);
+// An empty plan is the rule's first choice.
+EmittedPlan emit_for(const Graph& graph, const std::string& plan, const std::string& gpu = "h100");
 
 // The first value of each of the graph's dims.
 std::vector<Dim> first_dims(const Graph& graph);

@@ -17,6 +17,9 @@ struct BlockSpec {
   DType dtype = DType::e4m3;
 };
 
+inline const BlockSpec by_row{{1, 32}};
+inline const BlockSpec by_column{{32, 1}};
+
 struct QuantizedSpec {
   std::vector<std::int64_t> shape;  // of the value that is quantised
   std::vector<BlockSpec> blocks;

@@ -1,18 +1,12 @@
 // The backward engines' plans, as far as they can be checked without a GPU.
 #include <doctest/doctest.h>
 
-#include "jit/engines/emit.h"
 #include "jit/engines/engine.h"
 #include "test/support/backward_case.h"
 #include "test/support/kernel_cases.h"
 
 namespace kiln::test {
 namespace {
-
-EmittedPlan first_plan(const Graph& graph, const std::string& gpu) {
-  return emit_plan(canonicalize(GraphAccess::def(graph)).problem, gpu_named(gpu),
-                   ranked_plans(graph, gpu).at(0));
-}
 
 // Every tensor has these strides.
 Graph packed_graph(const std::vector<Size>& stride) {
@@ -36,7 +30,7 @@ TEST_CASE("backward: a packed tensor's strides, given or left out, never reach t
   for (const char* gpu : {"h100", "a100"}) {
     const auto sources = [&](const std::vector<Size>& stride) {
       std::string text;
-      for (const KernelSource& source : first_plan(packed_graph(stride), gpu).sources) text += source.text;
+      for (const KernelSource& source : emit_for(packed_graph(stride), "", gpu).sources) text += source.text;
       return text;
     };
     CHECK(sources({512, 128, 1}) == sources({}));
@@ -47,8 +41,8 @@ TEST_CASE("backward: a packed tensor's strides, given or left out, never reach t
 TEST_CASE("backward: the workspace is linear in the tokens") {
   for (const char* gpu : {"h100", "a100"}) {
     const Graph graph = packed_graph({});
-    const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
-    const Expr bytes = first_plan(graph, gpu).variant.workspace_bytes;
+    const Problem problem = problem_of(graph);
+    const Expr bytes = emit_for(graph, "", gpu).variant.workspace_bytes;
     const auto at = [&](std::int64_t tokens) {
       return bytes.evaluate(std::vector(problem.variable_count, tokens));
     };
@@ -64,7 +58,7 @@ TEST_CASE("backward: every head size has a plan that fits every GPU") {
           BackwardCase{
               .queries = 4096, .keys = 4096, .depth = size, .columns = size, .deterministic = size % 16 == 8}
               .graph();
-      for (const Step& step : first_plan(graph, gpu).variant.steps)
+      for (const Step& step : emit_for(graph, "", gpu).variant.steps)
         CHECK(step.shape.shared_bytes <= gpu_named(gpu).block_shared_bytes);
     }
   }

@@ -1,12 +1,11 @@
 // Every engine really compiles, for each of its architectures, with no warning and no spill.
 #include <doctest/doctest.h>
 
-#include "jit/target/gpu_profile.h"
 #include "test/support/attention_case.h"
 #include "test/support/backward_case.h"
+#include "test/support/formats.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/products.h"
-#include "test/support/scaled_products.h"
 
 namespace kiln::test {
 
@@ -69,16 +68,25 @@ TEST_CASE("products compile in the other layouts, dtypes and batches") {
 
 TEST_CASE("block scales and every form of groups compile cleanly") {
   using Form = GroupedMatmulOp::Form;
-  const FactorSpec by_row{DType::e4m3, ScaleSpec{1, 128}};
+  using namespace formats;
   const FactorSpec by_block{DType::e5m2, ScaleSpec{128, 128, DType::e8m0}};
-  const FactorSpec transposed{.transposed = true};
-  const FactorSpec nvfp4{DType::e2m1, ScaleSpec{1, 16, DType::e4m3, false, ScaleLayout::swizzled}};
-  check_compiles({{scaled_graph({4096, 4096, 512, by_row, by_block})},
-                  {scaled_graph({16, 4096, 4096, by_row, by_block})},
-                  {scaled_graph({4096, 4096, 512, by_row, by_block, Form::packed_rows, 8, true, true})},
+  check_compiles({{scaled_graph({4096, 4096, 512, fp8_rows, by_block})},
+                  {scaled_graph({16, 4096, 4096, fp8_rows, by_block})},
+                  {scaled_graph({4096, 4096, 512, fp8_rows, by_block, Form::packed_rows, 8, true, true})},
                   {scaled_graph({512, 4096, 512, {}, {}, Form::masked_rows})},
-                  {scaled_graph({512, 512, 4096, transposed, transposed, Form::packed_depth})},
-                  {scaled_graph({70, 72, 64, {}, nvfp4, Form::packed_rows}), "general_gemm"}});
+                  {scaled_graph({512, 512, 4096, transposed({}), transposed({}), Form::packed_depth})},
+                  {scaled_graph({70, 72, 64, {}, swizzled(nvfp4), Form::packed_rows}), "general_gemm"}});
+}
+
+// docs/kernels.md says why these stay.
+TEST_CASE("the plans that are known to spill on Blackwell spill little") {
+  for (const auto& [name, gpu] : {std::pair("fp8_block", "rtx5090"), {"attention_mla", "b200"}}) {
+    Graph graph = Graph::from_file(std::string(KILN_SOURCE_DIR "/examples/graphs/") + name + ".json");
+    if (graph.name() == "fp8_block") graph.set_dims("m", {4096});
+    const Compilation result = compile(emit_for(graph, "", gpu).sources.at(0));
+    CHECK(result.warnings.empty());
+    CHECK(result.kernel.spill_bytes <= 64);
+  }
 }
 
 TEST_CASE("attention compiles cleanly at each common head size, plain and with every feature") {

@@ -4,43 +4,37 @@
 #include <doctest/doctest.h>
 
 #include "test/support/attention_case.h"
+#include "test/support/kernel_cases.h"
 #include "test/support/products.h"
 #include "test/support/rejection.h"
 
 namespace kiln::test {
-namespace {
-
-EmittedPlan emit(const Graph& graph, std::string_view name, std::string_view gpu = "h100") {
-  return emit_plan(canonicalize(GraphAccess::def(graph)).problem, gpu_named(gpu), name);
-}
-
-}  // namespace
 
 TEST_CASE("a plan's full name replays it") {
   const Graph graph = product_graph({512, 512, 512});
-  const EmittedPlan first = emit(graph, " hopper_gemm[ n = 256, cluster_m=2 ] ");
+  const EmittedPlan first = emit_for(graph, " hopper_gemm[ n = 256, cluster_m=2 ] ");
   CHECK(first.variant.name.starts_with("hopper_gemm[m=128,n=256,k=64,stages=4,"));
-  const EmittedPlan again = emit(graph, first.variant.name);
+  const EmittedPlan again = emit_for(graph, first.variant.name);
   CHECK(again.variant == first.variant);
   CHECK(again.sources[0].text == first.sources[0].text);
 }
 
 TEST_CASE("a malformed plan name says what is wrong") {
-  const auto rejects = [](std::string_view name, std::string_view words) {
-    check_rejects(ErrorCode::invalid_argument, words, [&] { emit(product_graph({64, 64, 64}), name); });
+  const auto rejects = [](const std::string& name, std::string_view words) {
+    check_rejects(ErrorCode::invalid_argument, words, [&] { emit_for(product_graph({64, 64, 64}), name); });
   };
   rejects("hoper_gemm", "did you mean \"hopper_gemm\"?");
   rejects("hopper_gemm[stage=3]", "did you mean \"stages\"?");
   rejects("hopper_gemm[n=100]", "n is 100, but it takes 16 to 256 in steps of 16");
   rejects("hopper_gemm[n=99999999999]", "knob=integer");
   rejects("hopper_gemm[n=128", "must end with");
-  rejects("", "is not an engine");
+  rejects(" ", "is not an engine");
 }
 
 TEST_CASE("an engine that cannot serve a graph gives its reason") {
-  const auto refuses = [](const Graph& graph, std::string_view name, std::string_view words,
-                          std::string_view gpu = "h100") {
-    check_rejects(ErrorCode::unsupported, words, [&] { emit(graph, name, gpu); });
+  const auto refuses = [](const Graph& graph, const std::string& name, std::string_view words,
+                          const std::string& gpu = "h100") {
+    check_rejects(ErrorCode::unsupported, words, [&] { emit_for(graph, name, gpu); });
   };
   const Graph plain = product_graph({64, 64, 64});
   refuses(plain, "hopper_gemm", "does not run on sm_80", "a100");
@@ -66,19 +60,19 @@ TEST_CASE("sizes, strides and names stay out of the source") {
     const Value x = graph.input(name + "_x", DType::bf16, {name, k}, {pitch, 1});
     const Value y = graph.matmul(x, graph.input(name + "_w", DType::bf16, {k, n}));
     graph.output(name + "_y", graph.add(y, graph.input(name + "_bias", DType::f32, {n})), DType::bf16);
-    return emit(graph, "hopper_gemm").sources[0].text;
+    return emit_for(graph, "hopper_gemm").sources[0].text;
   };
   CHECK(source("first", 4096, 512, 512) == source("second", 768, 64, 4104));
 
   const auto attention = [](int batch, int heads, int gap) {
-    return emit(AttentionCase{.batch = batch,
-                              .queries = 9,
-                              .keys = 9,
-                              .heads = heads,
-                              .kv_heads = heads,
-                              .token_gap = gap}
-                    .graph(),
-                "hopper_attention")
+    return emit_for(AttentionCase{.batch = batch,
+                                  .queries = 9,
+                                  .keys = 9,
+                                  .heads = heads,
+                                  .kv_heads = heads,
+                                  .token_gap = gap}
+                        .graph(),
+                    "hopper_attention")
         .sources[0]
         .text;
   };
@@ -89,7 +83,7 @@ TEST_CASE("an epilogue reads as its graph") {
   const Graph graph = product_graph({.m = 64, .n = 64, .k = 64, .epilogue = [](Graph& in, Value product) {
                                        return in.relu(in.sub(product, in.input("bias", DType::f16, {64})));
                                      }});
-  const std::string text = emit(graph, "general_gemm").sources[0].text;
+  const std::string text = emit_for(graph, "general_gemm").sources[0].text;
   CHECK(text.find("return View<f16, 8>{params.input0, 0, 1, params.rows, params.columns};") !=
         std::string::npos);
   CHECK(text.find(R"(
@@ -100,7 +94,7 @@ TEST_CASE("an epilogue reads as its graph") {
 }
 
 TEST_CASE("the compiler catches a table or a shared-memory size that drifts from the kernel") {
-  const EmittedPlan plan = emit(product_graph({64, 64, 64}), "general_gemm");
+  const EmittedPlan plan = emit_for(product_graph({64, 64, 64}), "general_gemm");
   const auto rejects = [&](std::string_view original, std::string_view changed, std::string_view words) {
     KernelSource source = plan.sources[0];
     source.text.replace(source.text.find(original), original.size(), changed);

@@ -4,8 +4,6 @@
 
 #include <filesystem>
 
-#include "jit/engines/emit.h"
-#include "jit/support/format.h"
 #include "kiln/session.h"
 #include "test/support/attention_case.h"
 #include "test/support/kernel_cases.h"
@@ -40,7 +38,6 @@ TEST_CASE("mma_attention compiles cleanly for each architecture") {
 TEST_CASE("every example graph has a plan for each architecture, but for FP8 on Ampere") {
   for (const auto& file : std::filesystem::directory_iterator(KILN_SOURCE_DIR "/examples/graphs")) {
     const Graph graph = Graph::from_file(file.path().string());
-    const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
     for (const std::string gpu : other_gpus) {
       INFO(graph.name(), " on ", gpu);
       const Explanation ranking = Session({.gpu = gpu}).explain(graph, first_dims(graph));
@@ -51,7 +48,7 @@ TEST_CASE("every example graph has a plan for each architecture, but for FP8 on 
         continue;
       }
       REQUIRE(!ranking.plans.empty());
-      for (const Step& step : emit_plan(problem, gpu_named(gpu), ranking.plans[0].plan).variant.steps)
+      for (const Step& step : emit_for(graph, ranking.plans[0].plan, gpu).variant.steps)
         CHECK(step.shape.shared_bytes <= gpu_named(gpu).block_shared_bytes);
     }
   }

@@ -2,7 +2,6 @@
 // decline.
 #include <doctest/doctest.h>
 
-#include "jit/engines/emit.h"
 #include "test/support/formats.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/products.h"
@@ -13,10 +12,6 @@ namespace {
 
 using namespace formats;
 using Form = GroupedMatmulOp::Form;
-
-EmittedPlan emit(const Graph& graph, const char* name, const char* gpu = "h100") {
-  return emit_plan(canonicalize(GraphAccess::def(graph)).problem, gpu_named(gpu), name);
-}
 
 }  // namespace
 
@@ -38,14 +33,14 @@ TEST_CASE("the rule's MXFP4 products compile cleanly for Hopper") {
 
 TEST_CASE("FP8 is multiplied as it is from Ada on, and widened before") {
   const Graph graph = scaled_graph({256, 256, 256, fp8_rows, fp8_blocks});
-  CHECK(emit(graph, "mma_gemm", "l40s").variant.name.find("widen=0") != std::string::npos);
-  CHECK(emit(graph, "mma_gemm", "a100").variant.name.find("widen=1") != std::string::npos);
-  check_rejects(ErrorCode::unsupported, "needs sm_89", [&] { emit(graph, "mma_gemm[widen=0]", "a100"); });
+  CHECK(emit_for(graph, "mma_gemm", "l40s").variant.name.find("widen=0") != std::string::npos);
+  CHECK(emit_for(graph, "mma_gemm", "a100").variant.name.find("widen=1") != std::string::npos);
+  check_rejects(ErrorCode::unsupported, "needs sm_89", [&] { emit_for(graph, "mma_gemm[widen=0]", "a100"); });
 }
 
 TEST_CASE("hopper_widen takes a launch and a workspace for rows that are narrow too") {
-  CHECK(emit(scaled_graph({256, 256, 512, {}, mxfp4}), "hopper_widen").variant.workspace_bytes == 0);
-  const Variant both = emit(scaled_graph({256, 256, 512, mxfp8, mxfp4}), "hopper_widen").variant;
+  CHECK(emit_for(scaled_graph({256, 256, 512, {}, mxfp4}), "hopper_widen").variant.workspace_bytes == 0);
+  const Variant both = emit_for(scaled_graph({256, 256, 512, mxfp8, mxfp4}), "hopper_widen").variant;
   CHECK(both.steps.size() == 2);
   CHECK(both.workspace_bytes == 256 * 512 * 2);
 }
@@ -53,7 +48,7 @@ TEST_CASE("hopper_widen takes a launch and a workspace for rows that are narrow 
 TEST_CASE("the widening engines say why they decline") {
   const auto declines = [](const ScaledSpec& spec, const char* name, const char* reason,
                            const char* gpu = "h100") {
-    check_rejects(ErrorCode::unsupported, reason, [&] { emit(scaled_graph(spec), name, gpu); });
+    check_rejects(ErrorCode::unsupported, reason, [&] { emit_for(scaled_graph(spec), name, gpu); });
   };
   declines({64, 64, 256, {}, transposed(mxfp4)}, "mma_gemm", "along the depth for e2m1");
   declines({64, 64, 256, {}, {DType::e4m3, ScaleSpec{1, 48}}}, "mma_gemm", "a power of two");

@@ -7,13 +7,14 @@
 
 #include "jit/support/format.h"
 #include "test/support/attention_case.h"
+#include "test/support/kernel_cases.h"
 
-namespace kiln {
+namespace kiln::test {
 namespace {
 
 // Each group as kind(ops): where it loads from > where it stores. T is a caller's tensor and W the workspace.
 std::string outline(const Graph& graph) {
-  const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+  const Problem problem = problem_of(graph);
   const auto places = [](const std::vector<Placement>& placements) {
     std::string letters = join(
         placements, "", [](const Placement& one) { return one.operand.location.tensor < 0 ? "W" : "T"; });
@@ -38,7 +39,7 @@ struct Layer {
 TEST_CASE_FIXTURE(Layer, "quantised data keeps its dtype beside the other FP8") {
   const Value right = graph.quantize(w, {0, 1}, DType::e5m2, DType::f32).data;
   graph.output("y", graph.matmul(graph.cast(x, DType::e4m3), right), DType::f32);
-  const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+  const Problem problem = problem_of(graph);
   const Group product = partition(problem).groups.back();
   CHECK(product.operands[0].value().dtype == DType::e4m3);
   CHECK(product.operands[1].value().dtype == DType::e5m2);
@@ -47,7 +48,7 @@ TEST_CASE_FIXTURE(Layer, "quantised data keeps its dtype beside the other FP8") 
 TEST_CASE_FIXTURE(Layer, "the half of a quantisation that nothing reads goes to the workspace") {
   graph.output("data", graph.quantize(x, {1, 32}, DType::e4m3, DType::f32).data, DType::e4m3);
   graph.output("scales", graph.quantize(x, {1, 16}, DType::e5m2, DType::f32).scales, DType::f32);
-  const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+  const Problem problem = problem_of(graph);
   const std::vector<Quantization> both = partition(problem).groups.at(0).quantizations;
   REQUIRE(both.size() == 2);
   for (const Quantization& one : both) {
@@ -68,7 +69,7 @@ TEST_CASE_FIXTURE(Layer, "a product takes its epilogue, with what that computes 
 TEST_CASE_FIXTURE(Layer, "a computed operand passes through the workspace in the product's dtype") {
   graph.output("y", graph.matmul(graph.relu(graph.matmul(graph.silu(x), w)), w), DType::bf16);
   CHECK(outline(graph) == "pointwise(1):T>W matmul(1):>W matmul(0):>T");
-  const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+  const Problem problem = problem_of(graph);
   CHECK(partition(problem).workspace.bytes().evaluate(std::array<std::int64_t, 1>{10}) == 2 * 10 * 64 * 2);
 }
 
@@ -136,4 +137,4 @@ TEST_CASE("attention takes the amax of its output itself") {
         "attention(0):>TT");
 }
 
-}  // namespace kiln
+}  // namespace kiln::test

@@ -13,13 +13,8 @@ namespace {
 
 using enum DType;
 
-const BlockSpec by_row{{1, 32}};
-const BlockSpec by_column{{32, 1}};
-
-Problem problem_of(const Graph& graph) { return canonicalize(GraphAccess::def(graph)).problem; }
-
 std::string launches(const Graph& graph, const std::string& plan) {
-  return join(emit_plan(problem_of(graph), gpu_named("h100"), plan).sources, " ",
+  return join(emit_for(graph, plan).sources, " ",
               [](const KernelSource& source) { return source.entry.substr(source.entry.find('_') + 1); });
 }
 
