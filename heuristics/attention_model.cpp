@@ -12,7 +12,8 @@ namespace kiln {
 namespace {
 
 // In microseconds on an H100, for 64 rows, 64 keys, four warps and heads of 128. They are fitted to
-// build/sweep's times of the shapes that scripts/bench/rules.py draws with seeds 1 to 3.
+// build/sweep's times of the shapes that scripts/bench/rules.py draws with seeds 1 to 3, and long_company
+// with 11 and 12 too.
 struct Costs {
   // A block of keys keeps the SM busy for these.
   double products, softmax, fragments, copies, barrier;
@@ -24,7 +25,9 @@ struct Costs {
   // How far tiles of unequal lengths level the last wave, and how much of its neighbours' work delays the
   // longest tile.
   double levelling, crowding;
-  double clumping;  // of the last wave on the SMs that finish the one before first
+  double long_company;  // how far those neighbours are as long as it, where the longest tiles fill the first
+                        // wave
+  double clumping;      // of the last wave on the SMs that finish the one before first
   double merge, merge_traffic;
   double doubt;  // a part of the time, for each doubling of a side: in a near tie, the smaller tile has done
                  // better
@@ -40,6 +43,7 @@ constexpr Costs mma_costs{.products = 0.395,
                           .start = 2.617,
                           .levelling = 0.744,
                           .crowding = 0.715,
+                          .long_company = 0.8,
                           .clumping = 0.215,
                           .merge = 2.0,
                           .merge_traffic = 0.946,
@@ -152,8 +156,9 @@ double estimate(const AttentionShape& shape, const Choice& choice, const GpuProf
       std::lerp(in_waves, level, cost.levelling * std::min(lengths.most / lengths.mean - 1, 1.0));
   // Under a causal mask the longest tile takes twice the mean, so a grid needs twice the tiles to fill the
   // GPU.
-  const double longest =
-      wave(1, lengths.most) + (together - 1) * (lengths.mean * busy + ends) * cost.crowding;
+  const double filled = std::clamp(1.0 * tiles / (gpu.sm_count * block.resident) - 0.5, 0.0, 1.0);
+  const double neighbour = std::lerp(lengths.mean, lengths.most, cost.long_company * filled);
+  const double longest = wave(1, lengths.most) + (together - 1) * (neighbour * busy + ends) * cost.crowding;
   const std::int64_t restarts = block.is_persistent ? 0 : ceil_div(most_on_sm, block.resident) - 1;
   const double compute = block.handicap * std::max(bulk, longest) + restarts * cost.start / block.resident;
 

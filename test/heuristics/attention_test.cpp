@@ -35,6 +35,14 @@ TEST_CASE("mma attention takes the shorter tile while SMs would idle, and a caus
   CHECK(first_knobs(prefill(54, 1024, Causal::top_left), "a100")["m"] == 128);
 }
 
+TEST_CASE("mma attention does not crowd a causal grid's longest tiles into one wave") {
+  AttentionCase one = prefill(8, 4096, Causal::top_left);
+  one.depth = 192;
+  // On an H100, three blocks of 64 keys on each SM took 169 us, and two of 128 took 127.
+  const Explanation ranking = Session({.gpu = "h100", .mode = Mode::fallback}).explain(one.graph());
+  CHECK(ranking.plans.at(0).plan.starts_with("mma_attention[m=64,n=128,"));
+}
+
 TEST_CASE("at every head size, mma attention is offered only tiles that fit each profile") {
   for (const char* name : other_gpus) {
     const GpuProfile& gpu = gpu_named(name);
