@@ -19,6 +19,7 @@ using enum DType;
 
 void check_on_each(const std::vector<QuantizedSpec>& specs, const std::vector<std::string>& plans = {""}) {
   std::vector<Graph> graphs;
+  graphs.reserve(specs.size());
   for (const QuantizedSpec& spec : specs) graphs.push_back(quantized_graph(spec));
   check_on_gpu(on_each(graphs, plans));
 }

@@ -20,6 +20,7 @@ const FactorSpec fp8_tensor{e4m3, ScaleSpec{0, 0}};
 
 void check_scaled(const std::vector<ScaledSpec>& specs, const std::vector<std::string>& plans) {
   std::vector<Graph> graphs;
+  graphs.reserve(specs.size());
   for (const ScaledSpec& spec : specs) graphs.push_back(scaled_graph(spec));
   check_on_gpu(on_each(graphs, plans));
 }
