@@ -35,7 +35,9 @@ void read_report(const std::string& log, Compilation& result) {
       continue;
     }
     result.kernel.registers = std::max(result.kernel.registers, quantity(line, " registers"));
-    result.kernel.spill_bytes += quantity(line, " bytes spill stores");
+    // An array that is indexed at run time leaves the registers too, though ptxas calls that no spill.
+    result.kernel.spill_bytes +=
+        std::max(quantity(line, " bytes spill stores"), quantity(line, " bytes stack frame"));
   }
 }
 

@@ -79,6 +79,12 @@ TEST_CASE("spills and warnings are reported") {
   const Kernel kernel = compile(source).kernel;
   CHECK(kernel.registers == 32);
   CHECK(kernel.spill_bytes > 0);
+
+  const KernelSource indexed = kernel_with(R"(
+      float held[64];
+      for (int i = 0; i < params.count; ++i) held[i] = params.out[i];
+      *params.out = held[params.count / 2];)");
+  CHECK(compile(indexed).kernel.spill_bytes == 256);
 }
 
 TEST_CASE("source that does not compile, or does not match its description, is refused") {
