@@ -9,6 +9,7 @@
 #include "jit/engines/partition.h"
 #include "jit/engines/plan_builder.h"
 #include "jit/support/fail.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 namespace {
@@ -142,8 +143,8 @@ Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<cons
 void check_cap(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
                std::string_view plan) {
   if (problem.constraints.max_sms == 0 || keeps_to_cap(emit_plan(problem, gpu, plan).variant, sizes)) return;
-  fail(ErrorCode::unsupported, "plan \"{}\": at these sizes it has more blocks than max_sms, which is {}",
-       plan, problem.constraints.max_sms);
+  fail(ErrorCode::unsupported, "plan {}: at these sizes it has more blocks than max_sms, which is {}",
+       quote(plan), problem.constraints.max_sms);
 }
 
 void check_invariance(const Problem& problem, const GpuProfile& gpu, Mode mode, std::string_view plan) {
@@ -156,9 +157,8 @@ void check_invariance(const Problem& problem, const GpuProfile& gpu, Mode mode, 
     if (standard && round_like(*standard, parts.groups[i], conforming) &&
         conforming.name() == choices[i].name())
       continue;
-    fail(ErrorCode::unsupported,
-         "plan \"{}\": the graph is batch invariant, and {} may round otherwise than {}", plan,
-         choices[i].name(), standard ? standard->name() : "the plans for other sizes");
+    fail(ErrorCode::unsupported, "plan {}: the graph is batch invariant, and {} may round otherwise than {}",
+         quote(plan), choices[i].name(), standard ? standard->name() : "the plans for other sizes");
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 namespace {
@@ -53,7 +54,7 @@ Signature::Views Signature::arrange(List<NamedView> tensors, ViewArray& storage)
   for (const auto& [name, view] : tensors) {
     const std::size_t tensor = std::find(names.begin(), names.end(), name) - names.begin();
     if (tensor == names.size()) {
-      fail(ErrorCode::invalid_argument, "{}: \"{}\" is not one of its tensors{}", graph_.name, name,
+      fail(ErrorCode::invalid_argument, "{}: {} is not one of its tensors{}", graph_.name, quote(name),
            suggest(name, {names.begin(), names.end()}));
     }
     if (storage[tensor] != nullptr)

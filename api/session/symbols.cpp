@@ -7,6 +7,7 @@
 #include "jit/graph/packed_strides.h"
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 namespace {
@@ -62,7 +63,7 @@ std::uint64_t SymbolRules::assign(List<Dim> dims, SymbolValues& symbols) const {
   for (const Dim& dim : dims) {
     const int symbol = std::find(names.begin(), names.end(), dim.symbol) - names.begin();
     if (symbol == std::ssize(names)) {
-      fail(ErrorCode::invalid_argument, "{}: \"{}\" is not one of its symbols{}", graph_.name, dim.symbol,
+      fail(ErrorCode::invalid_argument, "{}: {} is not one of its symbols{}", graph_.name, quote(dim.symbol),
            suggest(dim.symbol, {names.begin(), names.end()}));
     }
     if ((assigned >> symbol & 1) != 0) {

@@ -8,6 +8,7 @@
 #include "api/session/symbols.h"
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 namespace {
@@ -46,7 +47,7 @@ void check_symbols(List<Graph> graphs, const WarmOptions& options) {
   }
   const auto check_name = [&](const std::string& name) {
     if (std::find(known.begin(), known.end(), name) != known.end()) return;
-    fail(ErrorCode::invalid_argument, "no graph has the symbol \"{}\"{}", name, suggest(name, known));
+    fail(ErrorCode::invalid_argument, "no graph has the symbol {}{}", quote(name), suggest(name, known));
   };
   for (const auto& [name, values] : options.dims) check_name(name);
   for (const auto& [name, range] : options.ranges) check_name(name);

@@ -7,6 +7,7 @@
 #include "jit/engines/partition.h"
 #include "jit/engines/plan_builder.h"
 #include "jit/support/fail.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 
@@ -19,15 +20,16 @@ EmittedPlan emit_plan(const Problem& problem, const GpuProfile& gpu, std::string
   std::vector<Choice> choices = parse_plan(name);
   const Partition parts = partition(problem);
   if (choices.size() != parts.groups.size()) {
-    fail(ErrorCode::unsupported, "plan \"{}\" names {} engines, but the graph needs {}, joined by \"+\"",
-         name, choices.size(), parts.groups.size());
+    fail(ErrorCode::unsupported, "plan {} names {} engines, but the graph needs {}, joined by \"+\"",
+         quote(name), choices.size(), parts.groups.size());
   }
 
   PlanBuilder plan(problem, gpu, parts.workspace);
   for (const Limit& limit : parts.limits) plan.limit(limit.what, limit.value, limit.least, limit.most);
   for (std::size_t i = 0; i < choices.size(); ++i) {
     if (const Objection objection = choices[i].emit(parts.groups[i], plan))
-      fail(ErrorCode::unsupported, "plan \"{}\": {} declines: {}", name, choices[i].engine->name, *objection);
+      fail(ErrorCode::unsupported, "plan {}: {} declines: {}", quote(name), choices[i].engine->name,
+           *objection);
   }
   return plan.finish(plan_name(choices));
 }

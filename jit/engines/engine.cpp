@@ -10,6 +10,7 @@
 #include "jit/engines/quantize/handover.h"
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 namespace {
@@ -20,7 +21,7 @@ const Engine& engine_named(std::string_view name) {
     if (engine->name == name) return *engine;
     known.push_back(engine->name);
   }
-  fail(ErrorCode::invalid_argument, "\"{}\" is not an engine{}", name, suggest(name, known));
+  fail(ErrorCode::invalid_argument, "{} is not an engine{}", quote(name), suggest(name, known));
 }
 
 // Asks a question of the part of a group that an engine's own functions see.
@@ -70,7 +71,7 @@ Choice Choice::parse(std::string_view name) {
     const auto [knob, digits] = setting.split('=');
     int value = 0;
     if (digits.trim().getAsInteger(10, value)) {
-      fail(ErrorCode::invalid_argument, "\"{}\" is not of the form knob=integer", setting.str());
+      fail(ErrorCode::invalid_argument, "{} is not of the form knob=integer", quote(setting.str()));
     }
     choice.knobs.set(knob.trim(), value);
   }
@@ -105,7 +106,7 @@ std::vector<Choice> parse_plan(std::string_view name) {
   try {
     for (const llvm::StringRef part : parts) choices.push_back(Choice::parse(part));
   } catch (const Error& error) {
-    fail(error.code(), "plan \"{}\": {}", name, error.what());
+    fail(error.code(), "plan {}: {}", quote(name), error.what());
   }
   return choices;
 }

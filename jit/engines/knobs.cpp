@@ -5,6 +5,7 @@
 
 #include "jit/support/fail.h"
 #include "jit/support/suggest.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 
@@ -19,7 +20,7 @@ std::size_t Knobs::index_of(std::string_view name) const {
   }
   std::vector<std::string_view> known;
   for (const Knob& knob : domains_) known.push_back(knob.name);
-  fail(ErrorCode::invalid_argument, "\"{}\" is not a knob of this engine{}", name, suggest(name, known));
+  fail(ErrorCode::invalid_argument, "{} is not a knob of this engine{}", quote(name), suggest(name, known));
 }
 
 bool Knobs::has(std::string_view name) const {

@@ -4,6 +4,7 @@
 #include "api/python/native/bindings.h"
 #include "jit/support/fail.h"
 #include "jit/support/libraries.h"
+#include "jit/support/text.h"
 #include "kiln/session.h"
 
 namespace kiln::python {
@@ -23,7 +24,7 @@ std::string to_path(nb::handle path) {
 int choose(std::string_view argument, std::string_view name, List<std::string_view> choices) {
   const auto found = std::find(choices.begin(), choices.end(), name);
   if (found == choices.end())
-    fail(ErrorCode::invalid_argument, "{}: \"{}\" is not one of {}", argument, name, join(choices));
+    fail(ErrorCode::invalid_argument, "{}: {} is not one of {}", argument, quote(name), join(choices));
   return static_cast<int>(found - choices.begin());
 }
 

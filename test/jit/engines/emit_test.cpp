@@ -29,6 +29,7 @@ TEST_CASE("a malformed plan name says what is wrong") {
   rejects("hopper_gemm[n=99999999999]", "knob=integer");
   rejects("hopper_gemm[n=128", "must end with");
   rejects(" ", "is not an engine");
+  rejects("a\x1b[n=1]", R"("a\u001b" is not an engine)");
 }
 
 TEST_CASE("an engine that cannot serve a graph gives its reason") {
