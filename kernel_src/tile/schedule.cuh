@@ -30,7 +30,8 @@ struct Position {
 };
 
 // Tiles are numbered down the columns of a band of tile rows, so that those in flight together share their
-// operands in L2. The engine limits the count to 31 bits.
+// operands in L2. Each column starts one row further down, or else some blocks would get all of the last
+// rows, which may be little work. The engine limits the count to 31 bits.
 template <int TileRows, int TileColumns, int BatchAxes>
 class TileSchedule {
  public:
@@ -64,8 +65,9 @@ class TileSchedule {
     const unsigned band_top = index / (band_ * across_) * band_;
     const unsigned height = lesser(band_, down_ - band_top);
     const unsigned in_band = index - band_top * across_;
-    origin.row = (band_top + in_band % height) * TileRows;
-    origin.column = in_band / height * TileColumns;
+    const unsigned column = in_band / height;
+    origin.row = (band_top + (in_band + column) % height) * TileRows;
+    origin.column = column * TileColumns;
     return origin;
   }
 
