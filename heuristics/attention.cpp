@@ -36,6 +36,14 @@ std::optional<Choice> first_fit(const Contest& contest, const AttentionShape& sh
   return std::nullopt;
 }
 
+// A pass over the FP8 values saves 8% of the kernel's time, which pays once each is used by some 4,000 rows.
+// A cache may be far longer than the part in use.
+bool gains_from_widening_first(const AttentionShape& shape) {
+  const Attention& attention = shape.attention;
+  return attention.page_size == 0 && !attention.has(AttentionOp::seqlens_kv) &&
+         std::min(shape.queries, shape.keys) * attention.heads_per_key_head >= 8192;
+}
+
 void rank_hopper(Contest& contest, const AttentionShape& shape) {
   std::vector<Choice> choices;
   if (auto choice = first_fit(contest, shape, decode_tiles, true)) {
@@ -50,6 +58,7 @@ void rank_hopper(Contest& contest, const AttentionShape& shape) {
   for (const Tiles tiles : {Tiles(square_tiles), is_fp8 ? Tiles(tall_fp8_tiles) : tall_tiles}) {
     auto choice = first_fit(contest, shape, tiles, shape.queries < 128);
     if (!choice) continue;
+    if (is_fp8 && gains_from_widening_first(shape)) choice->knobs.set("widen", 1);
     if (shape.tiles_are_equal()) {
       choice->knobs.set("schedule", 1);
     } else {

@@ -80,6 +80,10 @@ struct Block {
       groups = knobs["m"] / 64;
       resident = groups == 1 && std::max(shape.attention.head_size, shape.attention.value_size) <= 64 ? 2 : 1;
       is_persistent = knobs["schedule"] != 0;
+      // With heads of 64, the softmax is longer than the product that it would hide under, and short tiles
+      // have few plain blocks.
+      if (knobs["overlap"] != 0 && shape.attention.value_size > 64 && shape.keys >= 1024)
+        costs.softmax_latency *= 0.3;
       // Long runs of the tall tile were this much slower than the costs say, with heads over 128 and with
       // claimed tiles.
       if (groups == 3)

@@ -44,7 +44,7 @@ class AttentionProducts {
   }
 
   // values = weights V, plus values if `accumulate`.
-  void start_values(bool accumulate) {
+  void start_values(u32 (&weights)[4 * key_steps], bool accumulate) {
     const auto& tile = shared_.operand_values(value_stage_.slot);
     const u64 v = tile.descriptor();
     value_stage_.wait_until_full(shared_.operand_ring());
@@ -59,15 +59,19 @@ class AttentionProducts {
     wgmma_commit();
   }
 
-  void finish_values() {
+  void finish_values(u32 (&weights)[4 * key_steps]) {
     wgmma_wait<0>();
     pin(values);
     pin(weights);
     release(shared_.operand_ring(), value_stage_);
   }
 
+  void rescale_values(const float (&factor)[2]) {
+#pragma unroll
+    for (int i = 0; i < Config::value_columns / 2; ++i) values[i] *= factor[i / 2 % 2];
+  }
+
   float scores[Config::tile_n / 2];
-  u32 weights[4 * key_steps];
   float values[Config::value_columns / 2];
 
  private:

@@ -10,30 +10,30 @@ namespace kiln {
 template <class Config>
 struct AttentionShared {
   using Element = typename Config::Element;
-  static constexpr bool fp8 = sizeof(Element) == 1;
+  using Value = typename Config::Value;  // as it is loaded
+
   static constexpr int math_warps = 4 * Config::groups;
-  // The loading warpgroup: one warp finds work and loads Q, and two load K and V. With FP8, one loads both
-  // and two widen V.
-  static constexpr int helper_warps = fp8 ? 4 : 3;
+  // The loading warpgroup: one warp finds work and loads Q, and two load K and V. With FP8 values, one loads
+  // both and two widen V.
+  static constexpr int helper_warps = Config::widens ? 4 : 3;
   // One tile is being stored, one computed, and the next loaded.
   static constexpr int queue_slots = 3;
 
   // TMA fills the columns past a head's size with zeros.
-  static constexpr int padded(int head_size) {
-    return divide_up(head_size, 128 / sizeof(Element)) * 128 / sizeof(Element);
-  }
-  using QueryTile = SharedTile<Element, 64 * Config::groups, padded(Config::head_size)>;
-  using KeyTile = SharedTile<Element, Config::tile_n, padded(Config::head_size)>;
-  using ValueTile = SharedTile<Element, Config::tile_n, padded(Config::value_size)>;
+  template <class Type, int Rows, int HeadSize>
+  using Heads = SharedTile<Type, Rows, divide_up(HeadSize, 128 / sizeof(Type)) * 128 / sizeof(Type)>;
+  using QueryTile = Heads<Element, 64 * Config::groups, Config::head_size>;
+  using KeyTile = Heads<Element, Config::tile_n, Config::head_size>;
+  using ValueTile = Heads<Value, Config::tile_n, Config::value_size>;
   // FP8 values are widened to f16. wgmma could take them only transposed, would need the weights in FP8 too,
   // and would add with too few bits for a long row; mending that costs more than the faster product gains.
-  using WideTile = SharedTile<f16, Config::tile_n, divide_up(Config::value_size, 64) * 64>;
+  using WideTile = Heads<f16, Config::tile_n, Config::value_size>;
 
   void init() {
     queue.init(1, math_warps + helper_warps - 1);
     query_ring.init(1, Config::groups);
     key_ring.init(1, Config::groups);
-    value_ring.init(1, fp8 ? 2 : Config::groups);
+    value_ring.init(1, Config::widens ? 2 : Config::groups);
     wide_ring.init(2, Config::groups);
     ragged_values.init(1);
     publish_barriers();
@@ -41,18 +41,18 @@ struct AttentionShared {
 
   // The values as the tensor cores read them.
   const auto& operand_values(int slot) const {
-    if constexpr (fp8) {
+    if constexpr (Config::widens) {
       return wide_values[slot];
     } else {
       return values[slot];
     }
   }
-  Ring<Config::stages>& operand_ring() { return fp8 ? wide_ring : value_ring; }
+  Ring<Config::stages>& operand_ring() { return Config::widens ? wide_ring : value_ring; }
 
   QueryTile queries[Config::query_stages];
   KeyTile keys[Config::stages];
   ValueTile values[Config::stages];
-  Choose<fp8, WideTile, u8> wide_values[Config::stages];
+  Choose<Config::widens, WideTile, u8> wide_values[Config::stages];
 
   Work work[queue_slots];
   Ring<queue_slots> queue;

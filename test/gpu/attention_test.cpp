@@ -189,6 +189,33 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
     });
   }
 
+  TEST_CASE("Hopper's softmax may overlap its own product, and FP8 values be widened first") {
+    std::vector<KernelCase> cases;
+    for (const auto& [is_packed, options] :
+         {std::pair{false, AttentionOptions{}},
+          {true, {.causal = bottom_right, .window_left = 900, .softcap = 20}},
+          {false, {.causal = top_left, .scale = 3}}}) {
+      const Graph graph = AttentionCase{.dtype = DType::e4m3,
+                                        .result = DType::bf16,
+                                        .batch = 3,
+                                        .queries = 1100,
+                                        .keys = 1500,
+                                        .heads = 4,
+                                        .kv_heads = 2,
+                                        .depth = 128,
+                                        .columns = 112,
+                                        .packed_q = is_packed,
+                                        .packed_kv = is_packed,
+                                        .options = options,
+                                        .amax = false,
+                                        .head_gap = 16}
+                              .graph();
+      for (const char* knobs : {"overlap=1,widen=0", "overlap=1,widen=1", "overlap=0,widen=1"})
+        cases.push_back({graph, fmt::format("hopper_attention[n=128,schedule=1,pack=2,{}]", knobs)});
+    }
+    check_as("h100", cases);
+  }
+
   TEST_CASE("head sizes that fill no box, and more heads than a grid has rows, are right") {
     std::vector<KernelCase> cases;
     for (const int size : {8, 40, 72, 80, 96, 112}) {

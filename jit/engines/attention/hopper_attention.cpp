@@ -5,6 +5,7 @@
 #include "jit/engines/attention/tensors.h"
 #include "jit/engines/engine.h"
 #include "jit/engines/occupancy.h"
+#include "jit/engines/pointwise/conversion_step.h"
 #include "jit/engines/wgmma.h"
 #include "jit/support/format.h"
 
@@ -28,6 +29,8 @@ constexpr Knob knob_domains[] = {
     {"n", 64, 32, 256, 16},   // keys
     {"stages", 2, 2, 8},      // of K and of V
     {"q_stages", 1, 1, 2},
+    {"overlap", Knob::derived, 0, 1},  // a warpgroup takes the softmax under its own product with V
+    {"widen", 0, 0, 1},  // FP8 values are widened once, into the workspace, and not by every tile
 
     {"pack", Knob::derived, 1, 192},  // query heads of one key head that share a tile
     {"split", 1, 1, 256},             // parts of the keys
@@ -43,16 +46,20 @@ constexpr int working_registers = 28;
 struct Layout {
   Layout(const Group& group, const GpuProfile& gpu, const Knobs& knobs)
       : attention(group),
-        element_bytes(group.operands[0]->element_bytes()),
         groups(knobs["m"] / 64),
         tile_n(knobs["n"]),
-        value_columns(static_cast<int>(round_up(attention.value_size, 32))) {
-    const auto row_bytes = [&](int size) { return static_cast<int>(round_up(size * element_bytes, 128)); };
-    const int stage_row = row_bytes(attention.head_size) + row_bytes(attention.value_size) +
-                          (is_fp8() ? row_bytes(2 * attention.value_size) : 0);
-    shared_bytes = knobs["q_stages"] * knobs["m"] * row_bytes(attention.head_size) +
-                   knobs["stages"] * tile_n * stage_row + 1024;
-    needed_registers = tile_n / 2 + tile_n / 4 + value_columns / 2 + working_registers;
+        value_columns(static_cast<int>(round_up(attention.value_size, 32))),
+        is_fp8(group.operands[0]->element_bytes() == 1),
+        widens(is_fp8 && knobs["widen"] == 0) {
+    const auto row_bytes = [](int size, bool is_narrow) {
+      return static_cast<int>(round_up(size * (is_narrow ? 1 : 2), 128));
+    };
+    const int key_row = row_bytes(attention.head_size, is_fp8);
+    const int stage_row = key_row + row_bytes(attention.value_size, false) +
+                          (widens ? row_bytes(attention.value_size, true) : 0);
+    shared_bytes = knobs["q_stages"] * knobs["m"] * key_row + knobs["stages"] * tile_n * stage_row + 1024;
+    needed_registers =
+        tile_n / 2 + (knobs["overlap"] == 1 ? 2 : 1) * tile_n / 4 + value_columns / 2 + working_registers;
 
     // A lone warpgroup cannot hide its own latencies, so it shares the SM if it can.
     resident_blocks =
@@ -61,17 +68,18 @@ struct Layout {
     // Widening FP8 values takes what the math warpgroups can spare.
     const int spare =
         (at_launch * (groups + 1) - static_cast<int>(round_up(needed_registers, 8)) * groups) / 8 * 8;
-    helper_registers = std::clamp(is_fp8() || groups == 1 ? spare : 0, groups == 3 ? 32 : 40, 56);
+    helper_registers = std::clamp(widens || groups == 1 ? spare : 0, groups == 3 ? 32 : 40, 56);
 
     math_registers = at_launch == 255 ? 0 : (at_launch * (groups + 1) - helper_registers) / groups / 8 * 8;
   }
 
-  bool is_fp8() const { return element_bytes == 1; }
   int threads() const { return 128 * (groups + 1); }
   int spare_registers() const { return (math_registers == 0 ? 255 : math_registers) - needed_registers; }
 
   Attention attention;
-  int element_bytes, groups, tile_n, value_columns;
+  int groups, tile_n, value_columns;
+  bool is_fp8;
+  bool widens;  // within the kernel
   int shared_bytes, resident_blocks;
   int needed_registers, helper_registers;
   int math_registers;  // 0: there are enough at launch
@@ -84,8 +92,20 @@ Objection inspect(const Group& group) {
                           {"o", group.destination(AttentionOp::o)}});
 }
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+// On an H100 it gained up to 13% with two warpgroups. Three hide each other's softmax, and so do the longer
+// products of heads over 128.
+bool gains_from_overlap(const Group& group, const GpuProfile& gpu, Knobs knobs) {
+  knobs.set("overlap", 1);
   const Layout layout(group, gpu, knobs);
+  return layout.groups == 2 && layout.spare_registers() >= 0 &&
+         layout.attention.head_size <= (layout.is_fp8 ? 256 : 128);
+}
+
+Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+  knobs.derive("overlap", gains_from_overlap(group, gpu, knobs) ? 1 : 0);
+  const Layout layout(group, gpu, knobs);
+  if (knobs["widen"] != 0 && (!layout.is_fp8 || layout.attention.page_size > 0))
+    return "only FP8 values that are not paged can be widened beforehand";
   if (Objection objection = settle_tiling(layout.attention, knobs)) return objection;
   if (layout.spare_registers() < 0) return "the tile does not fit in registers";
   return shared_memory_misfit(layout.shared_bytes, gpu);
@@ -106,7 +126,7 @@ void declare_pool(KernelBuilder& kernel, const std::string& name, const Operand&
 }
 
 void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTiling& tiling,
-                  bool reads_once) {
+                  const Operand& values, bool reads_once) {
   const Attention& attention = layout.attention;
   const int piece_rows = std::gcd(layout.tile_n, attention.page_size);
   kernel.constant("piece_rows", piece_rows);
@@ -121,13 +141,13 @@ void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTi
   }
   kernel.flag("stale_values", attention.has(In::seqlens_kv) || attention.has(In::cu_seqlens_kv));
   for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}}) {
-    const Operand& operand = *attention.input(which);
+    const Operand& operand = which == In::v ? values : *attention.input(which);
     TensorMapRecipe recipe =
         map_recipe(operand, Attention::frame_of(operand), which == In::q ? tiling.tile_queries : piece_rows,
-                   128 / layout.element_bytes);
+                   128 / operand.element_bytes());
     if (which == In::q) recipe.box[2] = tiling.pack;
     // A stream from memory was 3% faster in whole heads of 256 bytes on an H100, and prefill as much slower.
-    if (reads_once && operand.shape.back().as_constant().value() * layout.element_bytes % 256 == 0)
+    if (reads_once && operand.shape.back().as_constant().value() * operand.element_bytes() % 256 == 0)
       recipe.l2_promotion_bytes = 256;
     kernel.tensor_map(name, operand.location, std::move(recipe));
   }
@@ -147,6 +167,9 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const AttentionTiling tiling{knobs["pack"], knobs["m"] / knobs["pack"], knobs["split"], knobs["section"]};
   const Expr tiles = tiling.count(layout.attention);
   const DType element = group.operands[0]->dtype;
+  const Operand values = knobs["widen"] != 0
+                             ? add_conversion_step(plan, group, *group.operands[In::v], DType::f16)
+                             : *group.operands[In::v];
 
   KernelBuilder kernel("attention/hopper_attention.cuh", "HopperAttention");
   kernel.shape = {
@@ -156,9 +179,10 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
       .dependent = knobs["dependent"] != 0};
   kernel.resident_blocks = layout.resident_blocks;
   declare_wgmma(kernel, element, layout.tile_n);
-  const DType weight = layout.is_fp8() ? DType::f16 : element;
+  const DType weight = layout.is_fp8 ? DType::f16 : element;
   declare_wgmma(kernel, weight, layout.value_columns);
   kernel.type("Weight", dtype_name(weight));
+  kernel.type("Value", dtype_name(values.dtype));
   kernel.type("Element", dtype_name(element));
   kernel.constants({{"groups", layout.groups},
                     {"tile_n", layout.tile_n},
@@ -167,10 +191,12 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
                     {"query_stages", knobs["q_stages"]},
                     {"helper_registers", layout.helper_registers},
                     {"math_registers", layout.math_registers}});
+  kernel.flag("overlaps", knobs["overlap"] != 0);
+  kernel.flag("widens", layout.widens);
   kernel.flag("keys_read_once", knobs["once"] != 0);
   kernel.flag("claims_tiles", knobs["schedule"] == claimed);
   if (knobs["schedule"] == claimed) kernel.address("claimed", DType::i32, add_clear_counter_step(plan));
-  declare_maps(kernel, layout, tiling, knobs["once"] != 0);
+  declare_maps(kernel, layout, tiling, values, knobs["once"] != 0);
   declare_attention_inputs(kernel, plan, layout.attention, tiling);
   const AttentionResults results(kernel, plan, layout.attention, tiling.parts,
                                  kernel.shape.grid[0] * 4 * layout.groups);

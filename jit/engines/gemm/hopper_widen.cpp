@@ -3,10 +3,10 @@
 #include <numeric>
 #include <utility>
 
-#include "jit/engines/chain.h"
 #include "jit/engines/epilogue.h"
 #include "jit/engines/gemm/widening.h"
 #include "jit/engines/occupancy.h"
+#include "jit/engines/pointwise/conversion_step.h"
 #include "jit/engines/wgmma.h"
 
 namespace kiln {
@@ -96,13 +96,6 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-// wgmma reads A from shared memory, so a narrow A is widened by a launch before.
-Operand widen_in_workspace(const Group& group, const Operand& narrow, DType dtype, PlanBuilder& plan) {
-  Operand wide = plan.workspace.allocate(dtype, narrow.shape);
-  Choice(engines::pointwise).emit(copy_group(*group.problem, group.anchor->inputs[0], narrow, wide), plan);
-  return wide;
-}
-
 void declare_weights(KernelBuilder& kernel, const Layout& layout, std::string_view type,
                      const std::string& name, const Operand& operand) {
   const Factor& factor = layout.product.b;
@@ -120,8 +113,9 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const Layout layout(group, knobs);
   const Product& product = layout.product;
   const DType element = layout.weights.element;
+  // wgmma reads A from shared memory, so a narrow A is widened by a launch before.
   const Operand a =
-      is_narrow(product.a) ? widen_in_workspace(group, product.a.operand, element, plan) : product.a.operand;
+      is_narrow(product.a) ? add_conversion_step(plan, group, product.a.operand, element) : product.a.operand;
 
   KernelBuilder kernel("gemm/hopper_widen.cuh", "HopperWiden");
   if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
