@@ -22,7 +22,7 @@ constexpr Tile persistent_tiles[] = {
     {128, 256},     {256, 128},        {128, 224},    {128, 192},        {128, 192, 64, 1}, {192, 128, 64, 1},
     {128, 160},     {128, 160, 64, 1}, {128, 128},    {128, 128, 64, 1}, {128, 112},        {128, 96},
     {128, 80},      {64, 128},         {64, 96},      {64, 64},          {64, 32},          {64, 192, 128},
-    {64, 128, 128}, {64, 96, 128},     {64, 80, 128}, {64, 64, 128},     {64, 32, 128}};
+    {64, 128, 128}, {64, 112, 128},    {64, 96, 128}, {64, 80, 128},     {64, 64, 128},     {64, 32, 128}};
 
 // L2 feeds the SMs more slowly than they multiply, so tiles share their loads.
 constexpr std::pair<int, int> clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}};
@@ -40,7 +40,8 @@ class ProductRule {
               contest.typical(product.k()) / packing_,
               contest.typical(moved),
               epilogue_instructions(contest.group) / product.b.twins(),
-              packing_};
+              packing_,
+              !product.a.operand.scales.empty() || !product.b.operand.scales.empty()};
   }
 
   void offer_hopper() {
@@ -97,13 +98,14 @@ class ProductRule {
       if (m * n / (pingpong != 0 ? 128 : 256) > most_accumulators() || (pingpong != 0 && packing_ > 1))
         continue;
       // Deep stages are for weights that stream from memory past few rows.
-      if (k > 64 && (sizes_.m > 256 || sizes_.k < 768 || sizes_.matrices > 1)) continue;
+      if (k > 64 && (sizes_.m > 256 || sizes_.k * packing_ < 768 || sizes_.matrices > 1)) continue;
       // Clusters of four columns leave SMs idle, and stream weights more slowly.
-      const bool is_middling = sizes_.m > 128 && sizes_.m <= 512;
+      const bool takes_four_columns = sizes_.m > 128 && sizes_.m <= 512 && m * k > 64 * 64;
       const bool is_tiny = m * n * k <= 64 * 64 * 64 && sizes_.k <= 512;
       for (const auto& [cluster_m, cluster_n] : clusters) {
         const bool is_idle = sizes_.m <= m * (cluster_m - 1) || sizes_.n <= n * (cluster_n - 1);
-        if (is_idle || (is_tiny && cluster_m * cluster_n > 1) || (cluster_n > 2 && !is_middling)) continue;
+        if (is_idle || (is_tiny && cluster_m * cluster_n > 1) || (cluster_n > 2 && !takes_four_columns))
+          continue;
         Choice choice(engines::hopper_gemm, {{"m", m},
                                              {"n", n},
                                              {"k", k * packing_},

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "jit/engines/occupancy.h"
 
@@ -11,33 +12,50 @@ namespace {
 
 // In microseconds, fitted to scripts/bench/sweep's times of bf16 and FP8 linear layers on an H100. A row is
 // one row of a tile over a step, which is 128 bytes deep.
-constexpr double multiply_per_element = 1.59e-5;  // of a tile, for one step
-constexpr double fill_per_row = 1.99e-4;          // shared memory, written by TMA
-constexpr double read_per_row = 4.09e-4;          // shared memory, read by wgmma
-constexpr double per_stage = 0.015;
-constexpr double promotion = 0.047;     // of one step's FP8 sums, which a second warpgroup half hides
-constexpr double l2_per_row = 1.79e-5;  // for the whole GPU
+constexpr double multiply_per_element = 2.26e-5;  // of a tile, for one step
+constexpr double fill_per_row = 2.39e-4;          // shared memory, written by TMA
+constexpr double read_per_row = 3.48e-4;          // shared memory, read by wgmma
+constexpr double scales_per_row = 2.04e-3;        // of the m side: block scales come one at a time
+// Of one step's FP8 sums, and for each run of columns with its own scale. A second accumulator hides half.
+constexpr double promotion = 0.05, promotion_per_run = 0.022;
+constexpr double stream_per_row = 1.71e-3;  // from memory to one SM
+constexpr double l2_per_row = 1.82e-5;      // for the whole GPU
 constexpr double memory_per_byte = 1 / 3.05e6;
-constexpr double load_latency = 0.53;
-constexpr double store_per_element = 5.17e-5;
+constexpr double load_latency = 0.72;
+constexpr double store_per_element = 5.82e-5;
+constexpr double between_tiles = 0.85;                          // unless ping-pong hides it
 constexpr double instruction_per_element = 1 / (128 * 1650.0);  // not fitted: 128 lanes at 1,650 MHz
-constexpr double transpose_per_element = 1.57e-4;
-constexpr double add_part_per_element = 6.7e-6;
-constexpr double add_parts_latency = 0.33;
-constexpr double cluster_start_per_block = 0.002;
+constexpr double transpose_per_element = 1.18e-4;
+constexpr double add_part_per_element = 3.03e-5;
+constexpr double add_parts_latency = 0.52;
 
 // Factors.
-constexpr double throttling = 0.36;   // of the SMs' time, as the clock falls when all of them multiply
-constexpr double straddling = 2.2;    // on L2, for rows that do not start on its lines
-constexpr double thrashing = 1.1;     // on memory, where operands push each other out of L2
-constexpr double short_reads = 1.04;  // on memory, for stages that take 128 bytes of each row
-constexpr double lockstep = 0.02;     // of a large cluster's time, waiting for its slowest block at each tile
+constexpr double straddling = 1.57;   // on L2, for rows that do not start on its lines
+constexpr double thrashing = 1.05;    // on memory, where operands push each other out of L2
+constexpr double short_reads = 1.16;  // on memory, for stages that take 128 bytes of each row
+constexpr double lockstep = 0.047;    // of a large cluster's time, waiting for its slowest block at each tile
 
 // Resources overlap less well the closer they come to each other's time.
 double slowest(std::initializer_list<double> times) {
+  constexpr double power = 4.57;
   double sum = 0;
-  for (const double time : times) sum += std::pow(time, 5);
-  return std::pow(sum, 0.2);
+  for (const double time : times) sum += std::pow(time, power);
+  return std::pow(sum, 1 / power);
+}
+
+// Those of all a block's tiles, as far as nothing hides them.
+double epilogues(const ProductSizes& sizes, const Choice& settled, double waves) {
+  const Knobs& knobs = settled.knobs;
+  const double elements = knobs["m"] * knobs["n"];
+  if (settled.engine == &engines::hopper_split) {
+    const int others = knobs["split"] - 1;
+    return waves * (elements * transpose_per_element +
+                    (others > 0 ? add_parts_latency + others * elements * add_part_per_element : 0));
+  }
+  const double arithmetic = elements * sizes.instructions * instruction_per_element;
+  const double held = knobs["hold"] * knobs["drain"] * 64 * knobs["groups"];
+  const double earlier = between_tiles + arithmetic + (elements - held) * store_per_element;
+  return arithmetic + elements * store_per_element + (knobs["pingpong"] != 0 ? 0 : (waves - 1) * earlier);
 }
 
 }  // namespace
@@ -74,24 +92,23 @@ double estimate_product(const ProductSizes& sizes, const Choice& settled, const 
   const bool shares_sm =
       is_split && knobs["stages"] * stage_steps * (m + n) * 128 < shared_bytes_per_block(gpu, 2);
 
+  const int runs = sizes.has_block_scales ? knobs["n"] / std::gcd(knobs["n"], 128) : 0;
   const double step =
-      std::max(m * n * multiply_per_element, (m + n) * fill_per_row + m / 64 * (64 + n) * read_per_row) +
-      per_stage / stage_steps + (sizes.packing > 1 ? promotion / knobs["groups"] : 0);
-  const double core = steps * step * (waves + throttling * clusters * cluster / gpu.sm_count);
+      std::max({m * n * multiply_per_element, (m + n) * fill_per_row + m / 64 * (64 + n) * read_per_row,
+                sizes.has_block_scales ? m * scales_per_row : 0}) +
+      (sizes.packing > 1 ? (promotion + runs * promotion_per_run) / (stage_steps > 1 ? 2 : knobs["groups"])
+                         : 0);
+  const double core = waves * steps * step;
   const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
                     (sizes.k % 64 != 0 ? straddling : 1);
   const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing) *
                         (stage_steps == 1 ? short_reads : 1);
+  const double rounds = shares_sm ? std::max(waves / 2, 1.0) : waves;
+  const double stream = is_split ? rounds * steps * (m + n) * stream_per_row : 0;
   // Two stages are being multiplied, and the others are in flight.
-  const double latency = (shares_sm ? std::max(waves / 2, 1.0) : waves) * stages /
-                         std::max(knobs["stages"] - 2.0, 0.5) * load_latency;
+  const double latency = rounds * stages / std::max(knobs["stages"] - 2.0, 0.5) * load_latency;
 
-  const double epilogues =
-      is_split ? waves * (m * n * transpose_per_element +
-                          (split > 1 ? add_parts_latency + (split - 1) * m * n * add_part_per_element : 0))
-               : (knobs["pingpong"] != 0 ? 1 : waves) * m * n *
-                     (store_per_element + sizes.instructions * instruction_per_element);
-  return slowest({core, l2, memory, latency}) + epilogues + cluster * cluster_start_per_block +
+  return slowest({core, l2, memory, stream, latency}) + epilogues(sizes, settled, waves) +
          (cluster > 2 && waves > 1 ? core * lockstep : 0);
 }
 

@@ -12,6 +12,7 @@ struct ProductSizes {
   std::int64_t bytes;              // of all operands and results
   double instructions;             // of the epilogue, for each accumulator
   int packing;                     // elements in 16 bits
+  bool has_block_scales;
 };
 
 // Roughly, for each element of the result.

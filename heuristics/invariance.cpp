@@ -9,11 +9,12 @@ namespace {
 
 // These decide which thread has an element and how operands travel, but not the order of its sum.
 constexpr std::string_view neutral_in_products[] = {
-    "m",    "n",    "tile",    "stages", "groups", "warps_m",   "warps_n",   "pingpong", "swap",
-    "band", "once", "buffers", "drain",  "retire", "cluster_m", "cluster_n", "dependent"};
+    "m",    "n",    "tile",    "stages", "groups", "warps_m", "warps_n",   "pingpong",  "swap",
+    "band", "once", "buffers", "drain",  "retire", "hold",    "cluster_m", "cluster_n", "dependent"};
 // Not n: the softmax moves its reference from one block of keys to the next.
-constexpr std::string_view neutral_in_attention[] = {"m",    "stages",   "q_stages", "warps", "resident",
-                                                     "pack", "schedule", "section",  "once",  "dependent"};
+constexpr std::string_view neutral_in_attention[] = {"m",        "stages", "q_stages", "warps",
+                                                     "resident", "pack",   "schedule", "section",
+                                                     "overlap",  "widen",  "once",     "dependent"};
 
 // The two Hopper products share their main loop.
 const Engine* arithmetic_of(const Choice& choice) {

@@ -1,10 +1,12 @@
 // Takes a warp's accumulators through the epilogue to global memory, a chunk of columns at a time. Warps work
 // alone here, except on blocks that are quantised down the columns.
+//
+// All SMs end their tiles at about the same time, and L2 takes their stores more slowly than they come. So a
+// tile's last Config::held_chunks wait in registers, rounded, and leave under the next tile's products.
 #pragma once
 
+#include "gemm/box_stores.cuh"
 #include "gemm/fragment_quantizer.cuh"
-#include "ptx/thread.cuh"
-#include "tile/box.cuh"
 #include "tile/epilogue.cuh"
 #include "tile/shared_tile.cuh"
 
@@ -18,6 +20,7 @@ class FragmentWriter {
   using Origin = Position<Config::batch_axes>;
   static constexpr int chunk = Config::chunk_columns;
   static constexpr int columns = Config::B::span;
+  static constexpr int slabs = Config::group_rows / 64;
 
   // `staging` is this warp's Config::warp_staging bytes. They start with Config::buffers buffers; with none,
   // results go straight from registers.
@@ -25,10 +28,45 @@ class FragmentWriter {
       : params_(params),
         finisher_(params),
         quantizer_(params, staging + Config::buffers * Config::buffer_bytes),
-        staging_(staging) {}
+        stores_(staging) {}
 
-  // `origin` is the first of the warp's 16 rows.
-  void write(const float (&sum)[Config::tile_n / 2], const Origin& origin) {
+  // `origin` is the first of the warp's 16 rows in the first slab. Nothing is held unless a tile follows.
+  void write(const float (&sum)[slabs][Config::tile_n / 2], const Origin& origin, bool has_next) {
+#pragma unroll 1
+    while (held_chunks > 0 && unsent_ > 0) send_held();
+#pragma unroll
+    for (int slab = 0; slab < slabs; ++slab)
+      write_slab(sum[slab], origin.moved(64 * slab, 0), slab, has_next);
+    held_origin_ = origin;
+    unsent_ = has_next ? held_chunks : 0;
+  }
+
+  // Stores the next held chunk, if there is one.
+  void send_held() {
+    if constexpr (held_chunks > 0) {
+      if (unsent_ == 0) return;
+      const unsigned index = slabs * slab_chunks - unsent_--;
+      send_pairs(fresh_lane_index(), held_[0],
+                 held_origin_.moved(index / slab_chunks * 64, index % slab_chunks * chunk));
+      // Registers cannot be indexed, so the rest move up.
+#pragma unroll
+      for (int i = 0; i < (held_chunks - 1) * pairs; ++i)
+        held_[i / pairs][i % pairs] = held_[i / pairs + 1][i % pairs];
+    }
+  }
+
+  void finish() const {
+    finisher_.template leave_totals<4 * Config::groups>();
+    if constexpr (Config::buffers > 0) stores_.finish();
+  }
+
+ private:
+  static constexpr int result_count = Epilogue::outputs + Epilogue::totals + Epilogue::quantized;
+  static constexpr int slab_chunks = columns / chunk;
+  static constexpr int held_chunks = Config::held_chunks;
+  static constexpr int pairs = chunk / 4;  // of a thread, in a chunk
+
+  void write_slab(const float (&sum)[Config::tile_n / 2], const Origin& origin, int slab, bool has_next) {
 #pragma unroll
     for (int first = 0; first < columns; first += chunk) {
       const Origin corner = origin.moved(0, first);
@@ -41,17 +79,23 @@ class FragmentWriter {
           const int index = (twin * columns + first) / 2 + i;
           products[twin] = {sum[index], sum[index + 1]};
         }
-        typename Finisher<Config>::template Results<2> pairs;
-        finisher_.template compute<2>(element(corner, i), products, pairs);
+        typename Finisher<Config>::template Results<2> strips;
+        finisher_.template compute<2>(element(corner, i), products, strips);
 #pragma unroll
         for (int output = 0; output < result_count; ++output) {
-          results[output][i] = pairs[output][0];
-          results[output][i + 1] = pairs[output][1];
+          results[output][i] = strips[output][0];
+          results[output][i + 1] = strips[output][1];
         }
       }
-      Epilogue::each_output(params_, corner, [&](int output, const auto&... destination) {
-        store<false>(results[output], corner, destination...);
-      });
+      const int place = (slab - slabs) * slab_chunks + first / chunk + held_chunks;
+      if (place < 0) {
+        Epilogue::each_output(params_, corner, [&](int output, const auto&... destination) {
+          store<false>(results[output], corner, destination...);
+        });
+      } else if constexpr (held_chunks > 0) {
+        round_pairs(results[0], held_[place]);
+        if (!has_next) send_pairs(lane_index(), held_[place], corner);
+      }
       Epilogue::each_quantized(params_, corner, [&]<class Quantized>(Quantized) {
         float scaled[chunk / 2];
         quantizer_.template scale<Quantized>(results[Quantized::result], corner, first, scaled);
@@ -66,14 +110,24 @@ class FragmentWriter {
     });
   }
 
-  void finish() const {
-    finisher_.template leave_totals<4 * Config::groups>();
-    // Shared memory must outlive the stores that read it.
-    if (Config::buffers > 0 && lane_index() == 0) wait_for_stores<0>();
+  void round_pairs(const float* values, u32 (&rounded)[pairs]) const {
+    Epilogue::each_output(
+        params_, Origin{}, [&]<class Element, int Vector>(int, View<Element, Vector>, const TensorMap&) {
+          static_assert(sizeof(Element) == 2 && Epilogue::outputs == 1 && Epilogue::quantized == 0);
+#pragma unroll
+          for (int i = 0; i < pairs; ++i) rounded[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
+        });
   }
 
- private:
-  static constexpr int result_count = Epilogue::outputs + Epilogue::totals + Epilogue::quantized;
+  void send_pairs(int lane, const u32 (&rounded)[pairs], const Origin& corner) {
+    Epilogue::each_output(
+        params_, corner,
+        [&]<class Element, int Vector>(int, View<Element, Vector> view, const TensorMap& map) {
+          auto& tile = stores_.template next_buffer<SharedTile<Element, 16, chunk, 2 * chunk>>();
+          tile.write_pairs(lane, rounded);
+          stores_.send(tile, corner, corner.row, corner.column, view, map);
+        });
+  }
 
   static Origin element(const Origin& corner, int index) {
     return corner.moved(fragment_row(lane_index(), index), fragment_column(lane_index(), index));
@@ -99,59 +153,28 @@ class FragmentWriter {
     constexpr int width = lesser<int>(chunk, 128 / sizeof(Element));
     using Tile = Choose<Transposed, SharedTile<Element, width, 16, 16>,
                         SharedTile<Element, 16, width, width * sizeof(Element)>>;
-    static_assert(sizeof(Tile) <= Config::buffer_bytes);
+
 #pragma unroll
     for (int first = 0; first < chunk; first += width) {
-      Tile& tile = *reinterpret_cast<Tile*>(staging_ + buffer_ * Config::buffer_bytes);
-      buffer_ = (buffer_ + 1) % Config::buffers;
-
-      if (lane_index() == 0) wait_for_stores<Config::buffers - 1>();
-      __syncwarp();
+      Tile& tile = stores_.template next_buffer<Tile>();
       if constexpr (Transposed) {
         tile.write_transposed_fragment(lane_index(), values + first / 2);
-        send(tile, corner, corner.column + first, corner.row, view, map);
+        stores_.send(tile, corner, corner.column + first, corner.row, view, map);
       } else {
-        tile.write_fragment(0, lane_index(), values + first / 2);
-        send(tile, corner, corner.row, corner.column + first, view, map);
+        tile.write_fragment(lane_index(), values + first / 2);
+        stores_.send(tile, corner, corner.row, corner.column + first, view, map);
       }
-    }
-  }
-
-  template <class Tile, class Element, int Vector>
-  static void send(const Tile& tile, const Origin& matrix, int row, int column,
-                   const View<Element, Vector>& view, const TensorMap& map) {
-    fence_async_shared();
-    __syncwarp();
-    // TMA clips a row only to 16 bytes, so it would write past a ragged end. Nor does it know where a group
-    // ends.
-    constexpr int count = lesser<int>(Vector, 16 / sizeof(Element));
-    const bool is_ragged = count * sizeof(Element) < 16 && view.columns * sizeof(Element) % 16 != 0 &&
-                           column + Tile::box_columns > view.columns;
-    const bool is_clipped =
-        is_ragged || (Config::group_form == GroupForm::packed_rows && row + Tile::rows > view.rows);
-    if (is_clipped) {
-      using Piece = typename View<Element, Vector>::template Piece<count>;
-      const int end = lesser(Tile::rows, view.rows - row) * Tile::box_columns;
-#pragma unroll 1
-      for (int i = fresh_lane_index() * count; i < end; i += 32 * count) {
-        const int down = i / Tile::box_columns, along = i % Tile::box_columns;
-        if (column + along < view.columns)
-          *view.template at<count>(row + down, column + along) = tile.template element<Piece>(down, along);
-      }
-    }
-    if (lane_index() == 0) {
-      if (!is_clipped)
-        store_box(map, box_at < Config::group_form == GroupForm::packed_rows ? 0 : -1 > (matrix, row, column),
-                  tile.box_address(0));
-      commit_stores();
     }
   }
 
   const Params& params_;
   Finisher<Config> finisher_;
   FragmentQuantizer<Config> quantizer_;
-  u8* staging_;
-  unsigned buffer_ = 0;
+  BoxStores<Config> stores_;
+
+  u32 held_[greater(held_chunks, 1)][pairs];
+  Origin held_origin_;
+  int unsent_ = 0;
 };
 
 }  // namespace kiln

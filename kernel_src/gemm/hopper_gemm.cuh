@@ -8,13 +8,18 @@
 #include "gemm/fragment_writer.cuh"
 #include "gemm/hopper_loaders.cuh"
 #include "gemm/hopper_mainloop.cuh"
+#include "tile/turns.cuh"
 
 namespace kiln {
 
 template <class Config>
 struct HopperGemm {
   using Params = typename Config::Params;
+  using Origin = Position<Config::batch_axes>;
   using Place = ClusterPlace<Config>;
+  // A barrier's parity cannot tell one lap from the next but one, so in ping-pong a warpgroup may not look at
+  // the ring until the other has taken all the stages before its own.
+  using RingTurns = Turns<Config::pingpong ? 2 : 1>;
   static constexpr bool is_grouped = Config::group_form != GroupForm::none;
   static constexpr int math_warps = 4 * Config::groups;
   static constexpr int warp_staging = Config::warp_staging;
@@ -74,29 +79,47 @@ struct HopperGemm {
     }
   }
 
+  // Finds a warpgroup's part of the block's next tile. Its divisions and offsets take long enough to be worth
+  // hiding under a product.
+  struct Lookout {
+    void look() {
+      has_next = same_in_warp(schedule.reaches(tile));
+      if (has_next) next = Place::own_tile(params, schedule, tile).moved(first_row, 0);
+      tile += Place::count();
+    }
+
+    const Params& params;
+    decltype(Place::schedule(params)) schedule;
+    int first_row;
+    unsigned tile = Place::index();
+    bool has_next;
+    Origin next;
+  };
+
   static void multiply_tiles(const Params& params, Shared& shared, int warp) {
     const int group = warp / 4;
     const int first_row = Config::pingpong ? 0 : group * Config::group_rows;
     StageMultiplier<Config> multiplier(shared.stages, shared.ring, first_row);
     FragmentWriter<Config> writer(params, shared.staging + warp * warp_staging);
-    auto schedule = Place::schedule(params);
 
     bool is_own = !Config::pingpong || group == 0;
-    if (!is_own) pass_turn(group);
+    RingTurns(group).begin();
     wait_for_previous_kernel();
-    for (unsigned tile = Place::index(); same_in_warp(schedule.reaches(tile)); tile += Place::count()) {
-      const auto origin = Place::own_tile(params, schedule, tile).moved(first_row, 0);
+    Lookout lookout{params, Place::schedule(params), first_row};
+    for (lookout.look(); lookout.has_next;) {
+      const Origin origin = lookout.next;
       if (is_own) {
-        compute_tile(params, origin, warp, multiplier, writer);
+        compute_tile(params, origin, warp, lookout, multiplier, writer);
       } else {
         multiplier.skip(same_in_warp(steps_of<Config>(origin.bounds)));
+        lookout.look();
       }
       if constexpr (Config::pingpong) is_own = !is_own;
     }
     writer.finish();
   }
 
-  static void compute_tile(const Params& params, const Position<Config::batch_axes>& origin, int warp,
+  static void compute_tile(const Params& params, const Origin& origin, int warp, Lookout& lookout,
                            StageMultiplier<Config>& multiplier, FragmentWriter<Config>& writer) {
     prefetch_inputs<typename Config::Epilogue, Config::group_rows, Config::B::span, warpgroup_threads>(
         params, origin, threadIdx.x % warpgroup_threads);
@@ -104,29 +127,28 @@ struct HopperGemm {
     const int steps = same_in_warp(steps_of<Config>(bounds));
     typename StageMultiplier<Config>::Accumulators sum;
 
-    if constexpr (Config::pingpong) wait_for_turn(warp / 4);
+    const RingTurns turns(warp / 4);
+    turns.wait();
     if (!is_grouped || same_in_warp(origin.row < bounds.live_end)) {
-      multiplier.multiply(sum, steps,
-                          same_in_warp(bounds.depth_end - bounds.depth_begin) - (steps - 1) * Config::tile_k);
-      if constexpr (Config::pingpong) pass_turn(warp / 4);
+      const int last_depth =
+          same_in_warp(bounds.depth_end - bounds.depth_begin) - (steps - 1) * Config::tile_k;
+      multiplier.multiply(sum, steps, last_depth, [&](int step) {
+        // A wide store in every step would have to wait for its buffer.
+        if (Config::chunk_columns < 64 || step % 2 == 0) writer.send_held();
+      });
+      turns.pass();
+      lookout.look();
       multiplier.finish(sum);
     } else {
       multiplier.discard(sum, steps);
-      if constexpr (Config::pingpong) pass_turn(warp / 4);
+      turns.pass();
+      lookout.look();
     }
-#pragma unroll
-    for (int slab = 0; slab < multiplier.slabs; ++slab) {
-      writer.write(sum[slab], origin.moved(64 * slab + warp % 4 * 16, 0));
-    }
+    writer.write(sum, origin.moved(warp % 4 * 16, 0), lookout.has_next);
   }
 
   // The compiler cannot know this of what comes from the offsets, and would serialise wgmma.
   static int same_in_warp(int value) { return is_grouped ? uniform(value) : value; }
-
-  // A barrier's parity cannot tell one lap from the next but one, so a warpgroup may not look at the ring
-  // until the other has taken all the stages before its own.
-  static void wait_for_turn(int group) { barrier_sync(1 + group, 2 * warpgroup_threads); }
-  static void pass_turn(int group) { barrier_arrive(2 - group, 2 * warpgroup_threads); }
 };
 
 }  // namespace kiln

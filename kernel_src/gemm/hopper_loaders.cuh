@@ -179,7 +179,7 @@ class ScaleLoader {
  private:
   template <class Side>
   void fetch(float* scales, const Origin& origin, int first, int depth) const {
-    if constexpr (scale_count < Side >> 0) {
+    if constexpr (Side::scale_run > 0) {
 #pragma unroll 4
       for (int base = 0; base < scale_count<Side>; base += 32) {
         const int i = base + lane_index();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/hopper_stage.cuh"
+#include "gemm/piece_scales.cuh"
 
 namespace kiln {
 
@@ -21,9 +22,13 @@ class StageMultiplier {
         b_(stages->b.tile.descriptor()) {}
 
   // Issues the products of `steps` stages, at least one, of which the last has `last_depth` that count.
-  // finish() waits for them.
-  void multiply(Accumulators& sum, int steps, int last_depth = Config::tile_k) {
+  // finish() waits for them. `chore` is called once in each step, while the tensor cores are busy.
+  template <class Chore>
+  void multiply(Accumulators& sum, int steps, int last_depth, Chore chore) {
+    // Or else ptxas finds a way round the loop, and serialises wgmma.
+    __builtin_assume(steps > 0);
     if constexpr (Config::promotes) clear(sum);
+    unreleased_ = none;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       if (!looks_ahead || step == 0) cursor_.wait_until_full(ring_);
@@ -31,13 +36,19 @@ class StageMultiplier {
         if (step == steps - 1 && last_depth < Config::tile_k) clear_from(last_depth);
       }
       if constexpr (Config::promotes) {
-        promote_stage(sum, step + 1 < steps);
+        promote_stage(sum, step + 1 < steps, [&] { chore(step); });
       } else {
         multiply_stage(sum, step > 0);
         // The previous product has finished reading its stage once only this one is pending.
         wgmma_wait<1>();
-        if (step > 0) release(unreleased_);
+        if (releases_early ? unreleased_ != none : step > 0) release(unreleased_);
         unreleased_ = cursor_.slot;
+        chore(step);
+        if (releases_early && step + 1 < steps && !cursor_.next().is_full(ring_)) {
+          wgmma_wait<0>();
+          release(unreleased_);
+          unreleased_ = none;
+        }
       }
       cursor_.advance();
     }
@@ -68,15 +79,20 @@ class StageMultiplier {
  private:
   using A = typename Config::A;
   using B = typename Config::B;
+  using Scales = PieceScales<Config>;
   using Instruction = Wgmma<typename A::Element, Config::wgmma_n, typename B::Element>;
   static constexpr int instruction_depth = wgmma_depth<typename A::Element>;
 
-  // A stage of FP8 is promoted in pieces. If it is one large piece, the next stage is awaited under its
-  // product.
+  // A stage of FP8 is promoted in pieces. A wide tile awaits the next stage under its first product, which
+  // gained 2 to 4% on an H100.
   static constexpr int parts = Config::tile_n / Config::wgmma_n;
   static constexpr int pieces = Config::tile_k / promotion_depth * slabs * parts;
-  static constexpr bool looks_ahead =
-      Config::promotes && pieces == 1 && Config::wgmma_n > 128 && Config::stages > 3;
+  static constexpr bool looks_ahead = Config::promotes && Config::tile_n > 128 && Config::stages > 3;
+
+  // A warpgroup that would wait for the next stage anyway gives back this one first. On an H100 that gained
+  // up to 2% where one warpgroup streams weights past 128 rows, and lost as much with two, or with 16 rows.
+  static constexpr bool releases_early = Config::groups == 1 && Config::tile_n > 64;
+  static constexpr int none = -1;
 
   static void clear(Accumulators& sum) {
 #pragma unroll
@@ -101,74 +117,64 @@ class StageMultiplier {
     wgmma_commit();
   }
 
-  // There are registers for one fresh accumulator, so the tensor cores work for the other warpgroup while
-  // this one adds it up.
-  void promote_stage(Accumulators& sum, bool has_next) const {
+  // While one fresh accumulator is added up, the tensor cores work for the other warpgroup, or on a second.
+  template <class Chore>
+  void promote_stage(Accumulators& sum, bool has_next, Chore chore) const {
+    constexpr int lead = Config::fresh_sums - 1;
+    typename Instruction::Sum fresh[Config::fresh_sums];
+    Scales scales[pieces];
+
+    if (lead > 0) start_piece(0, fresh[0]);
 #pragma unroll
     for (int piece = 0; piece < pieces; ++piece) {
-      const int block = piece / (slabs * parts), slab = piece / parts % slabs,
-                column = piece % parts * Config::wgmma_n;
-      typename Instruction::Sum fresh;
-
-      wgmma_fence();
-#pragma unroll
-      for (int depth = 0; depth < promotion_depth; depth += instruction_depth)
-        issue(fresh, slab, column, block * promotion_depth + depth, depth > 0);
-      wgmma_commit();
-
-      const PieceScales scales(ring_.scales_at(cursor_.slot, block), first_row_ + 64 * slab, column);
-      if (looks_ahead && has_next) {
-        auto next = cursor_;
-        next.advance();
-        next.wait_until_full(ring_);
+      const bool is_last = piece == pieces - 1;
+      if (piece + lead < pieces) start_piece(piece + lead, fresh[(piece + lead) % Config::fresh_sums]);
+      if (piece == 0) {
+        if (looks_ahead && has_next) cursor_.next().wait_until_full(ring_);
+        read_scales(scales);
+        chore();
       }
-      wgmma_wait<0>();
-      pin(fresh);
-      if (piece == pieces - 1 && !PieceScales::reads_late) release(cursor_.slot);
+      is_last ? wgmma_wait<0>() : wgmma_wait<lead>();
+
+      auto& done = fresh[piece % Config::fresh_sums];
+      pin(done);
+      if (is_last && !Scales::reads_late) release(cursor_.slot);
+      const auto [block, slab, column] = piece_at(piece);
 #pragma unroll
       for (int i = 0; i < Config::wgmma_n / 2; ++i)
-        sum[slab][column / 2 + i] = fmaf(fresh[i], scales[i], sum[slab][column / 2 + i]);
-      // Left free, the compiler would put this off and keep two fresh accumulators.
+        sum[slab][column / 2 + i] = fmaf(done[i], scales[piece][i], sum[slab][column / 2 + i]);
+      // Left free, the compiler would put this off and keep more fresh accumulators.
       pin(sum[slab]);
     }
-    if (PieceScales::reads_late) release(cursor_.slot);
+    if (Scales::reads_late) release(cursor_.slot);
   }
 
-  // The scale of each fresh accumulator. Where they are few, they are read while the tensor cores work.
-  class PieceScales {
-   public:
-    static constexpr bool reads_late = B::scale_run == 1;
-
-    PieceScales(const float* scales, int first_row, int first_column) : columns_(scales + first_column) {
-      const int row = first_row + threadIdx.x % warpgroup_threads / 32 * 16;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float of_row = 1;
-        if constexpr (A::scale_run > 0) {
-          const unsigned own = A::scale_run % 16 == 0 ? row : row + fragment_row(lane_index(), 2 * half);
-          of_row = scales[scale_count<B> + own / A::scale_run];
-        }
-#pragma unroll
-        for (int i = 0; i < runs; ++i)
-          values_[half][i] = B::scale_run > 1 ? of_row * scales[first_column / run + i] : of_row;
-      }
-    }
-
-    float operator[](int index) const {
-      const float scale = values_[index / 2 % 2][fragment_column(0, index) / run];
-      if constexpr (!reads_late) return scale;
-      const float2 pair =
-          *reinterpret_cast<const float2*>(columns_ + fragment_column(lane_index(), index & ~1));
-      return scale * (index % 2 == 0 ? pair.x : pair.y);
-    }
-
-   private:
-    static constexpr int run = B::scale_run > 1 ? B::scale_run : Config::wgmma_n;
-    static constexpr int runs = Config::wgmma_n / run;
-
-    const float* columns_;
-    float values_[2][runs];
+  struct Piece {
+    int block, slab, column;
   };
+  static constexpr Piece piece_at(int index) {
+    return {index / (slabs * parts), index / parts % slabs, index % parts * Config::wgmma_n};
+  }
+
+  void start_piece(int index, typename Instruction::Sum& fresh) const {
+    const auto [block, slab, column] = piece_at(index);
+    wgmma_fence();
+#pragma unroll
+    for (int depth = 0; depth < promotion_depth; depth += instruction_depth)
+      issue(fresh, slab, column, block * promotion_depth + depth, depth > 0);
+    wgmma_commit();
+  }
+
+  // All at once, or the compiler would wait for a piece's scales between two of its products.
+  void read_scales(Scales* scales) const {
+#pragma unroll
+    for (int i = 0; i < pieces; ++i) {
+      const auto [block, slab, column] = piece_at(i);
+      scales[i] = Scales(ring_.scales_at(cursor_.slot, block), first_row_ + 64 * slab, column);
+    }
+#pragma unroll
+    for (int i = 0; i < pieces; ++i) scales[i].pin_values();
+  }
 
   // The depths past a group's end are the next group's, or hold anything. Each is one row of every box.
   void clear_from(int depth) const {
@@ -203,8 +209,8 @@ class StageMultiplier {
   ProductRing<Config>& ring_;
   RingCursor<Config::stages> cursor_;
   int first_row_;
-  u64 a_, b_;  // descriptors in the first stage
-  int unreleased_ = 0;
+  u64 a_, b_;       // descriptors in the first stage
+  int unreleased_;  // the slot that the last product reads
 };
 
 }  // namespace kiln

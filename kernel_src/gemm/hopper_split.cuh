@@ -75,7 +75,7 @@ struct HopperSplit {
     typename Multiplier::Accumulators sum = {};
     if (steps > 0) {
       Multiplier multiplier(shared.stages, shared.ring, first_row);
-      multiplier.multiply(sum, steps);
+      multiplier.multiply(sum, steps, Config::tile_k, [](int) {});
       multiplier.finish(sum);
     }
     // The part overwrites the stages, which another warpgroup may still be reading.
@@ -95,6 +95,7 @@ struct HopperSplit {
   static void add_parts(const Params& params, const Shared& shared, const Origin& corner) {
     constexpr int row_strips = span / 4;
     constexpr int share = divide_up(rows * row_strips, Config::split);
+
     constexpr int batch = lesser(divide_up(share, math_threads), greater(8 / Config::split, 2) / twins);
     const int live_rows = min(rows, Config::Epilogue::extents(params).row - corner.row);
     const int end = min((Place::part() + 1) * share, live_rows * row_strips);

@@ -44,6 +44,17 @@ class Barrier {
         : "memory");
   }
 
+  // Whether wait() would return at once.
+  bool has_ended(int parity) const {
+    u32 ended;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   u32 address() const { return shared_address(&state_); }
 
  private:

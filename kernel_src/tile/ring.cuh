@@ -35,12 +35,22 @@ struct RingCursor {
     }
   }
 
+  RingCursor next() const {
+    RingCursor moved = *this;
+    moved.advance();
+    return moved;
+  }
+
   void skip(u32 count) {
     lap ^= (slot + count) / Stages & 1;
     slot = (slot + count) % Stages;
   }
 
   void wait_until_full(const Ring<Stages>& ring) const { ring.full[slot].wait(lap); }
+  // Asked by a whole warp.
+  bool is_full(const Ring<Stages>& ring) const {
+    return __all_sync(whole_warp, ring.full[slot].has_ended(lap));
+  }
   // On the first lap every stage is empty.
   void wait_until_empty(const Ring<Stages>& ring) const { ring.empty[slot].wait(lap ^ 1); }
 

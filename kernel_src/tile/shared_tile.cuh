@@ -43,32 +43,36 @@ struct alignas(8 * SwizzleBytes) SharedTile {
            16;
   }
 
-  // A warp writes its accumulators to 16 rows from `first_row`.
-  void write_fragment(int first_row, int lane, const float* values) {
+  // A warp writes its accumulators to the first 16 rows.
+  void write_fragment(int lane, const float* values) {
     if constexpr (sizeof(Element) == 1) {
 #pragma unroll
       for (int i = 0; i < Columns / 2; i += 2) {
         // Only the 16-byte piece goes through the swizzle, so four pairs share an address register.
-        const u32 piece = address(first_row + lane / 4, fragment_column(lane, i / 8 * 8));
+        const u32 piece = address(lane / 4, fragment_column(lane, i / 8 * 8));
         store_shared_low<2>(piece + fragment_row(0, i) * SwizzleBytes + fragment_column(0, i % 8),
                             pack<Element>(values[i], values[i + 1]));
       }
     } else if constexpr (sizeof(Element) == 2) {
+      u32 pairs[Columns / 4];
 #pragma unroll
-      for (int i = 0; i < Columns / 2; i += 8) {
-        store_matrices(address(first_row + lane % 16, 2 * i + lane / 16 * 8),
-                       pack<Element>(values[i], values[i + 1]), pack<Element>(values[i + 2], values[i + 3]),
-                       pack<Element>(values[i + 4], values[i + 5]),
-                       pack<Element>(values[i + 6], values[i + 7]));
-      }
+      for (int i = 0; i < Columns / 4; ++i) pairs[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
+      write_pairs(lane, pairs);
     } else {
       static_assert(is_same<Element, f32>);
 #pragma unroll
       for (int i = 0; i < Columns / 2; i += 2) {
-        store_shared(address(first_row + fragment_row(lane, i), fragment_column(lane, i)), values[i],
-                     values[i + 1]);
+        store_shared(address(fragment_row(lane, i), fragment_column(lane, i)), values[i], values[i + 1]);
       }
     }
+  }
+
+  // The same, for accumulators that are already rounded to 16 bits.
+  void write_pairs(int lane, const u32 (&pairs)[Columns / 4]) {
+#pragma unroll
+    for (int i = 0; i < Columns / 4; i += 4)
+      store_matrices(address(lane % 16, 4 * i + lane / 16 * 8), pairs[i], pairs[i + 1], pairs[i + 2],
+                     pairs[i + 3]);
   }
 
   // The same to the 16 columns of a tile of bytes.

@@ -88,6 +88,22 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
     check_on_gpu(on_each(graphs, one_of_each_kernel));
   }
 
+  TEST_CASE("results that are held for the next tile arrive, however short that tile is") {
+    std::vector<Graph> graphs;
+    for (const std::int64_t depth : {64, 200, 1096}) graphs.push_back(product_graph({600, 776, depth}));
+    graphs.push_back(
+        product_graph({.m = 603, .n = 771, .k = 136, .result = DType::f16, .pitch_multiple = 8}));
+    graphs.push_back(Graph::from_json(R"({"name": "batched, in place, with a total",
+    "inputs": {"a": {"dtype": "f16", "shape": [3, 300, 320]}, "b": {"dtype": "f16", "shape": [320, 520]},
+               "c": {"dtype": "bf16", "shape": [3, 300, 520]}},
+    "ops": [{"op": "matmul", "in": ["a", "b"], "out": ["t"]}, {"op": "add", "in": ["t", "c"], "out": ["d"]},
+            {"op": "reduce", "kind": "amax", "in": ["d"], "out": ["top"]}],
+    "outputs": {"d": {"dtype": "bf16", "alias": "c"}, "top": {"dtype": "f32"}}})"));
+    for (Graph& graph : graphs) graph.set_constraints({.max_sms = 2});
+    check_on_gpu(on_each(graphs, {"hopper_gemm[n=256,cluster_m=2]", "hopper_gemm[m=256,n=128,hold=3]",
+                                  "hopper_gemm[m=64,n=112,k=128]"}));
+  }
+
   TEST_CASE("seeded random epilogues are right") {
     std::vector<KernelCase> cases;
     for (unsigned seed = 0; seed < 200; ++seed) {

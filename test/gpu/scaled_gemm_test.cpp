@@ -39,8 +39,16 @@ TEST_SUITE("scaled products" * doctest::skip(!has_gpu())) {
       specs.push_back({333, 584, 1168, a, b});
     }
     check_scaled(specs, {"", "hopper_gemm[m=128,n=256,cluster_m=2]", "hopper_gemm[m=256,n=128,cluster_n=2]",
-                         "hopper_gemm[m=128,n=176,k=256]", "hopper_split[m=128,n=48,k=256,split=3]",
-                         "hopper_split[n=64,swap=0,cluster_m=2]", "general_gemm"});
+                         "hopper_gemm[m=128,n=176,k=256]", "hopper_gemm[m=64,n=80,k=256]",
+                         "hopper_split[m=128,n=48,k=256,split=3]", "hopper_split[n=64,swap=0,cluster_m=2]",
+                         "general_gemm"});
+  }
+
+  TEST_CASE("a block takes several tiles of FP8 under a cap on SMs") {
+    std::vector<Graph> graphs{scaled_graph({700, 584, 384, fp8_rows, fp8_blocks}),
+                              scaled_graph({700, 584, 1168, fp8, fp8})};
+    for (Graph& graph : graphs) graph.set_constraints({.max_sms = 2});
+    check_on_gpu(on_each(graphs, {"hopper_gemm[n=256,cluster_m=2]", "hopper_gemm[m=64,n=128,k=256]"}));
   }
 
   TEST_CASE("scaled products take epilogues and twins, and any layout runs") {

@@ -96,11 +96,17 @@ void Drain::derive(const Group& group, int span, Knobs& knobs) {
   knobs.derive("buffers", boxed_outputs(group, frame).empty() ? 0 : is_tight ? 1 : 2);
 }
 
+bool Drain::can_hold(const Group& group, const Knobs& knobs) {
+  return knobs["buffers"] > 0 && knobs["drain"] <= 64 && group.quantizations.empty() &&
+         group.stores.size() == 1 && group.stores[0].operand.element_bytes() == 2;
+}
+
 Drain::Drain(const Group& group, const Knobs& knobs)
     : group_(group),
       frame_(Product(group).frame),
       buffers_(knobs["buffers"]),
       columns_(knobs["drain"]),
+      held_chunks_(knobs["hold"]),
       buffer_bytes_(buffer_bytes(group, frame_, columns_)),
       retires_rows_first_(knobs["retire"] != 0) {}
 
@@ -135,6 +141,7 @@ Objection Drain::misfit(int rows, int span) const {
 
 void Drain::declare(KernelBuilder& kernel) const {
   kernel.constant("chunk_columns", columns());
+  kernel.constant("held_chunks", held_chunks_);
   kernel.constant("buffers", buffers_);
   kernel.constant("buffer_bytes", buffer_bytes_);
   kernel.constant("warp_staging", warp_bytes());

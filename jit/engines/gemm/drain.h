@@ -11,11 +11,15 @@ namespace kiln {
 // Whether the writer can apply one of a product's quantisations.
 bool can_drain(const Group& group, const Quantization& one);
 
-// Read from the knobs drain, retire and buffers. Every size and swizzle of the writer follows from these.
+// Read from the knobs drain, retire, buffers and hold. Every size and swizzle of the writer follows from
+// these.
 class Drain {
  public:
-  // Fills in those knobs for tiles of `span` columns of the result.
+  // Fills in the first three for tiles of `span` columns of the result.
   static void derive(const Group& group, int span, Knobs& knobs);
+
+  // Whether chunks can wait in registers: they must be all that is stored, 16 bits wide, and one box each.
+  static bool can_hold(const Group& group, const Knobs& knobs);
 
   Drain(const Group& group, const Knobs& knobs);
 
@@ -23,6 +27,7 @@ class Drain {
   int columns() const { return columns_; }
   // In the order in which they are stored, which is after the ordinary outputs.
   std::vector<Quantization> quantizations() const;
+  int held_registers() const { return held_chunks_ * columns_ / 4; }
   // Of shared memory.
   int warp_bytes() const { return buffers_ * buffer_bytes_ + exchange_bytes(); }
 
@@ -38,6 +43,7 @@ class Drain {
   Frame frame_;
   int buffers_;
   int columns_;
+  int held_chunks_;
   int buffer_bytes_;
   bool retires_rows_first_;
 };

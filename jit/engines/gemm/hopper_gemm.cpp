@@ -19,9 +19,11 @@ constexpr Knob knob_domains[] = {
     {"band", 8, 1, 64},
     {"buffers", Knob::derived, 0, 8},       // for each warp's TMA stores; 0 stores from registers
     {"drain", Knob::derived, 16, 128, 16},  // columns that an epilogue stores at a time
+    {"hold", Knob::derived, 0, 32},         // chunks that are stored under the next tile's products
     {"retire", Knob::derived, 0, 1},        // 0: what is quantised by column is stored first; 1: by row
     {"once", 0, 0, 2},  // 1: the m side's operand is read once, and should leave L2 first; 2: the n side's
     {"dependent", 1, 0, 1},
+
 };
 
 // Beyond its accumulators, a thread needs this many registers for one chunk of a simple epilogue.
@@ -36,7 +38,9 @@ struct Layout {
     return static_cast<int>(
         round_up(loop.stages * loop.stage_bytes() + staging_bytes() + loop.ring_bytes(), 1024));
   }
-  int registers() const { return std::max(loop.accumulators() + working_registers, loop.registers()); }
+  int registers() const {
+    return std::max(loop.accumulators() + working_registers, loop.registers() + drain.held_registers());
+  }
   // The loaders are a warp each, unless a whole warpgroup must give up its registers to the others.
   bool shifts_registers() const {
     return loop.groups == 2 && registers() > registers_per_thread(2 * 128 + loop.loader_threads());
@@ -47,11 +51,24 @@ struct Layout {
   Drain drain;
 };
 
+// With ping-pong, the other warpgroup hides the stores.
+int most_held_chunks(const Group& group, const Knobs& knobs, int span) {
+  if (knobs["pingpong"] != 0 || !Drain::can_hold(group, knobs)) return 0;
+  const HopperMainloop loop(Product(group), knobs, false, 1);
+  // FP8's scales, each tensor of an epilogue and a group's depths keep a few registers through the main loop.
+  const auto others = std::ssize(group.loads) + std::ssize(group.totals) +
+                      (loop.product.has_form(GroupedMatmulOp::Form::packed_depth) ? 1 : 0);
+  const int spare = (loop.promotes() ? std::min(240 - loop.registers(), 16) : 224 - loop.registers()) -
+                    8 * static_cast<int>(others);
+  return std::clamp(spare / (knobs["drain"] / 4), 0, loop.group_rows / 64 * (span / knobs["drain"]));
+}
+
 Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   const int span = knobs["n"] / (group.twin != nullptr ? 2 : 1);
   knobs.derive("groups", knobs["pingpong"] != 0 || knobs["m"] % 128 == 0 ? 2 : 1);
   Drain::derive(group, span, knobs);
   knobs.derive("k", least_stage_depth(group));
+  knobs.derive("hold", most_held_chunks(group, knobs, span));
   Layout layout(group, knobs);
   knobs.derive("stages", (gpu.block_shared_bytes - layout.staging_bytes() - 8) /
                              (layout.loop.stage_bytes() + layout.loop.stage_extras()));
@@ -61,6 +78,8 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   if (span % 16 != 0) return "for twin products, n must be a multiple of 32";
   if (Objection objection = layout.drain.misfit(layout.loop.group_rows == 64 ? knobs["m"] : 64, span))
     return objection;
+  if (const int most = most_held_chunks(group, knobs, span); knobs["hold"] > most)
+    return fmt::format("this tile and epilogue can hold at most {} chunks", most);
   if (layout.loop.accumulators() > 192) return "a thread holds at most 192 accumulators";
   if (layout.loop.registers() > 240) return "the fresh accumulators of FP8 do not fit beside the others";
   if (Objection objection = layout.loop.misfit()) return objection;
@@ -85,6 +104,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   kernel.flag("pingpong", knobs["pingpong"] != 0);
   kernel.flag("shift_registers", layout.shifts_registers());
   layout.drain.declare(kernel);
+
   add_step_with_totals(plan, kernel, group, 4 * loop.groups);
 }
 

@@ -35,8 +35,12 @@ struct HopperMainloop {
   // A tile too wide to be held twice is promoted in halves.
   int wgmma_n() const { return promotes() && tile_n > 208 ? tile_n / 2 : tile_n; }
   int accumulators() const { return group_rows * tile_n / 128; }
+  // A lone warpgroup has nobody to hide its promotions, but has the registers to hide them itself.
+  int fresh_sums() const {
+    return !promotes() ? 0 : groups == 1 && tile_k > 128 && accumulators() <= 64 ? 2 : 1;
+  }
   // What a thread needs within the main loop.
-  int registers() const { return accumulators() + (promotes() ? wgmma_n() / 2 : 0) + 32; }
+  int registers() const { return accumulators() + fresh_sums() * wgmma_n() / 2 + 32; }
 
   int cluster_blocks() const { return cluster_m * cluster_n * split; }
   Expr clusters() const {

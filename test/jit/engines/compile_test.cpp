@@ -63,6 +63,8 @@ TEST_CASE("products compile in the other layouts, dtypes and batches") {
     cases.push_back({product_graph({64, 64, 64, "crc", DType::f16, DType::f32}), plan});
     cases.push_back({batched, plan});
   }
+  // Ragged edges leave the fewest registers beside a whole held tile.
+  cases.push_back({product_graph({4000, 4104, 520}), "hopper_gemm[n=256,cluster_m=2,hold=4]"});
   check_compiles(cases);
 }
 
