@@ -173,7 +173,7 @@ void offer_grouped(Contest& contest, const Product& product) {
                                                 {"once", rows <= m / 2 ? 2 : 0}}));
   };
   if (rows <= 32) offer(64, 128, 2 * depth, 1, 1);
-  // The wider side's loads are worth sharing, even though a group's last pair of tiles may be half idle.
+  // The wider side's loads are worth sharing, wherever a group has rows for both blocks.
   if (rows > 128) offer(128, 256, depth, 2, 1);
   offer(128, 256, depth, 1, 2);
   offer(128, 256, depth, 2, 1);

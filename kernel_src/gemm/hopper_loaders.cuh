@@ -84,15 +84,25 @@ class StageLoader {
 
   template <class Side>
   void fetch_operand(OperandTile<Config, Side>& operand, const Origin& origin, int step, Barrier& landed) {
-    each_box<Side>(origin, step, [&](const TensorMap& map, const auto& box, int index, int first_row) {
-      const u32 destination = operand.tile.box_address(index, first_row);
-      if constexpr (Side::sharers > 1) {
-        multicast_box<reuse<Side>>(destination, map, box, landed,
-                                   is_same<Side, A> ? Place::same_row() : Place::same_column());
-      } else {
-        load_box<reuse<Side>>(destination, map, box, landed);
+    if (Side::sharers > 1 && !Place::is_side_by_side(origin)) {
+      const u16 blocks = is_same<Side, A> ? Place::same_row() : Place::same_column();
+      each_box<Side>(
+          origin, step, own_slice<Side>(), [&](const TensorMap& map, const auto& box, int index, int row) {
+            multicast_box<reuse<Side>>(operand.tile.box_address(index, row), map, box, landed, blocks);
+          });
+    } else {
+#pragma unroll 1
+      for (int slice = 0; slice < Side::sharers; ++slice) {
+        each_box<Side>(origin, step, slice, [&](const TensorMap& map, const auto& box, int index, int row) {
+          load_box<reuse<Side>>(operand.tile.box_address(index, row), map, box, landed);
+        });
       }
-    });
+    }
+  }
+
+  template <class Side>
+  static int own_slice() {
+    return is_same<Side, A> ? Place::column() : Place::row();
   }
 
   // The clusters along the other axis all want these steps, so they share them out: a second prefetch of a
@@ -102,24 +112,23 @@ class StageLoader {
     if constexpr (!Side::constant) {
 #pragma unroll 1
       for (int step = place / span; step < steps; step += divide_up(extent, span)) {
-        each_box<Side>(origin, first_step + step, [](const TensorMap& map, const auto& box, int, int) {
-          prefetch_box<reuse<Side>>(map, box);
-        });
+        each_box<Side>(
+            origin, first_step + step, own_slice<Side>(),
+            [](const TensorMap& map, const auto& box, int, int) { prefetch_box<reuse<Side>>(map, box); });
       }
     }
   }
 
-  // The boxes of this block's slice of an operand, at one step of the depth.
+  // The boxes of one block's slice of an operand, at one step of the depth.
   template <class Side, class Visit>
-  void each_box(const Origin& origin, int step, Visit visit) const {
+  void each_box(const Origin& origin, int step, int slice, Visit visit) const {
     using Operand = OperandTile<Config, Side>;
-    constexpr bool is_a = is_same<Side, A>;
-    const int outer = is_a ? origin.row : origin.column;
+    const int outer = is_same<Side, A> ? origin.row : origin.column;
     const int depth = origin.bounds.depth_begin + step * Config::tile_k;
-    const int slice = (is_a ? Place::column() : Place::row()) * Side::slice_rows(params_);
+
 #pragma unroll 1
     for (int piece = 0; piece < live_pieces<Side>(origin); ++piece) {
-      const int first_row = slice + piece * (Side::span / Side::pieces);
+      const int first_row = slice * Side::slice_rows(params_) + piece * (Side::span / Side::pieces);
       const auto box = box_at<Side::batched>(origin, (Side::transposed ? depth : outer) + first_row,
                                              Side::transposed ? outer : depth);
 #pragma unroll

@@ -48,6 +48,9 @@ struct ClusterPlace {
   static constexpr int tiles = Config::cluster_m * Config::cluster_n;
   static constexpr int blocks = tiles * Config::split;
 
+  static constexpr bool in_pairs =
+      Config::group_form == GroupForm::packed_rows && Config::cluster_m == 2 && Config::cluster_n == 1;
+
   static int rank() { return blockIdx.x % blocks; }
   static int row() { return rank() % Config::cluster_m; }
   static int column() { return rank() % tiles / Config::cluster_m; }
@@ -56,30 +59,27 @@ struct ClusterPlace {
   static unsigned count() { return gridDim.x / blocks; }
 
   static auto schedule(const typename Config::Params& params) {
-    return product_schedule<Config, Config::A::span * Config::cluster_m, Config::B::span * Config::cluster_n>(
-        params, Config::extents(params), params.band);
+    return product_schedule<Config, Config::A::span * Config::cluster_m, Config::B::span * Config::cluster_n,
+                            in_pairs>(params, Config::extents(params), params.band);
   }
 
   template <class Schedule>
   static auto own_tile(const typename Config::Params& params, const Schedule& schedule, unsigned index) {
     auto origin = schedule[index].moved(0, column() * Config::B::span);
-    // Two blocks halve a group's last rows if one could take them all: a warpgroup without rows does not
-    // multiply.
-    constexpr bool halves = Config::group_form == GroupForm::packed_rows && Config::cluster_m == 2 &&
-                            Config::tile_m == 128 && Config::group_rows == 64;
-    if (halves && origin.bounds.live_end > 0 && origin.bounds.row_end - origin.row <= 128) {
-      origin.row += row() * 64;
-      origin.bounds.live_end = origin.bounds.row_end = min(origin.bounds.row_end, origin.row + 64);
-    } else {
-      origin.row += row() * Config::A::span;
-    }
+    origin = is_side_by_side(origin) ? origin.moved(0, row() * Config::B::span)
+                                     : origin.moved(row() * Config::A::span, 0);
     origin.row = drawn_back<typename Config::A>(origin.row, Config::extents(params).row);
     origin.column = drawn_back<typename Config::B>(origin.column, Config::extents(params).column);
     return origin;
   }
 
-  // For the same reason, a tile that would pass the edge overlaps its neighbour instead, wherever it does no
-  // harm to store an element twice. It starts at a multiple of Side::overlap_unit; 0 forbids it.
+  static bool is_side_by_side(const Position<Config::batch_axes>& origin) {
+    return in_pairs && origin.bounds.is_side_by_side;
+  }
+
+  // TMA fills the rows outside a tensor slowly, so a tile that would pass the edge overlaps its neighbour
+  // instead, wherever it does no harm to store an element twice. It starts at a multiple of
+  // Side::overlap_unit; 0 forbids it.
   template <class Side>
   static int drawn_back(int start, unsigned extent) {
     if constexpr (Side::overlap_unit == 0)

@@ -1,7 +1,7 @@
 // The order in which blocks take the tiles of a product, grouped or not. Compiles on the host too.
 #pragma once
 
-#include "tile/schedule.cuh"
+#include "tile/pair_schedule.cuh"
 
 namespace kiln {
 
@@ -10,7 +10,7 @@ enum class GroupForm { none, packed_rows, masked_rows, packed_depth };
 
 // Walks over sections: runs of rows that belong to one group, or to none. Whatever `offsets(i)` gives, the
 // sections cover every row of the result once and stay within the extents. The group is the one batch axis.
-template <GroupForm Form, int TileRows, int TileColumns, class Offsets>
+template <GroupForm Form, int TileRows, int TileColumns, class Offsets, bool InPairs = false>
 class GroupSchedule {
  public:
   constexpr GroupSchedule(const Position<1>& extents, int band, Offsets offsets)
@@ -38,7 +38,7 @@ class GroupSchedule {
       return {begin_ + tile.row,
               tile.column,
               {is_live ? section_ - 1 : 0},
-              {end_, is_live ? end_ : 0, 0, is_live ? depth : 0}};
+              {end_, is_live ? end_ : 0, 0, is_live ? depth : 0, tile.bounds.is_side_by_side}};
     } else if constexpr (Form == GroupForm::masked_rows) {
       const bool is_live = section_ < groups;
       return {begin_ + tile.row,
@@ -79,8 +79,15 @@ class GroupSchedule {
     return lesser(greater<int>(offsets_(index), least), most);
   }
 
-  constexpr TileSchedule<TileRows, TileColumns, 0> tiles() const {
-    return {{Form == GroupForm::packed_depth ? extents_.row : end_ - begin_, extents_.column}, band_};
+  constexpr auto tiles() const {
+    const Position<0> extents{Form == GroupForm::packed_depth ? extents_.row : end_ - begin_,
+                              extents_.column};
+    if constexpr (InPairs) {
+      static_assert(Form == GroupForm::packed_rows);
+      return PairSchedule<TileRows, TileColumns>(extents, band_);
+    } else {
+      return TileSchedule<TileRows, TileColumns, 0>(extents, band_);
+    }
   }
 
   Position<1> extents_;
@@ -93,7 +100,7 @@ class GroupSchedule {
 
 // For `for (tile = first; schedule.reaches(tile); tile += stride) schedule[tile]`. A grouped one reads its
 // offsets as it goes, and so only after the previous kernel has finished.
-template <class Config, int TileRows, int TileColumns>
+template <class Config, int TileRows, int TileColumns, bool InPairs = false>
 constexpr auto product_schedule(const typename Config::Params& params, Position<Config::batch_axes> extents,
                                 int band) {
   extents.bounds = {extents.row, extents.row, 0, params.k};
@@ -101,8 +108,8 @@ constexpr auto product_schedule(const typename Config::Params& params, Position<
     return TileSchedule<TileRows, TileColumns, Config::batch_axes>(extents, band);
   } else {
     const auto offsets = [&params](int index) { return Config::group_offset(params, index); };
-    return GroupSchedule<Config::group_form, TileRows, TileColumns, decltype(offsets)>(extents, band,
-                                                                                       offsets);
+    return GroupSchedule<Config::group_form, TileRows, TileColumns, decltype(offsets), InPairs>(extents, band,
+                                                                                                offsets);
   }
 }
 

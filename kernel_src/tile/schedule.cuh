@@ -11,6 +11,7 @@ struct Bounds {
   int live_end;  // rows from here on are of no group, and the epilogue takes their product as 0
   int depth_begin;
   int depth_end;
+  bool is_side_by_side;  // as in PairSchedule
 };
 
 // An element of a batch of matrices.

@@ -94,7 +94,8 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
     graphs.push_back(
         product_graph({.m = 603, .n = 771, .k = 136, .result = DType::f16, .pitch_multiple = 8}));
     graphs.push_back(Graph::from_json(R"({"name": "batched, in place, with a total",
-    "inputs": {"a": {"dtype": "f16", "shape": [3, 300, 320]}, "b": {"dtype": "f16", "shape": [320, 520]},
+    "inputs": {"a": {"dtype": "f16", "shape": [3, 300, 320]},
+               "b": {"dtype": "f16", "shape": [320, 520], "stride": [1, 320]},
                "c": {"dtype": "bf16", "shape": [3, 300, 520]}},
     "ops": [{"op": "matmul", "in": ["a", "b"], "out": ["t"]}, {"op": "add", "in": ["t", "c"], "out": ["d"]},
             {"op": "reduce", "kind": "amax", "in": ["d"], "out": ["top"]}],

@@ -64,6 +64,27 @@ TEST_CASE("whatever the offsets, each packed row is stored once, as its group's 
   }
 }
 
+TEST_CASE("a pair's blocks cover each element once, and both have rows in every tile") {
+  for (const int band : {1, 2, 8}) {
+    for (const int across : {1, 2, 5}) {
+      for (int height = 0; height < 45; ++height) {
+        const PairSchedule<4, 1> schedule({height, across}, band);
+        std::vector<int> visits(static_cast<std::size_t>(height) * across);
+        for (unsigned index = 0; index < 2 * schedule.count(); ++index) {
+          const Position<0> tile = schedule[index / 2];
+          const int block = static_cast<int>(index % 2);
+          const Position<0> at =
+              tile.bounds.is_side_by_side ? tile.moved(0, block) : tile.moved(2 * block, 0);
+          REQUIRE(at.row < height);
+          for (int row = at.row; row < std::min(at.row + 2, height) && at.column < across; ++row)
+            ++visits.at(row * across + at.column);
+        }
+        CHECK(visits == std::vector<int>(visits.size(), 1));
+      }
+    }
+  }
+}
+
 TEST_CASE("masked rows are live up to their group's count") {
   for (unsigned seed = 0; seed < 40; ++seed) {
     const std::vector<int> counts = random_offsets(seed, rows);
