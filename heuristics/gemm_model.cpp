@@ -12,32 +12,33 @@ namespace {
 
 // In microseconds, fitted to scripts/bench/sweep's times of bf16 and FP8 linear layers on an H100. A row is
 // one row of a tile over a step, which is 128 bytes deep.
-constexpr double multiply_per_element = 2.26e-5;  // of a tile, for one step
-constexpr double fill_per_row = 2.39e-4;          // shared memory, written by TMA
-constexpr double read_per_row = 3.48e-4;          // shared memory, read by wgmma
-constexpr double scales_per_row = 2.04e-3;        // of the m side: block scales come one at a time
+constexpr double multiply_per_element = 2.44e-5;  // of a tile, for one step
+constexpr double fill_per_row = 3.27e-4;          // shared memory, written by TMA
+constexpr double read_per_row = 6.11e-4;          // shared memory, read by wgmma
+constexpr double lone_stage = 0.025;              // for each stage, with no second warpgroup to hide it
+constexpr double scales_per_row = 2.15e-3;        // of the m side: block scales come one at a time
 // Of one step's FP8 sums, and for each run of columns with its own scale. A second accumulator hides half.
-constexpr double promotion = 0.05, promotion_per_run = 0.022;
-constexpr double stream_per_row = 1.71e-3;  // from memory to one SM
-constexpr double l2_per_row = 1.82e-5;      // for the whole GPU
+constexpr double promotion = 0.01, promotion_per_run = 0.0265;
+constexpr double stream_per_row = 1.43e-3;  // from memory to one SM
+constexpr double l2_per_row = 1.9e-5;       // for the whole GPU
 constexpr double memory_per_byte = 1 / 3.05e6;
-constexpr double load_latency = 0.72;
-constexpr double store_per_element = 5.82e-5;
-constexpr double between_tiles = 0.85;                          // unless ping-pong hides it
+constexpr double load_latency = 0.642;
+constexpr double store_per_element = 6.57e-5;
+constexpr double between_tiles = 0.95;                          // unless ping-pong hides it
 constexpr double instruction_per_element = 1 / (128 * 1650.0);  // not fitted: 128 lanes at 1,650 MHz
-constexpr double transpose_per_element = 1.18e-4;
-constexpr double add_part_per_element = 3.03e-5;
-constexpr double add_parts_latency = 0.52;
+constexpr double transpose_per_element = 2.11e-4;
+constexpr double add_part_per_element = 1.62e-5;
+constexpr double add_parts_latency = 0.3;
 
 // Factors.
-constexpr double straddling = 1.57;   // on L2, for rows that do not start on its lines
-constexpr double thrashing = 1.05;    // on memory, where operands push each other out of L2
+constexpr double straddling = 1.75;   // on L2, for rows that do not start on its lines
+constexpr double thrashing = 1.06;    // on memory, where operands push each other out of L2
 constexpr double short_reads = 1.16;  // on memory, for stages that take 128 bytes of each row
-constexpr double lockstep = 0.047;    // of a large cluster's time, waiting for its slowest block at each tile
+constexpr double lockstep = 0.053;    // of a large cluster's time, waiting for its slowest block at each tile
 
 // Resources overlap less well the closer they come to each other's time.
 double slowest(std::initializer_list<double> times) {
-  constexpr double power = 4.57;
+  constexpr double power = 4.1;
   double sum = 0;
   for (const double time : times) sum += std::pow(time, power);
   return std::pow(sum, 1 / power);
@@ -98,7 +99,7 @@ double estimate_product(const ProductSizes& sizes, const Choice& settled, const 
                 sizes.has_block_scales ? m * scales_per_row : 0}) +
       (sizes.packing > 1 ? (promotion + runs * promotion_per_run) / (stage_steps > 1 ? 2 : knobs["groups"])
                          : 0);
-  const double core = waves * steps * step;
+  const double core = waves * (steps * step + (knobs["groups"] == 1 ? stages * lone_stage : 0));
   const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
                     (sizes.k % 64 != 0 ? straddling : 1);
   const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing) *
