@@ -34,6 +34,7 @@ constexpr double add_parts_latency = 0.3;
 constexpr double straddling = 1.75;   // on L2, for rows that do not start on its lines
 constexpr double thrashing = 1.06;    // on memory, where operands push each other out of L2
 constexpr double short_reads = 1.16;  // on memory, for stages that take 128 bytes of each row
+constexpr double long_reads = 0.95;   // and for those that take 512
 constexpr double lockstep = 0.053;    // of a large cluster's time, waiting for its slowest block at each tile
 
 // Resources overlap less well the closer they come to each other's time.
@@ -103,7 +104,9 @@ double estimate_product(const ProductSizes& sizes, const Choice& settled, const 
   const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
                     (sizes.k % 64 != 0 ? straddling : 1);
   const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing) *
-                        (stage_steps == 1 ? short_reads : 1);
+                        (stage_steps == 1   ? short_reads
+                         : stage_steps >= 4 ? long_reads
+                                            : 1);
   const double rounds = shares_sm ? std::max(waves / 2, 1.0) : waves;
   const double stream = is_split ? rounds * steps * (m + n) * stream_per_row : 0;
   // Two stages are being multiplied, and the others are in flight.
