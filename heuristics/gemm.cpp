@@ -4,6 +4,7 @@
 #include "heuristics/family.h"
 #include "heuristics/gemm_model.h"
 #include "jit/engines/gemm/hopper_mainloop.h"
+#include "jit/engines/occupancy.h"
 #include "jit/support/math.h"
 
 namespace kiln {
@@ -115,6 +116,11 @@ class ProductRule {
                                              {"once", is_read_once(sizes_.m, m * cluster_m) ? 2 : 0}});
         // The smallest tiles stay within half an SM, so that the next kernel can start beside them.
         if (is_tiny) choice.knobs.set("stages", 6);
+        // A lone warpgroup with one tile has nothing to hold its results for, and lost 0.2 µs by it.
+        const std::int64_t count =
+            sizes_.matrices * ceil_div(sizes_.m, m * cluster_m) * ceil_div(sizes_.n, n * cluster_n);
+        if (m == 64 && count <= resident_clusters(contest_.gpu, cluster_m * cluster_n))
+          choice.knobs.set("hold", 0);
         consider(choice);
       }
     }
