@@ -36,8 +36,8 @@ std::optional<Choice> first_fit(const Contest& contest, const AttentionShape& sh
   return std::nullopt;
 }
 
-// A pass over the FP8 values saves 8% of the kernel's time, which pays once each is used by some 4,000 rows.
-// A cache may be far longer than the part in use.
+// A pass over the FP8 values saves 8% of the kernel's time, which pays once each is used by some 4,000 rows:
+// half of these, under a causal mask. A cache may be far longer than the part in use.
 bool gains_from_widening_first(const AttentionShape& shape) {
   const Attention& attention = shape.attention;
   return attention.page_size == 0 && !attention.has(AttentionOp::seqlens_kv) &&

@@ -42,7 +42,7 @@ class ProductRule {
               contest.typical(moved),
               epilogue_instructions(contest.group) / product.b.twins(),
               packing_,
-              !product.a.operand.scales.empty() || !product.b.operand.scales.empty()};
+              product.has_block_scales()};
   }
 
   void offer_hopper() {

@@ -5,30 +5,20 @@
 
 #include "jit/engines/chain.h"
 #include "jit/graph/origins.h"
+#include "jit/graph/scale_shape.h"
 #include "jit/support/format.h"
 
 namespace kiln {
 namespace {
 
-// The extent that the scales must have on one of their own axes.
-Expr extent_needed(const Operand& data, const Scales& scales, int axis) {
-  const auto blocks = [&](int data_axis) {
-    const std::int64_t block = scales.block_along(data_axis);
-    return block == 0 ? 1 : ceil_div(data.shape.end()[data_axis], block);
-  };
-  if (scales.layout == ScaleLayout::linear) return blocks(axis);
-  if (axis == -1) return 512;
-  if (axis == -2) return ceil_div(blocks(-3 - scales.line_axis()), 4);
-  return axis == -3 ? ceil_div(blocks(scales.line_axis()), 128) : blocks(axis + 1);
-}
-
 // An input's scales may have a size of their own. This asks that the last of them cover the data.
 void limit_scales(const Operand& data, std::vector<Limit>& limits) {
   const Scales& scales = data.scales.back();
   const Shape& shape = scales.operand.shape;
+  const Shape wanted = scale_shape(data.shape, scales.block, scales.layout);
   for (int axis = -static_cast<int>(shape.size()); axis < 0; ++axis) {
     const Expr& extent = shape.end()[axis];
-    const Expr needed = extent_needed(data, scales, axis);
+    const Expr& needed = wanted.end()[axis];
     if (extent == needed || extent == 1) continue;
     const Limit limit{fmt::format("the number of blocks for each scale along axis {} of the scales",
                                   std::ssize(shape) + axis),

@@ -48,15 +48,12 @@ struct Layout {
       : attention(group),
         groups(knobs["m"] / 64),
         tile_n(knobs["n"]),
-        value_columns(static_cast<int>(round_up(attention.value_size, 32))),
+        value_columns(padded(attention.value_size, 32)),
         is_fp8(group.operands[0]->element_bytes() == 1),
         widens(is_fp8 && knobs["widen"] == 0) {
-    const auto row_bytes = [](int size, bool is_narrow) {
-      return static_cast<int>(round_up(size * (is_narrow ? 1 : 2), 128));
-    };
-    const int key_row = row_bytes(attention.head_size, is_fp8);
-    const int stage_row = key_row + row_bytes(attention.value_size, false) +
-                          (widens ? row_bytes(attention.value_size, true) : 0);
+    const int key_row = padded(attention.head_size * (is_fp8 ? 1 : 2), 128);
+    const int stage_row =
+        key_row + padded(2 * attention.value_size, 128) + (widens ? padded(attention.value_size, 128) : 0);
     shared_bytes = knobs["q_stages"] * knobs["m"] * key_row + knobs["stages"] * tile_n * stage_row + 1024;
     needed_registers =
         tile_n / 2 + (knobs["overlap"] == 1 ? 2 : 1) * tile_n / 4 + value_columns / 2 + working_registers;

@@ -23,7 +23,6 @@ constexpr Knob knob_domains[] = {
     {"retire", Knob::derived, 0, 1},        // 0: what is quantised by column is stored first; 1: by row
     {"once", 0, 0, 2},  // 1: the m side's operand is read once, and should leave L2 first; 2: the n side's
     {"dependent", 1, 0, 1},
-
 };
 
 // Beyond its accumulators, a thread needs this many registers for one chunk of a simple epilogue.
@@ -68,7 +67,8 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   knobs.derive("groups", knobs["pingpong"] != 0 || knobs["m"] % 128 == 0 ? 2 : 1);
   Drain::derive(group, span, knobs);
   knobs.derive("k", least_stage_depth(group));
-  knobs.derive("hold", most_held_chunks(group, knobs, span));
+  const int most_held = most_held_chunks(group, knobs, span);
+  knobs.derive("hold", most_held);
   Layout layout(group, knobs);
   knobs.derive("stages", (gpu.block_shared_bytes - layout.staging_bytes() - 8) /
                              (layout.loop.stage_bytes() + layout.loop.stage_extras()));
@@ -78,8 +78,8 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   if (span % 16 != 0) return "for twin products, n must be a multiple of 32";
   if (Objection objection = layout.drain.misfit(layout.loop.group_rows == 64 ? knobs["m"] : 64, span))
     return objection;
-  if (const int most = most_held_chunks(group, knobs, span); knobs["hold"] > most)
-    return fmt::format("this tile and epilogue can hold at most {} chunks", most);
+  if (knobs["hold"] > most_held)
+    return fmt::format("this tile and epilogue can hold at most {} chunks", most_held);
   if (layout.loop.accumulators() > 192) return "a thread holds at most 192 accumulators";
   if (layout.loop.registers() > 240) return "the fresh accumulators of FP8 do not fit beside the others";
   if (Objection objection = layout.loop.misfit()) return objection;

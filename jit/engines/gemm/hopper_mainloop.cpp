@@ -226,7 +226,7 @@ void HopperMainloop::declare(KernelBuilder& kernel, const Group& group, const Kn
   declare_wgmma(kernel, product.a.operand.dtype, wgmma_n(), product.b.operand.dtype);
 
   kernel.flag("promotes", promotes());
-  kernel.flag("block_scales", has_scales());
+  kernel.flag("block_scales", product.has_block_scales());
   kernel.flag("copies_scales", has_f32_scales(product.a) && has_f32_scales(product.b));
   kernel.constants({{"tile_m", tile_m},
                     {"tile_n", tile_n},

@@ -27,10 +27,9 @@ struct HopperMainloop {
   int stage_bytes() const { return (tile_m + tile_n) * tile_k * product.a.operand.element_bytes(); }
   // Its barriers and scales, for each stage.
   int stage_extras() const;
-  int ring_bytes() const { return stages * stage_extras() + (has_scales() ? 0 : 8); }
-  int loader_threads() const { return has_scales() ? 64 : 32; }
+  int ring_bytes() const { return stages * stage_extras() + (product.has_block_scales() ? 0 : 8); }
+  int loader_threads() const { return product.has_block_scales() ? 64 : 32; }
 
-  bool has_scales() const { return !product.a.operand.scales.empty() || !product.b.operand.scales.empty(); }
   bool promotes() const { return product.a.operand.element_bytes() == 1; }
   // A tile too wide to be held twice is promoted in halves.
   int wgmma_n() const { return promotes() && tile_n > 208 ? tile_n / 2 : tile_n; }

@@ -19,7 +19,6 @@ constexpr Knob knob_domains[] = {
     {"band", 8, 1, 64},
     {"once", 0, 0, 2},  // 1: the m side's operand is read once, and should leave L2 first; 2: the n side's
     {"dependent", 1, 0, 1},
-
 };
 
 struct Layout {

@@ -37,6 +37,7 @@ struct Product {
   Expr tiles(int tile_rows, int tile_columns) const;
   bool has_form(GroupedMatmulOp::Form form) const { return grouping && grouping->form == form; }
   bool has_grouped_rows() const { return grouping && !has_form(GroupedMatmulOp::Form::packed_depth); }
+  bool has_block_scales() const { return !a.operand.scales.empty() || !b.operand.scales.empty(); }
 
   // Why an operand cannot be moved 16 bytes at a time.
   Objection misaligned() const;
