@@ -1,9 +1,8 @@
 kiln_layer(session session USES heuristics cache)
 set_source_files_properties(session/session.cpp PROPERTIES COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
-kiln_layer(harness harness USES session reference)
-kiln_layer(tuning tuning USES harness)
-kiln_layer(standard standard USES graph)
-kiln_layer(model model USES standard session)
+kiln_layer(tuning tuning USES session reference)
+kiln_layer(ops ops USES graph)
+kiln_layer(model model USES ops session)
 kiln_layer(c c USES tuning)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)

@@ -1,14 +1,14 @@
 // Moving plans and timings between the database and the shelves that other machines use.
 #include <algorithm>
 
-#include "cache/removal.h"
+#include "cache/local/eviction.h"
 #include "cache/tiers.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
 namespace {
 
-using Kind = Shelf::Kind;
+using Kind = RemoteBackend::Kind;
 
 // Listing a network folder is slow, so its size is checked once for about this part of the cap stored.
 constexpr std::uint64_t checks_per_cap = 32;
@@ -21,7 +21,7 @@ void append_timings(sql::Connection& connection, const Key& problem, std::vector
 
 }  // namespace
 
-void Tiers::fetch(Shelf& shelf, Kind kind, const Key& key, const Work& work) {
+void Tiers::fetch(RemoteBackend& shelf, Kind kind, const Key& key, const Work& work) {
   guard(shelf.name(), [&] {
     const std::optional<std::string> image = shelf.get(kind, key);
     if (!image) return;
@@ -33,7 +33,7 @@ void Tiers::fetch(Shelf& shelf, Kind kind, const Key& key, const Work& work) {
   });
 }
 
-std::optional<PlanRecord> Tiers::pull_plan(Shelf& shelf, const Key& key, std::int64_t last_used) {
+std::optional<PlanRecord> Tiers::pull_plan(RemoteBackend& shelf, const Key& key, std::int64_t last_used) {
   std::optional<StoredPlan> stored;
   fetch(shelf, Kind::plans, key, [&](sql::Connection& connection) {
     stored = read_plan(connection, key);
@@ -45,7 +45,7 @@ std::optional<PlanRecord> Tiers::pull_plan(Shelf& shelf, const Key& key, std::in
   return std::move(stored->plan);
 }
 
-void Tiers::pull_timings(Shelf& shelf, const Key& problem) {
+void Tiers::pull_timings(RemoteBackend& shelf, const Key& problem) {
   std::vector<Entry> timings;
   fetch(shelf, Kind::timings, problem,
         [&](sql::Connection& connection) { append_timings(connection, problem, timings); });
@@ -54,7 +54,7 @@ void Tiers::pull_timings(Shelf& shelf, const Key& problem) {
 
 void Tiers::pull_shared() {
   if (!shared) return;
-  shared->for_each(Kind::plans, [&](const FolderShelf::File& file) {
+  shared->for_each(Kind::plans, [&](const SharedFolder::File& file) {
     std::optional<std::int64_t> last_used;
     database.transact(Access::read,
                       [&](sql::Connection& connection) { last_used = read_last_use(connection, file.key); });
@@ -66,16 +66,16 @@ void Tiers::pull_shared() {
       });
     }
   });
-  shared->for_each(Kind::timings, [&](const FolderShelf::File& file) { pull_timings(*shared, file.key); });
+  shared->for_each(Kind::timings, [&](const SharedFolder::File& file) { pull_timings(*shared, file.key); });
 }
 
-Tiers::Trouble Tiers::on_each_shelf(const std::function<void(Shelf&)>& work) {
+Tiers::Trouble Tiers::on_each_shelf(const std::function<void(RemoteBackend&)>& work) {
   if (remote) guard(remote->name(), [&] { work(*remote); });
   return shared ? guard(shared->name(), [&] { work(*shared); }) : std::nullopt;
 }
 
 Tiers::Trouble Tiers::push_plan(const PlanRecord& plan, bool only_if_missing) {
-  return on_each_shelf([&](Shelf& shelf) {
+  return on_each_shelf([&](RemoteBackend& shelf) {
     if (only_if_missing && shelf.has(Kind::plans, plan.key)) return;
     const std::string bundle = pack({StoredPlan{plan, since_1970()}});
     shelf.put(Kind::plans, plan.key, bundle);
@@ -91,7 +91,7 @@ Tiers::Trouble Tiers::push_plan(const PlanRecord& plan, bool only_if_missing) {
 
 // Two machines that do this at once may each drop the other's new timing, until that one does it again.
 Tiers::Trouble Tiers::push_timings(const Key& problem) {
-  return on_each_shelf([&](Shelf& shelf) {
+  return on_each_shelf([&](RemoteBackend& shelf) {
     pull_timings(shelf, problem);
     std::vector<Entry> timings;
     serve(Access::read, [&](sql::Connection& connection) { append_timings(connection, problem, timings); });
@@ -100,9 +100,9 @@ Tiers::Trouble Tiers::push_timings(const Key& problem) {
 }
 
 void Tiers::trim_shared(const Key& newest) {
-  std::vector<FolderShelf::File> files;
+  std::vector<SharedFolder::File> files;
   std::int64_t bytes = 0;
-  shared->for_each(Kind::plans, [&](const FolderShelf::File& file) {
+  shared->for_each(Kind::plans, [&](const SharedFolder::File& file) {
     if (file.key != newest) files.push_back(file);
     bytes += file.bytes;
   });
@@ -110,7 +110,7 @@ void Tiers::trim_shared(const Key& newest) {
   std::sort(files.begin(), files.end(),
             [](const auto& a, const auto& b) { return a.last_used < b.last_used; });
   const std::set<std::string> pinned = pin_keys();
-  for (const FolderShelf::File& file : files) {
+  for (const SharedFolder::File& file : files) {
     if (bytes <= low_water(*options.max_bytes)) return;
     std::optional<PlanSummary> plan;
     if (!pinned.empty()) {

@@ -36,7 +36,7 @@ std::optional<PlanRecord> Store::find_plan(const Key& key) {
     if (!stored) tiers_->guard(layer.name(), [&] { layer.read(read); });
   }
   if (stored) return std::move(stored->plan);
-  for (Shelf* shelf : tiers_->shelves) {
+  for (RemoteBackend* shelf : tiers_->shelves) {
     if (auto plan = tiers_->pull_plan(*shelf, key, since_1970())) {
       if (tiers_->shared) tiers_->shared->record_use(key);
       return plan;
@@ -51,7 +51,7 @@ std::optional<Kernel> Store::find_kernel(const Key& key) {
     return (kernel = read_kernel(connection, key)).has_value();
   };
   tiers_->search(read);
-  if (!kernel && tiers_->remote) tiers_->fetch(*tiers_->remote, Shelf::Kind::kernels, key, read);
+  if (!kernel && tiers_->remote) tiers_->fetch(*tiers_->remote, RemoteBackend::Kind::kernels, key, read);
   return kernel;
 }
 

@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
-#include "cache/compile_lock.h"
-#include "cache/records.h"
+#include "cache/format/records.h"
+#include "cache/local/compile_lock.h"
 #include "jit/support/logger.h"
 
 namespace kiln {

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "cache/redis.h"
-#include "cache/removal.h"
+#include "cache/local/eviction.h"
+#include "cache/remote/redis.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
@@ -34,11 +34,11 @@ Tiers::Tiers(std::string path, Logger log, StoreOptions settings)
       options(std::move(settings)),
       home(folder, *options.trust_others),
       shared(!home.path().empty() && (options.shared ? *options.shared : home.is_shared())
-                 ? std::make_unique<FolderShelf>(home)
+                 ? std::make_unique<SharedFolder>(home)
                  : nullptr),
       remote(options.remote->empty()
                  ? nullptr
-                 : redis_shelf(RedisAddress::parse(*options.remote), options.remote_patience)),
+                 : redis_backend(RedisAddress::parse(*options.remote), options.remote_patience)),
       database(shared ? home.on_this_host(*options.temporary) : home, std::move(log), options.busy_patience) {
   if (shared) shelves.push_back(shared.get());
   if (remote) shelves.push_back(remote.get());
@@ -141,8 +141,8 @@ std::vector<Pin> Tiers::pins() {
   search(gather);
   if (shared) {
     guard(shared->name(), [&] {
-      shared->for_each(Shelf::Kind::pins, [&](const FolderShelf::File& file) {
-        fetch(*shared, Shelf::Kind::pins, file.key, gather);
+      shared->for_each(RemoteBackend::Kind::pins, [&](const SharedFolder::File& file) {
+        fetch(*shared, RemoteBackend::Kind::pins, file.key, gather);
       });
     });
   }

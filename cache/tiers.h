@@ -4,9 +4,9 @@
 #include <deque>
 #include <set>
 
-#include "cache/bundle.h"
-#include "cache/database.h"
-#include "cache/folder_shelf.h"
+#include "cache/format/bundle.h"
+#include "cache/local/database.h"
+#include "cache/remote/shared_folder.h"
 #include "cache/store.h"
 
 namespace kiln {
@@ -34,13 +34,13 @@ struct Tiers {
   // that it has passed over.
   void survey(const std::function<std::optional<DamagedEntry>(sql::Connection&)>& read);
   // Runs `work` on a shelf's bundle, if it has one under this key.
-  void fetch(Shelf& shelf, Shelf::Kind kind, const Key& key, const Work& work);
+  void fetch(RemoteBackend& shelf, RemoteBackend::Kind kind, const Key& key, const Work& work);
 
   // Merges the entries into the database, and keeps it under its cap.
   Trouble keep(const std::vector<Entry>& entries);
   // Copies a plan and its timings from a shelf into the database.
-  std::optional<PlanRecord> pull_plan(Shelf& shelf, const Key& key, std::int64_t last_used);
-  void pull_timings(Shelf& shelf, const Key& problem);
+  std::optional<PlanRecord> pull_plan(RemoteBackend& shelf, const Key& key, std::int64_t last_used);
+  void pull_timings(RemoteBackend& shelf, const Key& problem);
   // Brings the database up to date with the shared folder, if there is one. Throws Error (storage).
   void pull_shared();
 
@@ -54,16 +54,16 @@ struct Tiers {
   const std::string folder;
   const StoreOptions options;
   const Folder home;
-  const std::unique_ptr<FolderShelf> shared;  // if other hosts use `home`; the database is then elsewhere
-  const std::unique_ptr<Shelf> remote;
-  std::vector<Shelf*> shelves;  // those two
+  const std::unique_ptr<SharedFolder> shared;  // if other hosts use `home`; the database is then elsewhere
+  const std::unique_ptr<RemoteBackend> remote;
+  std::vector<RemoteBackend*> shelves;  // those two
   Database database;
   std::deque<Bundle> layers;
   std::vector<std::string> unreadable_layers;  // why, for each
 
  private:
   void open_layer(const std::string& path);
-  Trouble on_each_shelf(const std::function<void(Shelf&)>& work);
+  Trouble on_each_shelf(const std::function<void(RemoteBackend&)>& work);
   void trim_shared(const Key& newest);
   void warn_if_thrashing(std::int64_t evicted_last_use);
 };

@@ -74,11 +74,12 @@ void require(const Tiers::Trouble& trouble) {
 Verification Store::verify() {
   Verification result{.damage = tiers_->unreadable_layers};
   examine(tiers_->database.folder().database_path(), source_of(tiers_->database, Access::inspect), result);
-  if (const FolderShelf* shared = tiers_->shared.get()) {
+  if (const SharedFolder* shared = tiers_->shared.get()) {
     // This host's database holds only copies.
     result.whole = {};
-    for (const Shelf::Kind kind : {Shelf::Kind::plans, Shelf::Kind::timings, Shelf::Kind::pins}) {
-      shared->for_each(kind, [&](const FolderShelf::File& file) {
+    for (const RemoteBackend::Kind kind :
+         {RemoteBackend::Kind::plans, RemoteBackend::Kind::timings, RemoteBackend::Kind::pins}) {
+      shared->for_each(kind, [&](const SharedFolder::File& file) {
         const std::string path = shared->path_of(kind, file.key);
         examine(
             path, [&](const Tiers::Work& work) { Bundle(path).read(work); }, result);

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <map>
 
-#include "cache/removal.h"
+#include "cache/local/eviction.h"
 #include "cache/tiers.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
@@ -117,7 +117,7 @@ std::optional<PlanSummary> Store::summary(const Key& key) {
 }
 
 std::vector<Timing> Store::timings(const Key& problem) {
-  for (Shelf* shelf : tiers_->shelves) tiers_->pull_timings(*shelf, problem);
+  for (RemoteBackend* shelf : tiers_->shelves) tiers_->pull_timings(*shelf, problem);
   return timings_here(*tiers_, problem);
 }
 
@@ -154,17 +154,18 @@ std::int64_t Store::remove(const Removal& removal) {
           Access::change, [&](sql::Connection& connection) { keys = delete_plans(connection, removal); })) {
     keys.clear();
   }
-  const FolderShelf* shared = tiers_->shared.get();
+  const SharedFolder* shared = tiers_->shared.get();
   if (shared == nullptr) return std::ssize(keys);
 
   std::set<std::string> removed(keys.begin(), keys.end());
-  shared->for_each(Shelf::Kind::plans, [&](const FolderShelf::File& file) {
+  shared->for_each(RemoteBackend::Kind::plans, [&](const SharedFolder::File& file) {
     if (removal.all) removed.insert(file.key.hex());
-    if (removed.contains(file.key.hex())) shared->erase(Shelf::Kind::plans, file.key);
+    if (removed.contains(file.key.hex())) shared->erase(RemoteBackend::Kind::plans, file.key);
   });
   if (removal.all) {
-    shared->for_each(Shelf::Kind::timings,
-                     [&](const FolderShelf::File& file) { shared->erase(Shelf::Kind::timings, file.key); });
+    shared->for_each(RemoteBackend::Kind::timings, [&](const SharedFolder::File& file) {
+      shared->erase(RemoteBackend::Kind::timings, file.key);
+    });
   }
   return std::ssize(removed);
 }
@@ -172,9 +173,9 @@ std::int64_t Store::remove(const Removal& removal) {
 std::int64_t Store::change_pins(const std::vector<Pin>& added, const std::vector<Key>& removed) {
   std::int64_t count = 0;
   // They are kept in no host's database, where removing them would not reach.
-  if (FolderShelf* shared = tiers_->shared.get()) {
-    for (const Pin& pin : added) shared->put(Shelf::Kind::pins, pin.key(), pack({pin}));
-    for (const Key& key : removed) count += shared->erase(Shelf::Kind::pins, key) ? 1 : 0;
+  if (SharedFolder* shared = tiers_->shared.get()) {
+    for (const Pin& pin : added) shared->put(RemoteBackend::Kind::pins, pin.key(), pack({pin}));
+    for (const Key& key : removed) count += shared->erase(RemoteBackend::Kind::pins, key) ? 1 : 0;
     return count;
   }
   tiers_->database.transact(added.empty() ? Access::change : Access::create,

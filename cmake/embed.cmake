@@ -1,7 +1,10 @@
 # Writes embedded.cpp: the text of HEADERS, which lie under ROOT, and a digest of the files DECIDERS.
 set(entries "")
-foreach(header IN LISTS HEADERS)
-  file(READ ${ROOT}/${header} text)
+foreach(path IN LISTS HEADERS)
+  file(READ ${path} text)
+  # As #include lines name it.
+  file(RELATIVE_PATH header ${ROOT} ${path})
+  string(REGEX REPLACE "^kernel_src/" "" header ${header})
   string(APPEND entries "      {\"${header}\", R\"kiln_header(${text})kiln_header\"},\n")
 endforeach()
 

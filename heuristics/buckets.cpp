@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "jit/engines/chain.h"
+#include "jit/fusion/chain.h"
 
 namespace kiln {
 namespace {
@@ -35,13 +35,13 @@ Buckets::Buckets(const Problem& problem) : bounds_(problem.size_count, whole) {
     }
   };
   for (const Node& node : problem.nodes) {
-    if (kind_of(node) == GroupKind::matmul) divide(problem.values[node.inputs[0]].shape.back(), depths);
+    if (kind_of(node) == FusionKind::matmul) divide(problem.values[node.inputs[0]].shape.back(), depths);
   }
   for (const Node& node : problem.nodes) {
     if (const auto* grouped = std::get_if<GroupedMatmulOp>(&node.op);
         grouped != nullptr && grouped->form == GroupedMatmulOp::Form::packed_rows)
       divide(problem.values[node.outputs[0]].shape[0], packed);
-    if (kind_of(node) == GroupKind::matmul) {
+    if (kind_of(node) == FusionKind::matmul) {
       const Shape& result = problem.values[node.outputs[0]].shape;
       for (std::size_t axis = result.size(); axis-- > 0;) {
         const bool is_matrix = axis + (result.end()[-2] == 1 ? 3 : 2) >= result.size();

@@ -21,12 +21,12 @@ const Engine* arithmetic_of(const Choice& choice) {
   return choice.engine == &engines::hopper_split ? &engines::hopper_gemm : choice.engine;
 }
 
-bool is_neutral(const Choice& choice, const Group& group, std::string_view knob) {
+bool is_neutral(const Choice& choice, const FusionGroup& fusion, std::string_view knob) {
   // Other engines may share a stage's depth out among their warps.
   if (knob == "k" && arithmetic_of(choice) == &engines::hopper_gemm) return true;
   std::span<const std::string_view> neutral;
-  if (group.kind == GroupKind::matmul) neutral = neutral_in_products;
-  if (group.kind == GroupKind::attention) neutral = neutral_in_attention;
+  if (fusion.kind == FusionKind::matmul) neutral = neutral_in_products;
+  if (fusion.kind == FusionKind::attention) neutral = neutral_in_attention;
   return std::find(neutral.begin(), neutral.end(), knob) != neutral.end();
 }
 
@@ -37,15 +37,15 @@ Choice unsplit(Choice choice) {
   return choice;
 }
 
-bool round_like(const Choice& standard, const Group& group, Choice& choice) {
+bool round_like(const Choice& standard, const FusionGroup& fusion, Choice& choice) {
   if (arithmetic_of(choice) != arithmetic_of(standard)) return false;
   // A knob that an engine lacks is at its preset, as far as the other engine can tell.
   for (const Knob& knob : standard.knobs.domains()) {
-    const bool is_unmatched = !is_neutral(standard, group, knob.name) && !choice.knobs.has(knob.name);
+    const bool is_unmatched = !is_neutral(standard, fusion, knob.name) && !choice.knobs.has(knob.name);
     if (is_unmatched && standard.knobs[knob.name] != knob.preset) return false;
   }
   for (const Knob& knob : choice.knobs.domains()) {
-    if (is_neutral(choice, group, knob.name)) continue;
+    if (is_neutral(choice, fusion, knob.name)) continue;
     const int value = standard.knobs.has(knob.name) ? standard.knobs[knob.name] : knob.preset;
     if (value < knob.least || value > knob.most || value % knob.step != 0) return false;
     choice.knobs.set(knob.name, value);

@@ -10,6 +10,6 @@ Choice unsplit(Choice choice);
 
 // Sets those knobs of `choice` that decide its rounding to the standard's values. Returns false if no setting
 // would make it round as the standard does.
-bool round_like(const Choice& standard, const Group& group, Choice& choice);
+bool round_like(const Choice& standard, const FusionGroup& fusion, Choice& choice);
 
 }  // namespace kiln

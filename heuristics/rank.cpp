@@ -4,10 +4,11 @@
 #include <algorithm>
 #include <bit>
 
-#include "heuristics/family.h"
 #include "heuristics/invariance.h"
-#include "jit/engines/partition.h"
-#include "jit/engines/plan_builder.h"
+#include "heuristics/rule.h"
+#include "jit/codegen/plan_builder.h"
+#include "jit/engines/emit.h"
+#include "jit/fusion/partition.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
 
@@ -15,26 +16,26 @@ namespace kiln {
 namespace {
 
 // Splits the reduced elements until there are a few blocks for each SM, while each still has work.
-void rank_reduce(Contest& contest) {
+void rank_reduce(RankingContext& context) {
   const std::int64_t results =
-      std::max<std::int64_t>(contest.typical(element_count(contest.group.destination(0)->shape)), 1);
-  const std::int64_t reduced = contest.typical(element_count(contest.group.operands[0]->shape)) / results;
-  const std::int64_t wanted = 8 * contest.gpu.sm_count / std::max<std::int64_t>(results / 32, 1);
+      std::max<std::int64_t>(context.typical(element_count(context.fusion.destination(0)->shape)), 1);
+  const std::int64_t reduced = context.typical(element_count(context.fusion.operands[0]->shape)) / results;
+  const std::int64_t wanted = 8 * context.gpu.sm_count / std::max<std::int64_t>(results / 32, 1);
   const auto parts =
       std::clamp<std::uint64_t>(std::min(wanted, reduced / (results < 32 ? 4096 : 128)), 1, 1024);
-  contest.offer(Choice(engines::reduce, {{"parts", static_cast<int>(std::bit_floor(parts))}}));
-  contest.offer(Choice(engines::reduce));
+  context.offer(Choice(engines::reduce, {{"parts", static_cast<int>(std::bit_floor(parts))}}));
+  context.offer(Choice(engines::reduce));
 }
 
-void rank_group(Contest& contest) {
-  switch (contest.group.kind) {
-    case GroupKind::matmul: return rank_gemm(contest);
-    case GroupKind::reduce: return rank_reduce(contest);
-    case GroupKind::pointwise: return contest.offer(Choice(engines::pointwise));
-    case GroupKind::attention: return rank_attention(contest);
-    case GroupKind::attention_backward: return rank_attention_backward(contest);
-    case GroupKind::quantize: return contest.offer(Choice(engines::quantize));
-    case GroupKind::merge: return contest.offer(Choice(engines::merge));
+void rank_group(RankingContext& context) {
+  switch (context.fusion.kind) {
+    case FusionKind::matmul: return rank_gemm(context);
+    case FusionKind::reduce: return rank_reduce(context);
+    case FusionKind::pointwise: return context.offer(Choice(engines::pointwise));
+    case FusionKind::attention: return rank_attention(context);
+    case FusionKind::attention_backward: return rank_attention_backward(context);
+    case FusionKind::quantize: return context.offer(Choice(engines::quantize));
+    case FusionKind::merge: return context.offer(Choice(engines::merge));
   }
 }
 
@@ -49,69 +50,69 @@ bool keeps_to_cap(const Variant& variant, std::span<const SizeRange> sizes) {
 
 // The rule's first choice at sizes that are the same for all buckets, with nothing split. They are middling
 // ones, so that it suits few rows and many.
-std::optional<Choice> standard_choice(const Group& group, const GpuProfile& gpu, Mode mode) {
+std::optional<Choice> standard_choice(const FusionGroup& fusion, const GpuProfile& gpu, Mode mode) {
   constexpr SizeRange middling{1, max_extent, 512};
-  Contest contest(group, gpu, std::vector(group.problem->size_count, middling), mode);
-  rank_group(contest);
-  for (const std::string& name : contest.ranking.plans) {
+  RankingContext context(fusion, gpu, std::vector(fusion.problem->size_count, middling), mode);
+  rank_group(context);
+  for (const std::string& name : context.ranking.plans) {
     Choice choice = unsplit(Choice::parse(name));
-    if (contest.fits(choice)) return choice;
+    if (context.fits(choice)) return choice;
   }
   return std::nullopt;
 }
 
-Ranking rank_within_constraints(const Group& group, const GpuProfile& gpu, std::span<const SizeRange> sizes,
-                                Mode mode) {
-  const Constraints& constraints = group.problem->constraints;
-  Contest contest(group, gpu, sizes, mode);
+Ranking rank_within_constraints(const FusionGroup& fusion, const GpuProfile& gpu,
+                                std::span<const SizeRange> sizes, Mode mode) {
+  const Constraints& constraints = fusion.problem->constraints;
+  RankingContext context(fusion, gpu, sizes, mode);
   // Only a depth has a bucket for 0 alone. There is nothing to add up in it, and few engines serve it.
   const bool is_invariant =
       constraints.batch_invariant &&
       std::none_of(sizes.begin(), sizes.end(), [](const SizeRange& range) { return range.most == 0; });
-  if (is_invariant) contest.standard = standard_choice(group, gpu, mode);
-  rank_group(contest);
-  if (contest.standard) contest.offer(*contest.standard);
-  if (mode == Mode::best && group.kind == GroupKind::matmul && contest.admits(engines::cublaslt))
-    contest.refuse(engines::cublaslt, "it has not been timed here; `kiln warm --tune` does that");
-  if (is_invariant && !contest.standard) contest.ranking.plans.clear();
-  if (contest.ranking.plans.empty() && constraints.max_sms > 0) {
-    contest.ranking.refusals.push_back(
+  if (is_invariant) context.standard = standard_choice(fusion, gpu, mode);
+  rank_group(context);
+  if (context.standard) context.offer(*context.standard);
+  if (mode == Mode::best && fusion.kind == FusionKind::matmul && context.admits(engines::cublaslt))
+    context.refuse(engines::cublaslt, "it has not been timed here; `kiln warm --tune` does that");
+  if (is_invariant && !context.standard) context.ranking.plans.clear();
+  if (context.ranking.plans.empty() && constraints.max_sms > 0) {
+    context.ranking.refusals.push_back(
         {"any other engine", fmt::format("it cannot keep to {} SMs at these sizes", gpu.sm_count)});
   }
-  return std::move(contest.ranking);
+  return std::move(context.ranking);
 }
 
 }  // namespace
 
-Contest::Contest(const Group& entrant, const GpuProfile& target, std::span<const SizeRange> sizes,
-                 Mode chosen)
-    : group(entrant), gpu(target), mode(chosen), sizes_(sizes.begin(), sizes.end()) {
+RankingContext::RankingContext(const FusionGroup& entrant, const GpuProfile& target,
+                               std::span<const SizeRange> sizes, Mode chosen)
+    : fusion(entrant), gpu(target), mode(chosen), sizes_(sizes.begin(), sizes.end()) {
   for (const SizeRange& range : sizes) {
     typical_.push_back(range.typical);
     least_.push_back(range.least);
   }
 }
 
-bool Contest::admits(const Engine& engine) {
-  const Objection objection = engine.declines(group, gpu);
-  if (objection) refuse(engine, *objection);
-  return !objection;
+bool RankingContext::admits(const Engine& engine) {
+  const Unsupported reason = engine.declines(fusion, gpu);
+  if (reason) refuse(engine, *reason);
+  return !reason;
 }
 
-void Contest::refuse(const Engine& engine, std::string reason) {
+void RankingContext::refuse(const Engine& engine, std::string reason) {
   ranking.refusals.push_back({std::string(engine.name), std::move(reason)});
 }
 
-bool Contest::fits(Choice& choice) const {
-  if (choice.settle(group, gpu)) return false;
-  if (group.problem->constraints.max_sms == 0) return true;
-  PlanBuilder plan(*group.problem, gpu, {});
-  if (choice.emit(group, plan)) return false;
+bool RankingContext::fits(Choice& choice) const {
+  if (choice.resolve_knobs(fusion, gpu)) return false;
+  if (fusion.problem->constraints.max_sms == 0) return true;
+  PlanBuilder plan(*fusion.problem, gpu, {});
+  if (choice.emit(fusion, plan)) return false;
   return keeps_to_cap(plan.finish("").variant, sizes_);
 }
 
-void Contest::offer(Choice choice) {
-  if (standard && !round_like(*standard, group, choice)) return;
+void RankingContext::offer(Choice choice) {
+  if (standard && !round_like(*standard, fusion, choice)) return;
   if (!fits(choice)) return;
   std::string name = choice.name();
   if (std::count(ranking.plans.begin(), ranking.plans.end(), name) == 0)
@@ -124,8 +125,8 @@ Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<cons
   std::vector<std::vector<std::string>> candidates;
   const Partition parts = partition(problem);
   const GpuProfile allowed = within(gpu, problem.constraints);
-  for (const Group& group : parts.groups) {
-    Ranking own = rank_within_constraints(group, allowed, sizes, mode);
+  for (const FusionGroup& fusion : parts.groups) {
+    Ranking own = rank_within_constraints(fusion, allowed, sizes, mode);
     ranking.refusals.insert(ranking.refusals.end(), own.refusals.begin(), own.refusals.end());
     candidates.push_back(std::move(own.plans));
   }

@@ -4,10 +4,11 @@ kiln_layer(graph graph USES support)
 kiln_layer(launch launch USES graph target)
 kiln_layer(compile compile USES launch kernel_src)
 kiln_layer(reference reference USES compile)
-kiln_layer(engines engines USES compile)
+kiln_layer(fusion fusion USES launch)
+kiln_layer(codegen codegen USES fusion compile)
+kiln_layer(engines engines USES codegen)
 # The host compiles some of the same headers as NVRTC.
-target_include_directories(kiln_reference PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
-target_include_directories(kiln_engines PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
+target_include_directories(kiln_codegen PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
 
 # The last place where NVIDIA's libraries are looked for.
 cmake_path(GET KILN_CUDA_INCLUDE PARENT_PATH toolkit)

@@ -3,7 +3,7 @@ find_package(doctest REQUIRED)
 
 file(GLOB fixtures CONFIGURE_DEPENDS support/*.cpp)
 add_library(kiln_test_support STATIC ${fixtures})
-target_link_libraries(kiln_test_support PUBLIC doctest::doctest kiln_harness kiln_c kiln_model)
+target_link_libraries(kiln_test_support PUBLIC doctest::doctest kiln_tuning kiln_c kiln_model)
 target_compile_definitions(kiln_test_support PUBLIC KILN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Test code is many macros and little work: optimising it costs more than it saves.
 target_compile_options(kiln_test_support PUBLIC -O0)
@@ -23,7 +23,7 @@ foreach(folder IN LISTS folders)
 endforeach()
 
 add_executable(sweep ${PROJECT_SOURCE_DIR}/scripts/bench/sweep.cpp)
-target_link_libraries(sweep PRIVATE kiln_harness)
+target_link_libraries(sweep PRIVATE kiln_tuning)
 
 # test/project builds the examples against the installed package. This target only tells linters their flags.
 file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*/*.cpp)

@@ -10,7 +10,6 @@
 
 #include "api/session/request.h"
 #include "jit/support/fail.h"
-#include "jit/support/suggest.h"
 #include "jit/support/text.h"
 
 namespace kiln::cli {

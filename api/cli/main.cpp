@@ -4,7 +4,6 @@
 #include "api/cli/commands.h"
 #include "api/cli/terminal.h"
 #include "jit/support/fail.h"
-#include "jit/support/suggest.h"
 #include "jit/support/text.h"
 
 namespace kiln::cli {

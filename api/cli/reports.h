@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "api/cli/graphs.h"
-#include "api/harness/trial.h"
 #include "api/model/config.h"
+#include "api/tuning/trial.h"
 #include "jit/launch/variant.h"
 #include "kiln/session.h"
 

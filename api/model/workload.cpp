@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
-#include "api/model/scaled_calls.h"
+#include "api/model/layers.h"
+#include "api/ops/attention.h"
+#include "api/ops/linear.h"
 #include "api/session/request.h"
-#include "api/standard/attention.h"
-#include "api/standard/linear.h"
 #include "heuristics/rank.h"
 #include "jit/graph/json_field.h"
 #include "jit/support/file.h"
@@ -17,7 +17,7 @@
 namespace kiln::model {
 namespace {
 
-using standard::Form;
+using ops::Form;
 
 void set_range(Graph& graph, std::string_view symbol, std::int64_t first, std::int64_t last) {
   graph.set_dims(symbol, Request(graph, "").cover(symbol, first, last));
@@ -62,7 +62,7 @@ class Deriver {
  private:
   // As kiln.torch sees a tensor with an allocation of its own.
   Form form(List<std::int64_t> shape, List<std::int64_t> strides = {}) const {
-    return standard::form_of(TensorView(nullptr, dtype_, shape, strides));
+    return ops::form_of(TensorView(nullptr, dtype_, shape, strides));
   }
 
   void add(Graph graph, const std::string& name) {
@@ -93,14 +93,14 @@ class Deriver {
   void add_linear(const Product& product) {
     const Form weights = form({product.k, product.n}, {1, product.k});
     const auto at = [&](std::int64_t m) {
-      return standard::Linear{.n = product.n,
-                              .k = product.k,
-                              .x = form({m, product.k}),
-                              .w = weights,
-                              .w_up = product.gated ? std::optional(weights) : std::nullopt,
-                              .bias = product.bias ? std::optional(form({product.n})) : std::nullopt,
-                              .y = form({m, product.n}),
-                              .activation = product.activation};
+      return ops::Linear{.n = product.n,
+                         .k = product.k,
+                         .x = form({m, product.k}),
+                         .w = weights,
+                         .w_up = product.gated ? std::optional(weights) : std::nullopt,
+                         .bias = product.bias ? std::optional(form({product.n})) : std::nullopt,
+                         .y = form({m, product.n}),
+                         .activation = product.activation};
     };
     add_all_rows(product.name, tokens_, at);
   }
@@ -131,19 +131,19 @@ class Deriver {
     const Heads heads = heads_of_rank(attention, deployment_.ranks);
     // kiln.torch copies a tensor of heads that lies in any other way.
     const Form rows{dtype_, 3};
-    standard::Attention op{.heads = heads.query,
-                           .kv_heads = heads.key,
-                           .qk_size = attention.qk_size,
-                           .v_size = attention.v_size,
-                           .q = rows,
-                           .k = rows,
-                           .v = rows,
-                           .o = rows,
-                           .sinks = attention.sinks ? std::optional(dtype_) : std::nullopt,
-                           .causal = Causal::bottom_right,
-                           .window_left = window_left,
-                           .scale = attention.scale,
-                           .softcap = attention.softcap};
+    ops::Attention op{.heads = heads.query,
+                      .kv_heads = heads.key,
+                      .qk_size = attention.qk_size,
+                      .v_size = attention.v_size,
+                      .q = rows,
+                      .k = rows,
+                      .v = rows,
+                      .o = rows,
+                      .sinks = attention.sinks ? std::optional(dtype_) : std::nullopt,
+                      .causal = Causal::bottom_right,
+                      .window_left = window_left,
+                      .scale = attention.scale,
+                      .softcap = attention.softcap};
     try {
       add_prefill(op.graph(), kind + "prefill");
     } catch (const Error& error) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "api/model/products.h"
+#include "api/model/layers.h"
 #include "jit/target/gpu_profile.h"
 #include "kiln/graph.h"
 #include "kiln/mode.h"

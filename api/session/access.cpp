@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "api/session/operations.h"
-#include "api/session/plan_state.h"
+#include "api/session/plan.h"
 #include "api/session/resolve.h"
 #include "kernel_src/embedded.h"
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "api/session/session_state.h"
+#include "api/session/session.h"
 #include "jit/compile/compiler.h"
 
 namespace kiln {

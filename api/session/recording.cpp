@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <system_error>
 
-#include "cache/folder.h"
+#include "cache/local/folder.h"
 #include "jit/graph/json_field.h"
 #include "jit/graph/read_json.h"
 #include "jit/support/file.h"

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "api/session/symbols.h"
+#include "jit/launch/symbols.h"
 #include "kiln/plan.h"
 
 namespace kiln {

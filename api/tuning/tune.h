@@ -1,11 +1,10 @@
-// Tuning, with the one part that needs a real GPU kept apart.
+// Times the candidates that have no stored timing, and lets the timings choose each bucket's plan.
 #pragma once
 
 #include <functional>
 #include <optional>
 #include <string>
 #include <vector>
-
 #include "kiln/session.h"
 
 namespace kiln::tuning {

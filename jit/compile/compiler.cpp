@@ -1,18 +1,50 @@
 // Compiles one kernel, links it if it calls LTO-IR, and reads the report.
 #include "jit/compile/compiler.h"
-
 #include <algorithm>
 #include <charconv>
+#include <span>
 #include <sstream>
-
+#include <string_view>
+#include <vector>
 #include "jit/compile/cubin.h"
 #include "jit/compile/functions.h"
-#include "jit/compile/includes.h"
 #include "jit/compile/linker.h"
-#include "jit/compile/program.h"
+#include "jit/compile/nvrtc.h"
 #include "jit/support/fail.h"
+#include "kernel_src/embedded.h"
 
 namespace kiln {
+
+// Those of `headers` that `source` names in an #include "path", at any depth, each once. The compiler is
+// given these alone, so a header that this misses fails to compile and cannot slip past a kernel's key.
+std::vector<EmbeddedHeader> included_headers(std::string_view source,
+                                             std::span<const EmbeddedHeader> headers);
+
+namespace {
+
+void collect(std::string_view text, std::span<const EmbeddedHeader> headers,
+             std::vector<EmbeddedHeader>& found) {
+  constexpr std::string_view directive = "#include \"";
+  for (std::size_t at = text.find(directive); at != std::string_view::npos; at = text.find(directive)) {
+    text.remove_prefix(at + directive.size());
+    const std::string_view path = text.substr(0, text.find('"'));
+    const auto is_named = [&](const EmbeddedHeader& header) { return header.path == path; };
+    const auto header = std::find_if(headers.begin(), headers.end(), is_named);
+    if (header == headers.end() || std::any_of(found.begin(), found.end(), is_named)) continue;
+    found.push_back(*header);
+    collect(header->text, headers, found);
+  }
+}
+
+}  // namespace
+
+std::vector<EmbeddedHeader> included_headers(std::string_view source,
+                                             std::span<const EmbeddedHeader> headers) {
+  std::vector<EmbeddedHeader> found;
+  collect(source, headers, found);
+  return found;
+}
+
 namespace {
 
 // The number just before `unit`, as in "Used 168 registers"; 0 if the line has none.

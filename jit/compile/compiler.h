@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "jit/graph/function.h"
-#include "jit/launch/kernel.h"
+#include "jit/graph/ops/function.h"
+#include "jit/launch/variant.h"
 #include "jit/target/gpu_profile.h"
 #include "kernel_src/embedded.h"
 

@@ -7,7 +7,7 @@
 #include <map>
 
 #include "jit/compile/linker.h"
-#include "jit/compile/program.h"
+#include "jit/compile/nvrtc.h"
 #include "jit/support/format.h"
 
 namespace kiln {

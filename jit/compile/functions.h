@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "jit/graph/function.h"
+#include "jit/graph/ops/function.h"
 #include "jit/target/gpu_profile.h"
 
 namespace kiln {

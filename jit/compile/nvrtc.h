@@ -1,13 +1,13 @@
-// NVRTC, found and opened on first use.
+// NVRTC, found and opened on first use, and one run of it.
 #pragma once
 
 #include <nvrtc.h>
-
 #include <string>
 #include <utility>
 #include <vector>
-
 #include "jit/support/libraries.h"
+#include "jit/target/gpu_profile.h"
+#include "kernel_src/embedded.h"
 
 namespace kiln {
 
@@ -33,5 +33,19 @@ struct Nvrtc {
 // The file that KILN_NVRTC names, or else the newest among library_files(). A failure is tried again at the
 // next call.
 const Nvrtc& system_nvrtc();
+
+enum class CompileTo { cubin, lto_ir };
+
+std::vector<std::string> compiler_options(Arch arch, CompileTo output);
+
+struct ProgramResult {
+  nvrtcResult status;
+  std::string log;
+  std::string code;  // empty unless it succeeded
+};
+
+// `file` is what the log calls the text.
+ProgramResult run_nvrtc(const std::string& file, const std::string& text, Arch arch, CompileTo output,
+                        const std::vector<EmbeddedHeader>& headers = {});
 
 }  // namespace kiln

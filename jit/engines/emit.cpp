@@ -3,18 +3,13 @@
 
 #include <algorithm>
 
+#include "jit/codegen/plan_builder.h"
 #include "jit/engines/engine.h"
-#include "jit/engines/partition.h"
-#include "jit/engines/plan_builder.h"
+#include "jit/fusion/partition.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
 
 namespace kiln {
-
-GpuProfile within(GpuProfile gpu, const Constraints& constraints) {
-  if (constraints.max_sms > 0) gpu.sm_count = std::min(gpu.sm_count, constraints.max_sms);
-  return gpu;
-}
 
 EmittedPlan emit_plan(const Problem& problem, const GpuProfile& gpu, std::string_view name) {
   std::vector<Choice> choices = parse_plan(name);
@@ -27,9 +22,8 @@ EmittedPlan emit_plan(const Problem& problem, const GpuProfile& gpu, std::string
   PlanBuilder plan(problem, gpu, parts.workspace);
   for (const Limit& limit : parts.limits) plan.limit(limit.what, limit.value, limit.least, limit.most);
   for (std::size_t i = 0; i < choices.size(); ++i) {
-    if (const Objection objection = choices[i].emit(parts.groups[i], plan))
-      fail(ErrorCode::unsupported, "plan {}: {} declines: {}", quote(name), choices[i].engine->name,
-           *objection);
+    if (const Unsupported reason = choices[i].emit(parts.groups[i], plan))
+      fail(ErrorCode::unsupported, "plan {}: {} declines: {}", quote(name), choices[i].engine->name, *reason);
   }
   return plan.finish(plan_name(choices));
 }

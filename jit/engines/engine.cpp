@@ -6,10 +6,9 @@
 
 #include <array>
 
-#include "jit/engines/plan_builder.h"
-#include "jit/engines/quantize/handover.h"
+#include "jit/codegen/plan_builder.h"
+#include "jit/engines/elementwise/quantize.h"
 #include "jit/support/fail.h"
-#include "jit/support/suggest.h"
 #include "jit/support/text.h"
 
 namespace kiln {
@@ -26,10 +25,10 @@ const Engine& engine_named(std::string_view name) {
 
 // Asks a question of the part of a group that an engine's own functions see.
 template <class Question>
-Objection ask_of_kept(const Engine& engine, const Group& group, Question question) {
-  if (group.quantizations.empty()) return question(group);
+Unsupported ask_of_kept(const Engine& engine, const FusionGroup& fusion, Question question) {
+  if (fusion.quantizations.empty()) return question(fusion);
   WorkspaceLayout unused;
-  return question(hand_over_quantizations(engine, group, unused).kept);
+  return question(hand_over_quantizations(engine, fusion, unused).kept);
 }
 
 }  // namespace
@@ -43,14 +42,14 @@ std::span<const Engine* const> all_engines() {
   return all;
 }
 
-Objection Engine::declines(const Group& group, const GpuProfile& gpu) const {
-  if (group.kind != capability.kind) return "it computes another kind of op";
+Unsupported Engine::declines(const FusionGroup& fusion, const GpuProfile& gpu) const {
+  if (fusion.kind != capability.kind) return "it computes another kind of op";
   if (!capability.architectures.contains(gpu.arch))
     return fmt::format("it does not run on {}", arch_name(gpu.arch));
-  if (!group.operands.empty() && !capability.input_dtypes.contains(group.operands[0]->dtype)) {
-    return fmt::format("it does not take {} operands", dtype_name(group.operands[0]->dtype));
+  if (!fusion.operands.empty() && !capability.input_dtypes.contains(fusion.operands[0]->dtype)) {
+    return fmt::format("it does not take {} operands", dtype_name(fusion.operands[0]->dtype));
   }
-  return ask_of_kept(*this, group, [&](const Group& kept) -> Objection {
+  return ask_of_kept(*this, fusion, [&](const FusionGroup& kept) -> Unsupported {
     for (const Placement& store : kept.stores) {
       if (!capability.output_dtypes.contains(store.operand.dtype))
         return fmt::format("it does not write {}", dtype_name(store.operand.dtype));
@@ -78,18 +77,19 @@ Choice Choice::parse(std::string_view name) {
   return choice;
 }
 
-Objection Choice::settle(const Group& group, const GpuProfile& gpu) {
-  if (engine->settle == nullptr) return std::nullopt;
-  return ask_of_kept(*engine, group, [&](const Group& kept) { return engine->settle(kept, gpu, knobs); });
+Unsupported Choice::resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu) {
+  if (engine->resolve_knobs == nullptr) return std::nullopt;
+  return ask_of_kept(*engine, fusion,
+                     [&](const FusionGroup& kept) { return engine->resolve_knobs(kept, gpu, knobs); });
 }
 
-Objection Choice::emit(const Group& group, PlanBuilder& plan) {
-  if (Objection objection = engine->declines(group, plan.gpu)) return objection;
-  if (Objection objection = settle(group, plan.gpu)) return objection;
-  const Handover parts = hand_over_quantizations(*engine, group, plan.workspace);
+Unsupported Choice::emit(const FusionGroup& fusion, PlanBuilder& plan) {
+  if (Unsupported reason = engine->declines(fusion, plan.gpu)) return reason;
+  if (Unsupported reason = resolve_knobs(fusion, plan.gpu)) return reason;
+  const Handover parts = hand_over_quantizations(*engine, fusion, plan.workspace);
   engine->emit(parts.kept, knobs, plan);
-  for (const Group& later : parts.later) {
-    if (Objection objection = Choice(engines::quantize).emit(later, plan)) return objection;
+  for (const FusionGroup& later : parts.later) {
+    if (Unsupported reason = Choice(engines::quantize).emit(later, plan)) return reason;
   }
   return std::nullopt;
 }

@@ -9,8 +9,9 @@
 #include <string_view>
 #include <vector>
 
-#include "jit/engines/group.h"
 #include "jit/engines/knobs.h"
+#include "jit/fusion/group.h"
+#include "jit/support/fail.h"
 #include "jit/target/gpu_profile.h"
 
 namespace kiln {
@@ -36,14 +37,11 @@ inline constexpr Set<DType> scalar_dtypes{DType::f32,  DType::f16,  DType::bf16,
 
 // Left empty, it supports nothing.
 struct Capability {
-  GroupKind kind;
+  FusionKind kind;
   Set<Arch> architectures = {};
   Set<DType> input_dtypes = {};  // of the anchor's first operand
   Set<DType> output_dtypes = {};
 };
-
-// A reason to refuse, or nothing.
-using Objection = std::optional<std::string>;
 
 struct Engine {
   std::string_view name;
@@ -51,17 +49,17 @@ struct Engine {
   std::span<const Knob> knobs;
 
   // What the capability cannot say. May be null.
-  Objection (*inspect)(const Group& group) = nullptr;
+  Unsupported (*inspect)(const FusionGroup& fusion) = nullptr;
   // Fills in the derived knobs, and objects to a combination that does not fit the group or the GPU. May be
   // null.
-  Objection (*settle)(const Group& group, const GpuProfile& gpu, Knobs& knobs) = nullptr;
-  void (*emit)(const Group& group, const Knobs& knobs, PlanBuilder& plan);
+  Unsupported (*resolve_knobs)(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) = nullptr;
+  void (*emit)(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan);
   // Whether its kernel applies one of a product's quantisations. The functions above never see the others,
   // which a later launch takes. Null: it applies none.
-  bool (*applies)(const Group& group, const Quantization& one) = nullptr;
+  bool (*applies)(const FusionGroup& fusion, const Quantization& one) = nullptr;
 
   // Why no setting of the knobs would serve this group.
-  Objection declines(const Group& group, const GpuProfile& gpu) const;
+  Unsupported declines(const FusionGroup& fusion, const GpuProfile& gpu) const;
 };
 
 // An engine with its knobs.
@@ -73,9 +71,9 @@ struct Choice {
   static Choice parse(std::string_view name);
   std::string name() const;
 
-  Objection settle(const Group& group, const GpuProfile& gpu);
+  Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu);
   // Settles the knobs, and adds the group's launches.
-  Objection emit(const Group& group, PlanBuilder& plan);
+  Unsupported emit(const FusionGroup& fusion, PlanBuilder& plan);
 
   const Engine* engine;
   Knobs knobs;

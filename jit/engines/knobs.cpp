@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "jit/support/fail.h"
-#include "jit/support/suggest.h"
 #include "jit/support/text.h"
 
 namespace kiln {

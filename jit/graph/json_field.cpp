@@ -8,7 +8,6 @@
 #include <set>
 
 #include "jit/graph/graph_def.h"
-#include "jit/support/suggest.h"
 #include "jit/support/text.h"
 
 namespace kiln {

@@ -3,8 +3,7 @@
 #include <bit>
 #include <cmath>
 
-#include "jit/graph/rules.h"
-#include "jit/support/suggest.h"
+#include "jit/graph/ops/rules.h"
 #include "jit/support/text.h"
 
 namespace kiln {

@@ -3,7 +3,6 @@
 
 #include <string>
 #include <vector>
-
 #include "jit/graph/graph_def.h"
 
 namespace kiln {

@@ -3,12 +3,11 @@
 
 #include <map>
 
-#include "jit/graph/function_json.h"
 #include "jit/graph/json_field.h"
 #include "jit/graph/op_forms.h"
+#include "jit/graph/ops/function.h"
 #include "jit/graph/problem.h"
 #include "jit/support/file.h"
-#include "jit/support/suggest.h"
 #include "jit/support/text.h"
 
 namespace kiln {

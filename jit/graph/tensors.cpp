@@ -4,9 +4,8 @@
 #include <bit>
 
 #include "jit/graph/layout.h"
-#include "jit/graph/packed_strides.h"
-#include "jit/graph/rules.h"
-#include "jit/support/suggest.h"
+#include "jit/graph/ops/attention.h"
+#include "jit/graph/ops/rules.h"
 #include "jit/support/text.h"
 
 namespace kiln {

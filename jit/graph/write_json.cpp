@@ -3,8 +3,8 @@
 #include <charconv>
 #include <cmath>
 
-#include "jit/graph/function_json.h"
 #include "jit/graph/graph_def.h"
+#include "jit/graph/ops/function.h"
 #include "jit/support/format.h"
 #include "jit/support/text.h"
 

@@ -8,7 +8,6 @@
 #include <mutex>
 
 #include "jit/launch/driver.h"
-#include "jit/launch/kernel.h"
 #include "jit/launch/variant.h"
 #include "jit/target/gpu_profile.h"
 #include "kiln/error.h"

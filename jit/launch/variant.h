@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <string>
 #include <vector>
-
 #include "jit/graph/expr.h"
+#include "jit/support/hash.h"
 
 namespace kiln {
 
@@ -114,6 +114,18 @@ struct Variant {
   std::vector<Limit> limits;
 
   bool operator==(const Variant&) const = default;
+};
+
+struct Kernel {
+  Key key;
+  std::string entry;     // the name of its one __global__ function
+  std::string source;    // as rendered, without the embedded headers that it includes
+  std::string compiler;  // "NVRTC 13.0"
+  std::string cubin;
+  int registers = 0;
+  int spill_bytes = 0;
+
+  bool operator==(const Kernel&) const = default;
 };
 
 }  // namespace kiln

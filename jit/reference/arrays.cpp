@@ -1,8 +1,8 @@
 // The formats of the dtypes, and views of arrays.
 #include "jit/reference/arrays.h"
 
+#include "jit/reference/device/contents.cuh"
 #include "kiln/graph.h"
-#include "reference/contents.cuh"
 
 namespace kiln::reference {
 

@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
+#include "jit/reference/device/array.cuh"
 #include "jit/reference/processor.h"
 #include "kiln/dtype.h"
 #include "kiln/list.h"
-#include "reference/array.cuh"
 
 namespace kiln::reference {
 

@@ -1,11 +1,47 @@
-// Evaluates attention and its backward pass.
+// Evaluates attention and its backward pass, from the op's lengths, offsets and page table.
 #pragma once
 
+#include <cstdint>
 #include <span>
-
-#include "jit/reference/sequences.h"
+#include <string>
+#include <vector>
+#include "jit/reference/device/sequence.cuh"
+#include "jit/reference/instance.h"
 
 namespace kiln::reference {
+
+// A view of one attention node. It reads the instance's inputs anew on each call.
+class AttentionSequences {
+ public:
+  AttentionSequences(const Instance& instance, const Node& node) : instance_(instance), node_(node) {}
+
+  // The tensor that an input of the op is read from, or -1 if it is absent or computed.
+  int tensor(AttentionOp::Input input) const;
+  // Empty if the input is absent.
+  Extents shape(AttentionOp::Input input) const;
+  bool has(AttentionOp::Input input) const { return node_.inputs[input] != no_value; }
+
+  // Throws Error (invalid_argument) unless all that has a batch agrees on it.
+  int batch() const;
+
+  // Each sequence with all the keys that it has room for. Only the offsets are read. Throws Error
+  // (invalid_argument) if they are not valid.
+  std::vector<Sequence> at_capacity() const;
+  // Reads and checks the lengths too.
+  std::vector<Sequence> in_use() const;
+  // The pages that each of these sequences uses, in order. Reads and checks the page table.
+  std::vector<std::vector<int>> pages(std::span<const Sequence> sequences) const;
+
+ private:
+  std::vector<double> numbers(AttentionOp::Input input) const;
+  std::vector<double> offsets(AttentionOp::Input input, std::int64_t tokens) const;
+  const std::string& name(AttentionOp::Input input) const {
+    return instance_.graph.tensor_names[tensor(input)];
+  }
+
+  const Instance& instance_;
+  const Node& node_;
+};
 
 // In both, `inputs` and `outputs` stand as in the op's node, and computed operands have been rounded.
 

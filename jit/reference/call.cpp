@@ -2,8 +2,8 @@
 #include "jit/reference/call.h"
 
 #include "jit/compile/functions.h"
+#include "jit/reference/device/call.cuh"
 #include "jit/support/fail.h"
-#include "reference/call.cuh"
 
 namespace kiln::reference {
 
@@ -22,7 +22,7 @@ void evaluate_call(Processor& processor, const DeviceFunction& function, std::sp
 }
 
 KernelSource source_of(const CalledFunction& function, Arch arch) {
-  constexpr std::string_view text = R"(#include "reference/call.cuh"
+  constexpr std::string_view text = R"(#include "jit/reference/device/call.cuh"
 namespace kiln::reference {{
 float user_function(const float (&operands)[most_operands]) {{ return {}(operands); }}
 extern "C" __global__ void __launch_bounds__(block_threads)

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "reference/pointwise.cuh"
-#include "reference/product.cuh"
+#include "jit/reference/device/matmul.cuh"
+#include "jit/reference/device/pointwise.cuh"
 
 namespace kiln::reference {
 namespace {

@@ -1,12 +1,17 @@
 // Throwing kiln::Error with a formatted message.
 #pragma once
 
+#include <optional>
+#include <string>
 #include <utility>
 
 #include "jit/support/format.h"
 #include "kiln/error.h"
 
 namespace kiln {
+
+// Why something cannot be done, or nothing if it can. A refusal is a value, not an exception.
+using Unsupported = std::optional<std::string>;
 
 template <class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(ErrorCode code, fmt::format_string<Args...> message,

@@ -9,7 +9,7 @@
 #include <array>
 #include <mutex>
 
-#include "jit/support/suggest.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 namespace {

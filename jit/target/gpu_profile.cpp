@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "jit/support/fail.h"
-#include "jit/support/suggest.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 

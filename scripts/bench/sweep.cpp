@@ -12,7 +12,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "api/harness/trial.h"
+#include "api/tuning/trial.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
 

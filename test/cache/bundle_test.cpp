@@ -1,5 +1,5 @@
 // Bundles and layers, verifying, the size cap, and folders that several hosts share.
-#include "cache/bundle.h"
+#include "cache/format/bundle.h"
 
 #include <doctest/doctest.h>
 #include <utime.h>

@@ -7,7 +7,7 @@
 #include <list>
 #include <thread>
 
-#include "cache/sqlite.h"
+#include "cache/local/sqlite.h"
 #include "test/cache/fixtures.h"
 
 namespace kiln {

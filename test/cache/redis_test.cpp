@@ -1,5 +1,5 @@
 // The remote tier, against servers that each test starts on 127.0.0.1.
-#include "cache/redis.h"
+#include "cache/remote/redis.h"
 
 #include <arpa/inet.h>
 #include <doctest/doctest.h>
@@ -8,7 +8,7 @@
 
 #include <thread>
 
-#include "cache/bundle.h"
+#include "cache/format/bundle.h"
 #include "kiln/error.h"
 #include "test/cache/fixtures.h"
 
@@ -78,7 +78,7 @@ TEST_CASE_FIXTURE(Fleet, "a remote entry that is not what its key says is a miss
   SUBCASE("flipped") { bytes.at(bytes.find("graph 0")) ^= 1; }
   SUBCASE("cut short") { bytes.resize(2000); }
   SUBCASE("another's") { bytes = pack({StoredPlan{sample_plan(1), 0}}); }
-  redis_shelf(RedisAddress::parse(url), 10s)->put(Shelf::Kind::plans, numbered_key(0), bytes);
+  redis_backend(RedisAddress::parse(url), 10s)->put(RemoteBackend::Kind::plans, numbered_key(0), bytes);
   CHECK_FALSE(machine(url).find_plan(numbered_key(0)));
   CHECK(warned_once("is damaged"));
 }

@@ -1,7 +1,7 @@
 // Formats: older, newer and other programs'.
 #include <doctest/doctest.h>
 
-#include "cache/database.h"
+#include "cache/local/database.h"
 #include "kiln/error.h"
 #include "test/cache/fixtures.h"
 

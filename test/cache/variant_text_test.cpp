@@ -1,5 +1,5 @@
 // The stored form of a variant.
-#include "cache/variant_text.h"
+#include "cache/format/variant_text.h"
 
 #include <doctest/doctest.h>
 

@@ -1,7 +1,7 @@
 // Plan names: what is accepted has a full spelling that names the same plan, and tables that can be stored.
 #include <vector>
 
-#include "cache/variant_text.h"
+#include "cache/format/variant_text.h"
 #include "jit/engines/emit.h"
 #include "test/fuzz/fuzzer.h"
 

@@ -1,5 +1,5 @@
 // Stored parameter tables: what is accepted survives being stored again.
-#include "cache/variant_text.h"
+#include "cache/format/variant_text.h"
 #include "test/fuzz/fuzzer.h"
 
 void kiln::try_input(std::string_view input) {

@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "jit/launch/driver.h"
-#include "jit/reference/gpu_processor.h"
+#include "jit/reference/processor.h"
 #include "jit/support/hash.h"
 #include "kiln/session.h"
 #include "test/gpu/draws.h"

@@ -3,8 +3,8 @@
 
 #include <future>
 
-#include "api/harness/trial.h"
 #include "api/session/access.h"
+#include "api/tuning/trial.h"
 #include "jit/compile/compiler.h"
 #include "jit/launch/device_handles.h"
 #include "test/support/linear.h"
@@ -234,8 +234,8 @@ TEST_CASE("a dependent launch waits for a slow kernel that signals early" * doct
       INFO(launch.name(), " at m = ", m, ", constant weights: ", constant);
       CHECK(SessionAccess::record(plan, {{"m", m}})->variant.steps[0].shape.dependent);
       Trial trial(graph, {{"m", m}});
-      const Trial twin(graph, {{"m", m}});
-      wait_for(twin);
+      const Trial dual(graph, {{"m", m}});
+      wait_for(dual);
       // A kernel's first launch may wait for the stream while it loads, and so hide an early read.
       launched_output(trial, launch);
       const Workspace workspace = trial.workspace(ample_workspace);
@@ -244,7 +244,7 @@ TEST_CASE("a dependent launch waits for a slow kernel that signals early" * doct
       Writes writes{};
       for (const Binding input : {x, w, bias}) {
         if (input == w && constant) continue;
-        writes[input] = {trial.addresses()[input], twin.addresses()[input],
+        writes[input] = {trial.addresses()[input], dual.addresses()[input],
                          element_count(trial.views()[input])};
         driver.check(driver.fill_bytes(device_pointer(writes[input].to), 0xff, 2 * writes[input].count,
                                        trial.stream()),

@@ -57,7 +57,7 @@ TEST_SUITE("quantising" * doctest::skip(!has_gpu())) {
       specs.push_back({{272, 333}, {{block, f32, "cc", e5m2}}});
       specs.push_back({.shape = {261, 264},
                        .blocks = {{block, f32, "rc"}},
-                       .twin = true,
+                       .dual = true,
                        .kept = true,
                        .epilogue = mixed_epilogue(261, 264)});
     }
@@ -162,7 +162,7 @@ TEST_SUITE("quantised products" * doctest::skip(!has_gpu())) {
     for (const auto& [rows, columns] :
          {std::pair{1, 8}, {1, 16}, {1, 32}, {1, 128}, {16, 1}, {32, 1}, {64, 1}, {128, 1}, {128, 128}}) {
       specs.push_back(
-          {.shape = {300, 328}, .blocks = {{{rows, columns}, f32, "rc"}}, .depth = 64, .twin = true});
+          {.shape = {300, 328}, .blocks = {{{rows, columns}, f32, "rc"}}, .depth = 64, .dual = true});
       specs.push_back({{3, 200, 264}, {{{1, rows, columns}, e8m0, "cr"}}, 64});
     }
     specs.push_back({{400, 392}, {{{1, 128}, f32}, {{128, 1}, f32, "cc"}}, 64});

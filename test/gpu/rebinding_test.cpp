@@ -1,7 +1,7 @@
 // Every flavour of product has a full parameter table, so the bare path serves it.
 #include <doctest/doctest.h>
 
-#include "api/harness/trial.h"
+#include "api/tuning/trial.h"
 #include "jit/graph/graph_def.h"
 #include "jit/launch/driver.h"
 #include "jit/support/format.h"

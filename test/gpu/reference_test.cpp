@@ -6,7 +6,7 @@
 #include <future>
 
 #include "jit/launch/device_timer.h"
-#include "jit/reference/gpu_processor.h"
+#include "jit/reference/processor.h"
 #include "jit/support/format.h"
 #include "test/support/attention_case.h"
 #include "test/support/backward_case.h"
@@ -22,7 +22,7 @@ bool near(double a, double b, double relative, double absolute) {
 }
 
 // Stands in for a kernel: stores the reference's own results.
-void store_expected(Processor& processor, harness::TensorSet& tensors) {
+void store_expected(Processor& processor, reference::TensorSet& tensors) {
   const std::vector<Tensor>& outputs = tensors.expected();
   const Array* array = &tensors.arrays().back() + 1 - outputs.size();
   for (const Tensor& output : outputs) processor.run(Copy{output, *array++}, output.count());
@@ -32,7 +32,7 @@ void store_expected(Processor& processor, harness::TensorSet& tensors) {
 std::string disagreement(const Graph& graph) {
   CpuTrial host(graph);
   GpuProcessor gpu;
-  harness::TensorSet device(gpu, graph, {});
+  reference::TensorSet device(gpu, graph, {});
   for (std::size_t output = 0; output < device.expected().size(); ++output) {
     const std::vector<Bounded> ours = read(gpu, device.expected()[output]);
     const std::vector<Bounded> theirs = read(host.cpu, host.tensors.expected()[output]);
@@ -116,7 +116,7 @@ TEST_CASE("reference: a write between rows that lie 2^25 elements apart is found
   Graph graph;
   graph.output("y", graph.input("x", DType::f16, {160, 8}), DType::f16, {.stride = {stride, 1}});
   GpuProcessor gpu;
-  harness::TensorSet tensors(gpu, graph, {});
+  reference::TensorSet tensors(gpu, graph, {});
   store_expected(gpu, tensors);
   CHECK(tensors.verify().passed);
   CHECK(read_values(gpu, tensors.array("y")) == read_values(gpu, tensors.array("x")));

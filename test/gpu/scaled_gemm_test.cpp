@@ -58,9 +58,9 @@ TEST_SUITE("scaled products" * doctest::skip(!has_gpu())) {
                    .a = fp8_rows,
                    .b = fp8_blocks,
                    .epilogue = mixed_epilogue(200, 576)},
-                  {.m = 9000, .n = 576, .k = 384, .a = fp8_rows, .b = fp8_blocks, .twin = true},
-                  {.m = 16, .n = 320, .k = 1024, .a = fp8_rows, .b = fp8_blocks, .twin = true},
-                  {.m = 70, .n = 320, .k = 256, .a = fp8, .b = fp8, .twin = true},
+                  {.m = 9000, .n = 576, .k = 384, .a = fp8_rows, .b = fp8_blocks, .dual = true},
+                  {.m = 16, .n = 320, .k = 1024, .a = fp8_rows, .b = fp8_blocks, .dual = true},
+                  {.m = 70, .n = 320, .k = 256, .a = fp8, .b = fp8, .dual = true},
                   {70, 96, 256, fp8_tensor, {e4m3, ScaleSpec{128, 128}, true}}},
                  {""});
   }
@@ -119,7 +119,7 @@ TEST_SUITE("grouped products" * doctest::skip(!has_gpu())) {
           .b = fp8,
           .form = Form::packed_rows,
           .bias = true,
-          .twin = true},
+          .dual = true},
          {.m = 700, .n = 264, .k = 64, .form = Form::packed_rows, .epilogue = mixed_epilogue(700, 264)}},
         plans);
   }

@@ -3,10 +3,10 @@
 
 #include <cmath>
 
+#include "api/ops/attention.h"
 #include "api/session/access.h"
-#include "api/standard/attention.h"
+#include "api/tuning/candidates.h"
 #include "api/tuning/tune.h"
-#include "api/tuning/vendor_plans.h"
 #include "jit/launch/device_handles.h"
 #include "jit/launch/vendor.h"
 #include "test/support/kernel_cases.h"
@@ -92,7 +92,7 @@ TEST_SUITE("tuning" * doctest::skip(!has_gpu())) {
   }
 
   TEST_CASE_FIXTURE(Tuning, "tuning: paged attention gets valid lengths, pages and strides") {
-    standard::Attention op{.heads = 8, .kv_heads = 2, .qk_size = 128, .v_size = 128};
+    ops::Attention op{.heads = 8, .kv_heads = 2, .qk_size = 128, .v_size = 128};
     op.q = op.k = op.v = op.o = {DType::bf16, 3};
     op.key_lengths = true;
     op.page_size = 16;

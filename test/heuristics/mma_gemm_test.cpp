@@ -44,7 +44,7 @@ TEST_CASE("on every other GPU, any aligned product is offered a plan for its ten
       const Graph plain = product_graph(
           {extent(), extent(), extent(), {order(), order(), order()}, DType::f16, DType::f16, 8});
       const Graph twins = scaled_graph(
-          {.m = extent(), .n = extent(), .k = 32 * extent(), .a = nvfp4, .b = mxfp8, .twin = true});
+          {.m = extent(), .n = extent(), .k = 32 * extent(), .a = nvfp4, .b = mxfp8, .dual = true});
       for (const Graph* graph : {&plain, &twins})
         CHECK_MESSAGE(first_engine(*graph, gpu).starts_with("mma_"), graph->name());
     }

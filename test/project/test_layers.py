@@ -13,13 +13,14 @@ LAYERS = [
     "heuristics",
     "cache",
     "jit/engines",
+    "jit/codegen",
+    "jit/fusion",
     "jit/reference",  # its GPU form is compiled and launched
     "jit/compile",
     "jit/launch",
     "jit/graph",
     "jit/target",
     "jit/support",
-    "kernel_src/reference",
     "kernel_src",
 ]
 # Public headers lie apart from their layers.
@@ -32,9 +33,9 @@ PUBLIC_HEADERS = {
 FORBIDDEN = {
     ("heuristics", "cache"),
     ("jit/engines", "jit/reference"),
-    ("jit/engines", "kernel_src/reference"),
+    ("jit/codegen", "jit/reference"),
+    ("jit/fusion", "jit/reference"),
     ("jit/reference", "kernel_src"),
-    ("kernel_src/reference", "kernel_src"),
 }
 
 
@@ -79,10 +80,10 @@ def test_includes_point_down():
         ("heuristics/new.cpp", '"cache/store.h"'),
         ("heuristics/new.cpp", '"../cache/store.h"'),
         ("api/session/new.cpp", '"test/cache/fixtures.h"'),
-        ("jit/engines/new.cpp", '"reference/format.cuh"'),
-        ("kernel_src/tile/new.cuh", '"reference/format.cuh"'),
+        ("jit/engines/new.cpp", '"jit/reference/device/format.cuh"'),
+        ("kernel_src/tile/new.cuh", '"jit/reference/device/format.cuh"'),
         ("jit/reference/new.cpp", '"tile/epilogue.cuh"'),
-        ("kernel_src/reference/new.cuh", '"tile/epilogue.cuh"'),
+        ("jit/reference/device/new.cuh", '"tile/epilogue.cuh"'),
         ("jit/elsewhere/new.cpp", "<vector>"),
     ],
 )

@@ -10,8 +10,8 @@
 #include <random>
 #include <thread>
 
-#include "cache/database.h"
-#include "cache/rows.h"
+#include "cache/local/database.h"
+#include "cache/local/rows.h"
 #include "test/cache/fixtures.h"
 
 namespace kiln {

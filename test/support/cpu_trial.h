@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "api/harness/tensor_set.h"
+#include "jit/reference/checker.h"
 
 namespace kiln {
 
@@ -27,7 +27,7 @@ struct CpuTrial {
   }
 
   reference::CpuProcessor cpu;
-  harness::TensorSet tensors;
+  reference::TensorSet tensors;
 };
 
 }  // namespace kiln

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "jit/compile/program.h"
+#include "jit/compile/nvrtc.h"
 #include "jit/support/fail.h"
 #include "kiln/graph.h"
 

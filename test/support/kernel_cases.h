@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "api/harness/trial.h"
+#include "api/tuning/trial.h"
 #include "jit/engines/emit.h"
 #include "kiln/graph.h"
 

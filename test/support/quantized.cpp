@@ -28,7 +28,7 @@ std::vector<Size> strides_of(const Extents& shape, char layout, std::int64_t pit
 }  // namespace
 
 Graph quantized_graph(const QuantizedSpec& spec) {
-  Graph graph(fmt::format("[{}] deep {}{}{}{} in {}", join(spec.shape), spec.depth, spec.twin ? " twin" : "",
+  Graph graph(fmt::format("[{}] deep {}{}{}{} in {}", join(spec.shape), spec.depth, spec.dual ? " twin" : "",
                           spec.kept ? " kept" : "", spec.epilogue ? " epilogue" : "",
                           join(spec.blocks, " and ", [](const BlockSpec& one) {
                             return fmt::format("[{}] {} {}", join(one.block), dtype_name(one.scale_dtype),
@@ -41,7 +41,7 @@ Graph quantized_graph(const QuantizedSpec& spec) {
     return graph.matmul(x, graph.input(name, DType::bf16, {spec.depth, spec.shape.back()}, {1, spec.depth}));
   };
   Value value = spec.depth > 0 ? product("w") : x;
-  if (spec.twin) {
+  if (spec.dual) {
     const Value gate = graph.silu(value);
     value = graph.mul(gate, spec.depth > 0 ? product("up") : graph.input("up", DType::bf16, shape));
   }

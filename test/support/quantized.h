@@ -24,7 +24,7 @@ struct QuantizedSpec {
   std::vector<std::int64_t> shape;  // of the value that is quantised
   std::vector<BlockSpec> blocks;
   std::int64_t depth = 0;  // of the product that gives the value; with 0 it is an input
-  bool twin = false;       // SwiGLU, of two such values
+  bool dual = false;       // SwiGLU, of two such values
   bool kept = false;       // the value is an output too
   std::function<Value(Graph&, Value)> epilogue = {};
 };

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "cache/records.h"
+#include "cache/format/records.h"
 
 namespace kiln {
 

@@ -64,7 +64,7 @@ Graph scaled_graph(const ScaledSpec& spec) {
   Graph graph(fmt::format(
       "{}x{}x{} {} times {}{}{}", spec.m, spec.n, spec.k, describe(spec.a), describe(spec.b),
       spec.form ? fmt::format(" in {} groups of form {}", spec.groups, static_cast<int>(*spec.form)) : "",
-      spec.twin ? " twice" : ""));
+      spec.dual ? " twice" : ""));
   const Side left{graph, true, spec.form == Form::masked_rows ? spec.groups : 0, spec.m, spec.k};
   const Side right{graph, false, spec.form && spec.form != Form::packed_depth ? spec.groups : 0, spec.n,
                    spec.k};
@@ -80,7 +80,7 @@ Graph scaled_graph(const ScaledSpec& spec) {
                                 graph.input(name + "_bias", DType::bf16, {spec.groups, spec.n}));
   };
   Value result = product("b");
-  if (spec.twin) {
+  if (spec.dual) {
     const Value gate = graph.silu(result);
     result = graph.mul(gate, product("twin"));
   }

@@ -30,7 +30,7 @@ struct ScaledSpec {
   std::optional<GroupedMatmulOp::Form> form = {};
   std::int64_t groups = 4;
   bool bias = false;  // of each group
-  bool twin = false;  // SwiGLU
+  bool dual = false;  // SwiGLU
   DType result = DType::bf16;
   std::function<Value(Graph&, Value)> epilogue = {};
 };

@@ -10,7 +10,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "cache/sqlite.h"
+#include "cache/local/sqlite.h"
 #include "test/support/sample_plans.h"
 
 namespace kiln {

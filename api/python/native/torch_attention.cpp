@@ -1,15 +1,15 @@
 // The launches behind kiln.torch.attention, its backward pass, and merge_attention.
 #include <vector>
 
+#include "api/ops/attention.h"
 #include "api/python/native/bindings.h"
 #include "api/python/native/torch_ops.h"
-#include "api/standard/attention.h"
 
 namespace kiln::python {
 namespace {
 
-using standard::Form;
-using standard::form_of;
+using ops::Form;
+using ops::form_of;
 
 std::int64_t heads_of(const TensorView& view) { return view.shape.at(view.rank - 2); }
 std::int64_t size_of(const TensorView& view) { return view.shape.at(view.rank - 1); }
@@ -70,25 +70,24 @@ class Operands {
   std::vector<nb::object> copies_;
 };
 
-standard::Attention add_inputs(Operands& operands, const nb::list& inputs,
-                               const AttentionSettings& settings) {
+ops::Attention add_inputs(Operands& operands, const nb::list& inputs, const AttentionSettings& settings) {
   const auto& [causal, window_left, window_right, scale, softcap, lse_base2] = settings;
   const TensorView queries = operands.add_heads(inputs[0], "q");
   const TensorView keys = operands.add_heads(inputs[1], "k");
   const TensorView values = operands.add_heads(inputs[2], "v");
-  standard::Attention op{.heads = heads_of(queries),
-                         .kv_heads = heads_of(keys),
-                         .qk_size = size_of(queries),
-                         .v_size = size_of(values),
-                         .q = form_of(queries),
-                         .k = form_of(keys),
-                         .v = form_of(values),
-                         .causal = to_causal(causal),
-                         .window_left = window_left,
-                         .window_right = window_right,
-                         .scale = scale,
-                         .softcap = softcap,
-                         .lse_base2 = lse_base2};
+  ops::Attention op{.heads = heads_of(queries),
+                    .kv_heads = heads_of(keys),
+                    .qk_size = size_of(queries),
+                    .v_size = size_of(values),
+                    .q = form_of(queries),
+                    .k = form_of(keys),
+                    .v = form_of(values),
+                    .causal = to_causal(causal),
+                    .window_left = window_left,
+                    .window_right = window_right,
+                    .scale = scale,
+                    .softcap = softcap,
+                    .lse_base2 = lse_base2};
 
   op.packed_queries = operands.add_side(inputs[3], "cu_seqlens_q").has_value();
   op.packed_keys = operands.add_side(inputs[4], "cu_seqlens_kv").has_value();
@@ -106,7 +105,7 @@ standard::Attention add_inputs(Operands& operands, const nb::list& inputs,
 bool attention(TorchHost& host, const nb::list& inputs, const AttentionSettings& settings,
                const nb::list& results, bool callers_out) {
   Operands operands(host);
-  standard::Attention op = add_inputs(operands, inputs, settings);
+  ops::Attention op = add_inputs(operands, inputs, settings);
   const TensorView o = host.view(results[0], "out");
   if (callers_out && !(suits_kernels(o) && can_fill(o, operands.views()))) return false;
   op.o = form_of(operands.add(results[0], "out"));
@@ -121,7 +120,7 @@ void attention_backward(TorchHost& host, const nb::list& inputs, const Attention
                         nb::handle o, nb::handle d_o, nb::handle lse, bool deterministic,
                         const nb::list& gradients) {
   Operands operands(host, true);
-  standard::AttentionBackward op{add_inputs(operands, inputs, settings), deterministic};
+  ops::AttentionBackward op{add_inputs(operands, inputs, settings), deterministic};
   op.forward.o = form_of(operands.add_heads(o, "out"));
   operands.add_heads(d_o, "the gradient of out");
   operands.add(lse, "lse");
@@ -138,8 +137,8 @@ void merge_attention(TorchHost& host, nb::handle o_a, nb::handle lse_a, nb::hand
   operands.add(lse_b, "lse_b");
   const TensorView merged = operands.add(o, "out");
   operands.add(lse, "lse");
-  const standard::MergeAttention op{heads_of(a), size_of(a),      a.rank == 3, form_of(a),
-                                    form_of(b),  form_of(merged), lse_base2};
+  const ops::MergeAttention op{heads_of(a), size_of(a),      a.rank == 3, form_of(a),
+                               form_of(b),  form_of(merged), lse_base2};
   host.launch(op, operands.views(), o_a);
 }
 

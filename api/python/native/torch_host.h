@@ -8,17 +8,15 @@
 #include <string_view>
 #include <variant>
 
+#include "api/ops/attention.h"
+#include "api/ops/linear.h"
 #include "api/python/native/dlpack.h"
-#include "api/standard/attention.h"
-#include "api/standard/linear.h"
-#include "api/standard/scaled_linear.h"
 #include "kiln/session.h"
 
 namespace kiln::python {
 
-using StandardOp = std::variant<standard::Linear, standard::WeightGradient, standard::Attention,
-                                standard::AttentionBackward, standard::MergeAttention, standard::ScaledLinear,
-                                standard::GroupedGradient, standard::Quantize>;
+using StandardOp = std::variant<ops::Linear, ops::WeightGradient, ops::Attention, ops::AttentionBackward,
+                                ops::MergeAttention, ops::ScaledLinear, ops::GroupedGradient, ops::Quantize>;
 
 // The GIL guards its state.
 class TorchHost {

@@ -7,7 +7,7 @@
 namespace kiln::python {
 namespace {
 
-using standard::form_of;
+using ops::form_of;
 
 TensorView transposed(TensorView matrix) {
   std::swap(matrix.shape[0], matrix.shape[1]);
@@ -60,9 +60,9 @@ class LinearCall {
   void launch(TorchHost& host, nb::handle like) const { host.launch(op_, {views_.data(), count_}, like); }
 
  private:
-  standard::Form add(const TensorView& view) { return form_of(views_[count_++] = view); }
+  ops::Form add(const TensorView& view) { return form_of(views_[count_++] = view); }
 
-  standard::Linear op_{};
+  ops::Linear op_{};
   std::array<TensorView, 7> views_;
   std::size_t count_ = 0;
 };
@@ -129,8 +129,8 @@ void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::ha
 
 void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw) {
   const TensorView views[] = {transposed(host.view(dy, "dy")), host.view(x, "x"), host.view(dw, "dw")};
-  const standard::WeightGradient op{views[2].shape[0], views[2].shape[1], form_of(views[0]),
-                                    form_of(views[1]), form_of(views[2])};
+  const ops::WeightGradient op{views[2].shape[0], views[2].shape[1], form_of(views[0]), form_of(views[1]),
+                               form_of(views[2])};
   host.launch(op, views, x);
 }
 

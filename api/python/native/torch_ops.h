@@ -39,7 +39,7 @@ void quantize(TorchHost& host, nb::handle x, const std::vector<std::int64_t>& bl
 using AttentionSettings =
     std::tuple<std::optional<std::string>, std::int64_t, std::int64_t, std::optional<double>, double, bool>;
 
-// `inputs` and `results` have a tensor or None for each input and each output of standard::Attention.
+// `inputs` and `results` have a tensor or None for each input and each output of ops::Attention.
 // Returns false, having done nothing, if the first result is the caller's and the kernels cannot write it.
 bool attention(TorchHost& host, const nb::list& inputs, const AttentionSettings& settings,
                const nb::list& results, bool callers_out);

@@ -1,11 +1,11 @@
 // The launches behind kiln.torch.scaled_linear, grouped_linear and quantize.
+#include "api/ops/recipes.h"
 #include "api/python/native/torch_ops.h"
-#include "api/standard/recipes.h"
 
 namespace kiln::python {
 namespace {
 
-using standard::form_of;
+using ops::form_of;
 
 std::vector<TensorView> scale_views(const TorchHost& host, const nb::list& scales, std::string_view name) {
   std::vector<TensorView> views;
@@ -21,15 +21,15 @@ void scaled_linear(TorchHost& host, nb::handle x, nb::handle w, const nb::list& 
   const auto optional_view = [&](nb::handle tensor, std::string_view name) {
     return tensor.is_none() ? std::nullopt : std::optional(host.view(tensor, name));
   };
-  const standard::ScaledCall call = standard::read_call({.x = host.narrow_view(x, "x", DType::e2m1),
-                                                         .w = host.narrow_view(w, "w", DType::e2m1),
-                                                         .y = host.view(y, "out"),
-                                                         .x_scales = scale_views(host, x_scales, "x_scale"),
-                                                         .w_scales = scale_views(host, w_scales, "w_scale"),
-                                                         .bias = optional_view(bias, "bias"),
-                                                         .offsets = optional_view(offsets, "offsets"),
-                                                         .activation = activation.value_or(""),
-                                                         .gated = gated});
+  const ops::ScaledCall call = ops::read_call({.x = host.narrow_view(x, "x", DType::e2m1),
+                                               .w = host.narrow_view(w, "w", DType::e2m1),
+                                               .y = host.view(y, "out"),
+                                               .x_scales = scale_views(host, x_scales, "x_scale"),
+                                               .w_scales = scale_views(host, w_scales, "w_scale"),
+                                               .bias = optional_view(bias, "bias"),
+                                               .offsets = optional_view(offsets, "offsets"),
+                                               .activation = activation.value_or(""),
+                                               .gated = gated});
   host.launch(call.op, call.views, y);
 }
 
@@ -38,16 +38,16 @@ void grouped_gradient(TorchHost& host, nb::handle dy_transposed, nb::handle x, n
   const TensorView views[] = {host.view(dy_transposed, "dy"), host.view(x, "x"),
                               host.view(offsets, "offsets"), host.view(dw, "dw")};
   const auto& shape = views[3].shape;
-  host.launch(standard::GroupedGradient{shape[1], shape[2], shape[0], form_of(views[0]), form_of(views[1]),
-                                        form_of(views[3])},
+  host.launch(ops::GroupedGradient{shape[1], shape[2], shape[0], form_of(views[0]), form_of(views[1]),
+                                   form_of(views[3])},
               views, x);
 }
 
 void quantize(TorchHost& host, nb::handle x, const std::vector<std::int64_t>& block, nb::handle data,
               nb::handle scales) {
   const TensorView views[] = {host.view(x, "x"), host.view(data, "data"), host.view(scales, "scales")};
-  host.launch(standard::Quantize{views[0].shape[views[0].rank - 1], block, form_of(views[0]),
-                                 form_of(views[1]), form_of(views[2])},
+  host.launch(ops::Quantize{views[0].shape[views[0].rank - 1], block, form_of(views[0]), form_of(views[1]),
+                            form_of(views[2])},
               views, x);
 }
 

@@ -1,7 +1,12 @@
-// An attention group as its kernels see it.
+// An attention group as its kernels see it, and the parameters that every attention kernel declares.
 #pragma once
 
-#include "jit/engines/frame.h"
+#include <optional>
+#include <string>
+#include <utility>
+#include "jit/codegen/frame.h"
+#include "jit/codegen/plan_builder.h"
+#include "jit/engines/engine.h"
 #include "jit/support/math.h"
 
 namespace kiln {
@@ -10,10 +15,10 @@ namespace kiln {
 constexpr int padded(int size, int multiple) { return static_cast<int>(round_up(size, multiple)); }
 
 struct Attention {
-  explicit Attention(const Group& source);
+  explicit Attention(const FusionGroup& source);
 
   const Operand* input(AttentionOp::Input which) const {
-    return group.operands[which] ? &*group.operands[which] : nullptr;
+    return fusion.operands[which] ? &*fusion.operands[which] : nullptr;
   }
   bool has(AttentionOp::Input which) const { return input(which) != nullptr; }
 
@@ -25,7 +30,7 @@ struct Attention {
   // Sees q, k, v or o as tokens by head size, for each batch entry (or page) and head.
   static Frame frame_of(const Operand& operand);
 
-  const Group& group;
+  const FusionGroup& fusion;
   const AttentionOp& op;
   int heads;
   int heads_per_key_head;
@@ -35,6 +40,60 @@ struct Attention {
   Expr sequences;
   Expr queries;  // of each sequence, or of all if they are packed
   Expr keys;     // the same, at most
+};
+
+struct AttentionTiling {
+  int pack;          // heads that share a tile
+  int tile_queries;  // of each of them
+  int parts;         // of the keys
+  int section;       // streams that are walked together
+
+  Expr count(const Attention& attention) const {
+    return attention.streams(pack) * attention.tiles(attention.queries, tile_queries) * parts;
+  }
+};
+
+// Names a tensor whose rows cannot be moved 16 bytes at a time. Null ones are skipped.
+Unsupported misaligned_rows(List<std::pair<const char*, const Operand*>> tensors);
+
+// The mask, the scales, the softcap and the sinks.
+void declare_scores(KernelBuilder& kernel, const Attention& attention);
+
+// The shape of partial results.
+Shape with_parts(Shape shape, int parts);
+
+// Derives the knob `pack`, and checks it and `split`.
+Unsupported resolve_tiling(const Attention& attention, Knobs& knobs);
+
+// Declares a tensor like q or o, or its absence: the function `name` from a RowIndex to its address, and how
+// the row's elements lie.
+void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand* operand,
+                   bool has_parts = false);
+
+// The same for q, k and v, for a kernel that loads them without TMA.
+void declare_operands(KernelBuilder& kernel, const Attention& attention);
+
+// Keeps the queries and the keys to what tile/mask.cuh can count.
+void limit_lengths(PlanBuilder& plan, const Attention& attention);
+
+// Lengths, offsets, the mask and the scales.
+void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
+                              const AttentionTiling& tiling);
+
+// Where the kernel writes. Split keys and maxima leave partial results in the workspace.
+class AttentionResults {
+ public:
+  // `warps` is the number of math warps in the whole grid.
+  AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention, int parts,
+                   const Expr& warps);
+
+  // Adds the launches that follow the kernel's.
+  void finish(PlanBuilder& plan) const;
+
+ private:
+  const Attention& attention_;
+  Shape shape_;
+  std::optional<Operand> partial_o_, partial_lse_, o_amax_, probability_amax_;
 };
 
 }  // namespace kiln

@@ -4,8 +4,8 @@
 #include <bit>
 #include <numbers>
 
-#include "jit/engines/attention/tensors.h"
-#include "jit/engines/pointwise/reduce_step.h"
+#include "jit/codegen/reduce_step.h"
+#include "jit/engines/attention/attention.h"
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -48,7 +48,7 @@ void add_join_step(PlanBuilder& plan, const Operand& partial, const Operand& gra
 
 }  // namespace
 
-AttentionBackward::AttentionBackward(const Group& source)
+AttentionBackward::AttentionBackward(const FusionGroup& source)
     : Attention(source),
       packed(has(In::cu_seqlens_q)),
       deterministic(std::get<Backward>(source.anchor->op).deterministic),
@@ -56,7 +56,7 @@ AttentionBackward::AttentionBackward(const Group& source)
       dk(source.destination(Backward::dk)),
       dv(source.destination(Backward::dv)) {}
 
-Objection AttentionBackward::misaligned() const {
+Unsupported AttentionBackward::misaligned() const {
   return misaligned_rows({{"q", input(In::q)},
                           {"k", input(In::k)},
                           {"v", input(In::v)},
@@ -66,7 +66,7 @@ Objection AttentionBackward::misaligned() const {
                           {"dv", dv}});
 }
 
-Objection AttentionBackward::split_misfit(const Knobs& knobs) const {
+Unsupported AttentionBackward::split_misfit(const Knobs& knobs) const {
   if (heads_per_key_head % knobs["split"] == 0) return std::nullopt;
   return fmt::format("split must divide the {} query heads of a key head", heads_per_key_head);
 }
@@ -80,7 +80,7 @@ BackwardLaunches::BackwardLaunches(PlanBuilder& plan, const AttentionBackward& a
   if (sums) sums_location_ = floats({slots() * slot_queries * sums->columns}).location;
   if (parts > 1 && attention.dk != nullptr) partial_dk_ = floats(with_parts(attention.dk->shape, parts));
   if (parts > 1 && attention.dv != nullptr) partial_dv_ = floats(with_parts(attention.dv->shape, parts));
-  if (attention.has(In::sinks) && attention.group.destination(Backward::dsinks) != nullptr) {
+  if (attention.has(In::sinks) && attention.fusion.destination(Backward::dsinks) != nullptr) {
     partial_dsinks_ =
         floats({attention.streams(attention.heads), attention.heads, head_slots() * (threads / 32)});
   }
@@ -172,7 +172,7 @@ void BackwardLaunches::finish() const {
   if (partial_dv_) add_join_step(plan_, *partial_dv_, *attention_.dv);
   if (partial_dsinks_) {
     add_reduce_step(plan_, Reduction::sum, *partial_dsinks_, {0, 2},
-                    *attention_.group.destination(Backward::dsinks));
+                    *attention_.fusion.destination(Backward::dsinks));
   }
 }
 

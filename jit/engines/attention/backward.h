@@ -5,20 +5,20 @@
 #include <optional>
 #include <string_view>
 
+#include "jit/codegen/plan_builder.h"
 #include "jit/engines/attention/attention.h"
 #include "jit/engines/engine.h"
-#include "jit/engines/plan_builder.h"
 
 namespace kiln {
 
 struct AttentionBackward : Attention {
-  explicit AttentionBackward(const Group& source);
+  explicit AttentionBackward(const FusionGroup& source);
 
-  const Operand& saved(AttentionBackwardOp::Input which) const { return *group.operands[which]; }
+  const Operand& saved(AttentionBackwardOp::Input which) const { return *fusion.operands[which]; }
   // Names a tensor whose rows cannot be moved 16 bytes at a time.
-  Objection misaligned() const;
+  Unsupported misaligned() const;
   // Checks the knob `split`.
-  Objection split_misfit(const Knobs& knobs) const;
+  Unsupported split_misfit(const Knobs& knobs) const;
 
   bool packed;
   bool deterministic;

@@ -1,12 +1,12 @@
-// The engine of attention/hopper_attention.cuh.
+// The engine of attention/sm90/hopper_attention.cuh.
 #include <algorithm>
 #include <numeric>
 
-#include "jit/engines/attention/tensors.h"
+#include "jit/codegen/occupancy.h"
+#include "jit/codegen/wgmma.h"
+#include "jit/engines/attention/attention.h"
+#include "jit/engines/elementwise/pointwise.h"
 #include "jit/engines/engine.h"
-#include "jit/engines/occupancy.h"
-#include "jit/engines/pointwise/conversion_step.h"
-#include "jit/engines/wgmma.h"
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -15,7 +15,7 @@ namespace {
 using In = AttentionOp::Input;
 
 constexpr Capability capability{
-    .kind = GroupKind::attention,
+    .kind = FusionKind::attention,
     .architectures = {Arch::sm90a},
     .input_dtypes = {DType::f16, DType::bf16, DType::e4m3},
     .output_dtypes = {DType::f16, DType::bf16, DType::f32},
@@ -44,12 +44,12 @@ constexpr Knob knob_domains[] = {
 constexpr int working_registers = 28;
 
 struct Layout {
-  Layout(const Group& group, const GpuProfile& gpu, const Knobs& knobs)
-      : attention(group),
+  Layout(const FusionGroup& fusion, const GpuProfile& gpu, const Knobs& knobs)
+      : attention(fusion),
         groups(knobs["m"] / 64),
         tile_n(knobs["n"]),
         value_columns(padded(attention.value_size, 32)),
-        is_fp8(group.operands[0]->element_bytes() == 1),
+        is_fp8(fusion.operands[0]->element_bytes() == 1),
         widens(is_fp8 && knobs["widen"] == 0) {
     const int key_row = padded(attention.head_size * (is_fp8 ? 1 : 2), 128);
     const int stage_row =
@@ -82,28 +82,28 @@ struct Layout {
   int math_registers;  // 0: there are enough at launch
 };
 
-Objection inspect(const Group& group) {
-  return misaligned_rows({{"q", &*group.operands[In::q]},
-                          {"k", &*group.operands[In::k]},
-                          {"v", &*group.operands[In::v]},
-                          {"o", group.destination(AttentionOp::o)}});
+Unsupported inspect(const FusionGroup& fusion) {
+  return misaligned_rows({{"q", &*fusion.operands[In::q]},
+                          {"k", &*fusion.operands[In::k]},
+                          {"v", &*fusion.operands[In::v]},
+                          {"o", fusion.destination(AttentionOp::o)}});
 }
 
 // On an H100 it gained up to 13% with two warpgroups. Three hide each other's softmax, and so do the longer
 // products of heads over 128.
-bool gains_from_overlap(const Group& group, const GpuProfile& gpu, Knobs knobs) {
+bool gains_from_overlap(const FusionGroup& fusion, const GpuProfile& gpu, Knobs knobs) {
   knobs.set("overlap", 1);
-  const Layout layout(group, gpu, knobs);
+  const Layout layout(fusion, gpu, knobs);
   return layout.groups == 2 && layout.spare_registers() >= 0 &&
          layout.attention.head_size <= (layout.is_fp8 ? 256 : 128);
 }
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
-  knobs.derive("overlap", gains_from_overlap(group, gpu, knobs) ? 1 : 0);
-  const Layout layout(group, gpu, knobs);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+  knobs.derive("overlap", gains_from_overlap(fusion, gpu, knobs) ? 1 : 0);
+  const Layout layout(fusion, gpu, knobs);
   if (knobs["widen"] != 0 && (!layout.is_fp8 || layout.attention.page_size > 0))
     return "only FP8 values that are not paged can be widened beforehand";
-  if (Objection objection = settle_tiling(layout.attention, knobs)) return objection;
+  if (Unsupported reason = resolve_tiling(layout.attention, knobs)) return reason;
   if (layout.spare_registers() < 0) return "the tile does not fit in registers";
   return shared_memory_misfit(layout.shared_bytes, gpu);
 }
@@ -153,22 +153,22 @@ void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTi
 // Returns the counter's place.
 Location add_clear_counter_step(PlanBuilder& plan) {
   Location counter = plan.workspace.allocate(DType::i32, {}).location;
-  auto kernel = KernelBuilder::brief("pointwise/clear_counter.cuh", "ClearCounter", 1, 1);
+  auto kernel = KernelBuilder::brief("elementwise/clear_counter.cuh", "ClearCounter", 1, 1);
   kernel.address("counter", DType::i32, counter);
   plan.add_step(kernel);
   return counter;
 }
 
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(group, plan.gpu, knobs);
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(fusion, plan.gpu, knobs);
   const AttentionTiling tiling{knobs["pack"], knobs["m"] / knobs["pack"], knobs["split"], knobs["section"]};
   const Expr tiles = tiling.count(layout.attention);
-  const DType element = group.operands[0]->dtype;
+  const DType element = fusion.operands[0]->dtype;
   const Operand values = knobs["widen"] != 0
-                             ? add_conversion_step(plan, group, *group.operands[In::v], DType::f16)
-                             : *group.operands[In::v];
+                             ? add_conversion_step(plan, fusion, *fusion.operands[In::v], DType::f16)
+                             : *fusion.operands[In::v];
 
-  KernelBuilder kernel("attention/hopper_attention.cuh", "HopperAttention");
+  KernelBuilder kernel("attention/sm90/hopper_attention.cuh", "HopperAttention");
   kernel.shape = {
       .grid = {plan.blocks_for(tiles, knobs["schedule"] == one_tile ? 0 : layout.resident_blocks), 1, 1},
       .threads = layout.threads(),
@@ -203,7 +203,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::hopper_attention{
-    "hopper_attention", capability, knob_domains, inspect, settle, emit};
+constinit const Engine engines::hopper_attention{"hopper_attention", capability, knob_domains, inspect,
+                                                 resolve_knobs,      emit};
 
 }  // namespace kiln

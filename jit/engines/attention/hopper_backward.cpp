@@ -1,16 +1,16 @@
-// The engine of attention/hopper_backward.cuh.
+// The engine of attention/sm90/hopper_backward.cuh.
 #include <vector>
 
+#include "jit/codegen/occupancy.h"
+#include "jit/codegen/wgmma.h"
 #include "jit/engines/attention/backward.h"
 #include "jit/engines/engine.h"
-#include "jit/engines/occupancy.h"
-#include "jit/engines/wgmma.h"
 
 namespace kiln {
 namespace {
 
 constexpr Capability capability{
-    .kind = GroupKind::attention_backward,
+    .kind = FusionKind::attention_backward,
     .architectures = {Arch::sm90a},
     .input_dtypes = {DType::f16, DType::bf16},
     .output_dtypes = {DType::f16, DType::bf16, DType::f32},
@@ -99,12 +99,12 @@ std::vector<Pass> passes_of(const AttentionBackward& attention, const GpuProfile
   return passes;
 }
 
-Objection inspect(const Group& group) { return AttentionBackward(group).misaligned(); }
+Unsupported inspect(const FusionGroup& fusion) { return AttentionBackward(fusion).misaligned(); }
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
-  const AttentionBackward attention(group);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+  const AttentionBackward attention(fusion);
   knobs.derive("apart", padded(attention.head_size, 32) + padded(attention.value_size, 32) > 320 ? 1 : 0);
-  if (Objection objection = attention.split_misfit(knobs)) return objection;
+  if (Unsupported reason = attention.split_misfit(knobs)) return reason;
   if (knobs["add_dq"] == 1) {
     if (attention.deterministic) return "only a launch of its own sums dQ in a fixed order";
     if (attention.dq == nullptr || attention.dk == nullptr || attention.head_size > 128 || knobs["m"] != 128)
@@ -112,7 +112,7 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   }
   for (const Pass& pass : passes_of(attention, gpu, knobs)) {
     if (pass.needed_registers() > pass.math_registers()) return "the tile does not fit in registers";
-    if (Objection misfit = shared_memory_misfit(pass.shared_bytes(), gpu)) return misfit;
+    if (Unsupported misfit = shared_memory_misfit(pass.shared_bytes(), gpu)) return misfit;
   }
   return std::nullopt;
 }
@@ -153,8 +153,8 @@ void declare_products(KernelBuilder& kernel, const Pass& pass) {
   kernel.flag("adds_dq", pass.adds_dq);
 }
 
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const AttentionBackward attention(group);
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const AttentionBackward attention(fusion);
   const std::vector<Pass> passes = passes_of(attention, plan.gpu, knobs);
   std::optional<QuerySums> sums;
   if (knobs["add_dq"] == 1) sums = {"TransposedSums", padded(attention.head_size, 64)};
@@ -162,7 +162,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
                                   static_cast<int>(passes.size()));
 
   for (int index = 0; const Pass& pass : passes) {
-    KernelBuilder kernel("attention/hopper_backward.cuh", "HopperBackward");
+    KernelBuilder kernel("attention/sm90/hopper_backward.cuh", "HopperBackward");
     const Expr tiles = launches.declare(kernel, {pass.holds_keys, pass.rows, knobs["section_tiles"]});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 1), 1, 1},
                     .threads = pass.threads(),
@@ -178,7 +178,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::hopper_backward{"hopper_backward", capability, knob_domains,
-                                                inspect,           settle,     emit};
+constinit const Engine engines::hopper_backward{"hopper_backward", capability,    knob_domains,
+                                                inspect,           resolve_knobs, emit};
 
 }  // namespace kiln

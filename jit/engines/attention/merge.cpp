@@ -4,9 +4,9 @@
 #include <numbers>
 #include <utility>
 
-#include "jit/engines/attention/merge_step.h"
+#include "jit/codegen/frame.h"
+#include "jit/engines/attention/merge.h"
 #include "jit/engines/engine.h"
-#include "jit/engines/frame.h"
 #include "jit/support/format.h"
 #include "jit/support/math.h"
 
@@ -16,7 +16,7 @@ namespace {
 constexpr int threads = 128;
 
 constexpr Capability capability{
-    .kind = GroupKind::merge,
+    .kind = FusionKind::merge,
     .architectures = every_architecture,
     .input_dtypes = scalar_dtypes,
     .output_dtypes = scalar_dtypes,
@@ -31,14 +31,14 @@ Operand like_output(Operand lse) {
   return lse;
 }
 
-void emit(const Group& group, const Knobs& /*knobs*/, PlanBuilder& plan) {
-  const bool base_2 = std::get<MergeOp>(group.anchor->op).lse_base2;
-  const auto& in = group.operands;
+void emit(const FusionGroup& fusion, const Knobs& /*knobs*/, PlanBuilder& plan) {
+  const bool base_2 = std::get<MergeOp>(fusion.anchor->op).lse_base2;
+  const auto& in = fusion.operands;
   add_merge_step(plan, {in[0]->shape,
                         {{*in[0], *in[1]}, {*in[2], *in[3]}},
                         base_2,
-                        group.destination(0),
-                        group.destination(1),
+                        fusion.destination(0),
+                        fusion.destination(1),
                         base_2});
 }
 

@@ -1,9 +1,9 @@
-// The engine of attention/mma_attention.cuh.
+// The engine of attention/sm80/mma_attention.cuh.
 #include <algorithm>
 
-#include "jit/engines/attention/tensors.h"
+#include "jit/codegen/occupancy.h"
+#include "jit/engines/attention/attention.h"
 #include "jit/engines/engine.h"
-#include "jit/engines/occupancy.h"
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -12,7 +12,7 @@ namespace {
 using In = AttentionOp::Input;
 
 constexpr Capability capability{
-    .kind = GroupKind::attention,
+    .kind = FusionKind::attention,
     .architectures = every_architecture,
     .input_dtypes = {DType::f16, DType::bf16, DType::e4m3},
     .output_dtypes = {DType::f16, DType::bf16, DType::f32},
@@ -37,9 +37,9 @@ constexpr Knob knob_domains[] = {
 constexpr int working_registers = 60;
 
 struct Layout {
-  Layout(const Group& group, const Knobs& knobs)
-      : attention(group),
-        element_bytes(group.operands[0]->element_bytes()),
+  Layout(const FusionGroup& fusion, const Knobs& knobs)
+      : attention(fusion),
+        element_bytes(fusion.operands[0]->element_bytes()),
         m(knobs["m"]),
         n(knobs["n"]),
         value_columns(padded(attention.value_size, 32)) {}
@@ -70,8 +70,8 @@ struct Layout {
   int element_bytes, m, n, value_columns;
 };
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
-  const Layout layout(group, knobs);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+  const Layout layout(fusion, knobs);
   if (layout.element_bytes == 1 && gpu.arch < Arch::sm89)
     return fmt::format("FP8 needs the tensor cores of sm_89 or later, and this is {}", arch_name(gpu.arch));
   // sm_90 and sm_100 have no FP8 instruction of this kind, and ptxas makes it of f16 ones and additions in
@@ -94,20 +94,20 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   knobs.derive("stages", fits(knobs["resident"], 2, false) ? 2 : 1);
   knobs.derive("hold", fits(knobs["resident"], 1, true) ? 1 : 0);
 
-  if (Objection objection = settle_tiling(layout.attention, knobs)) return objection;
+  if (Unsupported reason = resolve_tiling(layout.attention, knobs)) return reason;
   if (!layout.fits_registers(warps, knobs["resident"], knobs["hold"] == 1))
     return "the tile does not fit in registers";
   return shared_memory_misfit(layout.shared_bytes(knobs["stages"]), gpu);
 }
 
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(group, knobs);
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(fusion, knobs);
   const Attention& attention = layout.attention;
   const AttentionTiling tiling{knobs["pack"], layout.m / knobs["pack"], knobs["split"], knobs["section"]};
   const Expr tiles = tiling.count(attention);
-  const DType element = group.operands[0]->dtype;
+  const DType element = fusion.operands[0]->dtype;
 
-  KernelBuilder kernel("attention/mma_attention.cuh", "MmaAttention");
+  KernelBuilder kernel("attention/sm80/mma_attention.cuh", "MmaAttention");
   kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                   .threads = 32 * knobs["warps"],
                   .shared_bytes = layout.shared_bytes(knobs["stages"]),
@@ -133,7 +133,10 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::mma_attention{
-    .name = "mma_attention", .capability = capability, .knobs = knob_domains, .settle = settle, .emit = emit};
+constinit const Engine engines::mma_attention{.name = "mma_attention",
+                                              .capability = capability,
+                                              .knobs = knob_domains,
+                                              .resolve_knobs = resolve_knobs,
+                                              .emit = emit};
 
 }  // namespace kiln

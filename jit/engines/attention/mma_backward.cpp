@@ -1,16 +1,16 @@
-// The engine of attention/mma_backward.cuh.
+// The engine of attention/sm80/mma_backward.cuh.
 #include <algorithm>
 
+#include "jit/codegen/occupancy.h"
+#include "jit/engines/attention/attention.h"
 #include "jit/engines/attention/backward.h"
-#include "jit/engines/attention/tensors.h"
 #include "jit/engines/engine.h"
-#include "jit/engines/occupancy.h"
 
 namespace kiln {
 namespace {
 
 constexpr Capability capability{
-    .kind = GroupKind::attention_backward,
+    .kind = FusionKind::attention_backward,
     .architectures = every_architecture,
     .input_dtypes = {DType::f16, DType::bf16},
     .output_dtypes = {DType::f16, DType::bf16, DType::f32},
@@ -34,7 +34,7 @@ constexpr int threads = 256;
 constexpr int working_registers = 28;
 
 struct Layout {
-  Layout(const Group& group, const Knobs& knobs) : attention(group), m(knobs["m"]), n(knobs["n"]) {}
+  Layout(const FusionGroup& fusion, const Knobs& knobs) : attention(fusion), m(knobs["m"]), n(knobs["n"]) {}
 
   int shared_bytes(bool adds_dq) const {
     const int row_bytes = 2 * (padded(attention.head_size, 64) + padded(attention.value_size, 64));
@@ -60,8 +60,8 @@ struct Layout {
   int m, n;
 };
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
-  const Layout layout(group, knobs);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+  const Layout layout(fusion, knobs);
   const AttentionBackward& attention = layout.attention;
   const bool can_add = !attention.deterministic && attention.dq != nullptr;
   const int widest = gpu.arch >= Arch::sm90a ? added_in_fours : added_singly;
@@ -70,13 +70,13 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   const bool adds_dq = knobs["add_dq"] != own_launch;
   if (adds_dq && !can_add) return "adding to dQ needs it to be used, and keeps no fixed order";
   if (knobs["add_dq"] > widest) return "adding four floats at a time needs sm_90 or later";
-  if (Objection objection = attention.split_misfit(knobs)) return objection;
+  if (Unsupported reason = attention.split_misfit(knobs)) return reason;
   if (!layout.fits_registers(adds_dq)) return "the tile does not fit in registers";
   return shared_memory_misfit(layout.shared_bytes(adds_dq), gpu);
 }
 
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(group, knobs);
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(fusion, knobs);
   const AttentionBackward& attention = layout.attention;
   const bool adds_dq = knobs["add_dq"] != own_launch;
   std::optional<QuerySums> sums;
@@ -85,7 +85,7 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   const BackwardLaunches launches(plan, attention, layout.n, sums, knobs["split"]);
 
   const auto add_products = [&](bool holds_keys) {
-    KernelBuilder kernel("attention/mma_backward.cuh", "MmaBackward");
+    KernelBuilder kernel("attention/sm80/mma_backward.cuh", "MmaBackward");
     const Expr tiles = launches.declare(kernel, {holds_keys, layout.m, knobs["section_tiles"]});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                     .threads = threads,
@@ -112,7 +112,10 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::mma_backward{
-    .name = "mma_backward", .capability = capability, .knobs = knob_domains, .settle = settle, .emit = emit};
+constinit const Engine engines::mma_backward{.name = "mma_backward",
+                                             .capability = capability,
+                                             .knobs = knob_domains,
+                                             .resolve_knobs = resolve_knobs,
+                                             .emit = emit};
 
 }  // namespace kiln

@@ -6,15 +6,15 @@
 #include <cstddef>
 #include <limits>
 
-#include "jit/engines/gemm/product.h"
-#include "jit/engines/plan_builder.h"
+#include "jit/codegen/plan_builder.h"
+#include "jit/engines/gemm/gemm.h"
 #include "jit/support/math.h"
 
 namespace kiln {
 namespace {
 
 constexpr Capability capability{
-    .kind = GroupKind::matmul,
+    .kind = FusionKind::matmul,
     .architectures = every_architecture,
     .input_dtypes = {DType::f32, DType::f16, DType::bf16},
     .output_dtypes = {DType::f32, DType::f16, DType::bf16},
@@ -34,40 +34,40 @@ constexpr auto knob_domains = [] {
 // Whether the epilogue is empty, or only adds a row of the result's dtype. The library's others are not
 // Kiln's arithmetic: adding a matrix in place was seen to round twice, and its activations promise nothing
 // about NaN.
-bool adds_at_most_a_bias(const Group& group, const Frame& frame) {
-  if (group.epilogue.empty()) return group.loads.empty();
-  if (group.epilogue.size() != 1 || group.loads.size() != 1) return false;
-  const Node& node = *group.epilogue.front();
+bool adds_at_most_a_bias(const FusionGroup& fusion, const Frame& frame) {
+  if (fusion.epilogue.empty()) return fusion.loads.empty();
+  if (fusion.epilogue.size() != 1 || fusion.loads.size() != 1) return false;
+  const Node& node = *fusion.epilogue.front();
   const auto* op = std::get_if<PointwiseOp>(&node.op);
-  const Operand& bias = group.loads.front().operand;
+  const Operand& bias = fusion.loads.front().operand;
   return op != nullptr && op->kind == PointwiseKind::add && node.inputs[0] != node.inputs[1] &&
-         node.outputs[0] == group.stores.front().value && bias.dtype == group.stores.front().operand.dtype &&
-         bias.scales.empty() && bias.stride(frame.row.index) == 0 && bias.stride(frame.column.index) == 1 &&
-         bias.align >= 16;
+         node.outputs[0] == fusion.stores.front().value &&
+         bias.dtype == fusion.stores.front().operand.dtype && bias.scales.empty() &&
+         bias.stride(frame.row.index) == 0 && bias.stride(frame.column.index) == 1 && bias.align >= 16;
 }
 
-Objection inspect(const Group& group) {
-  if (group.problem->constraints.max_sms > 0 || group.problem->constraints.batch_invariant)
+Unsupported inspect(const FusionGroup& fusion) {
+  if (fusion.problem->constraints.max_sms > 0 || fusion.problem->constraints.batch_invariant)
     return "it cannot promise to keep to the graph's constraints";
-  const Product product(group);
-  const auto is_plain = [](const ProductFinish& finish) { return finish.scales.empty(); };
-  if (group.twin != nullptr || group.grouping || !product.frame.batch.empty() || group.stores.size() != 1 ||
-      !group.totals.empty() || !std::all_of(group.finishes.begin(), group.finishes.end(), is_plain)) {
+  const Gemm gemm(fusion);
+  const auto is_plain = [](const ScaleAndBias& finish) { return finish.scales.empty(); };
+  if (fusion.dual != nullptr || fusion.grouping || !gemm.frame.batch.empty() || fusion.stores.size() != 1 ||
+      !fusion.totals.empty() ||
+      !std::all_of(fusion.scales_and_bias.begin(), fusion.scales_and_bias.end(), is_plain)) {
     return "it takes one plain product of two matrices, with one result";
   }
-  const Operand& result = group.stores.front().operand;
-  for (const Factor* factor : {&product.a, &product.b}) {
+  const Operand& result = fusion.stores.front().operand;
+  for (const Factor* factor : {&gemm.a, &gemm.b}) {
     const Operand& operand = factor->operand;
-    if (!operand.scales.empty() || operand.dtype != product.a.operand.dtype ||
+    if (!operand.scales.empty() || operand.dtype != gemm.a.operand.dtype ||
         (result.dtype != operand.dtype && result.dtype != DType::f32)) {
       return "its operands must be unscaled and of one dtype, and its result of that dtype or f32";
     }
   }
-  if (Objection objection = product.misaligned()) return objection;
-  if (result.align < 16 || result.stride(product.frame.column.index) != 1)
+  if (Unsupported reason = gemm.misaligned()) return reason;
+  if (result.align < 16 || result.stride(gemm.frame.column.index) != 1)
     return "the result needs a contiguous axis, and an alignment of 16 bytes";
-  if (!adds_at_most_a_bias(group, product.frame))
-    return "its epilogue only adds a bias of the result's dtype";
+  if (!adds_at_most_a_bias(fusion, gemm.frame)) return "its epilogue only adds a bias of the result's dtype";
   return std::nullopt;
 }
 
@@ -106,40 +106,40 @@ class CallTable {
 };
 
 // A row-major result is the library's column-major transpose, so its a is the product's b.
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const Product product(group);
-  const Frame& frame = product.frame;
-  const Operand& result = group.stores.front().operand;
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Gemm gemm(fusion);
+  const Frame& frame = gemm.frame;
+  const Operand& result = fusion.stores.front().operand;
   const int workspace_bytes = knobs["workspace"] * mebibyte;
 
   CallTable call(plan);
-  call.factor("a", offsetof(VendorCall, a), offsetof(VendorCall, lda), product.b);
-  call.factor("b", offsetof(VendorCall, b), offsetof(VendorCall, ldb), product.a);
+  call.factor("a", offsetof(VendorCall, a), offsetof(VendorCall, lda), gemm.b);
+  call.factor("b", offsetof(VendorCall, b), offsetof(VendorCall, ldb), gemm.a);
   call.matrix("d", offsetof(VendorCall, d), offsetof(VendorCall, ldd), result, frame.column, frame.row);
-  if (!group.loads.empty())
-    call.address("bias", offsetof(VendorCall, bias), group.loads.front().operand.location);
+  if (!fusion.loads.empty())
+    call.address("bias", offsetof(VendorCall, bias), fusion.loads.front().operand.location);
   if (workspace_bytes > 0) {
     call.address("workspace", offsetof(VendorCall, workspace),
                  plan.workspace.allocate(DType::f32, {workspace_bytes / 4}).location);
   }
-  call.number(SlotKind::size, "m", offsetof(VendorCall, m), product.n());
-  call.number(SlotKind::size, "n", offsetof(VendorCall, n), product.m());
-  call.number(SlotKind::size, "k", offsetof(VendorCall, k), product.k());
+  call.number(SlotKind::size, "m", offsetof(VendorCall, m), gemm.n());
+  call.number(SlotKind::size, "n", offsetof(VendorCall, n), gemm.m());
+  call.number(SlotKind::size, "k", offsetof(VendorCall, k), gemm.k());
 
   const auto scalar = [&](std::string_view name, std::size_t offset, int value) {
     call.number(SlotKind::scalar, name, offset, value);
   };
-  scalar("transpose_a", offsetof(VendorCall, transpose_a), product.b.transposed() ? 0 : 1);
-  scalar("transpose_b", offsetof(VendorCall, transpose_b), product.a.transposed() ? 1 : 0);
-  scalar("operand_dtype", offsetof(VendorCall, operand_dtype), static_cast<int>(product.a.operand.dtype));
+  scalar("transpose_a", offsetof(VendorCall, transpose_a), gemm.b.transposed() ? 0 : 1);
+  scalar("transpose_b", offsetof(VendorCall, transpose_b), gemm.a.transposed() ? 1 : 0);
+  scalar("operand_dtype", offsetof(VendorCall, operand_dtype), static_cast<int>(gemm.a.operand.dtype));
   scalar("result_dtype", offsetof(VendorCall, result_dtype), static_cast<int>(result.dtype));
   scalar("workspace_bytes", offsetof(VendorCall, workspace_bytes), workspace_bytes);
   scalar("version", offsetof(VendorCall, version), knobs["version"]);
   for (std::size_t i = 0; i < algorithm_settings.size(); ++i)
     scalar(algorithm_settings[i], offsetof(VendorCall, algorithm) + 4 * i, knobs[algorithm_settings[i]]);
 
-  plan.limit("the depth", product.k(), 1);
-  plan.add_library_call(StepKind::cublaslt, std::move(call.table), product.m() * product.n());
+  plan.limit("the depth", gemm.k(), 1);
+  plan.add_library_call(StepKind::cublaslt, std::move(call.table), gemm.m() * gemm.n());
 }
 
 }  // namespace

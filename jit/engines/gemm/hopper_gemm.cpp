@@ -1,7 +1,7 @@
-// The engine of gemm/hopper_gemm.cuh: the persistent product on wgmma and TMA.
-#include "jit/engines/gemm/drain.h"
+// The engine of gemm/sm90/hopper_gemm.cuh: the persistent product on wgmma and TMA.
+#include "jit/codegen/occupancy.h"
 #include "jit/engines/gemm/hopper_mainloop.h"
-#include "jit/engines/occupancy.h"
+#include "jit/engines/gemm/store_epilogue.h"
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -29,8 +29,8 @@ constexpr Knob knob_domains[] = {
 constexpr int working_registers = 64;
 
 struct Layout {
-  Layout(const Group& group, const Knobs& knobs)
-      : loop(Product(group), knobs, knobs["pingpong"] != 0, 1), drain(group, knobs) {}
+  Layout(const FusionGroup& fusion, const Knobs& knobs)
+      : loop(Gemm(fusion), knobs, knobs["pingpong"] != 0, 1), drain(fusion, knobs) {}
 
   int staging_bytes() const { return std::max(4 * loop.groups * drain.warp_bytes(), 8); }
   int shared_bytes() const {
@@ -51,45 +51,45 @@ struct Layout {
 };
 
 // With ping-pong, the other warpgroup hides the stores.
-int most_held_chunks(const Group& group, const Knobs& knobs, int span) {
-  if (knobs["pingpong"] != 0 || !Drain::can_hold(group, knobs)) return 0;
-  const HopperMainloop loop(Product(group), knobs, false, 1);
+int most_held_chunks(const FusionGroup& fusion, const Knobs& knobs, int span) {
+  if (knobs["pingpong"] != 0 || !Drain::can_hold(fusion, knobs)) return 0;
+  const HopperMainloop loop(Gemm(fusion), knobs, false, 1);
   // FP8's scales, each tensor of an epilogue and a group's depths keep a few registers through the main loop.
-  const auto others = std::ssize(group.loads) + std::ssize(group.totals) +
-                      (loop.product.has_form(GroupedMatmulOp::Form::packed_depth) ? 1 : 0);
+  const auto others = std::ssize(fusion.loads) + std::ssize(fusion.totals) +
+                      (loop.gemm.has_form(GroupedMatmulOp::Form::packed_depth) ? 1 : 0);
   const int spare = (loop.promotes() ? std::min(240 - loop.registers(), 16) : 224 - loop.registers()) -
                     8 * static_cast<int>(others);
   return std::clamp(spare / (knobs["drain"] / 4), 0, loop.group_rows / 64 * (span / knobs["drain"]));
 }
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
-  const int span = knobs["n"] / (group.twin != nullptr ? 2 : 1);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+  const int span = knobs["n"] / (fusion.dual != nullptr ? 2 : 1);
   knobs.derive("groups", knobs["pingpong"] != 0 || knobs["m"] % 128 == 0 ? 2 : 1);
-  Drain::derive(group, span, knobs);
-  knobs.derive("k", least_stage_depth(group));
-  const int most_held = most_held_chunks(group, knobs, span);
+  Drain::derive(fusion, span, knobs);
+  knobs.derive("k", least_stage_depth(fusion));
+  const int most_held = most_held_chunks(fusion, knobs, span);
   knobs.derive("hold", most_held);
-  Layout layout(group, knobs);
+  Layout layout(fusion, knobs);
   knobs.derive("stages", (gpu.block_shared_bytes - layout.staging_bytes() - 8) /
                              (layout.loop.stage_bytes() + layout.loop.stage_extras()));
   layout.loop.stages = knobs["stages"];
 
   if (knobs["pingpong"] != 0 && layout.loop.groups != 2) return "ping-pong takes two warpgroups";
   if (span % 16 != 0) return "for twin products, n must be a multiple of 32";
-  if (Objection objection = layout.drain.misfit(layout.loop.group_rows == 64 ? knobs["m"] : 64, span))
-    return objection;
+  if (Unsupported reason = layout.drain.misfit(layout.loop.group_rows == 64 ? knobs["m"] : 64, span))
+    return reason;
   if (knobs["hold"] > most_held)
     return fmt::format("this tile and epilogue can hold at most {} chunks", most_held);
   if (layout.loop.accumulators() > 192) return "a thread holds at most 192 accumulators";
   if (layout.loop.registers() > 240) return "the fresh accumulators of FP8 do not fit beside the others";
-  if (Objection objection = layout.loop.misfit()) return objection;
+  if (Unsupported reason = layout.loop.misfit()) return reason;
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(group, knobs);
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(fusion, knobs);
   const HopperMainloop& loop = layout.loop;
-  KernelBuilder kernel("gemm/hopper_gemm.cuh", "HopperGemm");
+  KernelBuilder kernel("gemm/sm90/hopper_gemm.cuh", "HopperGemm");
   kernel.shape.grid[0] =
       min(loop.clusters(), resident_clusters(plan.gpu, loop.cluster_blocks())) * loop.cluster_blocks();
   kernel.shape.threads = layout.threads();
@@ -99,18 +99,18 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
       layout.registers() <= registers_per_thread(2 * layout.threads())) {
     kernel.resident_blocks = 2;
   }
-  loop.declare(kernel, group, knobs, plan);
+  loop.declare(kernel, fusion, knobs, plan);
 
   kernel.flag("pingpong", knobs["pingpong"] != 0);
   kernel.flag("shift_registers", layout.shifts_registers());
   layout.drain.declare(kernel);
 
-  add_step_with_totals(plan, kernel, group, 4 * loop.groups);
+  add_step_with_totals(plan, kernel, fusion, 4 * loop.groups);
 }
 
 }  // namespace
 
 constinit const Engine engines::hopper_gemm{
-    "hopper_gemm", hopper_product, knob_domains, inspect_hopper_product, settle, emit, can_drain};
+    "hopper_gemm", hopper_capability, knob_domains, inspect_hopper_gemm, resolve_knobs, emit, can_drain};
 
 }  // namespace kiln

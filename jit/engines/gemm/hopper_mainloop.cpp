@@ -1,11 +1,11 @@
-// The host's side of gemm/hopper_mainloop.cuh.
+// The host's side of gemm/sm90/mainloop.cuh.
 #include "jit/engines/gemm/hopper_mainloop.h"
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
-#include "jit/engines/wgmma.h"
+#include "jit/codegen/wgmma.h"
 #include "jit/support/format.h"
 #include "jit/support/math.h"
 
@@ -18,7 +18,7 @@ constexpr int largest_cluster = 8;
 
 int box_columns(const Operand& operand) { return swizzle_bytes / operand.element_bytes(); }
 
-Objection inspect_fp8_factor(const Factor& factor) {
+Unsupported inspect_fp8_factor(const Factor& factor) {
   if (factor.transposed())
     return fmt::format("wgmma needs the {} FP8 operand to be contiguous along k", factor.ordinal());
   const std::vector<Scales>& scales = factor.operand.scales;
@@ -29,13 +29,13 @@ Objection inspect_fp8_factor(const Factor& factor) {
   return std::nullopt;
 }
 
-Objection inspect_factor(const Product& product, const Factor& factor) {
+Unsupported inspect_factor(const Gemm& gemm, const Factor& factor) {
   if (factor.operand.element_bytes() == 1) {
-    if (Objection objection = inspect_fp8_factor(factor)) return objection;
+    if (Unsupported reason = inspect_fp8_factor(factor)) return reason;
   } else if (!factor.operand.scales.empty()) {
     return "only FP8 operands take block scales";
   }
-  if (product.has_form(GroupedMatmulOp::Form::packed_depth) && !factor.transposed())
+  if (gemm.has_form(GroupedMatmulOp::Form::packed_depth) && !factor.transposed())
     return fmt::format("TMA cannot start a group within a row, and the {} operand is contiguous along k",
                        factor.ordinal());
   return std::nullopt;
@@ -51,13 +51,12 @@ int scale_run(const Factor& factor, int span, bool is_aligned) {
 }
 
 int scale_run_of_a(const HopperMainloop& loop) {
-  const Product& product = loop.product;
-  return scale_run(product.a, loop.tile_m / product.a.twins(),
-                   !product.has_form(GroupedMatmulOp::Form::packed_rows));
+  const Gemm& gemm = loop.gemm;
+  return scale_run(gemm.a, loop.tile_m / gemm.a.twins(), !gemm.has_form(GroupedMatmulOp::Form::packed_rows));
 }
 
 int scale_run_of_b(const HopperMainloop& loop) {
-  return scale_run(loop.product.b, std::gcd(loop.tile_n / loop.product.b.twins(), loop.wgmma_n()), true);
+  return scale_run(loop.gemm.b, std::gcd(loop.tile_n / loop.gemm.b.twins(), loop.wgmma_n()), true);
 }
 
 bool has_f32_scales(const Factor& factor) {
@@ -74,14 +73,14 @@ std::string render_scale_address(KernelBuilder& kernel, const std::string& name,
            ".at(outer, depth)";
   };
   std::string addresses = address(name, factor.operand);
-  if (factor.twin) addresses = fmt::format("twin == 0 ? {} : {}", addresses, address("twin", *factor.twin));
+  if (factor.dual) addresses = fmt::format("twin == 0 ? {} : {}", addresses, address("twin", *factor.dual));
   return fmt::format(
       "  template <class At>\n  static auto scale(const Params& params, const At& at, int twin, int outer, "
       "int depth) {{\n    return {};\n  }}\n",
       addresses);
 }
 
-Objection factor_misfit(const Factor& factor, int extent, int sharers) {
+Unsupported factor_misfit(const Factor& factor, int extent, int sharers) {
   const int box = box_columns(factor.operand);
   if (factor.transposed() && extent % box != 0) {
     return fmt::format(
@@ -115,23 +114,23 @@ Expr slice_rows(const Side& side, int tile_k) {
 }
 
 // Whether the epilogue may run twice for an element.
-bool can_repeat(const Group& group) {
+bool can_repeat(const FusionGroup& fusion) {
   const auto is_in_place = [&](const Placement& store) {
     const int tensor = store.operand.location.tensor;
-    return tensor != Location::workspace && group.problem->tensors[tensor].alias >= 0;
+    return tensor != Location::workspace && fusion.problem->tensors[tensor].alias >= 0;
   };
-  return group.totals.empty() && group.quantizations.empty() &&
-         std::none_of(group.stores.begin(), group.stores.end(), is_in_place);
+  return fusion.totals.empty() && fusion.quantizations.empty() &&
+         std::none_of(fusion.stores.begin(), fusion.stores.end(), is_in_place);
 }
 
 // A tile that is drawn back keeps the alignment of vectors, boxes and runs of scales. 0: it stays where it
 // is.
-int overlap_unit(const Group& group, const Factor& factor, int scale_run) {
-  const Product product(group);
-  const bool is_row = factor.outer.index == product.frame.row.index;
-  if (!can_repeat(group) || (is_row && product.has_grouped_rows())) return 0;
+int overlap_unit(const FusionGroup& fusion, const Factor& factor, int scale_run) {
+  const Gemm gemm(fusion);
+  const bool is_row = factor.outer.index == gemm.frame.row.index;
+  if (!can_repeat(fusion) || (is_row && gemm.has_grouped_rows())) return 0;
   const auto is_narrow = [](const Placement& one) { return one.operand.element_bytes() < 2; };
-  const bool has_bytes = std::any_of(group.stores.begin(), group.stores.end(), is_narrow);
+  const bool has_bytes = std::any_of(fusion.stores.begin(), fusion.stores.end(), is_narrow);
   return std::max(scale_run, is_row && !factor.transposed() ? 1 : has_bytes ? 16 : 8);
 }
 
@@ -157,7 +156,7 @@ void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axi
     return kernel.tensor_map(name, operand.location, std::move(recipe));
   };
   std::string maps = declare_map(side.map, factor.operand);
-  if (factor.twin) maps = fmt::format("twin == 0 ? {} : {}", maps, declare_map("twin", *factor.twin));
+  if (factor.dual) maps = fmt::format("twin == 0 ? {} : {}", maps, declare_map("twin", *factor.dual));
 
   kernel.member(fmt::format(
       R"(struct {} {{
@@ -169,28 +168,28 @@ void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axi
 {}}};)",
       side.type, dtype_name(factor.operand.dtype), side.extent, span, side.pieces, side.sharers,
       batch_mask(factor.operand, batch), side.scale_run, side.overlap_unit, transposed,
-      factor.operand.constant && (!factor.twin || factor.twin->constant), side.read_once, maps,
+      factor.operand.constant && (!factor.dual || factor.dual->constant), side.read_once, maps,
       rows.as_constant() ? rows.to_string() : kernel.size(fmt::format("{}_slice_rows", side.map), rows),
       render_scale_address(kernel, std::string(side.map), factor, batch, side.whole_extent)));
 }
 
 }  // namespace
 
-Objection inspect_hopper_product(const Group& group) {
-  const Product product(group);
-  if (Objection objection = product.beyond_tma()) return objection;
-  const DType a = product.a.operand.dtype;
-  const DType b = product.b.operand.dtype;
+Unsupported inspect_hopper_gemm(const FusionGroup& fusion) {
+  const Gemm gemm(fusion);
+  if (Unsupported reason = gemm.beyond_tma()) return reason;
+  const DType a = gemm.a.operand.dtype;
+  const DType b = gemm.b.operand.dtype;
   if (a != b && (dtype_bits(a) != 8 || dtype_bits(b) != 8))
     return fmt::format("wgmma does not multiply {} by {}", dtype_name(a), dtype_name(b));
-  if (Objection objection = inspect_factor(product, product.a)) return objection;
-  return inspect_factor(product, product.b);
+  if (Unsupported reason = inspect_factor(gemm, gemm.a)) return reason;
+  return inspect_factor(gemm, gemm.b);
 }
 
-int least_stage_depth(const Group& group) { return box_columns(*group.operands[0]); }
+int least_stage_depth(const FusionGroup& fusion) { return box_columns(*fusion.operands[0]); }
 
-HopperMainloop::HopperMainloop(Product oriented, const Knobs& knobs, bool pingpong, int depth_parts)
-    : product(std::move(oriented)),
+HopperMainloop::HopperMainloop(Gemm oriented, const Knobs& knobs, bool pingpong, int depth_parts)
+    : gemm(std::move(oriented)),
       tile_m(knobs["m"]),
       tile_n(knobs["n"]),
       tile_k(knobs["k"]),
@@ -208,26 +207,26 @@ int HopperMainloop::stage_extras() const {
   return static_cast<int>(16 + tile_k / promotion_depth * scales * 4);
 }
 
-Objection HopperMainloop::misfit() const {
-  if (tile_k % box_columns(product.a.operand) != 0) return "a stage of FP8 is a multiple of 128 deep";
+Unsupported HopperMainloop::misfit() const {
+  if (tile_k % box_columns(gemm.a.operand) != 0) return "a stage of FP8 is a multiple of 128 deep";
   if (wgmma_n() % 8 != 0) return "a tile of FP8 wider than 208 is a multiple of 16";
   if (group_rows % 64 != 0)
     return fmt::format("{} warpgroups cannot share {} rows in slabs of 64", groups, tile_m);
   if (cluster_blocks() > largest_cluster)
     return fmt::format("a cluster has at most {} blocks", largest_cluster);
-  if (Objection objection = factor_misfit(product.a, tile_m / product.a.twins(), cluster_n)) return objection;
-  return factor_misfit(product.b, tile_n / product.b.twins(), cluster_m);
+  if (Unsupported reason = factor_misfit(gemm.a, tile_m / gemm.a.twins(), cluster_n)) return reason;
+  return factor_misfit(gemm.b, tile_n / gemm.b.twins(), cluster_m);
 }
 
-void HopperMainloop::declare(KernelBuilder& kernel, const Group& group, const Knobs& knobs,
+void HopperMainloop::declare(KernelBuilder& kernel, const FusionGroup& fusion, const Knobs& knobs,
                              PlanBuilder& plan) const {
   kernel.shape.cluster = cluster_blocks();
   kernel.shape.dependent = knobs["dependent"] != 0;
-  declare_wgmma(kernel, product.a.operand.dtype, wgmma_n(), product.b.operand.dtype);
+  declare_wgmma(kernel, gemm.a.operand.dtype, wgmma_n(), gemm.b.operand.dtype);
 
   kernel.flag("promotes", promotes());
-  kernel.flag("block_scales", product.has_block_scales());
-  kernel.flag("copies_scales", has_f32_scales(product.a) && has_f32_scales(product.b));
+  kernel.flag("block_scales", gemm.has_block_scales());
+  kernel.flag("copies_scales", has_f32_scales(gemm.a) && has_f32_scales(gemm.b));
   kernel.constants({{"tile_m", tile_m},
                     {"tile_n", tile_n},
                     {"tile_k", tile_k},
@@ -240,20 +239,20 @@ void HopperMainloop::declare(KernelBuilder& kernel, const Group& group, const Kn
                     {"cluster_n", cluster_n},
                     {"split", split}});
 
-  const bool is_piecewise = product.has_grouped_rows() && cluster_n == 1 && !product.a.transposed();
+  const bool is_piecewise = gemm.has_grouped_rows() && cluster_n == 1 && !gemm.a.transposed();
   declare_side(kernel,
-               {product.a, "A", "a", "params.product_rows", tile_m, cluster_n, scale_run_of_a(*this),
-                overlap_unit(group, product.a, scale_run_of_a(*this)), knobs["once"] == 1,
+               {gemm.a, "A", "a", "params.product_rows", tile_m, cluster_n, scale_run_of_a(*this),
+                overlap_unit(fusion, gemm.a, scale_run_of_a(*this)), knobs["once"] == 1,
                 is_piecewise ? tile_m / 32 : 1},
-               product.frame.batch, tile_k, knobs["once"] == 2);
+               gemm.frame.batch, tile_k, knobs["once"] == 2);
   declare_side(kernel,
-               {product.b, "B", "b", "params.product_columns", tile_n, cluster_m, scale_run_of_b(*this),
-                overlap_unit(group, product.b, scale_run_of_b(*this)), knobs["once"] == 2},
-               product.frame.batch, tile_k, knobs["once"] == 1);
-  kernel.member(render_extents(kernel, "product_", product.frame));
-  kernel.size("k", product.k());
+               {gemm.b, "B", "b", "params.product_columns", tile_n, cluster_m, scale_run_of_b(*this),
+                overlap_unit(fusion, gemm.b, scale_run_of_b(*this)), knobs["once"] == 2},
+               gemm.frame.batch, tile_k, knobs["once"] == 1);
+  kernel.member(render_extents(kernel, "product_", gemm.frame));
+  kernel.size("k", gemm.k());
   kernel.size("band", knobs["band"]);
-  plan.limit("the depth of the product", product.k(), 1);
+  plan.limit("the depth of the product", gemm.k(), 1);
   plan.limit("the number of tiles", clusters() * cluster_blocks());
 }
 

@@ -1,36 +1,36 @@
-// The host's side of gemm/hopper_mainloop.cuh, which both Hopper product engines use.
+// The host's side of gemm/sm90/mainloop.cuh, which both Hopper product engines use.
 #pragma once
 
+#include "jit/codegen/plan_builder.h"
 #include "jit/engines/engine.h"
-#include "jit/engines/gemm/product.h"
-#include "jit/engines/plan_builder.h"
+#include "jit/engines/gemm/gemm.h"
 
 namespace kiln {
 
-inline constexpr Capability hopper_product{
-    .kind = GroupKind::matmul,
+inline constexpr Capability hopper_capability{
+    .kind = FusionKind::matmul,
     .architectures = {Arch::sm90a},
     .input_dtypes = {DType::f16, DType::bf16, DType::e4m3, DType::e5m2},
     .output_dtypes = scalar_dtypes,
 };
 
 // Why TMA cannot load the group's operands, or wgmma multiply them.
-Objection inspect_hopper_product(const Group& group);
+Unsupported inspect_hopper_gemm(const FusionGroup& fusion);
 
 // The depth of a stage whose rows are one swizzle long.
-int least_stage_depth(const Group& group);
+int least_stage_depth(const FusionGroup& fusion);
 
 // Read from the knobs m, n, k, stages, groups, cluster_m, cluster_n, band, once and dependent.
 struct HopperMainloop {
-  HopperMainloop(Product oriented, const Knobs& knobs, bool pingpong, int depth_parts);
+  HopperMainloop(Gemm oriented, const Knobs& knobs, bool pingpong, int depth_parts);
 
-  int stage_bytes() const { return (tile_m + tile_n) * tile_k * product.a.operand.element_bytes(); }
+  int stage_bytes() const { return (tile_m + tile_n) * tile_k * gemm.a.operand.element_bytes(); }
   // Its barriers and scales, for each stage.
   int stage_extras() const;
-  int ring_bytes() const { return stages * stage_extras() + (product.has_block_scales() ? 0 : 8); }
-  int loader_threads() const { return product.has_block_scales() ? 64 : 32; }
+  int ring_bytes() const { return stages * stage_extras() + (gemm.has_block_scales() ? 0 : 8); }
+  int loader_threads() const { return gemm.has_block_scales() ? 64 : 32; }
 
-  bool promotes() const { return product.a.operand.element_bytes() == 1; }
+  bool promotes() const { return gemm.a.operand.element_bytes() == 1; }
   // A tile too wide to be held twice is promoted in halves.
   int wgmma_n() const { return promotes() && tile_n > 208 ? tile_n / 2 : tile_n; }
   int accumulators() const { return group_rows * tile_n / 128; }
@@ -43,13 +43,13 @@ struct HopperMainloop {
 
   int cluster_blocks() const { return cluster_m * cluster_n * split; }
   Expr clusters() const {
-    return product.tiles(tile_m / product.a.twins() * cluster_m, tile_n / product.b.twins() * cluster_n);
+    return gemm.tiles(tile_m / gemm.a.twins() * cluster_m, tile_n / gemm.b.twins() * cluster_n);
   }
 
-  Objection misfit() const;
-  void declare(KernelBuilder& kernel, const Group& group, const Knobs& knobs, PlanBuilder& plan) const;
+  Unsupported misfit() const;
+  void declare(KernelBuilder& kernel, const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) const;
 
-  Product product;
+  Gemm gemm;
   int tile_m, tile_n, tile_k, stages;
   int groups;      // math warpgroups
   int group_rows;  // of a tile, for each of them

@@ -1,7 +1,7 @@
-// The engine of gemm/hopper_split.cuh: few rows, or a depth that is split within a cluster.
-#include "jit/engines/epilogue.h"
+// The engine of gemm/sm90/hopper_split.cuh: few rows, or a depth that is split within a cluster.
+#include "jit/codegen/epilogue.h"
+#include "jit/codegen/occupancy.h"
 #include "jit/engines/gemm/hopper_mainloop.h"
-#include "jit/engines/occupancy.h"
 
 namespace kiln {
 namespace {
@@ -22,9 +22,9 @@ constexpr Knob knob_domains[] = {
 };
 
 struct Layout {
-  Layout(const Group& group, const Knobs& knobs)
+  Layout(const FusionGroup& fusion, const Knobs& knobs)
       : swapped(knobs["swap"] != 0),
-        loop(swapped ? Product(group).transposed() : Product(group), knobs, false, knobs["split"]) {}
+        loop(swapped ? Gemm(fusion).transposed() : Gemm(fusion), knobs, false, knobs["split"]) {}
 
   int shared_bytes() const {
     const int partial = 4 * (swapped ? loop.tile_n * (loop.tile_m + 4) : loop.tile_m * (loop.tile_n + 8));
@@ -41,41 +41,41 @@ struct Layout {
   HopperMainloop loop;
 };
 
-Objection inspect(const Group& group) {
-  return group.grouping ? "it takes no groups" : inspect_hopper_product(group);
+Unsupported inspect(const FusionGroup& fusion) {
+  return fusion.grouping ? "it takes no groups" : inspect_hopper_gemm(fusion);
 }
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
   knobs.derive("groups", knobs["m"] == 256 ? 2 : knobs["m"] / 64);
-  knobs.derive("k", least_stage_depth(group));
-  Layout layout(group, knobs);
+  knobs.derive("k", least_stage_depth(fusion));
+  Layout layout(fusion, knobs);
   knobs.derive("stages", stages_that_fit(gpu, layout.loop.stage_bytes() + layout.loop.stage_extras(),
                                          layout.has_registers_for(2)));
   layout.loop.stages = knobs["stages"];
 
-  if (Objection objection = layout.loop.misfit()) return objection;
+  if (Unsupported reason = layout.loop.misfit()) return reason;
   if (!layout.has_registers_for(1)) return "the accumulators do not fit in registers";
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(group, knobs);
-  KernelBuilder kernel("gemm/hopper_split.cuh", "HopperSplit");
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(fusion, knobs);
+  KernelBuilder kernel("gemm/sm90/hopper_split.cuh", "HopperSplit");
   kernel.shape.grid[0] = layout.loop.clusters() * layout.loop.cluster_blocks();
   kernel.shape.threads = layout.threads();
   kernel.shape.shared_bytes = layout.shared_bytes();
   if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
     kernel.resident_blocks = 2;
-  layout.loop.declare(kernel, group, knobs, plan);
+  layout.loop.declare(kernel, fusion, knobs, plan);
 
   kernel.flag("swapped", layout.swapped);
-  render_epilogue(kernel, group, Product(group).frame);
-  add_step_with_totals(plan, kernel, group, 4 * layout.loop.groups);
+  render_epilogue(kernel, fusion, Gemm(fusion).frame);
+  add_step_with_totals(plan, kernel, fusion, 4 * layout.loop.groups);
 }
 
 }  // namespace
 
-constinit const Engine engines::hopper_split{"hopper_split", hopper_product, knob_domains,
-                                             inspect,        settle,         emit};
+constinit const Engine engines::hopper_split{"hopper_split", hopper_capability, knob_domains,
+                                             inspect,        resolve_knobs,     emit};
 
 }  // namespace kiln

@@ -1,19 +1,19 @@
-// The engine of gemm/hopper_widen.cuh: wgmma on weights that are widened in registers.
+// The engine of gemm/sm90/hopper_widen.cuh: wgmma on weights that are widened in registers.
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
-#include "jit/engines/epilogue.h"
+#include "jit/codegen/epilogue.h"
+#include "jit/codegen/occupancy.h"
+#include "jit/codegen/wgmma.h"
+#include "jit/engines/elementwise/pointwise.h"
 #include "jit/engines/gemm/widening.h"
-#include "jit/engines/occupancy.h"
-#include "jit/engines/pointwise/conversion_step.h"
-#include "jit/engines/wgmma.h"
 
 namespace kiln {
 namespace {
 
 constexpr Capability capability{
-    .kind = GroupKind::matmul,
+    .kind = FusionKind::matmul,
     .architectures = {Arch::sm90a},
     .input_dtypes = tensor_core_dtypes,
     .output_dtypes = scalar_dtypes,
@@ -34,32 +34,31 @@ constexpr int slab_registers = 32;
 constexpr int working_registers = 32;
 constexpr int tensor_registers = 4;  // for each that the epilogue reads or writes
 
-Objection inspect(const Group& group) {
-  if (Objection objection = inspect_tensor_core_operands(group)) return objection;
-  const Product product = weights_last(Product(group));
-  if (!is_narrow(product.b)) return "neither operand has 8 or 4 bits";
-  if (product.b.depth.index != -2 && (group.twin != nullptr || product.grouping))
+Unsupported inspect(const FusionGroup& fusion) {
+  if (Unsupported reason = inspect_tensor_core_operands(fusion)) return reason;
+  const Gemm gemm = weights_last(Gemm(fusion));
+  if (!is_narrow(gemm.b)) return "neither operand has 8 or 4 bits";
+  if (gemm.b.depth.index != -2 && (fusion.dual != nullptr || gemm.grouping))
     return "of twin or grouped products, it widens only the second operand";
-  if (product.a.transposed() || product.b.transposed())
-    return "it needs operands that are contiguous along k";
-  if (Objection objection = product.beyond_tma()) return objection;
-  for (const Factor* factor : {&product.a, &product.b}) {
-    if (FactorFormat(*factor, widened_dtype(product)).scaling == FactorFormat::Scaling::sums)
+  if (gemm.a.transposed() || gemm.b.transposed()) return "it needs operands that are contiguous along k";
+  if (Unsupported reason = gemm.beyond_tma()) return reason;
+  for (const Factor* factor : {&gemm.a, &gemm.b}) {
+    if (FactorFormat(*factor, widened_dtype(gemm)).scaling == FactorFormat::Scaling::sums)
       return "it needs scales that can be applied exactly in 16 bits";
   }
   return std::nullopt;
 }
 
 struct Layout {
-  Layout(const Group& group, const Knobs& knobs)
-      : product(weights_last(Product(group))),
-        weights(product.b, widened_dtype(product)),
+  Layout(const FusionGroup& fusion, const Knobs& knobs)
+      : gemm(weights_last(Gemm(fusion))),
+        weights(gemm.b, widened_dtype(gemm)),
         tile_m(knobs["m"]),
         tile_n(knobs["n"]),
         tile_k(knobs["k"]),
         stages(knobs["stages"]),
         groups(knobs["groups"]),
-        tensors(static_cast<int>(group.loads.size() + group.stores.size() + group.totals.size())) {}
+        tensors(static_cast<int>(fusion.loads.size() + fusion.stores.size() + fusion.totals.size())) {}
 
   // The rows of one copy. Small boxes follow an edge closely, but 20 for each stage of the largest tile cost
   // an H100 a quarter more time.
@@ -78,18 +77,19 @@ struct Layout {
   // The loader is one warp, unless a whole warpgroup must give up its registers to the others.
   bool shifts_registers() const { return groups == 2 && !has_registers_for(1); }
 
-  Product product;
+  Gemm gemm;
   FactorFormat weights;
   int tile_m, tile_n, tile_k, stages, groups, tensors;
 };
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
   knobs.derive("k", knobs["m"] > 128 ? 64 : 128);
-  knobs.derive("groups", knobs["n"] / (group.twin != nullptr ? 128 : 64));
-  Layout layout(group, knobs);
+  knobs.derive("groups", knobs["n"] / (fusion.dual != nullptr ? 128 : 64));
+  Layout layout(fusion, knobs);
   if (layout.tile_n % (64 * layout.groups) != 0 || layout.slabs() > 2)
     return "each warpgroup takes 64 or 128 of n";
-  if (group.twin != nullptr && layout.slabs() != 2) return "for twin products, each warpgroup takes 128 of n";
+  if (fusion.dual != nullptr && layout.slabs() != 2)
+    return "for twin products, each warpgroup takes 128 of n";
   if (layout.slabs() * layout.tile_m > 256) return "a thread holds at most 128 accumulators";
   knobs.derive("stages", stages_that_fit(gpu, layout.stage_bytes(), layout.has_registers_for(2)));
   layout.stages = knobs["stages"];
@@ -98,8 +98,8 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
 
 void declare_weights(KernelBuilder& kernel, const Layout& layout, std::string_view type,
                      const std::string& name, const Operand& operand) {
-  const Factor& factor = layout.product.b;
-  const Frame frame{layout.product.frame.batch, factor.outer, factor.depth};
+  const Factor& factor = layout.gemm.b;
+  const Frame frame{layout.gemm.frame.batch, factor.outer, factor.depth};
   Frame in_bytes = frame;
   in_bytes.column.extent = ceil_div(frame.column.extent, 8 / layout.weights.bits());
   kernel.tensor_map(name, operand.location,
@@ -109,18 +109,18 @@ void declare_weights(KernelBuilder& kernel, const Layout& layout, std::string_vi
                             layout.weights.render(kernel, name, operand, frame, "params.columns")));
 }
 
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(group, knobs);
-  const Product& product = layout.product;
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(fusion, knobs);
+  const Gemm& gemm = layout.gemm;
   const DType element = layout.weights.element;
   // wgmma reads A from shared memory, so a narrow A is widened by a launch before.
   const Operand a =
-      is_narrow(product.a) ? add_conversion_step(plan, group, product.a.operand, element) : product.a.operand;
+      is_narrow(gemm.a) ? add_conversion_step(plan, fusion, gemm.a.operand, element) : gemm.a.operand;
 
-  KernelBuilder kernel("gemm/hopper_widen.cuh", "HopperWiden");
+  KernelBuilder kernel("gemm/sm90/hopper_widen.cuh", "HopperWiden");
   if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
     kernel.resident_blocks = 2;
-  const Expr tiles = product.tiles(layout.tile_m, layout.tile_n / product.b.twins());
+  const Expr tiles = gemm.tiles(layout.tile_m, layout.tile_n / gemm.b.twins());
   kernel.shape = {.grid = {plan.blocks_for(tiles, kernel.resident_blocks), 1, 1},
                   .threads = 128 * layout.groups + (layout.shifts_registers() ? 128 : 32),
                   .shared_bytes = layout.shared_bytes(),
@@ -133,27 +133,27 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
                     {"groups", layout.groups},
                     {"a_box", layout.a_box()},
                     {"b_box", layout.b_box()},
-                    {"a_batched", batch_mask(a, product.frame.batch)}});
+                    {"a_batched", batch_mask(a, gemm.frame.batch)}});
   kernel.flag("shift_registers", layout.shifts_registers());
-  kernel.size("k", product.k());
+  kernel.size("k", gemm.k());
   kernel.size("band", knobs["band"]);
-  kernel.tensor_map(
-      "a", a.location,
-      map_recipe(a, {product.frame.batch, product.a.outer, product.a.depth}, layout.a_box(), 64));
-  render_epilogue(kernel, group, product.frame);
-  declare_weights(kernel, layout, "B", "b", product.b.operand);
-  if (product.b.twin) {
-    declare_weights(kernel, layout, "Twin", "twin", *product.b.twin);
+  kernel.tensor_map("a", a.location,
+                    map_recipe(a, {gemm.frame.batch, gemm.a.outer, gemm.a.depth}, layout.a_box(), 64));
+  render_epilogue(kernel, fusion, gemm.frame);
+  declare_weights(kernel, layout, "B", "b", gemm.b.operand);
+  if (gemm.b.dual) {
+    declare_weights(kernel, layout, "Twin", "twin", *gemm.b.dual);
   } else {
     kernel.type("Twin", "B");
   }
-  plan.limit("the depth of the product", product.k(), 1, most_depth);
+  plan.limit("the depth of the product", gemm.k(), 1, most_depth);
   plan.limit("the number of tiles", tiles);
-  add_step_with_totals(plan, kernel, group, 4 * layout.groups);
+  add_step_with_totals(plan, kernel, fusion, 4 * layout.groups);
 }
 
 }  // namespace
 
-constinit const Engine engines::hopper_widen{"hopper_widen", capability, knob_domains, inspect, settle, emit};
+constinit const Engine engines::hopper_widen{"hopper_widen", capability,    knob_domains,
+                                             inspect,        resolve_knobs, emit};
 
 }  // namespace kiln

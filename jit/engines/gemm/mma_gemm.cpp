@@ -1,9 +1,9 @@
-// The engine of gemm/mma_gemm.cuh: the product on mma.sync and cp.async.
+// The engine of gemm/sm80/mma_gemm.cuh: the product on mma.sync and cp.async.
 #include <algorithm>
 #include <bit>
 
-#include "jit/engines/gemm/mma_product.h"
-#include "jit/engines/occupancy.h"
+#include "jit/codegen/occupancy.h"
+#include "jit/engines/gemm/mma_common.h"
 
 namespace kiln {
 namespace {
@@ -28,9 +28,9 @@ constexpr int working_registers = 56;
 
 bool is_power_of_two(int value) { return std::has_single_bit(static_cast<unsigned>(value)); }
 
-struct Layout : MmaProduct {
-  Layout(const Group& group, const Knobs& knobs)
-      : MmaProduct(Product(group), knobs, knobs["widen"] != 0),
+struct Layout : MmaGemmLayout {
+  Layout(const FusionGroup& fusion, const Knobs& knobs)
+      : MmaGemmLayout(Gemm(fusion), knobs, knobs["widen"] != 0),
         stages(knobs["stages"]),
         warps_m(knobs["warps_m"]),
         warps_n(knobs["warps_n"]),
@@ -73,7 +73,7 @@ struct Layout : MmaProduct {
            registers_per_thread(blocks * threads());
   }
 
-  Objection misfit() const {
+  Unsupported misfit() const {
     if (!is_power_of_two(threads()) || threads() < 64 || threads() > 512)
       return "a block has 2, 4, 8 or 16 warps";
     if (tile_m % (16 * warps_m) != 0 || tile_n % (16 * warps_n) != 0)
@@ -84,7 +84,7 @@ struct Layout : MmaProduct {
     const auto is_uneven = [](const Factor& factor, int extent) {
       return factor.transposed() && (!is_power_of_two(extent) || extent < 16);
     };
-    if (is_uneven(product.a, tile_m) || is_uneven(product.b, span()))
+    if (is_uneven(gemm.a, tile_m) || is_uneven(gemm.b, span()))
       return "an operand that is not contiguous along k needs a tile that is a power of two from 16 up";
     if (!has_registers_for(1)) return "a warp's part of the tile does not fit in registers";
     return std::nullopt;
@@ -96,23 +96,23 @@ struct Layout : MmaProduct {
 
 // Warps take 64 x 64 where they can, since that reads shared memory least. Small tiles get four warps by
 // dividing the depth.
-void derive_warps(const Group& group, Knobs& knobs) {
-  const Layout layout(group, knobs);
+void derive_warps(const FusionGroup& fusion, Knobs& knobs) {
+  const Layout layout(fusion, knobs);
   knobs.derive("warps_m", layout.tile_m / 64);
   knobs.derive("warps_n", layout.tile_n / (layout.is_crowded() ? 32 : 64));
   knobs.derive("warps_k", 4 / (knobs["warps_m"] * knobs["warps_n"]));
   knobs.derive("k", layout.slice_depth() * std::max(4, 2 * knobs["warps_k"]));
 }
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
-  const bool takes_fp8 = multiplies_fp8(Product(group), gpu);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+  const bool takes_fp8 = multiplies_fp8(Gemm(fusion), gpu);
   knobs.derive("widen", takes_fp8 ? 0 : 1);
   if (knobs["widen"] == 0 && !takes_fp8)
     return "widen=0 needs sm_89 or later, and FP8 operands that are contiguous along k, in blocks of 32 or "
            "more";
-  derive_warps(group, knobs);
-  Layout layout(group, knobs);
-  if (Objection objection = layout.misfit()) return objection;
+  derive_warps(fusion, knobs);
+  Layout layout(fusion, knobs);
+  if (Unsupported reason = layout.misfit()) return reason;
 
   const int half = shared_bytes_per_block(gpu, 2);
   const bool shares_sm =
@@ -122,9 +122,9 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(group, knobs);
-  KernelBuilder kernel("gemm/mma_gemm.cuh", "MmaGemm");
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(fusion, knobs);
+  KernelBuilder kernel("gemm/sm80/mma_gemm.cuh", "MmaGemm");
   kernel.shape.threads = layout.threads();
   kernel.shape.shared_bytes = layout.shared_bytes();
   for (const int blocks : {2, 3, 4}) {
@@ -134,12 +134,12 @@ void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
   for (const char* knob : {"stages", "warps_m", "warps_n", "warps_k"}) kernel.constant(knob, knobs[knob]);
   kernel.constant("period", layout.period());
   kernel.size("band", knobs["band"]);
-  layout.add_step(kernel, group, knobs, plan);
+  layout.add_step(kernel, fusion, knobs, plan);
 }
 
 }  // namespace
 
 constinit const Engine engines::mma_gemm{
-    "mma_gemm", mma_capability, knob_domains, inspect_tensor_core_operands, settle, emit};
+    "mma_gemm", mma_capability, knob_domains, inspect_tensor_core_operands, resolve_knobs, emit};
 
 }  // namespace kiln

@@ -1,8 +1,8 @@
-// The engine of gemm/mma_stream.cuh: few rows, against weights that go straight to registers.
+// The engine of gemm/sm80/mma_stream.cuh: few rows, against weights that go straight to registers.
 #include <algorithm>
 
-#include "jit/engines/gemm/mma_product.h"
-#include "jit/engines/occupancy.h"
+#include "jit/codegen/occupancy.h"
+#include "jit/engines/gemm/mma_common.h"
 
 namespace kiln {
 namespace {
@@ -21,23 +21,22 @@ constexpr Knob knob_domains[] = {
 constexpr int working_registers = 44;
 
 // The depths that one lane holds side by side: 16 bytes of the narrower operand.
-int run_depth(const Product& product) {
-  return 128 / std::min(dtype_bits(product.a.operand.dtype), dtype_bits(product.b.operand.dtype));
+int run_depth(const Gemm& gemm) {
+  return 128 / std::min(dtype_bits(gemm.a.operand.dtype), dtype_bits(gemm.b.operand.dtype));
 }
 
-Objection inspect(const Group& group) {
-  if (Objection objection = inspect_tensor_core_operands(group)) return objection;
-  const Product product(group);
-  if (product.a.transposed() || product.b.transposed())
-    return "it needs operands that are contiguous along k";
-  if (product.k().as_constant().value_or(1) % run_depth(product) != 0)
-    return fmt::format("it needs a fixed depth that is a multiple of {}", run_depth(product));
+Unsupported inspect(const FusionGroup& fusion) {
+  if (Unsupported reason = inspect_tensor_core_operands(fusion)) return reason;
+  const Gemm gemm(fusion);
+  if (gemm.a.transposed() || gemm.b.transposed()) return "it needs operands that are contiguous along k";
+  if (gemm.k().as_constant().value_or(1) % run_depth(gemm) != 0)
+    return fmt::format("it needs a fixed depth that is a multiple of {}", run_depth(gemm));
   return std::nullopt;
 }
 
-struct Layout : MmaProduct {
-  Layout(const Group& group, const Knobs& knobs)
-      : MmaProduct(knobs["swap"] != 0 ? Product(group).transposed() : Product(group), knobs, true),
+struct Layout : MmaGemmLayout {
+  Layout(const FusionGroup& fusion, const Knobs& knobs)
+      : MmaGemmLayout(knobs["swap"] != 0 ? Gemm(fusion).transposed() : Gemm(fusion), knobs, true),
         warps(knobs["warps"]) {}
 
   int shared_bytes() const { return warps * tile_m * std::max(tile_k * a.bits() / 8, 4 * (tile_n + 4)); }
@@ -46,7 +45,7 @@ struct Layout : MmaProduct {
   int registers() const {
     const auto scales = [&](const FactorFormat& format) {
       if (format.scaling == FactorFormat::Scaling::sums) return 2;
-      return format.block == 0 ? 0 : tile_k / 4 / std::min(format.block, run_depth(product));
+      return format.block == 0 ? 0 : tile_k / 4 / std::min(format.block, run_depth(gemm));
     };
     const int step = tile_m / 8 * scales(a) + tile_n / 8 * (tile_k * b.bits() / 128 + scales(b));
     return tile_m * tile_n / 32 * (scales_sums() ? 2 : 1) + tile_m * tile_k / 64 + 2 * step +
@@ -60,13 +59,13 @@ struct Layout : MmaProduct {
   int warps;
 };
 
-Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
-  const Product product(group);
-  if (knobs["swap"] != 0 && (product.b.twin || product.has_grouped_rows()))
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+  const Gemm gemm(fusion);
+  if (knobs["swap"] != 0 && (gemm.b.dual || gemm.has_grouped_rows()))
     return "twin products and grouped rows cannot be swapped";
-  knobs.derive("k", run_depth(product) == 8 ? 64 : 128);
-  const Layout layout(group, knobs);
-  if (layout.tile_k % (4 * run_depth(product)) != 0) return "with e2m1, k must be a multiple of 128";
+  knobs.derive("k", run_depth(gemm) == 8 ? 64 : 128);
+  const Layout layout(fusion, knobs);
+  if (layout.tile_k % (4 * run_depth(gemm)) != 0) return "with e2m1, k must be a multiple of 128";
   for (const FactorFormat* format : {&layout.a, &layout.b}) {
     if (format->scaling == FactorFormat::Scaling::sums && format->block % layout.tile_k != 0)
       return "scales that cannot be applied exactly in 16 bits need blocks that are multiples of k";
@@ -79,18 +78,19 @@ Objection settle(const Group& group, const GpuProfile& gpu, Knobs& knobs) {
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-void emit(const Group& group, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(group, knobs);
-  KernelBuilder kernel("gemm/mma_stream.cuh", "MmaStream");
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Layout layout(fusion, knobs);
+  KernelBuilder kernel("gemm/sm80/mma_stream.cuh", "MmaStream");
   kernel.shape.threads = 32 * layout.warps;
   kernel.shape.shared_bytes = layout.shared_bytes();
   kernel.resident_blocks = knobs["resident"];
-  kernel.constant("run", run_depth(layout.product));
-  layout.add_step(kernel, group, knobs, plan);
+  kernel.constant("run", run_depth(layout.gemm));
+  layout.add_step(kernel, fusion, knobs, plan);
 }
 
 }  // namespace
 
-constinit const Engine engines::mma_stream{"mma_stream", mma_capability, knob_domains, inspect, settle, emit};
+constinit const Engine engines::mma_stream{"mma_stream", mma_capability, knob_domains,
+                                           inspect,      resolve_knobs,  emit};
 
 }  // namespace kiln

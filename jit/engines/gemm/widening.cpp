@@ -22,7 +22,7 @@ bool has_scales_of(const Factor& factor, DType dtype) {
   return !factor.operand.scales.empty() && factor.operand.scales[0].operand.dtype == dtype;
 }
 
-Objection inspect_factor(const Factor& factor) {
+Unsupported inspect_factor(const Factor& factor) {
   const Operand& operand = factor.operand;
   if (!tensor_core_dtypes.contains(operand.dtype))
     return fmt::format("it does not take {} operands", dtype_name(operand.dtype));
@@ -39,45 +39,44 @@ Objection inspect_factor(const Factor& factor) {
 
 }  // namespace
 
-Objection inspect_tensor_core_operands(const Group& group) {
-  const Product product(group);
-  if (Objection objection = product.misaligned()) return objection;
-  for (const Factor* factor : {&product.a, &product.b}) {
-    if (Objection objection = inspect_factor(*factor)) return objection;
+Unsupported inspect_tensor_core_operands(const FusionGroup& fusion) {
+  const Gemm gemm(fusion);
+  if (Unsupported reason = gemm.misaligned()) return reason;
+  for (const Factor* factor : {&gemm.a, &gemm.b}) {
+    if (Unsupported reason = inspect_factor(*factor)) return reason;
     // A group may start anywhere.
-    if (product.has_form(GroupedMatmulOp::Form::packed_depth) &&
+    if (gemm.has_form(GroupedMatmulOp::Form::packed_depth) &&
         (!factor->transposed() || depth_block(*factor) != 0)) {
       return "where groups divide the depth, operands cannot be contiguous or scaled along it";
     }
   }
-  if (product.has_form(GroupedMatmulOp::Form::packed_rows) && product.a.transposed())
+  if (gemm.has_form(GroupedMatmulOp::Form::packed_rows) && gemm.a.transposed())
     return "where groups divide the rows, the first operand must be contiguous along the depth";
-  const DType a = product.a.operand.dtype;
-  const DType b = product.b.operand.dtype;
+  const DType a = gemm.a.operand.dtype;
+  const DType b = gemm.b.operand.dtype;
   if (is_16_bit(a) && is_16_bit(b) && a != b) return "it does not multiply f16 by bf16";
   return std::nullopt;
 }
 
-bool multiplies_fp8(const Product& product, const GpuProfile& gpu) {
+bool multiplies_fp8(const Gemm& gemm, const GpuProfile& gpu) {
   const auto suits = [](const Factor& factor) {
     return dtype_bits(factor.operand.dtype) == 8 && !factor.transposed() && depth_block(factor) % 32 == 0;
   };
-  return gpu.arch >= Arch::sm89 && suits(product.a) && suits(product.b);
+  return gpu.arch >= Arch::sm89 && suits(gemm.a) && suits(gemm.b);
 }
 
-DType widened_dtype(const Product& product) {
-  for (const DType dtype : {product.a.operand.dtype, product.b.operand.dtype}) {
+DType widened_dtype(const Gemm& gemm) {
+  for (const DType dtype : {gemm.a.operand.dtype, gemm.b.operand.dtype}) {
     if (is_16_bit(dtype)) return dtype;
   }
   // FP8 widens to f16 more cheaply, but only bf16 has the range of e8m0.
-  return has_scales_of(product.a, DType::e8m0) || has_scales_of(product.b, DType::e8m0) ? DType::bf16
-                                                                                        : DType::f16;
+  return has_scales_of(gemm.a, DType::e8m0) || has_scales_of(gemm.b, DType::e8m0) ? DType::bf16 : DType::f16;
 }
 
-Product weights_last(const Product& product) {
-  const bool is_second = product.b.depth.index == -2;
-  const bool is_weights = is_narrow(product.b) && (is_second || !is_narrow(product.a));
-  return is_weights ? product : product.transposed();
+Gemm weights_last(const Gemm& gemm) {
+  const bool is_second = gemm.b.depth.index == -2;
+  const bool is_weights = is_narrow(gemm.b) && (is_second || !is_narrow(gemm.a));
+  return is_weights ? gemm : gemm.transposed();
 }
 
 Operand stored_bytes(const Operand& operand) {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "jit/engines/engine.h"
-#include "jit/engines/gemm/product.h"
+#include "jit/engines/gemm/gemm.h"
 
 namespace kiln {
 
@@ -16,18 +16,18 @@ inline constexpr Set<DType> tensor_core_dtypes{DType::f16, DType::bf16, DType::e
 inline constexpr std::int64_t most_depth = (1LL << 31) - (1 << 16);
 
 // Why the group's operands cannot be read 16 bytes at a time, with one scale for each 16 of the depth.
-Objection inspect_tensor_core_operands(const Group& group);
+Unsupported inspect_tensor_core_operands(const FusionGroup& fusion);
 
 // Whether mma.sync can multiply both operands as the FP8 that they are.
-bool multiplies_fp8(const Product& product, const GpuProfile& gpu);
+bool multiplies_fp8(const Gemm& gemm, const GpuProfile& gpu);
 
 // The 16-bit type that both operands widen to.
-DType widened_dtype(const Product& product);
+DType widened_dtype(const Gemm& gemm);
 
 inline bool is_narrow(const Factor& factor) { return dtype_bits(factor.operand.dtype) < 16; }
 
 // Oriented so that B is the weights: the graph's second operand, unless only its first is narrow.
-Product weights_last(const Product& product);
+Gemm weights_last(const Gemm& gemm);
 
 // An operand of bytes. Its strides, and its extent along the contiguous axis, count pairs of e2m1.
 Operand stored_bytes(const Operand& operand);

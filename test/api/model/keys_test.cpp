@@ -5,18 +5,18 @@
 #include <random>
 #include <set>
 
+#include "api/ops/attention.h"
+#include "api/ops/linear.h"
+#include "api/ops/recipes.h"
 #include "api/session/request.h"
 #include "api/session/signature.h"
-#include "api/standard/attention.h"
-#include "api/standard/linear.h"
-#include "api/standard/recipes.h"
 #include "test/api/model/examples.h"
 
 namespace kiln::model {
 namespace {
 
-using standard::form_of;
-using standard::ScaledTensors;
+using ops::form_of;
+using ops::ScaledTensors;
 using enum DType;
 
 struct Layer {
@@ -49,14 +49,14 @@ class Server {
     if (layer.gated) views.push_back(tensor({layer.k, layer.n}, {1, 2 * layer.k}));
     if (layer.bias) views.push_back(tensor({layer.n}));
     views.push_back(tensor({tokens, layer.n}));
-    const standard::Linear op{.n = layer.n,
-                              .k = layer.k,
-                              .x = form_of(views[0]),
-                              .w = form_of(views[1]),
-                              .w_up = layer.gated ? std::optional(form_of(views[2])) : std::nullopt,
-                              .bias = layer.bias ? std::optional(form_of(views[2])) : std::nullopt,
-                              .y = form_of(views.back()),
-                              .activation = layer.activation};
+    const ops::Linear op{.n = layer.n,
+                         .k = layer.k,
+                         .x = form_of(views[0]),
+                         .w = form_of(views[1]),
+                         .w_up = layer.gated ? std::optional(form_of(views[2])) : std::nullopt,
+                         .bias = layer.bias ? std::optional(form_of(views[2])) : std::nullopt,
+                         .y = form_of(views.back()),
+                         .activation = layer.activation};
     return is_warm(op.graph(), views);
   }
 
@@ -64,7 +64,7 @@ class Server {
   template <class Describe>
   void check_scaled(std::int64_t rows_per_token, Describe describe) const {
     for (const std::int64_t tokens : {1, 2, 3, 17, 64, 129, 1000, 8192}) {
-      const standard::ScaledCall call = standard::read_call(describe(tokens * rows_per_token));
+      const ops::ScaledCall call = ops::read_call(describe(tokens * rows_per_token));
       CHECK_MESSAGE(is_warm(call.op.graph(), call.views), tokens, " tokens, ", call.op.n, "x", call.op.k);
     }
   }
@@ -72,13 +72,12 @@ class Server {
   bool has_quantize(std::int64_t rows, std::int64_t k, const std::vector<std::int64_t>& block,
                     List<std::int64_t> scales) const {
     const std::vector views{tensor({rows, k}), of(DType::e4m3, {rows, k}), of(DType::f32, scales)};
-    const standard::Quantize op{k, block, form_of(views[0]), form_of(views[1]), form_of(views[2])};
+    const ops::Quantize op{k, block, form_of(views[0]), form_of(views[1]), form_of(views[2])};
     return is_warm(op.graph(), views);
   }
 
   // Queries are a slice of a fused projection's result.
-  bool has_attention(standard::Attention op, std::int64_t batch, std::int64_t queries,
-                     std::int64_t keys) const {
+  bool has_attention(ops::Attention op, std::int64_t batch, std::int64_t queries, std::int64_t keys) const {
     const std::int64_t row = (op.heads + 2 * op.kv_heads) * op.qk_size;
     std::vector views{tensor({batch, queries, op.heads, op.qk_size}, {queries * row, row, op.qk_size, 1}),
                       tensor({batch, keys, op.kv_heads, op.qk_size}),
@@ -94,7 +93,7 @@ class Server {
     return is_warm(op.graph(), views);
   }
 
-  void check_steps(List<Layer> layers, List<standard::Attention> attentions, bool decodes = true) const {
+  void check_steps(List<Layer> layers, List<ops::Attention> attentions, bool decodes = true) const {
     std::mt19937 random(7);
     std::uniform_real_distribution exponent(0.0, 13.0);
     std::vector<std::int64_t> counts{1, 2, 8192};
@@ -102,7 +101,7 @@ class Server {
     for (const std::int64_t tokens : counts) {
       CAPTURE(tokens);
       for (const Layer& layer : layers) CHECK_MESSAGE(has_linear(layer, tokens), layer.n, "x", layer.k);
-      for (standard::Attention op : attentions) {
+      for (ops::Attention op : attentions) {
         CHECK(has_attention(op, 1, tokens, tokens));
         CHECK(has_attention(op, 8192 / tokens, tokens, tokens));
         op.key_lengths = true;
@@ -157,17 +156,16 @@ TEST_CASE("GPT-2, whose logits are aligned only when there is one row") {
 }
 
 TEST_CASE("Gemma, with a window and a soft cap") {
-  const standard::Attention full{.heads = 16, .kv_heads = 8, .qk_size = 256, .v_size = 256, .softcap = 50};
-  standard::Attention sliding = full;
+  const ops::Attention full{.heads = 16, .kv_heads = 8, .qk_size = 256, .v_size = 256, .softcap = 50};
+  ops::Attention sliding = full;
   sliding.window_left = 4095;
   Server(gemma, {}).check_steps(
       {{4096, 3584}, {2048, 3584}, {3584, 4096}, {14336, 3584, false, "gelu_tanh", true}}, {full, sliding});
 }
 
 TEST_CASE("gpt-oss, with sinks") {
-  const standard::Attention full{
-      .heads = 64, .kv_heads = 8, .qk_size = 64, .v_size = 64, .sinks = DType::bf16};
-  standard::Attention sliding = full;
+  const ops::Attention full{.heads = 64, .kv_heads = 8, .qk_size = 64, .v_size = 64, .sinks = DType::bf16};
+  ops::Attention sliding = full;
   sliding.window_left = 127;
   Server(gpt_oss, {}).check_steps({{4096, 2880, true}, {32, 2880, true}}, {full, sliding});
 }

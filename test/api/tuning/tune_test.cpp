@@ -6,8 +6,8 @@
 #include <future>
 #include <map>
 
-#include "api/standard/attention.h"
-#include "api/tuning/sizes.h"
+#include "api/ops/attention.h"
+#include "api/tuning/candidates.h"
 #include "jit/launch/vendor.h"
 #include "test/api/session/rig.h"
 #include "test/support/kernel_cases.h"
@@ -196,8 +196,8 @@ TEST_CASE_FIXTURE(Tuned, "a cuBLASLt step gets the caller's tensors, stream and 
 }
 
 TEST_CASE("sizes that decide no bucket are filled in: strides, the batch and the pool of pages") {
-  const standard::Form heads{DType::bf16, 2}, pages{DType::bf16, 3};
-  standard::Attention op{.heads = 4, .kv_heads = 2, .qk_size = 64, .v_size = 64};
+  const ops::Form heads{DType::bf16, 2}, pages{DType::bf16, 3};
+  ops::Attention op{.heads = 4, .kv_heads = 2, .qk_size = 64, .v_size = 64};
   op.q = op.o = heads;
   op.k = op.v = pages;
   op.packed_queries = op.key_lengths = true;

@@ -5,7 +5,7 @@
 
 #include "jit/engines/emit.h"
 #include "jit/reference/call.h"
-#include "reference/call.cuh"
+#include "jit/reference/device/call.cuh"
 #include "test/support/functions.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/products.h"

@@ -1,8 +1,8 @@
 // Which kernel applies a quantisation, and how a product drains one.
 #include <doctest/doctest.h>
 
-#include "jit/engines/gemm/drain.h"
-#include "jit/engines/partition.h"
+#include "jit/engines/gemm/store_epilogue.h"
+#include "jit/fusion/partition.h"
 #include "jit/support/format.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/products.h"
@@ -21,9 +21,9 @@ std::string launches(const Graph& graph, const std::string& plan) {
 // The width, and the blocks in the order in which they are stored.
 std::string drain_of(const QuantizedSpec& spec, const std::string& plan = "hopper_gemm[n=256]") {
   const Problem problem = problem_of(quantized_graph(spec));
-  const Group group = partition(problem).groups.at(0);
+  const FusionGroup group = partition(problem).groups.at(0);
   Choice choice = Choice::parse(plan);
-  if (const Objection objection = choice.settle(group, gpu_named("h100"))) return *objection;
+  if (const Unsupported reason = choice.resolve_knobs(group, gpu_named("h100"))) return *reason;
   const Drain drain(group, choice.knobs);
   return fmt::format("{}:{}", drain.columns(), join(drain.quantizations(), "", [](const Quantization& one) {
                        return fmt::format(" {}", join(one.scales.block, "x"));
@@ -76,7 +76,7 @@ TEST_CASE("what a product's kernel cannot quantise, a later launch does") {
 TEST_CASE("the general kernel takes one launch where a tile holds whole blocks") {
   for (const std::vector<std::int64_t>& block :
        {std::vector<std::int64_t>{1, 128}, {32, 1}, {128, 128}, {1, 0}})
-    CHECK(launches(quantized_graph({.shape = {512, 7168}, .blocks = {{block}}, .twin = true, .kept = true}),
+    CHECK(launches(quantized_graph({.shape = {512, 7168}, .blocks = {{block}}, .dual = true, .kept = true}),
                    "quantize") == "quantize");
   for (const std::vector<std::int64_t>& block : {std::vector<std::int64_t>{1, 24}, {0, 0}})
     CHECK(launches(quantized_graph({{512, 7168}, {{block}}}), "quantize") == "pointwise quantize quantize");
@@ -103,7 +103,7 @@ TEST_CASE("quantised operands reach a product in their own dtypes, contiguous al
   };
   graph.output("y", graph.matmul(quantized("x", {1, 128}), quantized("w", {128, 128})), bf16);
   const Problem problem = problem_of(graph);
-  const std::vector<Group> groups = partition(problem).groups;
+  const std::vector<FusionGroup> groups = partition(problem).groups;
   REQUIRE(groups.size() == 3);
   for (const int side : {0, 1}) {
     const Operand& factor = *groups.back().operands[side];
@@ -117,8 +117,8 @@ TEST_CASE("quantising kernels compile cleanly") {
   check_compiles(
       {{Graph::from_file(KILN_SOURCE_DIR "/examples/graphs/dual_quantize.json")},
        {quantized_graph({{4096, 4096}, {{{1, 128}, f32}, {{128, 1}, f32, "cc"}}, 512})},
-       {quantized_graph({.shape = {4096, 4096}, .blocks = {{{1, 128}, f32}}, .depth = 512, .twin = true})},
-       {quantized_graph({.shape = {512, 512}, .blocks = {{{128, 128}, f32}}, .twin = true, .kept = true})}});
+       {quantized_graph({.shape = {4096, 4096}, .blocks = {{{1, 128}, f32}}, .depth = 512, .dual = true})},
+       {quantized_graph({.shape = {512, 512}, .blocks = {{{128, 128}, f32}}, .dual = true, .kept = true})}});
   check_compiles({{quantized_graph({{3, 40, 100}, {{{2, 0, 24}, e8m0, "cr", e5m2}}})}}, "a100");
 }
 

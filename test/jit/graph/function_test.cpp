@@ -1,5 +1,5 @@
 // Calls of device functions in the builder and in graph files.
-#include "jit/graph/function.h"
+#include "jit/graph/ops/function.h"
 
 #include "test/jit/graph/helpers.h"
 #include "test/support/functions.h"

@@ -1,8 +1,8 @@
 // The reference's tasks as GPU kernels, as far as they can be checked without a GPU.
 #include <doctest/doctest.h>
 
-#include "jit/reference/gpu_processor.h"
-#include "reference/tasks.cuh"
+#include "jit/reference/device/tasks.cuh"
+#include "jit/reference/processor.h"
 
 namespace kiln::reference {
 

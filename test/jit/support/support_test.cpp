@@ -3,7 +3,6 @@
 
 #include "jit/support/hash.h"
 #include "jit/support/logger.h"
-#include "jit/support/suggest.h"
 #include "jit/support/text.h"
 #include "kiln/error.h"
 

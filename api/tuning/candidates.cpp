@@ -1,0 +1,201 @@
+// The candidates that the tuner times for each bucket, and the sizes that it times them at.
+#include "api/tuning/candidates.h"
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include "api/session/resolve.h"
+#include "jit/engines/emit.h"
+#include "jit/engines/gemm/cublaslt.h"
+#include "jit/fusion/partition.h"
+#include "jit/launch/device_handles.h"
+#include "jit/launch/slots.h"
+#include "jit/support/fail.h"
+#include "jit/support/math.h"
+
+namespace kiln::tuning {
+namespace {
+
+class Completion {
+ public:
+  explicit Completion(const Target& target) : symbols(target.symbols), graph_(target.request->def()) {
+    // The far end of the last bucket, such as a batch of thousands of long caches, may fit no GPU.
+    for (const Request::Bucketed& axis : target.request->bucketed())
+      symbols[axis.symbol] = std::min(symbols[axis.symbol], 2 * axis.bounds.end()[-2]);
+    for (const Node& node : graph_.nodes) {
+      if (std::holds_alternative<AttentionOp>(node.op)) size_sequences(node);
+    }
+    for (int tensor = 0; tensor < std::ssize(graph_.tensors); ++tensor) pack(tensor);
+  }
+
+  std::vector<std::int64_t> symbols;
+
+ private:
+  std::int64_t value_of(const Expr& size) const {
+    for (const int symbol : size.variables()) {
+      if (symbols[symbol] != Target::unset) continue;
+      fail(ErrorCode::invalid_argument, "{0} has no value; list one in \"dims\", or give --dim {0}=128",
+           graph_.symbols[symbol]);
+    }
+    return size.evaluate(symbols);
+  }
+
+  void suggest(const Expr& size, std::int64_t value) {
+    const auto symbol = size.as_variable();
+    if (symbol && symbols[*symbol] == Target::unset) symbols[*symbol] = value;
+  }
+
+  void size_sequences(const Node& node) {
+    using enum AttentionOp::Input;
+    const auto has = [&](int input) { return node.inputs[input] != no_value; };
+    const auto shape = [&](int input) -> const Shape& { return graph_.values[node.inputs[input]].shape; };
+    const std::int64_t sequences =
+        has(cu_seqlens_q) ? value_of(shape(cu_seqlens_q)[0]) - 1 : value_of(shape(q)[0]);
+    if (has(cu_seqlens_kv)) suggest(shape(cu_seqlens_kv)[0], sequences + 1);
+    if (has(seqlens_kv)) suggest(shape(seqlens_kv)[0], sequences);
+    if (!has(page_table)) return;
+    suggest(shape(page_table)[0], sequences);
+    suggest(shape(k)[0], sequences * value_of(shape(page_table)[1]));
+  }
+
+  // Row-major, but for a contiguous axis that the graph puts elsewhere.
+  void pack(int tensor) {
+    const TensorDef& declared = graph_.tensors[tensor];
+    const Shape& shape = graph_.shape_of(tensor);
+    std::int64_t reach = 1;
+    for (const bool is_contiguous : {true, false}) {
+      for (std::size_t axis = shape.size(); axis-- > 0;) {
+        const Expr& stride = declared.strides[axis];
+        const std::int64_t extent = value_of(shape[axis]);
+        if ((stride == 1) != is_contiguous) continue;
+        suggest(stride, round_up(reach, std::max(declared.align * 8 / dtype_bits(declared.dtype), 1)));
+        reach = std::max(reach, (stride * extent).evaluate(symbols));
+      }
+    }
+  }
+
+  const GraphDef& graph_;
+};
+
+}  // namespace
+
+std::vector<std::int64_t> sizes_to_tune(const Target& target) { return Completion(target).symbols; }
+
+namespace {
+
+constexpr int most_suggestions = 4;
+
+// The library looks only at the addresses' alignment.
+VendorCall call_of(const Driver& driver, const Step& step, Values symbols) {
+  std::array<ParamLine, max_param_bytes / sizeof(ParamLine)> params{};
+  for (const Slot& slot : step.table.slots)
+    SlotWriter(slot).write(driver, symbols, reinterpret_cast<const void*>(unused_address), params.data());
+  VendorCall call;
+  std::memcpy(&call, params.data(), sizeof call);
+  return call;
+}
+
+}  // namespace
+
+std::vector<std::string> vendor_plans(Machine& machine, const Request& request, Values symbols,
+                                      const GpuProfile& gpu, const std::string& own) {
+  const Partition parts = partition(request.problem());
+  std::vector<std::vector<Choice>> plans;
+  for (std::size_t group = 0; group < parts.groups.size(); ++group) {
+    if (engines::cublaslt.declines(parts.groups[group], gpu)) continue;
+    std::vector<Choice> probe = parse_plan(own);
+    probe[group] = Choice(engines::cublaslt);
+    for (const Step& step : request.bind(emit_plan(request.problem(), gpu, plan_name(probe)).variant).steps) {
+      if (step.kind != StepKind::cublaslt) continue;
+      const Vendor& library = machine.vendor();
+      const auto algorithms = library.suggest(call_of(machine.driver(), step, symbols), most_suggestions);
+      if (plans.size() < algorithms.size()) plans.resize(algorithms.size(), parse_plan(own));
+      for (std::size_t place = 0; place < algorithms.size(); ++place)
+        plans[place][group] = cublaslt_choice(library.version(), algorithms[place]);
+    }
+  }
+  std::vector<std::string> names;
+  names.reserve(plans.size());
+  for (const std::vector<Choice>& plan : plans) names.push_back(plan_name(plan));
+  return names;
+}
+
+namespace {
+
+// Returns false, with a warning, if the library is missing.
+bool add_library_plans(SessionState& session, const Field& field, std::vector<std::string>& names) {
+  const RelaxedCapture relaxed(session.machine().driver());
+  const ContextScope scope(session.machine(), tuning_device(session));
+  try {
+    for (std::string& name :
+         vendor_plans(session.machine(), *field.request, field.symbols, session.gpu(), names.front())) {
+      if (std::count(names.begin(), names.end(), name) == 0) names.push_back(std::move(name));
+    }
+    return true;
+  } catch (const KernelRefused& error) {
+    session.log(LogLevel::warning, "only Kiln's own kernels are tuned: {}", error.what());
+    return false;
+  }
+}
+
+// None for a bucket that is empty or pinned.
+std::vector<std::string> own_plans(SessionState& session, const Target& target, std::size_t most) {
+  const Request& request = *target.request;
+  const auto is_empty = [&](const Request::Bucketed& axis) { return target.symbols[axis.symbol] == 0; };
+  if (std::any_of(request.bucketed().begin(), request.bucketed().end(), is_empty)) return {};
+  if (session.pins.find(request, target.symbols, session.gpu()) != nullptr) return {};
+  std::vector<std::string> names = rank_plans(request.problem(), session.gpu(),
+                                              request.ranges(request.bucket(target.symbols)), session.mode)
+                                       .plans;
+  names.resize(std::min(names.size(), most));
+  return names;
+}
+
+}  // namespace
+
+void Field::strike_timed(Store& store) {
+  for (const Timing& stored : store.timings(request->problem_key())) {
+    const bool was_wanted =
+        std::erase_if(untimed, [&](const Timing& wanted) { return wanted.repeats(stored); }) != 0;
+    if (was_wanted && proven.empty() && std::isfinite(stored.time_us)) proven = stored.plan;
+  }
+}
+
+void Field::pass_over(const Logger& log, const Error& error) const {
+  log(LogLevel::warning, "{} is not tuned: {}", subject(), error.what());
+}
+
+std::vector<Field> list_fields(SessionState& session, const std::vector<Target>& targets, int candidates) {
+  std::vector<Field> fields;
+  bool with_library = session.mode == Mode::best;
+  for (const Target& target : targets) {
+    const Request& request = *target.request;
+    Field& field = fields.emplace_back(Field{target.request, target.symbols});
+    std::vector<std::string> names = own_plans(session, target, candidates);
+    if (names.size() < (with_library ? 1 : 2)) continue;
+    try {
+      field.symbols = sizes_to_tune(target);
+    } catch (const Error& error) {
+      field.pass_over(session.log, error);
+      continue;
+    }
+    if (with_library) with_library = add_library_plans(session, field, names);
+    if (names.size() < 2) continue;
+    for (const std::string& name : names) {
+      field.untimed.push_back({request.problem_key(), candidate_key(request.problem(), session.gpu(), name),
+                               name, request.concrete_sizes(field.symbols), session.gpu().name});
+    }
+    field.strike_timed(session.store);
+  }
+  return fields;
+}
+
+int tuning_device(SessionState& session) {
+  const int device = session.machine().ordinal(current_device);
+  const std::string present = session.machine().profile(device).name;
+  if (present == session.gpu().name) return device;
+  fail(ErrorCode::unsupported, "plans for {} cannot be tuned on device {}, which is {}", session.gpu().name,
+       device, present);
+}
+
+}  // namespace kiln::tuning

@@ -1,0 +1,42 @@
+// A sealed file with the cache's tables. It is written once, and then only read, with no lock.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "cache/format/entries.h"
+#include "cache/local/schema.h"
+
+namespace kiln {
+
+inline constexpr const char* bundle_extension = ".kiln";
+
+// Safe to share between threads. Its functions throw Error (storage), naming the bundle.
+class Bundle {
+ public:
+  // Opens the file `name`, or else reads `image`. An older format is brought up to date in memory.
+  explicit Bundle(std::string name, std::optional<std::string_view> image = {},
+                  Migrations migrations = store_migrations());
+  ~Bundle();
+
+  const std::string& name() const { return name_; }
+  void read(const std::function<void(sql::Connection&)>& work);
+
+ private:
+  std::string name_;
+  std::optional<sql::Connection> connection_;
+};
+
+// The bytes of a bundle of a few entries.
+std::string pack(const std::vector<Entry>& entries);
+
+// Writes a bundle of any size: `fill` passes its entries, some at a time, to the function that it is given.
+using AddEntries = std::function<void(const std::vector<Entry>&)>;
+void write_bundle(const std::string& path, const std::function<void(const AddEntries&)>& fill);
+
+// Has `write` fill a temporary file, which then takes `path` in one step. Throws Error (storage).
+void publish_file(const std::string& path,
+                  const std::function<void(int descriptor, const std::string& draft)>& write);
+
+}  // namespace kiln

@@ -1,0 +1,135 @@
+// Transactions on kiln.db: connecting, waiting for locks, and recovering from damage.
+#include "cache/local/database.h"
+
+#include <unistd.h>
+
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "jit/support/fail.h"
+
+namespace kiln {
+namespace {
+
+using namespace std::chrono_literals;
+
+// The longest wait inside SQLite. Between waits, other threads and fork() get their turn.
+constexpr auto wait_slice = 100ms;
+
+}  // namespace
+
+struct Database::Outcome {
+  enum class Kind { done, absent, busy, replaced } kind;
+  std::string warning = {};
+};
+
+Database::Database(Folder folder, Logger log, std::chrono::milliseconds patience, Migrations migrations)
+    : folder_(std::move(folder)), log_(std::move(log)), patience_(patience), migrations_(migrations) {}
+
+Database::~Database() {
+  const std::lock_guard turn(sql::turn());
+  connection_.reset();
+}
+
+bool Database::transact(Access access, const Work& work) {
+  const auto deadline = std::chrono::steady_clock::now() + patience_;
+  // A disk that damages each new file must not be filled with them.
+  int replacements_left = access == Access::hint || access == Access::inspect ? 0 : 2;
+  while (true) {
+    Outcome outcome{};
+    try {
+      const bool may_wait = access != Access::hint && std::chrono::steady_clock::now() < deadline;
+      outcome = attempt(access, work, may_wait, replacements_left > 0);
+    } catch (const Error& error) {
+      if (folder_.database_path().empty()) throw;
+      fail(ErrorCode::storage, "cannot use the cache {}: {}", folder_.database_path(), error.what());
+    }
+    if (!outcome.warning.empty()) warn_once(outcome.warning, outcome.warning);
+    switch (outcome.kind) {
+      case Outcome::Kind::done: return true;
+      case Outcome::Kind::absent: return false;
+      case Outcome::Kind::replaced: --replacements_left; break;
+      case Outcome::Kind::busy: std::this_thread::sleep_for(1ms); break;
+    }
+  }
+}
+
+Database::Outcome Database::attempt(Access access, const Work& work, bool may_wait, bool may_set_aside) {
+  const std::lock_guard turn(sql::turn());
+  try {
+    if (!connect(access == Access::create)) return {Outcome::Kind::absent};
+    connection_->set_patience(access == Access::hint ? 0ms : wait_slice);
+    return {run(access, work) ? Outcome::Kind::done : Outcome::Kind::absent};
+  } catch (const sql::Failure& failure) {
+    if (failure.kind() == sql::Failure::Kind::busy) {
+      if (may_wait && !stalled_) return {Outcome::Kind::busy};
+      // A stopped process can hold its lock for ever, which must not cost every later call the same wait.
+      stalled_ = stalled_ || access != Access::hint;
+      fail(ErrorCode::storage, "another process keeps it locked");
+    }
+    connection_.reset();
+    if (may_set_aside && file_ && folder_.database_id() != file_) return {Outcome::Kind::replaced};
+    if (!may_set_aside || !file_ || failure.kind() != sql::Failure::Kind::damaged) {
+      fail(ErrorCode::storage, "{}", failure.what());
+    }
+    const std::optional<std::string> aside = folder_.set_aside(*file_);
+    if (!aside) return {Outcome::Kind::replaced};
+    return {Outcome::Kind::replaced, fmt::format("the cache {} is damaged ({}); it was moved to {}",
+                                                 folder_.database_path(), failure.what(), *aside)};
+  }
+}
+
+bool Database::connect(bool create) {
+  const std::optional<FileId> current = folder_.database_id();
+  if (!connection_ || !current || current != file_ || process_ != getpid()) {
+    connection_.reset();
+    // Taken before opening: if the file is replaced in between, the new one is never mistaken for damaged.
+    file_ = current;
+    if (!current && !create) return false;
+    if (!current) folder_.create();
+    folder_.check_owners_up_from(folder_.database_path());
+    connection_.emplace(folder_.database_path(), create);
+    process_ = getpid();
+    page_cache_is_set_ = false;
+  }
+  folder_.check_journal_owner();
+  return true;
+}
+
+bool Database::run(Access access, const Work& work) {
+  sql::Connection& connection = *connection_;
+  sql::Transaction reading(connection, false);
+  const int format = read_format(connection, migrations_);
+  // A kernel's pages are read once, and fresh memory for them costs more than the reading. A write still
+  // gathers 500 pages before it locks readers out. This reads the schema, so it follows the format's check.
+  if (!std::exchange(page_cache_is_set_, true)) {
+    connection.run_script("PRAGMA cache_size = 24; PRAGMA cache_spill = 500");
+  }
+  if (format == 0 && access != Access::create) return false;
+  const bool only_reads =
+      (access == Access::read || access == Access::inspect) && format == std::ssize(migrations_);
+  if (only_reads) work(connection);
+  reading.commit();
+  if (only_reads) return true;
+
+  // Neither setting can change inside a transaction. The first makes each commit give free pages back.
+  if (format == 0) connection.run_script("PRAGMA auto_vacuum = FULL");
+  connection.run_script(access == Access::hint ? "PRAGMA synchronous = OFF" : "PRAGMA synchronous = FULL");
+  sql::Transaction writing(connection, true);
+  migrate(connection, migrations_);
+  work(connection);
+  writing.commit();
+  stalled_ = false;
+  return true;
+}
+
+void Database::warn_once(const std::string& trouble, const std::string& message) {
+  {
+    const std::lock_guard turn(sql::turn());
+    if (!reported_.insert(trouble).second) return;
+  }
+  log_(LogLevel::warning, "{}", message);
+}
+
+}  // namespace kiln

@@ -1,0 +1,64 @@
+// Transactions on kiln.db, which other threads and processes may be locking, replacing or upgrading.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "cache/local/folder.h"
+#include "cache/local/schema.h"
+#include "cache/local/sqlite.h"
+#include "jit/support/logger.h"
+
+namespace kiln {
+
+enum class Access {
+  read,
+  inspect,  // as `read`, but a damaged file is an error, and stays where it is
+  create,   // writes, and makes the folder and the database if need be
+  change,   // writes to a database that exists
+  hint,     // as `change`, for what is fine to lose: it waits for neither a lock nor the disk
+};
+
+// Safe to share between threads, and to use on both sides of a fork.
+class Database {
+ public:
+  using Work = std::function<void(sql::Connection&)>;
+
+  Database(Folder folder, Logger log, std::chrono::milliseconds patience,
+           Migrations migrations = store_migrations());
+  ~Database();
+
+  const Folder& folder() const { return folder_; }
+
+  // Runs `work` in one transaction on a file of the current format, starting it again if the file was busy
+  // or had to be set aside. Returns false if there is no database. Throws Error (storage).
+  bool transact(Access access, const Work& work);
+
+  // Logs `message` unless this trouble has been reported already. Not for use inside `work`.
+  void warn_once(const std::string& trouble, const std::string& message);
+
+ private:
+  struct Outcome;
+  Outcome attempt(Access access, const Work& work, bool may_wait, bool may_set_aside);
+  bool connect(bool create);
+  bool run(Access access, const Work& work);
+
+  Folder folder_;
+  Logger log_;
+  std::chrono::milliseconds patience_;
+  Migrations migrations_;
+
+  std::optional<sql::Connection> connection_;
+  std::optional<FileId> file_;  // that connection_ has open
+  pid_t process_ = 0;           // that opened connection_
+  bool page_cache_is_set_ = false;
+  bool stalled_ = false;  // a wait has run out, and no write has succeeded since
+  std::set<std::string> reported_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,128 @@
+// The cache folder: its files, whose they are, and setting a damaged one aside.
+#include "cache/local/folder.h"
+
+#include <llvm/ADT/SmallString.h>
+#include <llvm/Support/FileSystem.h>
+#include <llvm/Support/Path.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <ctime>
+
+#include "jit/support/fail.h"
+
+namespace kiln {
+namespace {
+
+namespace fs = llvm::sys::fs;
+namespace paths = llvm::sys::path;
+using PathBuffer = llvm::SmallString<256>;
+
+constexpr const char* journal_suffix = "-journal";
+
+// A folder that is yet to be made will be on its parent's file system.
+bool is_on_network(llvm::StringRef path) {
+  bool is_local = true;
+  while (!path.empty() && fs::is_local(path, is_local)) path = paths::parent_path(path);
+  return !is_local;
+}
+
+}  // namespace
+
+std::string resolve_path(const std::string& path) {
+  PathBuffer resolved;
+  // No shell expands "~" in a container's or a service's environment.
+  fs::expand_tilde(path, resolved);
+  if (resolved.empty() || fs::make_absolute(resolved)) return {};
+  paths::remove_dots(resolved);
+  return std::string(resolved);
+}
+
+Folder::Folder(const std::string& path, bool trust_others)
+    : path_(resolve_path(path)),
+      database_(path_.empty() ? "" : path_ + "/kiln.db"),
+      trust_others_(trust_others) {}
+
+bool Folder::is_shared() const {
+  return !path_.empty() && (is_on_network(path_) || fs::is_directory(bundles_path() + "/plans"));
+}
+
+Folder Folder::on_this_host(const std::string& temporary) const {
+  // Clusters often point TMPDIR at shared scratch space, and hosts without a disk mount /tmp too.
+  for (const std::string& root : {resolve_path(temporary), std::string("/tmp"), std::string("/dev/shm")}) {
+    if (root.empty() || !fs::is_directory(root) || !fs::can_write(root) || is_on_network(root)) continue;
+    return {fmt::format("{}/kiln-{}/{}", root, geteuid(), hash_fields({path_}).hex()), false};
+  }
+  return {"", false};
+}
+
+std::optional<FileId> Folder::database_id() const {
+  struct stat status {};
+  if (stat(database_.c_str(), &status) != 0) {
+    if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
+    fail(ErrorCode::storage, "{}", std::generic_category().message(errno));
+  }
+  if (!S_ISREG(status.st_mode)) fail(ErrorCode::storage, "it is not a regular file");
+  return FileId{status.st_dev, status.st_ino};
+}
+
+void Folder::create() const {
+  if (path_.empty()) fail(ErrorCode::storage, "there is no cache folder; set KILN_CACHE_DIR");
+  if (const std::error_code error = fs::create_directories(path_, true, fs::owner_all)) {
+    fail(ErrorCode::storage, "its folder cannot be created: {}", error.message());
+  }
+  if (!fs::is_directory(path_)) fail(ErrorCode::storage, "{} is not a folder", path_);
+}
+
+void Folder::check_owner(const std::string& path) const {
+  struct stat file {};
+  struct stat parent {};
+  if (trust_others_ || lstat(path.c_str(), &file) != 0 || file.st_uid == 0 || file.st_uid == geteuid())
+    return;
+  if (stat(paths::parent_path(path).str().c_str(), &parent) != 0 || (parent.st_mode & S_IWOTH) == 0) return;
+  fail(ErrorCode::storage,
+       "{} belongs to user {} and lies in a folder that everyone can write; choose another folder, or set "
+       "KILN_CACHE_TRUST=everyone to run other users' kernels",
+       path, file.st_uid);
+}
+
+void Folder::check_owners_up_from(const std::string& path) const {
+  bool is_resolved = false;
+  for (llvm::StringRef part = path; !part.empty(); part = paths::parent_path(part)) {
+    check_owner(part.str());
+    // Clusters often link ~/.cache to a scratch folder, so the way to where a link leads counts too.
+    PathBuffer real;
+    if (is_resolved || fs::real_path(part, real)) continue;
+    is_resolved = true;
+    if (real != part) check_owners_up_from(std::string(real));
+  }
+}
+
+void Folder::check_journal_owner() const { check_owner(database_ + journal_suffix); }
+
+CompileLock Folder::lock(const Key& key, std::chrono::milliseconds patience) const {
+  const std::string path = path_ + "/kiln.lock";
+  try {
+    create();
+    check_owners_up_from(path);
+  } catch (const Error&) {
+    return {};
+  }
+  return {path, key, patience};
+}
+
+std::optional<std::string> Folder::set_aside(FileId damaged) const {
+  // Of several processes that meet the damage, only the first may rename: the next would move a new file.
+  const CompileLock first = lock(Key{}, std::chrono::seconds(1));
+  if (database_id() != damaged) return std::nullopt;
+  std::string aside = fmt::format("{}.damaged-{}-{}", database_, std::time(nullptr), damaged.inode);
+  // There is seldom a journal. One that is there belongs with this file and not with its successor.
+  static_cast<void>(fs::rename(database_ + journal_suffix, aside + journal_suffix));
+  if (const std::error_code error = fs::rename(database_, aside)) {
+    fail(ErrorCode::storage, "it is damaged, and cannot be set aside: {}", error.message());
+  }
+  return aside;
+}
+
+}  // namespace kiln

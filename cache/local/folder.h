@@ -1,0 +1,61 @@
+// The cache folder: its files, whose they are, and setting a damaged one aside.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "cache/local/compile_lock.h"
+
+namespace kiln {
+
+// Tells a file from another that later takes its name.
+struct FileId {
+  std::uint64_t device = 0;
+  std::uint64_t inode = 0;
+
+  bool operator==(const FileId&) const = default;
+};
+
+// Absolute, with a leading "~" expanded. Empty if `path` is.
+std::string resolve_path(const std::string& path);
+
+// Its functions throw Error (storage) with a reason that does not repeat the database's path.
+class Folder {
+ public:
+  // An empty `path` stands for no folder at all. A relative one is resolved now.
+  Folder(const std::string& path, bool trust_others);
+
+  const std::string& path() const { return path_; }
+  const std::string& database_path() const { return database_; }
+  // Nothing if there is no database.
+  std::optional<FileId> database_id() const;
+
+  void create() const;
+
+  // Each throws if another user could have planted the file: cubins are code, and a journal rewrites them.
+  void check_owners_up_from(const std::string& path) const;
+  void check_journal_owner() const;
+
+  // Whether other hosts may use it: it is on a network file system, or they have published bundles in it.
+  bool is_shared() const;
+  std::string bundles_path() const { return path_ + "/bundles"; }
+  // The folder that takes this one's place on this host, under `temporary` if that is a local one.
+  Folder on_this_host(const std::string& temporary) const;
+
+  // Gives a lock that is not held if the lock file cannot be had.
+  CompileLock lock(const Key& key, std::chrono::milliseconds patience) const;
+
+  // Renames the database and returns its new path, unless another process has already replaced it.
+  std::optional<std::string> set_aside(FileId damaged) const;
+
+ private:
+  void check_owner(const std::string& path) const;
+
+  std::string path_;
+  std::string database_;
+  bool trust_others_;
+};
+
+}  // namespace kiln

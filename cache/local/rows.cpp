@@ -1,0 +1,252 @@
+// Records as checksummed rows. A checksum covers the key that was asked for, so a row that a damaged index
+// leads to by mistake is refused as well.
+#include "cache/local/rows.h"
+
+#include <bit>
+
+#include "cache/format/variant_text.h"
+#include "jit/support/fail.h"
+
+namespace kiln {
+namespace {
+
+constexpr std::string_view mismatch = "its checksum does not match";
+
+std::string checksum(std::initializer_list<std::string_view> fields) { return hash_fields(fields).hex(); }
+
+// A kernel's checksum takes in its source and cubin through `digest`, so that listing need not read them.
+std::string kernel_checksum(const Kernel& kernel, std::int64_t cubin_bytes, std::string_view digest) {
+  return checksum({"kernel", kernel.key.hex(), kernel.entry, kernel.compiler,
+                   std::to_string(kernel.registers), std::to_string(kernel.spill_bytes),
+                   std::to_string(cubin_bytes), digest});
+}
+
+std::string plan_checksum(const PlanRecord& plan, const Key& candidate, std::string_view variant) {
+  return checksum({"plan", plan.key.hex(), plan.problem.hex(), candidate.hex(), plan.build, plan.name,
+                   plan.sizes, plan.gpu, plan.bounds, plan.pin, plan.graph, variant,
+                   join(plan.kernels, ",", [](const Kernel& kernel) { return kernel.key.hex(); })});
+}
+
+std::string timing_checksum(const Timing& timing, std::int64_t measured) {
+  return checksum({"timing", timing.problem.hex(), timing.candidate.hex(), timing.gpu, timing.sizes,
+                   timing.plan, std::to_string(std::bit_cast<std::uint64_t>(timing.time_us)),
+                   std::to_string(measured)});
+}
+
+std::string pin_checksum(const Pin& pin) { return checksum({pin.key().hex(), std::to_string(pin.made)}); }
+
+// What is not a key becomes one that fails the row's checksum.
+Key key_at(const sql::Rows& row, int column) { return Key::from_hex(row.bytes(column)).value_or(Key{}); }
+
+// From the columns checksum, entry, compiler, registers, spill_bytes, digest and length(cubin).
+Kernel kernel_without_code(const sql::Rows& row, const Key& key) {
+  Kernel kernel{.key = key,
+                .entry = row.text(1),
+                .compiler = row.text(2),
+                .registers = static_cast<int>(row.integer(3)),
+                .spill_bytes = static_cast<int>(row.integer(4))};
+  if (row.bytes(0) != kernel_checksum(kernel, row.integer(6), row.bytes(5))) {
+    throw DamagedEntry("kernel", key.hex(), mismatch);
+  }
+  return kernel;
+}
+
+template <class Record>
+Found<Record> read_numbered(sql::Connection& connection, sql::Rows numbers,
+                            Record (*read)(sql::Connection&, std::int64_t)) {
+  Found<Record> found;
+  while (numbers.next()) {
+    try {
+      found.whole.push_back(read(connection, numbers.integer(0)));
+    } catch (const DamagedEntry& damage) {
+      found.damage = damage;
+    }
+  }
+  return found;
+}
+
+struct PlanRow : StoredPlan {
+  Key candidate;
+};
+
+// Its kernels have only their keys.
+std::optional<PlanRow> read_plan_row(sql::Connection& connection, const Key& key) {
+  const std::string hex = key.hex();
+  sql::Rows row = connection.query(
+      "SELECT last_used, checksum, problem, candidate, build, name, sizes, gpu, graph, variant, bounds, pin "
+      "FROM plans WHERE key = ?",
+      hex);
+  if (!row.next()) return std::nullopt;
+  PlanRecord plan{.key = key,
+                  .problem = key_at(row, 2),
+                  .build = row.text(4),
+                  .name = row.text(5),
+                  .graph = row.text(8),
+                  .sizes = row.text(6),
+                  .gpu = row.text(7),
+                  .bounds = row.text(10),
+                  .pin = row.text(11)};
+  sql::Rows uses = connection.query("SELECT kernel FROM plan_kernels WHERE plan = ? ORDER BY position", hex);
+  while (uses.next()) plan.kernels.push_back({.key = key_at(uses, 0)});
+
+  const Key candidate = key_at(row, 3);
+  if (row.bytes(1) != plan_checksum(plan, candidate, row.bytes(9))) throw DamagedEntry("plan", hex, mismatch);
+  try {
+    plan.variant = decode_variant(row.bytes(9), static_cast<int>(plan.kernels.size()));
+  } catch (const Error& error) {
+    throw DamagedEntry("plan", hex, error.what());
+  }
+  return PlanRow{{std::move(plan), row.integer(0)}, candidate};
+}
+
+void read_resources(sql::Connection& connection, PlanSummary::KernelUse& use) {
+  sql::Rows row = connection.query(
+      "SELECT checksum, entry, compiler, registers, spill_bytes, digest, length(cubin) "
+      "FROM kernels WHERE key = ?",
+      use.key.hex());
+  if (!row.next()) throw DamagedEntry("kernel", use.key.hex(), "it is missing");
+  const Kernel kernel = kernel_without_code(row, use.key);
+  use.bytes = row.integer(6);
+  use.registers = kernel.registers;
+  use.spill_bytes = kernel.spill_bytes;
+}
+
+}  // namespace
+
+DamagedEntry::DamagedEntry(std::string_view kind, std::string_view key, std::string_view why)
+    : std::runtime_error(fmt::format("{} {} is damaged ({})", kind, key, why)) {}
+
+std::optional<StoredPlan> read_plan(sql::Connection& connection, const Key& key) {
+  std::optional<PlanRow> stored = read_plan_row(connection, key);
+  if (!stored) return std::nullopt;
+  for (Kernel& kernel : stored->plan.kernels) {
+    std::optional<Kernel> whole = read_kernel(connection, kernel.key);
+    if (!whole) throw DamagedEntry("kernel", kernel.key.hex(), "it is missing");
+    kernel = std::move(*whole);
+  }
+  return StoredPlan{std::move(stored->plan), stored->last_used};
+}
+
+std::optional<Kernel> read_kernel(sql::Connection& connection, const Key& key) {
+  sql::Rows row = connection.query(
+      "SELECT checksum, entry, compiler, registers, spill_bytes, digest, length(cubin), source, cubin "
+      "FROM kernels WHERE key = ?",
+      key.hex());
+  if (!row.next()) return std::nullopt;
+  Kernel kernel = kernel_without_code(row, key);
+  kernel.source = row.bytes(7);
+  kernel.cubin = row.bytes(8);
+  if (row.bytes(5) != checksum({kernel.source, kernel.cubin}))
+    throw DamagedEntry("kernel", key.hex(), mismatch);
+  return kernel;
+}
+
+std::optional<PlanSummary> read_summary(sql::Connection& connection, std::string_view key) {
+  const std::optional<Key> parsed = Key::from_hex(key);
+  if (!parsed) throw DamagedEntry("a plan's", "key", "it is not 32 hexadecimal digits");
+  const std::optional<PlanRow> stored = read_plan_row(connection, *parsed);
+  if (!stored) return std::nullopt;
+  PlanSummary summary = summarize(stored->plan, stored->candidate);
+  for (PlanSummary::KernelUse& kernel : summary.kernels) read_resources(connection, kernel);
+  std::vector<Timing> timings;
+  for (const StoredTiming& each : read_timings(connection, summary.problem).whole)
+    timings.push_back(each.timing);
+  summary.take_times(timings);
+  return summary;
+}
+
+std::optional<std::int64_t> read_last_use(sql::Connection& connection, const Key& key) {
+  sql::Rows row = connection.query("SELECT last_used FROM plans WHERE key = ?", key.hex());
+  return row.next() ? std::optional(row.integer(0)) : std::nullopt;
+}
+
+StoredTiming read_timing(sql::Connection& connection, std::int64_t row_number) {
+  sql::Rows row = connection.query(
+      "SELECT problem, candidate, plan, sizes, gpu, time_us, measured, checksum FROM timings WHERE rowid = ?",
+      row_number);
+  if (!row.next()) throw DamagedEntry("a", "timing", "it is missing");
+  Timing timing{key_at(row, 0), key_at(row, 1), row.text(2), row.text(3), row.text(4), row.real(5)};
+  if (row.bytes(7) != timing_checksum(timing, row.integer(6))) {
+    throw DamagedEntry("a timing of problem", timing.problem.hex(), mismatch);
+  }
+  return {std::move(timing), row.integer(6)};
+}
+
+Pin read_pin(sql::Connection& connection, std::int64_t row_number) {
+  sql::Rows row = connection.query(
+      "SELECT graph, gpu, sizes, plan, made, checksum, key FROM pins WHERE rowid = ?", row_number);
+  if (!row.next()) throw DamagedEntry("a", "pin", "it is missing");
+  Pin pin{row.text(0), row.text(1), row.text(2), row.text(3), row.integer(4)};
+  if (row.bytes(5) != pin_checksum(pin) || key_at(row, 6) != pin.key()) {
+    throw DamagedEntry("pin", key_at(row, 6).hex(), mismatch);
+  }
+  return pin;
+}
+
+Found<StoredTiming> read_timings(sql::Connection& connection, const Key& problem) {
+  auto found = read_numbered(
+      connection,
+      connection.query("SELECT rowid FROM timings WHERE problem = ? ORDER BY measured", problem.hex()),
+      read_timing);
+  std::erase_if(found.whole, [&](const StoredTiming& each) { return each.timing.problem != problem; });
+  return found;
+}
+
+Found<Pin> read_pins(sql::Connection& connection) {
+  return read_numbered(connection, connection.query("SELECT rowid FROM pins"), read_pin);
+}
+
+void write_kernel(sql::Connection& connection, const Kernel& kernel) {
+  try {
+    // Many plans share a kernel, and reading it costs far less than writing it.
+    if (read_kernel(connection, kernel.key) == kernel) return;
+  } catch (const DamagedEntry&) {
+    // It is replaced below.
+  }
+  const std::string digest = checksum({kernel.source, kernel.cubin});
+  connection.change(
+      "REPLACE INTO kernels (key, checksum, entry, compiler, registers, spill_bytes, digest, source, cubin) "
+      "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+      kernel.key.hex(), kernel_checksum(kernel, std::ssize(kernel.cubin), digest), kernel.entry,
+      kernel.compiler, kernel.registers, kernel.spill_bytes, digest, kernel.source, sql::Blob{kernel.cubin});
+}
+
+void write_plan(sql::Connection& connection, const PlanRecord& plan, std::int64_t now) {
+  const std::string key = plan.key.hex();
+  const std::string variant = encode_variant(plan.variant);
+  // What could never be read back would be rebuilt by every process, with a false warning of damage.
+  decode_variant(variant, static_cast<int>(plan.kernels.size()));
+  const Key candidate = candidate_key(plan);
+  connection.change(
+      "REPLACE INTO plans (key, last_used, checksum, problem, candidate, build, name, sizes, gpu, graph, "
+      "variant, bounds, pin) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+      key, now, plan_checksum(plan, candidate, variant), plan.problem.hex(), candidate.hex(), plan.build,
+      plan.name, plan.sizes, plan.gpu, plan.graph, variant, plan.bounds, plan.pin);
+  connection.change("DELETE FROM plan_kernels WHERE plan = ?", key);
+  int position = 0;
+  for (const Kernel& kernel : plan.kernels) {
+    write_kernel(connection, kernel);
+    connection.change("INSERT INTO plan_kernels (plan, position, kernel) VALUES (?, ?, ?)", key, position++,
+                      kernel.key.hex());
+  }
+}
+
+void write_last_use(sql::Connection& connection, const Key& key, std::int64_t now) {
+  connection.change("UPDATE plans SET last_used = ? WHERE key = ?", now, key.hex());
+}
+
+void write_timing(sql::Connection& connection, const Timing& timing, std::int64_t measured) {
+  connection.change(
+      "REPLACE INTO timings (problem, candidate, gpu, sizes, plan, time_us, measured, checksum) "
+      "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+      timing.problem.hex(), timing.candidate.hex(), timing.gpu, timing.sizes, timing.plan, timing.time_us,
+      measured, timing_checksum(timing, measured));
+}
+
+void write_pin(sql::Connection& connection, const Pin& pin) {
+  connection.change(
+      "REPLACE INTO pins (key, made, checksum, gpu, sizes, plan, graph) VALUES (?, ?, ?, ?, ?, ?, ?)",
+      pin.key().hex(), pin.made, pin_checksum(pin), pin.gpu, pin.sizes, pin.plan, pin.graph);
+}
+
+}  // namespace kiln

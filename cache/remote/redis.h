@@ -1,0 +1,23 @@
+// The remote backend on a Redis or Valkey server. This is the only file that calls hiredis.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include "cache/remote/backend.h"
+
+namespace kiln {
+
+struct RedisAddress {
+  std::string user, password, host;
+  int port = 6379;
+  int database = 0;
+
+  // redis://[[user]:password@]host[:port][/database]. Throws Error (invalid_argument), quoting none of it.
+  static RedisAddress parse(std::string_view url);
+};
+
+// Connects to nothing yet. Each call gives up after `patience`. Only the first failure throws: from then on
+// the shelf is empty and takes nothing, or only takes nothing if a write was all that the server refused.
+std::unique_ptr<RemoteBackend> redis_backend(RedisAddress address, std::chrono::milliseconds patience);
+
+}  // namespace kiln

@@ -1,0 +1,116 @@
+// The ranking rules for attention's backward pass. Their tiles and thresholds were measured on an H100, in
+// bf16.
+#include <algorithm>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "heuristics/attention/costs.h"
+#include "jit/support/math.h"
+
+namespace kiln {
+namespace {
+
+struct Tile {
+  int held;
+  int streamed;
+};
+
+// In each list, the first that fits a head size is the fastest for it. The tall ones fit heads of up to 64,
+// where a third warpgroup hides the exponentials, and are left out for short sequences.
+constexpr Tile key_tiles[] = {{192, 64}, {128, 128}, {128, 96}, {128, 64}, {128, 48}};
+constexpr Tile query_tiles[] = {{192, 96}, {128, 128}, {128, 96}, {128, 64}};
+// The last fits every head size on every GPU.
+constexpr Tile mma_tiles[] = {{128, 96}, {128, 64}, {128, 32}, {64, 64}, {64, 48}, {64, 32}, {64, 16}};
+constexpr std::size_t most_mma_offers = 2;
+
+struct BackwardShape : AttentionShape {
+  explicit BackwardShape(const RankingContext& context)
+      : AttentionShape(context),
+        all_keys(std::max<std::int64_t>(ceil_div(context.typical(attention.keys),
+                                                 attention.has(AttentionOp::cu_seqlens_kv) ? sequences : 1),
+                                        1)) {}
+
+  // Of the launch that holds keys, before any split.
+  std::int64_t held_tiles(int rows) const {
+    return sequences * (attention.heads / attention.heads_per_key_head) * ceil_div(all_keys, rows);
+  }
+
+  // The parts of a key head's query heads that give up to `wanted_tiles`.
+  int parts(int rows, int wanted_tiles) const {
+    return dividing_heads(std::min<std::int64_t>(wanted_tiles / held_tiles(rows), 256));
+  }
+
+  std::int64_t all_keys;  // of a typical sequence, whatever its window
+};
+
+void take_first_fit(const RankingContext& context, const std::string& prefix, std::span<const Tile> tiles,
+                    Choice& choice) {
+  for (const Tile& tile : tiles) {
+    Choice trial = choice;
+    trial.knobs.set(prefix + "m", tile.held);
+    trial.knobs.set(prefix + "n", tile.streamed);
+    if (!context.fits(trial)) continue;
+    choice = trial;
+    return;
+  }
+}
+
+void offer_hopper(RankingContext& context, const BackwardShape& shape, bool adds_dq) {
+  const Attention& attention = shape.attention;
+  Choice choice(engines::hopper_backward, {{"add_dq", adds_dq ? 1 : 0}});
+  const int first = shape.all_keys < 1024 ? 1 : 0;
+  take_first_fit(context, "", std::span(key_tiles).subspan(first), choice);
+  if (!adds_dq) take_first_fit(context, "q_", std::span(query_tiles).subspan(first), choice);
+  if (std::max(attention.head_size, attention.value_size) <= 64) choice.knobs.set("held_stages", 2);
+
+  // Tiles of unequal length need two waves to balance.
+  const int wave = context.gpu.sm_count;
+  const int parts = shape.parts(choice.knobs["m"], wave * (shape.tiles_are_equal() ? 1 : 2));
+  choice.knobs.set("split", parts);
+  // A section of just under a wave keeps the least in L2. The long tiles of several heads balance better in
+  // two.
+  if (!shape.tiles_are_equal())
+    choice.knobs.set("section_tiles", (wave - wave / 8) * (parts < attention.heads_per_key_head ? 2 : 1));
+  context.offer(choice);
+}
+
+void rank_hopper(RankingContext& context, const BackwardShape& shape) {
+  // Clearing and rounding the sums of dQ pays only for long sequences, and heads that fill their boxes.
+  const bool favours_adding = shape.all_keys >= 768 && shape.attention.head_size % 64 == 0;
+  offer_hopper(context, shape, favours_adding);
+  offer_hopper(context, shape, !favours_adding);
+}
+
+void rank_mma(RankingContext& context, const BackwardShape& shape) {
+  // Tiles of unequal length balance only if the GPU has a few waves of them.
+  const int wanted_tiles = context.gpu.sm_count * (shape.tiles_are_equal() ? 1 : 4);
+  std::vector<Choice> choices;
+  for (const auto& [m, n] : mma_tiles) {
+    const int parts = shape.parts(m, wanted_tiles);
+    if (m > 64 && (shape.all_keys <= 64 || 2 * shape.held_tiles(m) * parts <= context.gpu.sm_count)) continue;
+    // Short sequences would leave too much of the last block empty.
+    if (n > 64 && shape.queries < 1024) continue;
+    Choice choice(engines::mma_backward, {{"m", m}, {"n", n}, {"split", parts}});
+    if (!shape.tiles_are_equal()) choice.knobs.set("section_tiles", wanted_tiles);
+    if (context.fits(choice)) choices.push_back(choice);
+  }
+  // A launch for dQ repeats two of the five products, which costs more than the next smaller tile does.
+  std::stable_partition(choices.begin(), choices.end(),
+                        [](const Choice& choice) { return choice.knobs["add_dq"] != 0; });
+  for (std::size_t i = 0; i < std::min(choices.size(), most_mma_offers); ++i) context.offer(choices[i]);
+}
+
+}  // namespace
+
+void rank_attention_backward(RankingContext& context) {
+  const BackwardShape shape(context);
+  if (context.mode == Mode::fallback) {
+    context.refuse(engines::hopper_backward, "the mode is fallback");
+  } else if (context.admits(engines::hopper_backward)) {
+    rank_hopper(context, shape);
+  }
+  if (context.ranking.plans.empty() && context.admits(engines::mma_backward)) rank_mma(context, shape);
+}
+
+}  // namespace kiln

@@ -1,0 +1,42 @@
+// Estimates how long attention's forward pass takes with given knobs. Only the order is meant to be right.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+#include "heuristics/rule.h"
+#include "jit/engines/attention/attention.h"
+
+namespace kiln {
+
+// An attention at its bucket's typical sizes.
+struct AttentionShape {
+  explicit AttentionShape(const RankingContext& context);
+
+  // Of one sequence and key head.
+  std::int64_t rows() const { return queries * attention.heads_per_key_head; }
+  bool is_decoding() const { return rows() <= 64 || queries == 1; }
+  bool tiles_are_equal() const;
+
+  // The greatest divisor of a key head's query heads that is at most `most`; at least 1.
+  int dividing_heads(std::int64_t most) const;
+
+  // These take a settled choice.
+  std::int64_t tiles(const Choice& choice) const;
+  // The streams whose keys and values take up to a third of L2.
+  int section(const Choice& choice, const GpuProfile& gpu) const;
+
+  // As a section: neighbouring blocks take neighbouring heads, and so read neighbouring memory.
+  static constexpr int all_streams = 1 << 20;
+
+  Attention attention;
+  std::int64_t sequences;
+  std::int64_t queries;  // of a typical sequence
+  std::int64_t keys;     // those of them that its window leaves
+};
+
+// Offers the choices, each also with its keys split where that would fill idle SMs, in the order of their
+// estimated times. They must be settled.
+void offer_fastest_first(RankingContext& context, const AttentionShape& shape,
+                         const std::vector<Choice>& choices);
+
+}  // namespace kiln

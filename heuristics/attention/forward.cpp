@@ -1,0 +1,110 @@
+// The ranking rules for attention. Their tiles were measured on an H100, in bf16 and e4m3.
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "heuristics/attention/costs.h"
+#include "jit/support/math.h"
+
+namespace kiln {
+namespace {
+
+struct Tile {
+  int m;
+  int n;
+  int stages;
+  int q_stages;
+};
+
+// In each list, the first that fits a head size is the fastest for it. A third warpgroup keeps the tensor
+// cores busier, but its taller tile wastes more at the diagonal and at the end of a sequence.
+constexpr Tile tall_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 64, 4, 1}, {192, 64, 3, 1}};
+constexpr Tile tall_fp8_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 80, 4, 1}};
+constexpr Tile square_tiles[] = {{128, 128, 2, 2}, {128, 128, 2, 1}, {128, 96, 2, 1}, {128, 64, 2, 1}};
+// More loads in flight than two stages make memory slower, most of all over pages.
+constexpr Tile decode_tiles[] = {{64, 128, 2, 1}, {64, 64, 2, 1}};
+
+std::optional<Choice> first_fit(const RankingContext& context, const AttentionShape& shape,
+                                std::span<const Tile> tiles, bool packs_all) {
+  for (const Tile& tile : tiles) {
+    Choice choice(engines::hopper_attention,
+                  {{"m", tile.m}, {"n", tile.n}, {"stages", tile.stages}, {"q_stages", tile.q_stages}});
+    if (packs_all) choice.knobs.set("pack", shape.dividing_heads(tile.m));
+    if (context.fits(choice)) return choice;
+  }
+  return std::nullopt;
+}
+
+// A pass over the FP8 values saves 8% of the kernel's time, which pays once each is used by some 4,000 rows:
+// half of these, under a causal mask. A cache may be far longer than the part in use.
+bool gains_from_widening_first(const AttentionShape& shape) {
+  const Attention& attention = shape.attention;
+  return attention.page_size == 0 && !attention.has(AttentionOp::seqlens_kv) &&
+         std::min(shape.queries, shape.keys) * attention.heads_per_key_head >= 8192;
+}
+
+void rank_hopper(RankingContext& context, const AttentionShape& shape) {
+  std::vector<Choice> choices;
+  if (auto choice = first_fit(context, shape, decode_tiles, true)) {
+    choice->knobs.set("section", AttentionShape::all_streams);
+    choice->knobs.set("once", shape.rows() <= 64 ? 1 : 0);
+    choices.push_back(*choice);
+    // Memory bounds decoding, so a taller tile would only be one more kernel to compile.
+    if (shape.is_decoding()) offer_fastest_first(context, shape, choices);
+  }
+  using Tiles = std::span<const Tile>;
+  const bool is_fp8 = shape.attention.op.operand_dtype == DType::e4m3;
+  for (const Tiles tiles : {Tiles(square_tiles), is_fp8 ? Tiles(tall_fp8_tiles) : tall_tiles}) {
+    auto choice = first_fit(context, shape, tiles, shape.queries < 128);
+    if (!choice) continue;
+    if (is_fp8 && gains_from_widening_first(shape)) choice->knobs.set("widen", 1);
+    if (shape.tiles_are_equal()) {
+      choice->knobs.set("schedule", 1);
+    } else {
+      choice->knobs.set("section", shape.section(*choice, context.gpu));
+      // Claiming tiles costs a launch, which pays only if blocks have several each.
+      choice->knobs.set("schedule", shape.tiles(*choice) > 2 * context.gpu.sm_count ? 2 : 0);
+    }
+    choices.push_back(*choice);
+  }
+  offer_fastest_first(context, shape, choices);
+}
+
+// The same for every dtype and architecture: the engine says which of the four tiles fit, and how many of
+// each share an SM.
+void rank_mma(RankingContext& context, const AttentionShape& shape) {
+  std::vector<Choice> choices;
+  Unsupported reason;
+  for (const auto& [m, n] : {std::pair{128, 128}, {128, 64}, {64, 128}, {64, 64}}) {
+    Choice choice(engines::mma_attention, {{"m", m}, {"n", n}});
+    if (shape.queries < 128) choice.knobs.set("pack", shape.dividing_heads(m));
+    reason = choice.resolve_knobs(context.fusion, context.gpu);
+    if (reason) continue;
+    // The last section's longest tiles end with the rest if it has two tiles for each block that runs at
+    // once.
+    const std::int64_t two_waves =
+        ceil_div(2 * context.gpu.sm_count * choice.knobs["resident"],
+                 std::max<std::int64_t>(ceil_div(shape.queries, m / choice.knobs["pack"]), 1));
+    const int section = std::max(shape.section(choice, context.gpu),
+                                 shape.tiles_are_equal() ? 1 : static_cast<int>(two_waves));
+    choice.knobs.set("section", shape.is_decoding() ? AttentionShape::all_streams : section);
+    choices.push_back(choice);
+  }
+  if (choices.empty()) context.refuse(engines::mma_attention, *reason);
+  offer_fastest_first(context, shape, choices);
+}
+
+}  // namespace
+
+void rank_attention(RankingContext& context) {
+  const AttentionShape shape(context);
+  if (context.mode == Mode::fallback) {
+    context.refuse(engines::hopper_attention, "the mode is fallback");
+  } else if (context.admits(engines::hopper_attention)) {
+    rank_hopper(context, shape);
+  }
+  if (context.ranking.plans.empty() && context.admits(engines::mma_attention)) rank_mma(context, shape);
+}
+
+}  // namespace kiln

@@ -1,0 +1,119 @@
+// A product takes as long as its slowest resource, plus the epilogues that nothing hides.
+#include "heuristics/gemm/sm90_costs.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "jit/codegen/occupancy.h"
+
+namespace kiln {
+namespace {
+
+// In microseconds, fitted to scripts/bench/sweep's times of bf16 and FP8 linear layers on an H100. A row is
+// one row of a tile over a step, which is 128 bytes deep.
+constexpr double multiply_per_element = 2.44e-5;  // of a tile, for one step
+constexpr double fill_per_row = 3.27e-4;          // shared memory, written by TMA
+constexpr double read_per_row = 6.11e-4;          // shared memory, read by wgmma
+constexpr double lone_stage = 0.025;              // for each stage, with no second warpgroup to hide it
+constexpr double scales_per_row = 2.15e-3;        // of the m side: block scales come one at a time
+// Of one step's FP8 sums, and for each run of columns with its own scale. A second accumulator hides half.
+constexpr double promotion = 0.01, promotion_per_run = 0.0265;
+constexpr double stream_per_row = 1.43e-3;  // from memory to one SM
+constexpr double l2_per_row = 1.9e-5;       // for the whole GPU
+constexpr double memory_per_byte = 1 / 3.05e6;
+constexpr double load_latency = 0.642;
+constexpr double store_per_element = 6.57e-5;
+constexpr double between_tiles = 0.95;                          // unless ping-pong hides it
+constexpr double instruction_per_element = 1 / (128 * 1650.0);  // not fitted: 128 lanes at 1,650 MHz
+constexpr double transpose_per_element = 2.11e-4;
+constexpr double add_part_per_element = 1.62e-5;
+constexpr double add_parts_latency = 0.3;
+
+// Factors.
+constexpr double straddling = 1.75;   // on L2, for rows that do not start on its lines
+constexpr double thrashing = 1.06;    // on memory, where operands push each other out of L2
+constexpr double short_reads = 1.16;  // on memory, for stages that take 128 bytes of each row
+constexpr double long_reads = 0.95;   // and for those that take 512
+constexpr double lockstep = 0.053;    // of a large cluster's time, waiting for its slowest block at each tile
+
+// Resources overlap less well the closer they come to each other's time.
+double slowest(std::initializer_list<double> times) {
+  constexpr double power = 4.1;
+  double sum = 0;
+  for (const double time : times) sum += std::pow(time, power);
+  return std::pow(sum, 1 / power);
+}
+
+// Those of all a block's tiles, as far as nothing hides them.
+double epilogues(const GemmSizes& sizes, const Choice& resolved, double waves) {
+  const Knobs& knobs = resolved.knobs;
+  const double elements = knobs["m"] * knobs["n"];
+  if (resolved.engine == &engines::hopper_split) {
+    const int others = knobs["split"] - 1;
+    return waves * (elements * transpose_per_element +
+                    (others > 0 ? add_parts_latency + others * elements * add_part_per_element : 0));
+  }
+  const double arithmetic = elements * sizes.instructions * instruction_per_element;
+  const double held = knobs["hold"] * knobs["drain"] * 64 * knobs["groups"];
+  const double earlier = between_tiles + arithmetic + (elements - held) * store_per_element;
+  return arithmetic + elements * store_per_element + (knobs["pingpong"] != 0 ? 0 : (waves - 1) * earlier);
+}
+
+}  // namespace
+
+double epilogue_instructions(const FusionGroup& fusion) {
+  double count = 2.0 * (fusion.loads.size() + fusion.totals.size()) + 5.0 * fusion.quantizations.size();
+  for (const Node* node : fusion.epilogue) {
+    const auto* op = std::get_if<PointwiseOp>(&node->op);
+    using enum PointwiseKind;
+    const PointwiseKind kind = op != nullptr ? op->kind : identity;
+    count += kind == gelu ? 11 : kind == gelu_tanh || kind == silu || kind == sigmoid ? 5 : 1;
+  }
+  return count;
+}
+
+double estimate_gemm(const GemmSizes& sizes, const Choice& resolved, const GpuProfile& gpu) {
+  const Knobs& knobs = resolved.knobs;
+  const bool is_split = resolved.engine == &engines::hopper_split;
+  const bool swapped = is_split && knobs["swap"] != 0;
+  const int split = is_split ? knobs["split"] : 1;
+  const double m = knobs["m"];
+  const double n = knobs["n"];
+  const int cluster_m = knobs["cluster_m"];
+  const int cluster_n = knobs["cluster_n"];
+  const int cluster = cluster_m * cluster_n * split;
+
+  const double clusters = static_cast<double>(sizes.matrices) *
+                          std::ceil((swapped ? sizes.n : sizes.m) / (m * cluster_m)) *
+                          std::ceil((swapped ? sizes.m : sizes.n) / (n * cluster_n));
+  const double waves = std::max(std::ceil(clusters / resident_clusters(gpu, cluster)), 1.0);
+  const int stage_steps = knobs["k"] / sizes.packing / 64;
+  const double stages = std::ceil(sizes.k / (64.0 * stage_steps * split));
+  const double steps = stages * stage_steps;
+  const bool shares_sm =
+      is_split && knobs["stages"] * stage_steps * (m + n) * 128 < shared_bytes_per_block(gpu, 2);
+
+  const int runs = sizes.has_block_scales ? knobs["n"] / std::gcd(knobs["n"], 128) : 0;
+  const double step =
+      std::max({m * n * multiply_per_element, (m + n) * fill_per_row + m / 64 * (64 + n) * read_per_row,
+                sizes.has_block_scales ? m * scales_per_row : 0}) +
+      (sizes.packing > 1 ? (promotion + runs * promotion_per_run) / (stage_steps > 1 ? 2 : knobs["groups"])
+                         : 0);
+  const double core = waves * (steps * step + (knobs["groups"] == 1 ? stages * lone_stage : 0));
+  const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
+                    (sizes.k % 64 != 0 ? straddling : 1);
+  const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing) *
+                        (stage_steps == 1   ? short_reads
+                         : stage_steps >= 4 ? long_reads
+                                            : 1);
+  const double rounds = shares_sm ? std::max(waves / 2, 1.0) : waves;
+  const double stream = is_split ? rounds * steps * (m + n) * stream_per_row : 0;
+  // Two stages are being multiplied, and the others are in flight.
+  const double latency = rounds * stages / std::max(knobs["stages"] - 2.0, 0.5) * load_latency;
+
+  return slowest({core, l2, memory, stream, latency}) + epilogues(sizes, resolved, waves) +
+         (cluster > 2 && waves > 1 ? core * lockstep : 0);
+}
+
+}  // namespace kiln

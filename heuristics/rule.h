@@ -1,0 +1,61 @@
+// What the ranking rule of each family of ops is given, and how it answers.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "heuristics/rank.h"
+#include "jit/engines/engine.h"
+
+namespace kiln {
+
+// Gathers the candidates for one group.
+class RankingContext {
+ public:
+  RankingContext(const FusionGroup& entrant, const GpuProfile& target, std::span<const SizeRange> sizes,
+                 Mode chosen);
+
+  // An extent at the bucket's typical sizes, and at its least.
+  std::int64_t typical(const Expr& extent) const { return extent.evaluate(typical_); }
+  std::int64_t least(const Expr& extent) const { return extent.evaluate(least_); }
+
+  // Whether an engine takes the group. If not, its reason is kept.
+  bool admits(const Engine& engine);
+  void refuse(const Engine& engine, std::string reason);
+
+  // Settles the knobs, and says whether they fit the group, the GPU and any cap on SMs.
+  bool fits(Choice& choice) const;
+  // Adds a candidate, after those so far, if it fits and is new. Under batch invariance it is first made to
+  // round as the other buckets do, and is dropped if it cannot.
+  void offer(Choice choice);
+
+  const FusionGroup& fusion;
+  const GpuProfile& gpu;
+  const Mode mode;
+  Ranking ranking;
+  std::optional<Choice> standard;  // under batch invariance: the plan whose bits all must give
+
+ private:
+  std::vector<SizeRange> sizes_;
+  std::vector<std::int64_t> typical_;
+  std::vector<std::int64_t> least_;
+};
+
+// Choices by their estimated cost. Those of equal cost keep the order in which they came.
+using Shortlist = std::multimap<double, Choice>;
+
+inline void offer_cheapest(RankingContext& context, const Shortlist& list, std::size_t most = SIZE_MAX) {
+  for (auto entry = list.begin(); entry != list.end() && most > 0; ++entry, --most)
+    context.offer(entry->second);
+}
+
+void rank_gemm(RankingContext& context);
+void offer_mma_gemms(RankingContext& context);
+void rank_attention(RankingContext& context);
+void rank_attention_backward(RankingContext& context);
+
+}  // namespace kiln

@@ -1,0 +1,236 @@
+// Renders a group's pointwise ops, loads and stores. Values are numbered within the group, so equal epilogues
+// of different graphs share a kernel, and no name of the user's reaches the source but a function's.
+#include "jit/codegen/epilogue.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+
+#include "jit/codegen/reduce_step.h"
+#include "jit/support/format.h"
+
+namespace kiln {
+namespace {
+
+using Names = std::map<ValueId, std::string>;
+
+std::string render_op(const Node& node, const Names& names) {
+  if (const auto* constant = std::get_if<ConstantOp>(&node.op)) {
+    return fmt::format("__uint_as_float({:#x}) /* {} */", std::bit_cast<std::uint32_t>(constant->number),
+                       constant->number);
+  }
+  const std::string operands = join(node.inputs, ", ", [&](ValueId input) { return names.at(input); });
+  if (const auto* call = std::get_if<CallOp>(&node.op))
+    return fmt::format("{}({{{}}})", entry_of(call->function), operands);
+  if (const auto* cast = std::get_if<CastOp>(&node.op))
+    return fmt::format("ops::cast<{}>({})", dtype_name(cast->dtype), operands);
+  return fmt::format("ops::{}({})", pointwise_name(std::get<PointwiseOp>(node.op).kind), operands);
+}
+
+// The views that an epilogue loads from, in the order of their names `in0`, `in1`, ...
+using Inputs = std::vector<std::string>;
+
+std::string add_input(Inputs& inputs, std::string view) {
+  inputs.push_back(std::move(view));
+  return fmt::format("in{}[i]", inputs.size() - 1);
+}
+
+std::string input_name(const Inputs& inputs) { return fmt::format("input{}", inputs.size()); }
+
+std::string_view row_end(const FusionGroup& fusion) {
+  return fusion.grouping ? "at.bounds.row_end" : "params.rows";
+}
+
+// A product's accumulator with its scales and its group's bias.
+std::string render_product(KernelBuilder& kernel, const FusionGroup& fusion, const Frame& frame,
+                           std::size_t index, Inputs& inputs) {
+  const ScaleAndBias& finish = fusion.scales_and_bias[index];
+  std::string value = fmt::format("products[{}][i]", index);
+  if (!finish.scales.empty()) {
+    value += fmt::format(
+        " * ({})", join(finish.scales, " * ", [&](const Scales& scales) {
+          // A View loads in vectors, and serves wherever the scales broadcast.
+          const bool broadcasts =
+              std::all_of(scales.block.begin(), scales.block.end(), [](auto block) { return block <= 1; });
+          return add_input(inputs, broadcasts ? render_view(kernel, input_name(inputs), scales.operand, frame,
+                                                            row_end(fusion), "params.columns")
+                                              : render_scales(kernel, input_name(inputs), scales, frame,
+                                                              row_end(fusion), "params.columns"));
+        }));
+  }
+  if (finish.bias) {
+    value += " + " + add_input(inputs, render_view(kernel, input_name(inputs), *finish.bias, frame,
+                                                   row_end(fusion), "params.columns"));
+  }
+  return fusion.grouping ? fmt::format("(at.row < at.bounds.live_end ? {} : 0.0f)", value) : value;
+}
+
+// What tile/groups.cuh asks of a Config.
+void render_grouping(KernelBuilder& kernel, const std::optional<Grouping>& grouping) {
+  constexpr std::array forms{"packed_rows", "masked_rows", "packed_depth"};
+  kernel.member(fmt::format("static constexpr auto group_form = GroupForm::{};",
+                            grouping ? forms[static_cast<int>(grouping->form)] : "none"));
+  if (!grouping) return;
+  const std::string address = kernel.address("offsets", DType::i32, grouping->offsets.location);
+  kernel.member(fmt::format("static int group_offset(const Params& params, int i) {{ return {}[i * {}]; }}",
+                            address,
+                            kernel.stride_or_literal("offsets_stride", grouping->offsets.stride(-1))));
+}
+
+std::string render_compute(const FusionGroup& fusion, Names names, std::size_t inputs) {
+  std::string loads;
+  for (std::size_t i = 0; i < inputs; ++i)
+    loads += fmt::format("    const auto in{0} = input{0}(params, at).load<Width>(at.row, at.column);\n", i);
+  std::string body;
+  for (std::size_t i = 0; i < fusion.epilogue.size(); ++i) {
+    body += fmt::format("      const float t{} = {};\n", i, render_op(*fusion.epilogue[i], names));
+    names[fusion.epilogue[i]->outputs[0]] = fmt::format("t{}", i);
+  }
+  for (std::size_t i = 0; i < fusion.stores.size(); ++i) {
+    body += fmt::format("      results[{}][i] = {};\n", i, names.at(fusion.stores[i].value));
+  }
+  for (std::size_t i = 0; i < fusion.totals.size(); ++i) {
+    body += fmt::format("      results[outputs + {}][i] = {};\n", i, names.at(fusion.totals[i].value));
+  }
+  for (std::size_t i = 0; i < fusion.quantizations.size(); ++i) {
+    body += fmt::format("      results[Quantized{}::result][i] = {};\n", i,
+                        names.at(fusion.quantizations[i].value));
+  }
+  return fmt::format(R"(  template <int Width>
+  static void compute(const Params& params, const At& at, const Strip<Width>* products, Strip<Width>* results) {{
+{}#pragma unroll
+    for (int i = 0; i < Width; ++i) {{
+{}    }}
+  }}
+)",
+                     loads, body);
+}
+
+std::string render_visitor(std::string_view name, std::string_view visits) {
+  return fmt::format(
+      "  template <class Visit>\n  static void {}(const Params& params, const At& at, Visit visit) {{\n{}  "
+      "}}\n",
+      name, visits);
+}
+
+// The arguments that describe an output to a visitor: its View, and its TensorMap if it has one.
+std::string render_output(KernelBuilder& kernel, const std::string& name, const Operand& output,
+                          const FusionGroup& fusion, const Frame& frame, int chunk_columns,
+                          bool transposed = false) {
+  const Frame own = transposed ? frame.transposed() : frame;
+  std::array<std::string_view, 2> extents{row_end(fusion), "params.columns"};
+  std::array box{16, box_columns(output, chunk_columns)};
+  std::string view = render_view(kernel, name, output, own, extents[transposed], extents[!transposed]);
+  if (chunk_columns == 0 || !tma_can_store(output, own.column)) return view;
+  return view + ", " +
+         kernel.tensor_map(name + "_map", output.location,
+                           map_recipe(output, own, box[transposed], box[!transposed]));
+}
+
+// A function that gives the View of a tensor with an element for each block.
+std::string render_by_block(KernelBuilder& kernel, std::string_view function, std::size_t index,
+                            const Operand& tensor, const FusionGroup& fusion, const Frame& frame) {
+  const Quantization& one = fusion.quantizations[index];
+  std::string body;
+  for (std::size_t i = 0; i < frame.batch.size(); ++i) {
+    if (const std::int64_t block = one.block_along(frame.batch[i].index); block != 1)
+      body += fmt::format("      at.batch[{0}] = block_index<{1}>(at.batch[{0}]);\n", i, block);
+  }
+  const auto count = [&](const Axis& axis, std::string_view extent) {
+    return fmt::format("block_count<{}>({})", one.block_along(axis.index), extent);
+  };
+  // With one column, nothing moves in vectors.
+  return fmt::format("    static auto {}(const Params& params, At at) {{\n{}      return {};\n    }}\n",
+                     function, body,
+                     render_view(kernel, fmt::format("{}{}", function, index), tensor,
+                                 {frame.batch, frame.row, {frame.column.index, 1}},
+                                 count(frame.row, row_end(fusion)), count(frame.column, "params.columns")));
+}
+
+// The struct that tile/quantize.cuh describes.
+std::string render_quantization(KernelBuilder& kernel, std::size_t index, const FusionGroup& fusion,
+                                const Frame& frame, int chunk_columns) {
+  const Quantization& one = fusion.quantizations[index];
+  const std::int64_t columns = one.block_along(frame.column.index);
+  const bool transposed = is_transposed(one.data, frame);
+  std::string code = fmt::format(
+      R"(  struct Quantized{0} {{
+    using Element = {1};
+    using Scale = {2};
+    static constexpr int result = outputs + totals + {0}, rows = {3}, columns = {4};
+    static constexpr bool partial_columns = {5}, transposed = {6}, spread = {7};
+)",
+      index, dtype_name(one.data.dtype), dtype_name(one.scales.operand.dtype),
+      one.block_along(frame.row.index), columns,
+      columns == 0 || frame.column.extent.as_constant().value_or(1) % columns != 0, transposed,
+      one.maxima.has_value());
+  code += render_by_block(kernel, "scales", index, one.scales.operand, fusion, frame);
+  if (one.maxima) code += render_by_block(kernel, "maxima", index, *one.maxima, fusion, frame);
+  const std::string data =
+      render_output(kernel, fmt::format("data{}", index), one.data, fusion, frame, chunk_columns, transposed);
+  return code + render_visitor("visit_data", fmt::format("    visit({});\n", data)) + "  };\n";
+}
+
+}  // namespace
+
+void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Frame& frame,
+                     int chunk_columns) {
+  kernel.constant("batch_axes", static_cast<int>(frame.batch.size()));
+  render_grouping(kernel, fusion.grouping);
+  std::string code = fmt::format(
+      "struct Epilogue {{\n  using At = Position<batch_axes>;\n"
+      "  static constexpr int products = {}, outputs = {}, totals = {}, quantized = {};\n  {}\n",
+      fusion.dual != nullptr ? 2 : 1, fusion.stores.size(), fusion.totals.size(), fusion.quantizations.size(),
+      render_extents(kernel, "", frame));
+  code += fmt::format("  static int row_end(const Params& params, const At& at) {{ return {}; }}\n",
+                      row_end(fusion));
+
+  Names names;
+  Inputs views;
+  for (const ValueId gemm : fusion.products())
+    names.emplace(gemm, render_product(kernel, fusion, frame, names.size(), views));
+  for (const Placement& load : fusion.loads)
+    names[load.value] = add_input(views, render_view(kernel, input_name(views), load.operand, frame,
+                                                     row_end(fusion), "params.columns"));
+
+  std::string inputs;
+  for (std::size_t i = 0; i < views.size(); ++i) {
+    code += fmt::format(
+        "  static auto input{}(const Params& params, const At& at) {{\n    return {};\n  }}\n", i, views[i]);
+    inputs += fmt::format("    visit(input{}(params, at));\n", i);
+  }
+  std::string outputs;
+  for (std::size_t i = 0; i < fusion.stores.size(); ++i) {
+    outputs += fmt::format("    visit({}, {});\n", i,
+                           render_output(kernel, fmt::format("output{}", i), fusion.stores[i].operand, fusion,
+                                         frame, chunk_columns));
+  }
+  std::string totals;
+  for (std::size_t i = 0; i < fusion.totals.size(); ++i) {
+    totals += fmt::format("    visit({0}, {1}{{}}, params.partials{0});\n", i,
+                          reduction_type(fusion.totals[i].kind));
+  }
+  std::string quantized;
+  for (std::size_t i = 0; i < fusion.quantizations.size(); ++i) {
+    code += render_quantization(kernel, i, fusion, frame, chunk_columns);
+    quantized += fmt::format("    visit(Quantized{}{{}});\n", i);
+  }
+  kernel.member(code + render_compute(fusion, names, views.size()) + render_visitor("each_input", inputs) +
+                render_visitor("each_output", outputs) + render_visitor("each_total", totals) +
+                render_visitor("each_quantized", quantized) + "};");
+}
+
+void add_step_with_totals(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion, int warps) {
+  std::vector<Operand> partials;
+  for (std::size_t i = 0; i < fusion.totals.size(); ++i) {
+    partials.push_back(plan.workspace.allocate(DType::f32, {kernel.shape.grid[0] * warps}));
+    kernel.address(fmt::format("partials{}", i), DType::f32, partials.back().location);
+  }
+  plan.add_step(kernel);
+  for (std::size_t i = 0; i < fusion.totals.size(); ++i) {
+    add_reduce_step(plan, fusion.totals[i].kind, partials[i], {0}, fusion.totals[i].destination);
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,76 @@
+// Emits a launch of elementwise/reduce.cuh.
+#include "jit/codegen/reduce_step.h"
+
+#include <algorithm>
+#include <array>
+
+#include "jit/support/format.h"
+
+namespace kiln {
+namespace {
+
+constexpr int threads = 256;
+
+// Some axes of a tensor, walked in row-major order.
+struct Walk {
+  Shape extents;
+  std::vector<Expr> strides;
+};
+
+// Declares the function `name`, from a position in the walk to an offset in elements.
+void declare_offset(KernelBuilder& kernel, std::string_view name, const Walk& walk) {
+  std::string body;
+  for (int axis = static_cast<int>(walk.extents.size()) - 1; axis >= 0; --axis) {
+    if (walk.extents[axis] == 1) continue;
+    const std::string stride =
+        kernel.stride_or_literal(fmt::format("{}_stride{}", name, axis), walk.strides[axis]);
+    if (axis == 0) {
+      body += fmt::format("  offset += index * {};\n", stride);
+    } else {
+      const std::string extent = kernel.size(fmt::format("{}_extent{}", name, axis), walk.extents[axis]);
+      body += fmt::format("  offset += index % {0} * {1};\n  index /= {0};\n", extent, stride);
+    }
+  }
+  kernel.member(fmt::format(
+      "static i64 {}_offset(const Params& params, u64 index) {{\n  i64 offset = 0;\n{}  return offset;\n}}",
+      name, body));
+}
+
+}  // namespace
+
+std::string_view reduction_type(Reduction kind) {
+  return std::array{"Sum", "Max", "Amax"}.at(static_cast<std::size_t>(kind));
+}
+
+void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, const std::vector<int>& axes,
+                     const Operand& destination, int parts) {
+  Walk kept;
+  Walk reduced;
+  for (int axis = 0; axis < std::ssize(source.shape); ++axis) {
+    Walk& walk = std::binary_search(axes.begin(), axes.end(), axis) ? reduced : kept;
+    walk.extents.push_back(source.shape[axis]);
+    walk.strides.push_back(source.strides[axis]);
+  }
+  // Neighbouring threads follow the contiguous axis, whether that is kept or reduced.
+  const bool is_short = element_count(reduced.extents).as_constant().value_or(threads) <= 32;
+  const int across = is_short || std::count(kept.strides.begin(), kept.strides.end(), 1) > 0 ? 32 : 1;
+
+  auto kernel = KernelBuilder::brief("elementwise/reduce.cuh", "Reduce",
+                                     ceil_div(element_count(kept.extents), across), threads);
+  kernel.shape.grid[1] = parts;
+  kernel.shape.shared_bytes = 4 * threads;
+  kernel.type("Reduction", reduction_type(kind));
+  kernel.type("Result", dtype_name(destination.dtype));
+  kernel.constant("across", across);
+  kernel.address("source", source.dtype, source.location);
+  kernel.address("destination", destination.dtype, destination.location);
+  kernel.stride("results", element_count(kept.extents));
+  kernel.stride("reduced", element_count(reduced.extents));
+  declare_offset(kernel, "kept", kept);
+  declare_offset(kernel, "reduced", reduced);
+  declare_offset(kernel, "result", {kept.extents, destination.strides});
+  plan.limit("the number of results of a reduction", kernel.shape.grid[0]);
+  plan.add_step(kernel);
+}
+
+}  // namespace kiln

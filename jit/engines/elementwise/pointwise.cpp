@@ -1,0 +1,71 @@
+// The engine of elementwise/pointwise.cuh, which takes any chain of pointwise ops.
+#include <algorithm>
+#include <bit>
+#include "jit/codegen/epilogue.h"
+#include "jit/codegen/plan_builder.h"
+#include "jit/engines/engine.h"
+#include "jit/support/math.h"
+
+namespace kiln {
+namespace {
+
+constexpr int threads = 256;
+
+constexpr Capability capability{
+    .kind = FusionKind::pointwise,
+    .architectures = every_architecture,
+    .output_dtypes = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2, DType::e8m0},
+};
+
+constexpr Knob knob_domains[] = {
+    {"width", Knob::derived, 1, 8},         // elements for each thread
+    {"across", Knob::derived, 1, threads},  // threads along a row
+};
+
+// Columns run along the first output's contiguous axis.
+Frame frame_of(const FusionGroup& fusion) {
+  Frame frame{long_axes(fusion.shape)};
+  const auto contiguous = std::find_if(frame.batch.begin(), frame.batch.end(), [&](const Axis& axis) {
+    return fusion.stores.front().operand.stride(axis.index) == 1;
+  });
+  if (contiguous != frame.batch.end()) std::rotate(contiguous, contiguous + 1, frame.batch.end());
+  for (Axis* axis : {&frame.column, &frame.row}) {
+    if (frame.batch.empty()) break;
+    *axis = frame.batch.back();
+    frame.batch.pop_back();
+  }
+  return frame;
+}
+
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, Knobs& knobs) {
+  const auto columns = frame_of(fusion).column.extent.as_constant();
+  const bool is_light = fusion.epilogue.size() + fusion.loads.size() + fusion.stores.size() <= 24;
+  knobs.derive("width", columns && *columns % 8 == 0 && is_light ? 8 : 1);
+  const auto strips = std::min<std::uint64_t>(ceil_div(columns.value_or(threads), knobs["width"]), threads);
+  knobs.derive("across", static_cast<int>(std::bit_ceil(strips)));
+  if (8 % knobs["width"] != 0 || threads % knobs["across"] != 0)
+    return "width and across must be powers of two";
+  return std::nullopt;
+}
+
+void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+  const Frame frame = frame_of(fusion);
+  const int across = knobs["across"];
+  auto kernel = KernelBuilder::brief("elementwise/pointwise.cuh", "Pointwise",
+                                     frame.tiles(threads / across, across * knobs["width"]), threads);
+  kernel.constant("width", knobs["width"]);
+  kernel.constant("across", across);
+  render_epilogue(kernel, fusion, frame);
+  plan.limit("the number of tiles", kernel.shape.grid[0]);
+  plan.add_step(kernel);
+}
+
+}  // namespace
+
+constinit const Engine engines::pointwise{.name = "pointwise",
+                                          .capability = capability,
+                                          .knobs = knob_domains,
+                                          .resolve_knobs = resolve_knobs,
+                                          .emit = emit};
+
+}  // namespace kiln

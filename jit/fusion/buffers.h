@@ -1,0 +1,42 @@
+// Buffer assignment: gives values their places in memory, and keeps outputs from overwriting inputs too
+// early.
+#pragma once
+
+#include <map>
+#include <utility>
+#include <vector>
+#include "jit/fusion/partition.h"
+
+namespace kiln {
+
+// To ask for a computed value is to demand that it be stored, in the stage of the last anchor that it depends
+// on. The outputs are demanded from the start.
+class BufferAssignment {
+ public:
+  // `result` gets the workspace and the limits.
+  BufferAssignment(const Problem& problem, Partition& result);
+
+  // Where a later kernel finds a value.
+  Operand locate(ValueId value, DType dtype);
+  // The same for a kernel that can apply scales.
+  Operand locate_scaled(ValueId value, DType dtype);
+  // The dtype in which a computed value loses nothing.
+  DType exact_dtype(ValueId value) const;
+
+  // Moves what has been demanded of a node's stage to `stores`. Stage -1 comes before all nodes.
+  void take_demands(int node, std::vector<Placement>& stores);
+
+ private:
+  Operand operand_of(int index) const;
+  void demand(const Placement& store);
+
+  const Problem& problem_;
+  Partition& result_;
+  std::vector<std::vector<Placement>> stages_;
+  std::map<std::pair<ValueId, DType>, Operand> intermediates_;
+};
+
+// An output that overwrites an input which a later group reads waits in the workspace until the end.
+void protect_aliases(const Problem& problem, Partition& parts);
+
+}  // namespace kiln

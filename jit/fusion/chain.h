@@ -1,0 +1,37 @@
+// What lies behind a value: the pointwise ops that compute it, and the other ops, its anchors, that they
+// read.
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include "jit/fusion/group.h"
+
+namespace kiln {
+
+FusionKind kind_of(const Node& node);
+
+// No kernel computes this op for others: whichever reads its result multiplies the data by the scales.
+inline bool is_dequantize(const Node& node) { return std::holds_alternative<DequantizeOp>(node.op); }
+
+// The pointwise ops behind some values, back to inputs and the results of anchors.
+struct Chain {
+  std::set<int> nodes;
+  std::set<ValueId> leaves;
+};
+
+Chain chain_of(const Problem& problem, const std::vector<Placement>& results);
+
+// Whether a value can be read before any kernel has run.
+bool is_given(const Problem& problem, ValueId value);
+
+// The last node whose result a value's chain must wait for, or -1.
+int last_anchor(const Problem& problem, const Placement& result);
+
+// A group that only moves a value, and may change its dtype.
+FusionGroup copy_group(const Problem& problem, ValueId value, const Operand& from, const Operand& to);
+
+// Whether an epilogue on so many products can compute these.
+bool can_fuse(const Problem& problem, const std::vector<Placement>& results, int products);
+
+}  // namespace kiln

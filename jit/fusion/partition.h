@@ -1,0 +1,22 @@
+// Splits a problem into groups that single engines can compute.
+#pragma once
+
+#include <vector>
+
+#include "jit/fusion/group.h"
+#include "jit/fusion/workspace.h"
+
+namespace kiln {
+
+struct Partition {
+  std::vector<FusionGroup> groups;  // in launch order; they point into the problem
+  WorkspaceLayout workspace;        // holds the values that pass between them
+  std::vector<Limit> limits;
+};
+
+// Each product takes the pointwise ops that follow it at its own shape, their reductions to one number, and a
+// twin that they join it with. The other pointwise ops get kernels of their own, and one that two groups need
+// is computed in both.
+Partition partition(const Problem& problem);
+
+}  // namespace kiln

@@ -1,0 +1,126 @@
+// Building matrix products, plain and grouped.
+#include "jit/graph/ops/rules.h"
+
+namespace kiln {
+namespace {
+
+using Form = GroupedMatmulOp::Form;
+
+constexpr DType product_dtypes[] = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2};
+
+bool is_fp8(std::optional<DType> dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; }
+
+class ProductRules : public Rules {
+ public:
+  ProductRules(GraphDef& def, std::string op, Value left, Value right)
+      : Rules(def, std::move(op)), a(operand(left, product_dtypes)), b(operand(right, product_dtypes)) {
+    for (const ValueId input : {a, b}) {
+      if (shape(input).size() < 2) refuse("{} has fewer than two axes", describe(input));
+    }
+    if (shape(a).back() != shape(b).end()[-2]) {
+      refuse("{} has {} columns, but {} has {} rows; the shapes are [..., m, k] and [..., k, n]", describe(a),
+             show(shape(a).back()), describe(b), show(shape(b).end()[-2]));
+    }
+  }
+
+  Expr rows() const { return shape(a).end()[-2]; }
+  Expr columns() const { return shape(b).back(); }
+
+  DType dtype() const {
+    // A computed operand is rounded to the answer, so its cast goes before the other operand's dtype.
+    if (is_fp8(stated_dtype(a)) && is_fp8(stated_dtype(b)) &&
+        (held_dtype(a) || held_dtype(b) || cast_of(a) == cast_of(b)))
+      return stated_dtype(held_dtype(b) ? a : b).value();
+    if (!is_dequantized(a) && !is_dequantized(b)) return unscaled_dtype();
+    const ValueId other = is_dequantized(a) ? b : a;
+    if (is_dequantized(other) || is_fp8(stated_dtype(other))) return DType::bf16;
+    return operand_dtype({other}, wide_float_dtypes).value_or(DType::f32);
+  }
+
+  Form form() const {
+    const std::size_t left = shape(a).size(), right = shape(b).size();
+    if (left == 2 && right <= 3) return right == 3 ? Form::packed_rows : Form::packed_depth;
+    if (left != 3 || right != 3) {
+      refuse("{} and {} must be [m, k] and [g, k, n], [g, m, k] and [g, k, n], or [m, k] and [k, n]",
+             describe(a), describe(b));
+    }
+    if (shape(a)[0] != shape(b)[0]) refuse("{} and {} must have as many groups", describe(a), describe(b));
+    return Form::masked_rows;
+  }
+
+  std::int64_t groups(ValueId offsets) const {
+    const bool masked = form() == Form::masked_rows;
+    const std::string name = fmt::format("the {} ({})", masked ? "counts" : "offsets", describe(offsets));
+    if (declared(offsets) == nullptr) refuse("{} must be a declared input", name);
+    check_dtype(name, declared(offsets)->dtype, {DType::i32});
+
+    const bool in_weights = form() != Form::packed_depth;
+    if (!in_weights && shape(offsets).size() != 1) refuse("{} must be [g + 1]", name);
+    const Expr counted = in_weights ? shape(b)[0] : shape(offsets)[0] + -1;
+    const std::int64_t count = counted.as_constant().value_or(0);
+    if (count < 1)
+      refuse("the groups of {} must be a fixed number from 1", describe(in_weights ? b : offsets));
+    const Shape expected{masked ? count : count + 1};
+    if (shape(offsets) != expected) refuse("{} must be {} for {} groups", name, show(expected), count);
+    if (expected[0] != 1 && declared(offsets)->strides[0] != 1) refuse("{} must have stride 1", name);
+    return count;
+  }
+
+  void check_bias(ValueId bias, std::int64_t count) const {
+    if (form() == Form::packed_depth) refuse("a product whose offsets divide k takes no bias");
+    if (declared(bias) == nullptr) refuse("the bias ({}) must be a declared input", describe(bias));
+    const Shape expected{count, columns()};
+    if (shape(bias) != expected) refuse("the bias ({}) must be {}", describe(bias), show(expected));
+  }
+
+  const ValueId a, b;
+
+ private:
+  bool is_dequantized(ValueId value) const { return made_by<DequantizeOp>(graph(), value) != nullptr; }
+
+  std::optional<DType> cast_of(ValueId value) const {
+    const auto* cast = made_by<CastOp>(graph(), value);
+    return cast == nullptr ? std::nullopt : std::optional(cast->dtype);
+  }
+
+  std::optional<DType> stated_dtype(ValueId value) const {
+    return held_dtype(value) ? held_dtype(value) : cast_of(value);
+  }
+
+  DType unscaled_dtype() const {
+    // Quantised data is read as an input of its dtype is.
+    if (held_dtype(a) && held_dtype(b) && held_dtype(a) != held_dtype(b)) {
+      refuse("{} is {} and {} is {}, but operands share one dtype; cast {}one of them", describe(a),
+             dtype_name(held_dtype(a).value()), describe(b), dtype_name(held_dtype(b).value()),
+             is_fp8(held_dtype(a)) || is_fp8(held_dtype(b)) ? "or dequantize " : "");
+    }
+    for (const ValueId input : {a, b}) {
+      if (const auto held = held_dtype(input)) return *held;
+    }
+    return operand_dtype({a, b}, wide_float_dtypes).value_or(DType::f32);
+  }
+};
+
+}  // namespace
+
+Value Graph::matmul(Value a, Value b) {
+  ProductRules rules(*def_, "matmul", a, b);
+  Shape shape = rules.broadcast({rules.a, rules.b}, 2);
+  shape.insert(shape.end(), {rules.rows(), rules.columns()});
+  return rules.add_node(MatmulOp{rules.dtype()}, {rules.a, rules.b}, {shape})[0];
+}
+
+Value Graph::grouped_matmul(Value a, Value b, Value offsets, std::optional<Value> bias) {
+  ProductRules rules(*def_, "grouped_matmul", a, b);
+  const std::vector inputs{rules.a, rules.b, GraphAccess::id(*def_, offsets),
+                           bias ? rules.operand(*bias, wide_float_dtypes) : no_value};
+  const GroupedMatmulOp op{rules.dtype(), rules.form()};
+  const std::int64_t groups = rules.groups(inputs[GroupedMatmulOp::offsets]);
+  if (bias) rules.check_bias(inputs[GroupedMatmulOp::bias], groups);
+
+  Shape shape{rules.rows(), rules.columns()};
+  if (op.form != Form::packed_rows) shape.insert(shape.begin(), groups);
+  return rules.add_node(op, inputs, {shape})[0];
+}
+
+}  // namespace kiln

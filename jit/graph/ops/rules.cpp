@@ -1,0 +1,168 @@
+// The rules that hold for many ops.
+#include "jit/graph/ops/rules.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "jit/graph/layout.h"
+#include "jit/support/text.h"
+
+namespace kiln {
+namespace {
+
+bool contains(List<DType> dtypes, DType dtype) {
+  return std::find(dtypes.begin(), dtypes.end(), dtype) != dtypes.end();
+}
+
+// Lengths, scaled data and log-sum-exps say nothing about the precision of the data.
+bool carries_data(const Op& op, std::size_t position) {
+  if (std::holds_alternative<AttentionOp>(op)) return position <= AttentionOp::v;
+  if (std::holds_alternative<AttentionBackwardOp>(op)) return position <= AttentionOp::v;
+  if (std::holds_alternative<GroupedMatmulOp>(op)) return position <= GroupedMatmulOp::b;
+  if (std::holds_alternative<DequantizeOp>(op)) return false;
+  return !std::holds_alternative<MergeOp>(op) || position % 2 == 0;
+}
+
+std::set<DType> source_dtypes(const GraphDef& graph, List<ValueId> values) {
+  std::set<DType> dtypes;
+  std::vector<bool> seen(graph.values.size());
+  std::vector<ValueId> pending(values.begin(), values.end());
+  while (!pending.empty()) {
+    const ValueId id = pending.back();
+    pending.pop_back();
+    if (seen[id]) continue;
+    seen[id] = true;
+    if (const TensorDef* tensor = input_of(graph, id)) {
+      dtypes.insert(tensor->dtype);
+      continue;
+    }
+    const Node& node = *producer_of(graph, id);
+    for (std::size_t position = 0; position < node.inputs.size(); ++position) {
+      if (carries_data(node.op, position)) pending.push_back(node.inputs[position]);
+    }
+  }
+  return dtypes;
+}
+
+}  // namespace
+
+std::optional<DType> Rules::held_dtype(ValueId value) const {
+  if (const TensorDef* tensor = declared(value)) return tensor->dtype;
+  if (made_by<DequantizeOp>(graph_, value)) return held_dtype(producer_of(graph_, value)->inputs[0]);
+  if (is_result<QuantizeOp>(graph_, value, QuantizeOp::data)) return quantized_dtype(graph_, value);
+  return std::nullopt;
+}
+
+std::string Rules::show(const Shape& sizes) const {
+  return "[" + join(sizes, ", ", [&](const Expr& size) { return show(size); }) + "]";
+}
+
+std::string Rules::describe(ValueId value) const {
+  const int input = graph_.values[value].input;
+  return (input < 0 ? "a computed" : quote(graph_.tensor_names[input])) + " " + show(shape(value));
+}
+
+void Rules::check_name(std::string_view name) const {
+  if (name.empty() || name.size() > max_name_bytes) {
+    refuse("a name has 1 to {} bytes, but this one has {}", max_name_bytes, name.size());
+  }
+  if (!is_utf8(name) || name.find('\0') != std::string_view::npos) refuse("a name is UTF-8 text with no NUL");
+}
+
+void Rules::check_dtype(std::string_view what, DType dtype, List<DType> allowed) const {
+  if (contains(allowed, dtype)) return;
+  refuse("{} is {}; supported: {}", what, dtype_name(dtype), join(allowed, ", ", dtype_name));
+}
+
+ValueId Rules::operand(Value value, List<DType> allowed) const {
+  const ValueId id = GraphAccess::id(graph_, value);
+  if (const TensorDef* tensor = declared(id)) check_dtype(describe(id), tensor->dtype, allowed);
+  return id;
+}
+
+std::optional<DType> Rules::operand_dtype(List<ValueId> operands, List<DType> allowed) const {
+  ValueId first = no_value;
+  std::set<DType> casts;
+  for (const ValueId id : operands) {
+    if (declared(id) == nullptr) {
+      if (const auto* cast = made_by<CastOp>(graph_, id)) casts.insert(cast->dtype);
+    } else if (first == no_value) {
+      first = id;
+    } else if (declared(id)->dtype != declared(first)->dtype) {
+      refuse("{} is {} and {} is {}, but operands share one dtype; cast one of them", describe(first),
+             dtype_name(declared(first)->dtype), describe(id), dtype_name(declared(id)->dtype));
+    }
+  }
+  if (first != no_value) return declared(first)->dtype;
+  for (const std::set<DType>& dtypes : {casts, source_dtypes(graph_, operands)}) {
+    if (dtypes.size() == 1 && contains(allowed, *dtypes.begin())) return *dtypes.begin();
+  }
+  return std::nullopt;
+}
+
+Shape Rules::broadcast(List<ValueId> operands, std::size_t kept) const {
+  // Both start from the last axis that broadcasts.
+  Shape result;
+  std::array<ValueId, max_rank> sources{};
+  for (const ValueId value : operands) {
+    for (std::size_t axis = 0; axis + kept < shape(value).size(); ++axis) {
+      const Expr& extent = shape(value)[shape(value).size() - kept - axis - 1];
+      if (axis == result.size()) result.emplace_back(1);
+      if (result[axis] == 1) {
+        result[axis] = extent;
+        sources[axis] = value;
+      } else if (extent != 1 && extent != result[axis]) {
+        refuse("{} and {} do not broadcast: {} and {} are not the same, and neither is 1",
+               describe(sources[axis]), describe(value), show(result[axis]), show(extent));
+      }
+    }
+  }
+  return {result.rbegin(), result.rend()};
+}
+
+std::vector<Value> Rules::add_node(Op op, std::vector<ValueId> inputs, List<Shape> results) {
+  if (graph_.nodes.size() >= max_ops) refuse("a graph has at most {} ops and constants", max_ops);
+  for (const Shape& result : results) {
+    if (!fits_memory(result)) refuse("the result {} is over the limit of 2^48 bytes", show(result));
+  }
+  Node node{std::move(op), std::move(inputs), {}};
+  std::vector<Value> values;
+  for (const Shape& result : results) {
+    node.outputs.push_back(add_value({.shape = result, .producer = static_cast<int>(graph_.nodes.size())}));
+    values.push_back(GraphAccess::value(graph_, node.outputs.back()));
+  }
+  graph_.nodes.push_back(std::move(node));
+  return values;
+}
+
+ValueId Rules::add_value(ValueDef value) {
+  graph_.values.push_back(std::move(value));
+  graph_.value_origins.push_back(graph_.identity);
+  return static_cast<ValueId>(graph_.values.size()) - 1;
+}
+
+void Rules::allow_any_pitch(ValueId value) {
+  const int input = graph_.values[value].input;
+  if (input < 0 || graph_.declares_align[input]) return;
+  graph_.tensors[input].align = least_align(graph_.tensors[input].dtype);
+}
+
+bool has_free_pitch(const TensorDef& tensor) {
+  const std::vector<std::int64_t> ones(max_symbols, 1);
+  return std::any_of(tensor.strides.begin(), tensor.strides.end(), [&](const Expr& stride) {
+    return !stride.as_constant() && stride.evaluate(ones) * dtype_bits(tensor.dtype) / 8 % tensor.align != 0;
+  });
+}
+
+bool fits_memory(const Shape& shape, List<std::int64_t> symbols) {
+  // An empty axis counts as 1, because the strides of the others must still fit.
+  Expr bytes = 4;
+  for (const Expr& extent : shape) {
+    const std::int64_t length = symbols.empty() ? extent.as_constant().value_or(1) : extent.evaluate(symbols);
+    bytes = bytes * std::max<std::int64_t>(length, 1);
+  }
+  return bytes.as_constant() <= max_tensor_bytes;
+}
+
+}  // namespace kiln

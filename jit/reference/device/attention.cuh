@@ -1,0 +1,274 @@
+// Attention. A block takes 64 queries of one head and up to 128 columns of V through the keys, 64 at a time.
+#pragma once
+
+#include "jit/reference/device/array.cuh"
+#include "jit/reference/device/sequence.cuh"
+#include "jit/reference/device/softmax.cuh"
+
+namespace kiln::reference {
+
+// Up to 64 queries of a sequence, or for dK and dV its keys.
+struct RowTile {
+  Sequence sequence;
+  int first_row;
+};
+
+struct Attention {
+  static constexpr const char* name = "Attention";
+  static constexpr int block_columns = 2 * tile_size;
+
+  struct Shared {
+    Panels panels;
+    // By key and row: a dot product, then its logit, then its weight. With the last two, from_left is the
+    // weight's relative error.
+    Sum cells[tile_size][tile_size + 1];
+    Softmax softmax[tile_size];
+    i64 k_start[tile_size];
+    i64 v_start[tile_size];
+    u64 largest_value;  // the bits of a double
+  };
+
+  // [batch or page, position, head, column]. A packed tensor has a batch stride of 0.
+  Array q, k, v, o;
+  Array lse, largest_probability;  // [batch, head, position]
+  Array page_table, sinks, q_scale, k_scale, v_scale;
+  const RowTile* tiles;
+  i64 tile_count;
+  Format operands;
+  Format weights;  // what the product with V takes
+  i64 window_left, window_right;
+  bool bottom_right, lse_base2;
+  double scale, softcap;
+
+  // A block's part of a result.
+  struct Part {
+    RowTile tile;
+    int head, first_column;
+  };
+  i64 parts_of(const Array& result) const {
+    return tile_count * result.shape[2] * ((result.shape[3] + block_columns - 1) / block_columns);
+  }
+  Part part_of(const Array& result, i64 block) const {
+    return {tiles[block % tile_count], static_cast<int>(block / tile_count % result.shape[2]),
+            static_cast<int>(block / tile_count / result.shape[2] * block_columns)};
+  }
+
+  i64 blocks() const { return parts_of(o); }
+
+  void operator()(i64 block, Shared& shared) const;
+
+  // A query sees the keys from first_key() up to end_key().
+  i64 diagonal(const Sequence& sequence, i64 query) const {
+    return query + (bottom_right ? sequence.keys - sequence.queries : 0);
+  }
+  i64 first_key(const Sequence& sequence, i64 query) const {
+    return window_left < 0 ? 0 : larger(0, diagonal(sequence, query) - window_left);
+  }
+  i64 end_key(const Sequence& sequence, i64 query) const {
+    if (window_right < 0) return sequence.keys;
+    return smaller(sequence.keys, diagonal(sequence, query) + window_right + 1);
+  }
+  bool sees(const Sequence& sequence, i64 query, i64 key) const {
+    return key >= first_key(sequence, query) && key < end_key(sequence, query);
+  }
+
+  // Where a key's row starts in k or v.
+  i64 key_start(const Array& array, const Sequence& sequence, i64 key, i64 head) const {
+    i64 outer = sequence.batch, position = sequence.first_key + key;
+    if (page_table.data != nullptr) {
+      outer = page_table.bits(outer * page_table.stride[0] + key / array.shape[1] * page_table.stride[1]);
+      position = key % array.shape[1];
+    }
+    const i64 kv_head = head / (q.shape[2] / array.shape[2]);
+    return outer * array.stride[0] + position * array.stride[1] + kv_head * array.stride[2];
+  }
+
+  static Bounded scaled(Bounded x, const Array& factor) {
+    return factor.data != nullptr ? times(x, factor.load(0)) : x;
+  }
+
+  Bounded logit(Bounded dot, Bounded factor) const {
+    const Bounded score = times(dot, factor);
+    if (softcap == 0) return score;
+    return in_f32(softcap * tanh(score.value / softcap), score.error, tanh_relative_error);
+  }
+};
+
+// The work of one block.
+class AttentionBlock {
+ public:
+  AttentionBlock(const Attention& op, Attention::Shared& shared, const Attention::Part& part)
+      : op_(op),
+        shared_(shared),
+        sequence_(part.tile.sequence),
+        first_row_(part.tile.first_row),
+        rows_(static_cast<int>(smaller(tile_size, sequence_.queries - first_row_))),
+        head_(part.head),
+        first_column_(part.first_column) {}
+
+  void run() {
+    const int begin = static_cast<int>(op_.first_key(sequence_, first_row_));
+    const int end = static_cast<int>(larger(begin, op_.end_key(sequence_, first_row_ + rows_ - 1)));
+    const WeightedSum bounds = WeightedSum::of(op_.weights, end - begin, sequence_.repeats);
+    PerThread<Sums> low, high;  // the two tiles of columns
+    start();
+    for (int first = begin; first < end; first += tile_size) {
+      const int keys = static_cast<int>(smaller(tile_size, end - first));
+      take_dot_products(first, keys);
+      take_logits(first, keys);
+      take_weights(keys);
+      add_values(low, first_column_, keys, bounds);
+      add_values(high, first_column_ + tile_size, keys, bounds);
+    }
+    store_columns(low, first_column_, bounds);
+    store_columns(high, first_column_ + tile_size, bounds);
+    if (first_column_ == 0) store_rows();
+  }
+
+ private:
+  template <class Step>
+  void each_row(Step step) const {
+    each_thread([&](int row) {
+      if (row < rows_) step(row, shared_.softmax[row]);
+    });
+  }
+
+  template <class Step>
+  void each_cell(int columns, Step step) const {
+    each_thread([&](int thread) {
+      const int row = thread % tile_size;
+      if (row >= rows_) return;
+      KILN_ROLLED
+      for (int column = thread / tile_size; column < columns; column += block_threads / tile_size) {
+        step(row, column, shared_.cells[column][row]);
+      }
+    });
+  }
+
+  // In shared memory, a rolled loop can go over them.
+  void share(PerThread<Sums>& sums) const {
+    each_thread([&](int thread) {
+      sums[thread].each(thread,
+                        [&](int row, int column, const Sum& sum) { shared_.cells[column][row] = sum; });
+    });
+  }
+
+  // Where a row starts in an array whose positions and heads lie on these axes.
+  i64 row_start(const Array& array, int row, int position_axis = 1, int head_axis = 2) const {
+    const i64 position = sequence_.first_query + first_row_ + row;
+    return sequence_.batch * array.stride[0] + position * array.stride[position_axis] +
+           head_ * array.stride[head_axis];
+  }
+
+  void start() const {
+    each_row([&](int row, Softmax& softmax) {
+      if (row == 0) shared_.largest_value = 0;
+      softmax = Softmax::empty();
+      if (op_.sinks.data != nullptr) softmax.add(op_.sinks[head_]);
+    });
+  }
+
+  void take_dot_products(int first, int keys) const {
+    each_thread([&](int key) {
+      if (key >= keys) return;
+      shared_.k_start[key] = op_.key_start(op_.k, sequence_, first + key, head_);
+      shared_.v_start[key] = op_.key_start(op_.v, sequence_, first + key, head_);
+    });
+    const int depth = static_cast<int>(op_.q.shape[3]);
+    const Accumulation accumulation = Accumulation::of_products(depth, op_.operands);
+    const auto left = [&](int row, int i) {
+      return row < rows_ ? term_of(op_.q.load(row_start(op_.q, row) + i * op_.q.stride[3])) : Term{};
+    };
+    const auto right = [&](int key, int i) {
+      if (key >= keys) return Term{};
+      return term_of(op_.k.load(shared_.k_start[key] + i * op_.k.stride[3]), accumulation.of_terms);
+    };
+    PerThread<Sums> dots;
+    multiply_panels<LeftErrors::linear>(shared_.panels, dots, depth, left, right);
+    share(dots);
+  }
+
+  void take_logits(int first, int keys) const {
+    const Bounded factor = Attention::scaled(Attention::scaled({op_.scale, 0}, op_.q_scale), op_.k_scale);
+    const double drift =
+        Accumulation::of_products(static_cast<double>(op_.q.shape[3]), op_.operands).of_result;
+    each_cell(keys, [&](int row, int key, Sum& cell) {
+      const Bounded logit = op_.sees(sequence_, first_row_ + row, first + key)
+                                ? op_.logit(cell.bounded(drift), factor)
+                                : Bounded{-infinity(), 0};
+      cell = {logit.value, static_cast<float>(weight_error(logit)), 0};
+    });
+  }
+
+  void take_weights(int keys) const {
+    each_row([&](int row, Softmax& softmax) {
+      for (int key = 0; key < keys; ++key) {
+        softmax.key_max = fmax(softmax.key_max, shared_.cells[key][row].value);
+        if (shared_.cells[key][row].value != -infinity()) ++softmax.keys;
+      }
+      softmax.raise_max(softmax.key_max);
+    });
+    each_cell(keys,
+              [&](int row, int, Sum& cell) { cell.value = weight_of(cell.value, shared_.softmax[row].max); });
+    each_row([&](int row, Softmax& softmax) {
+      for (int key = 0; key < keys; ++key)
+        softmax.add(shared_.cells[key][row].value, shared_.cells[key][row].from_left);
+    });
+  }
+
+  int columns_from(int first_column) const {
+    return static_cast<int>(smaller(tile_size, op_.v.shape[3] - first_column));
+  }
+
+  void add_values(PerThread<Sums>& sums, int first_column, int keys, const WeightedSum& bounds) const {
+    const int columns = columns_from(first_column);
+    if (columns <= 0) return;
+    each_thread([&](int thread) {
+      sums[thread].each(thread, [&](int row, int, Sum& sum) {
+        const double rescale = row < rows_ ? shared_.softmax[row].rescale : 0;
+        sum = {sum.value * rescale, static_cast<float>(sum.from_left * rescale * rescale),
+               static_cast<float>(sum.from_right * rescale)};
+      });
+    });
+    const auto left = [&](int row, int key) {
+      if (row >= rows_) return Term{};
+      return term_of({shared_.cells[key][row].value, 0}, shared_.cells[key][row].from_left + bounds.roundoff);
+    };
+    const auto right = [&](int column, int key) {
+      if (column >= columns) return Term{};
+      const Term term = term_of(op_.v.load(shared_.v_start[key] + (first_column + column) * op_.v.stride[3]),
+                                bounds.accumulation.of_terms);
+      raise_to(&shared_.largest_value, same_bits<u64>(static_cast<double>(term.magnitude)));
+      return term;
+    };
+    multiply_panels<LeftErrors::squared>(shared_.panels, sums, keys, left, right);
+  }
+
+  void store_columns(PerThread<Sums>& sums, int first_column, const WeightedSum& bounds) const {
+    share(sums);
+    each_cell(columns_from(first_column), [&](int row, int column, const Sum& sum) {
+      const Bounded mean =
+          bounds.normalize(sum, shared_.softmax[row], same_bits<double>(shared_.largest_value));
+      op_.o.store(row_start(op_.o, row) + first_column + column, Attention::scaled(mean, op_.v_scale));
+    });
+  }
+
+  void store_rows() const {
+    each_row([&](int row, const Softmax& softmax) {
+      const i64 place = row_start(op_.lse, row, 2, 1);
+      op_.lse.store(place, softmax.log_sum_exp(op_.lse_base2));
+      op_.largest_probability.store(place, softmax.largest_probability());
+    });
+  }
+
+  const Attention& op_;
+  Attention::Shared& shared_;
+  Sequence sequence_;
+  int first_row_, rows_, head_, first_column_;
+};
+
+inline void Attention::operator()(i64 block, Shared& shared) const {
+  AttentionBlock(*this, shared, part_of(o, block)).run();
+}
+
+}  // namespace kiln::reference

@@ -1,0 +1,95 @@
+// Starts the copies of queries, keys and values to shared memory, with every thread of a block.
+#pragma once
+
+#include "attention/sm80/forward_shared.cuh"
+#include "attention/sm80/tile_copy.cuh"
+
+namespace kiln {
+
+template <class Config, int Rows, int HeadSize, int Vector>
+using RowCopy =
+    TileCopy<typename Config::Element, typename MmaAttentionShared<Config>::template Tile<Rows, HeadSize>,
+             Config::threads, HeadSize, Vector>;
+
+template <class Config>
+void load_queries(const typename Config::Params& params, MmaAttentionShared<Config>& shared,
+                  const Work& work) {
+  using Copy = RowCopy<Config, 64 * Config::groups, Config::head_size, Config::q_vector>;
+  Copy::start(shared.queries, params.q_column_stride, [&](int pass) -> Copy::Source {
+    const unsigned row = Copy::first_row() + pass * Copy::down;
+    const int query = work.queries.first + row % Config::tile_queries;
+    const int head = row / Config::tile_queries;
+    const auto* start = Config::q(
+        params, {0, Config::packed_queries ? 0 : work.sequence, work.query_base + query, work.head + head});
+    return {Copy::moved(start, Copy::first_column(), params.q_column_stride),
+            query < work.queries.end && head < Config::pack};
+  });
+}
+
+// Loads a tile's blocks of K or of V, which must be asked for in order.
+template <class Config, bool IsValues>
+class BlockStream {
+ public:
+  using Params = typename Config::Params;
+  using Copy = RowCopy<Config, Config::tile_n, IsValues ? Config::value_size : Config::head_size,
+                       IsValues ? Config::v_vector : Config::k_vector>;
+
+  BlockStream(const Params& params, const Work& work) : params_(params) {
+    RowIndex at{.head = static_cast<int>(static_cast<unsigned>(work.head) / params.heads_per_key_head)};
+    if constexpr (Config::page_size == 0) {
+      at.batch = Config::packed_keys ? 0 : work.sequence;
+      at.token = work.key_base + work.blocks.first * Config::tile_n + Copy::first_row();
+    }
+    next_ = Copy::moved(IsValues ? Config::v(params, at) : Config::k(params, at), Copy::first_column(),
+                        column_stride());
+    pin(next_);
+  }
+
+  void load(const Work& work, int block, typename Copy::Tile& tile) {
+    const int first_key = block * Config::tile_n;
+    if constexpr (Config::page_size == 0) {
+      const int keys_left = work.mask.keys - first_key - Copy::first_row();
+      Copy::start(tile, column_stride(), [&](int pass) -> Copy::Source {
+        const auto* piece = next_;
+        next_ += Copy::down * token_stride();
+        // Or else the compiler keeps the address in parts, which take several times the registers.
+        pin(next_);
+        return {piece, pass * Copy::down < keys_left};
+      });
+    } else {
+      // Each of a warp's rows is looked up by one lane.
+      constexpr int together = 32 / Copy::across;
+      static_assert(together * Copy::passes <= 32);
+      const int lane = fresh_lane_index();
+      const int row =
+          lane / together % Copy::passes * Copy::down + threadIdx.x / 32 * together + lane % together;
+      const i64 own = offset_in_pool(work, first_key + row);
+      Copy::start(tile, column_stride(), [&](int pass) -> Copy::Source {
+        const i64 offset = __shfl_sync(whole_warp, own, pass * together + lane / Copy::across);
+        return {next_ + offset, offset >= 0};
+      });
+    }
+  }
+
+ private:
+  static constexpr i64 absent = -16;  // keeps an address aligned
+
+  // Absent are a key past the sequence's end, whose entry may be junk, and a page outside the pool.
+  i64 offset_in_pool(const Work& work, int key) const {
+    if (key >= work.mask.keys) return absent;
+    const unsigned page =
+        params_.page_table[work.sequence * params_.page_table_stride + key / unsigned{Config::page_size}];
+    if (page >= static_cast<unsigned>(params_.pages)) return absent;
+    return page * (IsValues ? params_.v_batch_stride : params_.k_batch_stride) +
+           key % unsigned{Config::page_size} * token_stride();
+  }
+
+  i64 token_stride() const { return IsValues ? params_.v_token_stride : params_.k_token_stride; }
+  i64 column_stride() const { return IsValues ? params_.v_column_stride : params_.k_column_stride; }
+
+  const Params& params_;
+  // This thread's next piece; with pages, its piece of the pool's first row.
+  const typename Config::Element* next_;
+};
+
+}  // namespace kiln

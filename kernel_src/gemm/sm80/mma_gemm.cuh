@@ -1,0 +1,181 @@
+// The product on mma.sync and cp.async, for every GPU from Ampere on. All warps of a block fetch the stages
+// of a ring, and each multiplies its own rows, columns and part of the depth of every stage.
+#pragma once
+
+#include "gemm/sm80/operand.cuh"
+#include "gemm/sm80/partial_sums.cuh"
+
+namespace kiln {
+
+template <class Config>
+class MmaGemm {
+ public:
+  using Params = typename Config::Params;
+  using Epilogue = typename Config::Epilogue;
+  using Origin = Position<Config::batch_axes>;
+  using A = typename Config::A;
+  using B = typename Config::B;
+
+  static void run(const Params& params) {
+    Shared& shared = shared_storage<Shared, Config::shared_bytes>();
+    auto schedule =
+        product_schedule<Config, A::span, B::span>(params, Epilogue::extents(params), params.band);
+    Finisher<Config> finisher(params);
+    wait_for_previous_kernel();
+    admit_next_kernel();
+    for (unsigned tile = blockIdx.x; schedule.reaches(tile); tile += gridDim.x) {
+      const Origin origin = schedule[tile];
+      prefetch_inputs<Epilogue, A::span, B::span, Config::threads>(params, origin, threadIdx.x);
+      Sums sums = {};
+      if (origin.bounds.depth_begin < origin.bounds.depth_end) MmaGemm(params, shared, origin).multiply(sums);
+      leave_sums(sums, shared);
+      shared.sums.finish(origin, finisher);
+    }
+    finisher.template leave_totals<Config::threads / 32>();
+  }
+
+ private:
+  static constexpr int stages = Config::stages;
+  static constexpr int warp_rows = Config::tile_m / Config::warps_m;
+  static constexpr int warp_columns = Config::tile_n / Config::warps_n;
+  static constexpr int warp_depth = Config::tile_k / Config::warps_k;
+  static constexpr int slice_depth = mma_depth<typename A::Element>;
+  static constexpr int slices = warp_depth / slice_depth;
+
+  static int warp() { return threadIdx.x / 32; }
+  static int first_row() { return warp() % Config::warps_m * warp_rows; }
+  static int first_column() { return warp() / Config::warps_m % Config::warps_n * warp_columns; }
+  static int part() { return warp() / (Config::warps_m * Config::warps_n) % Config::warps_k; }
+
+  struct Stage {
+    StagedOperand<Config, A> a;
+    StagedOperand<Config, B> b;
+  };
+  union Shared {
+    Stage ring[stages];
+    PartialSums<Config, Config::warps_k, 8> sums;
+  };
+  struct Slice {
+    Fragments<Config, A, warp_rows / 16> a;
+    Fragments<Config, B, warp_columns / 16> b;
+  };
+  using Sums = float[warp_rows / 16][warp_columns / 8][4];
+
+  MmaGemm(const Params& params, Shared& shared, const Origin& origin)
+      : params_(params), ring_(shared.ring), origin_(origin) {}
+
+  // Each slice is loaded while the one before is multiplied, across the end of a stage too.
+  void multiply(Sums& sums) {
+    constexpr int fetching_slices = greater(slices - 1, 1);
+    int depth = origin_.bounds.depth_begin;
+#pragma unroll 1
+    for (int slot = 0; slot < stages - 1; ++slot) {
+      fetch(ring_[slot], depth + slot * Config::tile_k, 0, 1);
+      commit_copies();
+    }
+    int slot = 0;
+    int free_slot = stages - 1;
+    await(ring_[slot], depth);
+    Slice next;
+    load(next, ring_[slot], 0);
+
+#pragma unroll 1
+    for (; depth < origin_.bounds.depth_end; depth += Config::tile_k) {
+      Sums recent;
+#pragma unroll
+      for (int slice = 0; slice < slices; ++slice) {
+        const Slice present{next.a.widened(), next.b.widened()};
+        if (slice + 1 < slices) load(next, ring_[slot], slice + 1);
+        if (slice < fetching_slices)
+          fetch(ring_[free_slot], depth + (stages - 1) * Config::tile_k, slice, fetching_slices);
+        if (slice + 1 == slices) {
+          commit_copies();
+          free_slot = slot;
+          slot = slot + 1 == stages ? 0 : slot + 1;
+          await(ring_[slot], depth + Config::tile_k);
+          load(next, ring_[slot], 0);
+        }
+        multiply_slice(present, slice, recent, sums);
+      }
+    }
+    // The sums take the ring's place.
+    wait_for_copies();
+    __syncthreads();
+  }
+
+  // Visits A, B and any twin of B: the side, its part of the stage, where in that it goes, and its window.
+  template <class Visit>
+  void each_operand(Stage& stage, int depth, Visit visit) const {
+    const Bounds& bounds = origin_.bounds;
+    const Window columns{origin_.column, Epilogue::extents(params_).column, depth, bounds.depth_end};
+    visit(A{}, stage.a, 0, Window{origin_.row, bounds.live_end, depth, bounds.depth_end});
+    visit(B{}, stage.b, 0, columns);
+    if constexpr (Epilogue::products > 1) visit(typename Config::Twin{}, stage.b, B::span, columns);
+  }
+
+  // A stage past the end of the depth reads no data.
+  void fetch(Stage& stage, int depth, int part, int parts) const {
+    each_operand(stage, depth, [&]<class Side>(Side, auto& staged, int first, const Window& window) {
+      staged.data.fetch(Side::data(params_, origin_), first, window, part, parts);
+      if constexpr (Side::scaling != Scaling::none) {
+        if (part == 0)
+          staged.scales.fetch(Side::scales(params_, origin_), first, window.outer, depth, threadIdx.x);
+      }
+    });
+  }
+
+  // Returns once the stage can be read, and every warp has read all of the one before.
+  void await(Stage& stage, int depth) const {
+    wait_for_copy_groups<stages - 2>();
+    each_operand(stage, depth, [&]<class Side>(Side, auto& staged, int first, const Window& window) {
+      if constexpr (Side::scaling != Scaling::none)
+        staged.scales.prepare(Side::scales(params_, origin_), first, window.outer, depth, threadIdx.x);
+    });
+    __syncthreads();
+  }
+
+  static void load(Slice& into, const Stage& stage, int slice) {
+    into.a.load(stage.a, first_row(), part() * warp_depth, slice * slice_depth);
+    into.b.load(stage.b, first_column(), part() * warp_depth, slice * slice_depth);
+  }
+
+  // With a period, products gather in `recent` for so much depth, and are then scaled and added in f32.
+  static void multiply_slice(const Slice& operands, int slice, Sums& recent, Sums& sums) {
+    constexpr int period_slices = greater(Config::period / slice_depth, 1);
+#pragma unroll
+    for (int i = 0; i < warp_rows / 16; ++i) {
+#pragma unroll
+      for (int j = 0; j < warp_columns / 8; ++j) {
+        float* sum = Config::period > 0 ? recent[i][j] : sums[i][j];
+        if (Config::period > 0 && slice % period_slices == 0) sum[0] = sum[1] = sum[2] = sum[3] = 0;
+        const u32* b = operands.b.registers[j / 2] + j % 2 * 2;
+        mma<typename A::Element, typename B::Element>(sum, operands.a.registers[i], b[0], b[1]);
+        if (Config::period > 0 && (slice + 1) % period_slices == 0) {
+#pragma unroll
+          for (int e = 0; e < 4; ++e)
+            sums[i][j][e] += operands.a.scaled(operands.b.scaled(sum[e], j / 2, j % 2, e % 2), i, e / 2);
+        }
+      }
+    }
+  }
+
+  static void leave_sums(const Sums& sums, Shared& shared) {
+    const u32 corner = shared_address(&shared.sums.parts[part()][first_row() + fragment_row(lane_index(), 0)]
+                                                        [first_column() + fragment_column(lane_index(), 0)]);
+#pragma unroll
+    for (int i = 0; i < warp_rows / 8; ++i) {
+#pragma unroll
+      for (int j = 0; j < warp_columns / 8; ++j) {
+        const float* pair = sums[i / 2][j] + i % 2 * 2;
+        store_shared(corner + 8 * i * sizeof(shared.sums.parts[0][0]) + 8 * j * sizeof(float), pair[0],
+                     pair[1]);
+      }
+    }
+  }
+
+  const Params& params_;
+  Stage* ring_;
+  const Origin& origin_;
+};
+
+}  // namespace kiln

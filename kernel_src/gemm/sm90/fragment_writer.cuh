@@ -1,0 +1,180 @@
+// Takes a warp's accumulators through the epilogue to global memory, a chunk of columns at a time. Warps work
+// alone here, except on blocks that are quantised down the columns.
+//
+// All SMs end their tiles at about the same time, and L2 takes their stores more slowly than they come. So a
+// tile's last Config::held_chunks wait in registers, rounded, and leave under the next tile's products.
+#pragma once
+
+#include "gemm/sm90/box_stores.cuh"
+#include "gemm/sm90/fragment_quantizer.cuh"
+#include "tile/epilogue.cuh"
+#include "tile/shared_tile.cuh"
+
+namespace kiln {
+
+template <class Config>
+class FragmentWriter {
+ public:
+  using Params = typename Config::Params;
+  using Epilogue = typename Config::Epilogue;
+  using Origin = Position<Config::batch_axes>;
+  static constexpr int chunk = Config::chunk_columns;
+  static constexpr int columns = Config::B::span;
+  static constexpr int slabs = Config::group_rows / 64;
+
+  // `staging` is this warp's Config::warp_staging bytes. They start with Config::buffers buffers; with none,
+  // results go straight from registers.
+  FragmentWriter(const Params& params, u8* staging)
+      : params_(params),
+        finisher_(params),
+        quantizer_(params, staging + Config::buffers * Config::buffer_bytes),
+        stores_(staging) {}
+
+  // `origin` is the first of the warp's 16 rows in the first slab. Nothing is held unless a tile follows.
+  void write(const float (&sum)[slabs][Config::tile_n / 2], const Origin& origin, bool has_next) {
+#pragma unroll 1
+    while (held_chunks > 0 && unsent_ > 0) send_held();
+#pragma unroll
+    for (int slab = 0; slab < slabs; ++slab)
+      write_slab(sum[slab], origin.moved(64 * slab, 0), slab, has_next);
+    held_origin_ = origin;
+    unsent_ = has_next ? held_chunks : 0;
+  }
+
+  // Stores the next held chunk, if there is one.
+  void send_held() {
+    if constexpr (held_chunks > 0) {
+      if (unsent_ == 0) return;
+      const unsigned index = slabs * slab_chunks - unsent_--;
+      send_pairs(fresh_lane_index(), held_[0],
+                 held_origin_.moved(index / slab_chunks * 64, index % slab_chunks * chunk));
+      // Registers cannot be indexed, so the rest move up.
+#pragma unroll
+      for (int i = 0; i < (held_chunks - 1) * pairs; ++i)
+        held_[i / pairs][i % pairs] = held_[i / pairs + 1][i % pairs];
+    }
+  }
+
+  void finish() const {
+    finisher_.template leave_totals<4 * Config::groups>();
+    if constexpr (Config::buffers > 0) stores_.finish();
+  }
+
+ private:
+  static constexpr int result_count = Epilogue::outputs + Epilogue::totals + Epilogue::quantized;
+  static constexpr int slab_chunks = columns / chunk;
+  static constexpr int held_chunks = Config::held_chunks;
+  static constexpr int pairs = chunk / 4;  // of a thread, in a chunk
+
+  void write_slab(const float (&sum)[Config::tile_n / 2], const Origin& origin, int slab, bool has_next) {
+#pragma unroll
+    for (int first = 0; first < columns; first += chunk) {
+      const Origin corner = origin.moved(0, first);
+      float results[result_count][chunk / 2];
+#pragma unroll
+      for (int i = 0; i < chunk / 2; i += 2) {
+        Strip<2> products[Epilogue::products];
+#pragma unroll
+        for (int twin = 0; twin < Epilogue::products; ++twin) {
+          const int index = (twin * columns + first) / 2 + i;
+          products[twin] = {sum[index], sum[index + 1]};
+        }
+        typename Finisher<Config>::template Results<2> strips;
+        finisher_.template compute<2>(element(corner, i), products, strips);
+#pragma unroll
+        for (int output = 0; output < result_count; ++output) {
+          results[output][i] = strips[output][0];
+          results[output][i + 1] = strips[output][1];
+        }
+      }
+      const int place = (slab - slabs) * slab_chunks + first / chunk + held_chunks;
+      if (place < 0) {
+        Epilogue::each_output(params_, corner, [&](int output, const auto&... destination) {
+          store<false>(results[output], corner, destination...);
+        });
+      } else if constexpr (held_chunks > 0) {
+        round_pairs(results[0], held_[place]);
+        if (!has_next) send_pairs(lane_index(), held_[place], corner);
+      }
+      Epilogue::each_quantized(params_, corner, [&]<class Quantized>(Quantized) {
+        float scaled[chunk / 2];
+        quantizer_.template scale<Quantized>(results[Quantized::result], corner, first, scaled);
+        Quantized::visit_data(params_, corner, [&](const auto&... destination) {
+          store<Quantized::transposed>(scaled, corner, destination...);
+        });
+      });
+    }
+    // The fence before each TMA store would wait for these to land, so they come last.
+    Epilogue::each_quantized(params_, origin, [&]<class Quantized>(Quantized) {
+      quantizer_.template store_scales<Quantized>(origin);
+    });
+  }
+
+  void round_pairs(const float* values, u32 (&rounded)[pairs]) const {
+    Epilogue::each_output(
+        params_, Origin{}, [&]<class Element, int Vector>(int, View<Element, Vector>, const TensorMap&) {
+          static_assert(sizeof(Element) == 2 && Epilogue::outputs == 1 && Epilogue::quantized == 0);
+#pragma unroll
+          for (int i = 0; i < pairs; ++i) rounded[i] = pack<Element>(values[2 * i], values[2 * i + 1]);
+        });
+  }
+
+  void send_pairs(int lane, const u32 (&rounded)[pairs], const Origin& corner) {
+    Epilogue::each_output(
+        params_, corner,
+        [&]<class Element, int Vector>(int, View<Element, Vector> view, const TensorMap& map) {
+          auto& tile = stores_.template next_buffer<SharedTile<Element, 16, chunk, 2 * chunk>>();
+          tile.write_pairs(lane, rounded);
+          stores_.send(tile, corner, corner.row, corner.column, view, map);
+        });
+  }
+
+  static Origin element(const Origin& corner, int index) {
+    return corner.moved(fragment_row(lane_index(), index), fragment_column(lane_index(), index));
+  }
+
+  template <bool Transposed, class Element, int Vector>
+  void store(const float* values, const Origin& corner, const View<Element, Vector>& view) const {
+#pragma unroll
+    for (int i = 0; i < chunk / 2; i += 2) {
+      const Origin at = element(corner, i);
+      if constexpr (Transposed) {
+        view.store(at.column, at.row, Strip<1>{values[i]});
+        view.store(at.column + 1, at.row, Strip<1>{values[i + 1]});
+      } else {
+        view.store(at.row, at.column, Strip<2>{values[i], values[i + 1]});
+      }
+    }
+  }
+
+  template <bool Transposed, class Element, int Vector>
+  void store(const float* values, const Origin& corner, const View<Element, Vector>& view,
+             const TensorMap& map) {
+    constexpr int width = lesser<int>(chunk, 128 / sizeof(Element));
+    using Tile = Choose<Transposed, SharedTile<Element, width, 16, 16>,
+                        SharedTile<Element, 16, width, width * sizeof(Element)>>;
+
+#pragma unroll
+    for (int first = 0; first < chunk; first += width) {
+      Tile& tile = stores_.template next_buffer<Tile>();
+      if constexpr (Transposed) {
+        tile.write_transposed_fragment(lane_index(), values + first / 2);
+        stores_.send(tile, corner, corner.column + first, corner.row, view, map);
+      } else {
+        tile.write_fragment(lane_index(), values + first / 2);
+        stores_.send(tile, corner, corner.row, corner.column + first, view, map);
+      }
+    }
+  }
+
+  const Params& params_;
+  Finisher<Config> finisher_;
+  FragmentQuantizer<Config> quantizer_;
+  BoxStores<Config> stores_;
+
+  u32 held_[greater(held_chunks, 1)][pairs];
+  Origin held_origin_;
+  int unsent_ = 0;
+};
+
+}  // namespace kiln

@@ -1,0 +1,277 @@
+// The Hopper product of 16-bit rows, A, and 8- or 4-bit weights, B. TMA brings both as they are stored. The
+// weights are widened and scaled in registers, which wgmma takes only on its 64-row side, so the accumulators
+// hold the tile transposed.
+#pragma once
+
+#include "tile/box.cuh"
+#include "tile/epilogue.cuh"
+#include "tile/pipeline.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/widen.cuh"
+
+namespace kiln {
+
+template <class Config>
+class HopperWiden {
+ public:
+  using Params = typename Config::Params;
+  using Epilogue = typename Config::Epilogue;
+  using Origin = Position<Config::batch_axes>;
+  using B = typename Config::B;
+  using Element = typename B::Element;
+
+  static void run(const Params& params) {
+    Shared& shared = shared_storage<Shared, Config::shared_bytes>();
+    if (threadIdx.x == 0) {
+      prefetch_map(params.a);
+      prefetch_map(params.b);
+      shared.ring.init(1, math_warps);
+      publish_barriers();
+    }
+    __syncthreads();
+    wait_for_previous_kernel();
+
+    const int warp = warp_index();
+    if (warp >= math_warps) {
+      if constexpr (Config::shift_registers) shrink_registers<40>();
+      if (warp == math_warps && elect_one()) load_tiles(params, shared);
+    } else {
+      if constexpr (Config::shift_registers) grow_registers<232>();
+      multiply_tiles(params, shared);
+    }
+  }
+
+ private:
+  static constexpr int math_warps = 4 * Config::groups;
+  static constexpr int slab_columns = 16 * math_warps;
+  // Twin products take a slab each.
+  static constexpr int slabs = Config::tile_n / slab_columns;
+  static constexpr int twins = Epilogue::products;
+  static constexpr int span = Config::tile_n / twins;
+  static constexpr int bits = bits_of<typename B::Stored>;
+  static constexpr int weight_bytes = Config::tile_k * bits / 8;
+  static constexpr int blocks = divide_up(Config::tile_k, greater(B::block, 16));  // of scales, in a stage
+  // The depth that is widened while the tensor cores multiply as much.
+  static constexpr int batch = 32;
+
+  struct Stage {
+    SharedTile<Element, Config::tile_m, Config::tile_k> a;
+    SharedTile<u8, Config::tile_n, weight_bytes, lesser(weight_bytes, 128)> b;
+  };
+  struct Shared {
+    Stage stages[Config::stages];
+    Pipeline<Config::stages> ring;
+  };
+  using Sums = float[slabs][Config::tile_m / 2];
+  // A batch of a lane's two columns in each slab, before and after.
+  struct Stored {
+    u32 pieces[slabs][2][bits / 4][4];
+  };
+  using Widened = u32[slabs][batch / 16][4];
+
+  static auto schedule_of(const Params& params) {
+    return product_schedule<Config, Config::tile_m, span>(params, Epilogue::extents(params), params.band);
+  }
+
+  static void load_tiles(const Params& params, Shared& shared) {
+    PipelineState<Config::stages> cursor;
+    auto schedule = schedule_of(params);
+    for (unsigned tile = blockIdx.x; schedule.reaches(tile); tile += gridDim.x) {
+      const Origin origin = schedule[tile];
+#pragma unroll 1
+      for (unsigned depth = 0; depth < origin.bounds.depth_end; depth += Config::tile_k) {
+        cursor.wait_until_empty(shared.ring);
+        load_stage(params, origin, depth, shared.stages[cursor.slot], shared.ring.full[cursor.slot]);
+        cursor.advance();
+      }
+    }
+    admit_next_kernel();
+  }
+
+  // TMA is slow to fill rows that lie outside a tensor. So a tile comes in several boxes, and those past the
+  // end are left out: what stays in their place reaches only results that are dropped.
+  static void load_stage(const Params& params, const Origin& origin, unsigned depth, Stage& stage,
+                         Barrier& landed) {
+    const int rows = boxed<Config::a_box>(origin.bounds.live_end - origin.row, Config::tile_m);
+    const int columns = boxed<Config::b_box>(params.columns - origin.column, span);
+    landed.arrive_expecting(rows * Config::tile_k * sizeof(Element) + twins * columns * weight_bytes);
+#pragma unroll
+    for (int i = 0; i < span; i += Config::b_box) {
+      if (i >= columns) break;
+      const auto box = box_at<B::batched>(origin, origin.column + i, depth / (8 / bits));
+      load_boxes(stage.b, i, params.b, box, landed);
+      if constexpr (twins > 1) load_boxes(stage.b, span + i, params.twin, box, landed);
+    }
+#pragma unroll
+    for (int i = 0; i < Config::tile_m; i += Config::a_box) {
+      if (i < rows)
+        load_boxes(stage.a, i, params.a, box_at<Config::a_batched>(origin, origin.row + i, depth), landed);
+    }
+  }
+
+  template <int Box>
+  static int boxed(int live, int most) {
+    return divide_up<unsigned>(min(live, most), Box) * Box;
+  }
+
+  template <class Tile, class Box>
+  static void load_boxes(Tile& tile, int first_row, const TensorMap& map, const Box& box, Barrier& landed) {
+#pragma unroll
+    for (int i = 0; i < Tile::boxes; ++i)
+      load_box(tile.box_address(i, first_row), map, box.moved(i * Tile::box_columns), landed);
+  }
+
+  static void multiply_tiles(const Params& params, Shared& shared) {
+    PipelineState<Config::stages> cursor;
+    Finisher<Config> finisher(params);
+    auto schedule = schedule_of(params);
+    // Unless the compiler knows that the warp stays together, it serialises wgmma.
+    for (unsigned tile = blockIdx.x; uniform(schedule.reaches(tile)); tile += gridDim.x) {
+      const Origin origin = schedule[tile];
+      prefetch_inputs<Epilogue, Config::tile_m, span, 32 * math_warps>(params, origin, threadIdx.x);
+      Sums sums = {};
+      multiply(params, origin, shared, cursor, sums);
+      store(origin, sums, finisher);
+    }
+    finisher.template leave_totals<math_warps>();
+  }
+
+  // A lane's two rows of wgmma are neighbouring columns, so that it can store pairs.
+  static int first_column() { return threadIdx.x / 4 * 2; }
+
+  // The scales of a stage come from global memory while the stage before is multiplied. The four lanes that
+  // have the same columns share out the blocks.
+  class StageScales {
+   public:
+    void fetch(const Params& params, const Origin& origin, int depth) {
+      if constexpr (B::scaling != Scaling::none) {
+#pragma unroll
+        for (int i = 0; i < 2 * slabs * loads; ++i) {
+          const int slab = i / 2 % slabs;
+          const int column = origin.column + slab * slab_columns % span + first_column() + i % 2;
+          const int first = depth + (i / (2 * slabs) * 4 + lane_index() % 4) % blocks * B::block;
+          fetched_[i] = (twins > 1 && slab > 0 ? Config::Twin::scales(params, origin).at(column, first)
+                                               : B::scales(params, origin).at(column, first))
+                            ->bits;
+        }
+      }
+    }
+
+    void advance() {
+      if constexpr (B::scaling != Scaling::none) {
+#pragma unroll
+        for (int i = 0; i < 2 * slabs * loads; ++i)
+          present_[i] = prepare_scale<B>(typename B::Scale{static_cast<u8>(fetched_[i])});
+      }
+    }
+
+    void apply(u32 (&pairs)[4], int slab, int half, int depth) const {
+      if constexpr (B::scaling != Scaling::none) {
+        u32 scale;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int block = (depth + 8 * i) / B::block;
+          if (8 * i % B::block == 0)
+            scale = __shfl_sync(whole_warp, present_[(block / 4 * slabs + slab) * 2 + half], block % 4, 4);
+          pairs[i] = multiply_pairs<Element>(pairs[i], scale);
+        }
+      }
+    }
+
+   private:
+    static constexpr int loads = divide_up(blocks, 4);
+
+    u32 fetched_[2 * slabs * loads];
+    u32 present_[2 * slabs * loads];
+  };
+
+  static void multiply(const Params& params, const Origin& origin, Shared& shared,
+                       PipelineState<Config::stages>& cursor, Sums& sums) {
+    const int end = uniform(origin.bounds.depth_end);
+    if (end == 0) return;
+    StageScales scales;
+    scales.fetch(params, origin, 0);
+    int unreleased = 0;
+#pragma unroll 1
+    for (int first = 0; first < end; first += Config::tile_k) {
+      scales.advance();
+      scales.fetch(params, origin, first + Config::tile_k);
+      const Stage& stage = shared.stages[cursor.slot];
+      cursor.wait_until_full(shared.ring);
+      Stored stored = read_batch(stage, 0);
+#pragma unroll
+      for (int depth = 0; depth < Config::tile_k; depth += batch) {
+        Widened weights;
+        widen_batch(stored, depth, scales, weights);
+        if (depth + batch < Config::tile_k) stored = read_batch(stage, depth + batch);
+        multiply_batch(stage, depth, weights, sums);
+        // The previous stage has been read once only the first batch of this one is pending. A branch
+        // here would make the compiler serialise wgmma.
+        wgmma_wait<1>();
+        if (depth == 0) shared.ring.empty[unreleased].arrive_if(first > 0 && lane_index() == 0);
+      }
+      unreleased = cursor.slot;
+      cursor.advance();
+    }
+    wgmma_wait<0>();
+    pin(sums);
+    arrive_as_warp(shared.ring.empty[unreleased]);
+  }
+
+  static Stored read_batch(const Stage& stage, int depth) {
+    Stored stored;
+#pragma unroll
+    for (int i = 0; i < 2 * slabs * bits / 4; ++i) {
+      const int slab = i / 2 % slabs, half = i % 2, piece = i / (2 * slabs);
+      load_shared(stage.b.address(first_column() + half, depth * bits / 8 + 16 * piece) +
+                      slab * slab_columns * stage.b.box_columns,
+                  stored.pieces[slab][half][piece]);
+    }
+    return stored;
+  }
+
+  static void widen_batch(const Stored& stored, int depth, const StageScales& scales, Widened& weights) {
+#pragma unroll
+    for (int i = 0; i < 2 * slabs; ++i) {
+      const int slab = i / 2, half = i % 2;
+      u32 pairs[4];
+      widen_own_pairs<Element, typename B::Stored>(stored.pieces[slab][half][0], lane_index() % 4, pairs);
+      scales.apply(pairs, slab, half, depth);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) weights[slab][pair / 2][pair % 2 * 2 + half] = pairs[pair];
+    }
+  }
+
+  static void multiply_batch(const Stage& stage, int depth, Widened& weights, Sums& sums) {
+    pin(weights);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < batch / 16 * slabs; ++i) {
+      const int slab = i % slabs, slice = i / slabs;
+      Wgmma<Element, Config::tile_m>::template multiply<false>(
+          sums[slab], weights[slab][slice], stage.a.descriptor() + stage.a.step_to(0, depth + 16 * slice),
+          true);
+    }
+    wgmma_commit();
+  }
+
+  static void store(const Origin& origin, const Sums& sums, Finisher<Config>& finisher) {
+    const Origin corner = origin.moved(fragment_column(lane_index(), 0), first_column());
+#pragma unroll
+    for (int i = 0; i < Config::tile_m / 4; ++i) {
+      // The branch also keeps the compiler from putting off the totals, which would take registers.
+      if (i > 0 && i % 4 == 0 && origin.row + 4 * i >= origin.bounds.row_end) break;
+      const int upper = i / 2 * 4 + i % 2;
+#pragma unroll
+      for (int slab = 0; slab < slabs; slab += twins) {
+        Strip<2> products[twins];
+#pragma unroll
+        for (int twin = 0; twin < twins; ++twin)
+          products[twin] = {sums[slab + twin][upper], sums[slab + twin][upper + 2]};
+        finisher.template store<2>(corner.moved(fragment_column(0, upper), slab * slab_columns), products);
+      }
+    }
+  }
+};
+
+}  // namespace kiln

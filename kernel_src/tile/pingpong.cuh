@@ -1,0 +1,29 @@
+// Warpgroups take turns to issue their products, so that one's other work runs under another's products.
+#pragma once
+
+#include "ptx/thread.cuh"
+
+namespace kiln {
+
+// Uses the barriers from 1 to Groups.
+template <int Groups>
+class PingPongBarrier {
+ public:
+  explicit PingPongBarrier(int group) : group_(group) {}
+
+  // Gives the first turn to the first warpgroup.
+  void begin() const {
+    if (group_ == Groups - 1) pass();
+  }
+  void wait() const {
+    if constexpr (Groups > 1) barrier_sync(1 + group_, 2 * warpgroup_threads);
+  }
+  void pass() const {
+    if constexpr (Groups > 1) barrier_arrive(group_ == Groups - 1 ? 1 : 2 + group_, 2 * warpgroup_threads);
+  }
+
+ private:
+  int group_;
+};
+
+}  // namespace kiln
