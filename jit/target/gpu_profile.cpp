@@ -3,18 +3,46 @@
 
 #include <llvm/ADT/StringRef.h>
 
-#include <array>
 #include <vector>
 
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
 
 namespace kiln {
+namespace {
 
-std::string_view arch_name(Arch arch) {
-  constexpr std::array names{"sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"};
-  return names.at(static_cast<std::size_t>(arch));
+constexpr unsigned feature_bits(auto... features) { return (0U | ... | (1U << static_cast<int>(features))); }
+
+struct Architecture {
+  std::string_view name;
+  unsigned features;
+  bool is_measured = false;
+};
+
+const Architecture& architecture(Arch arch) {
+  using enum Feature;
+  constexpr unsigned from_sm90 = feature_bits(fp8_mma, tma, clusters, pdl, vector_atomics);
+  // In the order of Arch.
+  static constexpr Architecture all[] = {
+      {"sm_80", feature_bits()},
+      {"sm_86", feature_bits()},
+      {"sm_89", feature_bits(fp8_mma, native_fp8_mma)},
+      {"sm_90a", from_sm90 | feature_bits(wgmma), /*is_measured=*/true},
+      {"sm_100", from_sm90 | feature_bits(tcgen05)},
+      {"sm_120", from_sm90 | feature_bits(native_fp8_mma, block_scaled_mma)},
+  };
+  return all[static_cast<int>(arch)];
 }
+
+}  // namespace
+
+std::string_view arch_name(Arch arch) { return architecture(arch).name; }
+
+bool GpuProfile::has(Feature feature) const {
+  return (architecture(arch).features & feature_bits(feature)) != 0;
+}
+
+bool GpuProfile::is_measured() const { return architecture(arch).is_measured; }
 
 Arch arch_of(int major, int minor) {
   // A cubin runs on later minor versions of its major version, unless its target ends in "a".

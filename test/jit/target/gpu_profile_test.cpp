@@ -20,6 +20,13 @@ TEST_CASE("a detected GPU has the profile of its name") {
   CHECK(hopper("NVIDIA H20", 78).identity() != gpu_named("h100").identity());
 }
 
+TEST_CASE("a later architecture may lack a feature of an earlier one") {
+  CHECK_FALSE(gpu_named("a100").has(Feature::fp8_mma));
+  CHECK(gpu_named("l40s").has(Feature::native_fp8_mma));
+  CHECK_FALSE(gpu_named("h100").has(Feature::native_fp8_mma));
+  for (const GpuProfile& gpu : known_gpus()) CHECK(gpu.has(Feature::wgmma) == (gpu.arch == Arch::sm90a));
+}
+
 TEST_CASE("unknown GPUs are refused") {
   CHECK(arch_name(arch_of(8, 7)) == "sm_86");
   CHECK_THROWS_WITH_AS(arch_of(7, 5), doctest::Contains("compute capability 7.5"), Error);
