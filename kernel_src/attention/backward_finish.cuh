@@ -14,8 +14,8 @@ struct BackwardFinish {
   static constexpr int patches = Config::slot_queries / Sums::patch_queries * across;
 
   static void run(const typename Config::Params& params) {
-    admit_next_kernel();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     const QuerySlot<Config> slot(params);
     if (slot.tokens.empty()) return;
 

@@ -14,8 +14,8 @@ struct BackwardJoin {
 
   static void run(const typename Config::Params& params) {
     const auto at = own_strips<Config, width>(Config::extents(params));
-    admit_next_kernel();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
 
     Strip<width> sum{};
 #pragma unroll 4

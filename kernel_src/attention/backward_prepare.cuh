@@ -16,8 +16,8 @@ struct BackwardPrepare {
   static constexpr int rows_at_once = Config::threads / Config::across;
 
   static void run(const Params& params) {
-    admit_next_kernel();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     if (blockIdx.x == 0 && threadIdx.x < params.counter_count) params.counters[threadIdx.x] = 0;
     if (blockIdx.x >= params.slots) return;
 

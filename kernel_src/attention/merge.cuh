@@ -16,8 +16,8 @@ struct Merge {
 
   static void run(const typename Config::Params& params) {
     const auto at = own_strips<Config, width>(Config::extents(params));
-    admit_next_kernel();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
 
     float top = -1e30f;
     float total = 0;

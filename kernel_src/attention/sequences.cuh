@@ -29,7 +29,7 @@ int sequence_of(int tile, const int* offsets, int sequences, int tokens) {
     const int probe = first + lane_index() * step;
     const bool starts_before = lane_index() * step < count &&
                                first_packed_tile(probe, clamp(offsets[probe], 0, tokens), TileTokens) <= tile;
-    const int passed = (31 - __clz(__ballot_sync(whole_warp, starts_before) | 1)) * step;
+    const int passed = (31 - __clz(__ballot_sync(full_mask, starts_before) | 1)) * step;
     first += passed;
     count = min(step, count - passed);
   }

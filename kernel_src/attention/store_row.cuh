@@ -13,7 +13,7 @@ namespace kiln {
 template <int Distance>
 void trade(int lane, u32& low, u32& high) {
   const bool is_upper = (lane & Distance) != 0;
-  const u32 received = __shfl_xor_sync(whole_warp, is_upper ? low : high, Distance);
+  const u32 received = __shfl_xor_sync(full_mask, is_upper ? low : high, Distance);
   low = is_upper ? received : low;
   high = is_upper ? high : received;
 }

@@ -8,8 +8,8 @@ namespace kiln {
 template <class Config>
 struct ClearCounter {
   static void run(const typename Config::Params& params) {
-    admit_next_kernel();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     *params.counter = 0;
   }
 };

@@ -11,8 +11,8 @@ template <class Config>
 struct Pointwise {
   static void run(const typename Config::Params& params) {
     const auto at = own_strips<Config, Config::width>(Config::Epilogue::extents(params));
-    wait_for_previous_kernel();
-    admit_next_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
     Finisher<Config>(params).template store<Config::width>(at, {});
   }
 };

@@ -46,8 +46,8 @@ struct Quantize {
 
   static void run(const Params& params) {
     const At at = own_strips<Config, width, depth>(Epilogue::extents(params));
-    wait_for_previous_kernel();
-    admit_next_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
 
     // No load may pass a store, so all the rows are computed first.
     Finisher<Config> finisher(params);
@@ -129,7 +129,7 @@ struct Quantize {
     for (int bit = 1; bit < 32; bit *= 2) {
       if ((Sharers & bit) == 0) continue;
 #pragma unroll
-      for (float& maximum : maxima) maximum = max_or_nan(maximum, __shfl_xor_sync(whole_warp, maximum, bit));
+      for (float& maximum : maxima) maximum = max_or_nan(maximum, __shfl_xor_sync(full_mask, maximum, bit));
     }
     if constexpr (Sharers >= 32) {
       Shared& shared = shared_storage<Shared, Config::shared_bytes>();

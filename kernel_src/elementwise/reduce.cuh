@@ -22,8 +22,8 @@ struct Reduce {
     const int column = threadIdx.x % Config::across;
     const int row = threadIdx.x / Config::across;
     const i64 result = static_cast<i64>(blockIdx.x) * Config::across + column;
-    wait_for_previous_kernel();
-    admit_next_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
 
     float total = Reduction::empty();
     if (result < params.results) {

@@ -28,10 +28,9 @@ struct GeneralGemm {
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    auto schedule =
-        product_schedule<Config, tile, tile / twins>(params, Config::Epilogue::extents(params), 8);
+    auto schedule = gemm_schedule<Config, tile, tile / twins>(params, Config::Epilogue::extents(params), 8);
     Finisher<Config> finisher(params);
-    wait_for_previous_kernel();
+    pdl_wait();
     // Only the offsets of groups say how many tiles there are.
     for (unsigned index = blockIdx.x; schedule.reaches(index); index += gridDim.x)
       compute_tile(params, shared, schedule[index], finisher);
@@ -45,13 +44,13 @@ struct GeneralGemm {
     PanelCopy<Config::a_transposed, tile> a;
     PanelCopy<Config::b_transposed, tile / twins> b[twins];
     const auto fetch = [&](int depth) {
-      if (depth >= bounds.depth_end) return;
+      if (depth >= bounds.k_end) return;
       a.fetch(Config::a(params, origin), origin.row, depth);
       b[0].fetch(Config::b(params, origin), origin.column, depth);
       if constexpr (twins > 1) b[1].fetch(Config::twin(params, origin), origin.column, depth);
     };
-    fetch(bounds.depth_begin);
-    for (int depth = bounds.depth_begin; depth < bounds.depth_end; depth += tile_k) {
+    fetch(bounds.k_begin);
+    for (int depth = bounds.k_begin; depth < bounds.k_end; depth += tile_k) {
       a.put(shared.a, 0);
 #pragma unroll
       for (int twin = 0; twin < twins; ++twin) b[twin].put(shared.b, twin * tile / twins);
@@ -60,7 +59,7 @@ struct GeneralGemm {
       multiply_panels(shared, sum);
       __syncthreads();
     }
-    admit_next_kernel();
+    pdl_launch_dependents();
 
 #pragma unroll
     for (int i = 0; i < owned; ++i) {

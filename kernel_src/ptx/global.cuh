@@ -1,4 +1,4 @@
-// Accesses to global memory under a predicate, which keeps them whole and the warp together.
+// Predicated accesses to global memory, which stay vectorised and do not diverge; and cp.async.
 #pragma once
 
 #include "ptx/types.cuh"
@@ -39,7 +39,7 @@ inline void stream_or_zero(u32 (&x)[4], const void* address, bool loads) {
 }
 
 // L2 is coherent, so this is safe while an earlier kernel still writes the tensor. The address and the count
-// are multiples of 16. Before Hopper, where no kernel starts early, it does nothing.
+// are multiples of 16. Before Hopper, which introduced PDL, it does nothing.
 inline void prefetch_bytes(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
@@ -47,7 +47,7 @@ inline void prefetch_bytes(const void* address, int bytes) {
 }
 
 // Starts to copy 16 bytes to shared memory, or to fill them with zeros and read nothing.
-inline void copy_or_zero(u32 destination, const void* source, bool copies) {
+inline void cp_async_or_zero(u32 destination, const void* source, bool copies) {
   asm volatile(
       "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(destination),
       "l"(source), "r"(int{copies})
@@ -57,7 +57,7 @@ inline void copy_or_zero(u32 destination, const void* source, bool copies) {
 // Starts to copy the first `valid` of Bytes bytes to shared memory, and to fill the rest with zeros. Both
 // addresses are multiples of Bytes.
 template <int Bytes = 16>
-void copy_padded(u32 destination, const void* source, int valid) {
+void cp_async_padded(u32 destination, const void* source, int valid) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
   if constexpr (Bytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(valid)
@@ -81,14 +81,14 @@ void add_atomically(float* address, const float* x) {
   }
 }
 
-inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Makes one group of the copies that this thread has started since it last did so, even of none.
-inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Commits this thread's copies since the last commit as one group, which may be empty.
+inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the latest Pending groups of this thread. Others see the bytes after a barrier.
 template <int Pending>
-void wait_for_copy_groups() {
+void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 

@@ -1,17 +1,17 @@
-// The shared-memory barrier that counts arrivals and the bytes of asynchronous copies.
+// The mbarrier: a barrier in shared memory that counts arrivals and the bytes of asynchronous copies.
 #pragma once
 
 #include "ptx/shared.cuh"
 
 namespace kiln {
 
-class Barrier {
+class Mbarrier {
  public:
   void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  // The condition is a predicate. As a branch, it would make the compiler doubt that the warp stays together.
+  // Predicated, because after a branch the compiler must assume that the warp has diverged.
   void arrive_if(bool condition) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address()),
@@ -19,18 +19,19 @@ class Barrier {
         : "memory");
   }
 
-  void arrive_in_block(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(address(), rank))
+  // Arrives on the same barrier in block `rank` of the cluster.
+  void arrive_remote(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map_to_rank(address(), rank))
                  : "memory");
   }
 
   // Arrives once this thread's cp.async copies so far have landed.
-  void arrive_after_copies() {
+  void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   // Arrives, and keeps the phase open until copies have delivered `bytes`.
-  void arrive_expecting(int bytes) {
+  void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
@@ -45,7 +46,7 @@ class Barrier {
   }
 
   // Whether wait() would return at once.
-  bool has_ended(int parity) const {
+  bool test_wait(int parity) const {
     u32 ended;
     asm volatile(
         "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
@@ -62,6 +63,6 @@ class Barrier {
 };
 
 // Comes between initialising barriers and the synchronisation that lets others use them.
-inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+inline void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 }  // namespace kiln

@@ -1,7 +1,7 @@
-// The warp-wide matrix instruction of every GPU from Ampere on, and the loads that feed it.
+// mma.sync, the warp-wide matrix instruction of every GPU from Ampere on, and ldmatrix, which feeds it.
 //
 // Lane l holds parts of the rows l / 4 (upper) and l / 4 + 8 (lower). An operand's register has four bytes of
-// depth, from byte 4 * (l % 4) of the first or the second 16:
+// K, from byte 4 * (l % 4) of the first or the second 16:
 //
 //   a (16 rows):    upper first, lower first, upper second, lower second
 //   b (8 columns):  first, second; of column l / 4
@@ -13,7 +13,7 @@
 namespace kiln {
 
 template <class Element>
-constexpr int mma_depth = 32 / sizeof(Element);
+constexpr int mma_k = 32 / sizeof(Element);
 
 #define KILN_MMA(TypeA, TypeB, shape)                                        \
   if constexpr (is_same<A, TypeA> && is_same<B, TypeB>)                      \
@@ -57,7 +57,7 @@ void mma_pair(float* sum, const u32* a, const u32 (&b)[4]) {
 // of row i % 8 of matrix i / 8, and gets the 16-bit elements 2 * (i % 4) and the next of row i / 4; or, if
 // Transposed, element i / 4 of rows 2 * (i % 4) and the next.
 template <bool Transposed = false, int Count>
-void load_matrices(u32 address, u32 (&x)[Count]) {
+void ldmatrix(u32 address, u32 (&x)[Count]) {
   static_assert(Count == 1 || Count == 2 || Count == 4);
   if constexpr (Transposed) {
     KILN_LOAD_ANY_COUNT(".trans");

@@ -52,24 +52,24 @@ inline void load_shared(u32 address, u32 (&x)[4]) {
 
 #if __CUDA_ARCH__ >= 900
 // Stores four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
-inline void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
+inline void stmatrix(u32 address, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a),
                "r"(b), "r"(c), "r"(d)
                : "memory");
 }
 
 // The same, but the rows in memory are the matrices' columns.
-inline void store_matrices_transposed(u32 address, u32 a, u32 b, u32 c, u32 d) {
+inline void stmatrix_transposed(u32 address, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(a), "r"(b), "r"(c), "r"(d)
                : "memory");
 }
 
-// Orders this thread's accesses to shared memory with those of the copy engine and the tensor cores.
-inline void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's accesses to shared memory with the async proxy: TMA and wgmma.
+inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The same place in the shared memory of the cluster's block `rank`.
-inline u32 address_in_block(u32 address, int rank) {
+inline u32 map_to_rank(u32 address, int rank) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;

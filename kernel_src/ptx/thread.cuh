@@ -5,12 +5,12 @@
 
 namespace kiln {
 
-constexpr u32 whole_warp = 0xffffffff;
+constexpr u32 full_mask = 0xffffffff;
 constexpr int warpgroup_threads = 128;
 
 inline int lane_index() { return threadIdx.x % 32; }
 
-// For code that seldom runs: what is computed from this is not hoisted out of a loop to sit in registers.
+// For cold code: the read is volatile, so values derived from it are not hoisted into long-lived registers.
 inline int fresh_lane_index() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -20,11 +20,11 @@ inline int fresh_lane_index() {
 
 // Tells the compiler that a value is the same across the warp, so that what is computed from it can live in
 // uniform registers, and branches on it are known not to diverge.
-inline int uniform(int value) { return __shfl_sync(whole_warp, value, 0); }
+inline int uniform(int value) { return __shfl_sync(full_mask, value, 0); }
 
 inline int warp_index() { return uniform(threadIdx.x / 32); }
 
-// Barrier 0 belongs to __syncthreads.
+// Named barriers. tile/named_barrier.cuh lists the ids.
 inline void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -32,15 +32,16 @@ inline void barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Returns once the previous kernel of the stream has finished and its writes are visible.
-inline void wait_for_previous_kernel() {
+// Programmatic dependent launch (PDL) lets a kernel start before the one before it ends. This returns once
+// the previous kernel of the stream has finished and its writes are visible.
+inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// The next kernel may start its prologue once one thread of every block has said so.
-inline void admit_next_kernel() {
+// The next kernel may start its prologue once one thread of every block has called this.
+inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -66,18 +67,18 @@ void cluster_sync() {
 
 // The same, but it orders no memory, and so does not wait for stores to land.
 template <int Blocks>
-void cluster_meet() {
+void cluster_sync_relaxed() {
   if constexpr (Blocks > 1)
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// A whole warpgroup gives registers back, or takes those that another gave.
+// A whole warpgroup returns registers to the pool, or takes them from it.
 template <int Registers>
-void shrink_registers() {
+void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 template <int Registers>
-void grow_registers() {
+void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 #endif

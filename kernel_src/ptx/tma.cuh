@@ -1,4 +1,4 @@
-// The copy engine (TMA): boxes of a tensor map, between global and shared memory.
+// The Tensor Memory Accelerator (TMA): copies boxes of a tensor map between global and shared memory.
 #pragma once
 
 #include "ptx/mbarrier.cuh"
@@ -42,31 +42,32 @@ u64 cache_policy() {
   KILN_BOX_ASM(5, "%1, %2, %3, %4, %5", __VA_ARGS__)
 
 template <Reuse Expected = Reuse::normal, int Rank>
-void load_box(u32 destination, const TensorMap& map, const Box<Rank>& box, Barrier& landed) {
+void tma_load(u32 destination, const TensorMap& map, const Box<Rank>& box, Mbarrier& full) {
   KILN_BOX_INSTRUCTION("cp.async.bulk.tensor.",
                        "d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%6], ",
-                       ", [%7], %8;", "r"(destination), "r"(landed.address()), "l"(cache_policy<Expected>()));
+                       ", [%7], %8;", "r"(destination), "r"(full.address()), "l"(cache_policy<Expected>()));
 }
 
 // Delivers the box to the same place, and signals the same barrier, in each block whose bit is set.
 template <Reuse Expected = Reuse::normal, int Rank>
-void multicast_box(u32 destination, const TensorMap& map, const Box<Rank>& box, Barrier& landed, u16 blocks) {
+void tma_load_multicast(u32 destination, const TensorMap& map, const Box<Rank>& box, Mbarrier& full,
+                        u16 blocks) {
   KILN_BOX_INSTRUCTION(
       "cp.async.bulk.tensor.",
       "d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint [%6], ",
-      ", [%7], %8, %9;", "r"(destination), "r"(landed.address()), "h"(blocks), "l"(cache_policy<Expected>()));
+      ", [%7], %8, %9;", "r"(destination), "r"(full.address()), "h"(blocks), "l"(cache_policy<Expected>()));
 }
 
 // Brings the box into L2. L2 is coherent, so this is safe while an earlier kernel still writes the tensor.
 template <Reuse Expected = Reuse::normal, int Rank>
-void prefetch_box(const TensorMap& map, const Box<Rank>& box) {
+void tma_prefetch(const TensorMap& map, const Box<Rank>& box) {
   KILN_BOX_INSTRUCTION("cp.async.bulk.prefetch.tensor.", "d.L2.global.L2::cache_hint ", ", %6;",
                        "l"(cache_policy<Expected>()));
 }
 
 // What lies outside the tensor is not written, except to fill the last 16 bytes of a row.
 template <int Rank>
-void store_box(const TensorMap& map, const Box<Rank>& box, u32 source) {
+void tma_store(const TensorMap& map, const Box<Rank>& box, u32 source) {
   KILN_BOX_INSTRUCTION("cp.async.bulk.tensor.", "d.global.shared::cta.bulk_group ", ", [%6];", "r"(source));
 }
 
@@ -74,16 +75,16 @@ void store_box(const TensorMap& map, const Box<Rank>& box, u32 source) {
 #undef KILN_BOX_ASM
 
 // Without a tensor map. Addresses and sizes are multiples of 16 bytes.
-inline void load_bytes(u32 destination, const void* source, int bytes, Barrier& landed) {
+inline void bulk_load(u32 destination, const void* source, int bytes, Mbarrier& full) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
           destination),
-      "l"(source), "r"(bytes), "r"(landed.address())
+      "l"(source), "r"(bytes), "r"(full.address())
       : "memory");
 }
 
 // One lane of the warp starts a store that adds atomically to each float.
-inline void add_floats_if(bool condition, float* destination, u32 source, int bytes) {
+inline void bulk_reduce_add_if(bool condition, float* destination, u32 source, int bytes) {
   asm volatile(
       "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %0, 0, p;"
       "@p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%1], [%2], %3;}" ::"r"(int{condition}),
@@ -91,14 +92,16 @@ inline void add_floats_if(bool condition, float* destination, u32 source, int by
       : "memory");
 }
 
-inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+inline void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the latest Pending commits of this thread have read their shared memory.
 template <int Pending>
-void wait_for_stores() {
+void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+inline void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
 }  // namespace kiln

@@ -33,7 +33,7 @@ struct e2m1 {
   u8 bits;
 };
 
-// A CUtensorMap, which only the copy engine reads.
+// A CUtensorMap, which only TMA reads.
 struct alignas(128) TensorMap {
   u64 opaque[16];
 };

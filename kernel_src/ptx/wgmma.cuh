@@ -1,11 +1,11 @@
-// Hopper's asynchronous warpgroup matrix instruction.
+// wgmma, Hopper's asynchronous warpgroup matrix instruction.
 #pragma once
 
 #include "ptx/types.cuh"
 
 namespace kiln {
 
-// sum (64 x N) = a (64 x 32 bytes of depth) * b, plus sum if `accumulate`. The instruction names every one of
+// sum (64 x N) = a (64 x 32 bytes of K) * b, plus sum if `accumulate`. The instruction names every one of
 // its N / 2 accumulators, which no template can spell, so the engine renders the shapes that a kernel uses:
 //
 //   template <bool TransposeA, bool TransposeB>
@@ -13,12 +13,12 @@ namespace kiln {
 //   template <bool TransposeB>
 //   static void multiply(float (&sum)[N / 2], const u32* a, u64 b, bool accumulate);  // a in four registers
 //
-// An operand is transposed if its depth is not its contiguous axis. Only 16-bit operands can be.
+// An operand is transposed (MN-major) if K is not its contiguous axis. Only 16-bit operands can be.
 template <class Element, int N, class ElementB = Element>
 struct Wgmma;
 
 template <class Element>
-constexpr int wgmma_depth = 32 / sizeof(Element);
+constexpr int wgmma_k = 32 / sizeof(Element);
 
 // Describes an operand in swizzled shared memory. Adding n to it moves it by 16 n bytes.
 template <int SwizzleBytes>
@@ -43,18 +43,18 @@ void wgmma_wait() {
 
 // The compiler does not know that wgmma uses its registers after it has issued. This keeps their other uses
 // on the right side of a fence or a wait.
-inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-inline void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-inline void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
+inline void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+inline void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+inline void fence_operand(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
 template <class T>
-void pin(const T*& pointer) {
+void fence_operand(const T*& pointer) {
   asm volatile("" : "+l"(pointer));
 }
 
 template <class T, int Count>
-void pin(T (&values)[Count]) {
+void fence_operand(T (&values)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Count; ++i) pin(values[i]);
+  for (int i = 0; i < Count; ++i) fence_operand(values[i]);
 }
 
 }  // namespace kiln

@@ -1,4 +1,4 @@
-// The order in which blocks take the tiles of a product, grouped or not. Compiles on the host too.
+// The tile scheduler of a GEMM, grouped or not. Compiles on the host too.
 #pragma once
 
 #include "tile/pair_schedule.cuh"
@@ -13,10 +13,10 @@ enum class GroupForm { none, packed_rows, masked_rows, packed_depth };
 template <GroupForm Form, int TileRows, int TileColumns, class Offsets, bool InPairs = false>
 class GroupSchedule {
  public:
-  constexpr GroupSchedule(const Position<1>& extents, int band, Offsets offsets)
-      : extents_(extents), band_(band), offsets_(offsets) {}
+  constexpr GroupSchedule(const Position<1>& extents, int raster_group, Offsets offsets)
+      : extents_(extents), raster_group_(raster_group), offsets_(offsets) {}
 
-  // Whether there is such a tile. `index` never falls from one call to the next.
+  // Whether there is such a tile. `index` must not decrease between calls.
   constexpr bool reaches(unsigned index) {
     while (index >= end_tile_) {
       if (section_ + 1 == sections()) return false;
@@ -32,19 +32,19 @@ class GroupSchedule {
   constexpr Position<1> operator[](unsigned index) const {
     const Position<0> tile = tiles()[index - first_tile_];
     const int groups = extents_.batch[0];
-    const int depth = extents_.bounds.depth_end;
+    const int k = extents_.bounds.k_end;
     if constexpr (Form == GroupForm::packed_rows) {
       const bool is_live = section_ > 0 && section_ <= groups;
       return {begin_ + tile.row,
               tile.column,
               {is_live ? section_ - 1 : 0},
-              {end_, is_live ? end_ : 0, 0, is_live ? depth : 0, tile.bounds.is_side_by_side}};
+              {end_, is_live ? end_ : 0, 0, is_live ? k : 0, tile.bounds.is_side_by_side}};
     } else if constexpr (Form == GroupForm::masked_rows) {
       const bool is_live = section_ < groups;
       return {begin_ + tile.row,
               tile.column,
               {is_live ? section_ : section_ - groups},
-              {extents_.row, is_live ? end_ : 0, 0, is_live ? depth : 0}};
+              {extents_.row, is_live ? end_ : 0, 0, is_live ? k : 0}};
     } else {
       return {
           tile.row, tile.column, {section_}, {extents_.row, begin_ < end_ ? extents_.row : 0, begin_, end_}};
@@ -70,8 +70,8 @@ class GroupSchedule {
       begin_ = is_live ? 0 : lesser(divide_up(count, TileRows) * TileRows, extents_.row);
       end_ = is_live ? count : extents_.row;
     } else {
-      begin_ = section_ == 0 ? offset(0, 0, extents_.bounds.depth_end) : end_;
-      end_ = offset(section_ + 1, begin_, extents_.bounds.depth_end);
+      begin_ = section_ == 0 ? offset(0, 0, extents_.bounds.k_end) : end_;
+      end_ = offset(section_ + 1, begin_, extents_.bounds.k_end);
     }
   }
 
@@ -84,32 +84,32 @@ class GroupSchedule {
                               extents_.column};
     if constexpr (InPairs) {
       static_assert(Form == GroupForm::packed_rows);
-      return PairSchedule<TileRows, TileColumns>(extents, band_);
+      return PairSchedule<TileRows, TileColumns>(extents, raster_group_);
     } else {
-      return TileSchedule<TileRows, TileColumns, 0>(extents, band_);
+      return TileSchedule<TileRows, TileColumns, 0>(extents, raster_group_);
     }
   }
 
   Position<1> extents_;
-  int band_;
+  int raster_group_;
   Offsets offsets_;
   int section_ = -1;
-  int begin_ = 0, end_ = 0;  // the section's rows, or its depths
+  int begin_ = 0, end_ = 0;  // the section's rows, or its range of K
   unsigned first_tile_ = 0, end_tile_ = 0;
 };
 
 // For `for (tile = first; schedule.reaches(tile); tile += stride) schedule[tile]`. A grouped one reads its
-// offsets as it goes, and so only after the previous kernel has finished.
+// offsets as it goes, and so only after pdl_wait().
 template <class Config, int TileRows, int TileColumns, bool InPairs = false>
-constexpr auto product_schedule(const typename Config::Params& params, Position<Config::batch_axes> extents,
-                                int band) {
+constexpr auto gemm_schedule(const typename Config::Params& params, Position<Config::batch_axes> extents,
+                             int raster_group) {
   extents.bounds = {extents.row, extents.row, 0, params.k};
   if constexpr (Config::group_form == GroupForm::none) {
-    return TileSchedule<TileRows, TileColumns, Config::batch_axes>(extents, band);
+    return TileSchedule<TileRows, TileColumns, Config::batch_axes>(extents, raster_group);
   } else {
     const auto offsets = [&params](int index) { return Config::group_offset(params, index); };
-    return GroupSchedule<Config::group_form, TileRows, TileColumns, decltype(offsets), InPairs>(extents, band,
-                                                                                                offsets);
+    return GroupSchedule<Config::group_form, TileRows, TileColumns, decltype(offsets), InPairs>(
+        extents, raster_group, offsets);
   }
 }
 

@@ -1,4 +1,4 @@
-// The order in which pairs of blocks take the tiles of one group of rows. Compiles on the host too.
+// The tile scheduler of one group of rows, for clusters of two blocks. Compiles on the host too.
 #pragma once
 
 #include "tile/schedule.cuh"
@@ -11,34 +11,34 @@ namespace kiln {
 template <int TileRows, int TileColumns>
 class PairSchedule {
  public:
-  constexpr PairSchedule(const Position<0>& extents, int band)
-      : down_((static_cast<unsigned>(extents.row) + TileRows / 2 - 1) / TileRows),
-        across_(divide_up<unsigned>(extents.column, TileColumns)),
-        has_rest_(down_ * TileRows < static_cast<unsigned>(extents.row)),
-        last_band_(has_rest_ ? down_ % band : 0),
-        bands_({static_cast<int>(down_ - last_band_) * TileRows, extents.column}, band) {}
+  constexpr PairSchedule(const Position<0>& extents, int raster_group)
+      : tiles_m_((static_cast<unsigned>(extents.row) + TileRows / 2 - 1) / TileRows),
+        tiles_n_(divide_up<unsigned>(extents.column, TileColumns)),
+        has_rest_(tiles_m_ * TileRows < static_cast<unsigned>(extents.row)),
+        last_rows_(has_rest_ ? tiles_m_ % raster_group : 0),
+        rasterized_({static_cast<int>(tiles_m_ - last_rows_) * TileRows, extents.column}, raster_group) {}
 
-  constexpr unsigned count() const { return down_ * across_ + (has_rest_ ? divide_up(across_, 2) : 0); }
+  constexpr unsigned count() const { return tiles_m_ * tiles_n_ + (has_rest_ ? divide_up(tiles_n_, 2) : 0); }
 
   constexpr Position<0> operator[](unsigned index) const {
-    if (index < bands_.count()) return bands_[index];
-    index -= bands_.count();
-    const unsigned places = 1 + 2 * last_band_;  // in two columns
+    if (index < rasterized_.count()) return rasterized_[index];
+    index -= rasterized_.count();
+    const unsigned places = 1 + 2 * last_rows_;  // in two columns
     const unsigned left = index / places * 2, place = index % places;
-    const bool is_second = place > last_band_;
+    const bool is_second = place > last_rows_;
     Position<0> origin{};
-    origin.row = (down_ - place + (is_second ? last_band_ : 0)) * TileRows;
+    origin.row = (tiles_m_ - place + (is_second ? last_rows_ : 0)) * TileRows;
     origin.column = (left + (is_second ? 1 : 0)) * TileColumns;
     origin.bounds.is_side_by_side = place == 0;
     return origin;
   }
 
  private:
-  unsigned down_;  // tiles with rows for both blocks
-  unsigned across_;
+  unsigned tiles_m_;  // tiles with rows for both blocks
+  unsigned tiles_n_;
   bool has_rest_;
-  unsigned last_band_;  // the rows of those that go with the rest
-  TileSchedule<TileRows, TileColumns, 0> bands_;
+  unsigned last_rows_;  // tile rows of the last raster group, which are walked with the remainder
+  TileSchedule<TileRows, TileColumns, 0> rasterized_;
 };
 
 }  // namespace kiln

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "ptx/thread.cuh"
+#include "tile/named_barrier.cuh"
 
 namespace kiln {
 
-// Uses the barriers from 1 to Groups.
 template <int Groups>
 class PingPongBarrier {
  public:
@@ -16,10 +16,12 @@ class PingPongBarrier {
     if (group_ == Groups - 1) pass();
   }
   void wait() const {
-    if constexpr (Groups > 1) barrier_sync(1 + group_, 2 * warpgroup_threads);
+    if constexpr (Groups > 1) barrier_sync(NamedBarrier::pingpong + group_, 2 * warpgroup_threads);
   }
   void pass() const {
-    if constexpr (Groups > 1) barrier_arrive(group_ == Groups - 1 ? 1 : 2 + group_, 2 * warpgroup_threads);
+    if constexpr (Groups > 1)
+      barrier_arrive(group_ == Groups - 1 ? NamedBarrier::pingpong : NamedBarrier::pingpong + 1 + group_,
+                     2 * warpgroup_threads);
   }
 
  private:

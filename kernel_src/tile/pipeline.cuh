@@ -1,4 +1,5 @@
-// The ring of shared-memory stages between a loader and the warpgroups that multiply.
+// The pipeline of shared-memory stages between a producer and its consumers: a full and an empty mbarrier
+// for each stage.
 #pragma once
 
 #include "ptx/mbarrier.cuh"
@@ -8,29 +9,29 @@ namespace kiln {
 
 template <int Stages>
 struct Pipeline {
-  void init(int writers, int readers) {
+  void init(int producers, int consumers) {
 #pragma unroll
-    for (int slot = 0; slot < Stages; ++slot) {
-      full[slot].init(writers);
-      empty[slot].init(readers);
+    for (int stage = 0; stage < Stages; ++stage) {
+      full[stage].init(producers);
+      empty[stage].init(consumers);
     }
   }
 
-  Barrier full[Stages];
-  Barrier empty[Stages];
+  Mbarrier full[Stages];
+  Mbarrier empty[Stages];
 };
 
-inline void arrive_as_warp(Barrier& barrier) {
+inline void arrive_as_warp(Mbarrier& barrier) {
   __syncwarp();
   barrier.arrive_if(lane_index() == 0);
 }
 
-// A place in the ring. It runs on from tile to tile, and the parity of its lap names the barriers' phase.
+// A position in the pipeline, kept from tile to tile. The phase flips each time the stage wraps around.
 template <int Stages>
 struct PipelineState {
   void advance() {
-    if (++slot == Stages) {
-      slot = 0;
+    if (++stage == Stages) {
+      stage = 0;
       phase ^= 1;
     }
   }
@@ -42,32 +43,31 @@ struct PipelineState {
   }
 
   void skip(u32 count) {
-    phase ^= (slot + count) / Stages & 1;
-    slot = (slot + count) % Stages;
+    phase ^= (stage + count) / Stages & 1;
+    stage = (stage + count) % Stages;
   }
 
-  void wait_until_full(const Pipeline<Stages>& ring) const { ring.full[slot].wait(phase); }
-  // Asked by a whole warp.
-  bool is_full(const Pipeline<Stages>& ring) const {
-    return __all_sync(whole_warp, ring.full[slot].has_ended(phase));
+  void wait_until_full(const Pipeline<Stages>& pipeline) const { pipeline.full[stage].wait(phase); }
+  // Called by a whole warp.
+  bool is_full(const Pipeline<Stages>& pipeline) const {
+    return __all_sync(full_mask, pipeline.full[stage].test_wait(phase));
   }
-  // On the first lap every stage is empty.
-  void wait_until_empty(const Pipeline<Stages>& ring) const { ring.empty[slot].wait(phase ^ 1); }
+  // In the first phase every stage is empty.
+  void wait_until_empty(const Pipeline<Stages>& pipeline) const { pipeline.empty[stage].wait(phase ^ 1); }
 
-  // A whole warp counts as one reader or writer.
-  void release_as_warp(Pipeline<Stages>& ring) const { arrive_as_warp(ring.empty[slot]); }
-  void publish_as_warp(Pipeline<Stages>& ring) const { arrive_as_warp(ring.full[slot]); }
+  // A whole warp counts as one consumer or producer.
+  void release_as_warp(Pipeline<Stages>& pipeline) const { arrive_as_warp(pipeline.empty[stage]); }
+  void publish_as_warp(Pipeline<Stages>& pipeline) const { arrive_as_warp(pipeline.full[stage]); }
 
-  int slot = 0;
+  int stage = 0;
   int phase = 0;
 };
 
-// For a warpgroup that has waited for the products that read a stage. One thread speaks for it, and all move
-// on.
+// For a warpgroup whose wgmma have finished reading a stage. One thread arrives for it, and all advance.
 template <int Stages>
-void release(Pipeline<Stages>& ring, PipelineState<Stages>& stage) {
-  ring.empty[stage.slot].arrive_if(threadIdx.x % warpgroup_threads == 0);
-  stage.advance();
+void release(Pipeline<Stages>& pipeline, PipelineState<Stages>& state) {
+  pipeline.empty[state.stage].arrive_if(threadIdx.x % warpgroup_threads == 0);
+  state.advance();
 }
 
 }  // namespace kiln

@@ -26,7 +26,7 @@ template <class Reduction, int Lanes = 32>
 float fold_lanes(float total) {
 #pragma unroll
   for (int distance = 1; distance < Lanes; distance *= 2) {
-    total = Reduction::fold(total, __shfl_xor_sync(whole_warp, total, distance));
+    total = Reduction::fold(total, __shfl_xor_sync(full_mask, total, distance));
   }
   return total;
 }

@@ -1,4 +1,4 @@
-// A matrix in shared memory, laid out as the copy engine writes it and the tensor cores read it.
+// A matrix in shared memory, laid out as TMA writes it and wgmma reads it.
 #pragma once
 
 #include "ptx/convert.cuh"
@@ -19,7 +19,7 @@ struct alignas(8 * SwizzleBytes) SharedTile {
   static_assert(Rows % 8 == 0, "the swizzle repeats every 8 rows");
   static_assert(Columns % box_columns == 0);
 
-  // For the copy engine; `row` is a multiple of 8.
+  // For TMA; `row` is a multiple of 8.
   u32 box_address(int box, int row = 0) const {
     return shared_address(this) + box * box_bytes + row * SwizzleBytes;
   }
@@ -71,8 +71,7 @@ struct alignas(8 * SwizzleBytes) SharedTile {
   void write_pairs(int lane, const u32 (&pairs)[Columns / 4]) {
 #pragma unroll
     for (int i = 0; i < Columns / 4; i += 4)
-      store_matrices(address(lane % 16, 4 * i + lane / 16 * 8), pairs[i], pairs[i + 1], pairs[i + 2],
-                     pairs[i + 3]);
+      stmatrix(address(lane % 16, 4 * i + lane / 16 * 8), pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]);
   }
 
   // The same to the 16 columns of a tile of bytes.
@@ -93,7 +92,7 @@ struct alignas(8 * SwizzleBytes) SharedTile {
     for (int byte = row * SwizzleBytes + lane_index() * 16; byte < box_bytes; byte += 32 * 16) {
       for (int i = 0; i < boxes; ++i) store_shared(box_address(i) + byte, {0, 0, 0, 0});
     }
-    fence_async_shared();
+    fence_proxy_async();
   }
 
   u8 bytes[boxes * box_bytes];

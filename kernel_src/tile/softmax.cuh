@@ -40,15 +40,15 @@ struct OnlineSoftmax {
       if (moves) follow_maximum(scores, scale, too_large, factor);
       weigh(scores, scale, weights, block_sum);
       // Or else the additions move out of the loop, and every unrounded weight stays in a register.
-      pin(block_sum);
+      fence_operand(block_sum);
       too_large[0] = block_sum[0] > largest_sum;
       too_large[1] = block_sum[1] > largest_sum;
-      if (moves || !__any_sync(whole_warp, too_large[0] || too_large[1])) break;
+      if (moves || !__any_sync(full_mask, too_large[0] || too_large[1])) break;
       moves = true;
     }
     sum[0] += block_sum[0];
     sum[1] += block_sum[1];
-    return is_exact ? __any_sync(whole_warp, factor[0] != 1 || factor[1] != 1) : moves;
+    return is_exact ? __any_sync(full_mask, factor[0] != 1 || factor[1] != 1) : moves;
   }
 
   struct Row {
@@ -75,7 +75,7 @@ struct OnlineSoftmax {
 #pragma unroll
       for (int i = 2; i < count / 2; ++i) top[i % 2] = fmaxf(top[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
       const float maximum = fold_lanes<Max, 4>(fmaxf(top[0], top[1])) * scale - lift;
-      const bool moves = (__ballot_sync(whole_warp, wanted[row]) >> (fresh_lane_index() & ~3) & 0xf) != 0;
+      const bool moves = (__ballot_sync(full_mask, wanted[row]) >> (fresh_lane_index() & ~3) & 0xf) != 0;
       const float moved = moves ? fmaxf(maximum, reference[row]) : reference[row];
       factor[row] = fast_exp2(reference[row] - moved);
       reference[row] = moved;

@@ -106,7 +106,7 @@ void widen_own_pairs(const u32* words, int index, u32 (&pairs)[4]) {
   }
 }
 
-// Where a main loop applies the scales of an operand's blocks of depth.
+// Where a main loop applies the scales of an operand's blocks along K.
 enum class Scaling {
   none,
   elements,  // to the widened elements, where that is exact

@@ -23,7 +23,7 @@ void declare_factor(KernelBuilder& kernel, const std::string& name, const Factor
   kernel.member(fmt::format(
       "static auto {}(const Params& params, const Position<batch_axes>& at) {{\n  return {};\n}}", name,
       render_view(kernel, name, factor.operand, {frame.batch, factor.outer, factor.depth}, outer,
-                  "at.bounds.depth_end")));
+                  "at.bounds.k_end")));
 }
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, Knobs& knobs) {

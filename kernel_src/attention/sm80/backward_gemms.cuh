@@ -17,11 +17,11 @@ class SquareReader {
     first_ = tile.address(first_row + (DownFirst ? lane % 16 : lane / 16 * 8 + lane % 8),
                           first_column + (DownFirst ? lane / 16 : lane / 8 % 2) * 8);
     // Or else the compiler takes the address apart, and keeps the parts in registers for the whole main loop.
-    pin(first_);
+    fence_operand(first_);
   }
 
   void load(int row, int column, u32 (&square)[4]) const {
-    load_matrices<Transposed>((first_ ^ column % 64 * 2) + 16 * Tile::step_to(row, column / 64 * 64), square);
+    ldmatrix<Transposed>((first_ ^ column % 64 * 2) + 16 * Tile::step_to(row, column / 64 * 64), square);
   }
 
  private:
@@ -93,7 +93,7 @@ struct MmaBackwardProducts {
 #pragma unroll
         for (int square = 0; square < width; ++square) {
           u32 slopes[4];
-          load_matrices<true>(
+          ldmatrix<true>(
               shared_address(&shared.squares[1][key / 16][first_square + square]) + 16 * lane_index(),
               slopes);
 #pragma unroll

@@ -43,8 +43,8 @@ class BackwardStream {
                            work_.mask.keys - first);
     constexpr int floats = 2 * Config::tile_n;
     if (holds_keys && threadIdx.x < floats / 4) {
-      copy_or_zero(shared_address(&shared_.statistics[step.stage]) + 16 * threadIdx.x,
-                   params_.statistics + slot_of(step) * floats + 4 * threadIdx.x, true);
+      cp_async_or_zero(shared_address(&shared_.statistics[step.stage]) + 16 * threadIdx.x,
+                       params_.statistics + slot_of(step) * floats + 4 * threadIdx.x, true);
     }
   }
 
@@ -75,7 +75,7 @@ class BackwardStream {
     const Element* next =
         Copy::moved(first + Copy::first_row() * token_stride, Copy::first_column(), column_stride);
     Copy::start(tile, column_stride, [&](int pass) {
-      pin(next);
+      fence_operand(next);
       const typename Copy::Source source{next, pass * Copy::down < count - Copy::first_row()};
       next += Copy::down * token_stride;
       return source;

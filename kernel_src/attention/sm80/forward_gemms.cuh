@@ -32,8 +32,7 @@ class MmaAttentionProducts {
 #pragma unroll
       for (int key = 0; key < Config::tile_n; key += 16) {
         u32 k[4];
-        load_matrices(place(shared_.keys[stage], key, 32 * step, lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16),
-                      k);
+        ldmatrix(place(shared_.keys[stage], key, 32 * step, lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16), k);
 #pragma unroll
         for (int strip = 0; strip < strips; ++strip)
           mma_pair<Element>(scores[strip] + key / 2, queries_[step][strip], k);
@@ -55,7 +54,7 @@ class MmaAttentionProducts {
   float values[strips][Config::value_columns / 2] = {};
 
  private:
-  static constexpr int head_steps = divide_up(Config::head_size, mma_depth<Element>);
+  static constexpr int head_steps = divide_up(Config::head_size, mma_k<Element>);
 
   // A lane's address for an ldmatrix at (row, byte). The swizzle repeats every 8 rows, so a few registers
   // serve the whole tile.
@@ -69,8 +68,8 @@ class MmaAttentionProducts {
     const int lane = lane_index();
 #pragma unroll
     for (int strip = 0; strip < strips; ++strip) {
-      load_matrices(place(shared_.queries, 16 * strip, 32 * step, first_row_ + lane % 16, lane / 16 * 16),
-                    queries_[step][strip]);
+      ldmatrix(place(shared_.queries, 16 * strip, 32 * step, first_row_ + lane % 16, lane / 16 * 16),
+               queries_[step][strip]);
     }
   }
 
@@ -81,7 +80,7 @@ class MmaAttentionProducts {
 #pragma unroll
       for (int column = 0; column < Config::value_size; column += 16) {
         u32 v[4];
-        load_matrices<true>(place(tile, key, 2 * column, lane % 16, lane / 16 * 16), v);
+        ldmatrix<true>(place(tile, key, 2 * column, lane % 16, lane / 16 * 16), v);
 #pragma unroll
         for (int strip = 0; strip < strips; ++strip)
           mma_pair<Element>(values[strip] + column / 2, weights[strip] + key / 4, v);
@@ -105,7 +104,7 @@ class MmaAttentionProducts {
 #pragma unroll
       for (int key = 0; key < Config::tile_n; key += 32) {
         u32 v[4];
-        load_matrices<true>(place(tile, key, column, lane_index(), 0), v);
+        ldmatrix<true>(place(tile, key, column, lane_index(), 0), v);
         const u32 even_then_odd[4] = {__byte_perm(v[0], v[1], 0x6420), __byte_perm(v[2], v[3], 0x6420),
                                       __byte_perm(v[0], v[1], 0x7531), __byte_perm(v[2], v[3], 0x7531)};
 #pragma unroll

@@ -42,7 +42,7 @@ class BlockStream {
     }
     next_ = Copy::moved(IsValues ? Config::v(params, at) : Config::k(params, at), Copy::first_column(),
                         column_stride());
-    pin(next_);
+    fence_operand(next_);
   }
 
   void load(const Work& work, int block, typename Copy::Tile& tile) {
@@ -53,7 +53,7 @@ class BlockStream {
         const auto* piece = next_;
         next_ += Copy::down * token_stride();
         // Or else the compiler keeps the address in parts, which take several times the registers.
-        pin(next_);
+        fence_operand(next_);
         return {piece, pass * Copy::down < keys_left};
       });
     } else {
@@ -65,7 +65,7 @@ class BlockStream {
           lane / together % Copy::passes * Copy::down + threadIdx.x / 32 * together + lane % together;
       const i64 own = offset_in_pool(work, first_key + row);
       Copy::start(tile, column_stride(), [&](int pass) -> Copy::Source {
-        const i64 offset = __shfl_sync(whole_warp, own, pass * together + lane / Copy::across);
+        const i64 offset = __shfl_sync(full_mask, own, pass * together + lane / Copy::across);
         return {next_ + offset, offset >= 0};
       });
     }

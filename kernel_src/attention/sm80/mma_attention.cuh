@@ -20,7 +20,7 @@ class MmaAttention {
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    wait_for_previous_kernel();
+    pdl_wait();
     const WorkFinder<Config> finder(params);
     for (unsigned index = blockIdx.x;; index += gridDim.x) {
       const Work work = finder[index];
@@ -57,10 +57,10 @@ class MmaAttention {
   void attend(const Work& work) {
     const Interval& blocks = shared_.work.blocks;
     load_queries<Config>(params_, shared_, work);
-    commit_copies();
+    cp_async_commit();
     if constexpr (stages == 1) {
       load_keys(blocks.first, 0);
-      commit_copies();
+      cp_async_commit();
     }
 #pragma unroll 1
     for (int stage = 0; stage < stages - 1; ++stage) load_both(blocks.first + stage, blocks.end, stage);
@@ -77,7 +77,7 @@ class MmaAttention {
       await<greater(stages - 2, 0)>();
       if constexpr (stages == 1) {
         load_values(block, 0);
-        commit_copies();
+        cp_async_commit();
       } else {
         load_both(block + stages - 1, blocks.end, stage == 0 ? stages - 1 : stage - 1);
       }
@@ -86,12 +86,12 @@ class MmaAttention {
       if constexpr (stages == 1) {
         await<0>();
         if (block + 1 < blocks.end) load_keys(block + 1, 0);
-        commit_copies();
+        cp_async_commit();
       }
       products_.add_values(stage);
       stage = stage == stages - 1 ? 0 : stage + 1;
     } while (++block < blocks.end);
-    admit_next_kernel();
+    pdl_launch_dependents();
   }
 
   void store(unsigned tile) {
@@ -111,13 +111,13 @@ class MmaAttention {
       load_keys(block, stage);
       load_values(block, stage);
     }
-    commit_copies();
+    cp_async_commit();
   }
 
   // Its barrier also says that every warp has finished with the tiles that it read before.
   template <int Pending>
   static void await() {
-    wait_for_copy_groups<Pending>();
+    cp_async_wait<Pending>();
     __syncthreads();
   }
 

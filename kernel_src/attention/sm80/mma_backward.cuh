@@ -17,6 +17,7 @@
 #include "attention/sm80/backward_gemms.cuh"
 #include "attention/sm80/backward_stream.cuh"
 #include "attention/store_row.cuh"
+#include "tile/named_barrier.cuh"
 
 namespace kiln {
 
@@ -28,7 +29,7 @@ class MmaBackward {
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    wait_for_previous_kernel();
+    pdl_wait();
     const BackwardWorkFinder<Config, holds_keys, Shared::rows, Shared::columns> finder(params);
     for (unsigned index = blockIdx.x;; index += gridDim.x) {
       compute_tile(params, shared, finder[index]);
@@ -45,9 +46,6 @@ class MmaBackward {
   static constexpr bool holds_keys = Config::holds_keys;
   static constexpr int strips = Config::strips;
   static constexpr int squares = Products::squares;
-
-  // All meet at the first between blocks of columns. The leaders pass the second without waiting.
-  enum Barrier { block_boundary = 1, probabilities_written };
 
   static void compute_tile(const Params& params, Shared& shared, const BackwardWork& work) {
     if (work.rows.empty()) return;
@@ -73,8 +71,8 @@ class MmaBackward {
       stream_.load_streamed(step);
     }
     const RowStatistics log2_sums = held_statistics(&Statistics<Config::tile_n>::log2_sum);
-    wait_for_copies();
-    barrier_sync(block_boundary, Config::threads);
+    cp_async_wait_all();
+    barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
 #pragma unroll 1
     while (stream_.is_live(step)) {
       const Step next = stream_.after(step);
@@ -85,14 +83,14 @@ class MmaBackward {
                                                        streamed.scoring);
       typename Products::Rounded probabilities;
       take_probabilities(step, scores, log2_sums, probabilities);
-      barrier_arrive(probabilities_written, Config::threads);
+      barrier_arrive(NamedBarrier::backward_p_written, Config::threads);
       if constexpr (holds_keys)
         Products::template add_gradient<Config::value_size>(dv, probabilities, streamed.valued);
-      wait_for_copies();
-      barrier_sync(block_boundary, Config::threads);
+      cp_async_wait_all();
+      barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
       step = next;
     }
-    admit_next_kernel();
+    pdl_launch_dependents();
     if constexpr (holds_keys && Config::has_dv)
       store<Config::value_size, Config::dv_vector>(Config::dv, params_.dv_column_stride, dv, 1);
   }
@@ -100,7 +98,7 @@ class MmaBackward {
   void follow() {
     float gradient[strips][divide_up(Config::head_size, 32) * 16] = {};
     const RowStatistics deltas = held_statistics(&Statistics<Config::tile_n>::delta);
-    barrier_sync(block_boundary, Config::threads);
+    barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
 #pragma unroll 1
     for (Step step = stream_.first_step(); stream_.is_live(step); step = stream_.after(step)) {
       const auto& streamed = shared_.streamed[step.stage];
@@ -111,11 +109,11 @@ class MmaBackward {
       Products::template add_scores<Config::value_size>(differences, shared_.held.valued, first_row(),
                                                         streamed.valued);
       // Past it, every follower has also read the previous dS.
-      barrier_sync(probabilities_written, Config::threads);
+      barrier_sync(NamedBarrier::backward_p_written, Config::threads);
       typename Products::Rounded slopes;
       take_slopes(differences, slopes);
       Products::template add_gradient<Config::head_size>(gradient, slopes, streamed.scoring);
-      barrier_sync(block_boundary, Config::threads);
+      barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
       if constexpr (Config::adds_dq)
         Products::add_query_sums(
             shared_, pair(), params_.sums + stream_.slot_of(step) * (Config::tile_n * Config::sum_columns));

@@ -51,7 +51,7 @@ struct TileCopy {
     if constexpr (bytes >= 4) {
 #pragma unroll
       for (int i = 0; i < 16 / bytes; ++i)
-        copy_padded<bytes>(destination + i * bytes, source + i * Vector, copies ? bytes : 0);
+        cp_async_padded<bytes>(destination + i * bytes, source + i * Vector, copies ? bytes : 0);
     } else {
       // Too narrow for cp.async. Unrolled further, the loads would take the products' registers.
 #pragma unroll 4

@@ -20,8 +20,8 @@ class BackwardProducts {
   void release_rows() { release(shared_.held_ring, held_stage_); }
 
   // Of the block whose scores were started last, once the one before it has been released.
-  const BlockHeader& header() const { return shared_.headers[scoring_stage_.slot]; }
-  const auto& statistics() const { return shared_.statistics[scoring_stage_.slot]; }
+  const BlockHeader& header() const { return shared_.headers[scoring_stage_.stage]; }
+  const auto& statistics() const { return shared_.statistics[scoring_stage_.stage]; }
 
   // Q K^T, or its transpose. `Ahead`: the previous block has not been released yet.
   template <bool Ahead>
@@ -29,32 +29,32 @@ class BackwardProducts {
     auto stage = scoring_stage_;
     if constexpr (Ahead) stage.advance();
     stage.wait_until_full(shared_.scoring_ring);
-    start_pairs<Config::head_size>(scores, shared_.held_scoring[held_stage_.slot],
-                                   shared_.scoring[stage.slot]);
+    start_pairs<Config::head_size>(scores, shared_.held_scoring[held_stage_.stage],
+                                   shared_.scoring[stage.stage]);
   }
 
   // dO V^T, or its transpose.
   void start_changes() {
     if constexpr (Config::sums_scoring) {
       valued_stage_.wait_until_full(shared_.valued_ring);
-      start_pairs<Config::value_size>(changes, shared_.held_valued[held_stage_.slot],
-                                      shared_.valued[valued_stage_.slot]);
+      start_pairs<Config::value_size>(changes, shared_.held_valued[held_stage_.stage],
+                                      shared_.valued[valued_stage_.stage]);
     }
   }
 
   void finish_scores_and_changes() {
     wgmma_wait<0>();
-    pin(scores);
-    if constexpr (Config::sums_scoring) pin(changes);
+    fence_operand(scores);
+    if constexpr (Config::sums_scoring) fence_operand(changes);
     if constexpr (!Config::sums_dv) release(shared_.valued_ring, valued_stage_);
   }
 
   void start_sums(bool accumulate) {
     if constexpr (!Config::sums_scoring) valued_stage_.wait_until_full(shared_.valued_ring);
     if constexpr (Config::sums_scoring)
-      start_sum(scoring_sum, slopes, shared_.scoring[scoring_stage_.slot], accumulate);
+      start_sum(scoring_sum, slopes, shared_.scoring[scoring_stage_.stage], accumulate);
     if constexpr (Config::sums_dv)
-      start_sum(dv, probabilities, shared_.valued[valued_stage_.slot], accumulate);
+      start_sum(dv, probabilities, shared_.valued[valued_stage_.stage], accumulate);
   }
 
   // `Pending` later products may still be running.
@@ -62,15 +62,15 @@ class BackwardProducts {
   void finish_sums() {
     if constexpr (Config::sums_scoring) {
       wgmma_wait<Pending + Config::sums_dv>();
-      pin(scoring_sum);
-      pin(slopes);
+      fence_operand(scoring_sum);
+      fence_operand(slopes);
     }
     scoring_stage_.release_as_warp(shared_.scoring_ring);
     scoring_stage_.advance();
     if constexpr (Config::sums_dv) {
       wgmma_wait<Pending>();
-      pin(dv);
-      pin(probabilities);
+      fence_operand(dv);
+      fence_operand(probabilities);
       release(shared_.valued_ring, valued_stage_);
     }
   }
@@ -79,11 +79,11 @@ class BackwardProducts {
   void start_dq() {
     using Keys = typename Shared::HeldScoring;
     using Slopes = typename Shared::SlopeTile;
-    u64 keys = shared_.held_scoring[held_stage_.slot].descriptor() +
+    u64 keys = shared_.held_scoring[held_stage_.stage].descriptor() +
                (Shared::shares_columns ? group() * Keys::step_to(0, 64) : 0);
     const u64 tile = shared_.slopes[slope_buffer_].descriptor() +
                      (Shared::shares_columns ? 0 : group() * Slopes::step_to(Shared::share_queries, 0));
-    pin(keys);
+    fence_operand(keys);
     forget(dq_);
     wgmma_fence();
 #pragma unroll
@@ -102,14 +102,13 @@ class BackwardProducts {
         shared_.slopes[slope_buffer_].address(lane / 16 * 8 + lane % 8, 16 * warp_ + (lane & 8));
 #pragma unroll
     for (int i = 0; i < count / 2; i += 4)
-      store_matrices_transposed(first + i / 4 * 16 * 128, slopes[i], slopes[i + 1], slopes[i + 2],
-                                slopes[i + 3]);
+      stmatrix_transposed(first + i / 4 * 16 * 128, slopes[i], slopes[i + 1], slopes[i + 2], slopes[i + 3]);
   }
 
   template <int Pending>
   void finish_dq() {
     wgmma_wait<Pending>();
-    pin(dq_);
+    fence_operand(dq_);
   }
 
   void add_dq(float* sums, int slot, bool is_wanted) {
@@ -119,15 +118,15 @@ class BackwardProducts {
                         ? warp_ * Sums::index(0, 16)
                         : warp_ % 4 * Sums::index(0, 16) + group() * Sums::index(Shared::share_queries, 0));
     const u32 buffer = shared_address(shared_.dq_shares[warp_]);
-    wait_for_stores<0>();
+    tma_store_wait<0>();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < Shared::share_queries / 2; i += 4)
       store_shared(buffer + lane_index() * 16 + i * 128, dq_[i], dq_[i + 1], dq_[i + 2], dq_[i + 3]);
-    fence_async_shared();
+    fence_proxy_async();
     __syncwarp();
-    add_floats_if(is_wanted, share, buffer, sizeof(shared_.dq_shares[0]));
-    commit_stores();
+    bulk_reduce_add_if(is_wanted, share, buffer, sizeof(shared_.dq_shares[0]));
+    tma_store_commit();
   }
 
   float scores[count];
@@ -152,7 +151,7 @@ class BackwardProducts {
   void start_pairs(float (&pairs)[count], const Held& held, const Streamed& streamed) const {
     u64 a = held.descriptor() + group() * Held::step_to(64, 0);
     // Or else the descriptor of every step would be kept in registers for the whole tile.
-    pin(a);
+    fence_operand(a);
     const u64 b = streamed.descriptor();
     forget(pairs);
     wgmma_fence();

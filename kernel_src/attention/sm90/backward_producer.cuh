@@ -13,20 +13,20 @@ namespace kiln {
 template <bool Clears, Reuse Expected>
 class TileLoader {
  public:
-  explicit TileLoader(Barrier& ragged) : ragged_(ragged) {}
+  explicit TileLoader(Mbarrier& ragged) : ragged_(ragged) {}
 
   // One lane calls `also` with the barrier, to start copies of `more_bytes` in all.
   template <class Tile, class Also>
-  void load(Tile& tile, const TensorMap& map, const Box<4>& box, int live_rows, Barrier& full, int more_bytes,
-            Also also) {
+  void load(Tile& tile, const TensorMap& map, const Box<4>& box, int live_rows, Mbarrier& full,
+            int more_bytes, Also also) {
     const bool is_ragged = Clears && live_rows < Tile::rows;
     if (elect_one()) {
-      Barrier& landed = is_ragged ? ragged_ : full;
+      Mbarrier& landed = is_ragged ? ragged_ : full;
       also(landed);
-      landed.arrive_expecting(sizeof(Tile) + more_bytes);
+      landed.arrive_expect_tx(sizeof(Tile) + more_bytes);
 #pragma unroll
       for (int i = 0; i < Tile::boxes; ++i)
-        load_box<Expected>(tile.box_address(i), map, box.moved(i * Tile::box_columns), landed);
+        tma_load<Expected>(tile.box_address(i), map, box.moved(i * Tile::box_columns), landed);
     }
     if (is_ragged) {
       ragged_.wait(lap_);
@@ -37,12 +37,12 @@ class TileLoader {
   }
 
   template <class Tile>
-  void load(Tile& tile, const TensorMap& map, const Box<4>& box, int live_rows, Barrier& full) {
-    load(tile, map, box, live_rows, full, 0, [](Barrier&) {});
+  void load(Tile& tile, const TensorMap& map, const Box<4>& box, int live_rows, Mbarrier& full) {
+    load(tile, map, box, live_rows, full, 0, [](Mbarrier&) {});
   }
 
  private:
-  Barrier& ragged_;
+  Mbarrier& ragged_;
   int lap_ = 0;
 };
 
@@ -101,17 +101,17 @@ void find_backward_work(const typename Config::Params& params, BackwardShared<Co
     // With one stage, the loads can start only just before they are needed, so they should come from L2.
     if (Config::held_stages == 1 && index != blockIdx.x && elect_one()) {
       for (int i = 0; i < Shared::HeldScoring::boxes; ++i)
-        prefetch_box(params.held_scoring, box.moved(i * 64));
+        tma_prefetch(params.held_scoring, box.moved(i * 64));
       if constexpr (Config::sums_scoring) {
         for (int i = 0; i < Shared::HeldValued::boxes; ++i)
-          prefetch_box(params.held_valued, box.moved(i * 64));
+          tma_prefetch(params.held_valued, box.moved(i * 64));
       }
     }
     stage.wait_until_empty(shared.held_ring);
-    Barrier& full = shared.held_ring.full[stage.slot];
-    loader.load(shared.held_scoring[stage.slot], params.held_scoring, box, live_rows, full);
+    Mbarrier& full = shared.held_ring.full[stage.stage];
+    loader.load(shared.held_scoring[stage.stage], params.held_scoring, box, live_rows, full);
     if constexpr (Config::sums_scoring)
-      loader.load(shared.held_valued[stage.slot], params.held_valued, box, live_rows, full);
+      loader.load(shared.held_valued[stage.stage], params.held_valued, box, live_rows, full);
     stage.advance();
 
     // Claiming the next tile any sooner would unbalance the blocks.
@@ -145,24 +145,24 @@ void stream_columns(const typename Config::Params& params, BackwardShared<Config
                                  step + 1 == work.blocks.end && head + 1 == heads};
         stage.wait_until_empty(shared.scoring_ring);
         shared.tile_streamed.arrive_if(header.closes_tile && lane_index() == 0);
-        loader.load(shared.scoring[stage.slot], params.scoring, box, live_rows,
-                    shared.scoring_ring.full[stage.slot], Config::holds_keys ? sizeof(Slot) : 0,
-                    [&](Barrier& landed) {
-                      shared.headers[stage.slot] = header;
+        loader.load(shared.scoring[stage.stage], params.scoring, box, live_rows,
+                    shared.scoring_ring.full[stage.stage], Config::holds_keys ? sizeof(Slot) : 0,
+                    [&](Mbarrier& landed) {
+                      shared.headers[stage.stage] = header;
                       if constexpr (Config::holds_keys) {
-                        load_bytes(shared_address(&shared.statistics[stage.slot]),
-                                   reinterpret_cast<const Slot*>(params.statistics) + header.slot,
-                                   sizeof(Slot), landed);
+                        bulk_load(shared_address(&shared.statistics[stage.stage]),
+                                  reinterpret_cast<const Slot*>(params.statistics) + header.slot,
+                                  sizeof(Slot), landed);
                       }
                     });
       } else {
         stage.wait_until_empty(shared.valued_ring);
-        loader.load(shared.valued[stage.slot], params.valued, box, live_rows,
-                    shared.valued_ring.full[stage.slot]);
+        loader.load(shared.valued[stage.stage], params.valued, box, live_rows,
+                    shared.valued_ring.full[stage.stage]);
       }
     }
   });
-  if constexpr (IsScoring) admit_next_kernel();
+  if constexpr (IsScoring) pdl_launch_dependents();
 }
 
 }  // namespace kiln

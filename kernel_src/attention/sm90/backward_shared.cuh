@@ -52,9 +52,9 @@ struct BackwardShared {
     // Each warp reads the header and the statistics for itself.
     scoring_ring.init(1, math_warps);
     valued_ring.init(1, Config::groups);
-    for (Barrier& barrier : ragged) barrier.init(1);
+    for (Mbarrier& barrier : ragged) barrier.init(1);
     tile_streamed.init(1);
-    publish_barriers();
+    fence_mbarrier_init();
   }
 
   HeldScoring held_scoring[Config::held_stages];
@@ -72,8 +72,8 @@ struct BackwardShared {
   Pipeline<Config::held_stages> held_ring;
   Pipeline<Config::scoring_stages> scoring_ring;
   Pipeline<Config::valued_stages> valued_ring;
-  Barrier ragged[3];      // one for each loading warp
-  Barrier tile_streamed;  // the last block of a tile has begun to load
+  Mbarrier ragged[3];      // one for each loading warp
+  Mbarrier tile_streamed;  // the last block of a tile has begun to load
 };
 
 }  // namespace kiln

@@ -10,7 +10,7 @@ class AttentionProducts {
  public:
   using Shared = AttentionShared<Config>;
   using Element = typename Config::Element;
-  static constexpr int depth = wgmma_depth<Element>;
+  static constexpr int depth = wgmma_k<Element>;
 
   static constexpr int key_steps = Config::tile_n / 16;
 
@@ -23,8 +23,8 @@ class AttentionProducts {
   void start_scores() {
     using Product = Wgmma<Element, Config::tile_n>;
     using Tile = typename Shared::QueryTile;
-    const u64 q = shared_.queries[query_stage_.slot].descriptor() + group_ * Tile::step_to(64, 0);
-    const u64 k = shared_.keys[key_stage_.slot].descriptor();
+    const u64 q = shared_.queries[query_stage_.stage].descriptor() + group_ * Tile::step_to(64, 0);
+    const u64 k = shared_.keys[key_stage_.stage].descriptor();
     wgmma_fence();
 #pragma unroll
     for (int column = 0; column < Config::head_size; column += depth) {
@@ -38,18 +38,18 @@ class AttentionProducts {
   template <int Pending>
   void finish_scores(bool closes_tile) {
     wgmma_wait<Pending>();
-    pin(scores);
+    fence_operand(scores);
     release(shared_.key_ring, key_stage_);
     if (closes_tile) release(shared_.query_ring, query_stage_);
   }
 
   // values = weights V, plus values if `accumulate`.
   void start_values(u32 (&weights)[4 * key_steps], bool accumulate) {
-    const auto& tile = shared_.operand_values(value_stage_.slot);
+    const auto& tile = shared_.operand_values(value_stage_.stage);
     const u64 v = tile.descriptor();
     value_stage_.wait_until_full(shared_.operand_ring());
-    pin(values);
-    pin(weights);
+    fence_operand(values);
+    fence_operand(weights);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < key_steps; ++step) {
@@ -61,8 +61,8 @@ class AttentionProducts {
 
   void finish_values(u32 (&weights)[4 * key_steps]) {
     wgmma_wait<0>();
-    pin(values);
-    pin(weights);
+    fence_operand(values);
+    fence_operand(weights);
     release(shared_.operand_ring(), value_stage_);
   }
 

@@ -24,14 +24,14 @@ void find_work(const typename Config::Params& params, AttentionShared<Config>& s
                  Config::packed_queries ? 0 : work.sequence};
       // With one stage, the load can start only just before it is needed, so it should come from L2.
       if (Config::query_stages == 1 && index != blockIdx.x && elect_one()) {
-        for (int i = 0; i < Tile::boxes; ++i) prefetch_box(params.q, box.moved(i * Tile::box_columns));
+        for (int i = 0; i < Tile::boxes; ++i) tma_prefetch(params.q, box.moved(i * Tile::box_columns));
       }
       stage.wait_until_empty(shared.query_ring);
       if (elect_one()) {
-        Barrier& landed = shared.query_ring.full[stage.slot];
-        landed.arrive_expecting(Tile::boxes * Config::tile_queries * Config::pack * 128);
+        Mbarrier& landed = shared.query_ring.full[stage.stage];
+        landed.arrive_expect_tx(Tile::boxes * Config::tile_queries * Config::pack * 128);
         for (int i = 0; i < Tile::boxes; ++i) {
-          load_box<Reuse::once>(shared.queries[stage.slot].box_address(i), params.q,
+          tma_load<Reuse::once>(shared.queries[stage.stage].box_address(i), params.q,
                                 box.moved(i * Tile::box_columns), landed);
         }
       }
@@ -78,10 +78,10 @@ class BlockLoader {
     constexpr int unroll = Config::groups == 1 ? 4 : 1;
     cursor_.wait_until_empty(ring);
     if constexpr (IsValues) {
-      gather_rows<Config::page_size, unroll>(tiles_[cursor_.slot], Config::v_pool(params_, head_of(work)),
+      gather_rows<Config::page_size, unroll>(tiles_[cursor_.stage], Config::v_pool(params_, head_of(work)),
                                              first_key, pages);
     } else {
-      gather_rows<Config::page_size, unroll>(tiles_[cursor_.slot], Config::k_pool(params_, head_of(work)),
+      gather_rows<Config::page_size, unroll>(tiles_[cursor_.stage], Config::k_pool(params_, head_of(work)),
                                              first_key, pages);
     }
     cursor_.publish_as_warp(ring);
@@ -96,13 +96,13 @@ class BlockLoader {
 
     cursor_.wait_until_empty(ring);
     if (live_rows > 0)
-      copy_block(work, first_key, first_page, is_ragged ? shared_.ragged_values : ring.full[cursor_.slot]);
+      copy_block(work, first_key, first_page, is_ragged ? shared_.ragged_values : ring.full[cursor_.stage]);
     if (is_ragged) {
       if (live_rows > 0) {
         shared_.ragged_values.wait(ragged_lap_);
         ragged_lap_ ^= 1;
       }
-      if constexpr (IsValues) tiles_[cursor_.slot].clear_rows_from(live_rows);
+      if constexpr (IsValues) tiles_[cursor_.stage].clear_rows_from(live_rows);
       cursor_.publish_as_warp(ring);
     }
   }
@@ -121,8 +121,8 @@ class BlockLoader {
   }
 
   // With pages, each lane copies one piece. Page -1 lies outside the tensor, and gives zeros.
-  void copy_block(const Work& work, int first_key, int page, Barrier& landed) const {
-    if (elect_one()) landed.arrive_expecting(sizeof(Tile));
+  void copy_block(const Work& work, int first_key, int page, Mbarrier& landed) const {
+    if (elect_one()) landed.arrive_expect_tx(sizeof(Tile));
     if constexpr (Config::page_size == 0) {
       if (elect_one())
         copy(0, {0, work.key_base + first_key, head_of(work), Config::packed_keys ? 0 : work.sequence},
@@ -137,11 +137,11 @@ class BlockLoader {
     }
   }
 
-  void copy(int row, const Box<4>& box, Barrier& landed) const {
+  void copy(int row, const Box<4>& box, Mbarrier& landed) const {
 #pragma unroll
     for (int i = 0; i < Tile::boxes; ++i) {
-      load_box<Config::keys_read_once ? Reuse::once : Reuse::normal>(
-          tiles_[cursor_.slot].box_address(i, row), IsValues ? params_.v : params_.k,
+      tma_load<Config::keys_read_once ? Reuse::once : Reuse::normal>(
+          tiles_[cursor_.stage].box_address(i, row), IsValues ? params_.v : params_.k,
           box.moved(i * Tile::box_columns), landed);
     }
   }
@@ -162,7 +162,7 @@ void load_blocks(const typename Config::Params& params, AttentionShared<Config>&
     if constexpr (Keys) keys.load(work, block);
     if constexpr (Values) values.load(work, block);
   });
-  if constexpr (Values) admit_next_kernel();
+  if constexpr (Values) pdl_launch_dependents();
 }
 
 // Widens FP8 values to f16. A warp takes 16 keys by 32 columns at a time, and the two warps alternate
@@ -190,16 +190,16 @@ void widen_values(AttentionShared<Config>& shared, int half) {
       u32 narrow[batch][4];
 #pragma unroll
       for (int i = 0; i < lesser(batch, pieces - first); ++i)
-        load_shared(address(shared.values[cursor.slot], first + i, 0), narrow[i]);
+        load_shared(address(shared.values[cursor.stage], first + i, 0), narrow[i]);
 #pragma unroll
       for (int i = 0; i < 2 * lesser(batch, pieces - first); ++i) {
         u32 wide[4];
         widen_e4m3(narrow[i / 2][i % 2 * 2], wide[0], wide[1]);
         widen_e4m3(narrow[i / 2][i % 2 * 2 + 1], wide[2], wide[3]);
-        store_shared(address(shared.wide_values[cursor.slot], first + i / 2, i % 2 * 8), wide);
+        store_shared(address(shared.wide_values[cursor.stage], first + i / 2, i % 2 * 8), wide);
       }
     }
-    fence_async_shared();
+    fence_proxy_async();
     cursor.publish_as_warp(shared.wide_ring);
     cursor.release_as_warp(shared.value_ring);
     cursor.advance();

@@ -36,7 +36,7 @@ struct AttentionShared {
     value_ring.init(1, Config::widens ? 2 : Config::groups);
     wide_ring.init(2, Config::groups);
     ragged_values.init(1);
-    publish_barriers();
+    fence_mbarrier_init();
   }
 
   // The values as the tensor cores read them.
@@ -60,7 +60,7 @@ struct AttentionShared {
   Pipeline<Config::stages> key_ring;
   Pipeline<Config::stages> value_ring;
   Pipeline<Config::stages> wide_ring;
-  Barrier ragged_values;
+  Mbarrier ragged_values;
 };
 
 }  // namespace kiln

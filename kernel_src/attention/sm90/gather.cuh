@@ -27,7 +27,7 @@ void gather_rows(Tile& tile, const PagePool<Element, HeadSize>& pool, int first_
 #pragma unroll Unroll
   for (int first_row = 0; first_row < Tile::rows; first_row += 4) {
     const int row = first_row + lane / 8;
-    const unsigned page = __shfl_sync(whole_warp, pages[0], row % 32);
+    const unsigned page = __shfl_sync(full_mask, pages[0], row % 32);
     const bool is_live = page < pool.pages;
     const unsigned slot = static_cast<unsigned>(first_key + row) % PageSize;
     const Element* source = pool.head + (is_live ? page * pool.page_stride + slot * pool.token_stride : 0);
@@ -35,15 +35,15 @@ void gather_rows(Tile& tile, const PagePool<Element, HeadSize>& pool, int first_
     for (int box = 0; box < Tile::boxes; ++box) {
       const int at = box * Tile::box_columns + column;
       const bool is_in_head = (box + 1) * Tile::box_columns <= HeadSize || at < HeadSize;
-      copy_or_zero(tile.address(row, column) + box * Tile::box_bytes, source + (is_in_head ? at : 0),
-                   is_live && is_in_head);
+      cp_async_or_zero(tile.address(row, column) + box * Tile::box_bytes, source + (is_in_head ? at : 0),
+                       is_live && is_in_head);
     }
     // Registers cannot be indexed, so the runs move up instead.
 #pragma unroll
     for (int run = 1; run < Runs; ++run) pages[run - 1] = first_row % 32 == 28 ? pages[run] : pages[run - 1];
   }
-  wait_for_copies();
-  fence_async_shared();
+  cp_async_wait_all();
+  fence_proxy_async();
 }
 
 }  // namespace kiln

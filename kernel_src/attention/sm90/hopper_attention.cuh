@@ -23,20 +23,20 @@ class HopperAttention {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     if (threadIdx.x == 0) {
-      prefetch_map(params.q);
-      prefetch_map(params.k);
-      prefetch_map(params.v);
+      prefetch_tensor_map(params.q);
+      prefetch_tensor_map(params.k);
+      prefetch_tensor_map(params.v);
       shared.init();
     }
     __syncthreads();
-    wait_for_previous_kernel();
+    pdl_wait();
 
     const int warp = warp_index();
     if (warp >= Shared::math_warps) {
-      if constexpr (Config::math_registers > 0) shrink_registers<Config::helper_registers>();
+      if constexpr (Config::math_registers > 0) setmaxnreg_dec<Config::helper_registers>();
       help(params, shared, warp - Shared::math_warps);
     } else {
-      if constexpr (Config::math_registers > 0) grow_registers<Config::math_registers>();
+      if constexpr (Config::math_registers > 0) setmaxnreg_inc<Config::math_registers>();
       HopperAttention(params, shared, warp).attend();
     }
   }
@@ -142,7 +142,7 @@ class HopperAttention {
     if constexpr (!Config::overlaps) products_.finish_values(weights);
     const bool rescales = weigh(opens_tile, next, factor);
     if constexpr (Config::overlaps) {
-      pin(next);
+      fence_operand(next);
       products_.finish_values(weights);
     }
     return rescales;

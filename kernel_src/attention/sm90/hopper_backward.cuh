@@ -26,18 +26,18 @@ class HopperBackward {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     if (threadIdx.x == 0) {
-      prefetch_map(params.held_scoring);
-      prefetch_map(params.held_valued);
-      prefetch_map(params.scoring);
-      prefetch_map(params.valued);
+      prefetch_tensor_map(params.held_scoring);
+      prefetch_tensor_map(params.held_valued);
+      prefetch_tensor_map(params.scoring);
+      prefetch_tensor_map(params.valued);
       shared.init();
     }
     __syncthreads();
-    wait_for_previous_kernel();
+    pdl_wait();
 
     const int warp = warp_index();
     if (warp >= Shared::math_warps) {
-      shrink_registers<Config::helper_registers>();
+      setmaxnreg_dec<Config::helper_registers>();
       if (warp == Shared::math_warps) {
         find_backward_work<Config>(params, shared);
       } else if (warp == Shared::math_warps + 1) {
@@ -46,7 +46,7 @@ class HopperBackward {
         stream_columns<Config, false>(params, shared);
       }
     } else {
-      grow_registers<Config::math_registers>();
+      setmaxnreg_inc<Config::math_registers>();
       HopperBackward(params, shared, warp).take_tiles();
     }
   }
@@ -67,7 +67,7 @@ class HopperBackward {
       queue_.release(queue_.slot());
     }
     // Shared memory must outlive the copies that read it.
-    if constexpr (Config::adds_dq) wait_for_stores<0>();
+    if constexpr (Config::adds_dq) tma_store_wait<0>();
   }
 
   void sum_blocks() {
@@ -154,8 +154,8 @@ class HopperBackward {
       }
     }
     // Or else this work would sink into the next turn.
-    if constexpr (Config::sums_dv) pin(products_.probabilities);
-    if constexpr (Config::sums_scoring) pin(products_.slopes);
+    if constexpr (Config::sums_dv) fence_operand(products_.probabilities);
+    if constexpr (Config::sums_scoring) fence_operand(products_.slopes);
     return closes_tile;
   }
 

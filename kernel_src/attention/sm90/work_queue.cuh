@@ -15,7 +15,7 @@ class WorkWriter {
   template <class Entry>
   void push(const Entry& entry) {
     cursor_.wait_until_empty(shared_.queue);
-    if (lane_index() == 0) shared_.work[cursor_.slot] = entry;
+    if (lane_index() == 0) shared_.work[cursor_.stage] = entry;
     cursor_.publish_as_warp(shared_.queue);
     cursor_.advance();
   }
@@ -36,8 +36,8 @@ class WorkReader {
     cursor_.wait_until_full(shared_.queue);
     return {uniform(work().blocks.first), uniform(work().blocks.end)};
   }
-  const auto& work() const { return shared_.work[cursor_.slot]; }
-  int slot() const { return cursor_.slot; }
+  const auto& work() const { return shared_.work[cursor_.stage]; }
+  int slot() const { return cursor_.stage; }
 
   // An entry can be read until it is released, which may come after moving on.
   void advance() { cursor_.advance(); }

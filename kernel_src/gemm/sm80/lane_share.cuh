@@ -21,16 +21,16 @@ struct alignas(128) StepRows {
 
   // What lies past the ends reads as zeros.
   template <class View>
-  void fetch(const View& view, int first_row, int row_end, int depth, int depth_end) {
+  void fetch(const View& view, int first_row, int row_end, int depth, int k_end) {
     const int row = lane_index() / row_pieces;
     const int piece = lane_index() % row_pieces;
-    const int rows_left = depth + piece * piece_depth < depth_end ? row_end - first_row - row : 0;
+    const int rows_left = depth + piece * piece_depth < k_end ? row_end - first_row - row : 0;
     const u8* source = reinterpret_cast<const u8*>(view.base + (first_row + row) * view.row_stride) +
                        16 * u64{static_cast<u32>(depth) / piece_depth + piece};
 #pragma unroll
     for (int down = 0; down < Config::tile_m; down += 32 / row_pieces)
-      copy_or_zero(address(row + down, piece), source + down * view.row_stride * sizeof(*view.base),
-                   down < rows_left);
+      cp_async_or_zero(address(row + down, piece), source + down * view.row_stride * sizeof(*view.base),
+                       down < rows_left);
   }
 
   u32 address(int row, unsigned piece) const {

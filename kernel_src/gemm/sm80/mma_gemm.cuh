@@ -18,16 +18,15 @@ class MmaGemm {
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    auto schedule =
-        product_schedule<Config, A::span, B::span>(params, Epilogue::extents(params), params.band);
+    auto schedule = gemm_schedule<Config, A::span, B::span>(params, Epilogue::extents(params), params.band);
     Finisher<Config> finisher(params);
-    wait_for_previous_kernel();
-    admit_next_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
     for (unsigned tile = blockIdx.x; schedule.reaches(tile); tile += gridDim.x) {
       const Origin origin = schedule[tile];
       prefetch_inputs<Epilogue, A::span, B::span, Config::threads>(params, origin, threadIdx.x);
       Sums sums = {};
-      if (origin.bounds.depth_begin < origin.bounds.depth_end) MmaGemm(params, shared, origin).multiply(sums);
+      if (origin.bounds.k_begin < origin.bounds.k_end) MmaGemm(params, shared, origin).multiply(sums);
       leave_sums(sums, shared);
       shared.sums.finish(origin, finisher);
     }
@@ -39,7 +38,7 @@ class MmaGemm {
   static constexpr int warp_rows = Config::tile_m / Config::warps_m;
   static constexpr int warp_columns = Config::tile_n / Config::warps_n;
   static constexpr int warp_depth = Config::tile_k / Config::warps_k;
-  static constexpr int slice_depth = mma_depth<typename A::Element>;
+  static constexpr int slice_depth = mma_k<typename A::Element>;
   static constexpr int slices = warp_depth / slice_depth;
 
   static int warp() { return threadIdx.x / 32; }
@@ -67,11 +66,11 @@ class MmaGemm {
   // Each slice is loaded while the one before is multiplied, across the end of a stage too.
   void multiply(Sums& sums) {
     constexpr int fetching_slices = greater(slices - 1, 1);
-    int depth = origin_.bounds.depth_begin;
+    int depth = origin_.bounds.k_begin;
 #pragma unroll 1
     for (int slot = 0; slot < stages - 1; ++slot) {
       fetch(ring_[slot], depth + slot * Config::tile_k, 0, 1);
-      commit_copies();
+      cp_async_commit();
     }
     int slot = 0;
     int free_slot = stages - 1;
@@ -80,7 +79,7 @@ class MmaGemm {
     load(next, ring_[slot], 0);
 
 #pragma unroll 1
-    for (; depth < origin_.bounds.depth_end; depth += Config::tile_k) {
+    for (; depth < origin_.bounds.k_end; depth += Config::tile_k) {
       Sums recent;
 #pragma unroll
       for (int slice = 0; slice < slices; ++slice) {
@@ -89,7 +88,7 @@ class MmaGemm {
         if (slice < fetching_slices)
           fetch(ring_[free_slot], depth + (stages - 1) * Config::tile_k, slice, fetching_slices);
         if (slice + 1 == slices) {
-          commit_copies();
+          cp_async_commit();
           free_slot = slot;
           slot = slot + 1 == stages ? 0 : slot + 1;
           await(ring_[slot], depth + Config::tile_k);
@@ -99,7 +98,7 @@ class MmaGemm {
       }
     }
     // The sums take the ring's place.
-    wait_for_copies();
+    cp_async_wait_all();
     __syncthreads();
   }
 
@@ -107,8 +106,8 @@ class MmaGemm {
   template <class Visit>
   void each_operand(Stage& stage, int depth, Visit visit) const {
     const Bounds& bounds = origin_.bounds;
-    const Window columns{origin_.column, Epilogue::extents(params_).column, depth, bounds.depth_end};
-    visit(A{}, stage.a, 0, Window{origin_.row, bounds.live_end, depth, bounds.depth_end});
+    const Window columns{origin_.column, Epilogue::extents(params_).column, depth, bounds.k_end};
+    visit(A{}, stage.a, 0, Window{origin_.row, bounds.live_end, depth, bounds.k_end});
     visit(B{}, stage.b, 0, columns);
     if constexpr (Epilogue::products > 1) visit(typename Config::Twin{}, stage.b, B::span, columns);
   }
@@ -126,7 +125,7 @@ class MmaGemm {
 
   // Returns once the stage can be read, and every warp has read all of the one before.
   void await(Stage& stage, int depth) const {
-    wait_for_copy_groups<stages - 2>();
+    cp_async_wait<stages - 2>();
     each_operand(stage, depth, [&]<class Side>(Side, auto& staged, int first, const Window& window) {
       if constexpr (Side::scaling != Scaling::none)
         staged.scales.prepare(Side::scales(params_, origin_), first, window.outer, depth, threadIdx.x);

@@ -21,11 +21,11 @@ class MmaStream {
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    auto schedule = product_schedule<Config, A::span, B::span>(params, Epilogue::extents(params), 8);
+    auto schedule = gemm_schedule<Config, A::span, B::span>(params, Epilogue::extents(params), 8);
     Finisher<Config> finisher(params);
     constexpr bool is_grouped = Config::group_form != GroupForm::none;
     if constexpr (!B::constant && !is_grouped) prefetch_weights(params, schedule[blockIdx.x]);
-    if constexpr (!B::constant || is_grouped) wait_for_previous_kernel();
+    if constexpr (!B::constant || is_grouped) pdl_wait();
     for (unsigned tile = blockIdx.x; schedule.reaches(tile); tile += gridDim.x) {
       const Origin origin = schedule[tile];
       Sums sums = {};
@@ -93,19 +93,19 @@ class MmaStream {
   }
 
   static void multiply(const Params& params, const Origin& origin, StepRows<Config>& staged, Sums& sums) {
-    const int end = origin.bounds.depth_end;
+    const int end = origin.bounds.k_end;
     int depth = first_depth();
     Step next;
     // Constant weights start their way while the previous kernel still runs.
     if (depth < end) fetch_weights(params, origin, depth, next);
-    wait_for_previous_kernel();
-    admit_next_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
     prefetch_inputs<Epilogue, A::span, B::span, Config::threads>(params, origin, threadIdx.x);
     if (depth < end) fetch_rows(params, origin, depth, staged, next);
 #pragma unroll 1
     for (; depth < end; depth += round_depth) {
       Step step = next;
-      wait_for_copies();
+      cp_async_wait_all();
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < row_groups; ++i) step.a[i].read(staged, 8 * i + lane_index() / 4);
@@ -158,7 +158,7 @@ class MmaStream {
       bool all = true;
 #pragma unroll
       for (const Weights& weights : step.b) all &= weights.folds();
-      return __all_sync(whole_warp, all);
+      return __all_sync(full_mask, all);
     }
     return false;
   }

@@ -11,7 +11,7 @@ namespace kiln {
 // The part of an operand that a stage takes. What lies past the ends reads as zeros.
 struct Window {
   int outer, outer_end;
-  int depth, depth_end;
+  int depth, k_end;
 };
 
 // Rows run along the axis that is contiguous in global memory, and are cut into boxes one swizzle wide.
@@ -44,8 +44,8 @@ struct alignas(128) StagedData {
     const int column = threadIdx.x % row_pieces * piece;
     const int source_row = (Side::transposed ? window.depth : window.outer) + row;
     const int source_column = (Side::transposed ? window.outer : window.depth) + column;
-    const int rows_left = (Side::transposed ? window.depth_end : window.outer_end) - source_row;
-    const int columns_left = (Side::transposed ? window.outer_end : window.depth_end) - source_column;
+    const int rows_left = (Side::transposed ? window.k_end : window.outer_end) - source_row;
+    const int columns_left = (Side::transposed ? window.outer_end : window.k_end) - source_column;
     const int live_rows = columns_left > 0 ? rows_left : 0;
     const int valid = min(columns_left, piece) * bits / 8;
     const i64 stride = (Side::transposed ? view.column_stride : view.row_stride) * sizeof(*view.base);
@@ -58,9 +58,9 @@ struct alignas(128) StagedData {
       const u32 place = Side::transposed ? offset(row, down, (first + column) * bits / 8)
                                          : offset(row, first + down, column * bits / 8);
       if constexpr (Side::ragged) {
-        copy_padded(shared_address(bytes) + place, source + down * stride, down < live_rows ? valid : 0);
+        cp_async_padded(shared_address(bytes) + place, source + down * stride, down < live_rows ? valid : 0);
       } else {
-        copy_or_zero(shared_address(bytes) + place, source + down * stride, down < live_rows);
+        cp_async_or_zero(shared_address(bytes) + place, source + down * stride, down < live_rows);
       }
     }
   }
@@ -139,7 +139,7 @@ class Fragments {
             ? Data::offset(first_depth + 8 * depth_half(matrix) + line, depth, 2 * outer + 32 * unit)
             : Data::offset(outer + line, 16 * unit,
                            (first_depth + depth) * sizeof(Element) + 16 * depth_half(matrix));
-    load_matrices<Side::transposed>(shared_address(&data) + place, registers[unit]);
+    ldmatrix<Side::transposed>(shared_address(&data) + place, registers[unit]);
   }
 
   // ldmatrix deals out four bytes to a lane, which here needs one or two.

@@ -19,7 +19,7 @@ class BoxStores {
     static_assert(sizeof(Tile) <= Config::buffer_bytes);
     Tile& tile = *reinterpret_cast<Tile*>(buffers_ + next_ * Config::buffer_bytes);
     next_ = (next_ + 1) % Config::buffers;
-    wait_for_stores<Config::buffers - 1>();
+    tma_store_wait<Config::buffers - 1>();
     __syncwarp();
     return tile;
   }
@@ -27,7 +27,7 @@ class BoxStores {
   template <class Tile, class Element, int Vector>
   static void send(const Tile& tile, const Position<Config::batch_axes>& matrix, int row, int column,
                    const View<Element, Vector>& view, const TensorMap& map) {
-    fence_async_shared();
+    fence_proxy_async();
     __syncwarp();
     // TMA clips a row only to 16 bytes, so it would write past a ragged end. Nor does it know where a group
     // ends.
@@ -48,13 +48,13 @@ class BoxStores {
       }
     }
     if (lane_index() == 0) {
-      if (!is_clipped) store_box(map, box_at<batched>(matrix, row, column), tile.box_address(0));
-      commit_stores();
+      if (!is_clipped) tma_store(map, box_at<batched>(matrix, row, column), tile.box_address(0));
+      tma_store_commit();
     }
   }
 
   // Shared memory must outlive the stores that read it.
-  static void finish() { wait_for_stores<0>(); }
+  static void finish() { tma_store_wait<0>(); }
 
  private:
   u8* buffers_;

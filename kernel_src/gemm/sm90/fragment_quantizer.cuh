@@ -19,7 +19,7 @@ void share_out_maxima(float* maxima) {
     const bool is_upper = (lane_index() & Distance) != 0;
 #pragma unroll
     for (int i = 0; i < kept; ++i) {
-      const float theirs = __shfl_xor_sync(whole_warp, is_upper ? maxima[i] : maxima[half + i], Distance);
+      const float theirs = __shfl_xor_sync(full_mask, is_upper ? maxima[i] : maxima[half + i], Distance);
       maxima[i] = max_or_nan(is_upper ? maxima[half + i] : maxima[i], theirs);
     }
     share_out_maxima<Distance / 2, Nearest, kept>(maxima);
@@ -131,7 +131,7 @@ class FragmentQuantizer {
     for (int block = 0; block < blocks; ++block) {
       const int i = block % owned<Quantized>;
       own[i] = maxima[i];
-      inverses[block] = __shfl_sync(whole_warp, BlockScale<Quantized>(own[i]).inverse, block * 4 / blocks, 4);
+      inverses[block] = __shfl_sync(full_mask, BlockScale<Quantized>(own[i]).inverse, block * 4 / blocks, 4);
     }
 #pragma unroll
     for (int i = 0; i < chunk / 2; ++i) scaled[i] = values[i] * inverses[block_of(i)];

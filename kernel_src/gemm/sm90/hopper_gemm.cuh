@@ -36,13 +36,13 @@ struct HopperGemm {
 
     const int warp = warp_index();
     if (warp >= math_warps) {
-      if constexpr (Config::shift_registers) shrink_registers<40>();
+      if constexpr (Config::shift_registers) setmaxnreg_dec<40>();
       if (warp == math_warps && elect_one()) load_tiles(params, shared);
       if constexpr (Config::block_scales) {
         if (warp == math_warps + 1) load_scales(params, shared);
       }
     } else {
-      if constexpr (Config::shift_registers) grow_registers<232>();
+      if constexpr (Config::shift_registers) setmaxnreg_inc<232>();
       multiply_tiles(params, shared, warp);
     }
   }
@@ -52,21 +52,21 @@ struct HopperGemm {
     auto schedule = Place::schedule(params);
     unsigned tile = Place::index();
     if constexpr (is_grouped) {
-      wait_for_previous_kernel();
+      pdl_wait();
     } else {
       const auto origin = Place::own_tile(params, schedule, tile);
       loader.load_first(origin, 0, steps_of<Config>(origin.bounds));
       tile += Place::count();
     }
     load_from(params, tile, schedule, loader);
-    admit_next_kernel();
+    pdl_launch_dependents();
     loader.drain();
   }
 
   static void load_scales(const Params& params, Shared& shared) {
     ScaleLoader<Config> loader(params, shared.ring);
     auto schedule = Place::schedule(params);
-    wait_for_previous_kernel();
+    pdl_wait();
     load_from(params, Place::index(), schedule, loader);
     loader.drain();
   }
@@ -104,7 +104,7 @@ struct HopperGemm {
 
     bool is_own = !Config::pingpong || group == 0;
     RingTurns(group).begin();
-    wait_for_previous_kernel();
+    pdl_wait();
     Lookout lookout{params, Place::schedule(params), first_row};
     for (lookout.look(); lookout.has_next;) {
       const Origin origin = lookout.next;
@@ -130,8 +130,7 @@ struct HopperGemm {
     const RingTurns turns(warp / 4);
     turns.wait();
     if (!is_grouped || same_in_warp(origin.row < bounds.live_end)) {
-      const int last_depth =
-          same_in_warp(bounds.depth_end - bounds.depth_begin) - (steps - 1) * Config::tile_k;
+      const int last_depth = same_in_warp(bounds.k_end - bounds.k_begin) - (steps - 1) * Config::tile_k;
       multiplier.multiply(sum, steps, last_depth, [&](int step) {
         // A wide store in every step would have to wait for its buffer.
         if (Config::chunk_columns < 64 || step % 2 == 0) writer.send_held();

@@ -50,24 +50,24 @@ struct HopperSplit {
     const int warp = warp_index();
     const bool is_math = warp < math_threads / 32;
     if (is_math) {
-      wait_for_previous_kernel();
+      pdl_wait();
       prefetch_inputs<typename Config::Epilogue, rows, span, math_threads>(params, corner, threadIdx.x);
       multiply_part(shared, end_step - first_step, warp);
     } else if (Config::block_scales && warp > math_threads / 32) {
       ScaleLoader<Config> loader(params, shared.ring);
-      wait_for_previous_kernel();
+      pdl_wait();
       loader.load(origin, first_step, end_step);
       loader.drain();
     } else if (elect_one()) {
       StageLoader<Config> loader(params, shared.stages, shared.ring);
       loader.load_first(origin, first_step, end_step);
-      admit_next_kernel();
+      pdl_launch_dependents();
     }
     __syncwarp();
     cluster_sync<Place::blocks>();
     if (is_math) add_parts(params, shared, corner);
     // No block may leave while another still reads its part.
-    if constexpr (Config::split > 1) cluster_meet<Place::blocks>();
+    if constexpr (Config::split > 1) cluster_sync_relaxed<Place::blocks>();
   }
 
   static void multiply_part(Shared& shared, int steps, int warp) {
@@ -128,7 +128,7 @@ struct HopperSplit {
     for (int part = 0; part < Config::split; ++part) {
       float values[4];
       const int rank = part * Place::tiles + Place::rank() % Place::tiles;
-      load_from_cluster(Config::split > 1 ? address_in_block(address, rank) : address, values);
+      load_from_cluster(Config::split > 1 ? map_to_rank(address, rank) : address, values);
 #pragma unroll
       for (int i = 0; i < 4; ++i) total[i] = part == 0 ? values[i] : total[i] + values[i];
     }

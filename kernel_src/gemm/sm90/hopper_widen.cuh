@@ -23,20 +23,20 @@ class HopperWiden {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     if (threadIdx.x == 0) {
-      prefetch_map(params.a);
-      prefetch_map(params.b);
+      prefetch_tensor_map(params.a);
+      prefetch_tensor_map(params.b);
       shared.ring.init(1, math_warps);
-      publish_barriers();
+      fence_mbarrier_init();
     }
     __syncthreads();
-    wait_for_previous_kernel();
+    pdl_wait();
 
     const int warp = warp_index();
     if (warp >= math_warps) {
-      if constexpr (Config::shift_registers) shrink_registers<40>();
+      if constexpr (Config::shift_registers) setmaxnreg_dec<40>();
       if (warp == math_warps && elect_one()) load_tiles(params, shared);
     } else {
-      if constexpr (Config::shift_registers) grow_registers<232>();
+      if constexpr (Config::shift_registers) setmaxnreg_inc<232>();
       multiply_tiles(params, shared);
     }
   }
@@ -70,7 +70,7 @@ class HopperWiden {
   using Widened = u32[slabs][batch / 16][4];
 
   static auto schedule_of(const Params& params) {
-    return product_schedule<Config, Config::tile_m, span>(params, Epilogue::extents(params), params.band);
+    return gemm_schedule<Config, Config::tile_m, span>(params, Epilogue::extents(params), params.band);
   }
 
   static void load_tiles(const Params& params, Shared& shared) {
@@ -79,22 +79,22 @@ class HopperWiden {
     for (unsigned tile = blockIdx.x; schedule.reaches(tile); tile += gridDim.x) {
       const Origin origin = schedule[tile];
 #pragma unroll 1
-      for (unsigned depth = 0; depth < origin.bounds.depth_end; depth += Config::tile_k) {
+      for (unsigned depth = 0; depth < origin.bounds.k_end; depth += Config::tile_k) {
         cursor.wait_until_empty(shared.ring);
-        load_stage(params, origin, depth, shared.stages[cursor.slot], shared.ring.full[cursor.slot]);
+        load_stage(params, origin, depth, shared.stages[cursor.stage], shared.ring.full[cursor.stage]);
         cursor.advance();
       }
     }
-    admit_next_kernel();
+    pdl_launch_dependents();
   }
 
   // TMA is slow to fill rows that lie outside a tensor. So a tile comes in several boxes, and those past the
   // end are left out: what stays in their place reaches only results that are dropped.
   static void load_stage(const Params& params, const Origin& origin, unsigned depth, Stage& stage,
-                         Barrier& landed) {
+                         Mbarrier& landed) {
     const int rows = boxed<Config::a_box>(origin.bounds.live_end - origin.row, Config::tile_m);
     const int columns = boxed<Config::b_box>(params.columns - origin.column, span);
-    landed.arrive_expecting(rows * Config::tile_k * sizeof(Element) + twins * columns * weight_bytes);
+    landed.arrive_expect_tx(rows * Config::tile_k * sizeof(Element) + twins * columns * weight_bytes);
 #pragma unroll
     for (int i = 0; i < span; i += Config::b_box) {
       if (i >= columns) break;
@@ -115,10 +115,10 @@ class HopperWiden {
   }
 
   template <class Tile, class Box>
-  static void load_boxes(Tile& tile, int first_row, const TensorMap& map, const Box& box, Barrier& landed) {
+  static void load_boxes(Tile& tile, int first_row, const TensorMap& map, const Box& box, Mbarrier& landed) {
 #pragma unroll
     for (int i = 0; i < Tile::boxes; ++i)
-      load_box(tile.box_address(i, first_row), map, box.moved(i * Tile::box_columns), landed);
+      tma_load(tile.box_address(i, first_row), map, box.moved(i * Tile::box_columns), landed);
   }
 
   static void multiply_tiles(const Params& params, Shared& shared) {
@@ -172,7 +172,7 @@ class HopperWiden {
         for (int i = 0; i < 4; ++i) {
           const int block = (depth + 8 * i) / B::block;
           if (8 * i % B::block == 0)
-            scale = __shfl_sync(whole_warp, present_[(block / 4 * slabs + slab) * 2 + half], block % 4, 4);
+            scale = __shfl_sync(full_mask, present_[(block / 4 * slabs + slab) * 2 + half], block % 4, 4);
           pairs[i] = multiply_pairs<Element>(pairs[i], scale);
         }
       }
@@ -187,7 +187,7 @@ class HopperWiden {
 
   static void multiply(const Params& params, const Origin& origin, Shared& shared,
                        PipelineState<Config::stages>& cursor, Sums& sums) {
-    const int end = uniform(origin.bounds.depth_end);
+    const int end = uniform(origin.bounds.k_end);
     if (end == 0) return;
     StageScales scales;
     scales.fetch(params, origin, 0);
@@ -196,7 +196,7 @@ class HopperWiden {
     for (int first = 0; first < end; first += Config::tile_k) {
       scales.advance();
       scales.fetch(params, origin, first + Config::tile_k);
-      const Stage& stage = shared.stages[cursor.slot];
+      const Stage& stage = shared.stages[cursor.stage];
       cursor.wait_until_full(shared.ring);
       Stored stored = read_batch(stage, 0);
 #pragma unroll
@@ -210,11 +210,11 @@ class HopperWiden {
         wgmma_wait<1>();
         if (depth == 0) shared.ring.empty[unreleased].arrive_if(first > 0 && lane_index() == 0);
       }
-      unreleased = cursor.slot;
+      unreleased = cursor.stage;
       cursor.advance();
     }
     wgmma_wait<0>();
-    pin(sums);
+    fence_operand(sums);
     arrive_as_warp(shared.ring.empty[unreleased]);
   }
 
@@ -243,7 +243,7 @@ class HopperWiden {
   }
 
   static void multiply_batch(const Stage& stage, int depth, Widened& weights, Sums& sums) {
-    pin(weights);
+    fence_operand(weights);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < batch / 16 * slabs; ++i) {

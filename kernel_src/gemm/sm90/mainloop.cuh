@@ -42,7 +42,7 @@ class StageMultiplier {
         // The previous product has finished reading its stage once only this one is pending.
         wgmma_wait<1>();
         if (releases_early ? unreleased_ != none : step > 0) release(unreleased_);
-        unreleased_ = cursor_.slot;
+        unreleased_ = cursor_.stage;
         chore(step);
         if (releases_early && step + 1 < steps && !cursor_.next().is_full(ring_)) {
           wgmma_wait<0>();
@@ -57,7 +57,7 @@ class StageMultiplier {
   void finish(Accumulators& sum) {
     if constexpr (!Config::promotes) {
       wgmma_wait<0>();
-      pin(sum);
+      fence_operand(sum);
       release(unreleased_);
     }
   }
@@ -68,7 +68,7 @@ class StageMultiplier {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       cursor_.wait_until_full(ring_);
-      release(cursor_.slot);
+      release(cursor_.stage);
       cursor_.advance();
     }
   }
@@ -81,7 +81,7 @@ class StageMultiplier {
   using B = typename Config::B;
   using Scales = PieceScales<Config>;
   using Instruction = Wgmma<typename A::Element, Config::wgmma_n, typename B::Element>;
-  static constexpr int instruction_depth = wgmma_depth<typename A::Element>;
+  static constexpr int instruction_depth = wgmma_k<typename A::Element>;
 
   // A stage of FP8 is promoted in pieces. A wide tile awaits the next stage under its first product, which
   // gained 2 to 4% on an H100.
@@ -100,14 +100,14 @@ class StageMultiplier {
   }
 
   void issue(typename Instruction::Sum& sum, int slab, int column, int depth, bool accumulate) const {
-    const u32 stage = cursor_.slot * (sizeof(Stage<Config>) / 16);
+    const u32 stage = cursor_.stage * (sizeof(Stage<Config>) / 16);
     Instruction::template multiply<A::transposed, B::transposed>(
         sum, moved_descriptor(a_, stage + stages_->a.step_to(64 * slab, depth)),
         moved_descriptor(b_, stage + stages_->b.step_to(column, depth)), accumulate);
   }
 
   void multiply_stage(Accumulators& sum, bool accumulate) const {
-    pin(sum);
+    fence_operand(sum);
     wgmma_fence();
 #pragma unroll
     for (int depth = 0; depth < Config::tile_k; depth += instruction_depth) {
@@ -137,16 +137,16 @@ class StageMultiplier {
       is_last ? wgmma_wait<0>() : wgmma_wait<lead>();
 
       auto& done = fresh[piece % Config::fresh_sums];
-      pin(done);
-      if (is_last && !Scales::reads_late) release(cursor_.slot);
+      fence_operand(done);
+      if (is_last && !Scales::reads_late) release(cursor_.stage);
       const auto [block, slab, column] = piece_at(piece);
 #pragma unroll
       for (int i = 0; i < Config::wgmma_n / 2; ++i)
         sum[slab][column / 2 + i] = fmaf(done[i], scales[piece][i], sum[slab][column / 2 + i]);
       // Left free, the compiler would put this off and keep more fresh accumulators.
-      pin(sum[slab]);
+      fence_operand(sum[slab]);
     }
-    if (Scales::reads_late) release(cursor_.slot);
+    if (Scales::reads_late) release(cursor_.stage);
   }
 
   struct Piece {
@@ -170,7 +170,7 @@ class StageMultiplier {
 #pragma unroll
     for (int i = 0; i < pieces; ++i) {
       const auto [block, slab, column] = piece_at(i);
-      scales[i] = Scales(ring_.scales_at(cursor_.slot, block), first_row_ + 64 * slab, column);
+      scales[i] = Scales(ring_.scales_at(cursor_.stage, block), first_row_ + 64 * slab, column);
     }
 #pragma unroll
     for (int i = 0; i < pieces; ++i) scales[i].pin_values();
@@ -179,7 +179,7 @@ class StageMultiplier {
   // The depths past a group's end are the next group's, or hold anything. Each is one row of every box.
   void clear_from(int depth) const {
     constexpr int box_bytes = 128 * Config::tile_k;
-    const u32 stage = shared_address(stages_ + cursor_.slot);
+    const u32 stage = shared_address(stages_ + cursor_.stage);
 #pragma unroll 1
     for (int byte = 128 * depth + threadIdx.x % warpgroup_threads * 16; byte < box_bytes;
          byte += 16 * warpgroup_threads) {
@@ -187,7 +187,7 @@ class StageMultiplier {
       for (int box = 0; box < sizeof(Stage<Config>); box += box_bytes)
         store_shared(stage + box + byte, {0, 0, 0, 0});
     }
-    fence_async_shared();
+    fence_proxy_async();
     barrier_sync(clearing_barrier + threadIdx.x / warpgroup_threads, warpgroup_threads);
   }
 
@@ -199,7 +199,7 @@ class StageMultiplier {
     if constexpr (Place::tiles == 1) {
       ring_.empty[slot].arrive_if(thread == 0);
     } else {
-      if (thread < Place::tiles) ring_.empty[slot].arrive_in_block(Place::part() * Place::tiles + thread);
+      if (thread < Place::tiles) ring_.empty[slot].arrive_remote(Place::part() * Place::tiles + thread);
     }
   }
 

@@ -31,7 +31,7 @@ class PieceScales {
   }
 
   void pin_values() {
-    if constexpr (Config::block_scales) pin(values_);
+    if constexpr (Config::block_scales) fence_operand(values_);
   }
 
   float operator[](int index) const {

@@ -24,13 +24,13 @@ class StageLoader {
     const int early = min(end_step - first_step, Config::stages);
 #pragma unroll 1
     for (int slot = 0; slot < early; ++slot) {
-      ring_.full[slot].arrive_expecting(stage_bytes(origin));
+      ring_.full[slot].arrive_expect_tx(stage_bytes(origin));
       fetch<A::constant, B::constant>(origin, first_step + slot, slot);
     }
     const Origin extents = Config::extents(params_);
     prefetch<A>(origin, first_step, early, origin.column, extents.column, B::span * Config::cluster_n);
     prefetch<B>(origin, first_step, early, origin.row, extents.row, A::span * Config::cluster_m);
-    wait_for_previous_kernel();
+    pdl_wait();
 #pragma unroll 1
     for (int slot = 0; slot < early; ++slot)
       fetch<!A::constant, !B::constant>(origin, first_step + slot, slot);
@@ -42,8 +42,8 @@ class StageLoader {
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step) {
       cursor_.wait_until_empty(ring_);
-      ring_.full[cursor_.slot].arrive_expecting(stage_bytes(origin));
-      fetch<true, true>(origin, step, cursor_.slot);
+      ring_.full[cursor_.stage].arrive_expect_tx(stage_bytes(origin));
+      fetch<true, true>(origin, step, cursor_.stage);
       cursor_.advance();
     }
   }
@@ -83,18 +83,18 @@ class StageLoader {
   }
 
   template <class Side>
-  void fetch_operand(OperandTile<Config, Side>& operand, const Origin& origin, int step, Barrier& landed) {
+  void fetch_operand(OperandTile<Config, Side>& operand, const Origin& origin, int step, Mbarrier& landed) {
     if (Side::sharers > 1 && !Place::is_side_by_side(origin)) {
       const u16 blocks = is_same<Side, A> ? Place::same_row() : Place::same_column();
       each_box<Side>(
           origin, step, own_slice<Side>(), [&](const TensorMap& map, const auto& box, int index, int row) {
-            multicast_box<reuse<Side>>(operand.tile.box_address(index, row), map, box, landed, blocks);
+            tma_load_multicast<reuse<Side>>(operand.tile.box_address(index, row), map, box, landed, blocks);
           });
     } else {
 #pragma unroll 1
       for (int slice = 0; slice < Side::sharers; ++slice) {
         each_box<Side>(origin, step, slice, [&](const TensorMap& map, const auto& box, int index, int row) {
-          load_box<reuse<Side>>(operand.tile.box_address(index, row), map, box, landed);
+          tma_load<reuse<Side>>(operand.tile.box_address(index, row), map, box, landed);
         });
       }
     }
@@ -114,7 +114,7 @@ class StageLoader {
       for (int step = place / span; step < steps; step += divide_up(extent, span)) {
         each_box<Side>(
             origin, first_step + step, own_slice<Side>(),
-            [](const TensorMap& map, const auto& box, int, int) { prefetch_box<reuse<Side>>(map, box); });
+            [](const TensorMap& map, const auto& box, int, int) { tma_prefetch<reuse<Side>>(map, box); });
       }
     }
   }
@@ -124,7 +124,7 @@ class StageLoader {
   void each_box(const Origin& origin, int step, int slice, Visit visit) const {
     using Operand = OperandTile<Config, Side>;
     const int outer = is_same<Side, A> ? origin.row : origin.column;
-    const int depth = origin.bounds.depth_begin + step * Config::tile_k;
+    const int depth = origin.bounds.k_begin + step * Config::tile_k;
 
 #pragma unroll 1
     for (int piece = 0; piece < live_pieces<Side>(origin); ++piece) {
@@ -169,21 +169,21 @@ class ScaleLoader {
 #pragma unroll
       for (int block = 0; block < Config::tile_k / promotion_depth; ++block) {
         const int depth = step * Config::tile_k + block * promotion_depth;
-        float* scales = ring_.scales_at(cursor_.slot, block);
+        float* scales = ring_.scales_at(cursor_.stage, block);
         fetch<typename Config::B>(scales, origin, origin.column, depth);
         fetch<typename Config::A>(scales + ring_.b_scales, origin, origin.row, depth);
       }
       if constexpr (Config::copies_scales) {
-        ring_.full[cursor_.slot].arrive_after_copies();
+        ring_.full[cursor_.stage].arrive_after_cp_async();
       } else {
-        ring_.full[cursor_.slot].arrive_if(true);
+        ring_.full[cursor_.stage].arrive_if(true);
       }
       cursor_.advance();
     }
   }
 
   // Copies must not outlive the threads that started them.
-  void drain() const { wait_for_copies(); }
+  void drain() const { cp_async_wait_all(); }
 
  private:
   template <class Side>
@@ -197,7 +197,7 @@ class ScaleLoader {
         const auto* scale =
             Side::scale(params_, origin, place / Side::span, first + place % Side::span, depth);
         if constexpr (Config::copies_scales) {
-          copy_padded<4>(shared_address(scales + i), scale, 4);
+          cp_async_padded<4>(shared_address(scales + i), scale, 4);
         } else {
           scales[i] = widen(*scale);
         }

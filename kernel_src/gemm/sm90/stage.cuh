@@ -59,8 +59,8 @@ struct ClusterPlace {
   static unsigned count() { return gridDim.x / blocks; }
 
   static auto schedule(const typename Config::Params& params) {
-    return product_schedule<Config, Config::A::span * Config::cluster_m, Config::B::span * Config::cluster_n,
-                            in_pairs>(params, Config::extents(params), params.band);
+    return gemm_schedule<Config, Config::A::span * Config::cluster_m, Config::B::span * Config::cluster_n,
+                         in_pairs>(params, Config::extents(params), params.band);
   }
 
   template <class Schedule>
@@ -120,7 +120,7 @@ struct GemmPipeline : Pipeline<Config::stages> {
 
 template <class Config>
 int steps_of(const Bounds& bounds) {
-  return divide_up<unsigned>(bounds.depth_end - bounds.depth_begin, Config::tile_k);
+  return divide_up<unsigned>(bounds.k_end - bounds.k_begin, Config::tile_k);
 }
 
 // The first thing that every thread of a block does.
@@ -129,16 +129,16 @@ void start_ring(const typename Config::Params& params, GemmPipeline<Config>& rin
   using Place = ClusterPlace<Config>;
 
   if (threadIdx.x == 0) {
-    prefetch_map(params.a);
-    prefetch_map(params.b);
-    if constexpr (Config::Epilogue::products > 1) prefetch_map(params.twin);
+    prefetch_tensor_map(params.a);
+    prefetch_tensor_map(params.b);
+    if constexpr (Config::Epilogue::products > 1) prefetch_tensor_map(params.twin);
     constexpr int readers =
         Config::tile_m / Config::group_rows * warpgroup_threads / GemmPipeline<Config>::reader_threads;
     ring.init(Config::block_scales ? 1 + 32 : 1, readers * Place::tiles);
-    publish_barriers();
+    fence_mbarrier_init();
   }
   __syncthreads();
-  if constexpr (Place::tiles > 1) cluster_meet<Place::blocks>();
+  if constexpr (Place::tiles > 1) cluster_sync_relaxed<Place::blocks>();
 }
 
 }  // namespace kiln

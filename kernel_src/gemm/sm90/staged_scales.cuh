@@ -20,8 +20,8 @@ struct StagedScales {
   template <class Scales>
   void fetch(const Scales& scales, int first, int outer, int depth, int thread) {
     each_scale(scales, first, outer, depth, thread, [](u32& word, const auto* source, int byte) {
-      copy_padded<4>(shared_address(&word), reinterpret_cast<const u8*>(source) - byte,
-                     byte + sizeof(*source));
+      cp_async_padded<4>(shared_address(&word), reinterpret_cast<const u8*>(source) - byte,
+                         byte + sizeof(*source));
     });
   }
 
