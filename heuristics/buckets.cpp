@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "jit/fusion/chain.h"
+#include "jit/fusion/group.h"
 
 namespace kiln {
 namespace {

@@ -11,8 +11,8 @@
 #include <system_error>
 
 #include "cache/local/folder.h"
+#include "jit/graph/json.h"
 #include "jit/graph/json_field.h"
-#include "jit/graph/read_json.h"
 #include "jit/support/file.h"
 #include "jit/support/text.h"
 

@@ -72,7 +72,7 @@ class GemmRule {
   int most_accumulators() const {
     const FusionGroup& fusion = context_.fusion;
     if (fusion.quantizations.size() > 1 && !fusion.stores.empty()) return 64;
-    if (fusion.stores.size() != 1 || !fusion.totals.empty() || !fusion.quantizations.empty() ||
+    if (fusion.stores.size() != 1 || !fusion.reductions.empty() || !fusion.quantizations.empty() ||
         fusion.dual != nullptr)
       return 128;
     const Operand& result = fusion.stores[0].operand;

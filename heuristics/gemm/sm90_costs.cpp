@@ -63,7 +63,7 @@ double epilogues(const GemmSizes& sizes, const Choice& resolved, double waves) {
 }  // namespace
 
 double epilogue_instructions(const FusionGroup& fusion) {
-  double count = 2.0 * (fusion.loads.size() + fusion.totals.size()) + 5.0 * fusion.quantizations.size();
+  double count = 2.0 * (fusion.loads.size() + fusion.reductions.size()) + 5.0 * fusion.quantizations.size();
   for (const Node* node : fusion.epilogue) {
     const auto* op = std::get_if<PointwiseOp>(&node->op);
     using enum PointwiseKind;

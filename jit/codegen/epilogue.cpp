@@ -68,7 +68,7 @@ std::string render_product(KernelBuilder& kernel, const FusionGroup& fusion, con
 
 // What tile/groups.cuh asks of a Config.
 void render_grouping(KernelBuilder& kernel, const std::optional<Grouping>& grouping) {
-  constexpr std::array forms{"packed_rows", "masked_rows", "packed_depth"};
+  constexpr std::array forms{"packed_rows", "masked_rows", "packed_k"};
   kernel.member(fmt::format("static constexpr auto group_form = GroupForm::{};",
                             grouping ? forms[static_cast<int>(grouping->form)] : "none"));
   if (!grouping) return;
@@ -90,8 +90,8 @@ std::string render_compute(const FusionGroup& fusion, Names names, std::size_t i
   for (std::size_t i = 0; i < fusion.stores.size(); ++i) {
     body += fmt::format("      results[{}][i] = {};\n", i, names.at(fusion.stores[i].value));
   }
-  for (std::size_t i = 0; i < fusion.totals.size(); ++i) {
-    body += fmt::format("      results[outputs + {}][i] = {};\n", i, names.at(fusion.totals[i].value));
+  for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
+    body += fmt::format("      results[outputs + {}][i] = {};\n", i, names.at(fusion.reductions[i].value));
   }
   for (std::size_t i = 0; i < fusion.quantizations.size(); ++i) {
     body += fmt::format("      results[Quantized{}::result][i] = {};\n", i,
@@ -158,7 +158,7 @@ std::string render_quantization(KernelBuilder& kernel, std::size_t index, const 
       R"(  struct Quantized{0} {{
     using Element = {1};
     using Scale = {2};
-    static constexpr int result = outputs + totals + {0}, rows = {3}, columns = {4};
+    static constexpr int result = outputs + reductions + {0}, rows = {3}, columns = {4};
     static constexpr bool partial_columns = {5}, transposed = {6}, spread = {7};
 )",
       index, dtype_name(one.data.dtype), dtype_name(one.scales.operand.dtype),
@@ -180,9 +180,9 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
   render_grouping(kernel, fusion.grouping);
   std::string code = fmt::format(
       "struct Epilogue {{\n  using At = Position<batch_axes>;\n"
-      "  static constexpr int products = {}, outputs = {}, totals = {}, quantized = {};\n  {}\n",
-      fusion.dual != nullptr ? 2 : 1, fusion.stores.size(), fusion.totals.size(), fusion.quantizations.size(),
-      render_extents(kernel, "", frame));
+      "  static constexpr int gemms = {}, outputs = {}, reductions = {}, quantized = {};\n  {}\n",
+      fusion.dual != nullptr ? 2 : 1, fusion.stores.size(), fusion.reductions.size(),
+      fusion.quantizations.size(), render_extents(kernel, "", frame));
   code += fmt::format("  static int row_end(const Params& params, const At& at) {{ return {}; }}\n",
                       row_end(fusion));
 
@@ -207,9 +207,9 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
                                          frame, chunk_columns));
   }
   std::string totals;
-  for (std::size_t i = 0; i < fusion.totals.size(); ++i) {
+  for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
     totals += fmt::format("    visit({0}, {1}{{}}, params.partials{0});\n", i,
-                          reduction_type(fusion.totals[i].kind));
+                          reduction_type(fusion.reductions[i].kind));
   }
   std::string quantized;
   for (std::size_t i = 0; i < fusion.quantizations.size(); ++i) {
@@ -217,19 +217,20 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
     quantized += fmt::format("    visit(Quantized{}{{}});\n", i);
   }
   kernel.member(code + render_compute(fusion, names, views.size()) + render_visitor("each_input", inputs) +
-                render_visitor("each_output", outputs) + render_visitor("each_total", totals) +
+                render_visitor("each_output", outputs) + render_visitor("each_reduction", totals) +
                 render_visitor("each_quantized", quantized) + "};");
 }
 
-void add_step_with_totals(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion, int warps) {
+void add_step_with_reductions(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion,
+                              int warps) {
   std::vector<Operand> partials;
-  for (std::size_t i = 0; i < fusion.totals.size(); ++i) {
+  for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
     partials.push_back(plan.workspace.allocate(DType::f32, {kernel.shape.grid[0] * warps}));
     kernel.address(fmt::format("partials{}", i), DType::f32, partials.back().location);
   }
   plan.add_step(kernel);
-  for (std::size_t i = 0; i < fusion.totals.size(); ++i) {
-    add_reduce_step(plan, fusion.totals[i].kind, partials[i], {0}, fusion.totals[i].destination);
+  for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
+    add_reduce_step(plan, fusion.reductions[i].kind, partials[i], {0}, fusion.reductions[i].destination);
   }
 }
 

@@ -28,6 +28,6 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
 
 // Adds a kernel that has an epilogue, and the launches that fold the totals which `warps` of each block
 // leave.
-void add_step_with_totals(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion, int warps);
+void add_step_with_reductions(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion, int warps);
 
 }  // namespace kiln

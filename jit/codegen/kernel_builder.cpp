@@ -9,11 +9,11 @@
 
 namespace kiln {
 
-KernelBuilder KernelBuilder::brief(std::string_view header, std::string_view kernel, const Expr& blocks,
-                                   int threads) {
+KernelBuilder KernelBuilder::single_pass(std::string_view header, std::string_view kernel, const Expr& blocks,
+                                         int threads) {
   KernelBuilder builder(header, kernel);
   builder.shape = {.grid = {blocks, 1, 1}, .threads = threads, .dependent = true};
-  builder.is_brief_ = true;
+  builder.is_single_pass_ = true;
   return builder;
 }
 

@@ -18,8 +18,8 @@ class KernelBuilder {
   KernelBuilder(std::string_view header, std::string_view kernel) : header_(header), kernel_(kernel) {}
   // One whose blocks make one short pass over memory, and so hold no SM for long. A cap on SMs does not bound
   // it.
-  static KernelBuilder brief(std::string_view header, std::string_view kernel, const Expr& blocks,
-                             int threads);
+  static KernelBuilder single_pass(std::string_view header, std::string_view kernel, const Expr& blocks,
+                                   int threads);
 
   // Parameters. Each returns the expression that reads it in device code.
   std::string address(std::string_view name, DType dtype, const Location& location);
@@ -43,7 +43,7 @@ class KernelBuilder {
   LaunchShape shape;
   int resident_blocks = 1;  // per SM; limits the registers of a thread
 
-  bool is_brief() const { return is_brief_; }
+  bool is_single_pass() const { return is_single_pass_; }
   std::string entry() const;
   ParamTable table() const;
   std::string source() const;
@@ -58,7 +58,7 @@ class KernelBuilder {
 
   std::string header_;
   std::string kernel_;
-  bool is_brief_ = false;
+  bool is_single_pass_ = false;
   std::vector<Field> fields_;
   std::string members_;
   std::string preamble_;

@@ -44,7 +44,7 @@ class PlanBuilder {
     Step step{StepKind::cubin, static_cast<int>(plan_.sources.size()), kernel.table(), kernel.shape};
     // A kernel that starts early waits on SMs of its own, beside those of the kernel before.
     step.shape.dependent = step.shape.dependent && gpu.arch >= Arch::sm90a && !is_capped_;
-    if (is_capped_ && !kernel.is_brief())
+    if (is_capped_ && !kernel.is_single_pass())
       limit(std::string(capped_blocks), element_count(step.shape.grid), 0, gpu.sm_count);
     plan_.sources.push_back({kernel.entry(), kernel.source(), gpu.arch, step.table.bytes});
     plan_.sources.back().functions = functions_called_by(plan_.sources.back().text, functions_);

@@ -55,8 +55,8 @@ void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, c
   const bool is_short = element_count(reduced.extents).as_constant().value_or(threads) <= 32;
   const int across = is_short || std::count(kept.strides.begin(), kept.strides.end(), 1) > 0 ? 32 : 1;
 
-  auto kernel = KernelBuilder::brief("elementwise/reduce.cuh", "Reduce",
-                                     ceil_div(element_count(kept.extents), across), threads);
+  auto kernel = KernelBuilder::single_pass("elementwise/reduce.cuh", "Reduce",
+                                           ceil_div(element_count(kept.extents), across), threads);
   kernel.shape.grid[1] = parts;
   kernel.shape.shared_bytes = 4 * threads;
   kernel.type("Reduction", reduction_type(kind));

@@ -123,7 +123,7 @@ void protect_aliases(const Problem& problem, Partition& parts) {
       output = std::move(waiting);
     };
     for (Placement& store : fusion->stores) protect(store.value, store.operand);
-    for (Total& total : fusion->totals) protect(total.value, total.destination);
+    for (FusedReduction& total : fusion->reductions) protect(total.value, total.destination);
   }
   groups.insert(groups.end(), copies.begin(), copies.end());
 }

@@ -9,8 +9,6 @@
 
 namespace kiln {
 
-FusionKind kind_of(const Node& node);
-
 // No kernel computes this op for others: whichever reads its result multiplies the data by the scales.
 inline bool is_dequantize(const Node& node) { return std::holds_alternative<DequantizeOp>(node.op); }
 

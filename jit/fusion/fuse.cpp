@@ -124,7 +124,7 @@ bool is_intermediate(const Placement& store, const std::vector<ValueId>& results
 }  // namespace
 
 std::vector<Placement> results_of(const FusionGroup& fusion, std::vector<Placement> stores) {
-  for (const Total& total : fusion.totals) stores.push_back({total.value, total.destination});
+  for (const FusedReduction& total : fusion.reductions) stores.push_back({total.value, total.destination});
   return with_operands(std::move(stores), fusion.quantizations);
 }
 

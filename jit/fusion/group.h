@@ -48,7 +48,7 @@ struct Placement {
 };
 
 // A reduction over all of a value, which the group that computes the value folds as it goes.
-struct Total {
+struct FusedReduction {
   Reduction kind;
   ValueId value;
   Operand destination;
@@ -80,6 +80,8 @@ struct ScaleAndBias {
 
 enum class FusionKind { pointwise, matmul, reduce, attention, attention_backward, merge, quantize };
 
+FusionKind kind_of(const Node& node);
+
 struct FusionGroup {
   const Problem* problem;
   FusionKind kind;
@@ -99,7 +101,7 @@ struct FusionGroup {
   std::vector<Placement> loads = {};
 
   std::vector<Placement> stores = {};
-  std::vector<Total> totals = {};
+  std::vector<FusedReduction> reductions = {};
   std::vector<Quantization> quantizations = {};
 
   // The values that an epilogue finds in accumulators.

@@ -33,12 +33,12 @@ class Partitioner {
     if (node < 0 || is_dequantize(problem_.nodes[node]))
       return add_later_groups(std::move(rest), std::move(unapplied));
     FusionGroup fusion{&problem_, kind_of(problem_.nodes[node]), &problem_.nodes[node]};
-    fusion.totals = std::move(totals_[node]);
+    fusion.reductions = std::move(totals_[node]);
     if (fusion.kind == FusionKind::quantize) {
       hand_over_quantization(*fusion.anchor);
       return add_later_groups(std::move(rest), std::move(unapplied));
     }
-    if (rest.empty() && unapplied.empty() && fusion.totals.empty()) return;
+    if (rest.empty() && unapplied.empty() && fusion.reductions.empty()) return;
 
     int dual = -1;
     if (fusion.kind == FusionKind::matmul) {
@@ -113,7 +113,7 @@ class Partitioner {
     if (last < 0 || reduction->axes.size() != shape.size()) return false;
 
     FusionGroup taker{&problem_, kind_of(problem_.nodes[last]), &problem_.nodes[last]};
-    if (totals_.contains(last)) taker.totals = totals_.at(last);
+    if (totals_.contains(last)) taker.reductions = totals_.at(last);
     const ValueId first_result = taker.anchor->outputs[0];
     const bool folds = taker.kind == FusionKind::matmul
                            ? shape == problem_.values[first_result].shape &&
@@ -133,7 +133,7 @@ class Partitioner {
   }
 
   const Problem& problem_;
-  std::map<int, std::vector<Total>> totals_;                // by the node that folds them
+  std::map<int, std::vector<FusedReduction>> totals_;       // by the node that folds them
   std::map<int, std::vector<Quantization>> quantizations_;  // by the last anchor that they need
   Partition result_;
   BufferAssignment buffers_;

@@ -69,7 +69,7 @@ struct MatmulOp {
 struct GroupedMatmulOp {
   // Positions in Node::inputs, which always has them all; an absent bias is no_value.
   enum Input { a, b, offsets, bias, input_count };
-  enum class Form { packed_rows, masked_rows, packed_depth };
+  enum class Form { packed_rows, masked_rows, packed_k };
 
   DType operand_dtype;  // as in MatmulOp
   Form form;

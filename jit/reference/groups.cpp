@@ -44,7 +44,7 @@ std::vector<GroupRange> group_ranges(Processor& processor, Form form, const Arra
 
 void multiply_groups(Processor& processor, const GroupedMatmulOp& op, const Array& a, const Array& b,
                      const Array& offsets, const Array& bias, const Array& result) {
-  const bool divides_depth = op.form == Form::packed_depth;
+  const bool divides_depth = op.form == Form::packed_k;
   processor.fill(result.data, 0, result.count() * sizeof(Bounded));
   std::int64_t group = 0;
   for (const GroupRange range :

@@ -45,7 +45,7 @@ Form form_of(const Node& product) { return std::get<GroupedMatmulOp>(product.op)
 // The rows, or the depth, that the groups divide.
 std::int64_t divided_extent(const Instance& instance, const Node& product) {
   return instance.shape(product.inputs[GroupedMatmulOp::a])
-      .end()[form_of(product) == Form::packed_depth ? -1 : -2];
+      .end()[form_of(product) == Form::packed_k ? -1 : -2];
 }
 
 // Each group's share, from 0 to 1. The first is never empty, so that there is always something to check.
@@ -134,7 +134,7 @@ std::vector<double> make_offsets(const Instance& instance, const Node& product, 
 
 void poison_spare_lines(const Instance& instance, const Node& product) {
   const Poisoner poisoner(instance, product);
-  if (form_of(product) == Form::packed_depth) {
+  if (form_of(product) == Form::packed_k) {
     poisoner.poison_operand(GroupedMatmulOp::a, 1, 2);
     poisoner.poison_operand(GroupedMatmulOp::b, 0, 1);
   } else {

@@ -13,7 +13,7 @@ struct BackwardJoin {
   static constexpr int width = 8;
 
   static void run(const typename Config::Params& params) {
-    const auto at = own_strips<Config, width>(Config::extents(params));
+    const auto at = thread_origin<Config, width>(Config::extents(params));
     pdl_launch_dependents();
     pdl_wait();
 

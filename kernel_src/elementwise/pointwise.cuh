@@ -10,10 +10,10 @@ namespace kiln {
 template <class Config>
 struct Pointwise {
   static void run(const typename Config::Params& params) {
-    const auto at = own_strips<Config, Config::width>(Config::Epilogue::extents(params));
+    const auto at = thread_origin<Config, Config::width>(Config::Epilogue::extents(params));
     pdl_wait();
     pdl_launch_dependents();
-    Finisher<Config>(params).template store<Config::width>(at, {});
+    ThreadEpilogue<Config>(params).template store<Config::width>(at, {});
   }
 };
 

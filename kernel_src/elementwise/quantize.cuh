@@ -45,16 +45,16 @@ struct Quantize {
   };
 
   static void run(const Params& params) {
-    const At at = own_strips<Config, width, depth>(Epilogue::extents(params));
+    const At at = thread_origin<Config, width, depth>(Epilogue::extents(params));
     pdl_wait();
     pdl_launch_dependents();
 
     // No load may pass a store, so all the rows are computed first.
-    Finisher<Config> finisher(params);
-    typename Finisher<Config>::template Results<width> results[depth];
+    ThreadEpilogue<Config> epilogue(params);
+    typename ThreadEpilogue<Config>::template Results<width> results[depth];
 #pragma unroll
     for (int row = 0; row < depth; ++row)
-      finisher.template compute<width>(at.moved(row, 0), {}, results[row]);
+      epilogue.template compute<width>(at.moved(row, 0), {}, results[row]);
     Epilogue::each_output(params, at, [&](int output, auto view) {
 #pragma unroll
       for (int row = 0; row < depth; ++row) view.store(at.row + row, at.column, results[row][output]);

@@ -14,7 +14,7 @@ struct GeneralGemm {
   static constexpr int tile = Config::tile;
   static constexpr int tile_k = 16;
   // Twin products take a half each of the tile's columns.
-  static constexpr int twins = Config::Epilogue::products;
+  static constexpr int twins = Config::Epilogue::gemms;
   // Threads stand 16 x 16. Each owns a 4 x 4 square in every 64 x 64 quarter of the tile.
   static constexpr int owned = tile / 16;
 
@@ -29,16 +29,16 @@ struct GeneralGemm {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     auto schedule = gemm_schedule<Config, tile, tile / twins>(params, Config::Epilogue::extents(params), 8);
-    Finisher<Config> finisher(params);
+    ThreadEpilogue<Config> epilogue(params);
     pdl_wait();
     // Only the offsets of groups say how many tiles there are.
     for (unsigned index = blockIdx.x; schedule.reaches(index); index += gridDim.x)
-      compute_tile(params, shared, schedule[index], finisher);
-    finisher.template leave_totals<Config::threads / 32>();
+      compute_tile(params, shared, schedule[index], epilogue);
+    epilogue.template store_partials<Config::threads / 32>();
   }
 
   static void compute_tile(const Params& params, Shared& shared, const Origin& origin,
-                           Finisher<Config>& finisher) {
+                           ThreadEpilogue<Config>& epilogue) {
     const Bounds& bounds = origin.bounds;
     float sum[owned][owned] = {};
     PanelCopy<Config::a_transposed, tile> a;
@@ -69,7 +69,7 @@ struct GeneralGemm {
 #pragma unroll
         for (int e = 0; e < 4 * twins; ++e)
           products[e / 4][e % 4] = sum[i][e / 4 * owned / twins + j + e % 4];
-        finisher.template store<4>(origin.moved(place(threadIdx.x / 16, i), place(threadIdx.x % 16, j)),
+        epilogue.template store<4>(origin.moved(place(threadIdx.x / 16, i), place(threadIdx.x % 16, j)),
                                    products);
       }
     }

@@ -6,7 +6,7 @@
 //   static void compute(params, at, products, results);  // a strip for each of the three kinds below
 //   static void each_input(params, at, visit);           // visit(View)
 //   static void each_output(params, at, visit);          // visit(index, View), and any TensorMap
-//   static void each_total(params, at, visit);           // visit(index, Reduction, partials)
+//   static void each_reduction(params, at, visit);           // visit(index, Reduction, partials)
 //   static void each_quantized(params, at, visit);       // visit(a struct as in tile/quantize.cuh)
 #pragma once
 
@@ -20,25 +20,25 @@ namespace kiln {
 
 // One thread's way through the epilogue. It folds the totals of the strips that it computes.
 template <class Config>
-class Finisher {
+class ThreadEpilogue {
  public:
   using Params = typename Config::Params;
   using Epilogue = typename Config::Epilogue;
   using At = Position<Config::batch_axes>;
   template <int Width>
-  using Products = Strip<Width>[Epilogue::products];
+  using Products = Strip<Width>[Epilogue::gemms];
   template <int Width>
-  using Results = Strip<Width>[Epilogue::outputs + Epilogue::totals + Epilogue::quantized];
+  using Results = Strip<Width>[Epilogue::outputs + Epilogue::reductions + Epilogue::quantized];
 
-  explicit Finisher(const Params& params) : params_(params) {
-    Epilogue::each_total(params, At{},
-                         [&](int index, auto reduction, float*) { totals_[index] = reduction.empty(); });
+  explicit ThreadEpilogue(const Params& params) : params_(params) {
+    Epilogue::each_reduction(params, At{},
+                             [&](int index, auto reduction, float*) { totals_[index] = reduction.empty(); });
   }
 
   template <int Width>
   void compute(const At& at, const Products<Width>& products, Results<Width>& results) {
     Epilogue::compute(params_, at, products, results);
-    Epilogue::each_total(params_, at, [&](int index, auto reduction, float*) {
+    Epilogue::each_reduction(params_, at, [&](int index, auto reduction, float*) {
       const At extents = Epilogue::extents(params_);
 #pragma unroll
       for (int i = 0; i < Width; ++i) {
@@ -60,8 +60,8 @@ class Finisher {
 
   // Each of a block's first `Warps` warps leaves its totals for a later launch to fold.
   template <int Warps>
-  void leave_totals() const {
-    Epilogue::each_total(params_, At{}, [&](int index, auto reduction, float* partials) {
+  void store_partials() const {
+    Epilogue::each_reduction(params_, At{}, [&](int index, auto reduction, float* partials) {
       const float total = fold_lanes<decltype(reduction)>(totals_[index]);
       if (lane_index() == 0) partials[static_cast<i64>(blockIdx.x) * Warps + threadIdx.x / 32] = total;
     });
@@ -69,7 +69,7 @@ class Finisher {
 
  private:
   const Params& params_;
-  float totals_[Epilogue::totals + 1];
+  float totals_[Epilogue::reductions + 1];
 };
 
 // Called before a tile's main loop, so that its epilogue does not wait for memory.

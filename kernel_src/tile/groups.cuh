@@ -6,7 +6,7 @@
 namespace kiln {
 
 // As Graph::grouped_matmul describes them.
-enum class GroupForm { none, packed_rows, masked_rows, packed_depth };
+enum class GroupForm { none, packed_rows, masked_rows, packed_k };
 
 // Walks over sections: runs of rows that belong to one group, or to none. Whatever `offsets(i)` gives, the
 // sections cover every row of the result once and stay within the extents. The group is the one batch axis.
@@ -80,8 +80,7 @@ class GroupSchedule {
   }
 
   constexpr auto tiles() const {
-    const Position<0> extents{Form == GroupForm::packed_depth ? extents_.row : end_ - begin_,
-                              extents_.column};
+    const Position<0> extents{Form == GroupForm::packed_k ? extents_.row : end_ - begin_, extents_.column};
     if constexpr (InPairs) {
       static_assert(Form == GroupForm::packed_rows);
       return PairSchedule<TileRows, TileColumns>(extents, raster_group_);

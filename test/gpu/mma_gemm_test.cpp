@@ -107,7 +107,7 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
       graphs.push_back(scaled_graph({150, 136, 352, {}, mxfp4, form, 7, true, true}));
     }
     check_each_with(graphs, {"mma_gemm[m=64]", "mma_stream"});
-    const Graph gradient = scaled_graph({72, 136, 333, transposed({}), transposed({}), Form::packed_depth});
+    const Graph gradient = scaled_graph({72, 136, 333, transposed({}), transposed({}), Form::packed_k});
     check_each_with({gradient}, {"mma_gemm"});
     check_each_with({gradient}, {"mma_gemm"}, {.inputs = {{"offsets", {5, 5, 200, 100, 900}}}});
     check_each_with({graphs[0]}, {"mma_gemm", "mma_stream"}, {.inputs = {{"offsets", {3, 3, 19, 19, 48}}}});

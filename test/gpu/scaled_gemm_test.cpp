@@ -103,7 +103,7 @@ TEST_SUITE("grouped products" * doctest::skip(!has_gpu())) {
           .k = 1500,
           .a = transposed({}),
           .b = transposed({}),
-          .form = Form::packed_depth,
+          .form = Form::packed_k,
           .groups = 40},
          {.m = 900,
           .n = 584,
@@ -126,7 +126,7 @@ TEST_SUITE("grouped products" * doctest::skip(!has_gpu())) {
 
   TEST_CASE("empty groups, spare rows, and offsets that fall or pass the end") {
     const Graph rows = scaled_graph({.m = 64, .n = 136, .k = 72, .form = Form::packed_rows, .bias = true});
-    const Graph depth = scaled_graph({72, 136, 64, transposed({}), transposed({}), Form::packed_depth});
+    const Graph depth = scaled_graph({72, 136, 64, transposed({}), transposed({}), Form::packed_k});
     for (const std::vector<double>& offsets : std::vector<std::vector<double>>{{0, 16, 16, 21, 21},
                                                                                {0, 0, 0, 0, 0},
                                                                                {0, 7, 30, 31, 48},

@@ -97,7 +97,7 @@ TEST_CASE("masked rows are live up to their group's count") {
 TEST_CASE("a packed depth is divided within its extent") {
   for (unsigned seed = 0; seed < 40; ++seed) {
     const std::vector<int> offsets = random_offsets(seed, depth), safe = made_safe(offsets, depth);
-    walk<GroupForm::packed_depth>(offsets, [&](const Position<1>& at, int row) {
+    walk<GroupForm::packed_k>(offsets, [&](const Position<1>& at, int row) {
       REQUIRE((at.bounds.k_begin == safe[at.batch[0]] && at.bounds.k_end == safe[at.batch[0] + 1]));
       REQUIRE((row < at.bounds.live_end) == (at.bounds.k_begin < at.bounds.k_end));
     });

@@ -66,8 +66,7 @@ Graph scaled_graph(const ScaledSpec& spec) {
       spec.form ? fmt::format(" in {} groups of form {}", spec.groups, static_cast<int>(*spec.form)) : "",
       spec.dual ? " twice" : ""));
   const Side left{graph, true, spec.form == Form::masked_rows ? spec.groups : 0, spec.m, spec.k};
-  const Side right{graph, false, spec.form && spec.form != Form::packed_depth ? spec.groups : 0, spec.n,
-                   spec.k};
+  const Side right{graph, false, spec.form && spec.form != Form::packed_k ? spec.groups : 0, spec.n, spec.k};
   const Value a = left.factor("a", spec.a);
   std::optional<Value> offsets;
   if (spec.form)

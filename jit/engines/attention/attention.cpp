@@ -169,7 +169,7 @@ Unsupported resolve_tiling(const Attention& attention, Knobs& knobs) {
     return fmt::format("pack must divide the {} query heads of a key head, and be at most m", sharing);
   }
   if (knobs["split"] > 1 &&
-      (!fusion.totals.empty() || fusion.destination(AttentionOp::probability_amax) != nullptr)) {
+      (!fusion.reductions.empty() || fusion.destination(AttentionOp::probability_amax) != nullptr)) {
     return "keys cannot be split where an amax is wanted";
   }
   return std::nullopt;
@@ -232,7 +232,7 @@ AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, con
       kernel.address(name, DType::f32,
                      partials.emplace(plan.workspace.allocate(DType::f32, {warps})).location);
   };
-  declare_amax("o_amax", !fusion.totals.empty(), o_amax_);
+  declare_amax("o_amax", !fusion.reductions.empty(), o_amax_);
   declare_amax("probability_amax", fusion.destination(AttentionOp::probability_amax) != nullptr,
                probability_amax_);
   kernel.flag("exact_reference", probability_amax_.has_value());
@@ -248,7 +248,7 @@ void AttentionResults::finish(PlanBuilder& plan) const {
                           fusion.destination(AttentionOp::lse),
                           attention_.op.lse_base2});
   }
-  for (const Total& total : fusion.totals)
+  for (const FusedReduction& total : fusion.reductions)
     add_reduce_step(plan, Reduction::amax, *o_amax_, {0}, total.destination);
   if (probability_amax_) {
     add_reduce_step(plan, Reduction::amax, *probability_amax_, {0},

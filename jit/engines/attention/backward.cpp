@@ -34,8 +34,8 @@ int threads_across(std::int64_t size) {
 void add_join_step(PlanBuilder& plan, const Operand& partial, const Operand& gradient) {
   const Frame frame = Attention::frame_of(gradient);
   const int across = threads_across(frame.column.extent.as_constant().value());
-  auto kernel = KernelBuilder::brief("attention/backward_join.cuh", "BackwardJoin",
-                                     frame.tiles(threads / across, 8 * across), threads);
+  auto kernel = KernelBuilder::single_pass("attention/backward_join.cuh", "BackwardJoin",
+                                           frame.tiles(threads / across, 8 * across), threads);
   kernel.constant("across", across);
   kernel.member(render_extents(kernel, "", frame));
   kernel.size("parts", partial.shape[0]);
@@ -137,8 +137,8 @@ Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tili
 
 void BackwardLaunches::add_prepare_step(int counters) const {
   // The counters must be cleared even if there is no query.
-  auto kernel =
-      KernelBuilder::brief("attention/backward_prepare.cuh", "BackwardPrepare", max(slots(), 1), threads);
+  auto kernel = KernelBuilder::single_pass("attention/backward_prepare.cuh", "BackwardPrepare",
+                                           max(slots(), 1), threads);
   declare_slots(kernel);
   kernel.size("slots", slots());
   kernel.address("counters", DType::i32, counters_);
@@ -159,7 +159,8 @@ void BackwardLaunches::add_prepare_step(int counters) const {
 }
 
 void BackwardLaunches::add_finish_step() const {
-  auto kernel = KernelBuilder::brief("attention/backward_finish.cuh", "BackwardFinish", slots(), threads);
+  auto kernel =
+      KernelBuilder::single_pass("attention/backward_finish.cuh", "BackwardFinish", slots(), threads);
   declare_slots(kernel);
   kernel.scalar("scale", attention_.op.scale);
   declare_view(kernel, "dq", *attention_.dq, Attention::frame_of(*attention_.dq));

@@ -153,7 +153,7 @@ void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTi
 // Returns the counter's place.
 Location add_clear_counter_step(PlanBuilder& plan) {
   Location counter = plan.workspace.allocate(DType::i32, {}).location;
-  auto kernel = KernelBuilder::brief("elementwise/clear_counter.cuh", "ClearCounter", 1, 1);
+  auto kernel = KernelBuilder::single_pass("elementwise/clear_counter.cuh", "ClearCounter", 1, 1);
   kernel.address("counter", DType::i32, counter);
   plan.add_step(kernel);
   return counter;

@@ -57,8 +57,8 @@ void add_merge_step(PlanBuilder& plan, const MergeStep& merge) {
       static_cast<std::uint64_t>(ceil_div(frame.column.extent.as_constant().value_or(threads), 4));
   const int across = static_cast<int>(std::min<std::uint64_t>(std::bit_ceil(strips), threads));
 
-  auto kernel = KernelBuilder::brief("attention/merge.cuh", "Merge",
-                                     frame.tiles(threads / across, 4 * across), threads);
+  auto kernel = KernelBuilder::single_pass("attention/merge.cuh", "Merge",
+                                           frame.tiles(threads / across, 4 * across), threads);
   kernel.constant("across", across);
   kernel.constant("batch_axes", static_cast<int>(frame.batch.size()));
   kernel.member(render_extents(kernel, "", frame));

@@ -51,8 +51,8 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, 
 void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
   const Frame frame = frame_of(fusion);
   const int across = knobs["across"];
-  auto kernel = KernelBuilder::brief("elementwise/pointwise.cuh", "Pointwise",
-                                     frame.tiles(threads / across, across * knobs["width"]), threads);
+  auto kernel = KernelBuilder::single_pass("elementwise/pointwise.cuh", "Pointwise",
+                                           frame.tiles(threads / across, across * knobs["width"]), threads);
   kernel.constant("width", knobs["width"]);
   kernel.constant("across", across);
   render_epilogue(kernel, fusion, frame);

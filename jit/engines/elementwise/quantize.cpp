@@ -170,7 +170,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
   const Tile tile{threads / knobs["across"] * knobs["depth"], knobs["across"] * knobs["width"]};
   const Expr tiles = frame.tiles(tile.rows, tile.columns);
   const auto add_step = [&](const FusionGroup& part, bool measures) {
-    auto kernel = KernelBuilder::brief("elementwise/quantize.cuh", "Quantize", tiles, threads);
+    auto kernel = KernelBuilder::single_pass("elementwise/quantize.cuh", "Quantize", tiles, threads);
     kernel.shape.shared_bytes = 4 * threads * std::max(knobs["width"], knobs["depth"]);
     for (const char* knob : {"width", "depth", "across"}) kernel.constant(knob, knobs[knob]);
     kernel.flag("measures", measures);

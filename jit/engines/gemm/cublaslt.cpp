@@ -52,7 +52,7 @@ Unsupported inspect(const FusionGroup& fusion) {
   const Gemm gemm(fusion);
   const auto is_plain = [](const ScaleAndBias& finish) { return finish.scales.empty(); };
   if (fusion.dual != nullptr || fusion.grouping || !gemm.frame.batch.empty() || fusion.stores.size() != 1 ||
-      !fusion.totals.empty() ||
+      !fusion.reductions.empty() ||
       !std::all_of(fusion.scales_and_bias.begin(), fusion.scales_and_bias.end(), is_plain)) {
     return "it takes one plain product of two matrices, with one result";
   }

@@ -36,7 +36,7 @@ struct Gemm {
   // With groups, at most so many.
   Expr tiles(int tile_rows, int tile_columns) const;
   bool has_form(GroupedMatmulOp::Form form) const { return grouping && grouping->form == form; }
-  bool has_grouped_rows() const { return grouping && !has_form(GroupedMatmulOp::Form::packed_depth); }
+  bool has_grouped_rows() const { return grouping && !has_form(GroupedMatmulOp::Form::packed_k); }
   bool has_block_scales() const { return !a.operand.scales.empty() || !b.operand.scales.empty(); }
 
   // Why an operand cannot be moved 16 bytes at a time.

@@ -50,7 +50,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
   if (gemm.b.dual)
     declare_factor(kernel, "twin", {*gemm.b.dual, gemm.b.outer, gemm.b.depth}, gemm.frame, "params.columns");
   plan.limit("the number of tiles", tiles);
-  add_step_with_totals(plan, kernel, fusion, kernel.shape.threads / 32);
+  add_step_with_reductions(plan, kernel, fusion, kernel.shape.threads / 32);
 }
 
 }  // namespace

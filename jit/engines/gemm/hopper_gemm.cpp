@@ -55,8 +55,8 @@ int most_held_chunks(const FusionGroup& fusion, const Knobs& knobs, int span) {
   if (knobs["pingpong"] != 0 || !Drain::can_hold(fusion, knobs)) return 0;
   const HopperMainloop loop(Gemm(fusion), knobs, false, 1);
   // FP8's scales, each tensor of an epilogue and a group's depths keep a few registers through the main loop.
-  const auto others = std::ssize(fusion.loads) + std::ssize(fusion.totals) +
-                      (loop.gemm.has_form(GroupedMatmulOp::Form::packed_depth) ? 1 : 0);
+  const auto others = std::ssize(fusion.loads) + std::ssize(fusion.reductions) +
+                      (loop.gemm.has_form(GroupedMatmulOp::Form::packed_k) ? 1 : 0);
   const int spare = (loop.promotes() ? std::min(240 - loop.registers(), 16) : 224 - loop.registers()) -
                     8 * static_cast<int>(others);
   return std::clamp(spare / (knobs["drain"] / 4), 0, loop.group_rows / 64 * (span / knobs["drain"]));
@@ -105,7 +105,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
   kernel.flag("shift_registers", layout.shifts_registers());
   layout.drain.declare(kernel);
 
-  add_step_with_totals(plan, kernel, fusion, 4 * loop.groups);
+  add_step_with_reductions(plan, kernel, fusion, 4 * loop.groups);
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ Unsupported inspect_factor(const Gemm& gemm, const Factor& factor) {
   } else if (!factor.operand.scales.empty()) {
     return "only FP8 operands take block scales";
   }
-  if (gemm.has_form(GroupedMatmulOp::Form::packed_depth) && !factor.transposed())
+  if (gemm.has_form(GroupedMatmulOp::Form::packed_k) && !factor.transposed())
     return fmt::format("TMA cannot start a group within a row, and the {} operand is contiguous along k",
                        factor.ordinal());
   return std::nullopt;
@@ -119,7 +119,7 @@ bool can_repeat(const FusionGroup& fusion) {
     const int tensor = store.operand.location.tensor;
     return tensor != Location::workspace && fusion.problem->tensors[tensor].alias >= 0;
   };
-  return fusion.totals.empty() && fusion.quantizations.empty() &&
+  return fusion.reductions.empty() && fusion.quantizations.empty() &&
          std::none_of(fusion.stores.begin(), fusion.stores.end(), is_in_place);
 }
 

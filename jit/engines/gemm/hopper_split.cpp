@@ -70,7 +70,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
   kernel.flag("swapped", layout.swapped);
   render_epilogue(kernel, fusion, Gemm(fusion).frame);
-  add_step_with_totals(plan, kernel, fusion, 4 * layout.loop.groups);
+  add_step_with_reductions(plan, kernel, fusion, 4 * layout.loop.groups);
 }
 
 }  // namespace

@@ -58,7 +58,7 @@ struct Layout {
         tile_k(knobs["k"]),
         stages(knobs["stages"]),
         groups(knobs["groups"]),
-        tensors(static_cast<int>(fusion.loads.size() + fusion.stores.size() + fusion.totals.size())) {}
+        tensors(static_cast<int>(fusion.loads.size() + fusion.stores.size() + fusion.reductions.size())) {}
 
   // The rows of one copy. Small boxes follow an edge closely, but 20 for each stage of the largest tile cost
   // an H100 a quarter more time.
@@ -148,7 +148,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
   }
   plan.limit("the depth of the product", gemm.k(), 1, most_depth);
   plan.limit("the number of tiles", tiles);
-  add_step_with_totals(plan, kernel, fusion, 4 * layout.groups);
+  add_step_with_reductions(plan, kernel, fusion, 4 * layout.groups);
 }
 
 }  // namespace

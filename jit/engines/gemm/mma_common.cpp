@@ -68,7 +68,7 @@ void MmaGemmLayout::add_step(KernelBuilder& kernel, const FusionGroup& fusion, c
 
   plan.limit("the depth of the product", gemm.k(), 0, most_depth);
   plan.limit("the number of tiles", tiles);
-  add_step_with_totals(plan, kernel, fusion, kernel.shape.threads / 32);
+  add_step_with_reductions(plan, kernel, fusion, kernel.shape.threads / 32);
 }
 
 }  // namespace kiln

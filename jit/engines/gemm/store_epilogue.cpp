@@ -38,7 +38,7 @@ int wanted_columns(const FusionGroup& fusion) {
   const std::size_t tensors = fusion.stores.size() + fusion.loads.size();
   if (tensors > 3) return 16;
   if (tensors > 2 || fusion.stores.size() > 1) return 32;
-  if (tensors == 0 && fusion.epilogue.empty() && fusion.totals.empty()) return 128;
+  if (tensors == 0 && fusion.epilogue.empty() && fusion.reductions.empty()) return 128;
   return fusion.stores.empty() ? 64 : box_columns(fusion.stores[0].operand, 64);
 }
 

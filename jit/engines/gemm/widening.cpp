@@ -45,7 +45,7 @@ Unsupported inspect_tensor_core_operands(const FusionGroup& fusion) {
   for (const Factor* factor : {&gemm.a, &gemm.b}) {
     if (Unsupported reason = inspect_factor(*factor)) return reason;
     // A group may start anywhere.
-    if (gemm.has_form(GroupedMatmulOp::Form::packed_depth) &&
+    if (gemm.has_form(GroupedMatmulOp::Form::packed_k) &&
         (!factor->transposed() || depth_block(*factor) != 0)) {
       return "where groups divide the depth, operands cannot be contiguous or scaled along it";
     }

@@ -39,7 +39,7 @@ class ProductRules : public Rules {
 
   Form form() const {
     const std::size_t left = shape(a).size(), right = shape(b).size();
-    if (left == 2 && right <= 3) return right == 3 ? Form::packed_rows : Form::packed_depth;
+    if (left == 2 && right <= 3) return right == 3 ? Form::packed_rows : Form::packed_k;
     if (left != 3 || right != 3) {
       refuse("{} and {} must be [m, k] and [g, k, n], [g, m, k] and [g, k, n], or [m, k] and [k, n]",
              describe(a), describe(b));
@@ -54,7 +54,7 @@ class ProductRules : public Rules {
     if (declared(offsets) == nullptr) refuse("{} must be a declared input", name);
     check_dtype(name, declared(offsets)->dtype, {DType::i32});
 
-    const bool in_weights = form() != Form::packed_depth;
+    const bool in_weights = form() != Form::packed_k;
     if (!in_weights && shape(offsets).size() != 1) refuse("{} must be [g + 1]", name);
     const Expr counted = in_weights ? shape(b)[0] : shape(offsets)[0] + -1;
     const std::int64_t count = counted.as_constant().value_or(0);
@@ -67,7 +67,7 @@ class ProductRules : public Rules {
   }
 
   void check_bias(ValueId bias, std::int64_t count) const {
-    if (form() == Form::packed_depth) refuse("a product whose offsets divide k takes no bias");
+    if (form() == Form::packed_k) refuse("a product whose offsets divide k takes no bias");
     if (declared(bias) == nullptr) refuse("the bias ({}) must be a declared input", describe(bias));
     const Shape expected{count, columns()};
     if (shape(bias) != expected) refuse("the bias ({}) must be {}", describe(bias), show(expected));

@@ -19,7 +19,7 @@ class MmaGemm {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     auto schedule = gemm_schedule<Config, A::span, B::span>(params, Epilogue::extents(params), params.band);
-    Finisher<Config> finisher(params);
+    ThreadEpilogue<Config> epilogue(params);
     pdl_wait();
     pdl_launch_dependents();
     for (unsigned tile = blockIdx.x; schedule.reaches(tile); tile += gridDim.x) {
@@ -28,9 +28,9 @@ class MmaGemm {
       Sums sums = {};
       if (origin.bounds.k_begin < origin.bounds.k_end) MmaGemm(params, shared, origin).multiply(sums);
       leave_sums(sums, shared);
-      shared.sums.finish(origin, finisher);
+      shared.sums.finish(origin, epilogue);
     }
-    finisher.template leave_totals<Config::threads / 32>();
+    epilogue.template store_partials<Config::threads / 32>();
   }
 
  private:
@@ -109,7 +109,7 @@ class MmaGemm {
     const Window columns{origin_.column, Epilogue::extents(params_).column, depth, bounds.k_end};
     visit(A{}, stage.a, 0, Window{origin_.row, bounds.live_end, depth, bounds.k_end});
     visit(B{}, stage.b, 0, columns);
-    if constexpr (Epilogue::products > 1) visit(typename Config::Twin{}, stage.b, B::span, columns);
+    if constexpr (Epilogue::gemms > 1) visit(typename Config::Twin{}, stage.b, B::span, columns);
   }
 
   // A stage past the end of the depth reads no data.

@@ -22,7 +22,7 @@ class MmaStream {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     auto schedule = gemm_schedule<Config, A::span, B::span>(params, Epilogue::extents(params), 8);
-    Finisher<Config> finisher(params);
+    ThreadEpilogue<Config> epilogue(params);
     constexpr bool is_grouped = Config::group_form != GroupForm::none;
     if constexpr (!B::constant && !is_grouped) prefetch_weights(params, schedule[blockIdx.x]);
     if constexpr (!B::constant || is_grouped) pdl_wait();
@@ -33,9 +33,9 @@ class MmaStream {
       // The sums take the place of the rows.
       __syncthreads();
       leave_sums(sums, shared);
-      shared.sums.finish(origin, finisher);
+      shared.sums.finish(origin, epilogue);
     }
-    finisher.template leave_totals<warps>();
+    epilogue.template store_partials<warps>();
   }
 
  private:
@@ -72,7 +72,7 @@ class MmaStream {
       const int column =
           min(origin.column + 8 * group + lane_index() / 4, Epilogue::extents(params).column - 1);
       visit(B{}, group, column);
-      if constexpr (Epilogue::products > 1) visit(typename Config::Twin{}, column_groups / 2 + group, column);
+      if constexpr (Epilogue::gemms > 1) visit(typename Config::Twin{}, column_groups / 2 + group, column);
     }
   }
 
@@ -89,7 +89,7 @@ class MmaStream {
         prefetch_bytes(view.base + column * view.row_stride, bytes);
     };
     prefetch(B::data(params, origin));
-    if constexpr (Epilogue::products > 1) prefetch(Config::Twin::data(params, origin));
+    if constexpr (Epilogue::gemms > 1) prefetch(Config::Twin::data(params, origin));
   }
 
   static void multiply(const Params& params, const Origin& origin, StepRows<Config>& staged, Sums& sums) {

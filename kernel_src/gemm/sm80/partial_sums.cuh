@@ -11,10 +11,10 @@ template <class Config, int Parts, int Padding>
 struct alignas(16) PartialSums {
   using Epilogue = typename Config::Epilogue;
   static constexpr int rows = Config::tile_m;
-  static constexpr int span = Config::tile_n / Epilogue::products;
+  static constexpr int span = Config::tile_n / Epilogue::gemms;
 
   // Called by the whole block, once all parts are written. They may be overwritten when it returns.
-  void finish(const Position<Config::batch_axes>& origin, Finisher<Config>& finisher) const {
+  void finish(const Position<Config::batch_axes>& origin, ThreadEpilogue<Config>& epilogue) const {
     constexpr int row_strips = span / 4;
     const int strips = min(rows, origin.bounds.row_end - origin.row) * row_strips;
     __syncthreads();
@@ -22,11 +22,10 @@ struct alignas(16) PartialSums {
     for (unsigned strip = threadIdx.x; strip < strips; strip += Config::threads) {
       const int row = strip / row_strips;
       const int column = strip % row_strips * 4;
-      Strip<4> products[Epilogue::products];
+      Strip<4> products[Epilogue::gemms];
 #pragma unroll
-      for (int twin = 0; twin < Epilogue::products; ++twin)
-        products[twin] = sum_at(row, twin * span + column);
-      finisher.template store<4>(origin.moved(row, column), products);
+      for (int twin = 0; twin < Epilogue::gemms; ++twin) products[twin] = sum_at(row, twin * span + column);
+      epilogue.template store<4>(origin.moved(row, column), products);
     }
     __syncthreads();
   }

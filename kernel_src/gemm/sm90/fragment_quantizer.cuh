@@ -47,7 +47,7 @@ class FragmentQuantizer {
   // The chunk at `corner` starts at column `first` of the tile.
   template <class Quantized>
   void scale(const Fragment& values, const Origin& corner, int first, Fragment& scaled) {
-    float* own = maxima_[Quantized::result - Epilogue::outputs - Epilogue::totals] + first / 16;
+    float* own = maxima_[Quantized::result - Epilogue::outputs - Epilogue::reductions] + first / 16;
     if constexpr (Quantized::rows == 1) {
       scale_rows<Quantized>(values, corner, own, scaled);
     } else {
@@ -75,7 +75,8 @@ class FragmentQuantizer {
           const int nth = lane / 4 * owned<Quantized> + i;
           column += fragment_column(lane, nth / 2 * 4 + nth % 2);
         }
-        const float amax = maxima_[Quantized::result - Epilogue::outputs - Epilogue::totals][first / 16 + i];
+        const float amax =
+            maxima_[Quantized::result - Epilogue::outputs - Epilogue::reductions][first / 16 + i];
         store_if(leads && row < view.rows && column < view.columns, view.template at<1>(row, column),
                  BlockScale<Quantized>(amax).stored);
       }

@@ -26,7 +26,7 @@ class FragmentWriter {
   // results go straight from registers.
   FragmentWriter(const Params& params, u8* staging)
       : params_(params),
-        finisher_(params),
+        epilogue_(params),
         quantizer_(params, staging + Config::buffers * Config::buffer_bytes),
         stores_(staging) {}
 
@@ -56,12 +56,12 @@ class FragmentWriter {
   }
 
   void finish() const {
-    finisher_.template leave_totals<4 * Config::groups>();
+    epilogue_.template store_partials<4 * Config::groups>();
     if constexpr (Config::buffers > 0) stores_.finish();
   }
 
  private:
-  static constexpr int result_count = Epilogue::outputs + Epilogue::totals + Epilogue::quantized;
+  static constexpr int result_count = Epilogue::outputs + Epilogue::reductions + Epilogue::quantized;
   static constexpr int slab_chunks = columns / chunk;
   static constexpr int held_chunks = Config::held_chunks;
   static constexpr int pairs = chunk / 4;  // of a thread, in a chunk
@@ -73,14 +73,14 @@ class FragmentWriter {
       float results[result_count][chunk / 2];
 #pragma unroll
       for (int i = 0; i < chunk / 2; i += 2) {
-        Strip<2> products[Epilogue::products];
+        Strip<2> products[Epilogue::gemms];
 #pragma unroll
-        for (int twin = 0; twin < Epilogue::products; ++twin) {
+        for (int twin = 0; twin < Epilogue::gemms; ++twin) {
           const int index = (twin * columns + first) / 2 + i;
           products[twin] = {sum[index], sum[index + 1]};
         }
-        typename Finisher<Config>::template Results<2> strips;
-        finisher_.template compute<2>(element(corner, i), products, strips);
+        typename ThreadEpilogue<Config>::template Results<2> strips;
+        epilogue_.template compute<2>(element(corner, i), products, strips);
 #pragma unroll
         for (int output = 0; output < result_count; ++output) {
           results[output][i] = strips[output][0];
@@ -168,7 +168,7 @@ class FragmentWriter {
   }
 
   const Params& params_;
-  Finisher<Config> finisher_;
+  ThreadEpilogue<Config> epilogue_;
   FragmentQuantizer<Config> quantizer_;
   BoxStores<Config> stores_;
 

@@ -22,7 +22,7 @@ struct HopperSplit {
   // The tile as the output has it. The padding spreads a warp's accumulators over the banks.
   static constexpr int rows = Config::swapped ? Config::tile_n : Config::tile_m;
   static constexpr int columns = Config::swapped ? Config::tile_m : Config::tile_n;
-  static constexpr int twins = Config::Epilogue::products;
+  static constexpr int twins = Config::Epilogue::gemms;
   static constexpr int span = columns / twins;
   static constexpr int pitch = columns + (Config::swapped ? 4 : 8);
 
@@ -100,7 +100,7 @@ struct HopperSplit {
     const int live_rows = min(rows, Config::Epilogue::extents(params).row - corner.row);
     const int end = min((Place::part() + 1) * share, live_rows * row_strips);
 
-    Finisher<Config> finisher(params);
+    ThreadEpilogue<Config> epilogue(params);
 #pragma unroll 1
     for (int first = Place::part() * share + threadIdx.x; first < end; first += batch * math_threads) {
       Strip<4> sums[batch][twins];
@@ -116,10 +116,10 @@ struct HopperSplit {
       for (int i = 0; i < batch; ++i) {
         const unsigned strip = first + i * math_threads;
         if (strip >= end) break;
-        finisher.template store<4>(corner.moved(strip / row_strips, strip % row_strips * 4), sums[i]);
+        epilogue.template store<4>(corner.moved(strip / row_strips, strip % row_strips * 4), sums[i]);
       }
     }
-    finisher.template leave_totals<math_threads / 32>();
+    epilogue.template store_partials<math_threads / 32>();
   }
 
   static Strip<4> sum_at(u32 address) {

@@ -46,7 +46,7 @@ class HopperWiden {
   static constexpr int slab_columns = 16 * math_warps;
   // Twin products take a slab each.
   static constexpr int slabs = Config::tile_n / slab_columns;
-  static constexpr int twins = Epilogue::products;
+  static constexpr int twins = Epilogue::gemms;
   static constexpr int span = Config::tile_n / twins;
   static constexpr int bits = bits_of<typename B::Stored>;
   static constexpr int weight_bytes = Config::tile_k * bits / 8;
@@ -123,7 +123,7 @@ class HopperWiden {
 
   static void multiply_tiles(const Params& params, Shared& shared) {
     PipelineState<Config::stages> cursor;
-    Finisher<Config> finisher(params);
+    ThreadEpilogue<Config> epilogue(params);
     auto schedule = schedule_of(params);
     // Unless the compiler knows that the warp stays together, it serialises wgmma.
     for (unsigned tile = blockIdx.x; uniform(schedule.reaches(tile)); tile += gridDim.x) {
@@ -131,9 +131,9 @@ class HopperWiden {
       prefetch_inputs<Epilogue, Config::tile_m, span, 32 * math_warps>(params, origin, threadIdx.x);
       Sums sums = {};
       multiply(params, origin, shared, cursor, sums);
-      store(origin, sums, finisher);
+      store(origin, sums, epilogue);
     }
-    finisher.template leave_totals<math_warps>();
+    epilogue.template store_partials<math_warps>();
   }
 
   // A lane's two rows of wgmma are neighbouring columns, so that it can store pairs.
@@ -255,7 +255,7 @@ class HopperWiden {
     wgmma_commit();
   }
 
-  static void store(const Origin& origin, const Sums& sums, Finisher<Config>& finisher) {
+  static void store(const Origin& origin, const Sums& sums, ThreadEpilogue<Config>& epilogue) {
     const Origin corner = origin.moved(fragment_column(lane_index(), 0), first_column());
 #pragma unroll
     for (int i = 0; i < Config::tile_m / 4; ++i) {
@@ -268,7 +268,7 @@ class HopperWiden {
 #pragma unroll
         for (int twin = 0; twin < twins; ++twin)
           products[twin] = {sums[slab + twin][upper], sums[slab + twin][upper + 2]};
-        finisher.template store<2>(corner.moved(fragment_column(0, upper), slab * slab_columns), products);
+        epilogue.template store<2>(corner.moved(fragment_column(0, upper), slab * slab_columns), products);
       }
     }
   }

@@ -32,7 +32,7 @@ class StageMultiplier {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       if (!looks_ahead || step == 0) cursor_.wait_until_full(ring_);
-      if constexpr (Config::group_form == GroupForm::packed_depth) {
+      if constexpr (Config::group_form == GroupForm::packed_k) {
         if (step == steps - 1 && last_depth < Config::tile_k) clear_from(last_depth);
       }
       if constexpr (Config::promotes) {

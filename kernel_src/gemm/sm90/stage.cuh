@@ -131,7 +131,7 @@ void start_ring(const typename Config::Params& params, GemmPipeline<Config>& rin
   if (threadIdx.x == 0) {
     prefetch_tensor_map(params.a);
     prefetch_tensor_map(params.b);
-    if constexpr (Config::Epilogue::products > 1) prefetch_tensor_map(params.twin);
+    if constexpr (Config::Epilogue::gemms > 1) prefetch_tensor_map(params.twin);
     constexpr int readers =
         Config::tile_m / Config::group_rows * warpgroup_threads / GemmPipeline<Config>::reader_threads;
     ring.init(Config::block_scales ? 1 + 32 : 1, readers * Place::tiles);

@@ -76,7 +76,7 @@ TEST_CASE("block scales and every form of groups compile cleanly") {
                   {scaled_graph({16, 4096, 4096, fp8_rows, by_block})},
                   {scaled_graph({4096, 4096, 512, fp8_rows, by_block, Form::packed_rows, 8, true, true})},
                   {scaled_graph({512, 4096, 512, {}, {}, Form::masked_rows})},
-                  {scaled_graph({512, 512, 4096, transposed({}), transposed({}), Form::packed_depth})},
+                  {scaled_graph({512, 512, 4096, transposed({}), transposed({}), Form::packed_k})},
                   {scaled_graph({70, 72, 64, {}, swizzled(nvfp4), Form::packed_rows}), "general_gemm"}});
 }
 

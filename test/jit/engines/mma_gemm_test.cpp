@@ -20,7 +20,7 @@ TEST_CASE("the rule's mma.sync products compile cleanly for each architecture") 
                   {scaled_graph({16, 4096, 4096, fp8_rows, fp8_blocks})}},
                  "a100");
   check_compiles({{scaled_graph({4096, 4096, 4096, fp8_rows, fp8_blocks})},
-                  {scaled_graph({4096, 4096, 4096, transposed({}), transposed({}), Form::packed_depth})}},
+                  {scaled_graph({4096, 4096, 4096, transposed({}), transposed({}), Form::packed_k})}},
                  "l40s");
   check_compiles({{scaled_graph({4096, 2880, 2880, {}, mxfp4, Form::packed_rows, 32, true, true})}}, "b200");
   check_compiles({{scaled_graph({128, 4096, 4096, nvfp4, swizzled(nvfp4)})}}, "rtx5090");
@@ -52,7 +52,7 @@ TEST_CASE("the widening engines say why they decline") {
   };
   declines({64, 64, 256, {}, transposed(mxfp4)}, "mma_gemm", "along the depth for e2m1");
   declines({64, 64, 256, {}, {DType::e4m3, ScaleSpec{1, 48}}}, "mma_gemm", "a power of two");
-  declines({64, 64, 256, {}, {}, Form::packed_depth}, "mma_gemm", "groups divide the depth");
+  declines({64, 64, 256, {}, {}, Form::packed_k}, "mma_gemm", "groups divide the depth");
   declines({64, 64, 256}, "mma_gemm[n=256]", "shared memory", "l40s");
   declines({64, 64, 256}, "mma_gemm[m=256,n=256]", "registers");
   declines({64, 64, 256, {}, transposed({})}, "mma_gemm[n=48]", "a power of two from 16");

@@ -101,7 +101,7 @@ TEST_CASE("the ranks choose the form of a grouped product") {
   const Value gradient = graph.grouped_matmul(columns, rows, offsets);
   graph.output("gradient", gradient, f32);
   CHECK(shape_of(graph, gradient) == "4 32 64");
-  CHECK(last_op<GroupedMatmulOp>(graph).form == GroupedMatmulOp::Form::packed_depth);
+  CHECK(last_op<GroupedMatmulOp>(graph).form == GroupedMatmulOp::Form::packed_k);
   check_round_trip(graph);
 
   CHECK_REFUSED(graph.grouped_matmul(rows, w, counts), "must be [5] for 4 groups");

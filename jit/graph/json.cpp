@@ -1,5 +1,5 @@
 // Reads a graph file, by making the calls on the builder that it stands for.
-#include "jit/graph/read_json.h"
+#include "jit/graph/json.h"
 
 #include <map>
 
