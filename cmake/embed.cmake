@@ -1,4 +1,5 @@
-# Writes embedded.cpp: the text of HEADERS, which lie under ROOT, and a digest of the files DECIDERS.
+# Writes embedded.cpp: the text of HEADERS, which lie under ROOT, and a digest of the files that
+# the file DIGEST_INPUTS lists, relative to ROOT.
 set(entries "")
 foreach(path IN LISTS HEADERS)
   file(READ ${path} text)
@@ -9,8 +10,9 @@ foreach(path IN LISTS HEADERS)
 endforeach()
 
 set(digests "")
-foreach(path IN LISTS DECIDERS)
-  file(SHA256 ${path} digest)
+file(STRINGS ${DIGEST_INPUTS} inputs)
+foreach(path IN LISTS inputs)
+  file(SHA256 ${ROOT}/${path} digest)
   string(APPEND digests ${digest})
 endforeach()
 string(SHA256 digest "${digests}")

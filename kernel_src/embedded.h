@@ -13,7 +13,7 @@ struct EmbeddedHeader {
 
 std::span<const EmbeddedHeader> embedded_headers();
 
-// A digest of the kernel sources, engines and heuristics. A plan from another digest is stale.
+// A digest of all the source that decides a plan. A plan from another digest is stale.
 std::string_view build_digest();
 
 }  // namespace kiln

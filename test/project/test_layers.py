@@ -1,18 +1,21 @@
 """Includes point only down the list of layers."""
 
-import re
-from pathlib import Path
-
 import pytest
-
-ROOT = Path(__file__).parents[2]
+from project import ROOT, included_files, sources
 
 # From the top down.
 LAYERS = [
-    "api",
+    "api/cli",
+    "api/python",
+    "api/c",
+    "api/model",
+    "api/ops",
+    "api/tuning",
+    "api/session",
     "heuristics",
     "cache",
     "jit/engines",
+    "jit/vendor",
     "jit/codegen",
     "jit/fusion",
     "jit/reference",  # its GPU form is compiled and launched
@@ -22,9 +25,13 @@ LAYERS = [
     "jit/target",
     "jit/support",
     "kernel_src",
+    "kernel_src/tile",
+    "kernel_src/ptx",
 ]
 # Public headers lie apart from their layers.
 PUBLIC_HEADERS = {
+    "api/include/kiln/kiln.h": "api/c",
+    "api/include": "api/session",
     "jit/include/kiln/graph.h": "jit/graph",
     "jit/include/kiln/dtype.h": "jit/graph",
     "jit/include": "jit/support",
@@ -32,41 +39,31 @@ PUBLIC_HEADERS = {
 # The session hands timings to the heuristics, and the reference shares no logic with the kernels.
 FORBIDDEN = {
     ("heuristics", "cache"),
-    ("jit/engines", "jit/reference"),
-    ("jit/codegen", "jit/reference"),
-    ("jit/fusion", "jit/reference"),
-    ("jit/reference", "kernel_src"),
+    *((user, "jit/reference") for user in ["jit/engines", "jit/vendor", "jit/codegen", "jit/fusion"]),
+    *(("jit/reference", used) for used in LAYERS if used.startswith("kernel_src")),
 }
 
 
 def layer_of(path):
-    places = PUBLIC_HEADERS | {layer: layer for layer in LAYERS}
-    return next((layer for place, layer in places.items() if path.is_relative_to(ROOT / place)), None)
+    layers = PUBLIC_HEADERS | {layer: layer for layer in LAYERS}
+    places = [place for place in layers if path.is_relative_to(ROOT / place)]
+    return layers[max(places, key=len)] if places else None
 
 
 def violations(path, text):
     user = layer_of(path)
     if user is None:
         return [f"{path} is in no layer"]
-    found = []
-    for name in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', text, re.MULTILINE):
-        for folder in [path.parent, ROOT, ROOT / "jit/include", ROOT / "api/include", ROOT / "kernel_src"]:
-            if (folder / name).is_file():
-                used = layer_of((folder / name).resolve())
-                if used not in LAYERS[LAYERS.index(user) :] or (user, used) in FORBIDDEN:
-                    found.append(f"{path.relative_to(ROOT)} includes {name}")
-                break
-    return found
+    allowed = [used for used in LAYERS[LAYERS.index(user) :] if (user, used) not in FORBIDDEN]
+    return [
+        f"{path.relative_to(ROOT)} includes {header.relative_to(ROOT)}"
+        for header in included_files(path, text)
+        if layer_of(header) not in allowed
+    ]
 
 
 def test_includes_point_down():
-    folders = {layer.split("/")[0] for layer in LAYERS}
-    paths = [
-        path
-        for folder in folders
-        for path in (ROOT / folder).rglob("*")
-        if path.suffix in {".h", ".cpp", ".cuh"}
-    ]
+    paths = sources(*{layer.split("/")[0] for layer in LAYERS})
     assert len(paths) > 50
     assert [found for path in paths for found in violations(path, path.read_text())] == []
 
@@ -79,7 +76,9 @@ def test_includes_point_down():
         ("cache/new.cpp", "<kiln/session.h>"),
         ("heuristics/new.cpp", '"cache/store.h"'),
         ("heuristics/new.cpp", '"../cache/store.h"'),
-        ("api/session/new.cpp", '"test/cache/fixtures.h"'),
+        ("api/session/new.cpp", '"test/support/main.cpp"'),
+        ("api/session/new.cpp", "<kiln/kiln.h>"),
+        ("kernel_src/ptx/new.cuh", '"tile/epilogue.cuh"'),
         ("jit/engines/new.cpp", '"jit/reference/device/format.cuh"'),
         ("kernel_src/tile/new.cuh", '"jit/reference/device/format.cuh"'),
         ("jit/reference/new.cpp", '"tile/epilogue.cuh"'),

@@ -1,22 +1,10 @@
-"""What `cmake --install` gives, as an outside project meets it. KILN_BUILD_DIR names the build tree."""
+"""What `cmake --install` gives, as an outside project meets it."""
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
-BUILD = Path(os.environ.get("KILN_BUILD_DIR", ROOT / "build"))
-
-
-def run(*command, **environment):
-    result = subprocess.run(
-        command, capture_output=True, text=True, check=False, env=os.environ | environment
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+from project import BUILD, ROOT, attempt, run
 
 
 @pytest.fixture(scope="module")
@@ -87,13 +75,7 @@ def test_the_cpp_example_builds_against_the_package_and_runs(prefix, tmp_path):
     run(tmp_path / "linear", KILN_CACHE_DIR=cache)
 
     # A failure reaches the program as an exception that it can catch.
-    refused = subprocess.run(
-        [tmp_path / "linear"],
-        capture_output=True,
-        text=True,
-        check=False,
-        env=os.environ | {"KILN_MODE": "onw"},
-    )
+    refused = attempt(tmp_path / "linear", KILN_MODE="onw")
     assert refused.returncode == 1
     assert '"onw"' in refused.stderr
 
