@@ -20,7 +20,6 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include(cmake/dependencies.cmake)
 include(cmake/sanitizers.cmake)
-include(cmake/batches.cmake)
 include(cmake/layers.cmake)
 
 add_subdirectory(kernel_src)

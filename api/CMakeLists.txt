@@ -9,7 +9,7 @@ file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(kiln_cli ${cli_sources})
 target_link_libraries(kiln_cli PRIVATE kiln_tuning kiln_model)
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
-kiln_batch(kiln_cli)
+kiln_unity_build(kiln_cli)
 
 option(KILN_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)
 if(KILN_BUILD_PYTHON)

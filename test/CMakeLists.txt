@@ -7,7 +7,7 @@ target_link_libraries(kiln_test_support PUBLIC doctest::doctest kiln_tuning kiln
 target_compile_definitions(kiln_test_support PUBLIC KILN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Test code is many macros and little work: optimising it costs more than it saves.
 target_compile_options(kiln_test_support PUBLIC -O0)
-kiln_batch(kiln_test_support)
+kiln_unity_build(kiln_test_support)
 
 file(GLOB_RECURSE folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
 list(TRANSFORM folders REPLACE "/[^/]*$" "")
@@ -18,7 +18,7 @@ foreach(folder IN LISTS folders)
   add_executable(${name} ${sources})
   target_link_libraries(${name} PRIVATE kiln_test_support)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-  kiln_batch(${name})
+  kiln_unity_build(${name})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
@@ -55,7 +55,7 @@ if(KILN_SANITIZE)
   foreach(layer cache session)
     target_link_libraries(sanitized_${layer} PRIVATE doctest::doctest kiln_${layer})
     target_compile_definitions(sanitized_${layer} PRIVATE KILN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-    kiln_batch(sanitized_${layer})
+    kiln_unity_build(sanitized_${layer})
   endforeach()
 endif()
 

@@ -9,7 +9,7 @@ file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(kiln_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kiln ${sources})
 set_target_properties(kiln_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(kiln_native PRIVATE kiln_tuning kiln_ops)
-kiln_batch(kiln_native)
+kiln_unity_build(kiln_native)
 # A process may hold another LLVM, SQLite or libkiln.so, and none of them may bind to ours.
 target_link_options(kiln_native PRIVATE LINKER:--exclude-libs,ALL)
 
