@@ -1,4 +1,4 @@
-"""The sets that time grouped products, as in a mixture of experts."""
+"""The sets that time grouped GEMMs, as in a mixture of experts."""
 
 import itertools
 import random

@@ -1,12 +1,16 @@
 """Timing and checking on the GPU.
 
-Large products run into the power limit, so a time depends on what ran before. Each side is therefore captured
-in a CUDA graph over inputs that together exceed L2, the graphs' replays alternate, and medians are compared.
+Large kernels run into the power limit, so the clock depends on what the GPU is doing. A user's job runs one
+library, at the clock that its own power draw allows. So each side is captured in a CUDA graph over inputs
+that together exceed L2, and is replayed alone and without a pause until the clock has settled, and only then
+timed.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +20,6 @@ from results import Pace
 Call = Callable[[], object]
 
 MIN_SAMPLES = 5
-SETTLING_SECONDS = 0.3
 L2_ERASER_BYTES = 128 << 20
 EAGER_BATCH = 200  # well under the depth of the launch queue, so the host never waits for the GPU
 
@@ -76,12 +79,26 @@ def alternate(timers: Mapping[str, Callable[[], float]], seconds_each: float) ->
     return {side: statistics.median(times) for side, times in samples.items()}
 
 
-def medians(timers: Mapping[str, Callable[[], float]], pace: Pace) -> dict[str, float]:
-    """In turns, all sides run at one clock. Apart, the clock first settles to the power that each draws."""
-    if not pace.apart:
-        return alternate(timers, pace.seconds)
-    times: dict[str, float] = {}
-    for side, timer in timers.items():
-        alternate({side: timer}, SETTLING_SECONDS)
-        times |= alternate({side: timer}, pace.seconds)
+def sustain(graph: torch.cuda.CUDAGraph, pace: Pace) -> float:
+    """Microseconds for a replay, in an unbroken run of them that follows the settling time."""
+    replay_seconds = time_replay(graph) * 1e-6
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(round(pace.settle / replay_seconds)):
+        graph.replay()
+    count = math.ceil(pace.seconds / replay_seconds)
+    start.record()
+    for _ in range(count):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3 / count
+
+
+def time_graphs(graphs: Mapping[str, torch.cuda.CUDAGraph], pace: Pace) -> dict[str, float]:
+    """Microseconds for a replay of each. The order A B B A cancels a steady drift of the temperature."""
+    if pace.alternate:
+        return alternate({side: partial(time_replay, graph) for side, graph in graphs.items()}, pace.seconds)
+    times = dict.fromkeys(graphs, 0.0)
+    for side in [*graphs, *reversed(list(graphs))]:
+        times[side] += sustain(graphs[side], pace) / 2
     return times

@@ -24,8 +24,9 @@ class Job:
 class Pace:
     """How the sides of a case are timed."""
 
-    seconds: float  # for each
-    apart: bool  # each in a run of its own, not in turns
+    seconds: float  # that each is timed for, in each of its runs
+    settle: float  # seconds of a sustained run before its timing starts
+    alternate: bool  # replay by replay, so that all sides share one clock: quick, but not what a job sees
 
 
 @dataclass

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures how close a ranking rule comes to the best of its own candidates, with build/sweep.
 
-rules.py jobs products --seed 2 > jobs.json
+rules.py jobs gemm --seed 2 > jobs.json
 build/sweep jobs.json > times.tsv                        # Hopper's rule
 KILN_MODE=fallback build/sweep jobs.json > times.tsv     # the mma.sync rule
 rules.py summary times.tsv
@@ -27,7 +27,7 @@ MOST_BYTES = 4e8
 CANDIDATES = 12  # from the top of the ranking
 
 
-def draw_product(draw: random.Random) -> Graph:
+def draw_gemm(draw: random.Random) -> Graph:
     """A linear layer, in bf16 or in FP8 with block scales."""
     while True:
         m = draw.choice([*ROWS, draw.randint(2, 600), draw.randint(2, 3000)])
@@ -95,7 +95,7 @@ def draw_backward(draw: random.Random) -> Graph:
     return graph
 
 
-FAMILIES = {"products": draw_product, "attention": draw_attention, "backward": draw_backward}
+FAMILIES = {"gemm": draw_gemm, "attention": draw_attention, "backward": draw_backward}
 
 
 def print_jobs(arguments: argparse.Namespace) -> None:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks Kiln's results on the cases of cases.csv, and times it against its peers.
+"""Checks Kiln's results on the cases of cases.csv and on drawn ones, and times it against its peers.
 
 The work is done in a child process, which is restarted past a plan or a case that hangs or faults.
 """
@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import report
+from draws import draw_cases
 from results import RULE, TUNED, Job, Pace, Result, Timing
 
 START_SECONDS = 120  # the longest silence while importing and compiling
@@ -28,8 +29,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--top", type=int, default=1, metavar="N", help="time the first N plans of the ranking")
     add("--plans", type=Path, metavar="FILE", help='time these too: JSON, {"CASE": ["PLAN", ...]}')
     add("--tune", action="store_true", help="also time the plan that the tuner picks, in KILN_MODE")
-    add("--seconds", type=float, default=0.12, help="of timing for each side of a case (%(default)s)")
-    add("--apart", action="store_true", help="time each side in a run of its own, not in turns")
+    add("--seed", type=int, default=0, help="of the drawn cases (%(default)s)")
+    add("--draws", type=int, default=100, metavar="N", help="cases of gemm_drawn (%(default)s)")
+    add(
+        "--settle", type=float, default=0.25, help="seconds that a side runs before it is timed (%(default)s)"
+    )
+    add("--seconds", type=float, default=0.25, help="of timing in each of a side's two runs (%(default)s)")
+    add("--alternate", action="store_true", help="alternate the sides' replays, in place of sustained runs")
     add("--timeout", type=float, default=10, help="seconds after which a side has hung (%(default)s)")
     add("--out", type=Path, default=Path("build/bench"), help="the folder for results (%(default)s)")
     add("--no-plot", action="store_true")
@@ -43,9 +49,11 @@ def parse_arguments() -> argparse.Namespace:
     if not isinstance(forced, dict) or not all(isinstance(names, list) for names in forced.values()):
         parser.error(f"{arguments.plans}: expected a map from cases to lists of plans")
     with Path(__file__).with_name("cases.csv").open(newline="") as file:
-        jobs = [Job(row["set"], row["case"], forced.get(row["case"], [])) for row in csv.DictReader(file)]
+        fixed = [(row["set"], row["case"]) for row in csv.DictReader(file)]
+    cases = draw_cases(arguments.seed, arguments.draws) + fixed
+    jobs = [Job(name, case, forced.get(case, [])) for name, case in cases]
     if unknown := forced.keys() - {job.case for job in jobs}:
-        parser.error(f"{arguments.plans}: cases.csv has no case {min(unknown)!r}")
+        parser.error(f"{arguments.plans}: there is no case {min(unknown)!r}")
     arguments.jobs = [job for job in jobs if pattern.search(f"{job.set} {job.case}")]
     if not arguments.jobs:
         parser.error(f"no case matches {arguments.filter!r}")
@@ -63,8 +71,9 @@ def start_worker(jobs: list[Job], top: int, pace: Pace, driver: Connection) -> N
 def run_worker(jobs: list[Job], arguments: argparse.Namespace) -> Iterator[Result]:
     """Takes jobs off the front of `jobs` until none is left, or the worker hangs or dies."""
     reader, writer = multiprocessing.Pipe(duplex=False)
+    pace = Pace(arguments.seconds, arguments.settle, arguments.alternate)
     process = multiprocessing.get_context("fork").Process(
-        target=start_worker, args=(jobs, arguments.top, Pace(arguments.seconds, arguments.apart), writer)
+        target=start_worker, args=(jobs, arguments.top, pace, writer)
     )
     process.start()
     writer.close()
@@ -73,9 +82,8 @@ def run_worker(jobs: list[Job], arguments: argparse.Namespace) -> Iterator[Resul
     try:
         while jobs:
             # All the sides of a case are timed between two messages, and so are the tuner's candidates.
-            timing = (
-                arguments.seconds * (arguments.top + len(jobs[0].forced) + 8) if side in ("", TUNED) else 0
-            )
+            sides = arguments.top + len(jobs[0].forced) + 8 if side in ("", TUNED) else 0
+            timing = 2 * (pace.settle + pace.seconds) * sides
             if not reader.poll(START_SECONDS if side is None else arguments.timeout + timing):
                 break
             message = reader.recv()

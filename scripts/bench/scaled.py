@@ -1,4 +1,4 @@
-"""The sets that time products with scaled operands or quantised results."""
+"""The sets that time GEMMs with scaled operands or quantised results."""
 
 import math
 from functools import partial
@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kiln
 import kiln.torch
-from products import Gemm
+from gemm import Gemm
 from workloads import Round, empty, randn
 
 FP8 = torch.float8_e4m3fn
@@ -59,22 +59,23 @@ class Fp8Gemm(Gemm):
         x_block, w_block = self.blocks()
         x_scale = column_major_scales(math.ceil(m / x_block[0]), math.ceil(k / x_block[1]))
         w_scale = column_major_scales(math.ceil(k / w_block[0]), math.ceil(n / w_block[1]), k**-0.5)
+        # cuBLASLt needs column-major scales, and is not charged for making them.
         return Round(
-            [x, w, x_scale, w_scale, y],
+            [x, w, x_scale.contiguous(), w_scale, y],
             {"cublaslt": partial(torch._scaled_mm, x, w, x_scale, w_scale, out_dtype=y.dtype, out=y)},
             lambda: widen(x, x_scale, x_block) @ widen(w, w_scale, w_block),
         )
 
 
 class BlockFp8Gemm(Fp8Gemm):
-    """Blocks of 1x128 by 128x128, with the scales laid out as cuBLASLt needs them."""
+    """Blocks of 1x128 by 128x128, with row-major scales as `quantize` returns them."""
 
     def dequantize(
         self, graph: kiln.Graph, x: kiln.Value, w: kiln.Value, constant: bool
     ) -> tuple[kiln.Value, kiln.Value]:
-        columns, depth = (math.ceil(size / 128) for size in self.sizes[1:])
-        x_scale = graph.input("x_scale", "f32", ["m", depth], [1, "m"], align=16)
-        w_scale = graph.input("w_scale", "f32", [depth, columns], [1, depth], constant=constant)
+        columns, blocks = (math.ceil(size / 128) for size in self.sizes[1:])
+        x_scale = graph.input("x_scale", "f32", ["m", blocks])
+        w_scale = graph.input("w_scale", "f32", [blocks, columns], [1, blocks], constant=constant)
         x_block, w_block = self.blocks()
         return graph.dequantize(x, x_scale, x_block), graph.dequantize(w, w_scale, w_block)
 

@@ -1,16 +1,19 @@
-"""The workload of each set in cases.csv."""
+"""The workload of each set of cases."""
 
 from collections.abc import Callable
 
 from attention import Attention, Fp8Attention, MmaAttention, PaddedAttention, PagedAttention
 from attention_backward import Backward, DeterministicBackward, MmaBackward
+from gemm import DrawnGemm, EagerLinear, Gelu, Gemm, InputGradient, MmaGemm, SwiGlu, WeightGradient
 from grouped import Grouped
 from llama import Llama
-from products import EagerLinear, Gelu, Gemm, MmaGemm, SwiGlu
 from scaled import BlockFp8Gemm, DualQuantize, Fp8Gemm, Mxfp4Gemm
 from workloads import Workload
 
 SETS: dict[str, Callable[[str], Workload]] = {
+    "gemm_drawn": DrawnGemm,
+    "gemm_dgrad": InputGradient,
+    "gemm_wgrad": WeightGradient,
     "gemm_bf16": Gemm,
     "gemm_mma": MmaGemm,
     "swiglu_bf16": SwiGlu,

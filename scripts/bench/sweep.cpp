@@ -61,14 +61,14 @@ void build(const kiln::Session& session, const Job& job, Entry& entry) {
 
 void measure(const Job& job, double budget_ms) {
   // A kernel that hangs ends the run, and the last line of the log names it.
-  constexpr unsigned patience_s = 20;
+  constexpr unsigned timeout_s = 20;
   kiln::Trial trial(job.graph, job.dims());
   std::vector<const Entry*> right;
   std::vector<kiln::Plan> plans;
   for (const Entry& entry : job.entries) {
     if (!entry.plan) continue;
     fmt::print(stderr, "checking {} {}\n", job.graph.name(), entry.name);
-    alarm(patience_s);
+    alarm(timeout_s);
     const kiln::Verdict verdict = job.is_checked ? trial.check(*entry.plan) : kiln::Verdict{.passed = true};
     if (!verdict.passed) {
       fmt::print(stderr, "WRONG {} {}: {}\n", job.graph.name(), entry.name, verdict.message);
@@ -77,7 +77,7 @@ void measure(const Job& job, double budget_ms) {
     right.push_back(&entry);
     plans.push_back(*entry.plan);
   }
-  alarm(3 * patience_s);
+  alarm(3 * timeout_s);
   const std::vector<double> times = plans.empty() ? std::vector<double>() : trial.time(plans, budget_ms);
   for (std::size_t i = 0; i < times.size(); ++i) {
     fmt::print("{}\t{}\t{}\t{:.2f}\n", job.graph.name(), right[i]->place, right[i]->name, times[i]);

@@ -13,8 +13,8 @@ import torch
 import kiln
 import kiln.torch
 import measure
+from gemm import EagerLinear
 from llama import STOCK, Llama
-from products import EagerLinear
 from results import RULE, TUNED, Job, Pace, Result, Timing
 from sets import SETS
 from workloads import Round, Workload
@@ -83,12 +83,12 @@ def sides_of(
         ranked = [name for name in ranked if name.startswith(workload.engine)] or [workload.engine]
         sides[RULE] = (plain, ranked[0])
     if workload.few_rows and ranked and "dependent=1" in ranked[0]:
-        sides["no dependent launch"] = (plain, ranked[0].replace("dependent=1", "dependent=0"))
+        sides["no PDL"] = (plain, ranked[0].replace("dependent=1", "dependent=0"))
     sides |= {name: (plain, name) for name in ranked[1:top] + job.forced}
     return {side: request for side, request in sides.items() if side not in job.failed}
 
 
-class Contest:
+class CaseRunner:
     """Measures one case. It tells the driver before each side first runs, so that a hang has a culprit."""
 
     def __init__(self, job: Job, workload: Workload, driver: Connection) -> None:
@@ -144,8 +144,7 @@ class Contest:
                 graphs[side] = graph
 
         self.driver.send("")
-        timers = {side: partial(measure.time_replay, graph) for side, graph in graphs.items()}
-        return {side: us / len(schedule) for side, us in measure.medians(timers, pace).items()}
+        return {side: us / len(schedule) for side, us in measure.time_graphs(graphs, pace).items()}
 
     def time_host(self, tensors: Round, pace: Pace) -> dict[str, float]:
         x, w_transposed, y = tensors.tensors
@@ -161,7 +160,7 @@ class Contest:
                 self.check(timing, calls[side], tensors, tensors.expected())
                 timers[side] = partial(measure.time_eager, calls[side])
         self.driver.send("")
-        return measure.medians(timers, pace)
+        return measure.alternate(timers, pace.seconds)
 
     def time_models(self, workload: Llama, pace: Pace) -> dict[str, float]:
         sides = workload.make_sides()
@@ -180,8 +179,7 @@ class Contest:
                 self.check(timing, graph.replay, tensors, expected)
                 graphs[side] = graph
         self.driver.send("")
-        timers = {side: partial(measure.time_replay, graph) for side, graph in graphs.items()}
-        return measure.medians(timers, pace)
+        return measure.time_graphs(graphs, pace)
 
     def run(self, entries: dict[str, Callable[[], Entry]], pace: Pace) -> Result:
         if isinstance(self.workload, EagerLinear):
@@ -224,4 +222,4 @@ def work(jobs: list[Job], top: int, pace: Pace, driver: Connection) -> None:
         makers: dict[str, Callable[[], Entry]] = {side: future.result for side, future in sides.items()}
         if tuner and TUNED not in job.failed:
             makers[TUNED] = partial(tune, tuner, workload, pace)
-        driver.send(Contest(job, workload, driver).run(makers, pace))
+        driver.send(CaseRunner(job, workload, driver).run(makers, pace))

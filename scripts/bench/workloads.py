@@ -25,7 +25,7 @@ class Workload:
     flops: float
     bytes: float
     engine = ""  # takes the place of the rule's first choice, with the best plan that the rule gives it
-    few_rows = False  # whether the gain from dependent launch is timed too
+    few_rows = False  # whether the gain from PDL is timed too
     tolerance = 0.03  # of measure.largest_error
 
     def make_round(self) -> Round:

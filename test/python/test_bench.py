@@ -37,7 +37,7 @@ def test_the_run_goes_on_past_a_hang_and_a_crash(load, monkeypatch, tmp_path):
 
     (tmp_path / "plans.json").write_text(json.dumps({"1x6144x4096": ["hangs", "crashes"]}))
     flags = [f"--plans={tmp_path / 'plans.json'}", "--timeout=1", f"--out={tmp_path}", "--no-plot"]
-    monkeypatch.setattr(sys, "argv", ["run.py", " 16?x6144", *flags])
+    monkeypatch.setattr(sys, "argv", ["run.py", "bf16 16?x6144", *flags])
     monkeypatch.setattr(run, "start_worker", scripted)
     assert run.main() == 1
 
@@ -50,12 +50,28 @@ def test_the_run_goes_on_past_a_hang_and_a_crash(load, monkeypatch, tmp_path):
 def test_every_case_has_a_plan_on_an_h100(load):
     pytest.importorskip("torch")
     session = kiln.Session(gpu="h100")
-    for line in (BENCH / "cases.csv").read_text().splitlines()[1:]:
-        name, case = line.split(",")
+    fixed = [line.split(",") for line in (BENCH / "cases.csv").read_text().splitlines()[1:]]
+    for name, case in fixed + load("draws").draw_cases(0, 3):
         if name == "llama":
             continue  # a model, not a graph
         workload = load("sets").SETS[name](case)
         assert session.explain(workload.graphs[""], workload.dims).plans, case
+
+
+def test_a_seed_decides_the_drawn_cases(load):
+    draw = load("draws").draw_cases
+    assert draw(1, 100) == draw(1, 100) != draw(2, 100)
+    rows = [int(case.split("x")[0]) for name, case in draw(1, 1000) if name == "gemm_drawn"]
+    assert min(rows) == 1 and 15000 < max(rows) <= 16384
+    assert 450 < sum(m <= 128 for m in rows) < 550
+
+
+def test_sustained_runs_go_there_and_back(load, monkeypatch):
+    pytest.importorskip("torch")
+    measure, order = load("measure"), []
+    monkeypatch.setattr(measure, "sustain", lambda graph, pace: order.append(graph) or len(order))
+    times = measure.time_graphs({"a": "A", "b": "B"}, load("results").Pace(1, 1, alternate=False))
+    assert (order, times) == (list("ABBA"), {"a": 2.5, "b": 2.5})
 
 
 def test_the_check_sees_one_wrong_element(load):

@@ -1,4 +1,4 @@
-"""The sets that time 16-bit products."""
+"""The sets that time GEMMs without scales."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,6 @@ import kiln
 import kiln.torch
 from workloads import Round, Workload, empty, randn
 
-FEW_ROWS = 128
 LIBRARIES = ("cublas", "cublaslt")
 
 
@@ -20,13 +19,14 @@ class Gemm(Workload):
     """Reads "MxNxK". The weights are [n, k]."""
 
     tolerance = 0.01
+    most_few_rows = 128
 
     def __init__(self, case: str) -> None:
         m, n, k = self.sizes = [int(size) for size in re.findall(r"\d+", case)]
         self.dims = {"m": m}
         self.flops = 2 * m * n * k
         self.bytes = 2 * (m * k + n * k + m * n)
-        self.few_rows = m <= FEW_ROWS
+        self.few_rows = m <= self.most_few_rows
         self.graphs = {"": self.graph(constant=False)}
         if self.few_rows:
             self.graphs["constant weights"] = self.graph(constant=True)
@@ -45,9 +45,13 @@ class Gemm(Workload):
     def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
         return product("w")
 
-    def make_round(self) -> Round:
+    def operands(self) -> tuple[Tensor, Tensor]:
         m, n, k = self.sizes
-        x, w, y = randn(m, k), randn(n, k, deviation=k**-0.5).t(), empty(m, n)
+        return randn(m, k), randn(n, k, deviation=k**-0.5).t()
+
+    def make_round(self) -> Round:
+        x, w = self.operands()
+        y = empty(len(x), w.shape[1], dtype=x.dtype)
 
         def multiply(library: str) -> None:
             torch.backends.cuda.preferred_blas_library(library)
@@ -55,6 +59,42 @@ class Gemm(Workload):
 
         peers = {library: partial(multiply, library) for library in LIBRARIES}
         return Round([x, w, y], peers, lambda: x.float() @ w.float())
+
+
+class DrawnGemm(Gemm):
+    """Only the default plan is timed."""
+
+    most_few_rows = 0
+
+
+class InputGradient(DrawnGemm):
+    """dx = dy w, for the layer "MxNxK"."""
+
+    def graph(self, constant: bool) -> kiln.Graph:
+        _, n, k = self.sizes
+        graph = kiln.Graph("input_gradient")
+        dy, w = graph.input("dy", "bf16", ["m", n]), graph.input("w", "bf16", [n, k])
+        graph.output("dx", graph.matmul(dy, w), "bf16")
+        return graph
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        m, n, k = self.sizes
+        return randn(m, n), randn(n, k, deviation=n**-0.5)
+
+
+class WeightGradient(DrawnGemm):
+    """dw = transpose(dy) x, for the layer "MxNxK"."""
+
+    def graph(self, constant: bool) -> kiln.Graph:
+        _, n, k = self.sizes
+        graph = kiln.Graph("weight_gradient")
+        dy, x = graph.input("dy", "bf16", [n, "m"], [1, n]), graph.input("x", "bf16", ["m", k])
+        graph.output("dw", graph.matmul(dy, x), "bf16")
+        return graph
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        m, n, k = self.sizes
+        return randn(m, n).t(), randn(m, k, deviation=m**-0.5)
 
 
 class MmaGemm(Gemm):
