@@ -1,13 +1,15 @@
-// Ranks each group of a problem by its family's rule, and joins the results.
+// Ranks each fusion group of a problem by its family's rule, and joins the results.
 #include "heuristics/rank.h"
 
 #include <algorithm>
 #include <bit>
 
-#include "heuristics/invariance.h"
 #include "heuristics/rule.h"
 #include "jit/codegen/plan_builder.h"
+#include "jit/engines/attention/knobs.h"
+#include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/emit.h"
+#include "jit/engines/gemm/cublaslt.h"
 #include "jit/fusion/partition.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
@@ -23,19 +25,19 @@ void rank_reduce(RankingContext& context) {
   const std::int64_t wanted = 8 * context.gpu.sm_count / std::max<std::int64_t>(results / 32, 1);
   const auto parts =
       std::clamp<std::uint64_t>(std::min(wanted, reduced / (results < 32 ? 4096 : 128)), 1, 1024);
-  context.offer(Choice(engines::reduce, {{"parts", static_cast<int>(std::bit_floor(parts))}}));
-  context.offer(Choice(engines::reduce));
+  context.offer(ReduceKnobs{.parts = static_cast<int>(std::bit_floor(parts))});
+  context.offer(ReduceKnobs{});
 }
 
 void rank_group(RankingContext& context) {
   switch (context.fusion.kind) {
     case FusionKind::matmul: return rank_gemm(context);
     case FusionKind::reduce: return rank_reduce(context);
-    case FusionKind::pointwise: return context.offer(Choice(engines::pointwise));
+    case FusionKind::pointwise: return context.offer(PointwiseKnobs{});
     case FusionKind::attention: return rank_attention(context);
     case FusionKind::attention_backward: return rank_attention_backward(context);
-    case FusionKind::quantize: return context.offer(Choice(engines::quantize));
-    case FusionKind::merge: return context.offer(Choice(engines::merge));
+    case FusionKind::quantize: return context.offer(QuantizeKnobs{});
+    case FusionKind::merge: return context.offer(MergeKnobs{});
   }
 }
 
@@ -48,24 +50,50 @@ bool keeps_to_cap(const Variant& variant, std::span<const SizeRange> sizes) {
   });
 }
 
+const Engine& arithmetic_of(const Engine& engine) {
+  return engine.rounds_like != nullptr ? *engine.rounds_like : engine;
+}
+
+// For batch invariance: gives the knobs of `choice` that decide its rounding the standard's values. Returns
+// false if no setting would make it round as the standard does.
+bool round_like(const Choice& standard, Choice& choice) {
+  const Engine& theirs = standard.engine();
+  const Engine& ours = choice.engine();
+  if (&arithmetic_of(ours) != &arithmetic_of(theirs)) return false;
+  // A knob that an engine lacks is at its default, as far as the other engine can tell.
+  for (const Knob& entry : theirs.knobs) {
+    const bool is_unmatched = entry.effect != keeps_bits && ours.find_knob(entry.name) == nullptr;
+    if (is_unmatched && standard[entry] != theirs.defaults->*entry.field) return false;
+  }
+  for (const Knob& entry : ours.knobs) {
+    if (entry.effect == keeps_bits) continue;
+    const Knob* counterpart = theirs.find_knob(entry.name);
+    choice[entry] = counterpart != nullptr ? standard[*counterpart] : ours.defaults->*entry.field;
+    if (!entry.range.contains(choice[entry])) return false;
+  }
+  return true;
+}
+
 // The rule's first choice at sizes that are the same for all buckets, with nothing split. They are middling
 // ones, so that it suits few rows and many.
 std::optional<Choice> standard_choice(const FusionGroup& fusion, const GpuProfile& gpu, Mode mode) {
   constexpr SizeRange middling{1, max_extent, 512};
   RankingContext context(fusion, gpu, std::vector(fusion.problem->size_count, middling), mode);
   rank_group(context);
-  for (const std::string& name : context.ranking.plans) {
-    Choice choice = unsplit(Choice::parse(name));
+  for (Choice& choice : context.candidates) {
+    for (const Knob& entry : choice.engine().knobs) {
+      if (entry.effect == splits_sum) choice[entry] = 1;
+    }
     if (context.fits(choice)) return choice;
   }
   return std::nullopt;
 }
 
-Ranking rank_within_constraints(const FusionGroup& fusion, const GpuProfile& gpu,
-                                std::span<const SizeRange> sizes, Mode mode) {
+RankingContext rank_within_constraints(const FusionGroup& fusion, const GpuProfile& gpu,
+                                       std::span<const SizeRange> sizes, Mode mode) {
   const Constraints& constraints = fusion.problem->constraints;
   RankingContext context(fusion, gpu, sizes, mode);
-  // Only a depth has a bucket for 0 alone. There is nothing to add up in it, and few engines serve it.
+  // Only K has a bucket for 0 alone. There is nothing to add up in it, and few engines serve it.
   const bool is_invariant =
       constraints.batch_invariant &&
       std::none_of(sizes.begin(), sizes.end(), [](const SizeRange& range) { return range.most == 0; });
@@ -74,19 +102,19 @@ Ranking rank_within_constraints(const FusionGroup& fusion, const GpuProfile& gpu
   if (context.standard) context.offer(*context.standard);
   if (mode == Mode::best && fusion.kind == FusionKind::matmul && context.admits(engines::cublaslt))
     context.refuse(engines::cublaslt, "it has not been timed here; `kiln warm --tune` does that");
-  if (is_invariant && !context.standard) context.ranking.plans.clear();
-  if (context.ranking.plans.empty() && constraints.max_sms > 0) {
-    context.ranking.refusals.push_back(
+  if (is_invariant && !context.standard) context.candidates.clear();
+  if (context.candidates.empty() && constraints.max_sms > 0) {
+    context.refusals.push_back(
         {"any other engine", fmt::format("it cannot keep to {} SMs at these sizes", gpu.sm_count)});
   }
-  return std::move(context.ranking);
+  return context;
 }
 
 }  // namespace
 
-RankingContext::RankingContext(const FusionGroup& entrant, const GpuProfile& target,
+RankingContext::RankingContext(const FusionGroup& subject, const GpuProfile& target,
                                std::span<const SizeRange> sizes, Mode chosen)
-    : fusion(entrant), gpu(target), mode(chosen), sizes_(sizes.begin(), sizes.end()) {
+    : fusion(subject), gpu(target), mode(chosen), sizes_(sizes.begin(), sizes.end()) {
   for (const SizeRange& range : sizes) {
     typical_.push_back(range.typical);
     least_.push_back(range.least);
@@ -100,7 +128,7 @@ bool RankingContext::admits(const Engine& engine) {
 }
 
 void RankingContext::refuse(const Engine& engine, std::string reason) {
-  ranking.refusals.push_back({std::string(engine.name), std::move(reason)});
+  refusals.push_back({std::string(engine.name), std::move(reason)});
 }
 
 bool RankingContext::fits(Choice& choice) const {
@@ -112,54 +140,50 @@ bool RankingContext::fits(Choice& choice) const {
 }
 
 void RankingContext::offer(Choice choice) {
-  if (standard && !round_like(*standard, fusion, choice)) return;
+  if (standard && !round_like(*standard, choice)) return;
   if (!fits(choice)) return;
-  std::string name = choice.name();
-  if (std::count(ranking.plans.begin(), ranking.plans.end(), name) == 0)
-    ranking.plans.push_back(std::move(name));
+  if (std::count(candidates.begin(), candidates.end(), choice) == 0) candidates.push_back(std::move(choice));
 }
 
-Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
+Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<const SizeRange> sizes,
                    Mode mode) {
   Ranking ranking;
-  std::vector<std::vector<std::string>> candidates;
-  const Partition parts = partition(problem);
-  const GpuProfile allowed = within(gpu, problem.constraints);
+  std::vector<std::vector<Choice>> candidates;
   for (const FusionGroup& fusion : parts.groups) {
-    Ranking own = rank_within_constraints(fusion, allowed, sizes, mode);
+    const GpuProfile allowed = within(gpu, fusion.problem->constraints);
+    RankingContext own = rank_within_constraints(fusion, allowed, sizes, mode);
     ranking.refusals.insert(ranking.refusals.end(), own.refusals.begin(), own.refusals.end());
-    candidates.push_back(std::move(own.plans));
+    candidates.push_back(std::move(own.candidates));
   }
 
-  // The nth plan takes the nth candidate of every group, or the last of one that has fewer.
+  // The nth plan takes the nth candidate of every fusion group, or the last of one that has fewer.
   const auto [fewest, most] = std::minmax_element(
       candidates.begin(), candidates.end(), [](const auto& a, const auto& b) { return a.size() < b.size(); });
-  for (std::size_t place = 0; !fewest->empty() && place < most->size(); ++place) {
-    ranking.plans.push_back(
-        join(candidates, "+", [&](const auto& names) { return names[std::min(place, names.size() - 1)]; }));
+  ranking.plans.resize(fewest->empty() ? 0 : most->size());
+  for (std::size_t place = 0; place < ranking.plans.size(); ++place) {
+    for (const std::vector<Choice>& own : candidates)
+      ranking.plans[place].choices.push_back(own[std::min(place, own.size() - 1)]);
   }
   return ranking;
 }
 
-void check_cap(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
-               std::string_view plan) {
-  if (problem.constraints.max_sms == 0 || keeps_to_cap(emit_plan(problem, gpu, plan).variant, sizes)) return;
+void check_cap(const Partition& parts, const GpuProfile& gpu, std::span<const SizeRange> sizes,
+               const PlanSpec& plan) {
+  const int max_sms = parts.groups.at(0).problem->constraints.max_sms;
+  if (max_sms == 0 || keeps_to_cap(emit_plan(parts, gpu, plan).variant, sizes)) return;
   fail(ErrorCode::unsupported, "plan {}: at these sizes it has more blocks than max_sms, which is {}",
-       quote(plan), problem.constraints.max_sms);
+       quote(plan.name()), max_sms);
 }
 
-void check_invariance(const Problem& problem, const GpuProfile& gpu, Mode mode, std::string_view plan) {
-  if (!problem.constraints.batch_invariant) return;
-  const std::vector<Choice> choices = parse_plan(emit_plan(problem, gpu, plan).variant.name);
-  const Partition parts = partition(problem);
-  for (std::size_t i = 0; i < choices.size(); ++i) {
-    const auto standard = standard_choice(parts.groups[i], within(gpu, problem.constraints), mode);
-    Choice conforming = choices[i];
-    if (standard && round_like(*standard, parts.groups[i], conforming) &&
-        conforming.name() == choices[i].name())
-      continue;
+void check_invariance(const Partition& parts, const GpuProfile& gpu, Mode mode, const PlanSpec& plan) {
+  const Constraints& constraints = parts.groups.at(0).problem->constraints;
+  if (!constraints.batch_invariant) return;
+  for (auto fusion = parts.groups.begin(); const Choice& choice : plan.choices) {
+    const auto standard = standard_choice(*fusion++, within(gpu, constraints), mode);
+    Choice conforming = choice;
+    if (standard && round_like(*standard, conforming) && conforming == choice) continue;
     fail(ErrorCode::unsupported, "plan {}: the graph is batch invariant, and {} may round otherwise than {}",
-         quote(plan), choices[i].name(), standard ? standard->name() : "the plans for other sizes");
+         quote(plan.name()), choice.name(), standard ? standard->name() : "the plans for other sizes");
   }
 }
 

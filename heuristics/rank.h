@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "heuristics/buckets.h"
+#include "jit/engines/emit.h"
 #include "jit/graph/problem.h"
 #include "jit/target/gpu_profile.h"
 #include "kiln/mode.h"
@@ -18,21 +19,21 @@ struct Refusal {
 };
 
 struct Ranking {
-  std::vector<std::string> plans;  // best first, as names for emit_plan; empty if nothing serves the problem
+  std::vector<PlanSpec> plans;  // best first, with resolved knobs; empty if nothing serves the problem
   std::vector<Refusal> refusals;
 };
 
 // A pure function. Every plan in the result is correct over the whole of `sizes`, up to its limits on tile
 // counts and the like.
-Ranking rank_plans(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
+Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<const SizeRange> sizes,
                    Mode mode);
 
 // Throws Error (unsupported) if the plan would break the problem's cap on SMs at any of these sizes.
-void check_cap(const Problem& problem, const GpuProfile& gpu, std::span<const SizeRange> sizes,
-               std::string_view plan);
+void check_cap(const Partition& parts, const GpuProfile& gpu, std::span<const SizeRange> sizes,
+               const PlanSpec& plan);
 
-// For a plan that was not ranked. Throws Error (unsupported) if the problem is batch invariant, and the plan
-// might give a row other bits than the ranked ones do.
-void check_invariance(const Problem& problem, const GpuProfile& gpu, Mode mode, std::string_view plan);
+// For a resolved plan that was not ranked. Throws Error (unsupported) if the problem is batch invariant, and
+// the plan might give a row other bits than the ranked ones do.
+void check_invariance(const Partition& parts, const GpuProfile& gpu, Mode mode, const PlanSpec& plan);
 
 }  // namespace kiln

@@ -13,22 +13,28 @@
 
 namespace kiln {
 
-// Gathers the candidates for one group.
+// Gathers the candidates for one fusion group.
 class RankingContext {
  public:
-  RankingContext(const FusionGroup& entrant, const GpuProfile& target, std::span<const SizeRange> sizes,
+  RankingContext(const FusionGroup& subject, const GpuProfile& target, std::span<const SizeRange> sizes,
                  Mode chosen);
 
   // An extent at the bucket's typical sizes, and at its least.
   std::int64_t typical(const Expr& extent) const { return extent.evaluate(typical_); }
   std::int64_t least(const Expr& extent) const { return extent.evaluate(least_); }
 
-  // Whether an engine takes the group. If not, its reason is kept.
+  // Whether an engine takes the fusion group. If not, its reason is kept.
   bool admits(const Engine& engine);
   void refuse(const Engine& engine, std::string reason);
 
-  // Settles the knobs, and says whether they fit the group, the GPU and any cap on SMs.
+  // Resolves the knobs, and says whether they fit the fusion group, the GPU and any cap on SMs.
   bool fits(Choice& choice) const;
+  // The resolved knobs, if they fit.
+  template <class EngineKnobs>
+  std::optional<EngineKnobs> fitted(const EngineKnobs& knobs) const {
+    Choice choice = knobs;
+    return fits(choice) ? choice.as<EngineKnobs>() : std::nullopt;
+  }
   // Adds a candidate, after those so far, if it fits and is new. Under batch invariance it is first made to
   // round as the other buckets do, and is dropped if it cannot.
   void offer(Choice choice);
@@ -36,7 +42,8 @@ class RankingContext {
   const FusionGroup& fusion;
   const GpuProfile& gpu;
   const Mode mode;
-  Ranking ranking;
+  std::vector<Choice> candidates;  // best first
+  std::vector<Refusal> refusals;
   std::optional<Choice> standard;  // under batch invariance: the plan whose bits all must give
 
  private:

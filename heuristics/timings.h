@@ -5,10 +5,12 @@
 #include <string>
 #include <vector>
 
+#include "jit/engines/emit.h"
+
 namespace kiln {
 
 struct Measured {
-  std::string plan;
+  PlanSpec plan;
   std::string sizes;  // only times at the same sizes can be compared
   double time_us;     // infinite for a plan that must not be used
 };
@@ -17,6 +19,6 @@ struct Measured {
 // the others follow in the rule's order. Only the latest sizes count at which the rule's first choice and
 // another plan were both timed: no plan wins but by beating that one by 1%. A plan that was ruled out at any
 // sizes is dropped.
-std::vector<std::string> order_by_timings(std::vector<std::string> ranked, std::span<const Measured> timings);
+std::vector<PlanSpec> order_by_timings(std::vector<PlanSpec> ranked, std::span<const Measured> timings);
 
 }  // namespace kiln

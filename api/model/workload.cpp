@@ -189,7 +189,7 @@ class Deriver {
 // Why no engine serves the graph; else empty.
 std::string refusal_of(const Graph& graph, const GpuProfile& gpu, Mode mode) {
   const Request request(graph, "");
-  const Ranking ranking = rank_plans(request.problem(), gpu, request.ranges(0), mode);
+  const Ranking ranking = rank_plans(partition(request.problem()), gpu, request.ranges(0), mode);
   if (!ranking.plans.empty()) return "";
   return fmt::format(
       "no engine serves it on {} ({})", gpu.name,

@@ -98,8 +98,10 @@ PinInfo describe(const Pin& pin, const SessionState& session) {
     // Only the GPU itself can give a profile that has no name here.
     for (const GpuProfile& gpu : known_gpus()) {
       if (gpu.name != pin.gpu) continue;
-      check_invariance(parsed.request.problem(), gpu, session.mode, pin.plan);
-      check_libraries(session, emit_plan(parsed.request.problem(), gpu, pin.plan).variant);
+      const Partition parts = partition(parsed.request.problem());
+      const PlanSpec plan = resolve_plan(parts, gpu, pin.plan);
+      check_invariance(parts, gpu, session.mode, plan);
+      check_libraries(session, emit_plan(parts, gpu, plan).variant);
     }
   } catch (const Error& error) {
     // A machine that has no GPU cannot say which library the plan will meet.

@@ -4,7 +4,7 @@
 #include "api/session/assembler.h"
 #include "heuristics/timings.h"
 #include "jit/engines/emit.h"
-#include "jit/engines/engine.h"
+#include "jit/engines/gemm/cublaslt.h"
 #include "jit/launch/executable.h"
 #include "jit/launch/vendor.h"
 #include "jit/support/fail.h"
@@ -13,59 +13,60 @@
 namespace kiln {
 namespace {
 
-bool has_library_call(std::string_view plan) {
-  return plan.find(engines::cublaslt.name) != std::string::npos;
-}
-
-// Each of these makes a timing useless, and none of them fails the job: an engine or a knob that is gone, no
-// NVRTC to say which kernels are meant, and no cuBLASLt or another version of it.
-bool still_holds(const Timing& timing, SessionState& session, const Problem& problem, const GpuProfile& gpu) {
+// The plan that a stored timing names. Each of these makes a timing useless, and none of them fails the job:
+// an engine or a knob that is gone, no NVRTC to say which kernels are meant, and no cuBLASLt or another
+// version of it.
+std::optional<PlanSpec> timed_plan(const Timing& timing, SessionState& session, const Partition& parts,
+                                   const GpuProfile& gpu, const std::vector<PlanSpec>& ranked) {
   try {
-    for (const Choice& choice : parse_plan(timing.plan)) {
-      if (choice.engine == &engines::cublaslt &&
-          choice.knobs["version"] != session.machine().vendor().version())
-        return false;
+    PlanSpec plan = resolve_plan(parts, gpu, timing.plan);
+    const bool competes = plan.uses(engines::cublaslt) ? session.mode == Mode::best
+                                                       : std::count(ranked.begin(), ranked.end(), plan) != 0;
+    if (!competes) return std::nullopt;
+    for (const Choice& choice : plan.choices) {
+      const auto knobs = choice.as<CublasLtKnobs>();
+      if (knobs && knobs->version != session.machine().vendor().version()) return std::nullopt;
     }
-    return timing.candidate == candidate_key(problem, gpu, timing.plan);
+    if (timing.candidate == candidate_key(parts, gpu, plan)) return plan;
+    return std::nullopt;
   } catch (const Error&) {
-    return false;
+    return std::nullopt;
   }
 }
 
 }  // namespace
 
-std::string pinned_choice(const Pin& pin, const Request& request, BucketId bucket, const GpuProfile& gpu,
-                          Mode mode) {
-  std::string name = emit_plan(request.problem(), gpu, pin.plan).variant.name;
-  check_invariance(request.problem(), gpu, mode, name);
-  check_cap(request.problem(), gpu, request.ranges(bucket), name);
-  return name;
+PlanSpec pinned_choice(const Pin& pin, const Partition& parts, std::span<const SizeRange> sizes,
+                       const GpuProfile& gpu, Mode mode) {
+  PlanSpec plan = resolve_plan(parts, gpu, pin.plan);
+  check_invariance(parts, gpu, mode, plan);
+  check_cap(parts, gpu, sizes, plan);
+  return plan;
 }
 
-Ranking rank_with_timings(SessionState& session, const Request& request, BucketId bucket,
-                          const GpuProfile& gpu) {
-  Ranking ranking = rank_plans(request.problem(), gpu, request.ranges(bucket), session.mode);
+Ranking rank_with_timings(SessionState& session, const Request& request, const Partition& parts,
+                          BucketId bucket, const GpuProfile& gpu) {
+  Ranking ranking = rank_plans(parts, gpu, request.ranges(bucket), session.mode);
   const std::string bounds = request.bounds(bucket);
   std::vector<Measured> timings;
   for (const Timing& timing : session.store.find_timings(request.problem_key())) {
     if (!timing.lies_in(gpu.name, bounds)) continue;
-    const bool competes = has_library_call(timing.plan)
-                              ? session.mode == Mode::best
-                              : std::count(ranking.plans.begin(), ranking.plans.end(), timing.plan) != 0;
-    if (competes && still_holds(timing, session, request.problem(), gpu))
-      timings.push_back({timing.plan, timing.sizes, timing.time_us});
+    if (auto plan = timed_plan(timing, session, parts, gpu, ranking.plans))
+      timings.push_back({std::move(*plan), timing.sizes, timing.time_us});
   }
   const bool was_served = !ranking.plans.empty();
   ranking.plans = order_by_timings(std::move(ranking.plans), timings);
   if (was_served && ranking.plans.empty())
     ranking.refusals.push_back({"the tuner", "every plan failed to build or gave wrong results"});
-  if (std::any_of(ranking.plans.begin(), ranking.plans.end(), has_library_call))
-    std::erase_if(ranking.refusals, [](const Refusal& refusal) { return has_library_call(refusal.engine); });
+  const auto calls_library = [](const PlanSpec& plan) { return plan.uses(engines::cublaslt); };
+  if (std::any_of(ranking.plans.begin(), ranking.plans.end(), calls_library))
+    std::erase_if(ranking.refusals,
+                  [](const Refusal& refusal) { return refusal.engine == engines::cublaslt.name; });
   return ranking;
 }
 
-Key candidate_key(const Problem& problem, const GpuProfile& gpu, const std::string& plan) {
-  EmittedPlan emitted = emit_plan(problem, gpu, plan);
+Key candidate_key(const Partition& parts, const GpuProfile& gpu, const PlanSpec& plan) {
+  EmittedPlan emitted = emit_plan(parts, gpu, plan);
   PlanRecord record{.variant = std::move(emitted.variant)};
   for (const KernelSource& source : emitted.sources) record.kernels.push_back({.key = kernel_key(source)});
   return candidate_key(record);
@@ -99,7 +100,7 @@ class Search {
     if (record == nullptr || !assembler_.is_usable(*record)) {
       auto stored = session_.store.find_plan(key_);
       if (!stored || !assembler_.is_usable(*stored)) return std::nullopt;
-      if (need_.reconsidered && stored->variant.name != candidates().front()) return std::nullopt;
+      if (need_.reconsidered && stored->variant.name != candidates().front().name()) return std::nullopt;
       record = std::make_shared<PlanRecord>(std::move(*stored));
       if (need_.stored) require_stored(session_.store.share(*record));
     }
@@ -114,15 +115,16 @@ class Search {
     if (pin_ != nullptr && !session_.may_compile) candidates();
     require_compiler();
     std::optional<Error> first_failure;
-    const std::vector<std::string> names = candidates();
-    for (const std::string& name : names) {
+    const std::vector<PlanSpec> plans = candidates();
+    for (const PlanSpec& plan : plans) {
       try {
-        return build(name);
+        return build(plan);
       } catch (const Error& error) {
         if (!blames_plan(error)) throw;
         if (!first_failure) first_failure = error;
-        if (&name != &names.back()) {
-          session_.log(LogLevel::warning, "{}: trying the plan after {}: {}", subject_, name, error.what());
+        if (&plan != &plans.back()) {
+          session_.log(LogLevel::warning, "{}: trying the plan after {}: {}", subject_, plan.name(),
+                       error.what());
         }
       }
     }
@@ -150,13 +152,21 @@ class Search {
     }
   }
 
-  std::vector<std::string> candidates() const {
-    if (pin_ != nullptr) return {pinned_choice(pin_->pin, *request_, bucket_, gpu_, session_.mode)};
+  // A hit never partitions.
+  const Partition& parts() {
+    if (!parts_) parts_ = partition(request_->problem());
+    return *parts_;
+  }
+
+  std::vector<PlanSpec> candidates() {
+    if (pin_ != nullptr)
+      return {pinned_choice(pin_->pin, parts(), request_->ranges(bucket_), gpu_, session_.mode)};
     if (const std::string& name = request_->forced_name(); !name.empty()) {
-      check_invariance(request_->problem(), gpu_, session_.mode, name);
-      return {name};
+      const PlanSpec forced = resolve_plan(parts(), gpu_, name);
+      check_invariance(parts(), gpu_, session_.mode, forced);
+      return {forced};
     }
-    Ranking ranking = rank_with_timings(session_, *request_, bucket_, gpu_);
+    Ranking ranking = rank_with_timings(session_, *request_, parts(), bucket_, gpu_);
     if (ranking.plans.empty()) {
       fail(
           ErrorCode::unsupported, "{}: no engine serves this graph on {} ({})", subject_, gpu_.name,
@@ -166,8 +176,8 @@ class Search {
     return ranking.plans;
   }
 
-  Resolution build(const std::string& name) {
-    EmittedPlan emitted = emit_plan(request_->problem(), gpu_, name);
+  Resolution build(const PlanSpec& plan) {
+    EmittedPlan emitted = emit_plan(parts(), gpu_, plan);
     PlanRecord record{.key = key_,
                       .problem = request_->problem_key(),
                       .build = std::string(build_digest()),
@@ -208,6 +218,7 @@ class Search {
   const Key key_;
   const std::string subject_;
   Assembler assembler_;
+  std::optional<Partition> parts_;
 };
 
 Resolution find_or_build(SessionState& session, const std::shared_ptr<const Request>& request, Values symbols,

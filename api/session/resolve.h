@@ -10,19 +10,19 @@
 
 namespace kiln {
 
-// The pin's plan, named in full. Throws Error if it no longer serves the bucket within the graph's
+// The pin's plan. Throws Error if it no longer serves the bucket within the graph's
 // constraints.
-std::string pinned_choice(const Pin& pin, const Request& request, BucketId bucket, const GpuProfile& gpu,
-                          Mode mode);
+PlanSpec pinned_choice(const Pin& pin, const Partition& parts, std::span<const SizeRange> sizes,
+                       const GpuProfile& gpu, Mode mode);
 
 // It opens NVRTC only if the bucket has timings, and cuBLASLt only if one of them is the library's and the
 // mode is `best`.
-Ranking rank_with_timings(SessionState& session, const Request& request, BucketId bucket,
-                          const GpuProfile& gpu);
+Ranking rank_with_timings(SessionState& session, const Request& request, const Partition& parts,
+                          BucketId bucket, const GpuProfile& gpu);
 
 // What a timing of this plan is filed under, with no compile. Throws Error if the plan does not serve the
 // problem, or NVRTC is missing.
-Key candidate_key(const Problem& problem, const GpuProfile& gpu, const std::string& plan);
+Key candidate_key(const Partition& parts, const GpuProfile& gpu, const PlanSpec& plan);
 
 struct Need {
   // The plan must load on this device.

@@ -114,19 +114,20 @@ Explanation Session::explain(const Graph& graph, List<Dim> dims) const {
 
   const GpuProfile& gpu = state_->gpu();
   const BucketId bucket = request.bucket(symbols);
-  Ranking ranking = rank_with_timings(*state_, request, bucket, gpu);
+  const Partition parts = partition(request.problem());
+  Ranking ranking = rank_with_timings(*state_, request, parts, bucket, gpu);
   if (const auto pinned = state_->pins.find(request, symbols, gpu)) {
     try {
-      const std::string name = pinned_choice(pinned->pin, request, bucket, gpu, state_->mode);
-      std::erase(ranking.plans, name);
-      ranking.plans.insert(ranking.plans.begin(), name);
+      const PlanSpec plan = pinned_choice(pinned->pin, parts, request.ranges(bucket), gpu, state_->mode);
+      std::erase(ranking.plans, plan);
+      ranking.plans.insert(ranking.plans.begin(), plan);
     } catch (const Error& error) {
       ranking.refusals.push_back({"the pin " + pinned->key.hex(), error.what()});
     }
   }
   Explanation explanation;
-  for (const std::string& name : ranking.plans) {
-    const Variant variant = emit_plan(request.problem(), gpu, name).variant;
+  for (const PlanSpec& plan : ranking.plans) {
+    const Variant variant = emit_plan(parts, gpu, plan).variant;
     explanation.plans.push_back({variant.name, static_cast<int>(variant.steps.size())});
   }
   for (const Refusal& refusal : ranking.refusals)

@@ -97,39 +97,36 @@ VendorCall call_of(const Driver& driver, const Step& step, Values symbols) {
 
 }  // namespace
 
-std::vector<std::string> vendor_plans(Machine& machine, const Request& request, Values symbols,
-                                      const GpuProfile& gpu, const std::string& own) {
+std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Values symbols,
+                                   const GpuProfile& gpu, const PlanSpec& own) {
   const Partition parts = partition(request.problem());
-  std::vector<std::vector<Choice>> plans;
+  std::vector<PlanSpec> plans;
   for (std::size_t group = 0; group < parts.groups.size(); ++group) {
     if (engines::cublaslt.declines(parts.groups[group], gpu)) continue;
-    std::vector<Choice> probe = parse_plan(own);
-    probe[group] = Choice(engines::cublaslt);
-    for (const Step& step : request.bind(emit_plan(request.problem(), gpu, plan_name(probe)).variant).steps) {
+    PlanSpec probe = own;
+    probe.choices[group] = CublasLtKnobs{};
+    for (const Step& step : request.bind(emit_plan(parts, gpu, probe).variant).steps) {
       if (step.kind != StepKind::cublaslt) continue;
       const Vendor& library = machine.vendor();
       const auto algorithms = library.suggest(call_of(machine.driver(), step, symbols), most_suggestions);
-      if (plans.size() < algorithms.size()) plans.resize(algorithms.size(), parse_plan(own));
+      if (plans.size() < algorithms.size()) plans.resize(algorithms.size(), own);
       for (std::size_t place = 0; place < algorithms.size(); ++place)
-        plans[place][group] = cublaslt_choice(library.version(), algorithms[place]);
+        plans[place].choices[group] = cublaslt_choice(library.version(), algorithms[place]);
     }
   }
-  std::vector<std::string> names;
-  names.reserve(plans.size());
-  for (const std::vector<Choice>& plan : plans) names.push_back(plan_name(plan));
-  return names;
+  return plans;
 }
 
 namespace {
 
 // Returns false, with a warning, if the library is missing.
-bool add_library_plans(SessionState& session, const Field& field, std::vector<std::string>& names) {
+bool add_library_plans(SessionState& session, const Field& field, std::vector<PlanSpec>& plans) {
   const RelaxedCapture relaxed(session.machine().driver());
   const ContextScope scope(session.machine(), tuning_device(session));
   try {
-    for (std::string& name :
-         vendor_plans(session.machine(), *field.request, field.symbols, session.gpu(), names.front())) {
-      if (std::count(names.begin(), names.end(), name) == 0) names.push_back(std::move(name));
+    for (PlanSpec& plan :
+         vendor_plans(session.machine(), *field.request, field.symbols, session.gpu(), plans.front())) {
+      if (std::count(plans.begin(), plans.end(), plan) == 0) plans.push_back(std::move(plan));
     }
     return true;
   } catch (const KernelRefused& error) {
@@ -139,16 +136,16 @@ bool add_library_plans(SessionState& session, const Field& field, std::vector<st
 }
 
 // None for a bucket that is empty or pinned.
-std::vector<std::string> own_plans(SessionState& session, const Target& target, std::size_t most) {
+std::vector<PlanSpec> own_plans(SessionState& session, const Target& target, const Partition& parts,
+                                std::size_t most) {
   const Request& request = *target.request;
   const auto is_empty = [&](const Request::Bucketed& axis) { return target.symbols[axis.symbol] == 0; };
   if (std::any_of(request.bucketed().begin(), request.bucketed().end(), is_empty)) return {};
   if (session.pins.find(request, target.symbols, session.gpu()) != nullptr) return {};
-  std::vector<std::string> names = rank_plans(request.problem(), session.gpu(),
-                                              request.ranges(request.bucket(target.symbols)), session.mode)
-                                       .plans;
-  names.resize(std::min(names.size(), most));
-  return names;
+  std::vector<PlanSpec> plans =
+      rank_plans(parts, session.gpu(), request.ranges(request.bucket(target.symbols)), session.mode).plans;
+  plans.resize(std::min(plans.size(), most));
+  return plans;
 }
 
 }  // namespace
@@ -171,19 +168,20 @@ std::vector<Field> list_fields(SessionState& session, const std::vector<Target>&
   for (const Target& target : targets) {
     const Request& request = *target.request;
     Field& field = fields.emplace_back(Field{target.request, target.symbols});
-    std::vector<std::string> names = own_plans(session, target, candidates);
-    if (names.size() < (with_library ? 1 : 2)) continue;
+    const Partition parts = partition(request.problem());
+    std::vector<PlanSpec> plans = own_plans(session, target, parts, candidates);
+    if (plans.size() < (with_library ? 1 : 2)) continue;
     try {
       field.symbols = sizes_to_tune(target);
     } catch (const Error& error) {
       field.pass_over(session.log, error);
       continue;
     }
-    if (with_library) with_library = add_library_plans(session, field, names);
-    if (names.size() < 2) continue;
-    for (const std::string& name : names) {
-      field.untimed.push_back({request.problem_key(), candidate_key(request.problem(), session.gpu(), name),
-                               name, request.concrete_sizes(field.symbols), session.gpu().name});
+    if (with_library) with_library = add_library_plans(session, field, plans);
+    if (plans.size() < 2) continue;
+    for (const PlanSpec& plan : plans) {
+      field.untimed.push_back({request.problem_key(), candidate_key(parts, session.gpu(), plan), plan.name(),
+                               request.concrete_sizes(field.symbols), session.gpu().name});
     }
     field.strike_timed(session.store);
   }

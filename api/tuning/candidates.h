@@ -8,6 +8,7 @@
 #include "api/session/request.h"
 #include "api/session/session.h"
 #include "api/session/warm.h"
+#include "jit/engines/emit.h"
 #include "jit/launch/machine.h"
 
 namespace kiln::tuning {
@@ -19,8 +20,8 @@ std::vector<std::int64_t> sizes_to_tune(const Target& target);
 // `own` with each product that the library covers handed to it: the nth plan takes the nth algorithm that it
 // suggests for these sizes. Opens the library only if it covers a product, and then throws KernelRefused if
 // it is missing.
-std::vector<std::string> vendor_plans(Machine& machine, const Request& request, Values symbols,
-                                      const GpuProfile& gpu, const std::string& own);
+std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Values symbols,
+                                   const GpuProfile& gpu, const PlanSpec& own);
 
 // The candidates of one bucket.
 struct Field {

@@ -44,35 +44,40 @@ struct BackwardShape : AttentionShape {
   std::int64_t all_keys;  // of a typical sequence, whatever its window
 };
 
-void take_first_fit(const RankingContext& context, const std::string& prefix, std::span<const Tile> tiles,
-                    Choice& choice) {
+void take_first_fit(const RankingContext& context, std::span<const Tile> tiles,
+                    int HopperBackwardKnobs::*resident, int HopperBackwardKnobs::*streamed,
+                    HopperBackwardKnobs& knobs) {
   for (const Tile& tile : tiles) {
-    Choice trial = choice;
-    trial.knobs.set(prefix + "m", tile.held);
-    trial.knobs.set(prefix + "n", tile.streamed);
-    if (!context.fits(trial)) continue;
-    choice = trial;
-    return;
+    HopperBackwardKnobs trial = knobs;
+    trial.*resident = tile.held;
+    trial.*streamed = tile.streamed;
+    if (const auto resolved = context.fitted(trial)) {
+      knobs = *resolved;
+      return;
+    }
   }
 }
 
 void offer_hopper(RankingContext& context, const BackwardShape& shape, bool adds_dq) {
   const Attention& attention = shape.attention;
-  Choice choice(engines::hopper_backward, {{"add_dq", adds_dq ? 1 : 0}});
+  HopperBackwardKnobs knobs{.add_dq = adds_dq ? 1 : 0};
   const int first = shape.all_keys < 1024 ? 1 : 0;
-  take_first_fit(context, "", std::span(key_tiles).subspan(first), choice);
-  if (!adds_dq) take_first_fit(context, "q_", std::span(query_tiles).subspan(first), choice);
-  if (std::max(attention.head_size, attention.value_size) <= 64) choice.knobs.set("held_stages", 2);
+  take_first_fit(context, std::span(key_tiles).subspan(first), &HopperBackwardKnobs::tile_m,
+                 &HopperBackwardKnobs::tile_n, knobs);
+  if (!adds_dq)
+    take_first_fit(context, std::span(query_tiles).subspan(first), &HopperBackwardKnobs::dq_tile_m,
+                   &HopperBackwardKnobs::dq_tile_n, knobs);
+  if (std::max(attention.head_size, attention.value_size) <= 64) knobs.resident_stages = 2;
 
   // Tiles of unequal length need two waves to balance.
   const int wave = context.gpu.sm_count;
-  const int parts = shape.parts(choice.knobs["m"], wave * (shape.tiles_are_equal() ? 1 : 2));
-  choice.knobs.set("split", parts);
+  const int parts = shape.parts(knobs.tile_m, wave * (shape.tiles_are_equal() ? 1 : 2));
+  knobs.split_heads = parts;
   // A section of just under a wave keeps the least in L2. The long tiles of several heads balance better in
   // two.
   if (!shape.tiles_are_equal())
-    choice.knobs.set("section_tiles", (wave - wave / 8) * (parts < attention.heads_per_key_head ? 2 : 1));
-  context.offer(choice);
+    knobs.section_tiles = (wave - wave / 8) * (parts < attention.heads_per_key_head ? 2 : 1);
+  context.offer(knobs);
 }
 
 void rank_hopper(RankingContext& context, const BackwardShape& shape) {
@@ -85,19 +90,20 @@ void rank_hopper(RankingContext& context, const BackwardShape& shape) {
 void rank_mma(RankingContext& context, const BackwardShape& shape) {
   // Tiles of unequal length balance only if the GPU has a few waves of them.
   const int wanted_tiles = context.gpu.sm_count * (shape.tiles_are_equal() ? 1 : 4);
-  std::vector<Choice> choices;
+  std::vector<MmaBackwardKnobs> choices;
   for (const auto& [m, n] : mma_tiles) {
     const int parts = shape.parts(m, wanted_tiles);
     if (m > 64 && (shape.all_keys <= 64 || 2 * shape.held_tiles(m) * parts <= context.gpu.sm_count)) continue;
     // Short sequences would leave too much of the last block empty.
     if (n > 64 && shape.queries < 1024) continue;
-    Choice choice(engines::mma_backward, {{"m", m}, {"n", n}, {"split", parts}});
-    if (!shape.tiles_are_equal()) choice.knobs.set("section_tiles", wanted_tiles);
-    if (context.fits(choice)) choices.push_back(choice);
+    MmaBackwardKnobs knobs{.tile_m = m, .tile_n = n, .split_heads = parts};
+    if (!shape.tiles_are_equal()) knobs.section_tiles = wanted_tiles;
+    if (const auto resolved = context.fitted(knobs)) choices.push_back(*resolved);
   }
   // A launch for dQ repeats two of the five products, which costs more than the next smaller tile does.
-  std::stable_partition(choices.begin(), choices.end(),
-                        [](const Choice& choice) { return choice.knobs["add_dq"] != 0; });
+  std::stable_partition(choices.begin(), choices.end(), [](const MmaBackwardKnobs& knobs) {
+    return knobs.add_dq != MmaBackwardKnobs::own_launch;
+  });
   for (std::size_t i = 0; i < std::min(choices.size(), most_mma_offers); ++i) context.offer(choices[i]);
 }
 
@@ -110,7 +116,7 @@ void rank_attention_backward(RankingContext& context) {
   } else if (context.admits(engines::hopper_backward)) {
     rank_hopper(context, shape);
   }
-  if (context.ranking.plans.empty() && context.admits(engines::mma_backward)) rank_mma(context, shape);
+  if (context.candidates.empty() && context.admits(engines::mma_backward)) rank_mma(context, shape);
 }
 
 }  // namespace kiln

@@ -29,18 +29,16 @@ int AttentionShape::dividing_heads(std::int64_t most) const {
   return divisor;
 }
 
-std::int64_t AttentionShape::tiles(const Choice& choice) const {
-  const int pack = choice.knobs["pack"];
-  return sequences * (attention.heads / pack) * ceil_div(queries, choice.knobs["m"] / pack);
+std::int64_t AttentionShape::tiles(int tile_m, int pack_gqa) const {
+  return sequences * (attention.heads / pack_gqa) * ceil_div(queries, tile_m / pack_gqa);
 }
 
-int AttentionShape::section(const Choice& choice, const GpuProfile& gpu) const {
+int AttentionShape::section(int pack_gqa, const GpuProfile& gpu) const {
   const std::int64_t bytes =
       keys * (attention.head_size + attention.value_size) * dtype_bits(attention.op.operand_dtype) / 8;
   const std::uint64_t key_heads =
       std::max<std::int64_t>(gpu.l2_bytes / 3 / std::max<std::int64_t>(bytes, 1), 1);
-  const std::uint64_t streams =
-      std::bit_floor(key_heads) * attention.heads_per_key_head / choice.knobs["pack"];
+  const std::uint64_t streams = std::bit_floor(key_heads) * attention.heads_per_key_head / pack_gqa;
   return static_cast<int>(std::min<std::uint64_t>(streams, all_streams));
 }
 
@@ -103,27 +101,27 @@ constexpr int least_part = 256;
 
 // How an engine runs a tile.
 struct Block {
-  Block(const AttentionShape& shape, const Choice& choice) {
-    const Knobs& knobs = choice.knobs;
-    if (choice.engine == &engines::mma_attention) {
-      costs = mma_costs;
-      groups = knobs["warps"] / 4;
-      resident = knobs["resident"];
-      widens = shape.attention.op.operand_dtype == DType::e4m3 && knobs["promote"] == 0;
-    } else {
-      costs = hopper_costs;
-      groups = knobs["m"] / 64;
-      resident = groups == 1 && std::max(shape.attention.head_size, shape.attention.value_size) <= 64 ? 2 : 1;
-      is_persistent = knobs["schedule"] != 0;
-      // With heads of 64, the softmax is longer than the product that it would hide under, and short tiles
-      // have few plain blocks.
-      if (knobs["overlap"] != 0 && shape.attention.value_size > 64 && shape.keys >= 1024)
-        costs.softmax_latency *= 0.3;
-      // Long runs of the tall tile were this much slower than the costs say, with heads over 128 and with
-      // claimed tiles.
-      if (groups == 3)
-        handicap = (shape.attention.head_size > 128 ? 1.08 : 1) * (knobs["schedule"] == 2 ? 1.045 : 1);
-    }
+  Block(const AttentionShape& shape, const MmaAttentionKnobs& knobs)
+      : costs(mma_costs),
+        groups(knobs.warps / 4),
+        resident(knobs.blocks_per_sm),
+        widens(shape.attention.op.operand_dtype == DType::e4m3 && knobs.promote == 0) {}
+
+  Block(const AttentionShape& shape, const HopperAttentionKnobs& knobs)
+      : costs(hopper_costs),
+        groups(knobs.tile_m / 64),
+        resident(groups == 1 && std::max(shape.attention.head_size, shape.attention.value_size) <= 64 ? 2
+                                                                                                      : 1),
+        is_persistent(knobs.schedule != HopperAttentionKnobs::one_tile) {
+    // With heads of 64, the softmax is longer than the product that it would hide under, and short tiles
+    // have few plain blocks.
+    if (knobs.overlap != 0 && shape.attention.value_size > 64 && shape.keys >= 1024)
+      costs.softmax_latency *= 0.3;
+    // Long runs of the tall tile were this much slower than the costs say, with heads over 128 and with
+    // claimed tiles.
+    if (groups == 3)
+      handicap = (shape.attention.head_size > 128 ? 1.08 : 1) *
+                 (knobs.schedule == HopperAttentionKnobs::claimed ? 1.045 : 1);
   }
 
   Costs costs;
@@ -136,7 +134,7 @@ struct Block {
 
 // The blocks of keys that a sequence's tiles visit.
 struct Lengths {
-  Lengths(const AttentionShape& shape, const Knobs& knobs) {
+  Lengths(const AttentionShape& shape, const auto& knobs) {
     const AttentionOp& op = shape.attention.op;
     const auto bounded = [](std::int64_t size) {
       return static_cast<int>(size < 0 ? longest_sequence : std::min<std::int64_t>(size, longest_sequence));
@@ -145,31 +143,31 @@ struct Lengths {
     const int keys = bounded(shape.keys);
     const Mask mask{keys, op.bottom_right ? keys - queries : 0, bounded(op.window_left),
                     bounded(op.window_right)};
-    const int tile_queries = knobs["m"] / knobs["pack"];
+    const int tile_queries = knobs.tile_m / knobs.pack_gqa;
     const int tiles = divide_up(queries, tile_queries);
     const int samples = std::min(tiles, 64);
     for (std::int64_t sample = 0; sample < samples; ++sample) {
       const int first = static_cast<int>((2 * sample + 1) * tiles / (2 * samples)) * tile_queries;
       const int end = mask.visible(std::min(first + tile_queries, queries) - 1).end;
-      const int blocks = std::max(divide_up(end, knobs["n"]) - mask.visible(first).first / knobs["n"], 1);
+      const int blocks = std::max(divide_up(end, knobs.tile_n) - mask.visible(first).first / knobs.tile_n, 1);
       mean += 1.0 * blocks / samples;
       most = std::max<double>(most, blocks);
     }
-    mean = std::max(mean / knobs["split"], 1.0);
-    most = std::ceil(most / knobs["split"]);
+    mean = std::max(mean / knobs.split_kv, 1.0);
+    most = std::ceil(most / knobs.split_kv);
   }
 
   double mean = 0, most = 0;
 };
 
-double estimate(const AttentionShape& shape, const Choice& choice, const GpuProfile& gpu) {
+double estimate(const AttentionShape& shape, const auto& knobs, const GpuProfile& gpu) {
   const Attention& attention = shape.attention;
-  const Block block(shape, choice);
+  const Block block(shape, knobs);
   const Costs& cost = block.costs;
-  const Lengths lengths(shape, choice.knobs);
-  const int parts = choice.knobs["split"];
-  const double m = choice.knobs["m"] / 64.0;
-  const double n = choice.knobs["n"] / 64.0;
+  const Lengths lengths(shape, knobs);
+  const int parts = knobs.split_kv;
+  const double m = knobs.tile_m / 64.0;
+  const double n = knobs.tile_n / 64.0;
   const double head = (attention.head_size + attention.value_size) / 256.0;
 
   const double busy =
@@ -182,7 +180,7 @@ double estimate(const AttentionShape& shape, const Choice& choice, const GpuProf
     return tiles == 0 ? 0 : blocks * (tiles * busy + idle / tiles) + tiles * ends;
   };
 
-  const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(choice), 1) * parts;
+  const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(knobs.tile_m, knobs.pack_gqa), 1) * parts;
   const std::int64_t most_on_sm = ceil_div(tiles, gpu.sm_count);
   const std::int64_t full_waves = most_on_sm / block.resident;
   const double together = std::min<double>(most_on_sm, block.resident);
@@ -212,18 +210,24 @@ double estimate(const AttentionShape& shape, const Choice& choice, const GpuProf
 
 }  // namespace
 
+template <class EngineKnobs>
 void offer_fastest_first(RankingContext& context, const AttentionShape& shape,
-                         const std::vector<Choice>& choices) {
+                         const std::vector<EngineKnobs>& choices) {
   Shortlist by_time;
-  for (Choice choice : choices) {
-    const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(choice), 1);
-    for (const int per_sm : {0, 1, Block(shape, choice).resident}) {
+  for (EngineKnobs knobs : choices) {
+    const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(knobs.tile_m, knobs.pack_gqa), 1);
+    for (const int per_sm : {0, 1, Block(shape, knobs).resident}) {
       const std::int64_t parts = std::min(per_sm * context.gpu.sm_count / tiles, shape.keys / least_part);
-      choice.knobs.set("split", static_cast<int>(std::clamp<std::int64_t>(parts, 1, 256)));
-      by_time.emplace(estimate(shape, choice, context.gpu), choice);
+      knobs.split_kv = static_cast<int>(std::clamp<std::int64_t>(parts, 1, 256));
+      by_time.emplace(estimate(shape, knobs, context.gpu), knobs);
     }
   }
   offer_cheapest(context, by_time);
 }
+
+template void offer_fastest_first(RankingContext&, const AttentionShape&,
+                                  const std::vector<HopperAttentionKnobs>&);
+template void offer_fastest_first(RankingContext&, const AttentionShape&,
+                                  const std::vector<MmaAttentionKnobs>&);
 
 }  // namespace kiln

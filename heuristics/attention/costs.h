@@ -5,6 +5,7 @@
 #include <vector>
 #include "heuristics/rule.h"
 #include "jit/engines/attention/attention.h"
+#include "jit/engines/attention/knobs.h"
 
 namespace kiln {
 
@@ -20,10 +21,10 @@ struct AttentionShape {
   // The greatest divisor of a key head's query heads that is at most `most`; at least 1.
   int dividing_heads(std::int64_t most) const;
 
-  // These take a settled choice.
-  std::int64_t tiles(const Choice& choice) const;
+  // These take resolved knobs.
+  std::int64_t tiles(int tile_m, int pack_gqa) const;
   // The streams whose keys and values take up to a third of L2.
-  int section(const Choice& choice, const GpuProfile& gpu) const;
+  int section(int pack_gqa, const GpuProfile& gpu) const;
 
   // As a section: neighbouring blocks take neighbouring heads, and so read neighbouring memory.
   static constexpr int all_streams = 1 << 20;
@@ -35,8 +36,9 @@ struct AttentionShape {
 };
 
 // Offers the choices, each also with its keys split where that would fill idle SMs, in the order of their
-// estimated times. They must be settled.
+// estimated times. Their knobs must be resolved.
+template <class EngineKnobs>
 void offer_fastest_first(RankingContext& context, const AttentionShape& shape,
-                         const std::vector<Choice>& choices);
+                         const std::vector<EngineKnobs>& choices);
 
 }  // namespace kiln

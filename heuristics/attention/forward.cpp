@@ -25,13 +25,13 @@ constexpr Tile square_tiles[] = {{128, 128, 2, 2}, {128, 128, 2, 1}, {128, 96, 2
 // More loads in flight than two stages make memory slower, most of all over pages.
 constexpr Tile decode_tiles[] = {{64, 128, 2, 1}, {64, 64, 2, 1}};
 
-std::optional<Choice> first_fit(const RankingContext& context, const AttentionShape& shape,
-                                std::span<const Tile> tiles, bool packs_all) {
+std::optional<HopperAttentionKnobs> first_fit(const RankingContext& context, const AttentionShape& shape,
+                                              std::span<const Tile> tiles, bool packs_all) {
   for (const Tile& tile : tiles) {
-    Choice choice(engines::hopper_attention,
-                  {{"m", tile.m}, {"n", tile.n}, {"stages", tile.stages}, {"q_stages", tile.q_stages}});
-    if (packs_all) choice.knobs.set("pack", shape.dividing_heads(tile.m));
-    if (context.fits(choice)) return choice;
+    HopperAttentionKnobs knobs{
+        .tile_m = tile.m, .tile_n = tile.n, .stages = tile.stages, .q_stages = tile.q_stages};
+    if (packs_all) knobs.pack_gqa = shape.dividing_heads(tile.m);
+    if (const auto resolved = context.fitted(knobs)) return resolved;
   }
   return std::nullopt;
 }
@@ -45,28 +45,30 @@ bool gains_from_widening_first(const AttentionShape& shape) {
 }
 
 void rank_hopper(RankingContext& context, const AttentionShape& shape) {
-  std::vector<Choice> choices;
-  if (auto choice = first_fit(context, shape, decode_tiles, true)) {
-    choice->knobs.set("section", AttentionShape::all_streams);
-    choice->knobs.set("once", shape.rows() <= 64 ? 1 : 0);
-    choices.push_back(*choice);
+  std::vector<HopperAttentionKnobs> choices;
+  if (auto knobs = first_fit(context, shape, decode_tiles, true)) {
+    knobs->section = AttentionShape::all_streams;
+    knobs->evict_first = shape.rows() <= 64 ? 1 : 0;
+    choices.push_back(*knobs);
     // Memory bounds decoding, so a taller tile would only be one more kernel to compile.
     if (shape.is_decoding()) offer_fastest_first(context, shape, choices);
   }
   using Tiles = std::span<const Tile>;
   const bool is_fp8 = shape.attention.op.operand_dtype == DType::e4m3;
   for (const Tiles tiles : {Tiles(square_tiles), is_fp8 ? Tiles(tall_fp8_tiles) : tall_tiles}) {
-    auto choice = first_fit(context, shape, tiles, shape.queries < 128);
-    if (!choice) continue;
-    if (is_fp8 && gains_from_widening_first(shape)) choice->knobs.set("widen", 1);
+    auto knobs = first_fit(context, shape, tiles, shape.queries < 128);
+    if (!knobs) continue;
+    if (is_fp8 && gains_from_widening_first(shape)) knobs->widen = 1;
     if (shape.tiles_are_equal()) {
-      choice->knobs.set("schedule", 1);
+      knobs->schedule = HopperAttentionKnobs::strided;
     } else {
-      choice->knobs.set("section", shape.section(*choice, context.gpu));
+      knobs->section = shape.section(knobs->pack_gqa, context.gpu);
       // Claiming tiles costs a launch, which pays only if blocks have several each.
-      choice->knobs.set("schedule", shape.tiles(*choice) > 2 * context.gpu.sm_count ? 2 : 0);
+      knobs->schedule = shape.tiles(knobs->tile_m, knobs->pack_gqa) > 2 * context.gpu.sm_count
+                            ? HopperAttentionKnobs::claimed
+                            : HopperAttentionKnobs::one_tile;
     }
-    choices.push_back(*choice);
+    choices.push_back(*knobs);
   }
   offer_fastest_first(context, shape, choices);
 }
@@ -74,22 +76,24 @@ void rank_hopper(RankingContext& context, const AttentionShape& shape) {
 // The same for every dtype and architecture: the engine says which of the four tiles fit, and how many of
 // each share an SM.
 void rank_mma(RankingContext& context, const AttentionShape& shape) {
-  std::vector<Choice> choices;
+  std::vector<MmaAttentionKnobs> choices;
   Unsupported reason;
   for (const auto& [m, n] : {std::pair{128, 128}, {128, 64}, {64, 128}, {64, 64}}) {
-    Choice choice(engines::mma_attention, {{"m", m}, {"n", n}});
-    if (shape.queries < 128) choice.knobs.set("pack", shape.dividing_heads(m));
+    MmaAttentionKnobs knobs{.tile_m = m, .tile_n = n};
+    if (shape.queries < 128) knobs.pack_gqa = shape.dividing_heads(m);
+    Choice choice = knobs;
     reason = choice.resolve_knobs(context.fusion, context.gpu);
     if (reason) continue;
+    knobs = *choice.as<MmaAttentionKnobs>();
     // The last section's longest tiles end with the rest if it has two tiles for each block that runs at
     // once.
     const std::int64_t two_waves =
-        ceil_div(2 * context.gpu.sm_count * choice.knobs["resident"],
-                 std::max<std::int64_t>(ceil_div(shape.queries, m / choice.knobs["pack"]), 1));
-    const int section = std::max(shape.section(choice, context.gpu),
+        ceil_div(2 * context.gpu.sm_count * knobs.blocks_per_sm,
+                 std::max<std::int64_t>(ceil_div(shape.queries, m / knobs.pack_gqa), 1));
+    const int section = std::max(shape.section(knobs.pack_gqa, context.gpu),
                                  shape.tiles_are_equal() ? 1 : static_cast<int>(two_waves));
-    choice.knobs.set("section", shape.is_decoding() ? AttentionShape::all_streams : section);
-    choices.push_back(choice);
+    knobs.section = shape.is_decoding() ? AttentionShape::all_streams : section;
+    choices.push_back(knobs);
   }
   if (choices.empty()) context.refuse(engines::mma_attention, *reason);
   offer_fastest_first(context, shape, choices);
@@ -104,7 +108,7 @@ void rank_attention(RankingContext& context) {
   } else if (context.admits(engines::hopper_attention)) {
     rank_hopper(context, shape);
   }
-  if (context.ranking.plans.empty() && context.admits(engines::mma_attention)) rank_mma(context, shape);
+  if (context.candidates.empty() && context.admits(engines::mma_attention)) rank_mma(context, shape);
 }
 
 }  // namespace kiln

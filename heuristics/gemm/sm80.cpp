@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "heuristics/rule.h"
+#include "jit/engines/gemm/knobs.h"
 #include "jit/engines/gemm/widening.h"
 #include "jit/support/math.h"
 
@@ -43,21 +44,18 @@ struct Sizes {
   int sm_count;
 };
 
-// The list keeps the choice unsettled: batch invariance may yet change the knobs that the others follow from.
+// The list keeps the choice unresolved: batch invariance may yet change the knobs that the others follow
+// from.
 void consider(const RankingContext& context, Shortlist& list, double cost, const Choice& choice) {
   if (Choice resolved = choice; context.fits(resolved)) list.emplace(cost, choice);
 }
 
 // An SM wants about twelve warps, from one block or from several.
-bool fit_warps(const RankingContext& context, int most, Choice& choice) {
-  for (int warps = most; warps > 0; warps -= 4) {
-    Choice resolved = choice;
-    resolved.knobs.set("warps", warps);
-    if (!context.fits(resolved)) continue;
-    choice = resolved;
-    return true;
+std::optional<MmaStreamKnobs> fit_warps(const RankingContext& context, MmaStreamKnobs knobs) {
+  for (; knobs.warps > 0; knobs.warps -= 4) {
+    if (const auto resolved = context.fitted(knobs)) return resolved;
   }
-  return false;
+  return std::nullopt;
 }
 
 // Every tile reads all of the few rows again.
@@ -66,11 +64,13 @@ void offer_streams(RankingContext& context, const Sizes& sizes, bool swap) {
   Shortlist list;
   for (const int n : {48, 32, 16}) {
     const double each = sizes.tiles_each(m, n);
-    Choice choice(engines::mma_stream, {{"m", m}, {"n", n}, {"swap", swap ? 1 : 0}});
-    if (!fit_warps(context, each > 1 || sizes.k <= 512 ? 4 : sizes.k <= 1024 ? 8 : 12, choice)) continue;
+    const int warps = each > 1 || sizes.k <= 512 ? 4 : sizes.k <= 1024 ? 8 : 12;
+    const auto knobs =
+        fit_warps(context, {.tile_m = m, .tile_n = n, .warps = warps, .swap_ab = swap ? 1 : 0});
+    if (!knobs) continue;
     // A block that is left alone on its SM runs little faster.
-    const double together = std::clamp<double>(each, 1, choice.knobs["resident"]);
-    list.emplace(std::ceil(each / together) * together * (n + m), choice);
+    const double together = std::clamp<double>(each, 1, knobs->blocks_per_sm);
+    list.emplace(std::ceil(each / together) * together * (n + m), *knobs);
   }
   offer_cheapest(context, list, most_offered);
 }
@@ -81,7 +81,7 @@ void offer_widening(RankingContext& context, const Sizes& sizes) {
   for (const auto& [m, n] :
        {std::pair(256, 128), {192, 128}, {128, 128}, {64, 128}, {32, 128}, {128, 256}, {64, 256}, {32, 256}})
     consider(context, list, sizes.tiles_each(m, n) * n * (112 + m),
-             Choice(engines::hopper_widen, {{"m", m}, {"n", n}}));
+             HopperWidenKnobs{.tile_m = m, .tile_n = n});
   offer_cheapest(context, list, most_offered);
 }
 
@@ -104,11 +104,11 @@ void offer_tiles(RankingContext& context, const Sizes& sizes) {
                              {16, 32},
                              {64, 16}}) {
     const double each = sizes.tiles_each(m, n);
-    Choice choice(engines::mma_gemm, {{"m", m}, {"n", n}});
+    MmaGemmKnobs knobs{.tile_m = m, .tile_n = n};
     // Four warps are too few for a whole SM.
     if (m * n == 128 * 128 && (each <= 1 || context.gpu.block_shared_bytes < two_blocks_bytes))
-      choice.knobs.set("warps_n", 4);
-    consider(context, list, each * (m * n + 48 * (m + n)), choice);
+      knobs.warps_n = 4;
+    consider(context, list, each * (m * n + 48 * (m + n)), knobs);
   }
   offer_cheapest(context, list, most_offered);
 }
@@ -118,7 +118,7 @@ void offer_tiles(RankingContext& context, const Sizes& sizes) {
 void offer_mma_gemms(RankingContext& context) {
   if (context.mode == Mode::fallback) {
     // One middling tile, so that all sizes share a kernel.
-    if (context.admits(engines::mma_gemm)) context.offer(Choice(engines::mma_gemm, {{"m", 64}}));
+    if (context.admits(engines::mma_gemm)) context.offer(MmaGemmKnobs{.tile_m = 64});
     return;
   }
   const Gemm gemm(context.fusion);

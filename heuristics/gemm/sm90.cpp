@@ -51,8 +51,7 @@ class GemmRule {
     const std::int64_t tiles = ceil_div(sizes_.m, 128) * ceil_div(sizes_.n, 160);
     if (packing_ == 1 && sizes_.instructions >= 8 && most_accumulators() >= 160 && sizes_.m > 128 &&
         tiles >= 4 * context_.gpu.sm_count) {
-      context_.offer(
-          Choice(engines::hopper_gemm, {{"m", 128}, {"n", 160}, {"pingpong", 1}, {"cluster_m", 2}}));
+      context_.offer(HopperGemmKnobs{.tile_m = 128, .tile_n = 160, .pingpong = 1, .cluster_m = 2});
     }
     consider_persistent();
     consider_split();
@@ -64,7 +63,7 @@ class GemmRule {
                            ceil_div(context_.gpu.sm_count, std::max<std::int64_t>(sizes_.matrices, 1));
     const bool is_large = fills_gpu && std::min(sizes_.m, sizes_.n) > 64 && most_accumulators() > 128 &&
                           context_.mode != Mode::fallback;
-    context_.offer(is_large ? Choice(engines::general_gemm, {{"tile", 128}}) : Choice(engines::general_gemm));
+    context_.offer(GeneralGemmKnobs{.tile = is_large ? 128 : derived});
   }
 
  private:
@@ -88,8 +87,9 @@ class GemmRule {
     return extent <= covered && sizes_.matrices == 1;
   }
 
-  void consider(Choice choice) {
-    if (context_.fits(choice)) estimates_.emplace(estimate_gemm(sizes_, choice, context_.gpu), choice);
+  void consider(const auto& knobs) {
+    if (const auto resolved = context_.fitted(knobs))
+      estimates_.emplace(estimate_gemm(sizes_, *resolved, context_.gpu), *resolved);
   }
 
   void consider_persistent() {
@@ -107,21 +107,21 @@ class GemmRule {
         const bool is_idle = sizes_.m <= m * (cluster_m - 1) || sizes_.n <= n * (cluster_n - 1);
         if (is_idle || (is_tiny && cluster_m * cluster_n > 1) || (cluster_n > 2 && !takes_four_columns))
           continue;
-        Choice choice(engines::hopper_gemm, {{"m", m},
-                                             {"n", n},
-                                             {"k", k * packing_},
-                                             {"pingpong", pingpong},
-                                             {"cluster_m", cluster_m},
-                                             {"cluster_n", cluster_n},
-                                             {"once", is_read_once(sizes_.m, m * cluster_m) ? 2 : 0}});
+        HopperGemmKnobs knobs{.tile_m = m,
+                              .tile_n = n,
+                              .tile_k = k * packing_,
+                              .pingpong = pingpong,
+                              .cluster_m = cluster_m,
+                              .cluster_n = cluster_n,
+                              .evict_first = is_read_once(sizes_.m, m * cluster_m) ? 2 : 0};
         // The smallest tiles stay within half an SM, so that the next kernel can start beside them.
-        if (is_tiny) choice.knobs.set("stages", 6);
+        if (is_tiny) knobs.stages = 6;
         // A lone warpgroup with one tile has nothing to hold its results for, and lost 0.2 µs by it.
         const std::int64_t count =
             sizes_.matrices * ceil_div(sizes_.m, m * cluster_m) * ceil_div(sizes_.n, n * cluster_n);
         if (m == 64 && count <= resident_clusters(context_.gpu, cluster_m * cluster_n))
-          choice.knobs.set("hold", 0);
-        consider(choice);
+          knobs.deferred_stores = 0;
+        consider(knobs);
       }
     }
   }
@@ -145,13 +145,13 @@ class GemmRule {
                 split == 1 && n <= 32 &&
                 ceil_div(std::max(sizes_.m, sizes_.n), m) * sizes_.matrices <= context_.gpu.sm_count / 2;
             const int depth = is_alone ? 256 : m + n <= 192 && n <= 64 ? 128 : 64;
-            consider(Choice(engines::hopper_split, {{"m", m},
-                                                    {"n", n},
-                                                    {"k", depth * packing_},
-                                                    {"swap", swap ? 1 : 0},
-                                                    {"split", split},
-                                                    {"cluster_m", cluster_m},
-                                                    {"once", is_read_once(few, n) ? 1 : 0}}));
+            consider(HopperSplitKnobs{.tile_m = m,
+                                      .tile_n = n,
+                                      .tile_k = depth * packing_,
+                                      .swap_ab = swap ? 1 : 0,
+                                      .split_k = split,
+                                      .cluster_m = cluster_m,
+                                      .evict_first = is_read_once(few, n) ? 1 : 0});
           }
         }
       }
@@ -171,12 +171,12 @@ void offer_grouped(RankingContext& context, const Gemm& gemm) {
                                                 : gemm.m());
   const int depth = least_stage_depth(context.fusion);
   const auto offer = [&](int m, int n, int k, int cluster_m, int cluster_n) {
-    context.offer(Choice(engines::hopper_gemm, {{"m", m},
-                                                {"n", n},
-                                                {"k", k},
-                                                {"cluster_m", cluster_m},
-                                                {"cluster_n", cluster_n},
-                                                {"once", rows <= m / 2 ? 2 : 0}}));
+    context.offer(HopperGemmKnobs{.tile_m = m,
+                                  .tile_n = n,
+                                  .tile_k = k,
+                                  .cluster_m = cluster_m,
+                                  .cluster_n = cluster_n,
+                                  .evict_first = rows <= m / 2 ? 2 : 0});
   };
   if (rows <= 32) offer(64, 128, 2 * depth, 1, 1);
   // The wider side's loads are worth sharing, wherever a group has rows for both blocks.
@@ -205,7 +205,7 @@ void rank_gemm(RankingContext& context) {
   } else if (persistent) {
     offer_grouped(context, gemm);
   }
-  if (context.ranking.plans.empty()) offer_mma_gemms(context);
+  if (context.candidates.empty()) offer_mma_gemms(context);
   if (context.admits(engines::general_gemm)) rule.offer_general();
 }
 

@@ -46,18 +46,61 @@ double slowest(std::initializer_list<double> times) {
 }
 
 // Those of all a block's tiles, as far as nothing hides them.
-double epilogues(const GemmSizes& sizes, const Choice& resolved, double waves) {
-  const Knobs& knobs = resolved.knobs;
-  const double elements = knobs["m"] * knobs["n"];
-  if (resolved.engine == &engines::hopper_split) {
-    const int others = knobs["split"] - 1;
-    return waves * (elements * transpose_per_element +
-                    (others > 0 ? add_parts_latency + others * elements * add_part_per_element : 0));
-  }
+double epilogues(const GemmSizes& /*sizes*/, const HopperSplitKnobs& knobs, double waves) {
+  const double elements = knobs.tile_m * knobs.tile_n;
+  const int others = knobs.split_k - 1;
+  return waves * (elements * transpose_per_element +
+                  (others > 0 ? add_parts_latency + others * elements * add_part_per_element : 0));
+}
+
+double epilogues(const GemmSizes& sizes, const HopperGemmKnobs& knobs, double waves) {
+  const double elements = knobs.tile_m * knobs.tile_n;
   const double arithmetic = elements * sizes.instructions * instruction_per_element;
-  const double held = knobs["hold"] * knobs["drain"] * 64 * knobs["groups"];
+  const double held = knobs.deferred_stores * knobs.subtile_n * 64 * knobs.consumers;
   const double earlier = between_tiles + arithmetic + (elements - held) * store_per_element;
-  return arithmetic + elements * store_per_element + (knobs["pingpong"] != 0 ? 0 : (waves - 1) * earlier);
+  return arithmetic + elements * store_per_element + (knobs.pingpong != 0 ? 0 : (waves - 1) * earlier);
+}
+
+template <class EngineKnobs>
+double gemm_time(const GemmSizes& sizes, const EngineKnobs& knobs, bool swapped, int split,
+                 const GpuProfile& gpu) {
+  constexpr bool is_split = std::is_same_v<EngineKnobs, HopperSplitKnobs>;
+  const double m = knobs.tile_m;
+  const double n = knobs.tile_n;
+  const int cluster_m = knobs.cluster_m;
+  const int cluster_n = knobs.cluster_n;
+  const int cluster = cluster_m * cluster_n * split;
+
+  const double clusters = static_cast<double>(sizes.matrices) *
+                          std::ceil((swapped ? sizes.n : sizes.m) / (m * cluster_m)) *
+                          std::ceil((swapped ? sizes.m : sizes.n) / (n * cluster_n));
+  const double waves = std::max(std::ceil(clusters / resident_clusters(gpu, cluster)), 1.0);
+  const int stage_steps = knobs.tile_k / sizes.packing / 64;
+  const double stages = std::ceil(sizes.k / (64.0 * stage_steps * split));
+  const double steps = stages * stage_steps;
+  const bool shares_sm =
+      is_split && knobs.stages * stage_steps * (m + n) * 128 < shared_bytes_per_block(gpu, 2);
+
+  const int runs = sizes.has_block_scales ? knobs.tile_n / std::gcd(knobs.tile_n, 128) : 0;
+  const double step =
+      std::max({m * n * multiply_per_element, (m + n) * fill_per_row + m / 64 * (64 + n) * read_per_row,
+                sizes.has_block_scales ? m * scales_per_row : 0}) +
+      (sizes.packing > 1 ? (promotion + runs * promotion_per_run) / (stage_steps > 1 ? 2 : knobs.consumers)
+                         : 0);
+  const double core = waves * (steps * step + (knobs.consumers == 1 ? stages * lone_stage : 0));
+  const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
+                    (sizes.k % 64 != 0 ? straddling : 1);
+  const double memory = sizes.bytes * memory_per_byte * (knobs.evict_first != 0 ? 1 : thrashing) *
+                        (stage_steps == 1   ? short_reads
+                         : stage_steps >= 4 ? long_reads
+                                            : 1);
+  const double rounds = shares_sm ? std::max(waves / 2, 1.0) : waves;
+  const double stream = is_split ? rounds * steps * (m + n) * stream_per_row : 0;
+  // Two stages are being multiplied, and the others are in flight.
+  const double latency = rounds * stages / std::max(knobs.stages - 2.0, 0.5) * load_latency;
+
+  return slowest({core, l2, memory, stream, latency}) + epilogues(sizes, knobs, waves) +
+         (cluster > 2 && waves > 1 ? core * lockstep : 0);
 }
 
 }  // namespace
@@ -73,47 +116,12 @@ double epilogue_instructions(const FusionGroup& fusion) {
   return count;
 }
 
-double estimate_gemm(const GemmSizes& sizes, const Choice& resolved, const GpuProfile& gpu) {
-  const Knobs& knobs = resolved.knobs;
-  const bool is_split = resolved.engine == &engines::hopper_split;
-  const bool swapped = is_split && knobs["swap"] != 0;
-  const int split = is_split ? knobs["split"] : 1;
-  const double m = knobs["m"];
-  const double n = knobs["n"];
-  const int cluster_m = knobs["cluster_m"];
-  const int cluster_n = knobs["cluster_n"];
-  const int cluster = cluster_m * cluster_n * split;
+double estimate_gemm(const GemmSizes& sizes, const HopperGemmKnobs& resolved, const GpuProfile& gpu) {
+  return gemm_time(sizes, resolved, false, 1, gpu);
+}
 
-  const double clusters = static_cast<double>(sizes.matrices) *
-                          std::ceil((swapped ? sizes.n : sizes.m) / (m * cluster_m)) *
-                          std::ceil((swapped ? sizes.m : sizes.n) / (n * cluster_n));
-  const double waves = std::max(std::ceil(clusters / resident_clusters(gpu, cluster)), 1.0);
-  const int stage_steps = knobs["k"] / sizes.packing / 64;
-  const double stages = std::ceil(sizes.k / (64.0 * stage_steps * split));
-  const double steps = stages * stage_steps;
-  const bool shares_sm =
-      is_split && knobs["stages"] * stage_steps * (m + n) * 128 < shared_bytes_per_block(gpu, 2);
-
-  const int runs = sizes.has_block_scales ? knobs["n"] / std::gcd(knobs["n"], 128) : 0;
-  const double step =
-      std::max({m * n * multiply_per_element, (m + n) * fill_per_row + m / 64 * (64 + n) * read_per_row,
-                sizes.has_block_scales ? m * scales_per_row : 0}) +
-      (sizes.packing > 1 ? (promotion + runs * promotion_per_run) / (stage_steps > 1 ? 2 : knobs["groups"])
-                         : 0);
-  const double core = waves * (steps * step + (knobs["groups"] == 1 ? stages * lone_stage : 0));
-  const double l2 = clusters * cluster * steps * (m / cluster_n + n / cluster_m) * l2_per_row *
-                    (sizes.k % 64 != 0 ? straddling : 1);
-  const double memory = sizes.bytes * memory_per_byte * (knobs["once"] != 0 ? 1 : thrashing) *
-                        (stage_steps == 1   ? short_reads
-                         : stage_steps >= 4 ? long_reads
-                                            : 1);
-  const double rounds = shares_sm ? std::max(waves / 2, 1.0) : waves;
-  const double stream = is_split ? rounds * steps * (m + n) * stream_per_row : 0;
-  // Two stages are being multiplied, and the others are in flight.
-  const double latency = rounds * stages / std::max(knobs["stages"] - 2.0, 0.5) * load_latency;
-
-  return slowest({core, l2, memory, stream, latency}) + epilogues(sizes, resolved, waves) +
-         (cluster > 2 && waves > 1 ? core * lockstep : 0);
+double estimate_gemm(const GemmSizes& sizes, const HopperSplitKnobs& resolved, const GpuProfile& gpu) {
+  return gemm_time(sizes, resolved, resolved.swap_ab != 0, resolved.split_k, gpu);
 }
 
 }  // namespace kiln

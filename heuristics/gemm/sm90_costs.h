@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "jit/engines/engine.h"
+#include "jit/engines/gemm/knobs.h"
 
 namespace kiln {
 
@@ -19,6 +19,7 @@ struct GemmSizes {
 double epilogue_instructions(const FusionGroup& fusion);
 
 // In microseconds on an H100. Only the order of estimates is meant to be right.
-double estimate_gemm(const GemmSizes& sizes, const Choice& resolved, const GpuProfile& gpu);
+double estimate_gemm(const GemmSizes& sizes, const HopperGemmKnobs& resolved, const GpuProfile& gpu);
+double estimate_gemm(const GemmSizes& sizes, const HopperSplitKnobs& resolved, const GpuProfile& gpu);
 
 }  // namespace kiln

@@ -1,18 +1,37 @@
-// Turns a plan's name into its kernels' source and its tables.
+// Turns a plan into its kernels' source and its tables. Needs neither a GPU nor NVRTC.
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "jit/codegen/plan_builder.h"
-#include "jit/graph/problem.h"
-#include "jit/launch/variant.h"
-#include "jit/target/gpu_profile.h"
+#include "jit/engines/engine.h"
+#include "jit/fusion/partition.h"
 
 namespace kiln {
 
-// Needs neither a GPU nor NVRTC. Throws Error: invalid_argument for a name that is malformed or has unknown
-// engines or knobs, and unsupported, with the reason, for a plan that does not serve this problem.
+// A choice for each fusion group of a partition.
+struct PlanSpec {
+  // Throws Error (invalid_argument) for a malformed name, or an unknown engine or knob.
+  static PlanSpec parse(std::string_view name);
+  // The choices' names, joined by "+", as the store and the command line have it.
+  std::string name() const;
+  bool uses(const Engine& engine) const;
+
+  bool operator==(const PlanSpec&) const = default;
+
+  std::vector<Choice> choices;
+};
+
+// Parses a name and resolves its knobs. Throws Error (unsupported), with the reason, if the plan does not
+// serve the partition.
+PlanSpec resolve_plan(const Partition& parts, const GpuProfile& gpu, std::string_view name);
+
+// Takes a plan that was ranked or resolved for this partition.
+EmittedPlan emit_plan(const Partition& parts, const GpuProfile& gpu, PlanSpec spec);
+
+// Partitions, resolves and emits.
 EmittedPlan emit_plan(const Problem& problem, const GpuProfile& gpu, std::string_view name);
 
 }  // namespace kiln

@@ -1,13 +1,18 @@
-// The list of engines, their capabilities, and the names of their plans.
+// The registry of engines, and what all of them do alike.
 #include "jit/engines/engine.h"
 
 #include <llvm/ADT/SmallVector.h>
 #include <llvm/ADT/StringRef.h>
 
+#include <algorithm>
 #include <array>
 
 #include "jit/codegen/plan_builder.h"
+#include "jit/engines/attention/knobs.h"
+#include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/elementwise/quantize.h"
+#include "jit/engines/gemm/cublaslt.h"
+#include "jit/engines/gemm/knobs.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
 
@@ -21,6 +26,20 @@ const Engine& engine_named(std::string_view name) {
     known.push_back(engine->name);
   }
   fail(ErrorCode::invalid_argument, "{} is not an engine{}", quote(name), suggest(name, known));
+}
+
+const Knob& knob_named(const Engine& engine, std::string_view name) {
+  if (const Knob* entry = engine.find_knob(name)) return *entry;
+  std::vector<std::string_view> known;
+  for (const Knob& entry : engine.knobs) known.push_back(entry.name);
+  fail(ErrorCode::invalid_argument, "{} is not a knob of this engine{}", quote(name), suggest(name, known));
+}
+
+Unsupported out_of_range(const Knob& entry, int value) {
+  const auto [least, most, step] = entry.range;
+  if (entry.range.contains(value)) return std::nullopt;
+  return fmt::format("{} is {}, but it takes {} to {}{}", entry.name, value, least, most,
+                     step > 1 ? fmt::format(" in steps of {}", step) : "");
 }
 
 // Asks a question of the part of a group that an engine's own functions see.
@@ -58,61 +77,69 @@ Unsupported Engine::declines(const FusionGroup& fusion, const GpuProfile& gpu) c
   });
 }
 
+const Knob* Engine::find_knob(std::string_view knob_name) const {
+  const auto found =
+      std::find_if(knobs.begin(), knobs.end(), [&](const Knob& entry) { return entry.name == knob_name; });
+  return found == knobs.end() ? nullptr : &*found;
+}
+
+KnobValues Engine::read(const Knobs& source) const {
+  KnobValues values;
+  values.reserve(knobs.size());
+  for (const Knob& entry : knobs) values.push_back(source.*entry.field);
+  return values;
+}
+
+void Engine::write(const KnobValues& values, Knobs& target) const {
+  for (auto value = values.begin(); const Knob& entry : knobs) target.*entry.field = *value++;
+}
+
 Choice Choice::parse(std::string_view name) {
   auto [engine_name, list] = llvm::StringRef(name).trim().split('[');
-  Choice choice(engine_named(engine_name.trim()));
+  const Engine& engine = engine_named(engine_name.trim());
+  Choice choice(engine, *engine.defaults);
   if (name.find('[') != std::string_view::npos && !list.consume_back("]")) {
     fail(ErrorCode::invalid_argument, "the list of knobs must end with \"]\"");
   }
   llvm::SmallVector<llvm::StringRef> settings;
   list.split(settings, ',', /*MaxSplit=*/-1, /*KeepEmpty=*/false);
   for (const llvm::StringRef setting : settings) {
-    const auto [knob, digits] = setting.split('=');
+    const auto [knob_name, digits] = setting.split('=');
     int value = 0;
     if (digits.trim().getAsInteger(10, value)) {
       fail(ErrorCode::invalid_argument, "{} is not of the form knob=integer", quote(setting.str()));
     }
-    choice.knobs.set(knob.trim(), value);
+    const Knob& entry = knob_named(engine, knob_name.trim());
+    if (Unsupported reason = out_of_range(entry, value)) fail(ErrorCode::invalid_argument, "{}", *reason);
+    choice[entry] = value;
   }
   return choice;
 }
 
+std::string Choice::name() const {
+  if (engine_->knobs.empty()) return std::string(engine_->name);
+  const auto setting = [&](const Knob& entry) { return fmt::format("{}={}", entry.name, (*this)[entry]); };
+  return fmt::format("{}[{}]", engine_->name, join(engine_->knobs, ",", setting));
+}
+
 Unsupported Choice::resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu) {
-  if (engine->resolve_knobs == nullptr) return std::nullopt;
-  return ask_of_kept(*engine, fusion,
-                     [&](const FusionGroup& kept) { return engine->resolve_knobs(kept, gpu, knobs); });
+  for (const Knob& entry : engine_->knobs) {
+    if ((*this)[entry] == engine_->defaults->*entry.field) continue;
+    if (Unsupported reason = out_of_range(entry, (*this)[entry])) return reason;
+  }
+  return ask_of_kept(*engine_, fusion,
+                     [&](const FusionGroup& kept) { return engine_->resolve_knobs(kept, gpu, values_); });
 }
 
 Unsupported Choice::emit(const FusionGroup& fusion, PlanBuilder& plan) {
-  if (Unsupported reason = engine->declines(fusion, plan.gpu)) return reason;
+  if (Unsupported reason = engine_->declines(fusion, plan.gpu)) return reason;
   if (Unsupported reason = resolve_knobs(fusion, plan.gpu)) return reason;
-  const Handover parts = hand_over_quantizations(*engine, fusion, plan.workspace);
-  engine->emit(parts.kept, knobs, plan);
+  const Handover parts = hand_over_quantizations(*engine_, fusion, plan.workspace);
+  engine_->emit(parts.kept, values_, plan);
   for (const FusionGroup& later : parts.later) {
-    if (Unsupported reason = Choice(engines::quantize).emit(later, plan)) return reason;
+    if (Unsupported reason = Choice(QuantizeKnobs{}).emit(later, plan)) return reason;
   }
   return std::nullopt;
-}
-
-std::string Choice::name() const {
-  return engine->knobs.empty() ? std::string(engine->name)
-                               : fmt::format("{}[{}]", engine->name, knobs.text());
-}
-
-std::vector<Choice> parse_plan(std::string_view name) {
-  llvm::SmallVector<llvm::StringRef> parts;
-  llvm::StringRef(name).split(parts, '+');
-  std::vector<Choice> choices;
-  try {
-    for (const llvm::StringRef part : parts) choices.push_back(Choice::parse(part));
-  } catch (const Error& error) {
-    fail(error.code(), "plan {}: {}", quote(name), error.what());
-  }
-  return choices;
-}
-
-std::string plan_name(std::span<const Choice> choices) {
-  return join(choices, "+", [](const Choice& choice) { return choice.name(); });
 }
 
 }  // namespace kiln

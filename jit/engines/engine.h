@@ -1,6 +1,7 @@
 // What an engine is: a family of kernels, what it supports, its knobs, and the source that it emits.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
@@ -43,6 +44,9 @@ struct Capability {
   Set<DType> output_dtypes = {};
 };
 
+// The values of an engine's knobs, in the order of its table.
+using KnobValues = std::vector<int>;
+
 struct Engine {
   std::string_view name;
   Capability capability;
@@ -50,56 +54,92 @@ struct Engine {
 
   // What the capability cannot say. May be null.
   Unsupported (*inspect)(const FusionGroup& fusion) = nullptr;
-  // Fills in the derived knobs, and objects to a combination that does not fit the group or the GPU. May be
-  // null.
-  Unsupported (*resolve_knobs)(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) = nullptr;
-  void (*emit)(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan);
-  // Whether its kernel applies one of a product's quantisations. The functions above never see the others,
+  // Whether its kernel applies one of a GEMM's quantisations. Its other functions never see the others,
   // which a later launch takes. Null: it applies none.
   bool (*applies)(const FusionGroup& fusion, const Quantization& one) = nullptr;
+  // An engine whose main loop it shares, so that equal knobs give equal bits.
+  const Engine* rounds_like = nullptr;
 
-  // Why no setting of the knobs would serve this group.
+  // Filled in by make_engine.
+  const Knobs* defaults = nullptr;
+  Unsupported (*resolve_knobs)(const FusionGroup& fusion, const GpuProfile& gpu,
+                               KnobValues& values) = nullptr;
+  void (*emit)(const FusionGroup& fusion, const KnobValues& values, PlanBuilder& plan) = nullptr;
+
+  // Why no setting of the knobs would serve this fusion group.
   Unsupported declines(const FusionGroup& fusion, const GpuProfile& gpu) const;
+
+  // Null if it has none of that name.
+  const Knob* find_knob(std::string_view knob_name) const;
+  KnobValues read(const Knobs& source) const;
+  void write(const KnobValues& values, Knobs& target) const;
 };
 
+template <class EngineKnobs>
+inline constexpr EngineKnobs default_knobs{};
+
+template <class EngineKnobs>
+Unsupported accept_knobs(const FusionGroup& /*fusion*/, const GpuProfile& /*gpu*/, EngineKnobs& /*knobs*/) {
+  return std::nullopt;
+}
+
+// `Resolve` fills in the derived knobs, and refuses a combination that does not fit the fusion group or the
+// GPU. `Emit` adds the launches.
+template <class EngineKnobs, void (*Emit)(const FusionGroup&, const EngineKnobs&, PlanBuilder&),
+          Unsupported (*Resolve)(const FusionGroup&, const GpuProfile&, EngineKnobs&) = accept_knobs>
+constexpr Engine make_engine(Engine engine) {
+  engine.defaults = &default_knobs<EngineKnobs>;
+  engine.resolve_knobs = [](const FusionGroup& fusion, const GpuProfile& gpu, KnobValues& values) {
+    EngineKnobs knobs;
+    EngineKnobs::engine.write(values, knobs);
+    Unsupported reason = Resolve(fusion, gpu, knobs);
+    values = EngineKnobs::engine.read(knobs);
+    return reason;
+  };
+  engine.emit = [](const FusionGroup& fusion, const KnobValues& values, PlanBuilder& plan) {
+    EngineKnobs knobs;
+    EngineKnobs::engine.write(values, knobs);
+    Emit(fusion, knobs, plan);
+  };
+  return engine;
+}
+
 // An engine with its knobs.
-struct Choice {
-  explicit Choice(const Engine& chosen, std::initializer_list<Knobs::Setting> settings = {})
-      : engine(&chosen), knobs(chosen.knobs, settings) {}
+class Choice {
+ public:
+  // Implicit, since a struct of knobs names its engine.
+  template <std::derived_from<Knobs> EngineKnobs>
+  Choice(const EngineKnobs& knobs) : Choice(EngineKnobs::engine, knobs) {}
 
   // From "engine" or "engine[knob=value,...]". Throws Error (invalid_argument).
   static Choice parse(std::string_view name);
   std::string name() const;
 
+  const Engine& engine() const { return *engine_; }
+  // Nothing if it is another engine's.
+  template <class EngineKnobs>
+  std::optional<EngineKnobs> as() const {
+    if (engine_ != &EngineKnobs::engine) return std::nullopt;
+    EngineKnobs knobs;
+    engine_->write(values_, knobs);
+    return knobs;
+  }
+  // For code that goes through any engine's table. `entry` is one of engine().knobs.
+  int operator[](const Knob& entry) const { return values_[&entry - engine_->knobs.data()]; }
+  int& operator[](const Knob& entry) { return values_[&entry - engine_->knobs.data()]; }
+
   Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu);
-  // Settles the knobs, and adds the group's launches.
+  // Resolves the knobs, and adds the fusion group's launches.
   Unsupported emit(const FusionGroup& fusion, PlanBuilder& plan);
 
-  const Engine* engine;
-  Knobs knobs;
+  bool operator==(const Choice&) const = default;
+
+ private:
+  Choice(const Engine& chosen, const Knobs& knobs) : engine_(&chosen), values_(chosen.read(knobs)) {}
+
+  const Engine* engine_;
+  KnobValues values_;
 };
-
-// A plan's name has a choice for each group, joined by "+". Parsing throws Error (invalid_argument).
-std::vector<Choice> parse_plan(std::string_view name);
-std::string plan_name(std::span<const Choice> choices);
-
-namespace engines {
-extern const Engine hopper_gemm;
-extern const Engine hopper_split;
-extern const Engine hopper_widen;
-extern const Engine mma_gemm;
-extern const Engine mma_stream;
-extern const Engine general_gemm;
-extern const Engine hopper_attention;
-extern const Engine hopper_backward;
-extern const Engine mma_attention;
-extern const Engine mma_backward;
-extern const Engine merge;
-extern const Engine pointwise;
-extern const Engine reduce;
-extern const Engine quantize;
-extern const Engine cublaslt;
-}  // namespace engines
 
 std::span<const Engine* const> all_engines();
 

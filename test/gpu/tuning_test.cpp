@@ -56,8 +56,12 @@ bool has_cublaslt() {
 
 std::vector<std::string> library_plans(const Graph& graph, Values symbols = {}) {
   const ContextScope scope(system_machine(), current_device);
-  return tuning::vendor_plans(system_machine(), Request(graph, ""), symbols, system_machine().profile(0),
-                              "general_gemm");
+  std::vector<std::string> names;
+  for (const PlanSpec& plan :
+       tuning::vendor_plans(system_machine(), Request(graph, ""), symbols, system_machine().profile(0),
+                            PlanSpec::parse("general_gemm[tile=64]")))
+    names.push_back(plan.name());
+  return names;
 }
 
 int node_count(const DeviceGraph& graph) {

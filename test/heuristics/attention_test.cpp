@@ -5,6 +5,7 @@
 #include "kiln/session.h"
 #include "test/support/attention_case.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/knobs.h"
 
 namespace kiln::test {
 namespace {
@@ -21,18 +22,18 @@ AttentionCase prefill(int heads, int length, Causal causal = Causal::none) {
           .amax = false};
 }
 
-Knobs first_knobs(const AttentionCase& one, const std::string& gpu) {
-  return Choice::parse(ranked_plans(one.graph(), gpu).at(0)).knobs;
+Choice first_choice(const AttentionCase& one, const std::string& gpu) {
+  return Choice::parse(ranked_plans(one.graph(), gpu).at(0));
 }
 
 }  // namespace
 
 TEST_CASE("mma attention takes the shorter tile while SMs would idle, and a causal grid counts as half") {
   // An A100 holds 216 tiles of 128 rows, and a head has 8.
-  CHECK(first_knobs(prefill(6, 1024), "a100")["m"] == 64);
-  CHECK(first_knobs(prefill(26, 1024), "a100")["m"] == 128);
-  CHECK(first_knobs(prefill(26, 1024, Causal::top_left), "a100")["m"] == 64);
-  CHECK(first_knobs(prefill(54, 1024, Causal::top_left), "a100")["m"] == 128);
+  CHECK(knob_of(first_choice(prefill(6, 1024), "a100"), "m") == 64);
+  CHECK(knob_of(first_choice(prefill(26, 1024), "a100"), "m") == 128);
+  CHECK(knob_of(first_choice(prefill(26, 1024, Causal::top_left), "a100"), "m") == 64);
+  CHECK(knob_of(first_choice(prefill(54, 1024, Causal::top_left), "a100"), "m") == 128);
 }
 
 TEST_CASE("mma attention does not crowd a causal grid's longest tiles into one wave") {
@@ -60,7 +61,8 @@ TEST_CASE("at every head size, mma attention is offered only tiles that fit each
         for (const std::string& plan : plans) {
           // The driver keeps 1 KiB for each block.
           const int bytes = emit_plan(problem, gpu, plan).variant.steps[0].shape.shared_bytes + 1024;
-          CHECK_MESSAGE(Choice::parse(plan).knobs["resident"] * bytes <= gpu.block_shared_bytes + 1024, plan);
+          CHECK_MESSAGE(knob_of(Choice::parse(plan), "resident") * bytes <= gpu.block_shared_bytes + 1024,
+                        plan);
         }
       }
     }
@@ -84,8 +86,8 @@ TEST_CASE("on Hopper, mma attention is the fallback, and takes what TMA cannot l
 
 TEST_CASE("Hopper's attention takes the tile that saves a wave") {
   // In 128 rows, these are 160 tiles for 132 SMs.
-  CHECK(first_knobs(prefill(32, 576), "h100")["m"] == 192);
-  CHECK(first_knobs(prefill(32, 512), "h100")["m"] == 128);
+  CHECK(knob_of(first_choice(prefill(32, 576), "h100"), "m") == 192);
+  CHECK(knob_of(first_choice(prefill(32, 512), "h100"), "m") == 128);
 }
 
 }  // namespace kiln::test

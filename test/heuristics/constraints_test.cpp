@@ -24,10 +24,11 @@ void for_each_candidate(const Graph& graph, const GpuProfile& gpu,
                          std::vector<std::int64_t> largest;
                          largest.reserve(ranges.size());
                          for (const SizeRange& range : ranges) largest.push_back(range.most);
-                         const Ranking ranking = rank_plans(request.problem(), gpu, ranges, Mode::best);
+                         const Partition parts = partition(request.problem());
+                         const Ranking ranking = rank_plans(parts, gpu, ranges, Mode::best);
                          CHECK_FALSE(ranking.plans.empty());
-                         for (const std::string& name : ranking.plans)
-                           visit(emit_plan(request.problem(), gpu, name), largest);
+                         for (const PlanSpec& plan : ranking.plans)
+                           visit(emit_plan(parts, gpu, plan), largest);
                        });
 }
 
@@ -35,7 +36,7 @@ std::set<int> values_of(const char* knob, const Graph& graph) {
   std::set<int> values;
   for_each_candidate(graph, gpu_named("h100"), [&](const EmittedPlan& plan, Values /*largest*/) {
     const Choice choice = Choice::parse(plan.variant.name);
-    if (choice.knobs.has(knob)) values.insert(choice.knobs[knob]);
+    if (const Knob* entry = choice.engine().find_knob(knob)) values.insert(choice[*entry]);
   });
   return values;
 }
@@ -75,18 +76,25 @@ TEST_CASE("under batch invariance, nothing is split, and all buckets walk the ke
 TEST_CASE("a plan that is named must keep to the constraints too") {
   const GpuProfile& gpu = gpu_named("h100");
   const Request invariant(projection({.batch_invariant = true}), "");
-  check_invariance(invariant.problem(), gpu, Mode::own, "hopper_split");
+  const auto check_bits = [&](const char* name) {
+    const Partition parts = partition(invariant.problem());
+    check_invariance(parts, gpu, Mode::own, resolve_plan(parts, gpu, name));
+  };
+  check_bits("hopper_split");
   for (const char* name : {"hopper_split[split=2]", "general_gemm"}) {
-    check_rejects(ErrorCode::unsupported, "may round otherwise",
-                  [&] { check_invariance(invariant.problem(), gpu, Mode::own, name); });
+    check_rejects(ErrorCode::unsupported, "may round otherwise", [&] { check_bits(name); });
   }
   const Request capped(projection({.max_sms = 8}), "");
   for (const Request* request : {&invariant, &capped})
     check_rejects(ErrorCode::unsupported, "constraints",
                   [&] { emit_plan(request->problem(), gpu, "cublaslt"); });
-  check_cap(capped.problem(), gpu, capped.ranges(0), "hopper_split[m=128]");
+  const auto check_blocks = [&](const char* name) {
+    const Partition parts = partition(capped.problem());
+    check_cap(parts, gpu, capped.ranges(0), resolve_plan(parts, gpu, name));
+  };
+  check_blocks("hopper_split[m=128]");
   check_rejects(ErrorCode::unsupported, "more blocks than max_sms",
-                [&] { check_cap(capped.problem(), gpu, capped.ranges(0), "hopper_split[m=64]"); });
+                [&] { check_blocks("hopper_split[m=64]"); });
 }
 
 }  // namespace kiln::test

@@ -10,6 +10,7 @@
 #include "test/support/attention_case.h"
 #include "test/support/backward_case.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/knobs.h"
 #include "test/support/products.h"
 
 namespace kiln::test {
@@ -28,7 +29,8 @@ std::size_t kernels_up_to(const Graph& graph, std::int64_t most) {
   for (std::int64_t size = 1; size <= most; ++size) met.insert(buckets.locate({&size, 1}));
   std::set<std::string> sources;
   for (const BucketId bucket : met) {
-    const std::string name = rank_plans(problem, gpu, buckets.ranges(bucket), Mode::own).plans.at(0);
+    const std::string name =
+        rank_plans(partition(problem), gpu, buckets.ranges(bucket), Mode::own).plans.at(0).name();
     for (const KernelSource& source : emit_plan(problem, gpu, name).sources) sources.insert(source.text);
   }
   return sources.size();
@@ -51,25 +53,25 @@ TEST_CASE("a wide range of sizes needs few kernels") {
 TEST_CASE("few rows take the narrowest swapped tile, and stream their weights") {
   for (const int m : {1, 16, 32}) {
     const Choice choice = first_choice(product_graph({m, 6144, 4096}));
-    REQUIRE(choice.engine == &engines::hopper_split);
-    CHECK(choice.knobs["swap"] == 1);
-    CHECK(choice.knobs["n"] == std::max(m, 8));
-    CHECK(choice.knobs["once"] == 1);
+    REQUIRE(choice.engine().name == "hopper_split");
+    CHECK(knob_of(choice, "swap") == 1);
+    CHECK(knob_of(choice, "n") == std::max(m, 8));
+    CHECK(knob_of(choice, "once") == 1);
   }
 }
 
 TEST_CASE("few tiles split their depth, and many take the largest tile") {
-  CHECK(first_choice(product_graph({256, 256, 8192})).knobs["split"] >= 4);
+  CHECK(knob_of(first_choice(product_graph({256, 256, 8192})), "split") >= 4);
   const Choice large = first_choice(product_graph({8192, 8192, 8192}));
-  REQUIRE(large.engine == &engines::hopper_gemm);
-  CHECK(large.knobs["m"] * large.knobs["n"] >= 128 * 256);
-  CHECK(large.knobs["cluster_m"] * large.knobs["cluster_n"] == 2);
+  REQUIRE(large.engine().name == "hopper_gemm");
+  CHECK(knob_of(large, "m") * knob_of(large, "n") >= 128 * 256);
+  CHECK(knob_of(large, "cluster_m") * knob_of(large, "cluster_n") == 2);
 }
 
 TEST_CASE("a costly activation runs under the other warpgroup's main loop") {
   const auto gelu = [](Graph& graph, Value product) { return graph.gelu(product); };
-  CHECK(first_choice(product_graph({.m = 4096, .n = 14336, .k = 4096, .epilogue = gelu})).knobs["pingpong"] ==
-        1);
+  CHECK(knob_of(first_choice(product_graph({.m = 4096, .n = 14336, .k = 4096, .epilogue = gelu})),
+                "pingpong") == 1);
 }
 
 TEST_CASE("the general kernel takes what TMA cannot, and the others say why") {
@@ -82,7 +84,7 @@ TEST_CASE("the general kernel takes what TMA cannot, and the others say why") {
     CHECK(declined.reason.find("multiples of 16 bytes") != std::string::npos);
 
   const Graph plain = product_graph({64, 64, 64});
-  CHECK(first_choice(plain, "a100").engine == &engines::mma_gemm);
+  CHECK(first_choice(plain, "a100").engine().name == "mma_gemm");
   CHECK(Session({.gpu = "h100", .mode = Mode::fallback})
             .explain(plain)
             .plans.at(0)
@@ -96,7 +98,7 @@ TEST_CASE("any product that TMA can load is offered a Hopper plan that emits") {
   for (int round = 0; round < 60; ++round) {
     const Graph graph =
         product_graph({extent(), extent(), extent(), {order(), order(), order()}, DType::f16, DType::f16, 8});
-    CHECK_MESSAGE(first_choice(graph, round % 2 == 0 ? "h100" : "h100-pcie").engine != &engines::general_gemm,
+    CHECK_MESSAGE(first_choice(graph, round % 2 == 0 ? "h100" : "h100-pcie").engine().name != "general_gemm",
                   graph.name());
   }
 }
@@ -112,10 +114,10 @@ TEST_CASE("decoding packs a key head's query heads, and splits keys only while S
                                       .amax = false}
                             .graph());
   };
-  CHECK(decode(1).knobs["m"] == 64);
-  CHECK(decode(1).knobs["pack"] == 5);
-  CHECK(decode(1).knobs["split"] == 16);
-  CHECK(decode(64).knobs["split"] == 1);
+  CHECK(knob_of(decode(1), "m") == 64);
+  CHECK(knob_of(decode(1), "pack") == 5);
+  CHECK(knob_of(decode(1), "split") == 16);
+  CHECK(knob_of(decode(64), "split") == 1);
 }
 
 TEST_CASE("every head size has a plan for prefill and for decoding") {
@@ -130,7 +132,7 @@ TEST_CASE("every head size has a plan for prefill and for decoding") {
                                           .depth = size,
                                           .columns = size}
                                 .graph();
-        CHECK_MESSAGE((first_choice(graph).knobs["m"] == 64) == (queries == 1), graph.name());
+        CHECK_MESSAGE((knob_of(first_choice(graph), "m") == 64) == (queries == 1), graph.name());
       }
     }
   }
@@ -146,8 +148,8 @@ TEST_CASE("Hopper's backward pass takes every head size, and adds to dQ only if 
                                .columns = columns,
                                .deterministic = deterministic};
         const Choice choice = first_choice(one.graph());
-        REQUIRE(choice.engine == &engines::hopper_backward);
-        CHECK(choice.knobs["add_dq"] == (!deterministic && depth == 128 ? 1 : 0));
+        REQUIRE(choice.engine().name == "hopper_backward");
+        CHECK(knob_of(choice, "add_dq") == (!deterministic && depth == 128 ? 1 : 0));
       }
     }
   }
@@ -155,8 +157,9 @@ TEST_CASE("Hopper's backward pass takes every head size, and adds to dQ only if 
 
 TEST_CASE("the backward pass splits the query heads of a key head only to fill the GPU") {
   const auto parts = [](int batch) {
-    return first_choice(BackwardCase{.batch = batch, .queries = 512, .keys = 512, .heads = 12}.graph())
-        .knobs["split"];
+    return knob_of(
+        first_choice(BackwardCase{.batch = batch, .queries = 512, .keys = 512, .heads = 12}.graph()),
+        "split");
   };
   CHECK(parts(1) == 12);
   CHECK(parts(8) == 4);

@@ -161,14 +161,14 @@ Unsupported misaligned_rows(List<std::pair<const char*, const Operand*>> tensors
   return std::nullopt;
 }
 
-Unsupported resolve_tiling(const Attention& attention, Knobs& knobs) {
+Unsupported resolve_tiling(const Attention& attention, int tile_m, int split_kv, int& pack_gqa) {
   const FusionGroup& fusion = attention.fusion;
   const int sharing = attention.heads_per_key_head;
-  knobs.derive("pack", std::gcd(sharing, knobs["m"]));
-  if (sharing % knobs["pack"] != 0 || knobs["pack"] > knobs["m"]) {
+  if (pack_gqa == derived) pack_gqa = std::gcd(sharing, tile_m);
+  if (sharing % pack_gqa != 0 || pack_gqa > tile_m) {
     return fmt::format("pack must divide the {} query heads of a key head, and be at most m", sharing);
   }
-  if (knobs["split"] > 1 &&
+  if (split_kv > 1 &&
       (!fusion.reductions.empty() || fusion.destination(AttentionOp::probability_amax) != nullptr)) {
     return "keys cannot be split where an amax is wanted";
   }

@@ -62,8 +62,8 @@ void declare_scores(KernelBuilder& kernel, const Attention& attention);
 // The shape of partial results.
 Shape with_parts(Shape shape, int parts);
 
-// Derives the knob `pack`, and checks it and `split`.
-Unsupported resolve_tiling(const Attention& attention, Knobs& knobs);
+// Derives `pack_gqa`, and checks it and `split_kv`.
+Unsupported resolve_tiling(const Attention& attention, int tile_m, int split_kv, int& pack_gqa);
 
 // Declares a tensor like q or o, or its absence: the function `name` from a RowIndex to its address, and how
 // the row's elements lie.

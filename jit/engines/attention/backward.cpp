@@ -66,8 +66,8 @@ Unsupported AttentionBackward::misaligned() const {
                           {"dv", dv}});
 }
 
-Unsupported AttentionBackward::split_misfit(const Knobs& knobs) const {
-  if (heads_per_key_head % knobs["split"] == 0) return std::nullopt;
+Unsupported AttentionBackward::split_misfit(int split_heads) const {
+  if (heads_per_key_head % split_heads == 0) return std::nullopt;
   return fmt::format("split must divide the {} query heads of a key head", heads_per_key_head);
 }
 

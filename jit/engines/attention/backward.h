@@ -17,8 +17,7 @@ struct AttentionBackward : Attention {
   const Operand& saved(AttentionBackwardOp::Input which) const { return *fusion.operands[which]; }
   // Names a tensor whose rows cannot be moved 16 bytes at a time.
   Unsupported misaligned() const;
-  // Checks the knob `split`.
-  Unsupported split_misfit(const Knobs& knobs) const;
+  Unsupported split_misfit(int split_heads) const;
 
   bool packed;
   bool deterministic;

@@ -5,6 +5,7 @@
 #include "jit/codegen/occupancy.h"
 #include "jit/codegen/wgmma.h"
 #include "jit/engines/attention/attention.h"
+#include "jit/engines/attention/knobs.h"
 #include "jit/engines/elementwise/pointwise.h"
 #include "jit/engines/engine.h"
 #include "jit/support/format.h"
@@ -14,49 +15,46 @@ namespace {
 
 using In = AttentionOp::Input;
 
-constexpr Capability capability{
+constexpr Capability hopper_attention_capability{
     .kind = FusionKind::attention,
     .architectures = {Arch::sm90a},
     .input_dtypes = {DType::f16, DType::bf16, DType::e4m3},
     .output_dtypes = {DType::f16, DType::bf16, DType::f32},
 };
 
-// How blocks come by their tiles: one each; every gridDim.x-th; or the next that a counter hands out.
-enum Schedule { one_tile, strided, claimed };
-
-constexpr Knob knob_domains[] = {
-    {"m", 128, 64, 192, 64},  // rows: queries times packed heads
-    {"n", 64, 32, 256, 16},   // keys
-    {"stages", 2, 2, 8},      // of K and of V
-    {"q_stages", 1, 1, 2},
-    {"overlap", Knob::derived, 0, 1},  // a warpgroup takes the softmax under its own product with V
-    {"widen", 0, 0, 1},  // FP8 values are widened once, into the workspace, and not by every tile
-
-    {"pack", Knob::derived, 1, 192},  // query heads of one key head that share a tile
-    {"split", 1, 1, 256},             // parts of the keys
-    {"schedule", one_tile, one_tile, claimed},
-    {"section", 1, 1, 1 << 20},  // heads or packs whose tiles are walked together
-    {"once", 0, 0, 1},           // keys are read once, and should leave L2 first
-    {"dependent", 1, 0, 1},
+constexpr Knob hopper_attention_knobs[] = {
+    knob(&HopperAttentionKnobs::tile_m, "m", {64, 192, 64}, keeps_bits),
+    knob(&HopperAttentionKnobs::tile_n, "n", {32, 256, 16}, changes_bits),
+    knob(&HopperAttentionKnobs::stages, "stages", {2, 8}, keeps_bits),
+    knob(&HopperAttentionKnobs::q_stages, "q_stages", {1, 2}, keeps_bits),
+    knob(&HopperAttentionKnobs::overlap, "overlap", {0, 1}, keeps_bits),
+    knob(&HopperAttentionKnobs::widen, "widen", {0, 1}, keeps_bits),
+    knob(&HopperAttentionKnobs::pack_gqa, "pack", {1, 192}, keeps_bits),
+    knob(&HopperAttentionKnobs::split_kv, "split", {1, 256}, splits_sum),
+    knob(&HopperAttentionKnobs::schedule, "schedule",
+         {HopperAttentionKnobs::one_tile, HopperAttentionKnobs::claimed}, keeps_bits),
+    knob(&HopperAttentionKnobs::section, "section", {1, 1 << 20}, keeps_bits),
+    knob(&HopperAttentionKnobs::evict_first, "once", {0, 1}, keeps_bits),
+    knob(&HopperAttentionKnobs::pdl, "dependent", {0, 1}, keeps_bits),
 };
 
 // What a math thread needs beside its operands and accumulators.
 constexpr int working_registers = 28;
 
-struct Layout {
-  Layout(const FusionGroup& fusion, const GpuProfile& gpu, const Knobs& knobs)
+struct HopperAttentionSetup {
+  HopperAttentionSetup(const FusionGroup& fusion, const GpuProfile& gpu, const HopperAttentionKnobs& knobs)
       : attention(fusion),
-        groups(knobs["m"] / 64),
-        tile_n(knobs["n"]),
+        groups(knobs.tile_m / 64),
+        tile_n(knobs.tile_n),
         value_columns(padded(attention.value_size, 32)),
         is_fp8(fusion.operands[0]->element_bytes() == 1),
-        widens(is_fp8 && knobs["widen"] == 0) {
+        widens(is_fp8 && knobs.widen == 0) {
     const int key_row = padded(attention.head_size * (is_fp8 ? 1 : 2), 128);
     const int stage_row =
         key_row + padded(2 * attention.value_size, 128) + (widens ? padded(attention.value_size, 128) : 0);
-    shared_bytes = knobs["q_stages"] * knobs["m"] * key_row + knobs["stages"] * tile_n * stage_row + 1024;
+    shared_bytes = knobs.q_stages * knobs.tile_m * key_row + knobs.stages * tile_n * stage_row + 1024;
     needed_registers =
-        tile_n / 2 + (knobs["overlap"] == 1 ? 2 : 1) * tile_n / 4 + value_columns / 2 + working_registers;
+        tile_n / 2 + (knobs.overlap == 1 ? 2 : 1) * tile_n / 4 + value_columns / 2 + working_registers;
 
     // A lone warpgroup cannot hide its own latencies, so it shares the SM if it can.
     resident_blocks =
@@ -82,7 +80,7 @@ struct Layout {
   int math_registers;  // 0: there are enough at launch
 };
 
-Unsupported inspect(const FusionGroup& fusion) {
+Unsupported inspect_hopper_attention(const FusionGroup& fusion) {
   return misaligned_rows({{"q", &*fusion.operands[In::q]},
                           {"k", &*fusion.operands[In::k]},
                           {"v", &*fusion.operands[In::v]},
@@ -91,19 +89,20 @@ Unsupported inspect(const FusionGroup& fusion) {
 
 // On an H100 it gained up to 13% with two warpgroups. Three hide each other's softmax, and so do the longer
 // products of heads over 128.
-bool gains_from_overlap(const FusionGroup& fusion, const GpuProfile& gpu, Knobs knobs) {
-  knobs.set("overlap", 1);
-  const Layout layout(fusion, gpu, knobs);
+bool gains_from_overlap(const FusionGroup& fusion, const GpuProfile& gpu, HopperAttentionKnobs knobs) {
+  knobs.overlap = 1;
+  const HopperAttentionSetup layout(fusion, gpu, knobs);
   return layout.groups == 2 && layout.spare_registers() >= 0 &&
          layout.attention.head_size <= (layout.is_fp8 ? 256 : 128);
 }
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
-  knobs.derive("overlap", gains_from_overlap(fusion, gpu, knobs) ? 1 : 0);
-  const Layout layout(fusion, gpu, knobs);
-  if (knobs["widen"] != 0 && (!layout.is_fp8 || layout.attention.page_size > 0))
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperAttentionKnobs& knobs) {
+  derive(knobs, knobs.overlap, gains_from_overlap(fusion, gpu, knobs) ? 1 : 0);
+  const HopperAttentionSetup layout(fusion, gpu, knobs);
+  if (knobs.widen != 0 && (!layout.is_fp8 || layout.attention.page_size > 0))
     return "only FP8 values that are not paged can be widened beforehand";
-  if (Unsupported reason = resolve_tiling(layout.attention, knobs)) return reason;
+  if (Unsupported reason = resolve_tiling(layout.attention, knobs.tile_m, knobs.split_kv, knobs.pack_gqa))
+    return reason;
   if (layout.spare_registers() < 0) return "the tile does not fit in registers";
   return shared_memory_misfit(layout.shared_bytes, gpu);
 }
@@ -122,7 +121,7 @@ void declare_pool(KernelBuilder& kernel, const std::string& name, const Operand&
                   pool.shape.back().to_string(), name, address, head, page, token));
 }
 
-void declare_maps(KernelBuilder& kernel, const Layout& layout, const AttentionTiling& tiling,
+void declare_maps(KernelBuilder& kernel, const HopperAttentionSetup& layout, const AttentionTiling& tiling,
                   const Operand& values, bool reads_once) {
   const Attention& attention = layout.attention;
   const int piece_rows = std::gcd(layout.tile_n, attention.page_size);
@@ -159,21 +158,23 @@ Location add_clear_counter_step(PlanBuilder& plan) {
   return counter;
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(fusion, plan.gpu, knobs);
-  const AttentionTiling tiling{knobs["pack"], knobs["m"] / knobs["pack"], knobs["split"], knobs["section"]};
+void emit(const FusionGroup& fusion, const HopperAttentionKnobs& knobs, PlanBuilder& plan) {
+  const HopperAttentionSetup layout(fusion, plan.gpu, knobs);
+  const AttentionTiling tiling{knobs.pack_gqa, knobs.tile_m / knobs.pack_gqa, knobs.split_kv, knobs.section};
   const Expr tiles = tiling.count(layout.attention);
   const DType element = fusion.operands[0]->dtype;
-  const Operand values = knobs["widen"] != 0
+  const Operand values = knobs.widen != 0
                              ? add_conversion_step(plan, fusion, *fusion.operands[In::v], DType::f16)
                              : *fusion.operands[In::v];
 
   KernelBuilder kernel("attention/sm90/hopper_attention.cuh", "HopperAttention");
   kernel.shape = {
-      .grid = {plan.blocks_for(tiles, knobs["schedule"] == one_tile ? 0 : layout.resident_blocks), 1, 1},
+      .grid = {plan.blocks_for(tiles,
+                               knobs.schedule == HopperAttentionKnobs::one_tile ? 0 : layout.resident_blocks),
+               1, 1},
       .threads = layout.threads(),
       .shared_bytes = layout.shared_bytes,
-      .dependent = knobs["dependent"] != 0};
+      .dependent = knobs.pdl != 0};
   kernel.resident_blocks = layout.resident_blocks;
   declare_wgmma(kernel, element, layout.tile_n);
   const DType weight = layout.is_fp8 ? DType::f16 : element;
@@ -184,16 +185,17 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
   kernel.constants({{"groups", layout.groups},
                     {"tile_n", layout.tile_n},
                     {"value_columns", layout.value_columns},
-                    {"stages", knobs["stages"]},
-                    {"query_stages", knobs["q_stages"]},
+                    {"stages", knobs.stages},
+                    {"query_stages", knobs.q_stages},
                     {"helper_registers", layout.helper_registers},
                     {"math_registers", layout.math_registers}});
-  kernel.flag("overlaps", knobs["overlap"] != 0);
+  kernel.flag("overlaps", knobs.overlap != 0);
   kernel.flag("widens", layout.widens);
-  kernel.flag("keys_read_once", knobs["once"] != 0);
-  kernel.flag("claims_tiles", knobs["schedule"] == claimed);
-  if (knobs["schedule"] == claimed) kernel.address("claimed", DType::i32, add_clear_counter_step(plan));
-  declare_maps(kernel, layout, tiling, values, knobs["once"] != 0);
+  kernel.flag("keys_read_once", knobs.evict_first != 0);
+  kernel.flag("claims_tiles", knobs.schedule == HopperAttentionKnobs::claimed);
+  if (knobs.schedule == HopperAttentionKnobs::claimed)
+    kernel.address("claimed", DType::i32, add_clear_counter_step(plan));
+  declare_maps(kernel, layout, tiling, values, knobs.evict_first != 0);
   declare_attention_inputs(kernel, plan, layout.attention, tiling);
   const AttentionResults results(kernel, plan, layout.attention, tiling.parts,
                                  kernel.shape.grid[0] * 4 * layout.groups);
@@ -203,7 +205,10 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::hopper_attention{"hopper_attention", capability, knob_domains, inspect,
-                                                 resolve_knobs,      emit};
+constinit const Engine engines::hopper_attention =
+    make_engine<HopperAttentionKnobs, emit, resolve_knobs>({.name = "hopper_attention",
+                                                            .capability = hopper_attention_capability,
+                                                            .knobs = hopper_attention_knobs,
+                                                            .inspect = inspect_hopper_attention});
 
 }  // namespace kiln

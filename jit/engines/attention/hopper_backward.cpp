@@ -4,30 +4,31 @@
 #include "jit/codegen/occupancy.h"
 #include "jit/codegen/wgmma.h"
 #include "jit/engines/attention/backward.h"
+#include "jit/engines/attention/knobs.h"
 #include "jit/engines/engine.h"
 
 namespace kiln {
 namespace {
 
-constexpr Capability capability{
+constexpr Capability hopper_backward_capability{
     .kind = FusionKind::attention_backward,
     .architectures = {Arch::sm90a},
     .input_dtypes = {DType::f16, DType::bf16},
     .output_dtypes = {DType::f16, DType::bf16, DType::f32},
 };
 
-constexpr Knob knob_domains[] = {
-    {"add_dq", 0, 0, 1},             // the launch for dK adds to dQ, which otherwise has a launch of its own
-    {"m", 128, 128, 192, 64},        // keys that a block holds
-    {"n", 32, 32, 128, 16},          // queries that stream past them at a time
-    {"q_m", 128, 128, 192, 64},      // the same for dQ's own launch: queries held
-    {"q_n", 32, 32, 128, 16},        // and keys streamed
-    {"stages", 4, 2, 8},             // of each streamed operand, as far as they fit
-    {"held_stages", 1, 1, 2},        // of each held operand
-    {"apart", Knob::derived, 0, 1},  // dK and dV have a launch each
-    {"split", 1, 1, 256},            // parts of a key head's query heads
-    {"section_tiles", 1, 1, 1 << 20},  // tiles that are walked together, rounded up to whole heads
-    {"dependent", 1, 0, 1},
+constexpr Knob hopper_backward_knobs[] = {
+    knob(&HopperBackwardKnobs::add_dq, "add_dq", {0, 1}, changes_bits),
+    knob(&HopperBackwardKnobs::tile_m, "m", {128, 192, 64}, changes_bits),
+    knob(&HopperBackwardKnobs::tile_n, "n", {32, 128, 16}, changes_bits),
+    knob(&HopperBackwardKnobs::dq_tile_m, "q_m", {128, 192, 64}, changes_bits),
+    knob(&HopperBackwardKnobs::dq_tile_n, "q_n", {32, 128, 16}, changes_bits),
+    knob(&HopperBackwardKnobs::stages, "stages", {2, 8}, changes_bits),
+    knob(&HopperBackwardKnobs::resident_stages, "held_stages", {1, 2}, changes_bits),
+    knob(&HopperBackwardKnobs::separate_dv, "apart", {0, 1}, changes_bits),
+    knob(&HopperBackwardKnobs::split_heads, "split", {1, 256}, splits_sum),
+    knob(&HopperBackwardKnobs::section_tiles, "section_tiles", {1, 1 << 20}, changes_bits),
+    knob(&HopperBackwardKnobs::pdl, "dependent", {0, 1}, changes_bits),
 };
 
 // What a math thread needs beside its operands and accumulators.
@@ -84,30 +85,35 @@ struct Pass {
   }
 };
 
-std::vector<Pass> passes_of(const AttentionBackward& attention, const GpuProfile& gpu, const Knobs& knobs) {
+std::vector<Pass> passes_of(const AttentionBackward& attention, const GpuProfile& gpu,
+                            const HopperBackwardKnobs& knobs) {
   std::vector<Pass> passes;
   const auto hold_keys = [&](bool dk, bool dv, bool adds_dq) {
     if (dk || dv)
-      passes.push_back({attention, true, knobs["m"], knobs["n"], knobs["held_stages"], dk, dv, adds_dq});
+      passes.push_back({attention, true, knobs.tile_m, knobs.tile_n, knobs.resident_stages, dk, dv, adds_dq});
   };
-  const bool is_apart = knobs["apart"] == 1;
-  hold_keys(attention.dk != nullptr, attention.dv != nullptr && !is_apart, knobs["add_dq"] == 1);
+  const bool is_apart = knobs.separate_dv == 1;
+  hold_keys(attention.dk != nullptr, attention.dv != nullptr && !is_apart, knobs.add_dq == 1);
   hold_keys(false, attention.dv != nullptr && is_apart, false);
-  if (attention.dq != nullptr && knobs["add_dq"] == 0)
-    passes.push_back({attention, false, knobs["q_m"], knobs["q_n"], knobs["held_stages"], true});
-  for (Pass& pass : passes) pass.add_stages(knobs["stages"], gpu);
+  if (attention.dq != nullptr && knobs.add_dq == 0)
+    passes.push_back({attention, false, knobs.dq_tile_m, knobs.dq_tile_n, knobs.resident_stages, true});
+  for (Pass& pass : passes) pass.add_stages(knobs.stages, gpu);
   return passes;
 }
 
-Unsupported inspect(const FusionGroup& fusion) { return AttentionBackward(fusion).misaligned(); }
+Unsupported inspect_hopper_backward(const FusionGroup& fusion) {
+  return AttentionBackward(fusion).misaligned();
+}
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperBackwardKnobs& knobs) {
   const AttentionBackward attention(fusion);
-  knobs.derive("apart", padded(attention.head_size, 32) + padded(attention.value_size, 32) > 320 ? 1 : 0);
-  if (Unsupported reason = attention.split_misfit(knobs)) return reason;
-  if (knobs["add_dq"] == 1) {
+  derive(knobs, knobs.separate_dv,
+         padded(attention.head_size, 32) + padded(attention.value_size, 32) > 320 ? 1 : 0);
+  if (Unsupported reason = attention.split_misfit(knobs.split_heads)) return reason;
+  if (knobs.add_dq == 1) {
     if (attention.deterministic) return "only a launch of its own sums dQ in a fixed order";
-    if (attention.dq == nullptr || attention.dk == nullptr || attention.head_size > 128 || knobs["m"] != 128)
+    if (attention.dq == nullptr || attention.dk == nullptr || attention.head_size > 128 ||
+        knobs.tile_m != 128)
       return "adding to dQ needs dQ and dK to be used, a head size of at most 128, and m=128";
   }
   for (const Pass& pass : passes_of(attention, gpu, knobs)) {
@@ -153,21 +159,21 @@ void declare_products(KernelBuilder& kernel, const Pass& pass) {
   kernel.flag("adds_dq", pass.adds_dq);
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+void emit(const FusionGroup& fusion, const HopperBackwardKnobs& knobs, PlanBuilder& plan) {
   const AttentionBackward attention(fusion);
   const std::vector<Pass> passes = passes_of(attention, plan.gpu, knobs);
   std::optional<QuerySums> sums;
-  if (knobs["add_dq"] == 1) sums = {"TransposedSums", padded(attention.head_size, 64)};
-  const BackwardLaunches launches(plan, attention, knobs["n"], sums, knobs["split"],
+  if (knobs.add_dq == 1) sums = {"TransposedSums", padded(attention.head_size, 64)};
+  const BackwardLaunches launches(plan, attention, knobs.tile_n, sums, knobs.split_heads,
                                   static_cast<int>(passes.size()));
 
   for (int index = 0; const Pass& pass : passes) {
     KernelBuilder kernel("attention/sm90/hopper_backward.cuh", "HopperBackward");
-    const Expr tiles = launches.declare(kernel, {pass.holds_keys, pass.rows, knobs["section_tiles"]});
+    const Expr tiles = launches.declare(kernel, {pass.holds_keys, pass.rows, knobs.section_tiles});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 1), 1, 1},
                     .threads = pass.threads(),
                     .shared_bytes = pass.shared_bytes(),
-                    .dependent = knobs["dependent"] != 0};
+                    .dependent = knobs.pdl != 0};
     kernel.address("claimed", DType::i32, launches.counter(index++));
     declare_products(kernel, pass);
     declare_maps(kernel, pass);
@@ -178,7 +184,10 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::hopper_backward{"hopper_backward", capability,    knob_domains,
-                                                inspect,           resolve_knobs, emit};
+constinit const Engine engines::hopper_backward =
+    make_engine<HopperBackwardKnobs, emit, resolve_knobs>({.name = "hopper_backward",
+                                                           .capability = hopper_backward_capability,
+                                                           .knobs = hopper_backward_knobs,
+                                                           .inspect = inspect_hopper_backward});
 
 }  // namespace kiln

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "jit/codegen/frame.h"
+#include "jit/engines/attention/knobs.h"
 #include "jit/engines/attention/merge.h"
 #include "jit/engines/engine.h"
 #include "jit/support/format.h"
@@ -15,7 +16,7 @@ namespace {
 
 constexpr int threads = 128;
 
-constexpr Capability capability{
+constexpr Capability merge_capability{
     .kind = FusionKind::merge,
     .architectures = every_architecture,
     .input_dtypes = scalar_dtypes,
@@ -31,7 +32,7 @@ Operand like_output(Operand lse) {
   return lse;
 }
 
-void emit(const FusionGroup& fusion, const Knobs& /*knobs*/, PlanBuilder& plan) {
+void emit(const FusionGroup& fusion, const MergeKnobs& /*knobs*/, PlanBuilder& plan) {
   const bool base_2 = std::get<MergeOp>(fusion.anchor->op).lse_base2;
   const auto& in = fusion.operands;
   add_merge_step(plan, {in[0]->shape,
@@ -103,6 +104,7 @@ void add_merge_step(PlanBuilder& plan, const MergeStep& merge) {
   plan.add_step(kernel);
 }
 
-constinit const Engine engines::merge{.name = "merge", .capability = capability, .emit = emit};
+constinit const Engine engines::merge =
+    make_engine<MergeKnobs, emit>({.name = "merge", .capability = merge_capability});
 
 }  // namespace kiln

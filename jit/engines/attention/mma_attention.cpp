@@ -3,6 +3,7 @@
 
 #include "jit/codegen/occupancy.h"
 #include "jit/engines/attention/attention.h"
+#include "jit/engines/attention/knobs.h"
 #include "jit/engines/engine.h"
 #include "jit/support/format.h"
 
@@ -11,37 +12,36 @@ namespace {
 
 using In = AttentionOp::Input;
 
-constexpr Capability capability{
+constexpr Capability mma_attention_capability{
     .kind = FusionKind::attention,
     .architectures = every_architecture,
     .input_dtypes = {DType::f16, DType::bf16, DType::e4m3},
     .output_dtypes = {DType::f16, DType::bf16, DType::f32},
 };
 
-constexpr Knob knob_domains[] = {
-    {"m", 64, 64, 128, 64},  // rows: queries times packed heads
-    {"n", 64, 64, 128, 64},  // keys
-    {"warps", Knob::derived, 4, 8, 4},
-    {"resident", Knob::derived, 1, 4},  // blocks that share an SM
-    {"stages", Knob::derived, 1, 4},    // of K and of V
-    {"hold", Knob::derived, 0, 1},      // Q stays in registers
-    {"promote", Knob::derived, 0, 1},   // each block's product with FP8 values is added in f32
-    {"pack", Knob::derived, 1, 128},    // query heads of one key head that share a tile
-    {"split", 1, 1, 256},               // parts of the keys
-    {"section", 1, 1, 1 << 20},         // heads or packs whose tiles are walked together
-    // Blocks that start early crowd onto the SMs that fall idle first, which cost up to 40% on an H100.
-    {"dependent", 0, 0, 1},
+constexpr Knob mma_attention_knobs[] = {
+    knob(&MmaAttentionKnobs::tile_m, "m", {64, 128, 64}, keeps_bits),
+    knob(&MmaAttentionKnobs::tile_n, "n", {64, 128, 64}, changes_bits),
+    knob(&MmaAttentionKnobs::warps, "warps", {4, 8, 4}, keeps_bits),
+    knob(&MmaAttentionKnobs::blocks_per_sm, "resident", {1, 4}, keeps_bits),
+    knob(&MmaAttentionKnobs::stages, "stages", {1, 4}, keeps_bits),
+    knob(&MmaAttentionKnobs::q_in_registers, "hold", {0, 1}, changes_bits),
+    knob(&MmaAttentionKnobs::promote, "promote", {0, 1}, changes_bits),
+    knob(&MmaAttentionKnobs::pack_gqa, "pack", {1, 128}, keeps_bits),
+    knob(&MmaAttentionKnobs::split_kv, "split", {1, 256}, splits_sum),
+    knob(&MmaAttentionKnobs::section, "section", {1, 1 << 20}, keeps_bits),
+    knob(&MmaAttentionKnobs::pdl, "dependent", {0, 1}, keeps_bits),
 };
 
 // What a thread needs beside its scores, values and queries.
 constexpr int working_registers = 60;
 
-struct Layout {
-  Layout(const FusionGroup& fusion, const Knobs& knobs)
+struct MmaAttentionSetup {
+  MmaAttentionSetup(const FusionGroup& fusion, const MmaAttentionKnobs& knobs)
       : attention(fusion),
         element_bytes(fusion.operands[0]->element_bytes()),
-        m(knobs["m"]),
-        n(knobs["n"]),
+        m(knobs.tile_m),
+        n(knobs.tile_n),
         value_columns(padded(attention.value_size, 32)) {}
 
   int shared_bytes(int stages) const {
@@ -70,17 +70,17 @@ struct Layout {
   int element_bytes, m, n, value_columns;
 };
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
-  const Layout layout(fusion, knobs);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaAttentionKnobs& knobs) {
+  const MmaAttentionSetup layout(fusion, knobs);
   if (layout.element_bytes == 1 && gpu.arch < Arch::sm89)
     return fmt::format("FP8 needs the tensor cores of sm_89 or later, and this is {}", arch_name(gpu.arch));
   // sm_90 and sm_100 have no FP8 instruction of this kind, and ptxas makes it of f16 ones and additions in
   // f32.
-  knobs.derive("promote",
-               layout.element_bytes == 1 && gpu.arch != Arch::sm90a && gpu.arch != Arch::sm100 ? 1 : 0);
+  derive(knobs, knobs.promote,
+         layout.element_bytes == 1 && gpu.arch != Arch::sm90a && gpu.arch != Arch::sm100 ? 1 : 0);
   // Two strips to a warp halve the reads of shared memory, which is what limits one strip.
-  knobs.derive("warps", layout.strips(4) == 1 || layout.fits_registers(4, 1, false) ? 4 : 8);
-  const int warps = knobs["warps"];
+  derive(knobs, knobs.warps, layout.strips(4) == 1 || layout.fits_registers(4, 1, false) ? 4 : 8);
+  const int warps = knobs.warps;
   if (layout.strips(warps) == 0) return "a warp needs 16 rows";
 
   // Blocks that hide each other's latencies come first. Stages and Q take what they leave.
@@ -89,40 +89,41 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knob
            layout.fits_registers(warps, resident, holds);
   };
   int resident = 4;
-  while (resident > 1 && !fits(resident, std::max(knobs["stages"], 1), knobs["hold"] == 1)) --resident;
-  knobs.derive("resident", resident);
-  knobs.derive("stages", fits(knobs["resident"], 2, false) ? 2 : 1);
-  knobs.derive("hold", fits(knobs["resident"], 1, true) ? 1 : 0);
+  while (resident > 1 && !fits(resident, std::max(knobs.stages, 1), knobs.q_in_registers == 1)) --resident;
+  derive(knobs, knobs.blocks_per_sm, resident);
+  derive(knobs, knobs.stages, fits(knobs.blocks_per_sm, 2, false) ? 2 : 1);
+  derive(knobs, knobs.q_in_registers, fits(knobs.blocks_per_sm, 1, true) ? 1 : 0);
 
-  if (Unsupported reason = resolve_tiling(layout.attention, knobs)) return reason;
-  if (!layout.fits_registers(warps, knobs["resident"], knobs["hold"] == 1))
+  if (Unsupported reason = resolve_tiling(layout.attention, knobs.tile_m, knobs.split_kv, knobs.pack_gqa))
+    return reason;
+  if (!layout.fits_registers(warps, knobs.blocks_per_sm, knobs.q_in_registers == 1))
     return "the tile does not fit in registers";
-  return shared_memory_misfit(layout.shared_bytes(knobs["stages"]), gpu);
+  return shared_memory_misfit(layout.shared_bytes(knobs.stages), gpu);
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(fusion, knobs);
+void emit(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder& plan) {
+  const MmaAttentionSetup layout(fusion, knobs);
   const Attention& attention = layout.attention;
-  const AttentionTiling tiling{knobs["pack"], layout.m / knobs["pack"], knobs["split"], knobs["section"]};
+  const AttentionTiling tiling{knobs.pack_gqa, layout.m / knobs.pack_gqa, knobs.split_kv, knobs.section};
   const Expr tiles = tiling.count(attention);
   const DType element = fusion.operands[0]->dtype;
 
   KernelBuilder kernel("attention/sm80/mma_attention.cuh", "MmaAttention");
   kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
-                  .threads = 32 * knobs["warps"],
-                  .shared_bytes = layout.shared_bytes(knobs["stages"]),
-                  .dependent = knobs["dependent"] != 0};
-  kernel.resident_blocks = knobs["resident"];
+                  .threads = 32 * knobs.warps,
+                  .shared_bytes = layout.shared_bytes(knobs.stages),
+                  .dependent = knobs.pdl != 0};
+  kernel.resident_blocks = knobs.blocks_per_sm;
   kernel.type("Element", dtype_name(element));
   kernel.type("Weight", dtype_name(element));
   kernel.constants({{"groups", layout.m / 64},
-                    {"strips", layout.strips(knobs["warps"])},
+                    {"strips", layout.strips(knobs.warps)},
                     {"tile_n", layout.n},
                     {"value_columns", layout.value_columns},
-                    {"stages", knobs["stages"]}});
+                    {"stages", knobs.stages}});
   kernel.flag("is_capped", kernel.shape.grid[0] != tiles);
-  kernel.flag("promotes", knobs["promote"] != 0);
-  kernel.flag("holds_queries", knobs["hold"] != 0);
+  kernel.flag("promotes", knobs.promote != 0);
+  kernel.flag("holds_queries", knobs.q_in_registers != 0);
   declare_attention_inputs(kernel, plan, attention, tiling);
   const AttentionResults results(kernel, plan, attention, tiling.parts, tiles * (layout.m / 16));
   declare_operands(kernel, attention);
@@ -133,10 +134,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::mma_attention{.name = "mma_attention",
-                                              .capability = capability,
-                                              .knobs = knob_domains,
-                                              .resolve_knobs = resolve_knobs,
-                                              .emit = emit};
+constinit const Engine engines::mma_attention = make_engine<MmaAttentionKnobs, emit, resolve_knobs>(
+    {.name = "mma_attention", .capability = mma_attention_capability, .knobs = mma_attention_knobs});
 
 }  // namespace kiln

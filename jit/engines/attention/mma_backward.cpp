@@ -4,37 +4,36 @@
 #include "jit/codegen/occupancy.h"
 #include "jit/engines/attention/attention.h"
 #include "jit/engines/attention/backward.h"
+#include "jit/engines/attention/knobs.h"
 #include "jit/engines/engine.h"
 
 namespace kiln {
 namespace {
 
-constexpr Capability capability{
+constexpr Capability mma_backward_capability{
     .kind = FusionKind::attention_backward,
     .architectures = every_architecture,
     .input_dtypes = {DType::f16, DType::bf16},
     .output_dtypes = {DType::f16, DType::bf16, DType::f32},
 };
 
-// Where dQ comes from: a launch of its own; or the launch for dK and dV, which adds to it one float or four
-// at a time.
-enum QueryGradient { own_launch, added_singly, added_in_fours };
-
-constexpr Knob knob_domains[] = {
-    {"m", 64, 64, 128, 64},  // rows that a block holds
-    {"n", 16, 16, 96, 16},   // columns that stream past them at a time
-    {"add_dq", Knob::derived, own_launch, added_in_fours},
-    {"split", 1, 1, 256},              // parts of a key head's query heads
-    {"section_tiles", 1, 1, 1 << 20},  // tiles that are walked together, rounded up to whole heads
-    {"dependent", 1, 0, 1},
+constexpr Knob mma_backward_knobs[] = {
+    knob(&MmaBackwardKnobs::tile_m, "m", {64, 128, 64}, changes_bits),
+    knob(&MmaBackwardKnobs::tile_n, "n", {16, 96, 16}, changes_bits),
+    knob(&MmaBackwardKnobs::add_dq, "add_dq",
+         {MmaBackwardKnobs::own_launch, MmaBackwardKnobs::added_in_fours}, changes_bits),
+    knob(&MmaBackwardKnobs::split_heads, "split", {1, 256}, splits_sum),
+    knob(&MmaBackwardKnobs::section_tiles, "section_tiles", {1, 1 << 20}, changes_bits),
+    knob(&MmaBackwardKnobs::pdl, "dependent", {0, 1}, changes_bits),
 };
 
 constexpr int threads = 256;
 // What a thread needs beside its accumulators and their rounded copies.
 constexpr int working_registers = 28;
 
-struct Layout {
-  Layout(const FusionGroup& fusion, const Knobs& knobs) : attention(fusion), m(knobs["m"]), n(knobs["n"]) {}
+struct MmaBackwardSetup {
+  MmaBackwardSetup(const FusionGroup& fusion, const MmaBackwardKnobs& knobs)
+      : attention(fusion), m(knobs.tile_m), n(knobs.tile_n) {}
 
   int shared_bytes(bool adds_dq) const {
     const int row_bytes = 2 * (padded(attention.head_size, 64) + padded(attention.value_size, 64));
@@ -60,37 +59,40 @@ struct Layout {
   int m, n;
 };
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
-  const Layout layout(fusion, knobs);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaBackwardKnobs& knobs) {
+  const MmaBackwardSetup layout(fusion, knobs);
   const AttentionBackward& attention = layout.attention;
   const bool can_add = !attention.deterministic && attention.dq != nullptr;
-  const int widest = gpu.arch >= Arch::sm90a ? added_in_fours : added_singly;
-  knobs.derive("add_dq",
-               can_add && layout.shared_bytes(true) <= gpu.block_shared_bytes ? widest : own_launch);
-  const bool adds_dq = knobs["add_dq"] != own_launch;
+  const int widest =
+      gpu.arch >= Arch::sm90a ? MmaBackwardKnobs::added_in_fours : MmaBackwardKnobs::added_singly;
+  derive(
+      knobs, knobs.add_dq,
+      can_add && layout.shared_bytes(true) <= gpu.block_shared_bytes ? widest : MmaBackwardKnobs::own_launch);
+  const bool adds_dq = knobs.add_dq != MmaBackwardKnobs::own_launch;
   if (adds_dq && !can_add) return "adding to dQ needs it to be used, and keeps no fixed order";
-  if (knobs["add_dq"] > widest) return "adding four floats at a time needs sm_90 or later";
-  if (Unsupported reason = attention.split_misfit(knobs)) return reason;
+  if (knobs.add_dq > widest) return "adding four floats at a time needs sm_90 or later";
+  if (Unsupported reason = attention.split_misfit(knobs.split_heads)) return reason;
   if (!layout.fits_registers(adds_dq)) return "the tile does not fit in registers";
   return shared_memory_misfit(layout.shared_bytes(adds_dq), gpu);
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(fusion, knobs);
+void emit(const FusionGroup& fusion, const MmaBackwardKnobs& knobs, PlanBuilder& plan) {
+  const MmaBackwardSetup layout(fusion, knobs);
   const AttentionBackward& attention = layout.attention;
-  const bool adds_dq = knobs["add_dq"] != own_launch;
+  const bool adds_dq = knobs.add_dq != MmaBackwardKnobs::own_launch;
   std::optional<QuerySums> sums;
   if (adds_dq)
-    sums = {knobs["add_dq"] == added_in_fours ? "TransposedSums" : "SumsByRegister", layout.sum_columns()};
-  const BackwardLaunches launches(plan, attention, layout.n, sums, knobs["split"]);
+    sums = {knobs.add_dq == MmaBackwardKnobs::added_in_fours ? "TransposedSums" : "SumsByRegister",
+            layout.sum_columns()};
+  const BackwardLaunches launches(plan, attention, layout.n, sums, knobs.split_heads);
 
   const auto add_products = [&](bool holds_keys) {
     KernelBuilder kernel("attention/sm80/mma_backward.cuh", "MmaBackward");
-    const Expr tiles = launches.declare(kernel, {holds_keys, layout.m, knobs["section_tiles"]});
+    const Expr tiles = launches.declare(kernel, {holds_keys, layout.m, knobs.section_tiles});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                     .threads = threads,
                     .shared_bytes = layout.shared_bytes(adds_dq),
-                    .dependent = knobs["dependent"] != 0};
+                    .dependent = knobs.pdl != 0};
     kernel.type("Element", dtype_name(attention.op.operand_dtype));
     kernel.constant("strips", layout.m / 64);
     kernel.constant("tile_n", layout.n);
@@ -98,7 +100,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
     kernel.flag("holds_keys", holds_keys);
     kernel.flag("adds_dq", adds_dq);
     if (adds_dq) {
-      kernel.flag("adds_fours", knobs["add_dq"] == added_in_fours);
+      kernel.flag("adds_fours", knobs.add_dq == MmaBackwardKnobs::added_in_fours);
       kernel.constant("query_parts", layout.query_parts());
     }
     declare_operands(kernel, attention);
@@ -112,10 +114,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::mma_backward{.name = "mma_backward",
-                                             .capability = capability,
-                                             .knobs = knob_domains,
-                                             .resolve_knobs = resolve_knobs,
-                                             .emit = emit};
+constinit const Engine engines::mma_backward = make_engine<MmaBackwardKnobs, emit, resolve_knobs>(
+    {.name = "mma_backward", .capability = mma_backward_capability, .knobs = mma_backward_knobs});
 
 }  // namespace kiln

@@ -3,6 +3,7 @@
 #include <bit>
 #include "jit/codegen/epilogue.h"
 #include "jit/codegen/plan_builder.h"
+#include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/engine.h"
 #include "jit/support/math.h"
 
@@ -11,15 +12,15 @@ namespace {
 
 constexpr int threads = 256;
 
-constexpr Capability capability{
+constexpr Capability pointwise_capability{
     .kind = FusionKind::pointwise,
     .architectures = every_architecture,
     .output_dtypes = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2, DType::e8m0},
 };
 
-constexpr Knob knob_domains[] = {
-    {"width", Knob::derived, 1, 8},         // elements for each thread
-    {"across", Knob::derived, 1, threads},  // threads along a row
+constexpr Knob pointwise_knobs[] = {
+    knob(&PointwiseKnobs::width, "width", {1, 8}, changes_bits),
+    knob(&PointwiseKnobs::across, "across", {1, threads}, changes_bits),
 };
 
 // Columns run along the first output's contiguous axis.
@@ -37,23 +38,22 @@ Frame frame_of(const FusionGroup& fusion) {
   return frame;
 }
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, Knobs& knobs) {
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, PointwiseKnobs& knobs) {
   const auto columns = frame_of(fusion).column.extent.as_constant();
   const bool is_light = fusion.epilogue.size() + fusion.loads.size() + fusion.stores.size() <= 24;
-  knobs.derive("width", columns && *columns % 8 == 0 && is_light ? 8 : 1);
-  const auto strips = std::min<std::uint64_t>(ceil_div(columns.value_or(threads), knobs["width"]), threads);
-  knobs.derive("across", static_cast<int>(std::bit_ceil(strips)));
-  if (8 % knobs["width"] != 0 || threads % knobs["across"] != 0)
-    return "width and across must be powers of two";
+  derive(knobs, knobs.width, columns && *columns % 8 == 0 && is_light ? 8 : 1);
+  const auto strips = std::min<std::uint64_t>(ceil_div(columns.value_or(threads), knobs.width), threads);
+  derive(knobs, knobs.across, static_cast<int>(std::bit_ceil(strips)));
+  if (8 % knobs.width != 0 || threads % knobs.across != 0) return "width and across must be powers of two";
   return std::nullopt;
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+void emit(const FusionGroup& fusion, const PointwiseKnobs& knobs, PlanBuilder& plan) {
   const Frame frame = frame_of(fusion);
-  const int across = knobs["across"];
+  const int across = knobs.across;
   auto kernel = KernelBuilder::single_pass("elementwise/pointwise.cuh", "Pointwise",
-                                           frame.tiles(threads / across, across * knobs["width"]), threads);
-  kernel.constant("width", knobs["width"]);
+                                           frame.tiles(threads / across, across * knobs.width), threads);
+  kernel.constant("width", knobs.width);
   kernel.constant("across", across);
   render_epilogue(kernel, fusion, frame);
   plan.limit("the number of tiles", kernel.shape.grid[0]);
@@ -62,10 +62,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::pointwise{.name = "pointwise",
-                                          .capability = capability,
-                                          .knobs = knob_domains,
-                                          .resolve_knobs = resolve_knobs,
-                                          .emit = emit};
+constinit const Engine engines::pointwise = make_engine<PointwiseKnobs, emit, resolve_knobs>(
+    {.name = "pointwise", .capability = pointwise_capability, .knobs = pointwise_knobs});
 
 }  // namespace kiln

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "jit/codegen/plan_builder.h"
-#include "jit/engines/engine.h"
+#include "jit/engines/elementwise/knobs.h"
 #include "jit/fusion/chain.h"
 
 namespace kiln {
@@ -11,7 +11,7 @@ namespace kiln {
 inline Operand add_conversion_step(PlanBuilder& plan, const FusionGroup& fusion, const Operand& source,
                                    DType dtype) {
   Operand converted = plan.workspace.allocate(dtype, source.shape);
-  Choice(engines::pointwise)
+  Choice(PointwiseKnobs{})
       .emit(copy_group(*fusion.problem, fusion.anchor->inputs[0], source, converted), plan);
   return converted;
 }

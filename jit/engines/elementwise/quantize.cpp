@@ -6,6 +6,7 @@
 #include <utility>
 #include "jit/codegen/epilogue.h"
 #include "jit/codegen/plan_builder.h"
+#include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/engine.h"
 #include "jit/support/math.h"
 
@@ -39,17 +40,17 @@ Handover hand_over_quantizations(const Engine& engine, const FusionGroup& fusion
 
 namespace {
 
-constexpr Capability capability{
+constexpr Capability quantize_capability{
     .kind = FusionKind::quantize,
     .architectures = every_architecture,
     .output_dtypes = scalar_dtypes,
 };
 
-constexpr Knob knob_domains[] = {
-    {"width", Knob::derived, 1, 16},     // columns for each thread
-    {"depth", Knob::derived, 1, 16},     // rows for each thread
-    {"across", Knob::derived, 1, 1024},  // threads along a row
-    {"threads", Knob::derived, 32, 1024},
+constexpr Knob quantize_knobs[] = {
+    knob(&QuantizeKnobs::width, "width", {1, 16}, changes_bits),
+    knob(&QuantizeKnobs::rows, "depth", {1, 16}, changes_bits),
+    knob(&QuantizeKnobs::across, "across", {1, 1024}, changes_bits),
+    knob(&QuantizeKnobs::threads, "threads", {32, 1024}, changes_bits),
 };
 
 // A tile's values all wait in registers for their scales.
@@ -117,7 +118,7 @@ Tile least_tile(const FusionGroup& fusion, const Frame& frame) {
 }
 
 // On an H100, these shapes came within 3% of the best of several for each common block.
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, Knobs& knobs) {
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, QuantizeKnobs& knobs) {
   const Frame frame = frame_of(fusion);
   const Tile least = least_tile(fusion, frame);
   const bool transposes =
@@ -132,23 +133,23 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, 
 
   // Without vectors, a warp's accesses stay together only if each thread takes few columns.
   const bool is_narrow = frame.column.extent.as_constant().value_or(1) % 4 != 0 && least.columns <= 256;
-  knobs.derive("width", is_narrow ? (is_tall ? 2 : 4) : is_wide ? 16 : 8);
+  derive(knobs, knobs.width, is_narrow ? (is_tall ? 2 : 4) : is_wide ? 16 : 8);
   // Each further quantisation takes registers, which shallower threads give back.
   const bool is_deep = is_tall && (fusion.quantizations.size() == 1 || least.rows > 32 || transposes);
-  const std::int64_t wanted_depth = is_deep ? 64 / std::clamp(knobs["width"], 4, 8) : is_wide ? 1 : 4;
-  knobs.derive("depth", at_most(std::min(wanted_depth, most_tile_elements / least.columns), frame.row, 1));
-  const int width = knobs["width"];
-  const int down = ceil_div(least.rows, knobs["depth"]);
+  const std::int64_t wanted_depth = is_deep ? 64 / std::clamp(knobs.width, 4, 8) : is_wide ? 1 : 4;
+  derive(knobs, knobs.rows,
+         at_most(std::min(wanted_depth, most_tile_elements / least.columns), frame.row, 1));
+  const int width = knobs.width;
+  const int down = ceil_div(least.rows, knobs.rows);
   const int wanted_across = frame.row.extent == 1 ? 256 : is_tall && !is_narrow ? 8 : 32;
-  knobs.derive("across", std::max(at_most(wanted_across, frame.column, width), least.columns / width));
-  knobs.derive("threads", std::max(down * knobs["across"], is_tall ? 128 : 256));
+  derive(knobs, knobs.across, std::max(at_most(wanted_across, frame.column, width), least.columns / width));
+  derive(knobs, knobs.threads, std::max(down * knobs.across, is_tall ? 128 : 256));
 
-  for (const char* knob : {"width", "depth", "across", "threads"}) {
-    if (!std::has_single_bit<unsigned>(knobs[knob])) return "its knobs must be powers of two";
+  for (const int value : {knobs.width, knobs.rows, knobs.across, knobs.threads}) {
+    if (!std::has_single_bit<unsigned>(value)) return "its knobs must be powers of two";
   }
-  if (knobs["across"] > knobs["threads"]) return "across cannot be more than threads";
-  if (width * knobs["depth"] * knobs["threads"] > most_tile_elements)
-    return "the tile does not fit in registers";
+  if (knobs.across > knobs.threads) return "across cannot be more than threads";
+  if (width * knobs.rows * knobs.threads > most_tile_elements) return "the tile does not fit in registers";
   return std::nullopt;
 }
 
@@ -160,19 +161,19 @@ void clear_spread_blocks(const FusionGroup& spread, PlanBuilder& plan) {
     fill.shape = one.maxima->shape;
     fill.epilogue = {&least};
     fill.stores = {{0, *one.maxima}, {0, one.scales.operand}};
-    Choice(engines::pointwise).emit(fill, plan);
+    Choice(PointwiseKnobs{}).emit(fill, plan);
   }
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+void emit(const FusionGroup& fusion, const QuantizeKnobs& knobs, PlanBuilder& plan) {
   const Frame frame = frame_of(fusion);
-  const int threads = knobs["threads"];
-  const Tile tile{threads / knobs["across"] * knobs["depth"], knobs["across"] * knobs["width"]};
+  const int threads = knobs.threads;
+  const Tile tile{threads / knobs.across * knobs.rows, knobs.across * knobs.width};
   const Expr tiles = frame.tiles(tile.rows, tile.columns);
   const auto add_step = [&](const FusionGroup& part, bool measures) {
     auto kernel = KernelBuilder::single_pass("elementwise/quantize.cuh", "Quantize", tiles, threads);
-    kernel.shape.shared_bytes = 4 * threads * std::max(knobs["width"], knobs["depth"]);
-    for (const char* knob : {"width", "depth", "across"}) kernel.constant(knob, knobs[knob]);
+    kernel.shape.shared_bytes = 4 * threads * std::max(knobs.width, knobs.rows);
+    kernel.constants({{"width", knobs.width}, {"depth", knobs.rows}, {"across", knobs.across}});
     kernel.flag("measures", measures);
     render_epilogue(kernel, part, frame);
     plan.add_step(kernel);
@@ -197,10 +198,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::quantize{.name = "quantize",
-                                         .capability = capability,
-                                         .knobs = knob_domains,
-                                         .resolve_knobs = resolve_knobs,
-                                         .emit = emit};
+constinit const Engine engines::quantize = make_engine<QuantizeKnobs, emit, resolve_knobs>(
+    {.name = "quantize", .capability = quantize_capability, .knobs = quantize_knobs});
 
 }  // namespace kiln

@@ -1,23 +1,26 @@
 // The engine for reductions: one launch, or two where there are too few results to fill the GPU.
 #include "jit/codegen/reduce_step.h"
+#include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/engine.h"
 
 namespace kiln {
 namespace {
 
-constexpr Capability capability{
+constexpr Capability reduce_capability{
     .kind = FusionKind::reduce,
     .architectures = every_architecture,
     .input_dtypes = scalar_dtypes,
     .output_dtypes = scalar_dtypes,
 };
 
-constexpr Knob knob_domains[] = {{"parts", 1, 1, 1024}};
+constexpr Knob reduce_knobs[] = {
+    knob(&ReduceKnobs::parts, "parts", {1, 1024}, changes_bits),
+};
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+void emit(const FusionGroup& fusion, const ReduceKnobs& knobs, PlanBuilder& plan) {
   const auto& op = std::get<ReduceOp>(fusion.anchor->op);
   const Operand& destination = *fusion.destination(0);
-  const int parts = knobs["parts"];
+  const int parts = knobs.parts;
   if (parts == 1) return add_reduce_step(plan, op.kind, *fusion.operands[0], op.axes, destination);
 
   Shape shape = destination.shape;
@@ -29,7 +32,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::reduce{
-    .name = "reduce", .capability = capability, .knobs = knob_domains, .emit = emit};
+constinit const Engine engines::reduce = make_engine<ReduceKnobs, emit>(
+    {.name = "reduce", .capability = reduce_capability, .knobs = reduce_knobs});
 
 }  // namespace kiln

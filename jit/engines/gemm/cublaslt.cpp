@@ -13,7 +13,7 @@
 namespace kiln {
 namespace {
 
-constexpr Capability capability{
+constexpr Capability cublaslt_capability{
     .kind = FusionKind::matmul,
     .architectures = every_architecture,
     .input_dtypes = {DType::f32, DType::f16, DType::bf16},
@@ -22,14 +22,22 @@ constexpr Capability capability{
 
 constexpr int mebibyte = 1 << 20;
 
-constexpr auto knob_domains = [] {
-  constexpr int most = std::numeric_limits<int>::max();
-  // The workspace is in MiB, and its preset is what NVIDIA advises for Hopper.
-  std::array<Knob, 2 + algorithm_settings.size()> knobs{{{"version", 0, 0, most}, {"workspace", 32, 0, 32}}};
-  for (std::size_t i = 0; i < algorithm_settings.size(); ++i)
-    knobs[2 + i] = {algorithm_settings[i], 0, -most, most};
-  return knobs;
-}();
+constexpr KnobRange any_int{-std::numeric_limits<int>::max(), std::numeric_limits<int>::max()};
+constexpr Knob cublaslt_knobs[] = {
+    knob(&CublasLtKnobs::version, "version", {0, any_int.most}, changes_bits),
+    knob(&CublasLtKnobs::workspace, "workspace", {0, 32}, changes_bits),
+    knob(&CublasLtKnobs::algorithm, "algorithm", any_int, changes_bits),
+    knob(&CublasLtKnobs::tile, "tile", any_int, changes_bits),
+    knob(&CublasLtKnobs::split, "split", any_int, changes_bits),
+    knob(&CublasLtKnobs::reduction, "reduction", any_int, changes_bits),
+    knob(&CublasLtKnobs::swizzle, "swizzle", any_int, changes_bits),
+    knob(&CublasLtKnobs::option, "option", any_int, changes_bits),
+    knob(&CublasLtKnobs::stages, "stages", any_int, changes_bits),
+    knob(&CublasLtKnobs::instruction, "instruction", any_int, changes_bits),
+    knob(&CublasLtKnobs::cluster, "cluster", any_int, changes_bits),
+};
+// In the order of AlgorithmSettings.
+constexpr auto algorithm_knobs = std::span(cublaslt_knobs).last<algorithm_settings.size()>();
 
 // Whether the epilogue is empty, or only adds a row of the result's dtype. The library's others are not
 // Kiln's arithmetic: adding a matrix in place was seen to round twice, and its activations promise nothing
@@ -46,7 +54,7 @@ bool adds_at_most_a_bias(const FusionGroup& fusion, const Frame& frame) {
          bias.stride(frame.row.index) == 0 && bias.stride(frame.column.index) == 1 && bias.align >= 16;
 }
 
-Unsupported inspect(const FusionGroup& fusion) {
+Unsupported inspect_cublaslt(const FusionGroup& fusion) {
   if (fusion.problem->constraints.max_sms > 0 || fusion.problem->constraints.batch_invariant)
     return "it cannot promise to keep to the graph's constraints";
   const Gemm gemm(fusion);
@@ -106,11 +114,11 @@ class CallTable {
 };
 
 // A row-major result is the library's column-major transpose, so its a is the product's b.
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+void emit(const FusionGroup& fusion, const CublasLtKnobs& knobs, PlanBuilder& plan) {
   const Gemm gemm(fusion);
   const Frame& frame = gemm.frame;
   const Operand& result = fusion.stores.front().operand;
-  const int workspace_bytes = knobs["workspace"] * mebibyte;
+  const int workspace_bytes = knobs.workspace * mebibyte;
 
   CallTable call(plan);
   call.factor("a", offsetof(VendorCall, a), offsetof(VendorCall, lda), gemm.b);
@@ -134,9 +142,9 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
   scalar("operand_dtype", offsetof(VendorCall, operand_dtype), static_cast<int>(gemm.a.operand.dtype));
   scalar("result_dtype", offsetof(VendorCall, result_dtype), static_cast<int>(result.dtype));
   scalar("workspace_bytes", offsetof(VendorCall, workspace_bytes), workspace_bytes);
-  scalar("version", offsetof(VendorCall, version), knobs["version"]);
+  scalar("version", offsetof(VendorCall, version), knobs.version);
   for (std::size_t i = 0; i < algorithm_settings.size(); ++i)
-    scalar(algorithm_settings[i], offsetof(VendorCall, algorithm) + 4 * i, knobs[algorithm_settings[i]]);
+    scalar(algorithm_settings[i], offsetof(VendorCall, algorithm) + 4 * i, knobs.*algorithm_knobs[i].field);
 
   plan.limit("the depth", gemm.k(), 1);
   plan.add_library_call(StepKind::cublaslt, std::move(call.table), gemm.m() * gemm.n());
@@ -144,16 +152,18 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::cublaslt{
-    .name = "cublaslt", .capability = capability, .knobs = knob_domains, .inspect = inspect, .emit = emit};
+constinit const Engine engines::cublaslt =
+    make_engine<CublasLtKnobs, emit>({.name = "cublaslt",
+                                      .capability = cublaslt_capability,
+                                      .knobs = cublaslt_knobs,
+                                      .inspect = inspect_cublaslt});
 
 Choice cublaslt_choice(int version, const VendorAlgorithm& algorithm) {
-  Choice choice(
-      engines::cublaslt,
-      {{"version", version}, {"workspace", static_cast<int>(ceil_div(algorithm.workspace_bytes, mebibyte))}});
-  for (std::size_t i = 0; i < algorithm_settings.size(); ++i)
-    choice.knobs.set(algorithm_settings[i], algorithm.settings[i]);
-  return choice;
+  CublasLtKnobs knobs{.version = version,
+                      .workspace = static_cast<int>(ceil_div(algorithm.workspace_bytes, mebibyte))};
+  for (std::size_t i = 0; i < algorithm_knobs.size(); ++i)
+    knobs.*algorithm_knobs[i].field = algorithm.settings[i];
+  return knobs;
 }
 
 }  // namespace kiln

@@ -3,19 +3,23 @@
 #include "jit/codegen/plan_builder.h"
 #include "jit/engines/engine.h"
 #include "jit/engines/gemm/gemm.h"
+#include "jit/engines/gemm/knobs.h"
 #include "jit/support/format.h"
 
 namespace kiln {
 namespace {
 
-constexpr Capability capability{
+constexpr Capability general_gemm_capability{
     .kind = FusionKind::matmul,
     .architectures = every_architecture,
     .input_dtypes = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2, DType::e2m1},
     .output_dtypes = scalar_dtypes,
 };
 
-constexpr Knob knob_domains[] = {{"tile", Knob::derived, 64, 128, 64}, {"dependent", 1, 0, 1}};
+constexpr Knob general_gemm_knobs[] = {
+    knob(&GeneralGemmKnobs::tile, "tile", {64, 128, 64}, keeps_bits),
+    knob(&GeneralGemmKnobs::pdl, "dependent", {0, 1}, keeps_bits),
+};
 
 void declare_factor(KernelBuilder& kernel, const std::string& name, const Factor& factor, const Frame& frame,
                     std::string_view outer) {
@@ -26,22 +30,22 @@ void declare_factor(KernelBuilder& kernel, const std::string& name, const Factor
                   "at.bounds.k_end")));
 }
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, Knobs& knobs) {
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, GeneralGemmKnobs& knobs) {
   const int narrowest = fusion.dual != nullptr ? 128 : 64;
-  knobs.derive("tile", narrowest);
-  if (knobs["tile"] < narrowest) return "twin products take a tile of 128";
+  derive(knobs, knobs.tile, narrowest);
+  if (knobs.tile < narrowest) return "twin products take a tile of 128";
   return std::nullopt;
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
+void emit(const FusionGroup& fusion, const GeneralGemmKnobs& knobs, PlanBuilder& plan) {
   const Gemm gemm(fusion);
-  const int tile = knobs["tile"];
+  const int tile = knobs.tile;
   const Expr tiles = gemm.tiles(tile, tile / gemm.b.twins());
   KernelBuilder kernel("gemm/general_gemm.cuh", "GeneralGemm");
   kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                   .threads = 256,
                   .shared_bytes = 2 * 16 * (tile + 4) * 4,
-                  .dependent = knobs["dependent"] != 0};
+                  .dependent = knobs.pdl != 0};
   kernel.constant("tile", tile);
   kernel.size("k", gemm.k());
   render_epilogue(kernel, fusion, gemm.frame);
@@ -55,10 +59,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::general_gemm{.name = "general_gemm",
-                                             .capability = capability,
-                                             .knobs = knob_domains,
-                                             .resolve_knobs = resolve_knobs,
-                                             .emit = emit};
+constinit const Engine engines::general_gemm = make_engine<GeneralGemmKnobs, emit, resolve_knobs>(
+    {.name = "general_gemm", .capability = general_gemm_capability, .knobs = general_gemm_knobs});
 
 }  // namespace kiln

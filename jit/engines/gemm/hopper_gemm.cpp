@@ -1,36 +1,37 @@
 // The engine of gemm/sm90/hopper_gemm.cuh: the persistent product on wgmma and TMA.
 #include "jit/codegen/occupancy.h"
 #include "jit/engines/gemm/hopper_mainloop.h"
+#include "jit/engines/gemm/knobs.h"
 #include "jit/engines/gemm/store_epilogue.h"
 #include "jit/support/format.h"
 
 namespace kiln {
 namespace {
 
-constexpr Knob knob_domains[] = {
-    {"m", 128, 64, 256, 64},
-    {"n", 128, 16, 256, 16},
-    {"k", Knob::derived, 64, 256, 64},
-    {"stages", Knob::derived, 2, 16},  // as many as fit
-    {"groups", Knob::derived, 1, 2},   // math warpgroups
-    {"pingpong", 0, 0, 1},
-    {"cluster_m", 1, 1, 4},
-    {"cluster_n", 1, 1, 4},
-    {"band", 8, 1, 64},
-    {"buffers", Knob::derived, 0, 8},       // for each warp's TMA stores; 0 stores from registers
-    {"drain", Knob::derived, 16, 128, 16},  // columns that an epilogue stores at a time
-    {"hold", Knob::derived, 0, 32},         // chunks that are stored under the next tile's products
-    {"retire", Knob::derived, 0, 1},        // 0: what is quantised by column is stored first; 1: by row
-    {"once", 0, 0, 2},  // 1: the m side's operand is read once, and should leave L2 first; 2: the n side's
-    {"dependent", 1, 0, 1},
+constexpr Knob hopper_gemm_knobs[] = {
+    knob(&HopperGemmKnobs::tile_m, "m", {64, 256, 64}, keeps_bits),
+    knob(&HopperGemmKnobs::tile_n, "n", {16, 256, 16}, keeps_bits),
+    knob(&HopperGemmKnobs::tile_k, "k", {64, 256, 64}, keeps_bits),
+    knob(&HopperGemmKnobs::stages, "stages", {2, 16}, keeps_bits),
+    knob(&HopperGemmKnobs::consumers, "groups", {1, 2}, keeps_bits),
+    knob(&HopperGemmKnobs::pingpong, "pingpong", {0, 1}, keeps_bits),
+    knob(&HopperGemmKnobs::cluster_m, "cluster_m", {1, 4}, keeps_bits),
+    knob(&HopperGemmKnobs::cluster_n, "cluster_n", {1, 4}, keeps_bits),
+    knob(&HopperGemmKnobs::raster_group, "band", {1, 64}, keeps_bits),
+    knob(&HopperGemmKnobs::store_buffers, "buffers", {0, 8}, keeps_bits),
+    knob(&HopperGemmKnobs::subtile_n, "drain", {16, 128, 16}, keeps_bits),
+    knob(&HopperGemmKnobs::deferred_stores, "hold", {0, 32}, keeps_bits),
+    knob(&HopperGemmKnobs::store_order, "retire", {0, 1}, keeps_bits),
+    knob(&HopperGemmKnobs::evict_first, "once", {0, 2}, keeps_bits),
+    knob(&HopperGemmKnobs::pdl, "dependent", {0, 1}, keeps_bits),
 };
 
 // Beyond its accumulators, a thread needs this many registers for one chunk of a simple epilogue.
 constexpr int working_registers = 64;
 
-struct Layout {
-  Layout(const FusionGroup& fusion, const Knobs& knobs)
-      : loop(Gemm(fusion), knobs, knobs["pingpong"] != 0, 1), drain(fusion, knobs) {}
+struct HopperGemmSetup {
+  HopperGemmSetup(const FusionGroup& fusion, const HopperGemmKnobs& knobs)
+      : loop(Gemm(fusion), knobs, knobs.pingpong != 0, 1), drain(fusion, knobs) {}
 
   int staging_bytes() const { return std::max(4 * loop.groups * drain.warp_bytes(), 8); }
   int shared_bytes() const {
@@ -51,34 +52,35 @@ struct Layout {
 };
 
 // With ping-pong, the other warpgroup hides the stores.
-int most_held_chunks(const FusionGroup& fusion, const Knobs& knobs, int span) {
-  if (knobs["pingpong"] != 0 || !Drain::can_hold(fusion, knobs)) return 0;
+int most_held_chunks(const FusionGroup& fusion, const HopperGemmKnobs& knobs, int span) {
+  if (knobs.pingpong != 0 || !Drain::can_hold(fusion, knobs)) return 0;
   const HopperMainloop loop(Gemm(fusion), knobs, false, 1);
   // FP8's scales, each tensor of an epilogue and a group's depths keep a few registers through the main loop.
   const auto others = std::ssize(fusion.loads) + std::ssize(fusion.reductions) +
                       (loop.gemm.has_form(GroupedMatmulOp::Form::packed_k) ? 1 : 0);
   const int spare = (loop.promotes() ? std::min(240 - loop.registers(), 16) : 224 - loop.registers()) -
                     8 * static_cast<int>(others);
-  return std::clamp(spare / (knobs["drain"] / 4), 0, loop.group_rows / 64 * (span / knobs["drain"]));
+  return std::clamp(spare / (knobs.subtile_n / 4), 0, loop.group_rows / 64 * (span / knobs.subtile_n));
 }
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
-  const int span = knobs["n"] / (fusion.dual != nullptr ? 2 : 1);
-  knobs.derive("groups", knobs["pingpong"] != 0 || knobs["m"] % 128 == 0 ? 2 : 1);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperGemmKnobs& knobs) {
+  const int span = knobs.tile_n / (fusion.dual != nullptr ? 2 : 1);
+  derive(knobs, knobs.consumers, knobs.pingpong != 0 || knobs.tile_m % 128 == 0 ? 2 : 1);
   Drain::derive(fusion, span, knobs);
-  knobs.derive("k", least_stage_depth(fusion));
+  derive(knobs, knobs.tile_k, least_stage_depth(fusion));
   const int most_held = most_held_chunks(fusion, knobs, span);
-  knobs.derive("hold", most_held);
-  Layout layout(fusion, knobs);
-  knobs.derive("stages", (gpu.block_shared_bytes - layout.staging_bytes() - 8) /
-                             (layout.loop.stage_bytes() + layout.loop.stage_extras()));
-  layout.loop.stages = knobs["stages"];
+  derive(knobs, knobs.deferred_stores, most_held);
+  HopperGemmSetup layout(fusion, knobs);
+  derive(knobs, knobs.stages,
+         (gpu.block_shared_bytes - layout.staging_bytes() - 8) /
+             (layout.loop.stage_bytes() + layout.loop.stage_extras()));
+  layout.loop.stages = knobs.stages;
 
-  if (knobs["pingpong"] != 0 && layout.loop.groups != 2) return "ping-pong takes two warpgroups";
+  if (knobs.pingpong != 0 && layout.loop.groups != 2) return "ping-pong takes two warpgroups";
   if (span % 16 != 0) return "for twin products, n must be a multiple of 32";
-  if (Unsupported reason = layout.drain.misfit(layout.loop.group_rows == 64 ? knobs["m"] : 64, span))
+  if (Unsupported reason = layout.drain.misfit(layout.loop.group_rows == 64 ? knobs.tile_m : 64, span))
     return reason;
-  if (knobs["hold"] > most_held)
+  if (knobs.deferred_stores > most_held)
     return fmt::format("this tile and epilogue can hold at most {} chunks", most_held);
   if (layout.loop.accumulators() > 192) return "a thread holds at most 192 accumulators";
   if (layout.loop.registers() > 240) return "the fresh accumulators of FP8 do not fit beside the others";
@@ -86,8 +88,8 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knob
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(fusion, knobs);
+void emit(const FusionGroup& fusion, const HopperGemmKnobs& knobs, PlanBuilder& plan) {
+  const HopperGemmSetup layout(fusion, knobs);
   const HopperMainloop& loop = layout.loop;
   KernelBuilder kernel("gemm/sm90/hopper_gemm.cuh", "HopperGemm");
   kernel.shape.grid[0] =
@@ -99,9 +101,9 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
       layout.registers() <= registers_per_thread(2 * layout.threads())) {
     kernel.resident_blocks = 2;
   }
-  loop.declare(kernel, fusion, knobs, plan);
+  loop.declare(kernel, fusion, plan);
 
-  kernel.flag("pingpong", knobs["pingpong"] != 0);
+  kernel.flag("pingpong", knobs.pingpong != 0);
   kernel.flag("shift_registers", layout.shifts_registers());
   layout.drain.declare(kernel);
 
@@ -110,7 +112,11 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::hopper_gemm{
-    "hopper_gemm", hopper_capability, knob_domains, inspect_hopper_gemm, resolve_knobs, emit, can_drain};
+constinit const Engine engines::hopper_gemm =
+    make_engine<HopperGemmKnobs, emit, resolve_knobs>({.name = "hopper_gemm",
+                                                       .capability = hopper_capability,
+                                                       .knobs = hopper_gemm_knobs,
+                                                       .inspect = inspect_hopper_gemm,
+                                                       .applies = can_drain});
 
 }  // namespace kiln

@@ -188,18 +188,6 @@ Unsupported inspect_hopper_gemm(const FusionGroup& fusion) {
 
 int least_stage_depth(const FusionGroup& fusion) { return box_columns(*fusion.operands[0]); }
 
-HopperMainloop::HopperMainloop(Gemm oriented, const Knobs& knobs, bool pingpong, int depth_parts)
-    : gemm(std::move(oriented)),
-      tile_m(knobs["m"]),
-      tile_n(knobs["n"]),
-      tile_k(knobs["k"]),
-      stages(knobs["stages"]),
-      groups(knobs["groups"]),
-      group_rows(pingpong ? tile_m : tile_m / groups),
-      cluster_m(knobs["cluster_m"]),
-      cluster_n(knobs["cluster_n"]),
-      split(depth_parts) {}
-
 int HopperMainloop::stage_extras() const {
   const auto count = [](int extent, int run) { return run == 0 ? 0 : extent / run; };
   const auto scales =
@@ -218,10 +206,9 @@ Unsupported HopperMainloop::misfit() const {
   return factor_misfit(gemm.b, tile_n / gemm.b.twins(), cluster_m);
 }
 
-void HopperMainloop::declare(KernelBuilder& kernel, const FusionGroup& fusion, const Knobs& knobs,
-                             PlanBuilder& plan) const {
+void HopperMainloop::declare(KernelBuilder& kernel, const FusionGroup& fusion, PlanBuilder& plan) const {
   kernel.shape.cluster = cluster_blocks();
-  kernel.shape.dependent = knobs["dependent"] != 0;
+  kernel.shape.dependent = pdl;
   declare_wgmma(kernel, gemm.a.operand.dtype, wgmma_n(), gemm.b.operand.dtype);
 
   kernel.flag("promotes", promotes());
@@ -240,18 +227,18 @@ void HopperMainloop::declare(KernelBuilder& kernel, const FusionGroup& fusion, c
                     {"split", split}});
 
   const bool is_piecewise = gemm.has_grouped_rows() && cluster_n == 1 && !gemm.a.transposed();
-  declare_side(kernel,
-               {gemm.a, "A", "a", "params.product_rows", tile_m, cluster_n, scale_run_of_a(*this),
-                overlap_unit(fusion, gemm.a, scale_run_of_a(*this)), knobs["once"] == 1,
-                is_piecewise ? tile_m / 32 : 1},
-               gemm.frame.batch, tile_k, knobs["once"] == 2);
+  declare_side(
+      kernel,
+      {gemm.a, "A", "a", "params.product_rows", tile_m, cluster_n, scale_run_of_a(*this),
+       overlap_unit(fusion, gemm.a, scale_run_of_a(*this)), evict_first == 1, is_piecewise ? tile_m / 32 : 1},
+      gemm.frame.batch, tile_k, evict_first == 2);
   declare_side(kernel,
                {gemm.b, "B", "b", "params.product_columns", tile_n, cluster_m, scale_run_of_b(*this),
-                overlap_unit(fusion, gemm.b, scale_run_of_b(*this)), knobs["once"] == 2},
-               gemm.frame.batch, tile_k, knobs["once"] == 1);
+                overlap_unit(fusion, gemm.b, scale_run_of_b(*this)), evict_first == 2},
+               gemm.frame.batch, tile_k, evict_first == 1);
   kernel.member(render_extents(kernel, "product_", gemm.frame));
   kernel.size("k", gemm.k());
-  kernel.size("band", knobs["band"]);
+  kernel.size("band", raster_group);
   plan.limit("the depth of the product", gemm.k(), 1);
   plan.limit("the number of tiles", clusters() * cluster_blocks());
 }

@@ -20,9 +20,21 @@ Unsupported inspect_hopper_gemm(const FusionGroup& fusion);
 // The depth of a stage whose rows are one swizzle long.
 int least_stage_depth(const FusionGroup& fusion);
 
-// Read from the knobs m, n, k, stages, groups, cluster_m, cluster_n, band, once and dependent.
 struct HopperMainloop {
-  HopperMainloop(Gemm oriented, const Knobs& knobs, bool pingpong, int depth_parts);
+  HopperMainloop(Gemm oriented, const auto& knobs, bool pingpong, int split_k)
+      : gemm(std::move(oriented)),
+        tile_m(knobs.tile_m),
+        tile_n(knobs.tile_n),
+        tile_k(knobs.tile_k),
+        stages(knobs.stages),
+        groups(knobs.consumers),
+        group_rows(pingpong ? tile_m : tile_m / groups),
+        cluster_m(knobs.cluster_m),
+        cluster_n(knobs.cluster_n),
+        split(split_k),
+        raster_group(knobs.raster_group),
+        evict_first(knobs.evict_first),
+        pdl(knobs.pdl != 0) {}
 
   int stage_bytes() const { return (tile_m + tile_n) * tile_k * gemm.a.operand.element_bytes(); }
   // Its barriers and scales, for each stage.
@@ -47,13 +59,15 @@ struct HopperMainloop {
   }
 
   Unsupported misfit() const;
-  void declare(KernelBuilder& kernel, const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) const;
+  void declare(KernelBuilder& kernel, const FusionGroup& fusion, PlanBuilder& plan) const;
 
   Gemm gemm;
   int tile_m, tile_n, tile_k, stages;
   int groups;      // math warpgroups
   int group_rows;  // of a tile, for each of them
   int cluster_m, cluster_n, split;
+  int raster_group, evict_first;
+  bool pdl;
 };
 
 }  // namespace kiln

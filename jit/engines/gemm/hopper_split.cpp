@@ -2,29 +2,30 @@
 #include "jit/codegen/epilogue.h"
 #include "jit/codegen/occupancy.h"
 #include "jit/engines/gemm/hopper_mainloop.h"
+#include "jit/engines/gemm/knobs.h"
 
 namespace kiln {
 namespace {
 
-constexpr Knob knob_domains[] = {
-    {"m", 64, 64, 256, 64},  // wgmma's rows: with `swap`, the result's columns
-    {"n", 64, 8, 256, 8},
-    {"k", Knob::derived, 64, 512, 64},
-    {"stages", Knob::derived, 2, 16},  // as many as fit in half an SM, or else in a whole one
-    {"groups", Knob::derived, 1, 3},
-    {"swap", 1, 0, 1},
-    {"split", 1, 1, 8},
-    {"cluster_m", 1, 1, 4},
-    {"cluster_n", 1, 1, 4},
-    {"band", 8, 1, 64},
-    {"once", 0, 0, 2},  // 1: the m side's operand is read once, and should leave L2 first; 2: the n side's
-    {"dependent", 1, 0, 1},
+constexpr Knob hopper_split_knobs[] = {
+    knob(&HopperSplitKnobs::tile_m, "m", {64, 256, 64}, keeps_bits),
+    knob(&HopperSplitKnobs::tile_n, "n", {8, 256, 8}, keeps_bits),
+    knob(&HopperSplitKnobs::tile_k, "k", {64, 512, 64}, keeps_bits),
+    knob(&HopperSplitKnobs::stages, "stages", {2, 16}, keeps_bits),
+    knob(&HopperSplitKnobs::consumers, "groups", {1, 3}, keeps_bits),
+    knob(&HopperSplitKnobs::swap_ab, "swap", {0, 1}, keeps_bits),
+    knob(&HopperSplitKnobs::split_k, "split", {1, 8}, splits_sum),
+    knob(&HopperSplitKnobs::cluster_m, "cluster_m", {1, 4}, keeps_bits),
+    knob(&HopperSplitKnobs::cluster_n, "cluster_n", {1, 4}, keeps_bits),
+    knob(&HopperSplitKnobs::raster_group, "band", {1, 64}, keeps_bits),
+    knob(&HopperSplitKnobs::evict_first, "once", {0, 2}, keeps_bits),
+    knob(&HopperSplitKnobs::pdl, "dependent", {0, 1}, keeps_bits),
 };
 
-struct Layout {
-  Layout(const FusionGroup& fusion, const Knobs& knobs)
-      : swapped(knobs["swap"] != 0),
-        loop(swapped ? Gemm(fusion).transposed() : Gemm(fusion), knobs, false, knobs["split"]) {}
+struct HopperSplitSetup {
+  HopperSplitSetup(const FusionGroup& fusion, const HopperSplitKnobs& knobs)
+      : swapped(knobs.swap_ab != 0),
+        loop(swapped ? Gemm(fusion).transposed() : Gemm(fusion), knobs, false, knobs.split_k) {}
 
   int shared_bytes() const {
     const int partial = 4 * (swapped ? loop.tile_n * (loop.tile_m + 4) : loop.tile_m * (loop.tile_n + 8));
@@ -41,32 +42,33 @@ struct Layout {
   HopperMainloop loop;
 };
 
-Unsupported inspect(const FusionGroup& fusion) {
+Unsupported inspect_hopper_split(const FusionGroup& fusion) {
   return fusion.grouping ? "it takes no groups" : inspect_hopper_gemm(fusion);
 }
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
-  knobs.derive("groups", knobs["m"] == 256 ? 2 : knobs["m"] / 64);
-  knobs.derive("k", least_stage_depth(fusion));
-  Layout layout(fusion, knobs);
-  knobs.derive("stages", stages_that_fit(gpu, layout.loop.stage_bytes() + layout.loop.stage_extras(),
-                                         layout.has_registers_for(2)));
-  layout.loop.stages = knobs["stages"];
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperSplitKnobs& knobs) {
+  derive(knobs, knobs.consumers, knobs.tile_m == 256 ? 2 : knobs.tile_m / 64);
+  derive(knobs, knobs.tile_k, least_stage_depth(fusion));
+  HopperSplitSetup layout(fusion, knobs);
+  derive(knobs, knobs.stages,
+         stages_that_fit(gpu, layout.loop.stage_bytes() + layout.loop.stage_extras(),
+                         layout.has_registers_for(2)));
+  layout.loop.stages = knobs.stages;
 
   if (Unsupported reason = layout.loop.misfit()) return reason;
   if (!layout.has_registers_for(1)) return "the accumulators do not fit in registers";
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(fusion, knobs);
+void emit(const FusionGroup& fusion, const HopperSplitKnobs& knobs, PlanBuilder& plan) {
+  const HopperSplitSetup layout(fusion, knobs);
   KernelBuilder kernel("gemm/sm90/hopper_split.cuh", "HopperSplit");
   kernel.shape.grid[0] = layout.loop.clusters() * layout.loop.cluster_blocks();
   kernel.shape.threads = layout.threads();
   kernel.shape.shared_bytes = layout.shared_bytes();
   if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
     kernel.resident_blocks = 2;
-  layout.loop.declare(kernel, fusion, knobs, plan);
+  layout.loop.declare(kernel, fusion, plan);
 
   kernel.flag("swapped", layout.swapped);
   render_epilogue(kernel, fusion, Gemm(fusion).frame);
@@ -75,7 +77,11 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::hopper_split{"hopper_split", hopper_capability, knob_domains,
-                                             inspect,        resolve_knobs,     emit};
+constinit const Engine engines::hopper_split =
+    make_engine<HopperSplitKnobs, emit, resolve_knobs>({.name = "hopper_split",
+                                                        .capability = hopper_capability,
+                                                        .knobs = hopper_split_knobs,
+                                                        .inspect = inspect_hopper_split,
+                                                        .rounds_like = &engines::hopper_gemm});
 
 }  // namespace kiln

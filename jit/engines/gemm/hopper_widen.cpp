@@ -7,26 +7,27 @@
 #include "jit/codegen/occupancy.h"
 #include "jit/codegen/wgmma.h"
 #include "jit/engines/elementwise/pointwise.h"
+#include "jit/engines/gemm/knobs.h"
 #include "jit/engines/gemm/widening.h"
 
 namespace kiln {
 namespace {
 
-constexpr Capability capability{
+constexpr Capability hopper_widen_capability{
     .kind = FusionKind::matmul,
     .architectures = {Arch::sm90a},
     .input_dtypes = tensor_core_dtypes,
     .output_dtypes = scalar_dtypes,
 };
 
-constexpr Knob knob_domains[] = {
-    {"m", 128, 8, 256, 8},    // of the 16-bit operand
-    {"n", 256, 64, 256, 64},  // of the weights
-    {"k", Knob::derived, 64, 128, 64},
-    {"stages", Knob::derived, 2, 8},  // as many as fit in half an SM, or else in a whole one
-    {"groups", Knob::derived, 1, 2},  // math warpgroups
-    {"band", 8, 1, 64},
-    {"dependent", 1, 0, 1},
+constexpr Knob hopper_widen_knobs[] = {
+    knob(&HopperWidenKnobs::tile_m, "m", {8, 256, 8}, keeps_bits),
+    knob(&HopperWidenKnobs::tile_n, "n", {64, 256, 64}, keeps_bits),
+    knob(&HopperWidenKnobs::tile_k, "k", {64, 128, 64}, changes_bits),
+    knob(&HopperWidenKnobs::stages, "stages", {2, 8}, keeps_bits),
+    knob(&HopperWidenKnobs::consumers, "groups", {1, 2}, keeps_bits),
+    knob(&HopperWidenKnobs::raster_group, "band", {1, 64}, keeps_bits),
+    knob(&HopperWidenKnobs::pdl, "dependent", {0, 1}, keeps_bits),
 };
 
 // Beyond its accumulators, a thread needs this many registers for each slab of weights, and this many more.
@@ -34,7 +35,7 @@ constexpr int slab_registers = 32;
 constexpr int working_registers = 32;
 constexpr int tensor_registers = 4;  // for each that the epilogue reads or writes
 
-Unsupported inspect(const FusionGroup& fusion) {
+Unsupported inspect_hopper_widen(const FusionGroup& fusion) {
   if (Unsupported reason = inspect_tensor_core_operands(fusion)) return reason;
   const Gemm gemm = weights_last(Gemm(fusion));
   if (!is_narrow(gemm.b)) return "neither operand has 8 or 4 bits";
@@ -49,15 +50,15 @@ Unsupported inspect(const FusionGroup& fusion) {
   return std::nullopt;
 }
 
-struct Layout {
-  Layout(const FusionGroup& fusion, const Knobs& knobs)
+struct HopperWidenSetup {
+  HopperWidenSetup(const FusionGroup& fusion, const HopperWidenKnobs& knobs)
       : gemm(weights_last(Gemm(fusion))),
         weights(gemm.b, widened_dtype(gemm)),
-        tile_m(knobs["m"]),
-        tile_n(knobs["n"]),
-        tile_k(knobs["k"]),
-        stages(knobs["stages"]),
-        groups(knobs["groups"]),
+        tile_m(knobs.tile_m),
+        tile_n(knobs.tile_n),
+        tile_k(knobs.tile_k),
+        stages(knobs.stages),
+        groups(knobs.consumers),
         tensors(static_cast<int>(fusion.loads.size() + fusion.stores.size() + fusion.reductions.size())) {}
 
   // The rows of one copy. Small boxes follow an edge closely, but 20 for each stage of the largest tile cost
@@ -82,21 +83,21 @@ struct Layout {
   int tile_m, tile_n, tile_k, stages, groups, tensors;
 };
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
-  knobs.derive("k", knobs["m"] > 128 ? 64 : 128);
-  knobs.derive("groups", knobs["n"] / (fusion.dual != nullptr ? 128 : 64));
-  Layout layout(fusion, knobs);
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperWidenKnobs& knobs) {
+  derive(knobs, knobs.tile_k, knobs.tile_m > 128 ? 64 : 128);
+  derive(knobs, knobs.consumers, knobs.tile_n / (fusion.dual != nullptr ? 128 : 64));
+  HopperWidenSetup layout(fusion, knobs);
   if (layout.tile_n % (64 * layout.groups) != 0 || layout.slabs() > 2)
     return "each warpgroup takes 64 or 128 of n";
   if (fusion.dual != nullptr && layout.slabs() != 2)
     return "for twin products, each warpgroup takes 128 of n";
   if (layout.slabs() * layout.tile_m > 256) return "a thread holds at most 128 accumulators";
-  knobs.derive("stages", stages_that_fit(gpu, layout.stage_bytes(), layout.has_registers_for(2)));
-  layout.stages = knobs["stages"];
+  derive(knobs, knobs.stages, stages_that_fit(gpu, layout.stage_bytes(), layout.has_registers_for(2)));
+  layout.stages = knobs.stages;
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-void declare_weights(KernelBuilder& kernel, const Layout& layout, std::string_view type,
+void declare_weights(KernelBuilder& kernel, const HopperWidenSetup& layout, std::string_view type,
                      const std::string& name, const Operand& operand) {
   const Factor& factor = layout.gemm.b;
   const Frame frame{layout.gemm.frame.batch, factor.outer, factor.depth};
@@ -109,8 +110,8 @@ void declare_weights(KernelBuilder& kernel, const Layout& layout, std::string_vi
                             layout.weights.render(kernel, name, operand, frame, "params.columns")));
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(fusion, knobs);
+void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder& plan) {
+  const HopperWidenSetup layout(fusion, knobs);
   const Gemm& gemm = layout.gemm;
   const DType element = layout.weights.element;
   // wgmma reads A from shared memory, so a narrow A is widened by a launch before.
@@ -124,7 +125,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
   kernel.shape = {.grid = {plan.blocks_for(tiles, kernel.resident_blocks), 1, 1},
                   .threads = 128 * layout.groups + (layout.shifts_registers() ? 128 : 32),
                   .shared_bytes = layout.shared_bytes(),
-                  .dependent = knobs["dependent"] != 0};
+                  .dependent = knobs.pdl != 0};
   declare_wgmma(kernel, element, layout.tile_m);
   kernel.constants({{"tile_m", layout.tile_m},
                     {"tile_n", layout.tile_n},
@@ -136,7 +137,7 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
                     {"a_batched", batch_mask(a, gemm.frame.batch)}});
   kernel.flag("shift_registers", layout.shifts_registers());
   kernel.size("k", gemm.k());
-  kernel.size("band", knobs["band"]);
+  kernel.size("band", knobs.raster_group);
   kernel.tensor_map("a", a.location,
                     map_recipe(a, {gemm.frame.batch, gemm.a.outer, gemm.a.depth}, layout.a_box(), 64));
   render_epilogue(kernel, fusion, gemm.frame);
@@ -153,7 +154,10 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
 
 }  // namespace
 
-constinit const Engine engines::hopper_widen{"hopper_widen", capability,    knob_domains,
-                                             inspect,        resolve_knobs, emit};
+constinit const Engine engines::hopper_widen =
+    make_engine<HopperWidenKnobs, emit, resolve_knobs>({.name = "hopper_widen",
+                                                        .capability = hopper_widen_capability,
+                                                        .knobs = hopper_widen_knobs,
+                                                        .inspect = inspect_hopper_widen});
 
 }  // namespace kiln

@@ -26,19 +26,10 @@ bool is_ragged(const Factor& factor) {
 
 }  // namespace
 
-MmaGemmLayout::MmaGemmLayout(Gemm oriented, const Knobs& knobs, bool widened)
-    : gemm(std::move(oriented)),
-      a(gemm.a, widened ? widened_dtype(gemm) : gemm.a.operand.dtype),
-      b(gemm.b, widened ? widened_dtype(gemm) : gemm.b.operand.dtype),
-      tile_m(knobs["m"]),
-      tile_n(knobs["n"]),
-      tile_k(knobs["k"]) {}
-
-void MmaGemmLayout::add_step(KernelBuilder& kernel, const FusionGroup& fusion, const Knobs& knobs,
-                             PlanBuilder& plan) const {
+void MmaGemmLayout::add_step(KernelBuilder& kernel, const FusionGroup& fusion, PlanBuilder& plan) const {
   const Expr tiles = gemm.tiles(tile_m, span());
   kernel.shape.grid[0] = plan.blocks_for(tiles, kernel.resident_blocks);
-  kernel.shape.dependent = knobs["dependent"] != 0;
+  kernel.shape.dependent = pdl;
   kernel.constant("tile_m", tile_m);
   kernel.constant("tile_n", tile_n);
   kernel.constant("tile_k", tile_k);

@@ -13,9 +13,15 @@ inline constexpr Capability mma_capability{
     .output_dtypes = scalar_dtypes,
 };
 
-// Read from the knobs m, n, k and dependent.
 struct MmaGemmLayout {
-  MmaGemmLayout(Gemm oriented, const Knobs& knobs, bool widened);
+  MmaGemmLayout(Gemm oriented, const auto& knobs, bool widened)
+      : gemm(std::move(oriented)),
+        a(gemm.a, widened ? widened_dtype(gemm) : gemm.a.operand.dtype),
+        b(gemm.b, widened ? widened_dtype(gemm) : gemm.b.operand.dtype),
+        tile_m(knobs.tile_m),
+        tile_n(knobs.tile_n),
+        tile_k(knobs.tile_k),
+        pdl(knobs.pdl != 0) {}
 
   int span() const { return tile_n / gemm.b.twins(); }
   bool scales_sums() const {
@@ -24,12 +30,12 @@ struct MmaGemmLayout {
 
   // Declares the operands and the epilogue of a kernel whose threads and resident blocks are set, and adds
   // it.
-  void add_step(KernelBuilder& kernel, const FusionGroup& fusion, const Knobs& knobs,
-                PlanBuilder& plan) const;
+  void add_step(KernelBuilder& kernel, const FusionGroup& fusion, PlanBuilder& plan) const;
 
   Gemm gemm;
   FactorFormat a, b;
   int tile_m, tile_n, tile_k;
+  bool pdl;
 };
 
 }  // namespace kiln

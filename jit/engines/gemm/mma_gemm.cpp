@@ -3,22 +3,23 @@
 #include <bit>
 
 #include "jit/codegen/occupancy.h"
+#include "jit/engines/gemm/knobs.h"
 #include "jit/engines/gemm/mma_common.h"
 
 namespace kiln {
 namespace {
 
-constexpr Knob knob_domains[] = {
-    {"m", 128, 16, 256, 16},
-    {"n", 128, 16, 256, 16},
-    {"k", Knob::derived, 32, 512, 32},  // four instructions deep, and two for each warp
-    {"stages", Knob::derived, 2, 8},    // up to four, as fit in half an SM, or else in a whole one
-    {"warps_m", Knob::derived, 1, 8},
-    {"warps_n", Knob::derived, 1, 8},
-    {"warps_k", Knob::derived, 1, 8},
-    {"widen", Knob::derived, 0, 1},  // 0: FP8 is multiplied as it is
-    {"band", 8, 1, 64},
-    {"dependent", 1, 0, 1},
+constexpr Knob mma_gemm_knobs[] = {
+    knob(&MmaGemmKnobs::tile_m, "m", {16, 256, 16}, keeps_bits),
+    knob(&MmaGemmKnobs::tile_n, "n", {16, 256, 16}, keeps_bits),
+    knob(&MmaGemmKnobs::tile_k, "k", {32, 512, 32}, changes_bits),
+    knob(&MmaGemmKnobs::stages, "stages", {2, 8}, keeps_bits),
+    knob(&MmaGemmKnobs::warps_m, "warps_m", {1, 8}, keeps_bits),
+    knob(&MmaGemmKnobs::warps_n, "warps_n", {1, 8}, keeps_bits),
+    knob(&MmaGemmKnobs::warps_k, "warps_k", {1, 8}, changes_bits),
+    knob(&MmaGemmKnobs::widen, "widen", {0, 1}, changes_bits),
+    knob(&MmaGemmKnobs::raster_group, "band", {1, 64}, keeps_bits),
+    knob(&MmaGemmKnobs::pdl, "dependent", {0, 1}, keeps_bits),
 };
 
 // Ada's tensor cores keep about 14 bits of a sum of FP8 products, so f32 takes over this often.
@@ -28,13 +29,13 @@ constexpr int working_registers = 56;
 
 bool is_power_of_two(int value) { return std::has_single_bit(static_cast<unsigned>(value)); }
 
-struct Layout : MmaGemmLayout {
-  Layout(const FusionGroup& fusion, const Knobs& knobs)
-      : MmaGemmLayout(Gemm(fusion), knobs, knobs["widen"] != 0),
-        stages(knobs["stages"]),
-        warps_m(knobs["warps_m"]),
-        warps_n(knobs["warps_n"]),
-        warps_k(knobs["warps_k"]) {}
+struct MmaGemmSetup : MmaGemmLayout {
+  MmaGemmSetup(const FusionGroup& fusion, const MmaGemmKnobs& knobs)
+      : MmaGemmLayout(Gemm(fusion), knobs, knobs.widen != 0),
+        stages(knobs.stages),
+        warps_m(knobs.warps_m),
+        warps_n(knobs.warps_n),
+        warps_k(knobs.warps_k) {}
 
   int threads() const { return 32 * warps_m * warps_n * warps_k; }
   int slice_depth() const { return 256 / dtype_bits(a.element); }
@@ -96,34 +97,35 @@ struct Layout : MmaGemmLayout {
 
 // Warps take 64 x 64 where they can, since that reads shared memory least. Small tiles get four warps by
 // dividing the depth.
-void derive_warps(const FusionGroup& fusion, Knobs& knobs) {
-  const Layout layout(fusion, knobs);
-  knobs.derive("warps_m", layout.tile_m / 64);
-  knobs.derive("warps_n", layout.tile_n / (layout.is_crowded() ? 32 : 64));
-  knobs.derive("warps_k", 4 / (knobs["warps_m"] * knobs["warps_n"]));
-  knobs.derive("k", layout.slice_depth() * std::max(4, 2 * knobs["warps_k"]));
+void derive_warps(const FusionGroup& fusion, MmaGemmKnobs& knobs) {
+  const MmaGemmSetup layout(fusion, knobs);
+  derive(knobs, knobs.warps_m, layout.tile_m / 64);
+  derive(knobs, knobs.warps_n, layout.tile_n / (layout.is_crowded() ? 32 : 64));
+  derive(knobs, knobs.warps_k, 4 / (knobs.warps_m * knobs.warps_n));
+  derive(knobs, knobs.tile_k, layout.slice_depth() * std::max(4, 2 * knobs.warps_k));
 }
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaGemmKnobs& knobs) {
   const bool takes_fp8 = multiplies_fp8(Gemm(fusion), gpu);
-  knobs.derive("widen", takes_fp8 ? 0 : 1);
-  if (knobs["widen"] == 0 && !takes_fp8)
+  derive(knobs, knobs.widen, takes_fp8 ? 0 : 1);
+  if (knobs.widen == 0 && !takes_fp8)
     return "widen=0 needs sm_89 or later, and FP8 operands that are contiguous along k, in blocks of 32 or "
            "more";
   derive_warps(fusion, knobs);
-  Layout layout(fusion, knobs);
+  MmaGemmSetup layout(fusion, knobs);
   if (Unsupported reason = layout.misfit()) return reason;
 
   const int half = shared_bytes_per_block(gpu, 2);
   const bool shares_sm =
       std::max(3 * layout.stage_bytes(), layout.sums_bytes()) <= half && layout.has_registers_for(2);
-  knobs.derive("stages", std::min((shares_sm ? half : gpu.block_shared_bytes) / layout.stage_bytes(), 4));
-  layout.stages = knobs["stages"];
+  derive(knobs, knobs.stages,
+         std::min((shares_sm ? half : gpu.block_shared_bytes) / layout.stage_bytes(), 4));
+  layout.stages = knobs.stages;
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(fusion, knobs);
+void emit(const FusionGroup& fusion, const MmaGemmKnobs& knobs, PlanBuilder& plan) {
+  const MmaGemmSetup layout(fusion, knobs);
   KernelBuilder kernel("gemm/sm80/mma_gemm.cuh", "MmaGemm");
   kernel.shape.threads = layout.threads();
   kernel.shape.shared_bytes = layout.shared_bytes();
@@ -131,15 +133,21 @@ void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
     if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, blocks) && layout.has_registers_for(blocks))
       kernel.resident_blocks = blocks;
   }
-  for (const char* knob : {"stages", "warps_m", "warps_n", "warps_k"}) kernel.constant(knob, knobs[knob]);
+  kernel.constants({{"stages", knobs.stages},
+                    {"warps_m", knobs.warps_m},
+                    {"warps_n", knobs.warps_n},
+                    {"warps_k", knobs.warps_k}});
   kernel.constant("period", layout.period());
-  kernel.size("band", knobs["band"]);
-  layout.add_step(kernel, fusion, knobs, plan);
+  kernel.size("band", knobs.raster_group);
+  layout.add_step(kernel, fusion, plan);
 }
 
 }  // namespace
 
-constinit const Engine engines::mma_gemm{
-    "mma_gemm", mma_capability, knob_domains, inspect_tensor_core_operands, resolve_knobs, emit};
+constinit const Engine engines::mma_gemm =
+    make_engine<MmaGemmKnobs, emit, resolve_knobs>({.name = "mma_gemm",
+                                                    .capability = mma_capability,
+                                                    .knobs = mma_gemm_knobs,
+                                                    .inspect = inspect_tensor_core_operands});
 
 }  // namespace kiln

@@ -2,19 +2,20 @@
 #include <algorithm>
 
 #include "jit/codegen/occupancy.h"
+#include "jit/engines/gemm/knobs.h"
 #include "jit/engines/gemm/mma_common.h"
 
 namespace kiln {
 namespace {
 
-constexpr Knob knob_domains[] = {
-    {"m", 16, 8, 32, 8},
-    {"n", 32, 16, 128, 16},
-    {"k", Knob::derived, 64, 128, 64},  // of a warp's step
-    {"warps", 8, 1, 16},
-    {"resident", Knob::derived, 1, 8},  // blocks that share an SM; as many as fit
-    {"swap", 0, 0, 1},                  // the result's columns are the few
-    {"dependent", 1, 0, 1},
+constexpr Knob mma_stream_knobs[] = {
+    knob(&MmaStreamKnobs::tile_m, "m", {8, 32, 8}, keeps_bits),
+    knob(&MmaStreamKnobs::tile_n, "n", {16, 128, 16}, keeps_bits),
+    knob(&MmaStreamKnobs::tile_k, "k", {64, 128, 64}, changes_bits),
+    knob(&MmaStreamKnobs::warps, "warps", {1, 16}, changes_bits),
+    knob(&MmaStreamKnobs::blocks_per_sm, "resident", {1, 8}, changes_bits),
+    knob(&MmaStreamKnobs::swap_ab, "swap", {0, 1}, keeps_bits),
+    knob(&MmaStreamKnobs::pdl, "dependent", {0, 1}, keeps_bits),
 };
 
 // For addresses and widened pairs, beyond a thread's accumulators and steps.
@@ -25,7 +26,7 @@ int run_depth(const Gemm& gemm) {
   return 128 / std::min(dtype_bits(gemm.a.operand.dtype), dtype_bits(gemm.b.operand.dtype));
 }
 
-Unsupported inspect(const FusionGroup& fusion) {
+Unsupported inspect_mma_stream(const FusionGroup& fusion) {
   if (Unsupported reason = inspect_tensor_core_operands(fusion)) return reason;
   const Gemm gemm(fusion);
   if (gemm.a.transposed() || gemm.b.transposed()) return "it needs operands that are contiguous along k";
@@ -34,10 +35,10 @@ Unsupported inspect(const FusionGroup& fusion) {
   return std::nullopt;
 }
 
-struct Layout : MmaGemmLayout {
-  Layout(const FusionGroup& fusion, const Knobs& knobs)
-      : MmaGemmLayout(knobs["swap"] != 0 ? Gemm(fusion).transposed() : Gemm(fusion), knobs, true),
-        warps(knobs["warps"]) {}
+struct MmaStreamSetup : MmaGemmLayout {
+  MmaStreamSetup(const FusionGroup& fusion, const MmaStreamKnobs& knobs)
+      : MmaGemmLayout(knobs.swap_ab != 0 ? Gemm(fusion).transposed() : Gemm(fusion), knobs, true),
+        warps(knobs.warps) {}
 
   int shared_bytes() const { return warps * tile_m * std::max(tile_k * a.bits() / 8, 4 * (tile_n + 4)); }
 
@@ -59,12 +60,12 @@ struct Layout : MmaGemmLayout {
   int warps;
 };
 
-Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knobs& knobs) {
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaStreamKnobs& knobs) {
   const Gemm gemm(fusion);
-  if (knobs["swap"] != 0 && (gemm.b.dual || gemm.has_grouped_rows()))
+  if (knobs.swap_ab != 0 && (gemm.b.dual || gemm.has_grouped_rows()))
     return "twin products and grouped rows cannot be swapped";
-  knobs.derive("k", run_depth(gemm) == 8 ? 64 : 128);
-  const Layout layout(fusion, knobs);
+  derive(knobs, knobs.tile_k, run_depth(gemm) == 8 ? 64 : 128);
+  const MmaStreamSetup layout(fusion, knobs);
   if (layout.tile_k % (4 * run_depth(gemm)) != 0) return "with e2m1, k must be a multiple of 128";
   for (const FactorFormat* format : {&layout.a, &layout.b}) {
     if (format->scaling == FactorFormat::Scaling::sums && format->block % layout.tile_k != 0)
@@ -72,25 +73,28 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Knob
   }
   int blocks = 1;
   while (layout.has_room_for(blocks + 1, gpu)) ++blocks;
-  knobs.derive("resident", blocks);
-  if (layout.registers() > registers_per_thread(knobs["resident"] * 32 * layout.warps))
+  derive(knobs, knobs.blocks_per_sm, blocks);
+  if (layout.registers() > registers_per_thread(knobs.blocks_per_sm * 32 * layout.warps))
     return "two steps of the tile do not fit in registers";
   return shared_memory_misfit(layout.shared_bytes(), gpu);
 }
 
-void emit(const FusionGroup& fusion, const Knobs& knobs, PlanBuilder& plan) {
-  const Layout layout(fusion, knobs);
+void emit(const FusionGroup& fusion, const MmaStreamKnobs& knobs, PlanBuilder& plan) {
+  const MmaStreamSetup layout(fusion, knobs);
   KernelBuilder kernel("gemm/sm80/mma_stream.cuh", "MmaStream");
   kernel.shape.threads = 32 * layout.warps;
   kernel.shape.shared_bytes = layout.shared_bytes();
-  kernel.resident_blocks = knobs["resident"];
+  kernel.resident_blocks = knobs.blocks_per_sm;
   kernel.constant("run", run_depth(layout.gemm));
-  layout.add_step(kernel, fusion, knobs, plan);
+  layout.add_step(kernel, fusion, plan);
 }
 
 }  // namespace
 
-constinit const Engine engines::mma_stream{"mma_stream", mma_capability, knob_domains,
-                                           inspect,      resolve_knobs,  emit};
+constinit const Engine engines::mma_stream =
+    make_engine<MmaStreamKnobs, emit, resolve_knobs>({.name = "mma_stream",
+                                                      .capability = mma_capability,
+                                                      .knobs = mma_stream_knobs,
+                                                      .inspect = inspect_mma_stream});
 
 }  // namespace kiln

@@ -85,30 +85,31 @@ bool can_drain(const FusionGroup& fusion, const Quantization& one) {
   return is_within(frame.column, 1, 1) && is_within(frame.row, 16, widest_block) && is_first;
 }
 
-void Drain::derive(const FusionGroup& fusion, int span, Knobs& knobs) {
+void Drain::derive(const FusionGroup& fusion, int span, HopperGemmKnobs& knobs) {
   const Frame frame = Gemm(fusion).frame;
-  knobs.derive("drain", std::max(std::gcd(span, wanted_columns(fusion)), least_columns(fusion, frame)));
+  kiln::derive(knobs, knobs.subtile_n,
+               std::max(std::gcd(span, wanted_columns(fusion)), least_columns(fusion, frame)));
   // The two orders came within 1.5% of each other on an H100.
-  knobs.derive("retire", 0);
+  kiln::derive(knobs, knobs.store_order, 0);
   // Beside four stages of the largest tile, a warp has 4 KiB.
   const bool is_tight =
-      longest_block(fusion, frame.row) > 1 && buffer_bytes(fusion, frame, knobs["drain"]) > 1024;
-  knobs.derive("buffers", boxed_outputs(fusion, frame).empty() ? 0 : is_tight ? 1 : 2);
+      longest_block(fusion, frame.row) > 1 && buffer_bytes(fusion, frame, knobs.subtile_n) > 1024;
+  kiln::derive(knobs, knobs.store_buffers, boxed_outputs(fusion, frame).empty() ? 0 : is_tight ? 1 : 2);
 }
 
-bool Drain::can_hold(const FusionGroup& fusion, const Knobs& knobs) {
-  return knobs["buffers"] > 0 && knobs["drain"] <= 64 && fusion.quantizations.empty() &&
+bool Drain::can_hold(const FusionGroup& fusion, const HopperGemmKnobs& knobs) {
+  return knobs.store_buffers > 0 && knobs.subtile_n <= 64 && fusion.quantizations.empty() &&
          fusion.stores.size() == 1 && fusion.stores[0].operand.element_bytes() == 2;
 }
 
-Drain::Drain(const FusionGroup& fusion, const Knobs& knobs)
+Drain::Drain(const FusionGroup& fusion, const HopperGemmKnobs& knobs)
     : fusion_(fusion),
       frame_(Gemm(fusion).frame),
-      buffers_(knobs["buffers"]),
-      columns_(knobs["drain"]),
-      held_chunks_(knobs["hold"]),
+      buffers_(knobs.store_buffers),
+      columns_(knobs.subtile_n),
+      held_chunks_(knobs.deferred_stores),
       buffer_bytes_(buffer_bytes(fusion, frame_, columns_)),
-      retires_rows_first_(knobs["retire"] != 0) {}
+      retires_rows_first_(knobs.store_order != 0) {}
 
 std::vector<Quantization> Drain::quantizations() const {
   std::vector<Quantization> ordered = fusion_.quantizations;

@@ -5,6 +5,7 @@
 
 #include "jit/codegen/epilogue.h"
 #include "jit/engines/engine.h"
+#include "jit/engines/gemm/knobs.h"
 
 namespace kiln {
 
@@ -16,12 +17,12 @@ bool can_drain(const FusionGroup& fusion, const Quantization& one);
 class Drain {
  public:
   // Fills in the first three for tiles of `span` columns of the result.
-  static void derive(const FusionGroup& fusion, int span, Knobs& knobs);
+  static void derive(const FusionGroup& fusion, int span, HopperGemmKnobs& knobs);
 
   // Whether chunks can wait in registers: they must be all that is stored, 16 bits wide, and one box each.
-  static bool can_hold(const FusionGroup& fusion, const Knobs& knobs);
+  static bool can_hold(const FusionGroup& fusion, const HopperGemmKnobs& knobs);
 
-  Drain(const FusionGroup& fusion, const Knobs& knobs);
+  Drain(const FusionGroup& fusion, const HopperGemmKnobs& knobs);
 
   // The columns that are computed and stored at a time.
   int columns() const { return columns_; }

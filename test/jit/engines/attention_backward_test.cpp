@@ -4,6 +4,7 @@
 #include "jit/engines/engine.h"
 #include "test/support/backward_case.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/knobs.h"
 
 namespace kiln::test {
 namespace {
@@ -69,8 +70,8 @@ TEST_CASE("backward: a cap on SMs leaves a plan where a key head's query heads a
   graph.set_constraints({.max_sms = 32});
   for (const auto& [gpu, engine] : {std::pair("h100", "hopper_backward"), {"a100", "mma_backward"}}) {
     const Choice first = Choice::parse(ranked_plans(graph, gpu).at(0));
-    CHECK(first.engine->name == engine);
-    CHECK(first.knobs["split"] > 1);
+    CHECK(first.engine().name == engine);
+    CHECK(knob_of(first, "split") > 1);
   }
 }
 

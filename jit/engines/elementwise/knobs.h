@@ -1,0 +1,34 @@
+// The elementwise engines and their knobs. Each engine's file gives its knobs' names and ranges.
+#pragma once
+
+#include "jit/engines/engine.h"
+
+namespace kiln {
+
+namespace engines {
+extern const Engine pointwise, quantize, reduce;
+}  // namespace engines
+
+struct PointwiseKnobs : Knobs {
+  static constexpr const Engine& engine = engines::pointwise;
+
+  int width = derived;   // elements for each thread
+  int across = derived;  // threads along a row
+};
+
+struct QuantizeKnobs : Knobs {
+  static constexpr const Engine& engine = engines::quantize;
+
+  int width = derived;   // columns for each thread
+  int rows = derived;    // rows for each thread
+  int across = derived;  // threads along a row
+  int threads = derived;
+};
+
+struct ReduceKnobs : Knobs {
+  static constexpr const Engine& engine = engines::reduce;
+
+  int parts = 1;  // of the reduced elements, which a second launch folds
+};
+
+}  // namespace kiln
