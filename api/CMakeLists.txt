@@ -4,6 +4,7 @@ kiln_layer(tuning tuning USES session reference)
 kiln_layer(ops ops USES graph)
 kiln_layer(model model USES ops session)
 kiln_layer(c c USES tuning)
+add_subdirectory(libexec)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(kiln_cli ${cli_sources})

@@ -6,11 +6,15 @@
 #include "jit/compile/functions.h"
 #include "jit/launch/tables.h"
 #include "jit/support/fail.h"
+#include "jit/support/process.h"
 
 namespace kiln {
 
 bool blames_plan(const Error& error) {
   if (dynamic_cast<const FunctionError*>(&error) != nullptr) return false;
+  // A busy machine must not leave a slower plan in the cache.
+  if (const auto* failure = dynamic_cast<const HelperFailure*>(&error))
+    return failure->cause == HelperFailure::Cause::crashed;
   return dynamic_cast<const KernelRefused*>(&error) != nullptr ||
          (error.code() != ErrorCode::device && error.code() != ErrorCode::storage);
 }

@@ -8,17 +8,11 @@
 #include <vector>
 #include "jit/compile/cubin.h"
 #include "jit/compile/functions.h"
-#include "jit/compile/linker.h"
-#include "jit/compile/nvrtc.h"
+#include "jit/compile/toolchain.h"
 #include "jit/support/fail.h"
 #include "kernel_src/embedded.h"
 
 namespace kiln {
-
-// Those of `headers` that `source` names in an #include "path", at any depth, each once. The compiler is
-// given these alone, so a header that this misses fails to compile and cannot slip past a kernel's key.
-std::vector<EmbeddedHeader> included_headers(std::string_view source,
-                                             std::span<const EmbeddedHeader> headers);
 
 namespace {
 
@@ -36,16 +30,14 @@ void collect(std::string_view text, std::span<const EmbeddedHeader> headers,
   }
 }
 
-}  // namespace
-
+// Those of `headers` that `source` names in an #include "path", at any depth, each once. The compiler is
+// given these alone, so a header that this misses fails to compile and cannot slip past a kernel's key.
 std::vector<EmbeddedHeader> included_headers(std::string_view source,
                                              std::span<const EmbeddedHeader> headers) {
   std::vector<EmbeddedHeader> found;
   collect(source, headers, found);
   return found;
 }
-
-namespace {
 
 // The number just before `unit`, as in "Used 168 registers"; 0 if the line has none.
 int quantity(std::string_view line, std::string_view unit) {
@@ -90,15 +82,12 @@ CompileTo output_for(const std::vector<std::string_view>& modules) {
 }
 
 std::string tools_for(const std::vector<std::string_view>& modules) {
-  return modules.empty() ? compiler_version() : compiler_version() + ", " + linker_version();
+  return modules.empty() ? compiler_version() : compiler_version() + ", " + system_linker().name;
 }
 
 }  // namespace
 
-std::string compiler_version() {
-  const auto [major, minor] = system_nvrtc().version;
-  return fmt::format("NVRTC {}.{}", major, minor);
-}
+std::string compiler_version() { return system_nvrtc().name; }
 
 Key kernel_key(const KernelSource& source, std::span<const EmbeddedHeader> headers) {
   const std::string included = join(included_headers(source.text, headers), " ", [](const auto& header) {
@@ -118,15 +107,15 @@ Compilation compile(const KernelSource& source, std::span<const EmbeddedHeader> 
                                 .entry = source.entry,
                                 .source = with_functions(source.text, source.functions),
                                 .compiler = tools_for(modules)}};
-  auto [status, log, code] = run_nvrtc(source.entry + ".cu", result.kernel.source, source.arch,
-                                       output_for(modules), included_headers(source.text, headers));
-  if (status != NVRTC_SUCCESS) {
-    fail(ErrorCode::compiler, "{} could not compile {} for {} ({}):\n{}", compiler_version(), source.entry,
-         arch_name(source.arch), system_nvrtc().error_string(status), log);
+  auto [log, code] = run_nvrtc(source.entry + ".cu", result.kernel.source, source.arch, output_for(modules),
+                               included_headers(source.text, headers));
+  if (code.empty()) {
+    fail(ErrorCode::compiler, "{} could not compile {} for {}:\n{}", compiler_version(), source.entry,
+         arch_name(source.arch), log);
   }
   if (!modules.empty()) {
     modules.push_back(code);
-    LinkResult linked = link_modules(modules, source.entry, source.arch, LinkTo::cubin);
+    ToolResult linked = link_modules(modules, source.entry, source.arch, LinkTo::cubin);
     if (linked.code.empty())
       fail(ErrorCode::compiler, "could not link {} for {}:\n{}", source.entry, arch_name(source.arch),
            linked.log);

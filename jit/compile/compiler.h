@@ -1,4 +1,4 @@
-// Turns rendered source into a cubin with NVRTC, which is opened on first use.
+// Turns rendered source into a cubin with NVRTC.
 #pragma once
 
 #include <span>
@@ -20,7 +20,7 @@ struct KernelSource {
   std::vector<CalledFunction> functions = {};  // those that the text calls, as functions.h describes
 };
 
-// The rest throw Error (compiler) if NVRTC cannot be found.
+// The rest start a helper process, and throw as toolchain.h says.
 
 // "NVRTC 13.0"
 std::string compiler_version();

@@ -6,8 +6,7 @@
 #include <algorithm>
 #include <map>
 
-#include "jit/compile/linker.h"
-#include "jit/compile/nvrtc.h"
+#include "jit/compile/toolchain.h"
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -66,7 +65,7 @@ std::string define_entry(const CalledFunction& function, std::string_view owner)
 }
 
 // A kernel that only calls the functions.
-ProgramResult compile_probe(const std::vector<CalledFunction>& functions, Arch arch) {
+ToolResult compile_probe(const std::vector<CalledFunction>& functions, Arch arch) {
   const std::string calls = join(functions, " + ", [](const auto& each) { return entry_of(each) + "(*x)"; });
   const std::string kernel = fmt::format("extern \"C\" __global__ void {}(float (*x)[{}]) {{ **x = {}; }}\n",
                                          probe_entry, max_function_operands, calls);
@@ -74,20 +73,19 @@ ProgramResult compile_probe(const std::vector<CalledFunction>& functions, Arch a
                    modules_of(functions).empty() ? CompileTo::cubin : CompileTo::lto_ir);
 }
 
-LinkResult link_probe(const ProgramResult& probe, const std::vector<CalledFunction>& functions, Arch arch,
+ToolResult link_probe(const ToolResult& probe, const std::vector<CalledFunction>& functions, Arch arch,
                       LinkTo output) {
-  if (probe.code.empty()) return {probe.log};
   std::vector<std::string_view> modules = modules_of(functions);
-  if (modules.empty()) return {probe.log, probe.code};
+  if (probe.code.empty() || modules.empty()) return probe;
   modules.push_back(probe.code);
   return link_modules(modules, probe_entry, arch, output);
 }
 
 void check_source(const CalledFunction& function, Arch arch) {
-  const ProgramResult probe = compile_probe({function}, arch);
+  const ToolResult probe = compile_probe({function}, arch);
   if (!probe.code.empty()) return;
-  const ProgramResult alone = run_nvrtc("probe.cu", enclose(function), arch, CompileTo::cubin);
-  if (alone.status != NVRTC_SUCCESS) {
+  const ToolResult alone = run_nvrtc("probe.cu", enclose(function), arch, CompileTo::cubin);
+  if (alone.code.empty()) {
     throw FunctionError(fmt::format("the function {} does not compile for {}:\n{}", function.name,
                                     arch_name(arch), alone.log));
   }
@@ -99,8 +97,8 @@ void check_lto_ir(const CalledFunction& function, Arch arch) {
   const std::string rule =
       fmt::format("must define `extern \"C\" __device__ float {}({})`, not inline or static", function.name,
                   parameters_of(function));
-  const ProgramResult probe = compile_probe({function}, arch);
-  const LinkResult linked = link_probe(probe, {function}, arch, LinkTo::cubin);
+  const ToolResult probe = compile_probe({function}, arch);
+  const ToolResult linked = link_probe(probe, {function}, arch, LinkTo::cubin);
   if (linked.code.empty()) {
     throw FunctionError(fmt::format("the function {} does not link for {}; its LTO-IR {}:\n{}", function.name,
                                     arch_name(arch), rule, linked.log));
@@ -145,7 +143,7 @@ std::vector<std::string_view> modules_of(const std::vector<CalledFunction>& func
     if (function.lto_ir.empty() || std::count(modules.begin(), modules.end(), function.lto_ir) > 0) continue;
     modules.push_back(function.lto_ir);
     try {
-      linker_version();
+      system_linker();
     } catch (const Error& error) {
       throw FunctionError(fmt::format("the function {} is LTO-IR, and {}", function.name, error.what()));
     }
@@ -157,7 +155,7 @@ void check_functions(const std::vector<CalledFunction>& functions, Arch arch) {
   for (const CalledFunction& function : functions)
     (function.source.empty() ? check_lto_ir : check_source)(function, arch);
   if (functions.size() < 2) return;
-  const LinkResult together = link_probe(compile_probe(functions, arch), functions, arch, LinkTo::cubin);
+  const ToolResult together = link_probe(compile_probe(functions, arch), functions, arch, LinkTo::cubin);
   if (together.code.empty()) {
     throw FunctionError(fmt::format("the functions {} clash with each other; make their helpers static:\n{}",
                                     join(functions, ", ", [](const auto& each) { return each.name; }),

@@ -11,9 +11,11 @@ namespace {
 // cuKernelGetParamInfo is the newest function that Kiln calls.
 constexpr std::string_view oldest_driver = "12.4";
 
+// Never closed: kernels stay loaded until the process ends.
+void* open_libcuda() { return dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL); }
+
 Driver open_driver() {
-  // Never closed: kernels stay loaded until the process ends.
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* library = open_libcuda();
   if (library == nullptr) fail(ErrorCode::device, "no NVIDIA driver was found ({})", dlerror());
   const auto find = reinterpret_cast<PFN_cuGetProcAddress_v12000>(dlsym(library, "cuGetProcAddress_v2"));
   const auto require = [&](const char* name, int version) {
@@ -57,6 +59,14 @@ std::string Driver::cuda_version() const {
 const Driver& system_driver() {
   static const Driver driver = open_driver();
   return driver;
+}
+
+int installed_driver_version() {
+  void* library = open_libcuda();
+  if (library == nullptr) return 0;
+  const auto read = reinterpret_cast<PFN_cuDriverGetVersion_v2020>(dlsym(library, "cuDriverGetVersion"));
+  int version = 0;
+  return read != nullptr && read(&version) == CUDA_SUCCESS ? version : 0;
 }
 
 bool has_gpu() {

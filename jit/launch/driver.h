@@ -84,6 +84,10 @@ struct Driver {
 // driver, no GPU, or too old a driver.
 const Driver& system_driver();
 
+// The newest CUDA that the machine's driver serves, as 13000, or 0 if there is none. It does not initialise
+// CUDA, so the process may still fork.
+int installed_driver_version();
+
 // Whether system_driver() succeeds.
 bool has_gpu();
 

@@ -1,7 +1,6 @@
 // Finds and opens NVIDIA's libraries. Kiln links none of them, and opens each when it is first needed.
 #pragma once
 
-#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -17,10 +16,14 @@ struct LibrarySource {
   ErrorCode code;
 };
 
+inline constexpr LibrarySource nvrtc_source{"NVRTC", "nvidia-cuda-nvrtc", "KILN_NVRTC", ErrorCode::compiler};
+inline constexpr LibrarySource nvjitlink_source{"nvJitLink", "nvidia-nvjitlink", "KILN_NVJITLINK",
+                                                ErrorCode::compiler};
+
 // What to hand to dlopen, in order. If the source's variable is set, it names the only file. Otherwise each
-// of `names` is tried on the loader's path, in the added folders, in CUDA_HOME, in /usr/local/cuda and in the
-// toolkit of the build.
-std::vector<std::string> library_files(const LibrarySource& source, std::initializer_list<const char*> names);
+// of `names` is tried as this process has loaded it, on the loader's path, in the added folders, in
+// CUDA_HOME, in /usr/local/cuda and in the toolkit of the build.
+std::vector<std::string> library_files(const LibrarySource& source, const std::vector<std::string>& names);
 
 // It is never closed: a library keeps state of its own, and a captured graph may point to its kernels.
 class Library {
@@ -49,6 +52,8 @@ class Library {
 };
 
 // For hosts that bring their own libraries, as pip's wheels do. It does not affect one that is open.
+// The folders in KILN_LIBRARY_PATH count as added.
 void add_library_folder(std::string folder);
+bool is_in_added_folder(const std::string& file);
 
 }  // namespace kiln

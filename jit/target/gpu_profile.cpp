@@ -61,7 +61,8 @@ std::string GpuProfile::identity() const {
 std::span<const GpuProfile> known_gpus() {
   constexpr int kib = 1024;
   constexpr std::int64_t mib = 1 << 20;
-  static const GpuProfile gpus[] = {
+  // Never destroyed: other threads may plan while the process exits.
+  static const auto& gpus = *new std::vector<GpuProfile>{
       {"h100", Arch::sm90a, 132, 227 * kib, 50 * mib},
       {"h100-pcie", Arch::sm90a, 114, 227 * kib, 50 * mib},
       {"h200", Arch::sm90a, 132, 227 * kib, 50 * mib},

@@ -3,14 +3,14 @@
 
 #include <string>
 
-#include "jit/compile/nvrtc.h"
+#include "jit/compile/toolchain.h"
 #include "jit/support/fail.h"
 #include "kiln/graph.h"
 
 namespace kiln::test {
 
 inline DeviceFunction as_lto_ir(const DeviceFunction& function, Arch arch = Arch::sm80) {
-  const ProgramResult result = run_nvrtc("user.cu", function.source, arch, CompileTo::lto_ir);
+  const ToolResult result = run_nvrtc("user.cu", function.source, arch, CompileTo::lto_ir);
   if (result.code.empty()) fail(ErrorCode::compiler, "{}", result.log);
   return {.name = function.name, .lto_ir = result.code};
 }

@@ -38,5 +38,5 @@ __all__ = [
 ]
 __version__ = _native.version
 
-for _library in _libraries.find_libraries().values():
-    _native.add_library_folder(_library.parent)
+for _folder in _libraries.library_folders():
+    _native.add_library_folder(_folder)

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from . import _native
-from ._libraries import find_libraries
+from ._libraries import library_folders
 
 
 def main() -> None:
-    for variable, file in find_libraries().items():
-        os.environ[variable] = os.environ.get(variable) or str(file)
+    folders = [os.environ.get("KILN_LIBRARY_PATH", ""), *map(str, library_folders())]
+    os.environ["KILN_LIBRARY_PATH"] = os.pathsep.join(folders)
     # Python ignores this signal, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(Path(_native.__file__).with_name("bin") / "kiln", ["kiln", *sys.argv[1:]])

@@ -1,21 +1,14 @@
-"""Finds NVRTC and cuBLASLt in NVIDIA's pip wheels."""
+"""Finds the folders of NVIDIA's pip wheels. The native code chooses among the libraries in them."""
 
 import importlib.util
 from pathlib import Path
 
-# For the variable that names each library, its files under the namespace package "nvidia", newest first.
-WHEEL_FILES = {
-    "KILN_NVRTC": ("cu13/lib/libnvrtc.so.13", "cuda_nvrtc/lib/libnvrtc.so.12"),
-    "KILN_CUBLASLT": ("cu13/lib/libcublasLt.so.13", "cublas/lib/libcublasLt.so.12"),
-}
+# Under the namespace package "nvidia". CUDA 13's wheels share a folder, and CUDA 12's have one each.
+WHEELS = ("cu13", "cuda_nvrtc", "nvjitlink", "cublas", "cudnn", "cuda_runtime")
 
 
-def find_libraries() -> dict[str, Path]:
+def library_folders() -> list[Path]:
     spec = importlib.util.find_spec("nvidia")
     roots = (spec and spec.submodule_search_locations) or []
-    found = {}
-    for variable, names in WHEEL_FILES.items():
-        files = (Path(root, name) for name in names for root in roots)
-        if file := next((file for file in files if file.exists()), None):
-            found[variable] = file
-    return found
+    folders = (Path(root, wheel, "lib") for root in roots for wheel in WHEELS)
+    return [folder for folder in folders if folder.is_dir()]

@@ -25,9 +25,9 @@ TEST_CASE_FIXTURE(Rig, "a hit needs no nvJitLink and nor does source") {
     set_file_bytes(cache.folder + "/graph.json", graph.to_json());
   };
   across_programs("a hit needs no nvJitLink*", fill, [&](const std::string& folder) {
+    setenv("KILN_LIBEXEC", "/nowhere", 1);
     prepare(folder, Graph::from_file(folder + "/graph.json"));
-    for (const char* library : {"libnvrtc", "libnvJitLink"})
-      CHECK_FALSE(mentions(file_bytes("/proc/self/maps"), library));
+    unsetenv("KILN_LIBEXEC");
     setenv("KILN_NVJITLINK", "/nowhere/libnvJitLink.so", 1);
     prepare(folder, chain_of({soft_cap()}));
     check_rejects(ErrorCode::compiler, "the function f is LTO-IR, and nvJitLink was not found",

@@ -7,7 +7,6 @@
 #include <random>
 
 #include "jit/compile/cubin.h"
-#include "jit/compile/nvrtc.h"
 #include "jit/support/format.h"
 #include "test/support/rejection.h"
 
@@ -110,16 +109,6 @@ TEST_CASE("the cubin reader stays inside damaged cubins") {
     for (int flip = 0; flip < 20; ++flip) damaged[random() % damaged.size()] = static_cast<char>(random());
     REQUIRE_NOTHROW(parameter_sizes(damaged, "probe"));
   }
-}
-
-TEST_CASE("the search for NVRTC skips missing files and explains wrong ones") {
-  const auto opened = [](const std::vector<std::string>& files) { return Nvrtc(files).library.path(); };
-  const std::string& path = system_nvrtc().library.path();
-  CHECK(opened({"/nowhere/libnvrtc.so.13", path}) == path);
-  check_rejects(ErrorCode::compiler, "set KILN_NVRTC", [&] { opened({"/nowhere/libnvrtc.so.13"}); });
-  check_rejects(ErrorCode::compiler, "is not the NVRTC that Kiln needs", [&] { opened({"libm.so.6"}); });
-  check_rejects(ErrorCode::compiler, "cannot be opened",
-                [&] { opened({KILN_SOURCE_DIR "/CMakeLists.txt"}); });
 }
 
 }  // namespace
