@@ -1,6 +1,7 @@
-// The plans that a session used last.
+// The in-memory tier: the plans that a session used last.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -15,11 +16,35 @@ class RecentPlans {
  public:
   static constexpr std::size_t capacity = 64;
 
-  std::shared_ptr<const PlanRecord> find_plan(const Key& key);
-  std::optional<Kernel> find_kernel(const Key& key);
+  std::shared_ptr<const PlanRecord> find_plan(const Key& key) {
+    const std::lock_guard lock(mutex_);
+    const auto found =
+        std::find_if(plans_.begin(), plans_.end(), [&](auto& plan) { return plan->key == key; });
+    return found == plans_.end() ? nullptr : *found;
+  }
+
+  std::optional<Kernel> find_kernel(const Key& key) {
+    const std::lock_guard lock(mutex_);
+    for (const auto& plan : plans_) {
+      for (const Kernel& kernel : plan->kernels) {
+        if (kernel.key == key) return kernel;
+      }
+    }
+    return std::nullopt;
+  }
+
   // Replaces any plan with the same key.
-  void put(std::shared_ptr<const PlanRecord> plan);
-  void clear();
+  void put(std::shared_ptr<const PlanRecord> plan) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(plans_, [&](auto& other) { return other->key == plan->key; });
+    if (plans_.size() == capacity) plans_.pop_back();
+    plans_.insert(plans_.begin(), std::move(plan));
+  }
+
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    plans_.clear();
+  }
 
  private:
   std::mutex mutex_;

@@ -1,88 +1,47 @@
-// The on-disk cache of plans, kernels, timings and pins.
+// The persistent cache of plans, kernels, timings and pins: a local database, read-only layers under it, and
+// remote backends.
 #pragma once
 
-#include <chrono>
-#include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <vector>
+#include <set>
 
-#include "cache/format/records.h"
-#include "cache/local/compile_lock.h"
-#include "jit/support/logger.h"
+#include "cache/format/bundle.h"
+#include "cache/local/eviction.h"
+#include "cache/remote/shared_folder.h"
+#include "cache/settings.h"
 
 namespace kiln {
 
-struct Tiers;
-
-// KILN_CACHE_DIR, else "kiln" in the user's cache folder; empty if the user has no home.
-std::string default_cache_dir();
-
-// A plan is removed if it matches any of these.
-struct Removal {
-  std::vector<Key> keys = {};
-  bool all = false;
-  std::optional<std::string> unless_build = {};
-  std::optional<std::chrono::seconds> unused_for = {};
-};
-
-struct Tally {
-  std::int64_t plans = 0;
-  std::int64_t timings = 0;
-  std::int64_t pins = 0;
-
-  bool operator==(const Tally&) const = default;
-};
-
-struct Verification {
-  Tally whole;
-  std::vector<std::string> damage;  // each names a file, and an entry if the rest of the file can be read
-};
-
-// What is left empty comes from the environment; see docs/cache.md.
-struct StoreOptions {
-  // Whether to use other users' files in a folder that everyone can write; else if KILN_CACHE_TRUST=everyone.
-  std::optional<bool> trust_others = {};
-  // How long to wait for another's compile, and for another's transaction.
-  std::chrono::milliseconds compile_patience = std::chrono::seconds(30);
-  std::chrono::milliseconds busy_patience = std::chrono::seconds(20);
-  std::optional<std::int64_t> max_bytes = {};           // 0 for no cap; KILN_CACHE_MAX_SIZE
-  std::optional<std::vector<std::string>> layers = {};  // bundles, or folders of them; KILN_CACHE_PATH
-  std::optional<bool> shared = {};            // whether other hosts use the folder; KILN_CACHE_SHARED
-  std::optional<std::string> temporary = {};  // where a shared folder's database goes; TMPDIR
-  std::optional<std::string> remote = {};     // KILN_REMOTE
-  std::chrono::milliseconds remote_patience = std::chrono::seconds(1);
-};
+// Why something was not stored, or nothing if it was.
+using StoreError = std::optional<std::string>;
 
 // Safe to share between threads, and to use on both sides of a fork. It creates nothing until it must write.
 class Store {
  public:
   // Throws Error (invalid_argument) for a setting that is not valid.
   Store(std::string folder, Logger log, const StoreOptions& options = {});
-  ~Store();
 
-  const std::string& folder() const;
+  const std::string& folder() const { return folder_; }
 
-  // These serve a running job, so they never throw for trouble with storage: they warn, once for each
-  // trouble, and report a miss. What they return has passed its checksum.
+  // These serve a running job, so a storage error never throws: it is logged once as a warning, and is a
+  // miss. What they return has passed its checksum.
   std::optional<PlanRecord> find_plan(const Key& key);
   std::optional<Kernel> find_kernel(const Key& key);
   // Oldest first.
   std::vector<Timing> find_timings(const Key& problem);
-  // Commits the plan and its kernels together, replacing any with the same keys. Returns why it could not.
-  std::optional<std::string> put_plan(const PlanRecord& plan);
-  std::optional<std::string> put_timing(const Timing& timing);
+  // Commits the plan and its kernels together, replacing any with the same keys.
+  StoreError put_plan(const PlanRecord& plan);
+  StoreError put_timing(const Timing& timing);
   // For a plan that was found: puts it wherever put_plan would have, and it is missing.
-  std::optional<std::string> share(const PlanRecord& plan);
+  StoreError share(const PlanRecord& plan);
   // Newest first.
   std::vector<Pin> pins();
   // Waits until no other thread or process is compiling this key, or until a deadline.
   CompileLock lock(const Key& key);
 
-  // These serve a person, and throw Error (storage). A cache that does not exist is an empty one, and
+  // These serve commands, and throw Error (storage). A cache that does not exist is an empty one, and
   // damaged entries are left out with a warning. `visit` runs with no lock held, in the order of the keys.
   void for_each_plan(const std::function<void(const PlanSummary&)>& visit);
   std::optional<PlanSummary> summary(const Key& key);
@@ -104,7 +63,51 @@ class Store {
   Tally import_bundle(const std::string& path);
 
  private:
-  std::unique_ptr<Tiers> tiers_;
+  using Kind = RemoteBackend::Kind;
+
+  // Runs `work`, which uses the file or the backend named `place`, and turns its error into a warning.
+  StoreError guard(const std::string& place, const std::function<void()>& work);
+  void warn_of_damage(const std::string& place, const DamagedEntry& damage);
+
+  TableFile database_file(Access access);
+  StoreError try_transact(Access access, const sql::Work& work);
+  // Reads the database and then each layer, until `found` returns true. Errors are warnings.
+  void search(const std::function<bool(sql::Connection&)>& found);
+  // Reads the database, whose errors are thrown, and then each layer. `read` may return damage that it
+  // skipped.
+  void read_all(const std::function<std::optional<DamagedEntry>(sql::Connection&)>& read);
+  // Oldest first, with only the latest of each measurement.
+  std::vector<Timing> local_timings(const Key& problem);
+  // Adds what the plan's own file cannot know.
+  void complete(PlanSummary& plan, const std::set<std::string>& pins);
+  std::set<std::string> pin_keys();
+  void record_use(const Key& key);
+
+  // Merges the entries into the database, and keeps it under its cap.
+  StoreError insert(const std::vector<Entry>& entries);
+  void evict_shared(const Key& newest);
+  void note_eviction(std::int64_t last_use);
+
+  // Runs `work` on a backend's bundle, if it has one under this key.
+  void fetch(RemoteBackend& backend, Kind kind, const Key& key, const sql::Work& work);
+  // These copy from a backend into the database. A plan brings its timings.
+  std::optional<PlanRecord> pull_plan(RemoteBackend& backend, const Key& key, std::int64_t last_used);
+  void pull_timings(RemoteBackend& backend, const Key& problem);
+  void pull_shared();
+  // These return only the shared folder's error, since nothing depends on Redis.
+  StoreError on_each_backend(const std::function<void(RemoteBackend&)>& work);
+  StoreError push_plan(const PlanRecord& plan, bool only_if_missing);
+  StoreError push_timings(const Key& problem);
+
+  const std::string folder_;
+  const StoreOptions options_;
+  const Folder home_;
+  const std::unique_ptr<SharedFolder> shared_;  // if other hosts use home_; the database is then elsewhere
+  const std::unique_ptr<RemoteBackend> redis_;
+  std::vector<RemoteBackend*> backends_;  // those two
+  Database database_;
+  std::deque<Bundle> layers_;
+  std::vector<std::string> layer_errors_;  // of those that did not open
 };
 
 }  // namespace kiln

@@ -33,7 +33,7 @@ target_link_libraries(kiln_examples PRIVATE kiln_settings)
 add_executable(host_cost ${PROJECT_SOURCE_DIR}/scripts/bench/host_cost.cpp)
 target_link_libraries(host_cost PRIVATE kiln_session)
 
-set_source_files_properties(cache/redis_test.cpp PROPERTIES COMPILE_DEFINITIONS KILN_TESTS_REDIS=${KILN_HAS_HIREDIS})
+set_source_files_properties(cache/remote/redis_test.cpp PROPERTIES COMPILE_DEFINITIONS KILN_TESTS_REDIS=${KILN_HAS_HIREDIS})
 
 add_executable(stress EXCLUDE_FROM_ALL stress/stress.cpp)
 target_link_libraries(stress PRIVATE kiln_test_support)
@@ -45,7 +45,7 @@ endforeach()
 
 # For scripts/sanitize. They build only the layers that they test.
 if(KILN_SANITIZE)
-  file(GLOB cache_tests CONFIGURE_DEPENDS cache/*.cpp)
+  file(GLOB_RECURSE cache_tests CONFIGURE_DEPENDS cache/*.cpp)
   set(cache_support support/main.cpp support/child.cpp support/sample_plans.cpp support/scratch_cache.cpp)
   add_executable(sanitized_cache ${cache_support} ${cache_tests})
   add_executable(sanitized_session ${cache_support} support/recorder.cpp

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "api/cli/graphs.h"
+#include "api/cli/flags.h"
 #include "api/model/config.h"
 #include "api/tuning/trial.h"
 #include "jit/launch/variant.h"

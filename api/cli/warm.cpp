@@ -1,7 +1,7 @@
 // kiln warm: compiles graphs, recordings, a model or stale plans into the cache.
 #include <llvm/ADT/StringRef.h>
+
 #include "api/cli/flags.h"
-#include "api/cli/graphs.h"
 #include "api/cli/reports.h"
 #include "api/cli/terminal.h"
 #include "api/model/workload.h"
@@ -12,10 +12,6 @@
 #include "kiln/session.h"
 
 namespace kiln::cli {
-
-// The graph of each stale plan for the session's GPU, with the sizes that the plan served.
-model::Workload stale_workload(const Session& session);
-
 namespace {
 
 // "batch=1,keys=16385.." as the values of --dim. A bucket with no upper end is warmed at its lower one.
@@ -42,8 +38,7 @@ Graph recover(Store& store, const Key& key) {
   return graph;
 }
 
-}  // namespace
-
+// The graph of each stale plan for the session's GPU, with the sizes that the plan served.
 model::Workload stale_workload(const Session& session) {
   const std::string gpu = SessionAccess::gpu(session).name;
   model::Workload workload;
@@ -66,8 +61,6 @@ model::Workload stale_workload(const Session& session) {
   }
   return workload;
 }
-
-namespace {
 
 int parse_jobs(const std::string& text) {
   constexpr int max_jobs = 1024;
@@ -95,7 +88,7 @@ struct ModelFlags {
         dtype(flags.text("dtype", "DTYPE",
                          "The model's activations (default: f16 if the config says so, else bf16)")),
         max_tokens(flags.text("max-tokens", "N", "The model's most tokens in a step (default: 8192)")),
-        fused_qkv(flags.toggle("fused-qkv", "The model projects q, k and v with one product")) {}
+        fused_qkv(flags.toggle("fused-qkv", "The model projects q, k and v with one GEMM")) {}
 
   model::Deployment deployment() const {
     if (path.empty() && (fused_qkv || !ranks.empty() || !dtype.empty() || !max_tokens.empty()))

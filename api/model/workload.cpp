@@ -1,21 +1,185 @@
-// Hands a model's products and attention to the standard graph builders, with the sizes to warm.
+// Lists a model's GEMMs and attention, and hands them to the standard ops' builders with the sizes to warm.
 #include "api/model/workload.h"
 
 #include <llvm/Support/FileSystem.h>
 
 #include <algorithm>
 
-#include "api/model/layers.h"
 #include "api/ops/attention.h"
 #include "api/ops/linear.h"
+#include "api/ops/recipes.h"
 #include "api/session/request.h"
 #include "heuristics/rank.h"
 #include "jit/graph/json_field.h"
+#include "jit/graph/ops/scaling.h"
+#include "jit/support/fail.h"
 #include "jit/support/file.h"
+#include "jit/support/math.h"
 #include "jit/support/text.h"
 
 namespace kiln::model {
 namespace {
+
+std::int64_t shard(const Dimension& whole, std::int64_t ranks) {
+  if (whole.value % ranks != 0) {
+    fail(ErrorCode::invalid_argument, "--tp {} does not divide {}, which is {}", ranks, whole.key,
+         whole.value);
+  }
+  return whole.value / ranks;
+}
+
+class GemmLister {
+ public:
+  GemmLister(const Config& config, const Deployment& deployment)
+      : config_(config),
+        hidden_(config.hidden),
+        ranks_(deployment.ranks),
+        heads_(heads_of_rank(config.attention, ranks_)),
+        fused_(deployment.fused_qkv || config.attention.fused) {}
+
+  std::vector<Gemm> list() && {
+    const AttentionConfig& attention = config_.attention;
+    attention.latent ? add_latent(*attention.latent) : add_qkv();
+    add_row_parallel(in_layer("o_proj", hidden_, heads_.query * attention.v_size, attention.o_bias));
+
+    const MlpConfig& mlp = config_.mlp;
+    if (mlp.dense_width) add_mlp(in_layer("", shard(*mlp.dense_width, ranks_), hidden_, mlp.bias));
+    if (mlp.experts) add_experts(*mlp.experts);
+    gemms_.push_back({"lm_head", ceil_div(config_.vocabulary, ranks_), hidden_});
+    return std::move(gemms_);
+  }
+
+ private:
+  Gemm in_layer(std::string name, std::int64_t n, std::int64_t k, bool bias = false) const {
+    return {.name = std::move(name), .n = n, .k = k, .bias = bias, .format = config_.layer_format};
+  }
+
+  void add(std::string name, std::int64_t n, std::int64_t k, bool bias = false) {
+    gemms_.push_back(in_layer(std::move(name), n, k, bias));
+  }
+
+  // The ranks' results are summed, so at most one of them adds the bias.
+  void add_row_parallel(Gemm gemm) {
+    gemms_.push_back(gemm);
+    if (ranks_ > 1 && std::exchange(gemm.bias, false)) gemms_.push_back(gemm);
+  }
+
+  void add_qkv() {
+    const AttentionConfig& attention = config_.attention;
+    const std::int64_t queries = heads_.query * attention.qk_size;
+    const std::int64_t keys = heads_.key * attention.qk_size;
+    if (fused_) return add("qkv_proj", queries + 2 * keys, hidden_, attention.qkv_bias);
+    add("q_proj", queries, hidden_, attention.qkv_bias);
+    add("k_proj", keys, hidden_, attention.qkv_bias);
+    add("v_proj", keys, hidden_, attention.qkv_bias);
+  }
+
+  // Every rank computes the whole of the low-rank vectors.
+  void add_latent(const Latent& latent) {
+    const AttentionConfig& attention = config_.attention;
+    const std::int64_t compressed = latent.kv_rank + latent.rope_size;
+    if (latent.q_rank && fused_) {
+      add("qkv_a_proj", *latent.q_rank + compressed, hidden_, attention.qkv_bias);
+    } else {
+      if (latent.q_rank) add("q_a_proj", *latent.q_rank, hidden_, attention.qkv_bias);
+      add("kv_a_proj", compressed, hidden_, attention.qkv_bias);
+    }
+    add(latent.q_rank ? "q_b_proj" : "q_proj", heads_.query * attention.qk_size,
+        latent.q_rank.value_or(hidden_));
+    add("kv_b_proj", heads_.query * (attention.qk_size - latent.rope_size + attention.v_size),
+        latent.kv_rank);
+  }
+
+  // `up` is the GEMM into the block, and its name starts those of the block's GEMMs.
+  void add_mlp(const Gemm& up) {
+    const auto named = [&](const char* name) {
+      Gemm gemm = up;
+      gemm.name += name;
+      return gemm;
+    };
+    const bool gated = config_.mlp.gated;
+    if (gated && up.groups == 0) gemms_.insert(gemms_.end(), {named("gate_proj"), named("up_proj")});
+    // Experts stack the two, and some models put more than an activation between them.
+    if (gated && up.groups > 0) gemms_.emplace_back(named("stacked_proj")).n *= 2;
+
+    Gemm& activated = gemms_.emplace_back(named(gated ? "gate_up_proj" : "up_proj"));
+    activated.gated = gated;
+    activated.activation = config_.mlp.activation;
+
+    Gemm down = named("down_proj");
+    std::swap(down.n, down.k);
+    add_row_parallel(down);
+  }
+
+  void add_experts(const Experts& experts) {
+    gemms_.push_back({"router", experts.count, hidden_, experts.bias});
+    add_mlp({.name = "experts.",
+             .n = shard(experts.width, ranks_),
+             .k = hidden_,
+             .bias = experts.bias,
+             .groups = experts.count,
+             .rows_per_token = experts.per_token,
+             .format = config_.expert_format});
+    if (experts.shared_width) add_mlp(in_layer("shared.", shard(*experts.shared_width, ranks_), hidden_));
+    if (experts.shared_gate) gemms_.push_back({"shared.router", 1, hidden_});
+  }
+
+  const Config& config_;
+  const std::int64_t hidden_;
+  const std::int64_t ranks_;
+  const Heads heads_;
+  const bool fused_;
+  std::vector<Gemm> gemms_;
+};
+
+using Extents = std::vector<std::int64_t>;
+using enum WeightFormat::Recipe;
+
+TensorView tensor(DType dtype, const Extents& shape) { return {nullptr, dtype, shape}; }
+
+// 0 is the whole axis.
+Extents block_of_rows(const Gemm& gemm) {
+  const WeightFormat::Recipe recipe = gemm.format.recipe;
+  return {recipe == fp8_by_tensor ? 0 : 1, recipe == fp8_by_block ? 128 : 0};
+}
+
+Extents block_of_weights(const Gemm& gemm) {
+  if (gemm.format.recipe == mxfp4) return {1, 32};
+  return gemm.format.recipe == fp8_by_block ? Extents{128, 128} : block_of_rows(gemm);
+}
+
+TensorView scales(DType dtype, const Extents& data, const Extents& block) {
+  return tensor(dtype, scale_shape(data, block));
+}
+
+// Whether the rows are quantised before the GEMM.
+bool has_fp8_rows(const Gemm& gemm) { return gemm.format.recipe != none && gemm.format.recipe != mxfp4; }
+
+// `dtype` is that of the activations.
+ops::ScaledLinear scaled_op(const Gemm& gemm, DType dtype, std::int64_t rows) {
+  const bool is_fp8 = has_fp8_rows(gemm), is_fp4 = gemm.format.recipe == mxfp4;
+  Extents weights{gemm.gated ? 2 * gemm.n : gemm.n, gemm.k};
+  if (gemm.groups > 0) weights.insert(weights.begin(), gemm.groups);
+  const DType row_dtype = is_fp8 ? DType::e4m3 : dtype;
+
+  ops::ScaledTensors tensors{.x = tensor(row_dtype, {rows, gemm.k}),
+                             .w = tensor(is_fp4 ? DType::e2m1 : row_dtype, weights),
+                             .y = tensor(dtype, {rows, gemm.n}),
+                             .activation = gemm.activation,
+                             .gated = gemm.gated};
+  if (is_fp8) tensors.x_scales = {scales(DType::f32, {rows, gemm.k}, block_of_rows(gemm))};
+  if (is_fp8 || is_fp4)
+    tensors.w_scales = {scales(is_fp4 ? DType::e8m0 : DType::f32, weights, block_of_weights(gemm))};
+  if (gemm.bias) tensors.bias = tensor(dtype, {weights.begin(), weights.end() - 1});
+  if (gemm.groups > 0) tensors.offsets = tensor(DType::i32, {gemm.groups + 1});
+  return ops::read_call(tensors).op;
+}
+
+ops::Quantize quantize_op(const Gemm& gemm, DType dtype, std::int64_t rows) {
+  const Extents shape{rows, gemm.k}, block = block_of_rows(gemm);
+  return {gemm.k, block, ops::form_of(tensor(dtype, shape)), ops::form_of(tensor(DType::e4m3, shape)),
+          ops::form_of(scales(DType::f32, shape, block))};
+}
 
 using ops::Form;
 
@@ -23,35 +187,33 @@ void set_range(Graph& graph, std::string_view symbol, std::int64_t first, std::i
   graph.set_dims(symbol, Request(graph, "").cover(symbol, first, last));
 }
 
-bool is_plain(const Product& product) {
-  return product.groups == 0 && product.format.recipe == WeightFormat::none;
+bool is_plain(const Gemm& gemm) { return gemm.groups == 0 && gemm.format.recipe == WeightFormat::none; }
+
+// What a GEMM needs that no standard builder gives; else empty.
+std::string missing_builder(const Gemm& gemm) {
+  const WeightFormat::Recipe recipe = gemm.format.recipe;
+  if (recipe == WeightFormat::unknown) return "weights in " + gemm.format.name;
+  if (!gemm.gated) return "";
+  if (recipe == WeightFormat::fp8_by_block && gemm.n % 128 != 0) return "a gate that ends inside a block";
+  return is_plain(gemm) && gemm.bias ? "gated products with biases" : "";
 }
 
-// What a product needs that no standard builder gives; else empty.
-std::string missing_builder(const Product& product) {
-  const WeightFormat::Recipe recipe = product.format.recipe;
-  if (recipe == WeightFormat::unknown) return "weights in " + product.format.name;
-  if (!product.gated) return "";
-  if (recipe == WeightFormat::fp8_by_block && product.n % 128 != 0) return "a gate that ends inside a block";
-  return is_plain(product) && product.bias ? "gated products with biases" : "";
+std::string describe(const Gemm& gemm) {
+  return fmt::format("{} ({}n={} k={}{})", gemm.name,
+                     gemm.groups > 0 ? fmt::format("groups={} ", gemm.groups) : "", gemm.n, gemm.k,
+                     gemm.bias ? " bias" : "");
 }
 
-std::string describe(const Product& product) {
-  return fmt::format("{} ({}n={} k={}{})", product.name,
-                     product.groups > 0 ? fmt::format("groups={} ", product.groups) : "", product.n,
-                     product.k, product.bias ? " bias" : "");
-}
-
-class Deriver {
+class WorkloadBuilder {
  public:
-  Deriver(const Config& config, const Deployment& deployment)
+  WorkloadBuilder(const Config& config, const Deployment& deployment)
       : config_(config),
         deployment_(deployment),
         dtype_(deployment.dtype.value_or(config.dtype)),
         tokens_(deployment.max_tokens) {}
 
   Workload derive() && {
-    for (const Product& product : list_products(config_, deployment_)) add_product(product);
+    for (const Gemm& gemm : list_gemms(config_, deployment_)) add_gemm(gemm);
     const AttentionConfig& attention = config_.attention;
     if (attention.full) add_attention("", -1);
     if (attention.window) add_attention("sliding_", *attention.window - 1);
@@ -78,38 +240,38 @@ class Deriver {
     problems_.push_back(problem);
   }
 
-  void add_product(const Product& product) {
-    if (const std::string missing = missing_builder(product); !missing.empty()) {
-      workload_.skipped.push_back({describe(product), "unsupported: " + missing});
+  void add_gemm(const Gemm& gemm) {
+    if (const std::string missing = missing_builder(gemm); !missing.empty()) {
+      workload_.skipped.push_back({describe(gemm), "unsupported: " + missing});
       return;
     }
     try {
-      is_plain(product) ? add_linear(product) : add_scaled(product);
+      is_plain(gemm) ? add_linear(gemm) : add_scaled(gemm);
     } catch (const Error& error) {
-      fail(error.code(), "{}: {}", describe(product), error.what());
+      fail(error.code(), "{}: {}", describe(gemm), error.what());
     }
   }
 
-  void add_linear(const Product& product) {
-    const Form weights = form({product.k, product.n}, {1, product.k});
+  void add_linear(const Gemm& gemm) {
+    const Form weights = form({gemm.k, gemm.n}, {1, gemm.k});
     const auto at = [&](std::int64_t m) {
-      return ops::Linear{.n = product.n,
-                         .k = product.k,
-                         .x = form({m, product.k}),
+      return ops::Linear{.n = gemm.n,
+                         .k = gemm.k,
+                         .x = form({m, gemm.k}),
                          .w = weights,
-                         .w_up = product.gated ? std::optional(weights) : std::nullopt,
-                         .bias = product.bias ? std::optional(form({product.n})) : std::nullopt,
-                         .y = form({m, product.n}),
-                         .activation = product.activation};
+                         .w_up = gemm.gated ? std::optional(weights) : std::nullopt,
+                         .bias = gemm.bias ? std::optional(form({gemm.n})) : std::nullopt,
+                         .y = form({m, gemm.n}),
+                         .activation = gemm.activation};
     };
-    add_all_rows(product.name, tokens_, at);
+    add_all_rows(gemm.name, tokens_, at);
   }
 
-  void add_scaled(const Product& product) {
-    const std::int64_t rows = tokens_ * product.rows_per_token;
-    add_all_rows(product.name, rows, [&](std::int64_t m) { return scaled_op(product, dtype_, m); });
-    if (!has_fp8_rows(product)) return;
-    add_all_rows("quantize", rows, [&](std::int64_t m) { return quantize_op(product, dtype_, m); });
+  void add_scaled(const Gemm& gemm) {
+    const std::int64_t rows = tokens_ * gemm.rows_per_token;
+    add_all_rows(gemm.name, rows, [&](std::int64_t m) { return scaled_op(gemm, dtype_, m); });
+    if (!has_fp8_rows(gemm)) return;
+    add_all_rows("quantize", rows, [&](std::int64_t m) { return quantize_op(gemm, dtype_, m); });
   }
 
   // `at` gives the standard op for a number of rows.
@@ -198,8 +360,17 @@ std::string refusal_of(const Graph& graph, const GpuProfile& gpu, Mode mode) {
 
 }  // namespace
 
+Heads heads_of_rank(const AttentionConfig& attention, std::int64_t ranks) {
+  const bool copies_keys = ranks % attention.kv_heads.value == 0;
+  return {shard(attention.heads, ranks), copies_keys ? 1 : shard(attention.kv_heads, ranks)};
+}
+
+std::vector<Gemm> list_gemms(const Config& config, const Deployment& deployment) {
+  return GemmLister(config, deployment).list();
+}
+
 Workload derive_workload(const Config& config, const Deployment& deployment) {
-  return Deriver(config, deployment).derive();
+  return WorkloadBuilder(config, deployment).derive();
 }
 
 Workload load_workload(std::string path, const Deployment& deployment) {

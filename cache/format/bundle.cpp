@@ -5,7 +5,9 @@
 #include <llvm/Support/FileSystem.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <filesystem>
 #include <random>
 
 #include "jit/support/fail.h"
@@ -15,8 +17,8 @@ namespace {
 
 namespace fs = llvm::sys::fs;
 
-void in_turn(std::string_view verb, const std::string& name, const std::function<void()>& work) {
-  const std::lock_guard turn(sql::turn());
+void with_sqlite(std::string_view verb, const std::string& name, const std::function<void()>& work) {
+  const std::lock_guard lock(sql::global_mutex());
   try {
     work();
   } catch (const sql::Failure& failure) {
@@ -37,14 +39,14 @@ sql::Connection open_file(const std::string& path) {
   if (const std::error_code error = fs::status(path, status))
     throw sql::Failure(sql::Failure::Kind::other, error.message());
   if (!fs::is_regular_file(status)) throw sql::Failure(sql::Failure::Kind::other, "it is not a regular file");
-  return sql::Connection::sealed(path);
+  return sql::Connection::immutable(path);
 }
 
 }  // namespace
 
 Bundle::Bundle(std::string name, std::optional<std::string_view> image, Migrations migrations)
     : name_(std::move(name)) {
-  in_turn("read", name_, [&] {
+  with_sqlite("read", name_, [&] {
     sql::Connection connection = image ? sql::Connection::in_memory(*image) : open_file(name_);
     const int format = read_format(connection, migrations, FileKind::bundle);
     if (format == 0) throw sql::Failure(sql::Failure::Kind::damaged, "it is empty");
@@ -60,17 +62,36 @@ Bundle::Bundle(std::string name, std::optional<std::string_view> image, Migratio
 }
 
 Bundle::~Bundle() {
-  const std::lock_guard turn(sql::turn());
+  const std::lock_guard lock(sql::global_mutex());
   connection_.reset();
 }
 
-void Bundle::read(const std::function<void(sql::Connection&)>& work) {
-  in_turn("read", name_, [&] { work(*connection_); });
+void Bundle::read(const sql::Work& work) {
+  with_sqlite("read", name_, [&] { work(*connection_); });
+}
+
+Tally Bundle::count_entries() {
+  Verification result;
+  verify_file(file(), result);
+  if (!result.damage.empty()) fail(ErrorCode::storage, "{}", result.damage.front());
+  return result.whole;
+}
+
+std::vector<std::string> bundles_at(const std::string& path) {
+  std::vector<std::string> paths;
+  std::error_code error;
+  for (std::filesystem::directory_iterator file(path, error), end; !error && file != end;
+       file.increment(error)) {
+    if (file->path().native().ends_with(bundle_extension)) paths.push_back(file->path());
+  }
+  std::sort(paths.begin(), paths.end());
+  // Opening a folder with none as a bundle then gives the error.
+  return paths.empty() ? std::vector{path} : paths;
 }
 
 std::string pack(const std::vector<Entry>& entries) {
   std::string image;
-  in_turn("write", "in memory", [&] {
+  with_sqlite("write", "in memory", [&] {
     sql::Connection connection = sql::Connection::in_memory({});
     // Each table and index takes a page, even if it is empty.
     connection.run_script("PRAGMA page_size = 512");
@@ -80,10 +101,21 @@ std::string pack(const std::vector<Entry>& entries) {
   return image;
 }
 
+void check_replaceable(const std::string& path) {
+  fs::file_status status;
+  if (fs::status(path, status) || (is_regular_file(status) && status.getSize() == 0)) return;
+  try {
+    Bundle existing(path);
+  } catch (const Error&) {
+    fail(ErrorCode::invalid_argument,
+         "{} exists and is not a bundle of this Kiln; remove it, or choose another name", path);
+  }
+}
+
 void write_bundle(const std::string& path, const std::function<void(const AddEntries&)>& fill) {
   publish_file(path, [&](int /*descriptor*/, const std::string& draft) {
     const AddEntries add_to_draft = [&](const std::vector<Entry>& entries) {
-      in_turn("write", path, [&] {
+      with_sqlite("write", path, [&] {
         sql::Connection connection(draft, false);
         // A draft that fails is thrown away.
         connection.run_script("PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF");

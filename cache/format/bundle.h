@@ -1,12 +1,12 @@
-// A sealed file with the cache's tables. It is written once, and then only read, with no lock.
+// A bundle: an immutable file with the cache's tables, which is read with no lock.
 #pragma once
 
 #include <functional>
 #include <optional>
 #include <string>
 
-#include "cache/format/entries.h"
-#include "cache/local/schema.h"
+#include "cache/local/database.h"
+#include "cache/local/tables.h"
 
 namespace kiln {
 
@@ -21,15 +21,27 @@ class Bundle {
   ~Bundle();
 
   const std::string& name() const { return name_; }
-  void read(const std::function<void(sql::Connection&)>& work);
+  void read(const sql::Work& work);
+  TableFile file() {
+    return {name_, [this](const sql::Work& work) { read(work); }};
+  }
+  // Throws unless every entry is intact.
+  Tally count_entries();
 
  private:
   std::string name_;
   std::optional<sql::Connection> connection_;
 };
 
+// The bundles in a folder, by name, or else `path` itself.
+std::vector<std::string> bundles_at(const std::string& path);
+
 // The bytes of a bundle of a few entries.
 std::string pack(const std::vector<Entry>& entries);
+
+// Throws Error (invalid_argument) if `path` holds anything but a bundle, so that a slip such as
+// `kiln export graph.json` does not cost the file.
+void check_replaceable(const std::string& path);
 
 // Writes a bundle of any size: `fill` passes its entries, some at a time, to the function that it is given.
 using AddEntries = std::function<void(const std::vector<Entry>&)>;

@@ -1,39 +1,97 @@
-// Transactions on kiln.db: connecting, waiting for locks, and recovering from damage.
+// kiln.db: its schema (described in docs/cache.md), migrations, busy waits and recovery from damage.
 #include "cache/local/database.h"
 
 #include <unistd.h>
 
+#include <array>
 #include <mutex>
 #include <thread>
 #include <utility>
 
 #include "jit/support/fail.h"
+#include "jit/support/format.h"
 
 namespace kiln {
 namespace {
 
+constexpr std::int64_t cache_id = 0x4b696c6e;   // "Kiln"
+constexpr std::int64_t bundle_id = 0x4b696c42;  // "KilB"
+
+std::int64_t application_id(FileKind kind) { return kind == FileKind::cache ? cache_id : bundle_id; }
+
+// A released script never changes: add another. Large columns come last, since SQLite reads a row only as
+// far as it must.
+constexpr std::array scripts{R"(
+CREATE TABLE plans (
+  key TEXT PRIMARY KEY, last_used INTEGER, checksum TEXT, problem TEXT, candidate TEXT,
+  build TEXT, name TEXT, sizes TEXT, gpu TEXT, bounds TEXT, pin TEXT, graph TEXT, variant TEXT);
+CREATE INDEX plans_by_use ON plans (last_used);
+CREATE TABLE kernels (
+  key TEXT PRIMARY KEY, checksum TEXT, entry TEXT, compiler TEXT, registers INTEGER, spill_bytes INTEGER,
+  digest TEXT, source TEXT, cubin BLOB);
+CREATE TABLE plan_kernels (plan TEXT, position INTEGER, kernel TEXT, PRIMARY KEY (plan, position)) WITHOUT ROWID;
+CREATE INDEX plans_of_kernel ON plan_kernels (kernel);
+CREATE TABLE timings (
+  problem TEXT, candidate TEXT, gpu TEXT, sizes TEXT, plan TEXT, time_us REAL NOT NULL, measured INTEGER,
+  checksum TEXT, PRIMARY KEY (problem, candidate, gpu, sizes));
+CREATE TABLE pins (key TEXT PRIMARY KEY, made INTEGER, checksum TEXT, gpu TEXT, sizes TEXT, plan TEXT, graph TEXT);
+)"};
+
 using namespace std::chrono_literals;
 
-// The longest wait inside SQLite. Between waits, other threads and fork() get their turn.
+// The longest wait inside SQLite. Between waits, other threads and fork() get the mutex.
 constexpr auto wait_slice = 100ms;
 
 }  // namespace
+
+Migrations store_migrations() { return scripts; }
+
+int read_format(sql::Connection& connection, Migrations migrations, FileKind kind) {
+  using Kind = sql::Failure::Kind;
+  // These come from the file's header. The schema of a newer format may be more than this SQLite can parse.
+  const std::int64_t owner = connection.integer("PRAGMA application_id");
+  const std::int64_t format = connection.integer("PRAGMA user_version");
+  if (owner == 0 && format == 0 && connection.integer("SELECT count(*) FROM sqlite_master") == 0) return 0;
+  if (owner != application_id(kind)) {
+    throw sql::Failure(Kind::other,
+                       kind == FileKind::bundle ? "it is not a bundle; `kiln export` writes one"
+                       : owner == bundle_id
+                           ? "it is a bundle; move it, and name it in KILN_CACHE_PATH"
+                           : "it is another program's database; move it, or choose another folder");
+  }
+  if (format < 1) throw sql::Failure(Kind::damaged, "its format number is not valid");
+  if (format > std::ssize(migrations)) {
+    throw sql::Failure(Kind::other,
+                       fmt::format("it has format {}, and this Kiln knows formats up to {}; "
+                                   "upgrade Kiln, or choose another {}",
+                                   format, migrations.size(), kind == FileKind::cache ? "folder" : "bundle"));
+  }
+  return static_cast<int>(format);
+}
+
+void migrate(sql::Connection& connection, Migrations migrations, FileKind kind) {
+  const Migrations pending = migrations.subspan(read_format(connection, migrations, kind));
+  if (pending.empty()) return;
+  for (const char* script : pending) connection.run_script(script);
+  connection.run_script(fmt::format("PRAGMA application_id = {}; PRAGMA user_version = {}",
+                                    application_id(kind), migrations.size()));
+}
 
 struct Database::Outcome {
   enum class Kind { done, absent, busy, replaced } kind;
   std::string warning = {};
 };
 
-Database::Database(Folder folder, Logger log, std::chrono::milliseconds patience, Migrations migrations)
-    : folder_(std::move(folder)), log_(std::move(log)), patience_(patience), migrations_(migrations) {}
+Database::Database(Folder folder, Logger log, std::chrono::milliseconds timeout, Migrations migrations)
+    : folder_(std::move(folder)), log_(std::move(log)), timeout_(timeout), migrations_(migrations) {}
 
 Database::~Database() {
-  const std::lock_guard turn(sql::turn());
+  const std::lock_guard lock(sql::global_mutex());
   connection_.reset();
 }
 
-bool Database::transact(Access access, const Work& work) {
-  const auto deadline = std::chrono::steady_clock::now() + patience_;
+bool Database::transact(Access access, const sql::Work& work) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout_;
   // A disk that damages each new file must not be filled with them.
   int replacements_left = access == Access::hint || access == Access::inspect ? 0 : 2;
   while (true) {
@@ -55,11 +113,11 @@ bool Database::transact(Access access, const Work& work) {
   }
 }
 
-Database::Outcome Database::attempt(Access access, const Work& work, bool may_wait, bool may_set_aside) {
-  const std::lock_guard turn(sql::turn());
+Database::Outcome Database::attempt(Access access, const sql::Work& work, bool may_wait, bool may_set_aside) {
+  const std::lock_guard lock(sql::global_mutex());
   try {
     if (!connect(access == Access::create)) return {Outcome::Kind::absent};
-    connection_->set_patience(access == Access::hint ? 0ms : wait_slice);
+    connection_->set_busy_timeout(access == Access::hint ? 0ms : wait_slice);
     return {run(access, work) ? Outcome::Kind::done : Outcome::Kind::absent};
   } catch (const sql::Failure& failure) {
     if (failure.kind() == sql::Failure::Kind::busy) {
@@ -97,7 +155,7 @@ bool Database::connect(bool create) {
   return true;
 }
 
-bool Database::run(Access access, const Work& work) {
+bool Database::run(Access access, const sql::Work& work) {
   sql::Connection& connection = *connection_;
   sql::Transaction reading(connection, false);
   const int format = read_format(connection, migrations_);
@@ -124,10 +182,10 @@ bool Database::run(Access access, const Work& work) {
   return true;
 }
 
-void Database::warn_once(const std::string& trouble, const std::string& message) {
+void Database::warn_once(const std::string& id, const std::string& message) {
   {
-    const std::lock_guard turn(sql::turn());
-    if (!reported_.insert(trouble).second) return;
+    const std::lock_guard lock(sql::global_mutex());
+    if (!reported_.insert(id).second) return;
   }
   log_(LogLevel::warning, "{}", message);
 }

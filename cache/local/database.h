@@ -1,4 +1,4 @@
-// Transactions on kiln.db, which other threads and processes may be locking, replacing or upgrading.
+// kiln.db: its schema, and transactions on a file that other processes may lock, replace or migrate.
 #pragma once
 
 #include <sys/types.h>
@@ -7,14 +7,26 @@
 #include <functional>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 
 #include "cache/local/folder.h"
-#include "cache/local/schema.h"
 #include "cache/local/sqlite.h"
 #include "jit/support/logger.h"
 
 namespace kiln {
+
+// Script i takes a file from format i to format i + 1. An empty file has format 0.
+using Migrations = std::span<const char* const>;
+
+Migrations store_migrations();
+
+// Both have the same tables. Their marks differ, so that Kiln never writes to a bundle.
+enum class FileKind { cache, bundle };
+
+// Both need a transaction. They throw sql::Failure for another program's file, or one of a newer format.
+int read_format(sql::Connection& connection, Migrations migrations, FileKind kind = FileKind::cache);
+void migrate(sql::Connection& connection, Migrations migrations, FileKind kind = FileKind::cache);
 
 enum class Access {
   read,
@@ -27,9 +39,7 @@ enum class Access {
 // Safe to share between threads, and to use on both sides of a fork.
 class Database {
  public:
-  using Work = std::function<void(sql::Connection&)>;
-
-  Database(Folder folder, Logger log, std::chrono::milliseconds patience,
+  Database(Folder folder, Logger log, std::chrono::milliseconds timeout,
            Migrations migrations = store_migrations());
   ~Database();
 
@@ -37,20 +47,20 @@ class Database {
 
   // Runs `work` in one transaction on a file of the current format, starting it again if the file was busy
   // or had to be set aside. Returns false if there is no database. Throws Error (storage).
-  bool transact(Access access, const Work& work);
+  bool transact(Access access, const sql::Work& work);
 
-  // Logs `message` unless this trouble has been reported already. Not for use inside `work`.
-  void warn_once(const std::string& trouble, const std::string& message);
+  // Logs `message` unless one with this `id` has been logged. Not for use inside `work`.
+  void warn_once(const std::string& id, const std::string& message);
 
  private:
   struct Outcome;
-  Outcome attempt(Access access, const Work& work, bool may_wait, bool may_set_aside);
+  Outcome attempt(Access access, const sql::Work& work, bool may_wait, bool may_set_aside);
   bool connect(bool create);
-  bool run(Access access, const Work& work);
+  bool run(Access access, const sql::Work& work);
 
   Folder folder_;
   Logger log_;
-  std::chrono::milliseconds patience_;
+  std::chrono::milliseconds timeout_;
   Migrations migrations_;
 
   std::optional<sql::Connection> connection_;

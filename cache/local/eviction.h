@@ -3,10 +3,18 @@
 
 #include <set>
 
+#include "cache/format/records.h"
 #include "cache/local/sqlite.h"
-#include "cache/store.h"
 
 namespace kiln {
+
+// A plan is removed if it matches any of these.
+struct Removal {
+  std::vector<Key> keys = {};
+  bool all = false;
+  std::optional<std::string> unless_build = {};
+  std::optional<std::chrono::seconds> unused_for = {};
+};
 
 // Returns the keys of the plans, as they were stored.
 std::vector<std::string> delete_plans(sql::Connection& connection, const Removal& removal);

@@ -1,19 +1,31 @@
-// The cache folder: its files, whose they are, and setting a damaged one aside.
+// The cache folder: its files, their owners, and the locks on compiling.
 #include "cache/local/folder.h"
 
+#include <fcntl.h>
 #include <llvm/ADT/SmallString.h>
 #include <llvm/Support/FileSystem.h>
 #include <llvm/Support/Path.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <ctime>
+#include <thread>
+#include <utility>
 
 #include "jit/support/fail.h"
 
 namespace kiln {
 namespace {
+
+// These locks belong to the open file and not to the process, so they also keep threads apart.
+bool set_lock(int descriptor, short type, off_t first, off_t bytes) {
+  struct flock range {
+    .l_type = type, .l_whence = SEEK_SET, .l_start = first, .l_len = bytes
+  };
+  return fcntl(descriptor, F_OFD_SETLK, &range) == 0;
+}
 
 namespace fs = llvm::sys::fs;
 namespace paths = llvm::sys::path;
@@ -29,6 +41,38 @@ bool is_on_network(llvm::StringRef path) {
 }
 
 }  // namespace
+
+CompileLock::CompileLock(const std::string& path, const Key& key, std::chrono::milliseconds timeout)
+    : descriptor_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666)) {
+  using namespace std::chrono_literals;
+  if (descriptor_ < 0) return;
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  const auto byte = static_cast<off_t>((key.high ^ key.low) >> 2);
+  // The call that waits has no deadline, and a library may not use signals to give it one.
+  for (auto pause = 1ms; !set_lock(descriptor_, F_WRLCK, byte, 1); pause = std::min(2 * pause, 16ms)) {
+    const bool taken = errno == EAGAIN || errno == EACCES || errno == EINTR;
+    if (!taken || std::chrono::steady_clock::now() >= deadline) {
+      close(std::exchange(descriptor_, -1));
+      return;
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+CompileLock::CompileLock(CompileLock&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+CompileLock& CompileLock::operator=(CompileLock&& other) noexcept {
+  CompileLock taken(std::move(other));
+  std::swap(descriptor_, taken.descriptor_);
+  return *this;
+}
+
+CompileLock::~CompileLock() {
+  if (descriptor_ < 0) return;
+  // Closing is not enough: a child forked in the meantime shares the open file.
+  set_lock(descriptor_, F_UNLCK, 0, 0);
+  close(descriptor_);
+}
 
 std::string resolve_path(const std::string& path) {
   PathBuffer resolved;
@@ -101,7 +145,7 @@ void Folder::check_owners_up_from(const std::string& path) const {
 
 void Folder::check_journal_owner() const { check_owner(database_ + journal_suffix); }
 
-CompileLock Folder::lock(const Key& key, std::chrono::milliseconds patience) const {
+CompileLock Folder::lock(const Key& key, std::chrono::milliseconds timeout) const {
   const std::string path = path_ + "/kiln.lock";
   try {
     create();
@@ -109,7 +153,7 @@ CompileLock Folder::lock(const Key& key, std::chrono::milliseconds patience) con
   } catch (const Error&) {
     return {};
   }
-  return {path, key, patience};
+  return {path, key, timeout};
 }
 
 std::optional<std::string> Folder::set_aside(FileId damaged) const {

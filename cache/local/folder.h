@@ -1,4 +1,4 @@
-// The cache folder: its files, whose they are, and setting a damaged one aside.
+// The cache folder: its files, their owners, and the locks on compiling.
 #pragma once
 
 #include <chrono>
@@ -6,9 +6,25 @@
 #include <optional>
 #include <string>
 
-#include "cache/local/compile_lock.h"
+#include "jit/support/hash.h"
 
 namespace kiln {
+
+// A lock on one byte of a file, which the operating system drops when its holder dies. It only saves work:
+// whoever fails to get it goes on and compiles.
+class CompileLock {
+ public:
+  CompileLock() = default;
+  CompileLock(const std::string& path, const Key& key, std::chrono::milliseconds timeout);
+  CompileLock(CompileLock&& other) noexcept;
+  CompileLock& operator=(CompileLock&& other) noexcept;
+  ~CompileLock();
+
+  bool held() const { return descriptor_ >= 0; }
+
+ private:
+  int descriptor_ = -1;
+};
 
 // Tells a file from another that later takes its name.
 struct FileId {
@@ -45,7 +61,7 @@ class Folder {
   Folder on_this_host(const std::string& temporary) const;
 
   // Gives a lock that is not held if the lock file cannot be had.
-  CompileLock lock(const Key& key, std::chrono::milliseconds patience) const;
+  CompileLock lock(const Key& key, std::chrono::milliseconds timeout) const;
 
   // Renames the database and returns its new path, unless another process has already replaced it.
   std::optional<std::string> set_aside(FileId damaged) const;

@@ -1,4 +1,4 @@
-// Owners for SQLite's handles. This is the only file that calls SQLite.
+// RAII wrappers of SQLite's handles. This is the only file that calls SQLite.
 #include "cache/local/sqlite.h"
 
 #include <pthread.h>
@@ -40,7 +40,7 @@ const char* first_byte(std::string_view bytes) { return bytes.empty() ? "" : byt
 
 }  // namespace
 
-std::mutex& turn() {
+std::mutex& global_mutex() {
   static std::mutex mutex;
   [[maybe_unused]] static const int registered =
       pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
@@ -103,7 +103,7 @@ Connection::Connection(const char* path, int flags, const char* file_system) {
   run_script("PRAGMA cell_size_check = ON; PRAGMA secure_delete = OFF");
 }
 
-Connection Connection::sealed(const std::string& path) {
+Connection Connection::immutable(const std::string& path) {
   return {path.c_str(), SQLITE_OPEN_READONLY, "unix-none"};
 }
 
@@ -128,8 +128,8 @@ std::string Connection::image() {
   return {reinterpret_cast<const char*>(bytes.get()), static_cast<std::size_t>(size)};
 }
 
-void Connection::set_patience(std::chrono::milliseconds patience) {
-  sqlite3_busy_timeout(handle_.get(), static_cast<int>(patience.count()));
+void Connection::set_busy_timeout(std::chrono::milliseconds timeout) {
+  sqlite3_busy_timeout(handle_.get(), static_cast<int>(timeout.count()));
 }
 
 void Connection::run_script(const std::string& statements) {

@@ -1,9 +1,10 @@
-// Owners for SQLite's handles, which turn its result codes into exceptions.
+// RAII wrappers of SQLite's handles, which turn its result codes into exceptions.
 #pragma once
 
 #include <chrono>
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -17,9 +18,9 @@ struct sqlite3_stmt;
 namespace kiln::sql {
 
 // SQLite tracks file locks for the whole process. A child forked during another thread's transaction would
-// inherit that record without the locks, so all use of SQLite, and fork() itself, take turns on this.
+// inherit that record without the locks, so all use of SQLite, and fork() itself, lock this.
 // The host's log sink is never called under it.
-std::mutex& turn();
+std::mutex& global_mutex();
 
 class Failure : public std::runtime_error {
  public:
@@ -71,7 +72,7 @@ class Connection {
   // A file that cannot be written is opened for reading.
   Connection(const std::string& path, bool create);
   // For reading a file that nobody writes. It takes no lock, so it is safe on a network file system.
-  static Connection sealed(const std::string& path);
+  static Connection immutable(const std::string& path);
   // A private copy of these bytes.
   static Connection in_memory(std::string_view image);
 
@@ -79,7 +80,7 @@ class Connection {
   std::string image();
 
   // How long a statement waits for another connection's lock before it fails as busy.
-  void set_patience(std::chrono::milliseconds patience);
+  void set_busy_timeout(std::chrono::milliseconds timeout);
 
   // Runs statements that take no values.
   void run_script(const std::string& statements);
@@ -117,6 +118,8 @@ class Connection {
   std::unique_ptr<sqlite3, Release> handle_;
   std::map<const char*, std::unique_ptr<sqlite3_stmt, Release>> statements_;
 };
+
+using Work = std::function<void(Connection&)>;
 
 // Rolls back unless it is committed.
 class Transaction {

@@ -1,4 +1,4 @@
-// A place where machines leave small bundles for each other, each under a key.
+// The interface of a remote backend: a key-value store of small bundles, which several hosts share.
 #pragma once
 
 #include <optional>

@@ -1,10 +1,8 @@
 // The remote backend on a Redis or Valkey server. This is the only file that calls hiredis.
 #include "cache/remote/redis.h"
+
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/StringRef.h>
-#include <algorithm>
-#include <tuple>
-#include "jit/support/fail.h"
 
 #ifdef KILN_HAS_HIREDIS
 #include <fcntl.h>
@@ -13,13 +11,16 @@
 #include <sys/socket.h>
 #endif
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <system_error>
+#include <tuple>
 #include <vector>
 
-#include "cache/local/schema.h"
+#include "cache/local/database.h"
+#include "jit/support/fail.h"
 #include "jit/support/text.h"
 
 namespace kiln {
@@ -37,26 +38,26 @@ struct Reply {
 
 // One connection, with one deadline for all that is done on it. hiredis connects, formats and parses, but the
 // bytes are moved here: its writes raise SIGPIPE, and its time-out starts again with each byte that arrives.
-class Exchange {
+class RedisConnection {
  public:
-  Exchange(const RedisAddress& address, std::chrono::milliseconds patience)
-      : patience_(patience),
-        deadline_(std::chrono::steady_clock::now() + patience),
+  RedisConnection(const RedisAddress& address, std::chrono::milliseconds timeout)
+      : timeout_(timeout),
+        deadline_(std::chrono::steady_clock::now() + timeout),
         context_(redisConnectWithTimeout(address.host.c_str(), address.port,
-                                         {patience.count() / 1000, patience.count() % 1000 * 1000}),
+                                         {timeout.count() / 1000, timeout.count() % 1000 * 1000}),
                  redisFree) {
     if (!context_) throw std::bad_alloc();
     if (context_->err != 0) fail(ErrorCode::storage, "{}", static_cast<const char*>(context_->errstr));
     fcntl(context_->fd, F_SETFD, FD_CLOEXEC);
   }
 
-  Reply ask(Command command) {
+  Reply request(Command command) {
     send_command(command);
     void* parsed = nullptr;
     for (bool is_first = true; parsed == nullptr; is_first = false) {
       wait_for(POLLIN);
       std::array<char, 1 << 14> buffer;
-      const std::size_t count = moved(recv(context_->fd, buffer.data(), buffer.size(), 0));
+      const std::size_t count = bytes_moved(recv(context_->fd, buffer.data(), buffer.size(), 0));
       // No command here gets a list or a map, and hiredis would allocate all that one claims to hold.
       const bool is_single = !is_first || std::string_view("+-:$").find(buffer[0]) != std::string_view::npos;
       if (!is_single || redisReaderFeed(context_->reader, buffer.data(), count) != REDIS_OK ||
@@ -85,7 +86,8 @@ class Exchange {
     const std::unique_ptr<char, decltype(&redisFreeCommand)> owner(formatted, redisFreeCommand);
     for (std::string_view rest(formatted, bytes); !rest.empty();) {
       wait_for(POLLOUT);
-      rest.remove_prefix(moved(send(context_->fd, rest.data(), rest.size(), MSG_NOSIGNAL | MSG_DONTWAIT)));
+      rest.remove_prefix(
+          bytes_moved(send(context_->fd, rest.data(), rest.size(), MSG_NOSIGNAL | MSG_DONTWAIT)));
     }
   }
 
@@ -94,27 +96,29 @@ class Exchange {
     while (true) {
       const auto left =
           std::chrono::ceil<std::chrono::milliseconds>(deadline_ - std::chrono::steady_clock::now());
-      if (left.count() <= 0) fail(ErrorCode::storage, "it did not answer within {} ms", patience_.count());
+      if (left.count() <= 0) fail(ErrorCode::storage, "it did not answer within {} ms", timeout_.count());
       if (poll(&socket, 1, static_cast<int>(left.count())) > 0) return;
     }
   }
 
-  static std::size_t moved(ssize_t count) {
+  static std::size_t bytes_moved(ssize_t count) {
     if (count > 0) return count;
     fail(ErrorCode::storage, "{}",
          count == 0 ? "it closed the connection" : std::generic_category().message(errno));
   }
 
-  std::chrono::milliseconds patience_;
+  std::chrono::milliseconds timeout_;
   std::chrono::steady_clock::time_point deadline_;
   std::unique_ptr<redisContext, decltype(&redisFree)> context_;
 };
 
 #else
 
-struct Exchange {
-  Exchange(const RedisAddress& /*address*/, std::chrono::milliseconds /*patience*/) {}
-  static Reply ask(Command /*command*/) { fail(ErrorCode::storage, "this Kiln was built without hiredis"); }
+struct RedisConnection {
+  RedisConnection(const RedisAddress& /*address*/, std::chrono::milliseconds /*timeout*/) {}
+  static Reply request(Command /*command*/) {
+    fail(ErrorCode::storage, "this Kiln was built without hiredis");
+  }
 };
 
 #endif
@@ -123,21 +127,21 @@ struct Exchange {
 // shared by threads or by the two sides of a fork.
 class RedisBackend final : public RemoteBackend {
  public:
-  RedisBackend(RedisAddress address, std::chrono::milliseconds patience)
+  RedisBackend(RedisAddress address, std::chrono::milliseconds timeout)
       : address_(std::move(address)),
-        patience_(patience),
+        timeout_(timeout),
         name_(fmt::format("redis://{}:{}", address_.host, address_.port)) {}
 
   const std::string& name() const override { return name_; }
 
   bool has(Kind kind, const Key& key) override {
-    return ask({"EXISTS", name_for(kind, key)}, reads_).number != 0;
+    return request({"EXISTS", name_for(kind, key)}, reads_).number != 0;
   }
   std::optional<std::string> get(Kind kind, const Key& key) override {
-    return ask({"GET", name_for(kind, key)}, reads_).text;
+    return request({"GET", name_for(kind, key)}, reads_).text;
   }
   void put(Kind kind, const Key& key, std::string_view bundle) override {
-    ask({"SET", name_for(kind, key), bundle}, writes_);
+    request({"SET", name_for(kind, key), bundle}, writes_);
   }
 
  private:
@@ -146,25 +150,26 @@ class RedisBackend final : public RemoteBackend {
     return fmt::format("kiln:{}:{}:{}", store_migrations().size(), name_of(kind), key.hex());
   }
 
-  Reply converse(Command command) const {
-    Exchange exchange(address_, patience_);
+  Reply log_in_and_request(Command command) const {
+    RedisConnection connection(address_, timeout_);
     if (!address_.password.empty()) {
-      const Reply login = address_.user.empty() ? exchange.ask({"AUTH", address_.password})
-                                                : exchange.ask({"AUTH", address_.user, address_.password});
-      // The server's own words may repeat the password.
+      const Reply login = address_.user.empty()
+                              ? connection.request({"AUTH", address_.password})
+                              : connection.request({"AUTH", address_.user, address_.password});
+      // The server's own message may repeat the password.
       if (login.refused) fail(ErrorCode::storage, "it refused the password");
     }
-    if (address_.database != 0 && exchange.ask({"SELECT", std::to_string(address_.database)}).refused) {
+    if (address_.database != 0 && connection.request({"SELECT", std::to_string(address_.database)}).refused) {
       fail(ErrorCode::storage, "it refused database {}", address_.database);
     }
-    return exchange.ask(command);
+    return connection.request(command);
   }
 
-  Reply ask(Command command, std::atomic<bool>& allowed) {
+  Reply request(Command command, std::atomic<bool>& allowed) {
     if (!reads_ || !allowed) return {};
     Reply reply;
     try {
-      reply = converse(command);
+      reply = log_in_and_request(command);
     } catch (const Error& error) {
       if (!reads_.exchange(false)) return {};
       fail(ErrorCode::storage, "going on without the remote cache {}: {}", name_, error.what());
@@ -179,18 +184,10 @@ class RedisBackend final : public RemoteBackend {
   }
 
   const RedisAddress address_;
-  const std::chrono::milliseconds patience_;
+  const std::chrono::milliseconds timeout_;
   const std::string name_;
   std::atomic<bool> reads_ = true, writes_ = true;
 };
-
-}  // namespace
-
-std::unique_ptr<RemoteBackend> redis_backend(RedisAddress address, std::chrono::milliseconds patience) {
-  return std::make_unique<RedisBackend>(std::move(address), patience);
-}
-
-namespace {
 
 void require(bool holds, const char* rule) {
   if (holds) return;
@@ -214,10 +211,14 @@ std::string unescape(llvm::StringRef text) {
 
 }  // namespace
 
+std::unique_ptr<RemoteBackend> redis_backend(RedisAddress address, std::chrono::milliseconds timeout) {
+  return std::make_unique<RedisBackend>(std::move(address), timeout);
+}
+
 RedisAddress RedisAddress::parse(std::string_view url) {
   RedisAddress address;
   llvm::StringRef rest = llvm::StringRef(url).trim();
-  require(!rest.startswith("rediss://"), "and TLS is not supported");
+  require(!rest.consume_front("rediss://"), "and TLS is not supported");
   require(rest.consume_front("redis://"), "with redis:// in front");
   if (rest.contains('@')) {
     const llvm::StringRef login = rest.rsplit('@').first;

@@ -1,8 +1,9 @@
-// The remote backend on a Redis or Valkey server. This is the only file that calls hiredis.
+// The remote backend on a Redis or Valkey server.
 #pragma once
 
 #include <chrono>
 #include <memory>
+
 #include "cache/remote/backend.h"
 
 namespace kiln {
@@ -16,8 +17,8 @@ struct RedisAddress {
   static RedisAddress parse(std::string_view url);
 };
 
-// Connects to nothing yet. Each call gives up after `patience`. Only the first failure throws: from then on
-// the shelf is empty and takes nothing, or only takes nothing if a write was all that the server refused.
-std::unique_ptr<RemoteBackend> redis_backend(RedisAddress address, std::chrono::milliseconds patience);
+// Connects to nothing yet. Each call gives up after `timeout`. Only the first failure throws: from then on
+// reads miss and writes are dropped. If the server refused only a write, reads go on.
+std::unique_ptr<RemoteBackend> redis_backend(RedisAddress address, std::chrono::milliseconds timeout);
 
 }  // namespace kiln

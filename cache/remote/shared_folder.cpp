@@ -8,9 +8,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <filesystem>
 
 #include "cache/format/bundle.h"
+#include "cache/local/eviction.h"
 #include "jit/support/fail.h"
 #include "jit/support/file.h"
 
@@ -75,16 +78,17 @@ void SharedFolder::put(Kind kind, const Key& key, std::string_view bundle) {
 void SharedFolder::for_each(Kind kind, const std::function<void(const File&)>& visit) const {
   const std::string parent = fmt::format("{}/{}", root_, name_of(kind));
   std::error_code error;
-  for (fs::directory_iterator file(parent, error), end; !error && file != end; file.increment(error)) {
-    const auto status = file->status();
-    if (!status) continue;
-    const std::int64_t written = llvm::sys::toTimeT(status->getLastModificationTime());
-    const auto [digits, extension] = llvm::sys::path::filename(file->path()).split(bundle_extension);
-    const std::optional<Key> key = Key::from_hex(digits);
-    if (key && file->path() == path_of(kind, *key)) {
-      visit({*key, static_cast<std::int64_t>(status->getSize()), written});
-    } else if (key && extension.startswith(".draft-") && written < since_1970() - draft_lifetime.count()) {
-      unlink(file->path().c_str());
+  for (std::filesystem::directory_iterator file(parent, error), end; !error && file != end;
+       file.increment(error)) {
+    const std::string& path = file->path().native();
+    struct stat status {};
+    const std::optional<Key> key = Key::from_hex(llvm::sys::path::filename(path).split('.').first);
+    if (!key || stat(path.c_str(), &status) != 0) continue;
+    if (path == path_of(kind, *key)) {
+      visit({*key, status.st_size, status.st_mtime});
+    } else if (path.starts_with(path_of(kind, *key) + ".draft-") &&
+               status.st_mtime < since_1970() - draft_lifetime.count()) {
+      unlink(path.c_str());
     }
   }
   if (!is_gone(error)) check(error, "list", parent);
@@ -96,6 +100,24 @@ bool SharedFolder::erase(Kind kind, const Key& key) const {
   if (is_gone(error)) return false;
   check(error, "remove", path);
   return true;
+}
+
+std::int64_t SharedFolder::evict(std::int64_t max_bytes, const std::function<bool(const Key&)>& keeps) const {
+  std::vector<File> files;
+  std::int64_t bytes = 0;
+  for_each(Kind::plans, [&](const File& file) { bytes += files.emplace_back(file).bytes; });
+  if (bytes <= max_bytes) return 0;
+  std::sort(files.begin(), files.end(),
+            [](const File& a, const File& b) { return a.last_used < b.last_used; });
+  std::int64_t last_use = 0;
+  for (const File& file : files) {
+    if (bytes <= low_water(max_bytes)) break;
+    if (keeps(file.key)) continue;
+    erase(Kind::plans, file.key);
+    bytes -= file.bytes;
+    last_use = file.last_used;
+  }
+  return last_use;
 }
 
 void SharedFolder::record_use(const Key& plan) const {

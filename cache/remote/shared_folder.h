@@ -29,6 +29,9 @@ class SharedFolder final : public RemoteBackend {
   void for_each(Kind kind, const std::function<void(const File&)>& visit) const;
   // Returns whether it was there.
   bool erase(Kind kind, const Key& key) const;
+  // If the plans take more than `max_bytes`, evicts the least recently used, but none that `keeps` holds for.
+  // Returns the last use of the last one that it evicted, or 0.
+  std::int64_t evict(std::int64_t max_bytes, const std::function<bool(const Key&)>& keeps) const;
   // Does nothing in a folder that cannot be written.
   void record_use(const Key& plan) const;
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <filesystem>
 
 #include "test/cache/fixtures.h"
 #include "test/support/rejection.h"
@@ -107,7 +108,7 @@ TEST_CASE("a candidate is its kernels and launches, whatever it is called") {
 TEST_CASE_FIXTURE(ScratchCache, "listing visits each plan once, and holds no lock meanwhile") {
   fill(300);
   Store store = open();
-  Store writer = open({.busy_patience = 0ms});
+  Store writer = open({.busy_timeout = 0ms});
   std::vector<Key> seen;
   store.for_each_plan([&](const PlanSummary& plan) {
     if (!seen.empty()) CHECK(seen.back() < plan.key);
@@ -180,6 +181,58 @@ TEST_CASE_FIXTURE(ScratchCache, "a hit writes only if the plan has not been used
   run_sql("UPDATE plans SET last_used = last_used - 1800");
   CHECK(store.find_plan(numbered_key(0)));
   CHECK(store.remove({.unused_for = 30min}) == 0);
+}
+
+TEST_CASE_FIXTURE(ScratchCache, "a plan shows only the timings of its own bucket") {
+  PlanRecord plan = sample_plan(0);
+  plan.bounds = "65..128,0..";
+  Store store = open();
+  REQUIRE_FALSE(store.put_plan(plan));
+  REQUIRE_FALSE(store.put_timing(sample_timing(plan, "65,7", 1)));
+  for (const char* sizes : {"64,7", "129,7"}) REQUIRE_FALSE(store.put_timing(sample_timing(plan, sizes, 2)));
+  CHECK(store.summary(plan.key).value().time_us == 1);
+}
+
+TEST_CASE_FIXTURE(ScratchCache, "a 10 MB cap evicts the least recently used, and keeps pins") {
+  constexpr std::int64_t cap = 10 << 20;
+  Store store = open({.max_bytes = cap});
+  PlanRecord pinned = sample_plan(-2);
+  pinned.pin = sample_pin().key().hex();
+  store.change_pins({sample_pin()}, {});
+  REQUIRE_FALSE(store.put_plan(pinned));
+  for (int number = 0; number < 60; ++number) {
+    REQUIRE_FALSE(store.put_plan(sample_plan(number, 500'000)));
+    CHECK(std::filesystem::file_size(database) <= cap);
+    run_sql("UPDATE plans SET last_used = last_used - 7200");
+    CHECK(store.find_plan(numbered_key(0)));
+  }
+  CHECK(std::filesystem::file_size(database) > cap * 3 / 4);
+  CHECK(store.find_plan(pinned.key) == pinned);
+  CHECK_FALSE(store.find_plan(numbered_key(30)));
+  CHECK(store.find_plan(numbered_key(50)));
+  CHECK(store.verify().damage.empty());
+  CHECK(warnings.empty());
+  store.remove({.all = true});
+  CHECK(std::filesystem::file_size(database) < 70'000);
+  CHECK(store.pins().size() == 1);
+}
+
+TEST_CASE("the cap is written with a unit") {
+  CHECK(Child([] {
+          for (const char* size : {"10M", "10 MB", "10mib", "10485760"}) {
+            setenv("KILN_CACHE_MAX_SIZE", size, 1);
+            CHECK(with_environment({}).max_bytes == 10 << 20);
+          }
+          for (const char* size : {"10", "-1G", "1.5G", "G", "99999999999T"}) {
+            setenv("KILN_CACHE_MAX_SIZE", size, 1);
+            try {
+              with_environment({});
+              CHECK(false);
+            } catch (const Error& error) {
+              CHECK(mentions(error.what(), "KILN_CACHE_MAX_SIZE"));
+            }
+          }
+        }).succeeds());
 }
 
 }  // namespace

@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "cache/local/database.h"
-#include "cache/local/rows.h"
+#include "cache/local/tables.h"
 #include "test/cache/fixtures.h"
 
 namespace kiln {

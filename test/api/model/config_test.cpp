@@ -1,4 +1,4 @@
-// What is read from a config.json, and the products that follow from it.
+// What is read from a config.json, and the GEMMs that follow from it.
 #include "jit/support/format.h"
 #include "test/api/model/examples.h"
 #include "test/support/rejection.h"
@@ -6,12 +6,11 @@
 namespace kiln::model {
 namespace {
 
-std::string products(const Config& config, const Deployment& deployment = {}) {
-  return join(list_products(config, deployment), ", ", [](const Product& product) {
-    return fmt::format(
-        "{} {}{}x{}{}{}", product.name,
-        product.groups > 0 ? fmt::format("{}/{} ", product.rows_per_token, product.groups) : "", product.n,
-        product.k, product.bias ? "+b" : "", product.activation.empty() ? "" : " " + product.activation);
+std::string gemms(const Config& config, const Deployment& deployment = {}) {
+  return join(list_gemms(config, deployment), ", ", [](const Gemm& gemm) {
+    return fmt::format("{} {}{}x{}{}{}", gemm.name,
+                       gemm.groups > 0 ? fmt::format("{}/{} ", gemm.rows_per_token, gemm.groups) : "", gemm.n,
+                       gemm.k, gemm.bias ? "+b" : "", gemm.activation.empty() ? "" : " " + gemm.activation);
   });
 }
 
@@ -28,32 +27,32 @@ std::string skipped(const Config& config, const Deployment& deployment = {.max_t
 }
 
 TEST_CASE("a dense model is divided among ranks, and key heads are copied where they run out") {
-  CHECK(products(example(llama)) ==
+  CHECK(gemms(example(llama)) ==
         "q_proj 4096x4096, k_proj 1024x4096, v_proj 1024x4096, o_proj 4096x4096, gate_proj 14336x4096, "
         "up_proj 14336x4096, gate_up_proj 14336x4096 silu, down_proj 4096x14336, lm_head 128256x4096");
-  CHECK(products(example(llama), {.ranks = 16, .fused_qkv = true}) ==
+  CHECK(gemms(example(llama), {.ranks = 16, .fused_qkv = true}) ==
         "qkv_proj 512x4096, o_proj 4096x256, gate_proj 896x4096, up_proj 896x4096, "
         "gate_up_proj 896x4096 silu, down_proj 4096x896, lm_head 8016x4096");
-  CHECK(has(products(example(gemma)), "o_proj 3584x4096, gate_proj 14336x3584"));
+  CHECK(has(gemms(example(gemma)), "o_proj 3584x4096, gate_proj 14336x3584"));
 }
 
-TEST_CASE("a product that ranks sum comes with its bias and without") {
-  CHECK(products(example(gpt2), {.ranks = 2}) ==
+TEST_CASE("a GEMM that ranks sum comes with its bias and without") {
+  CHECK(gemms(example(gpt2), {.ranks = 2}) ==
         "qkv_proj 1152x768+b, o_proj 768x384+b, o_proj 768x384, up_proj 1536x768+b gelu_tanh, "
         "down_proj 768x1536+b, down_proj 768x1536, lm_head 25129x768");
 }
 
 TEST_CASE("experts, shared experts and the dense layers among them") {
   CHECK(
-      products(example(gpt_oss)) ==
+      gemms(example(gpt_oss)) ==
       "q_proj 4096x2880+b, k_proj 512x2880+b, v_proj 512x2880+b, o_proj 2880x4096+b, router 32x2880+b, "
       "experts.stacked_proj 4/32 5760x2880+b, "
       "experts.gate_up_proj 4/32 2880x2880+b silu, experts.down_proj 4/32 2880x2880+b, lm_head 201088x2880");
-  CHECK_FALSE(has(products(example(qwen)), "6144"));
+  CHECK_FALSE(has(gemms(example(qwen)), "6144"));
   for (const char* change :
        {R"({"mlp_only_layers": [0]})", R"({"decoder_sparse_step": 2})", R"({"num_experts": 0})"})
-    CHECK(has(products(example(qwen, change)), "down_proj 2048x6144"));
-  const std::string older = products(example(
+    CHECK(has(gemms(example(qwen, change)), "down_proj 2048x6144"));
+  const std::string older = gemms(example(
       qwen,
       R"({"model_type": "qwen2_moe", "attention_bias": null, "shared_expert_intermediate_size": 5632})"));
   CHECK(has(older, "v_proj 512x2048+b, o_proj 2048x4096, "));
@@ -61,15 +60,15 @@ TEST_CASE("experts, shared experts and the dense layers among them") {
 }
 
 TEST_CASE("latent attention") {
-  CHECK(products(example(deepseek), {.ranks = 8}) ==
+  CHECK(gemms(example(deepseek), {.ranks = 8}) ==
         "q_a_proj 1536x7168, kv_a_proj 576x7168, q_b_proj 3072x1536, kv_b_proj 4096x512, o_proj 7168x2048, "
         "gate_proj 2304x7168, up_proj 2304x7168, gate_up_proj 2304x7168 silu, down_proj 7168x2304, "
         "router 256x7168, experts.stacked_proj 8/256 512x7168, "
         "experts.gate_up_proj 8/256 256x7168 silu, experts.down_proj 8/256 7168x256, "
         "shared.gate_proj 256x7168, shared.up_proj 256x7168, shared.gate_up_proj 256x7168 silu, "
         "shared.down_proj 7168x256, lm_head 16160x7168");
-  CHECK(products(example(deepseek), {.fused_qkv = true}).starts_with("qkv_a_proj 2112x7168, q_b_proj"));
-  CHECK(products(example(deepseek, R"({"q_lora_rank": null})"))
+  CHECK(gemms(example(deepseek), {.fused_qkv = true}).starts_with("qkv_a_proj 2112x7168, q_b_proj"));
+  CHECK(gemms(example(deepseek, R"({"q_lora_rank": null})"))
             .starts_with("kv_a_proj 576x7168, q_proj 24576x7168"));
   const Config stretched = example(deepseek, R"({"rope_scaling": {"factor": 40, "mscale_all_dim": 1.0}})");
   CHECK(stretched.attention.scale.value() == doctest::Approx(0.135234));
@@ -160,7 +159,7 @@ TEST_CASE("a bad config is refused by the name of its key") {
 
 TEST_CASE("sizes that do not divide are refused") {
   const auto check = [](const char* changes, int ranks, const char* message) {
-    check_rejects(ErrorCode::invalid_argument, message, [&] { products(example(llama, changes), {ranks}); });
+    check_rejects(ErrorCode::invalid_argument, message, [&] { gemms(example(llama, changes), {ranks}); });
   };
   check(R"({"num_key_value_heads": 5})", 1,
         "num_attention_heads is 32, which is no multiple of num_key_value_heads");

@@ -1,11 +1,13 @@
 // Records as checksummed rows. A checksum covers the key that was asked for, so a row that a damaged index
 // leads to by mistake is refused as well.
-#include "cache/local/rows.h"
+#include "cache/local/tables.h"
 
+#include <array>
 #include <bit>
 
 #include "cache/format/variant_text.h"
 #include "jit/support/fail.h"
+#include "jit/support/text.h"
 
 namespace kiln {
 namespace {
@@ -52,12 +54,12 @@ Kernel kernel_without_code(const sql::Rows& row, const Key& key) {
 }
 
 template <class Record>
-Found<Record> read_numbered(sql::Connection& connection, sql::Rows numbers,
-                            Record (*read)(sql::Connection&, std::int64_t)) {
+Found<Record> read_rows(sql::Connection& connection, sql::Rows rowids,
+                        Record (*read)(sql::Connection&, std::int64_t)) {
   Found<Record> found;
-  while (numbers.next()) {
+  while (rowids.next()) {
     try {
-      found.whole.push_back(read(connection, numbers.integer(0)));
+      found.intact.push_back(read(connection, rowids.integer(0)));
     } catch (const DamagedEntry& damage) {
       found.damage = damage;
     }
@@ -111,6 +113,85 @@ void read_resources(sql::Connection& connection, PlanSummary::KernelUse& use) {
   use.spill_bytes = kernel.spill_bytes;
 }
 
+enum class Table { plans, timings, pins };
+
+// The first column is the rowid, and the parameter is the last one that was read.
+const char* scan_query(Table table) {
+  static constexpr std::array queries{"SELECT rowid, key FROM plans WHERE rowid > ? ORDER BY rowid",
+                                      "SELECT rowid FROM timings WHERE rowid > ? ORDER BY rowid",
+                                      "SELECT rowid FROM pins WHERE rowid > ? ORDER BY rowid"};
+  return queries[static_cast<int>(table)];
+}
+
+// A plan with its kernels can take a megabyte.
+constexpr std::size_t batch_size = 32;
+
+Entry read_entry(sql::Connection& connection, Table table, const sql::Rows& row) {
+  if (table == Table::timings) return read_timing(connection, row.integer(0));
+  if (table == Table::pins) return read_pin(connection, row.integer(0));
+  const Key key = Key::from_hex(row.bytes(1)).value_or(Key{});
+  auto plan = read_plan(connection, key);
+  if (!plan) throw DamagedEntry("plan", key.hex(), "its key does not lead to it");
+  return std::move(*plan);
+}
+
+// Returns the last rowid that it read, or nothing at the end of the table.
+std::optional<std::int64_t> read_batch(sql::Connection& connection, Table table, std::int64_t after,
+                                       Batch& batch) {
+  sql::Rows row = connection.query(scan_query(table), after);
+  while (row.next()) {
+    // A scan of such a table might never end.
+    if (row.integer(0) <= after) throw sql::Failure(sql::Failure::Kind::damaged, "its rows are out of order");
+    after = row.integer(0);
+    try {
+      batch.intact.push_back(read_entry(connection, table, row));
+    } catch (const DamagedEntry& damage) {
+      batch.damage.push_back(damage);
+    }
+    if (batch.intact.size() + batch.damage.size() == batch_size) return after;
+  }
+  return std::nullopt;
+}
+
+// Finds damage to an index or a page, which no row's checksum shows.
+void check_structure(sql::Connection& connection) {
+  sql::Rows row = connection.query("PRAGMA integrity_check(1)");
+  if (row.next() && row.bytes(0) != "ok")
+    throw sql::Failure(sql::Failure::Kind::damaged, printable(row.bytes(0)));
+}
+
+// A damaged row never wins.
+template <class Read>
+bool holds_newer(sql::Rows rowids, std::int64_t time, Read read_time) {
+  try {
+    return rowids.next() && read_time(rowids.integer(0)) >= time;
+  } catch (const DamagedEntry&) {
+    return false;
+  }
+}
+
+struct Merger {
+  void operator()(const StoredPlan& stored) const { write_plan(connection, stored.plan, stored.last_used); }
+  void operator()(const Kernel& kernel) const { write_kernel(connection, kernel); }
+  void operator()(const StoredTiming& stored) const {
+    const Timing& timing = stored.timing;
+    const bool is_old = holds_newer(
+        connection.query(
+            "SELECT rowid FROM timings WHERE problem = ? AND candidate = ? AND gpu = ? AND sizes = ?",
+            timing.problem.hex(), timing.candidate.hex(), timing.gpu, timing.sizes),
+        stored.measured, [&](std::int64_t row) { return read_timing(connection, row).measured; });
+    if (!is_old) write_timing(connection, timing, stored.measured);
+  }
+  void operator()(const Pin& pin) const {
+    const bool is_old =
+        holds_newer(connection.query("SELECT rowid FROM pins WHERE key = ?", pin.key().hex()), pin.made,
+                    [&](std::int64_t row) { return read_pin(connection, row).made; });
+    if (!is_old) write_pin(connection, pin);
+  }
+
+  sql::Connection& connection;
+};
+
 }  // namespace
 
 DamagedEntry::DamagedEntry(std::string_view kind, std::string_view key, std::string_view why)
@@ -149,10 +230,23 @@ std::optional<PlanSummary> read_summary(sql::Connection& connection, std::string
   PlanSummary summary = summarize(stored->plan, stored->candidate);
   for (PlanSummary::KernelUse& kernel : summary.kernels) read_resources(connection, kernel);
   std::vector<Timing> timings;
-  for (const StoredTiming& each : read_timings(connection, summary.problem).whole)
+  for (const StoredTiming& each : read_timings(connection, summary.problem).intact)
     timings.push_back(each.timing);
   summary.take_times(timings);
   return summary;
+}
+
+std::vector<std::string> read_plan_keys(sql::Connection& connection, std::string_view after, int most) {
+  std::vector<std::string> keys;
+  sql::Rows row = connection.query("SELECT key FROM plans WHERE key > ? ORDER BY key LIMIT ?", after, most);
+  while (row.next()) {
+    // A scan of such an index might never end.
+    if (row.bytes(0) <= (keys.empty() ? after : std::string_view(keys.back()))) {
+      throw sql::Failure(sql::Failure::Kind::damaged, "its index is out of order");
+    }
+    keys.push_back(row.text(0));
+  }
+  return keys;
 }
 
 std::optional<std::int64_t> read_last_use(sql::Connection& connection, const Key& key) {
@@ -160,10 +254,10 @@ std::optional<std::int64_t> read_last_use(sql::Connection& connection, const Key
   return row.next() ? std::optional(row.integer(0)) : std::nullopt;
 }
 
-StoredTiming read_timing(sql::Connection& connection, std::int64_t row_number) {
+StoredTiming read_timing(sql::Connection& connection, std::int64_t rowid) {
   sql::Rows row = connection.query(
       "SELECT problem, candidate, plan, sizes, gpu, time_us, measured, checksum FROM timings WHERE rowid = ?",
-      row_number);
+      rowid);
   if (!row.next()) throw DamagedEntry("a", "timing", "it is missing");
   Timing timing{key_at(row, 0), key_at(row, 1), row.text(2), row.text(3), row.text(4), row.real(5)};
   if (row.bytes(7) != timing_checksum(timing, row.integer(6))) {
@@ -172,9 +266,9 @@ StoredTiming read_timing(sql::Connection& connection, std::int64_t row_number) {
   return {std::move(timing), row.integer(6)};
 }
 
-Pin read_pin(sql::Connection& connection, std::int64_t row_number) {
+Pin read_pin(sql::Connection& connection, std::int64_t rowid) {
   sql::Rows row = connection.query(
-      "SELECT graph, gpu, sizes, plan, made, checksum, key FROM pins WHERE rowid = ?", row_number);
+      "SELECT graph, gpu, sizes, plan, made, checksum, key FROM pins WHERE rowid = ?", rowid);
   if (!row.next()) throw DamagedEntry("a", "pin", "it is missing");
   Pin pin{row.text(0), row.text(1), row.text(2), row.text(3), row.integer(4)};
   if (row.bytes(5) != pin_checksum(pin) || key_at(row, 6) != pin.key()) {
@@ -184,16 +278,16 @@ Pin read_pin(sql::Connection& connection, std::int64_t row_number) {
 }
 
 Found<StoredTiming> read_timings(sql::Connection& connection, const Key& problem) {
-  auto found = read_numbered(
+  auto found = read_rows(
       connection,
       connection.query("SELECT rowid FROM timings WHERE problem = ? ORDER BY measured", problem.hex()),
       read_timing);
-  std::erase_if(found.whole, [&](const StoredTiming& each) { return each.timing.problem != problem; });
+  std::erase_if(found.intact, [&](const StoredTiming& each) { return each.timing.problem != problem; });
   return found;
 }
 
 Found<Pin> read_pins(sql::Connection& connection) {
-  return read_numbered(connection, connection.query("SELECT rowid FROM pins"), read_pin);
+  return read_rows(connection, connection.query("SELECT rowid FROM pins"), read_pin);
 }
 
 void write_kernel(sql::Connection& connection, const Kernel& kernel) {
@@ -247,6 +341,38 @@ void write_pin(sql::Connection& connection, const Pin& pin) {
   connection.change(
       "REPLACE INTO pins (key, made, checksum, gpu, sizes, plan, graph) VALUES (?, ?, ?, ?, ?, ?, ?)",
       pin.key().hex(), pin.made, pin_checksum(pin), pin.gpu, pin.sizes, pin.plan, pin.graph);
+}
+
+void merge(sql::Connection& connection, const Entry& entry) { std::visit(Merger{connection}, entry); }
+
+void for_each_batch(const TableFile& file, const std::function<void(Batch&)>& visit) {
+  for (const Table table : {Table::plans, Table::timings, Table::pins}) {
+    for (std::optional<std::int64_t> after = 0; after;) {
+      Batch batch;
+      std::optional<std::int64_t> last;
+      file.read(
+          [&](sql::Connection& connection) { last = read_batch(connection, table, *after, batch = {}); });
+      visit(batch);
+      after = last;
+    }
+  }
+}
+
+void verify_file(const TableFile& file, Verification& result) {
+  try {
+    file.read(check_structure);
+    for_each_batch(file, [&](const Batch& batch) {
+      for (const Entry& entry : batch.intact) {
+        result.whole.plans += std::holds_alternative<StoredPlan>(entry) ? 1 : 0;
+        result.whole.timings += std::holds_alternative<StoredTiming>(entry) ? 1 : 0;
+        result.whole.pins += std::holds_alternative<Pin>(entry) ? 1 : 0;
+      }
+      for (const DamagedEntry& damage : batch.damage)
+        result.damage.push_back(fmt::format("in {}, {}", file.name, damage.what()));
+    });
+  } catch (const Error& error) {
+    result.damage.emplace_back(error.what());
+  }
 }
 
 }  // namespace kiln

@@ -95,14 +95,14 @@ TEST_CASE_FIXTURE(ScratchCache,
     raise(SIGSTOP);
   });
   holder.wait_until_stopped();
-  CHECK_FALSE(open({.compile_patience = 20ms}).lock(numbered_key(0)).held());
-  CHECK(open({.compile_patience = 0ms}).lock(numbered_key(1)).held());
+  CHECK_FALSE(open({.compile_timeout = 20ms}).lock(numbered_key(0)).held());
+  CHECK(open({.compile_timeout = 0ms}).lock(numbered_key(1)).held());
   holder.kill();
-  CHECK(open({.compile_patience = 0ms}).lock(numbered_key(0)).held());
+  CHECK(open({.compile_timeout = 0ms}).lock(numbered_key(0)).held());
 }
 
 TEST_CASE_FIXTURE(ScratchCache, "a lock moves with its owner, and a forked child does not prolong it") {
-  Store store = open({.compile_patience = 0ms});
+  Store store = open({.compile_timeout = 0ms});
   CompileLock lock;
   lock = store.lock(numbered_key(0));
   CHECK_FALSE(store.lock(numbered_key(0)).held());
@@ -119,7 +119,7 @@ TEST_CASE_FIXTURE(ScratchCache, "a process stopped inside a transaction fails no
     raise(SIGSTOP);
   });
   writer.wait_until_stopped();
-  Store store = open({.busy_patience = 10ms});
+  Store store = open({.busy_timeout = 10ms});
   CHECK_FALSE(store.find_plan(numbered_key(0)));
   CHECK(store.put_plan(sample_plan(1)));
   CHECK(warned_once("keeps it locked"));

@@ -45,7 +45,7 @@ struct Fleet : ScratchCache {
   // With an empty cache of its own.
   Store machine(const std::string& address) {
     folder = root + "/" + std::to_string(++machines);
-    return open({.remote = address, .remote_patience = 10s});
+    return open({.remote = address, .remote_timeout = 10s});
   }
 
   const std::string port = Listener().port;
@@ -99,7 +99,7 @@ TEST_CASE_FIXTURE(Fleet, "a dead server or a wrong password is one warning, with
 
 TEST_CASE_FIXTURE(ScratchCache, "a silent server is waited for once" * doctest::skip(!KILN_TESTS_REDIS)) {
   const Listener silent;
-  Store store = open({.remote = "redis://127.0.0.1:" + silent.port, .remote_patience = 100ms});
+  Store store = open({.remote = "redis://127.0.0.1:" + silent.port, .remote_timeout = 100ms});
   for (int number = 0; number < 3; ++number) {
     CHECK_FALSE(store.find_plan(numbered_key(number)));
     CHECK_FALSE(store.put_plan(sample_plan(number)));
