@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-// A product's best tile changes quickly with its rows and columns, and slowly with anything else.
+// A GEMM's best tile changes quickly with its rows and columns, and slowly with anything else.
 constexpr std::array<std::int64_t, 17> fine{8,   16,   32,   64,   128,  192,  256,  384,       512,
                                             768, 1024, 1536, 2048, 3072, 4096, 8192, max_extent};
 constexpr std::array<std::int64_t, 8> coarse{1, 4, 16, 64, 256, 1024, 4096, max_extent};
@@ -18,8 +18,8 @@ constexpr std::array<std::int64_t, 7> packed{64, 256, 1024, 4096, 16384, 65536, 
 // Attention splits its keys by how far the batch falls short of filling the GPU.
 constexpr std::array<std::int64_t, 8> batches{1, 2, 4, 8, 16, 32, 64, max_extent};
 constexpr std::array<std::int64_t, 8> lengths{1, 16, 64, 256, 1024, 4096, 16384, max_extent};
-// A depth of 0 has a bucket of its own, because no tensor map can describe it.
-constexpr std::array<std::int64_t, 5> depths{0, 256, 1024, 4096, max_extent};
+// A K of 0 has a bucket of its own, because no tensor map can describe it.
+constexpr std::array<std::int64_t, 5> k_bounds{0, 256, 1024, 4096, max_extent};
 constexpr std::array<std::int64_t, 1> whole{max_extent};
 
 // So many sizes can have buckets before a BucketId overflows; later ones get none.
@@ -35,7 +35,7 @@ Buckets::Buckets(const Problem& problem) : bounds_(problem.size_count, whole) {
     }
   };
   for (const Node& node : problem.nodes) {
-    if (kind_of(node) == FusionKind::matmul) divide(problem.values[node.inputs[0]].shape.back(), depths);
+    if (kind_of(node) == FusionKind::matmul) divide(problem.values[node.inputs[0]].shape.back(), k_bounds);
   }
   for (const Node& node : problem.nodes) {
     if (const auto* grouped = std::get_if<GroupedMatmulOp>(&node.op);

@@ -61,7 +61,7 @@ inline void offer_cheapest(RankingContext& context, const Shortlist& list, std::
 }
 
 void rank_gemm(RankingContext& context);
-void offer_mma_gemms(RankingContext& context);
+
 void rank_attention(RankingContext& context);
 void rank_attention_backward(RankingContext& context);
 

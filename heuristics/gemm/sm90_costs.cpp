@@ -1,4 +1,4 @@
-// A product takes as long as its slowest resource, plus the epilogues that nothing hides.
+// A GEMM takes as long as its slowest resource, plus the epilogues that nothing hides.
 #include "heuristics/gemm/sm90_costs.h"
 
 #include <algorithm>
@@ -56,27 +56,27 @@ double epilogues(const GemmSizes& /*sizes*/, const HopperSplitKnobs& knobs, doub
 double epilogues(const GemmSizes& sizes, const HopperGemmKnobs& knobs, double waves) {
   const double elements = knobs.tile_m * knobs.tile_n;
   const double arithmetic = elements * sizes.instructions * instruction_per_element;
-  const double held = knobs.deferred_stores * knobs.subtile_n * 64 * knobs.consumers;
-  const double earlier = between_tiles + arithmetic + (elements - held) * store_per_element;
+  const double deferred = knobs.deferred_stores * knobs.subtile_n * 64 * knobs.consumers;
+  const double earlier = between_tiles + arithmetic + (elements - deferred) * store_per_element;
   return arithmetic + elements * store_per_element + (knobs.pingpong != 0 ? 0 : (waves - 1) * earlier);
 }
 
 template <class EngineKnobs>
-double gemm_time(const GemmSizes& sizes, const EngineKnobs& knobs, bool swapped, int split,
+double gemm_time(const GemmSizes& sizes, const EngineKnobs& knobs, bool swap_ab, int split_k,
                  const GpuProfile& gpu) {
   constexpr bool is_split = std::is_same_v<EngineKnobs, HopperSplitKnobs>;
   const double m = knobs.tile_m;
   const double n = knobs.tile_n;
   const int cluster_m = knobs.cluster_m;
   const int cluster_n = knobs.cluster_n;
-  const int cluster = cluster_m * cluster_n * split;
+  const int cluster = cluster_m * cluster_n * split_k;
 
   const double clusters = static_cast<double>(sizes.matrices) *
-                          std::ceil((swapped ? sizes.n : sizes.m) / (m * cluster_m)) *
-                          std::ceil((swapped ? sizes.m : sizes.n) / (n * cluster_n));
+                          std::ceil((swap_ab ? sizes.n : sizes.m) / (m * cluster_m)) *
+                          std::ceil((swap_ab ? sizes.m : sizes.n) / (n * cluster_n));
   const double waves = std::max(std::ceil(clusters / resident_clusters(gpu, cluster)), 1.0);
   const int stage_steps = knobs.tile_k / sizes.packing / 64;
-  const double stages = std::ceil(sizes.k / (64.0 * stage_steps * split));
+  const double stages = std::ceil(sizes.k / (64.0 * stage_steps * split_k));
   const double steps = stages * stage_steps;
   const bool shares_sm =
       is_split && knobs.stages * stage_steps * (m + n) * 128 < shared_bytes_per_block(gpu, 2);

@@ -1,4 +1,4 @@
-// Estimates how long a Hopper product takes with given knobs.
+// Estimates how long a Hopper GEMM takes with given knobs.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,10 @@
-// The product for any GPU, dtype, stride and alignment: ordinary loads and f32 multiply-adds.
+// The GEMM for any GPU, dtype, stride and alignment: ordinary loads and f32 multiply-adds (SIMT).
+//
+// Besides an epilogue (tile/epilogue.cuh), Config has, for example:
+//
+//   static constexpr int tile = 128;
+//   static constexpr bool a_transposed = false, b_transposed = false;  // K is not the contiguous axis
+//   static View a(params, at), b(params, at), dual(params, at);        // rows or columns, by K
 #pragma once
 
 #include "ptx/shared.cuh"
@@ -13,12 +19,12 @@ struct GeneralGemm {
   using Origin = Position<Config::batch_axes>;
   static constexpr int tile = Config::tile;
   static constexpr int tile_k = 16;
-  // Twin products take a half each of the tile's columns.
-  static constexpr int twins = Config::Epilogue::gemms;
+  // The two weights of a dual GEMM take a half each of the tile's columns.
+  static constexpr int duals = Config::Epilogue::gemms;
   // Threads stand 16 x 16. Each owns a 4 x 4 square in every 64 x 64 quarter of the tile.
   static constexpr int owned = tile / 16;
 
-  static_assert(Config::threads == 256 && tile % (64 * twins) == 0);
+  static_assert(Config::threads == 256 && tile % (64 * duals) == 0);
 
   using Panel = float[tile_k][tile + 4];
   struct alignas(16) Shared {
@@ -28,7 +34,7 @@ struct GeneralGemm {
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    auto schedule = gemm_schedule<Config, tile, tile / twins>(params, Config::Epilogue::extents(params), 8);
+    auto schedule = gemm_schedule<Config, tile, tile / duals>(params, Config::Epilogue::extents(params), 8);
     ThreadEpilogue<Config> epilogue(params);
     pdl_wait();
     // Only the offsets of groups say how many tiles there are.
@@ -42,20 +48,20 @@ struct GeneralGemm {
     const Bounds& bounds = origin.bounds;
     float sum[owned][owned] = {};
     PanelCopy<Config::a_transposed, tile> a;
-    PanelCopy<Config::b_transposed, tile / twins> b[twins];
-    const auto fetch = [&](int depth) {
-      if (depth >= bounds.k_end) return;
-      a.fetch(Config::a(params, origin), origin.row, depth);
-      b[0].fetch(Config::b(params, origin), origin.column, depth);
-      if constexpr (twins > 1) b[1].fetch(Config::twin(params, origin), origin.column, depth);
+    PanelCopy<Config::b_transposed, tile / duals> b[duals];
+    const auto fetch = [&](int k) {
+      if (k >= bounds.k_end) return;
+      a.fetch(Config::a(params, origin), origin.row, k);
+      b[0].fetch(Config::b(params, origin), origin.column, k);
+      if constexpr (duals > 1) b[1].fetch(Config::dual(params, origin), origin.column, k);
     };
     fetch(bounds.k_begin);
-    for (int depth = bounds.k_begin; depth < bounds.k_end; depth += tile_k) {
+    for (int k = bounds.k_begin; k < bounds.k_end; k += tile_k) {
       a.put(shared.a, 0);
 #pragma unroll
-      for (int twin = 0; twin < twins; ++twin) b[twin].put(shared.b, twin * tile / twins);
+      for (int dual = 0; dual < duals; ++dual) b[dual].put(shared.b, dual * tile / duals);
       __syncthreads();
-      fetch(depth + tile_k);
+      fetch(k + tile_k);
       multiply_panels(shared, sum);
       __syncthreads();
     }
@@ -64,11 +70,11 @@ struct GeneralGemm {
 #pragma unroll
     for (int i = 0; i < owned; ++i) {
 #pragma unroll
-      for (int j = 0; j < owned / twins; j += 4) {
-        Strip<4> products[twins];
+      for (int j = 0; j < owned / duals; j += 4) {
+        Strip<4> products[duals];
 #pragma unroll
-        for (int e = 0; e < 4 * twins; ++e)
-          products[e / 4][e % 4] = sum[i][e / 4 * owned / twins + j + e % 4];
+        for (int e = 0; e < 4 * duals; ++e)
+          products[e / 4][e % 4] = sum[i][e / 4 * owned / duals + j + e % 4];
         epilogue.template store<4>(origin.moved(place(threadIdx.x / 16, i), place(threadIdx.x % 16, j)),
                                    products);
       }
@@ -99,20 +105,20 @@ struct GeneralGemm {
 
     static int index(int i) { return threadIdx.x + i * Config::threads; }
     static int outer(int i) { return Transposed ? index(i) % Extent : index(i) / tile_k; }
-    static int depth(int i) { return Transposed ? index(i) / Extent : index(i) % tile_k; }
+    static int k(int i) { return Transposed ? index(i) / Extent : index(i) % tile_k; }
 
     template <class View>
-    void fetch(const View& operand, int first_outer, int first_depth) {
+    void fetch(const View& operand, int first_outer, int first_k) {
 #pragma unroll
       for (int i = 0; i < fetched; ++i) {
-        const float value = operand.template load<1>(first_outer + outer(i), first_depth + depth(i))[0];
-        values[i] = first_depth + depth(i) < operand.columns ? value : 0;
+        const float value = operand.template load<1>(first_outer + outer(i), first_k + k(i))[0];
+        values[i] = first_k + k(i) < operand.columns ? value : 0;
       }
     }
 
     void put(Panel& panel, int first) const {
 #pragma unroll
-      for (int i = 0; i < fetched; ++i) panel[depth(i)][first + outer(i)] = values[i];
+      for (int i = 0; i < fetched; ++i) panel[k(i)][first + outer(i)] = values[i];
     }
 
     float values[fetched];

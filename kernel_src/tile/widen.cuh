@@ -113,6 +113,14 @@ enum class Scaling {
   sums,      // to each block's own sum, as it is added to the total
 };
 
+// An operand, or Side, is declared as for example:
+//
+//   using Stored = e2m1;  using Element = bf16;  // in memory; as multiplied
+//   static constexpr auto scaling = Scaling::elements;
+//   static constexpr int block = 32;             // of K, for each scale
+//   using Scale = e8m0;                          // unless the scaling is none
+//   static Lookup scales(params, at);            // likewise
+//
 // A scale in the form that its Side applies: a pair of its elements, or a float's bits.
 template <class Side, class Scale>
 u32 prepare_scale(Scale scale) {

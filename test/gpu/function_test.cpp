@@ -4,8 +4,8 @@
 #include "jit/launch/driver.h"
 #include "kiln/session.h"
 #include "test/support/functions.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 
 namespace kiln::test {
 
@@ -14,7 +14,7 @@ TEST_SUITE("device functions" * doctest::skip(!has_gpu())) {
     std::vector<KernelCase> cases;
     for (const DeviceFunction& function : {soft_cap(), as_lto_ir(soft_cap())}) {
       for (const auto& [m, k] : {std::pair{9, 2048}, {1000, 256}, {70, 37}}) {
-        const Graph graph = product_graph({.m = m, .n = 1032, .k = k, .epilogue = calling(function)});
+        const Graph graph = gemm_graph({.m = m, .n = 1032, .k = k, .epilogue = calling(function)});
         const std::vector<std::string> plans = ranked_plans(graph);
         cases.insert(cases.end(), {{graph}, {graph, plans.back()}});
       }
@@ -34,8 +34,8 @@ TEST_SUITE("device functions" * doctest::skip(!has_gpu())) {
     check_on_gpu({{chain_of({wave, step, table})},
                   {chain_of({step, as_lto_ir(wave), as_lto_ir(soft_cap())})},
                   {chain_of({as_lto_ir(table)})},
-                  {product_graph({.m = 300, .n = 264, .k = 256, .epilogue = calling(wave)})},
-                  {product_graph({.m = 300, .n = 264, .k = 256, .epilogue = calling(as_lto_ir(table))})}});
+                  {gemm_graph({.m = 300, .n = 264, .k = 256, .epilogue = calling(wave)})},
+                  {gemm_graph({.m = 300, .n = 264, .k = 256, .epilogue = calling(as_lto_ir(table))})}});
   }
 
   // The reference calls the function too, so this holds the call against ops that it computes by itself.

@@ -1,4 +1,4 @@
-// The product kernels against the reference, element by element.
+// The GEMM kernels against the reference, element by element.
 #include <doctest/doctest.h>
 
 #include <array>
@@ -6,8 +6,8 @@
 
 #include "jit/launch/driver.h"
 #include "jit/support/format.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 
 namespace kiln::test {
 namespace {
@@ -18,7 +18,7 @@ const std::vector<std::string> one_of_each_kernel{"hopper_gemm", "hopper_gemm[n=
 
 }  // namespace
 
-TEST_SUITE("products" * doctest::skip(!has_gpu())) {
+TEST_SUITE("GEMMs" * doctest::skip(!has_gpu())) {
   TEST_CASE("common shapes are right on the rule's plan") {
     std::vector<KernelCase> cases;
     for (const auto& [m, n, k] : {std::array{256, 256, 128},
@@ -32,7 +32,7 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
                                   {3, 50257, 768},
                                   {300, 50257, 64},
                                   {70, 576, 2880}}) {
-      cases.push_back({product_graph({m, n, k})});
+      cases.push_back({gemm_graph({m, n, k})});
     }
     check_on_gpu(cases);
   }
@@ -40,9 +40,9 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
   TEST_CASE("every layout and dtype is right on every kernel") {
     std::vector<Graph> graphs;
     for (const char* layout : {"rrr", "rrc", "rcr", "rcc", "crr", "crc", "ccr", "ccc"}) {
-      graphs.push_back(product_graph({200, 328, 264, layout}));
+      graphs.push_back(gemm_graph({200, 328, 264, layout}));
       graphs.push_back(
-          product_graph({203, 133, 71, layout, DType::f16, layout[0] == 'r' ? DType::f32 : DType::f16, 8}));
+          gemm_graph({203, 133, 71, layout, DType::f16, layout[0] == 'r' ? DType::f32 : DType::f16, 8}));
     }
     check_on_gpu(on_each(graphs, one_of_each_kernel));
   }
@@ -50,8 +50,8 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
   TEST_CASE("every plan that the rule offers is right, over several waves and with ragged edges") {
     std::vector<KernelCase> cases;
     for (const char* layout : {"rcr", "crr"}) {
-      const Graph graph = product_graph({3000, 3336, 1096, layout});
-      for (const std::string& plan : offered_products(layout)) cases.push_back({graph, plan});
+      const Graph graph = gemm_graph({3000, 3336, 1096, layout});
+      for (const std::string& plan : offered_gemms(layout)) cases.push_back({graph, plan});
     }
     check_on_gpu(cases);
   }
@@ -63,12 +63,12 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
     std::vector<KernelCase> cases;
     for (int i = 0; i < 150; ++i) {
       const DType operands = std::array{DType::bf16, DType::bf16, DType::f16, DType::f32}[random() % 4];
-      ProductSpec spec{extent(),           extent(),
-                       extent(),           {order(), order(), order()},
-                       operands,           i % 3 == 0 ? DType::f32 : operands,
-                       i % 5 == 0 ? 1 : 8, i % 2 == 0};
+      GemmSpec spec{extent(),           extent(),
+                    extent(),           {order(), order(), order()},
+                    operands,           i % 3 == 0 ? DType::f32 : operands,
+                    i % 5 == 0 ? 1 : 8, i % 2 == 0};
       if (i % 4 == 1) spec.epilogue = mixed_epilogue(spec.m, spec.n);
-      cases.push_back({product_graph(spec)});
+      cases.push_back({gemm_graph(spec)});
     }
     check_on_gpu(cases);
   }
@@ -76,8 +76,8 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
   TEST_CASE("epilogues are right on every kernel") {
     std::vector<Graph> graphs;
     for (const char* layout : {"rcr", "rcc"}) {
-      graphs.push_back(product_graph(
-          {.m = 264, .n = 200, .k = 136, .layout = layout, .epilogue = mixed_epilogue(264, 200)}));
+      graphs.push_back(
+          gemm_graph({.m = 264, .n = 200, .k = 136, .layout = layout, .epilogue = mixed_epilogue(264, 200)}));
     }
     graphs.push_back(Graph::from_json(R"({"name": "in place, two outputs",
     "inputs": {"a": {"dtype": "f16", "shape": [300, 64]}, "b": {"dtype": "f16", "shape": [64, 264]},
@@ -88,11 +88,10 @@ TEST_SUITE("products" * doctest::skip(!has_gpu())) {
     check_on_gpu(on_each(graphs, one_of_each_kernel));
   }
 
-  TEST_CASE("results that are held for the next tile arrive, however short that tile is") {
+  TEST_CASE("deferred stores arrive, however short the next tile is") {
     std::vector<Graph> graphs;
-    for (const std::int64_t depth : {64, 200, 1096}) graphs.push_back(product_graph({600, 776, depth}));
-    graphs.push_back(
-        product_graph({.m = 603, .n = 771, .k = 136, .result = DType::f16, .pitch_multiple = 8}));
+    for (const std::int64_t depth : {64, 200, 1096}) graphs.push_back(gemm_graph({600, 776, depth}));
+    graphs.push_back(gemm_graph({.m = 603, .n = 771, .k = 136, .result = DType::f16, .pitch_multiple = 8}));
     graphs.push_back(Graph::from_json(R"({"name": "batched, in place, with a total",
     "inputs": {"a": {"dtype": "f16", "shape": [3, 300, 320]},
                "b": {"dtype": "f16", "shape": [320, 520], "stride": [1, 320]},

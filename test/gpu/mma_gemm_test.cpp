@@ -1,12 +1,12 @@
-// The products on mma.sync against the reference, element by element.
+// The GEMMs on mma.sync against the reference, element by element.
 #include <doctest/doctest.h>
 
 #include <cmath>
 
 #include "jit/launch/driver.h"
 #include "test/support/formats.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 
 namespace kiln::test {
 namespace {
@@ -39,12 +39,12 @@ void check_each_with(const std::vector<Graph>& graphs, const Plans& plans, const
 
 }  // namespace
 
-TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
+TEST_SUITE("mma GEMMs" * doctest::skip(!has_gpu())) {
   TEST_CASE("mma_gemm is right in every layout") {
     std::vector<Graph> graphs;
     for (const char* layout : {"rrr", "rcr", "rcc", "crr", "ccr"}) {
-      graphs.push_back(product_graph({200, 328, 392, layout}));
-      graphs.push_back(product_graph({203, 133, 71, layout, DType::f16, DType::f32, 8}));
+      graphs.push_back(gemm_graph({200, 328, 392, layout}));
+      graphs.push_back(gemm_graph({203, 133, 71, layout, DType::f16, DType::f32, 8}));
     }
     check_each_with(graphs, {"mma_gemm[n=256]", "mma_gemm[m=64,n=64,k=32,warps_n=2,warps_k=2,stages=2]",
                              "mma_gemm[m=16,n=32]"});
@@ -61,9 +61,9 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
   }
 
   TEST_CASE("mma_stream is right in every format") {
-    std::vector<Graph> graphs{product_graph({19, 200, 1480}), product_graph({1, 77, 8, "rcr", DType::f16})};
+    std::vector<Graph> graphs{gemm_graph({19, 200, 1480}), gemm_graph({1, 77, 8, "rcr", DType::f16})};
     for (const auto& [a, b] : pairs) graphs.push_back(scaled_graph({19, 200, 1440, a, b}));
-    graphs.push_back(product_graph({.m = 16, .n = 200, .k = 1480, .constant = true}));
+    graphs.push_back(gemm_graph({.m = 16, .n = 200, .k = 1480, .constant = true}));
     check_each_with(graphs,
                     {"mma_stream", "mma_stream[m=32,n=16,warps=2]", "mma_stream[m=8,n=16,warps=3,swap=1]"});
   }
@@ -90,7 +90,7 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
     check_each_with(graphs, {"hopper_widen", "hopper_widen[m=24,n=64,k=64]"});
   }
 
-  TEST_CASE("hopper_widen is right in groups, with a bias and as twins") {
+  TEST_CASE("hopper_widen is right in groups, with a bias and as duals") {
     std::vector<Graph> graphs;
     for (const Form form : {Form::packed_rows, Form::masked_rows}) {
       graphs.push_back(scaled_graph({700, 1160, 352, {}, mxfp4, form, 7, true, true}));
@@ -99,7 +99,7 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
     check_each_with(graphs, {"hopper_widen", "hopper_widen[m=16,n=128]"});
   }
 
-  TEST_CASE("the mma products are right in groups, with a bias and as twins") {
+  TEST_CASE("the mma GEMMs are right in groups, with a bias and as duals") {
     std::vector<Graph> graphs;
     for (const Form form : {Form::packed_rows, Form::masked_rows}) {
       graphs.push_back(scaled_graph({.m = 150, .n = 136, .k = 264, .form = form, .bias = true}));
@@ -113,14 +113,14 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
     check_each_with({graphs[0]}, {"mma_gemm", "mma_stream"}, {.inputs = {{"offsets", {3, 3, 19, 19, 48}}}});
   }
 
-  TEST_CASE("the mma products are right in batches, over many tiles and with no depth") {
+  TEST_CASE("the mma GEMMs are right in batches, over many tiles and with no depth") {
     Graph batched("batched");
     const Value a = batched.input("a", DType::bf16, {2, 1, 3, 40, 72});
     batched.output("c",
                    batched.matmul(a, batched.input("b", DType::bf16, {4, 1, 72, 80}, {5760, 5760, 1, 72})),
                    DType::bf16);
     check_each_with(
-        {batched, product_graph({.m = 700, .n = 1000, .k = 136, .epilogue = mixed_epilogue(700, 1000)})},
+        {batched, gemm_graph({.m = 700, .n = 1000, .k = 136, .epilogue = mixed_epilogue(700, 1000)})},
         {"mma_gemm[m=16,n=32]", "mma_stream"});
 
     Graph empty("no depth");
@@ -130,11 +130,11 @@ TEST_SUITE("mma products" * doctest::skip(!has_gpu())) {
     check_each_with({empty}, {"mma_gemm"});
   }
 
-  TEST_CASE("each profile's product plans are right") {
+  TEST_CASE("each profile's GEMM plans are right") {
     unsigned seed = 0;
     for (const char* gpu : other_gpus) {
-      std::vector<KernelCase> cases{{product_graph({2000, 2200, 264})},
-                                    {product_graph({13, 4104, 1096})},
+      std::vector<KernelCase> cases{{gemm_graph({2000, 2200, 264})},
+                                    {gemm_graph({13, 4104, 1096})},
                                     {scaled_graph({1500, 1600, 384, fp8_rows, fp8_blocks})},
                                     {scaled_graph({1500, 1600, 288, {}, mxfp4})},
                                     {scaled_graph({9, 2880, 2880, {}, mxfp4})}};

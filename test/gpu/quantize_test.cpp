@@ -8,8 +8,8 @@
 
 #include "jit/launch/driver.h"
 #include "kiln/session.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 #include "test/support/quantized.h"
 
 namespace kiln::test {
@@ -33,7 +33,7 @@ void add_both_directions(Graph& graph, Value value) {
 }
 
 // Quantises both operands of a product, and gives out the first one's scales.
-Graph dynamic_product(const std::vector<std::int64_t>& block, DType scale_dtype) {
+Graph dynamic_gemm(const std::vector<std::int64_t>& block, DType scale_dtype) {
   Graph graph("dynamic product");
   const auto quantized = [&](const char* name, const std::vector<Size>& shape,
                              const std::vector<std::int64_t>& extents) {
@@ -97,7 +97,7 @@ TEST_SUITE("quantising" * doctest::skip(!has_gpu())) {
   }
 
   TEST_CASE("operands are quantised on their way into a product") {
-    check_on_gpu({{dynamic_product({1, 128}, f32)}, {dynamic_product({1, 0}, e8m0)}});
+    check_on_gpu({{dynamic_gemm({1, 128}, f32)}, {dynamic_gemm({1, 0}, e8m0)}});
   }
 
   TEST_CASE("any op may come before or after a quantisation") {
@@ -129,7 +129,7 @@ TEST_SUITE("quantising" * doctest::skip(!has_gpu())) {
 
   TEST_CASE("a block of zeros has a finite scale, and multiplies to exactly 0") {
     for (const DType scale_dtype : {f32, e8m0}) {
-      const Graph graph = dynamic_product({1, 128}, scale_dtype);
+      const Graph graph = dynamic_gemm({1, 128}, scale_dtype);
       Trial trial(graph, {}, {.inputs = {{"x", {0}}}});
       const Verdict verdict = trial.check(Session().plan(graph));
       CHECK_MESSAGE(verdict.passed, verdict.message);

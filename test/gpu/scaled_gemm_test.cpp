@@ -6,8 +6,8 @@
 #include "jit/launch/driver.h"
 #include "kiln/session.h"
 #include "test/support/formats.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 
 namespace kiln::test {
 namespace {
@@ -27,7 +27,7 @@ void check_scaled(const std::vector<ScaledSpec>& specs, const std::vector<std::s
 
 }  // namespace
 
-TEST_SUITE("scaled products" * doctest::skip(!has_gpu())) {
+TEST_SUITE("scaled GEMMs" * doctest::skip(!has_gpu())) {
   TEST_CASE("every FP8 recipe, on tiles that do and do not divide the blocks") {
     std::vector<ScaledSpec> specs;
     for (const auto& [a, b] :
@@ -51,7 +51,7 @@ TEST_SUITE("scaled products" * doctest::skip(!has_gpu())) {
     check_on_gpu(on_each(graphs, {"hopper_gemm[n=256,cluster_m=2]", "hopper_gemm[m=64,n=128,k=256]"}));
   }
 
-  TEST_CASE("scaled products take epilogues and twins, and any layout runs") {
+  TEST_CASE("scaled GEMMs take epilogues and duals, and any layout runs") {
     check_scaled({{.m = 200,
                    .n = 576,
                    .k = 2880,
@@ -84,7 +84,7 @@ TEST_SUITE("scaled products" * doctest::skip(!has_gpu())) {
   }
 }
 
-TEST_SUITE("grouped products" * doctest::skip(!has_gpu())) {
+TEST_SUITE("grouped GEMMs" * doctest::skip(!has_gpu())) {
   const std::vector<std::string> plans{"", "hopper_gemm[m=128,n=256,cluster_m=2]",
                                        "hopper_gemm[m=64,n=128,pingpong=1,cluster_n=2]", "general_gemm"};
 

@@ -9,8 +9,8 @@
 #include "api/tuning/tune.h"
 #include "jit/launch/device_handles.h"
 #include "jit/launch/vendor.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 #include "test/support/scratch_cache.h"
 
 namespace kiln::test {
@@ -125,7 +125,7 @@ TEST_SUITE("tuning" * doctest::skip(!has_gpu())) {
 
 TEST_SUITE("cublaslt" * doctest::skip(!has_cublaslt())) {
   TEST_CASE("cublaslt: each suggestion is right, for every layout and dtype and with a bias") {
-    std::vector<ProductSpec> specs;
+    std::vector<GemmSpec> specs;
     for (const char* layout : {"rrr", "rrc", "rcr", "rcc", "crr", "crc", "ccr", "ccc"})
       specs.push_back({200, 328, 264, layout});
     specs.push_back({203, 133, 71, "rcr", DType::f16, DType::f32, 8});
@@ -136,8 +136,8 @@ TEST_SUITE("cublaslt" * doctest::skip(!has_cublaslt())) {
     };
     for (const int m : {1, 16, 700}) specs.push_back({.m = m, .n = 1024, .k = 4096, .epilogue = add_bias});
     std::vector<KernelCase> cases;
-    for (const ProductSpec& spec : specs) {
-      const Graph graph = product_graph(spec);
+    for (const GemmSpec& spec : specs) {
+      const Graph graph = gemm_graph(spec);
       const std::vector<std::string> plans = library_plans(graph);
       CHECK_MESSAGE(!plans.empty(), graph.name());
       for (const std::string& plan : plans) cases.push_back({graph, plan});

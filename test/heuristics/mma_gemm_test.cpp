@@ -1,12 +1,12 @@
-// What the rule for mma.sync and widened products chooses.
+// What the rule for mma.sync and widened GEMMs chooses.
 #include <doctest/doctest.h>
 
 #include <random>
 
 #include "jit/engines/engine.h"
 #include "test/support/formats.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 
 namespace kiln::test {
 namespace {
@@ -35,17 +35,17 @@ TEST_CASE("experts are ranked by the rows of one group") {
   CHECK(first_engine(experts(8), "h100") == "hopper_widen");
 }
 
-TEST_CASE("on every other GPU, any aligned product is offered a plan for its tensor cores") {
+TEST_CASE("on every other GPU, any aligned GEMM is offered a plan for its tensor cores") {
   std::mt19937 random(5);
   const auto extent = [&] { return 2 + static_cast<std::int64_t>(random() % (2U << random() % 15)); };
   const auto order = [&] { return "rc"[random() % 2]; };
   for (int round = 0; round < 10; ++round) {
     for (const char* gpu : other_gpus) {
-      const Graph plain = product_graph(
-          {extent(), extent(), extent(), {order(), order(), order()}, DType::f16, DType::f16, 8});
-      const Graph twins = scaled_graph(
+      const Graph plain =
+          gemm_graph({extent(), extent(), extent(), {order(), order(), order()}, DType::f16, DType::f16, 8});
+      const Graph duals = scaled_graph(
           {.m = extent(), .n = extent(), .k = 32 * extent(), .a = nvfp4, .b = mxfp8, .dual = true});
-      for (const Graph* graph : {&plain, &twins})
+      for (const Graph* graph : {&plain, &duals})
         CHECK_MESSAGE(first_engine(*graph, gpu).starts_with("mma_"), graph->name());
     }
   }

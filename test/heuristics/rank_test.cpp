@@ -9,9 +9,9 @@
 #include "kiln/session.h"
 #include "test/support/attention_case.h"
 #include "test/support/backward_case.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/knobs.h"
-#include "test/support/products.h"
 
 namespace kiln::test {
 namespace {
@@ -52,7 +52,7 @@ TEST_CASE("a wide range of sizes needs few kernels") {
 
 TEST_CASE("few rows take the narrowest swapped tile, and stream their weights") {
   for (const int m : {1, 16, 32}) {
-    const Choice choice = first_choice(product_graph({m, 6144, 4096}));
+    const Choice choice = first_choice(gemm_graph({m, 6144, 4096}));
     REQUIRE(choice.engine().name == "hopper_split");
     CHECK(knob_of(choice, "swap") == 1);
     CHECK(knob_of(choice, "n") == std::max(m, 8));
@@ -61,8 +61,8 @@ TEST_CASE("few rows take the narrowest swapped tile, and stream their weights") 
 }
 
 TEST_CASE("few tiles split their depth, and many take the largest tile") {
-  CHECK(knob_of(first_choice(product_graph({256, 256, 8192})), "split") >= 4);
-  const Choice large = first_choice(product_graph({8192, 8192, 8192}));
+  CHECK(knob_of(first_choice(gemm_graph({256, 256, 8192})), "split") >= 4);
+  const Choice large = first_choice(gemm_graph({8192, 8192, 8192}));
   REQUIRE(large.engine().name == "hopper_gemm");
   CHECK(knob_of(large, "m") * knob_of(large, "n") >= 128 * 256);
   CHECK(knob_of(large, "cluster_m") * knob_of(large, "cluster_n") == 2);
@@ -70,20 +70,20 @@ TEST_CASE("few tiles split their depth, and many take the largest tile") {
 
 TEST_CASE("a costly activation runs under the other warpgroup's main loop") {
   const auto gelu = [](Graph& graph, Value product) { return graph.gelu(product); };
-  CHECK(knob_of(first_choice(product_graph({.m = 4096, .n = 14336, .k = 4096, .epilogue = gelu})),
-                "pingpong") == 1);
+  CHECK(knob_of(first_choice(gemm_graph({.m = 4096, .n = 14336, .k = 4096, .epilogue = gelu})), "pingpong") ==
+        1);
 }
 
 TEST_CASE("the general kernel takes what TMA cannot, and the others say why") {
   const Session session({.gpu = "h100"});
-  const Explanation odd = session.explain(product_graph({64, 64, 63}));
+  const Explanation odd = session.explain(gemm_graph({64, 64, 63}));
   REQUIRE(odd.plans.size() == 1);
   CHECK(odd.plans[0].plan.starts_with("general_gemm["));
   REQUIRE(odd.declined.size() == 4);
   for (const auto& declined : odd.declined)
     CHECK(declined.reason.find("multiples of 16 bytes") != std::string::npos);
 
-  const Graph plain = product_graph({64, 64, 64});
+  const Graph plain = gemm_graph({64, 64, 64});
   CHECK(first_choice(plain, "a100").engine().name == "mma_gemm");
   CHECK(Session({.gpu = "h100", .mode = Mode::fallback})
             .explain(plain)
@@ -97,7 +97,7 @@ TEST_CASE("any product that TMA can load is offered a Hopper plan that emits") {
   const auto order = [&] { return "rc"[random() % 2]; };
   for (int round = 0; round < 60; ++round) {
     const Graph graph =
-        product_graph({extent(), extent(), extent(), {order(), order(), order()}, DType::f16, DType::f16, 8});
+        gemm_graph({extent(), extent(), extent(), {order(), order(), order()}, DType::f16, DType::f16, 8});
     CHECK_MESSAGE(first_choice(graph, round % 2 == 0 ? "h100" : "h100-pcie").engine().name != "general_gemm",
                   graph.name());
   }

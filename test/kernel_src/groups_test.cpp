@@ -1,4 +1,4 @@
-// The schedules of grouped products, compiled for the host.
+// The schedules of grouped GEMMs, compiled for the host.
 #include "tile/groups.cuh"
 
 #include <doctest/doctest.h>

@@ -1,7 +1,7 @@
 // The formats of operands that tests of scaled products use.
 #pragma once
 
-#include "test/support/scaled_products.h"
+#include "test/support/scaled_gemms.h"
 
 namespace kiln::test::formats {
 

@@ -21,7 +21,7 @@ inline DeviceFunction soft_cap() {
           "  return cap * x * rsqrtf(cap * cap + x * x);\n}"};
 }
 
-// An epilogue for ProductSpec, which calls a function of two operands.
+// An epilogue for GemmSpec, which calls a function of two operands.
 inline auto calling(const DeviceFunction& function) {
   return [function](Graph& graph, Value x) { return graph.call(function, {x, graph.constant(3)}); };
 }

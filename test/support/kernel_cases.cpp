@@ -11,7 +11,7 @@
 #include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
-#include "test/support/products.h"
+#include "test/support/gemms.h"
 
 namespace kiln::test {
 namespace {
@@ -111,12 +111,12 @@ std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu
   return names;
 }
 
-std::set<std::string> offered_products(const std::string& layout, const EpilogueMaker& epilogue) {
+std::set<std::string> offered_gemms(const std::string& layout, const EpilogueMaker& epilogue) {
   std::set<std::string> plans;
   for (const int m : {8, 16, 32, 64, 128, 256, 512, 1024, 8192}) {
     for (const auto& [n, k] :
          {std::pair{16, 4096}, {256, 128}, {1024, 8192}, {4104, 520}, {6144, 4096}, {28672, 512}}) {
-      const auto ranked = ranked_plans(product_graph(
+      const auto ranked = ranked_plans(gemm_graph(
           {.m = m, .n = n, .k = k, .layout = layout, .epilogue = epilogue ? epilogue(m, n) : nullptr}));
       plans.insert(ranked.begin(), ranked.end());
     }

@@ -46,6 +46,6 @@ std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu
 // Every plan that the rule offers for products of this layout, over a wide grid of sizes. `epilogue` makes
 // the epilogue for m rows and n columns.
 using EpilogueMaker = std::function<std::function<Value(Graph&, Value)>(std::int64_t m, std::int64_t n)>;
-std::set<std::string> offered_products(const std::string& layout, const EpilogueMaker& epilogue = {});
+std::set<std::string> offered_gemms(const std::string& layout, const EpilogueMaker& epilogue = {});
 
 }  // namespace kiln::test

@@ -65,7 +65,7 @@ Unsupported inspect_cublaslt(const FusionGroup& fusion) {
     return "it takes one plain product of two matrices, with one result";
   }
   const Operand& result = fusion.stores.front().operand;
-  for (const Factor* factor : {&gemm.a, &gemm.b}) {
+  for (const GemmOperand* factor : {&gemm.a, &gemm.b}) {
     const Operand& operand = factor->operand;
     if (!operand.scales.empty() || operand.dtype != gemm.a.operand.dtype ||
         (result.dtype != operand.dtype && result.dtype != DType::f32)) {
@@ -101,10 +101,10 @@ class CallTable {
                 std::numeric_limits<std::int64_t>::max());
   }
   void factor(const std::string& name, std::size_t address_offset, std::size_t stride_offset,
-              const Factor& factor) {
+              const GemmOperand& factor) {
     const bool flips = factor.transposed();
-    matrix(name, address_offset, stride_offset, factor.operand, flips ? factor.outer : factor.depth,
-           flips ? factor.depth : factor.outer);
+    matrix(name, address_offset, stride_offset, factor.operand, flips ? factor.outer : factor.k,
+           flips ? factor.k : factor.outer);
   }
 
   ParamTable table{.bytes = sizeof(VendorCall)};

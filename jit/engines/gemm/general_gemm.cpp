@@ -1,4 +1,4 @@
-// The engine of gemm/general_gemm.cuh, which takes every product.
+// The engine of gemm/general_gemm.cuh, which takes every GEMM.
 #include "jit/codegen/epilogue.h"
 #include "jit/codegen/plan_builder.h"
 #include "jit/engines/engine.h"
@@ -21,26 +21,26 @@ constexpr Knob general_gemm_knobs[] = {
     knob(&GeneralGemmKnobs::pdl, "dependent", {0, 1}, keeps_bits),
 };
 
-void declare_factor(KernelBuilder& kernel, const std::string& name, const Factor& factor, const Frame& frame,
-                    std::string_view outer) {
+void declare_operand(KernelBuilder& kernel, const std::string& name, const GemmOperand& factor,
+                     const Frame& frame, std::string_view outer) {
   kernel.flag(name + "_transposed", factor.transposed());
   kernel.member(fmt::format(
       "static auto {}(const Params& params, const Position<batch_axes>& at) {{\n  return {};\n}}", name,
-      render_view(kernel, name, factor.operand, {frame.batch, factor.outer, factor.depth}, outer,
+      render_view(kernel, name, factor.operand, {frame.batch, factor.outer, factor.k}, outer,
                   "at.bounds.k_end")));
 }
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, GeneralGemmKnobs& knobs) {
   const int narrowest = fusion.dual != nullptr ? 128 : 64;
   derive(knobs, knobs.tile, narrowest);
-  if (knobs.tile < narrowest) return "twin products take a tile of 128";
+  if (knobs.tile < narrowest) return "a dual GEMM takes a tile of 128";
   return std::nullopt;
 }
 
 void emit(const FusionGroup& fusion, const GeneralGemmKnobs& knobs, PlanBuilder& plan) {
   const Gemm gemm(fusion);
   const int tile = knobs.tile;
-  const Expr tiles = gemm.tiles(tile, tile / gemm.b.twins());
+  const Expr tiles = gemm.tiles(tile, tile / gemm.b.duals());
   KernelBuilder kernel("gemm/general_gemm.cuh", "GeneralGemm");
   kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                   .threads = 256,
@@ -49,10 +49,10 @@ void emit(const FusionGroup& fusion, const GeneralGemmKnobs& knobs, PlanBuilder&
   kernel.constant("tile", tile);
   kernel.size("k", gemm.k());
   render_epilogue(kernel, fusion, gemm.frame);
-  declare_factor(kernel, "a", gemm.a, gemm.frame, "params.rows");
-  declare_factor(kernel, "b", gemm.b, gemm.frame, "params.columns");
+  declare_operand(kernel, "a", gemm.a, gemm.frame, "params.rows");
+  declare_operand(kernel, "b", gemm.b, gemm.frame, "params.columns");
   if (gemm.b.dual)
-    declare_factor(kernel, "twin", {*gemm.b.dual, gemm.b.outer, gemm.b.depth}, gemm.frame, "params.columns");
+    declare_operand(kernel, "dual", {*gemm.b.dual, gemm.b.outer, gemm.b.k}, gemm.frame, "params.columns");
   plan.limit("the number of tiles", tiles);
   add_step_with_reductions(plan, kernel, fusion, kernel.shape.threads / 32);
 }

@@ -1,4 +1,4 @@
-// The host's side of gemm/sm90/mainloop.cuh, which both Hopper product engines use.
+// The host's side of gemm/sm90/mainloop.cuh, which both Hopper GEMM engines use.
 #pragma once
 
 #include "jit/codegen/plan_builder.h"
@@ -17,8 +17,8 @@ inline constexpr Capability hopper_capability{
 // Why TMA cannot load the group's operands, or wgmma multiply them.
 Unsupported inspect_hopper_gemm(const FusionGroup& fusion);
 
-// The depth of a stage whose rows are one swizzle long.
-int least_stage_depth(const FusionGroup& fusion);
+// The K of a stage whose rows are one swizzle long.
+int least_tile_k(const FusionGroup& fusion);
 
 struct HopperMainloop {
   HopperMainloop(Gemm oriented, const auto& knobs, bool pingpong, int split_k)
@@ -27,11 +27,11 @@ struct HopperMainloop {
         tile_n(knobs.tile_n),
         tile_k(knobs.tile_k),
         stages(knobs.stages),
-        groups(knobs.consumers),
-        group_rows(pingpong ? tile_m : tile_m / groups),
+        consumers(knobs.consumers),
+        consumer_rows(pingpong ? tile_m : tile_m / consumers),
         cluster_m(knobs.cluster_m),
         cluster_n(knobs.cluster_n),
-        split(split_k),
+        split_k(split_k),
         raster_group(knobs.raster_group),
         evict_first(knobs.evict_first),
         pdl(knobs.pdl != 0) {}
@@ -39,23 +39,24 @@ struct HopperMainloop {
   int stage_bytes() const { return (tile_m + tile_n) * tile_k * gemm.a.operand.element_bytes(); }
   // Its barriers and scales, for each stage.
   int stage_extras() const;
-  int ring_bytes() const { return stages * stage_extras() + (gemm.has_block_scales() ? 0 : 8); }
-  int loader_threads() const { return gemm.has_block_scales() ? 64 : 32; }
+  int pipeline_bytes() const { return stages * stage_extras() + (gemm.has_block_scales() ? 0 : 8); }
+  int producer_threads() const { return gemm.has_block_scales() ? 64 : 32; }
 
   bool promotes() const { return gemm.a.operand.element_bytes() == 1; }
-  // A tile too wide to be held twice is promoted in halves.
+  // A tile too wide for two sets of accumulators is promoted in halves.
   int wgmma_n() const { return promotes() && tile_n > 208 ? tile_n / 2 : tile_n; }
-  int accumulators() const { return group_rows * tile_n / 128; }
-  // A lone warpgroup has nobody to hide its promotions, but has the registers to hide them itself.
-  int fresh_sums() const {
-    return !promotes() ? 0 : groups == 1 && tile_k > 128 && accumulators() <= 64 ? 2 : 1;
+  int accumulators() const { return consumer_rows * tile_n / 128; }
+  // A lone consumer has no other to overlap its promotions with, but has the registers for a second partial
+  // sum.
+  int partial_sums() const {
+    return !promotes() ? 0 : consumers == 1 && tile_k > 128 && accumulators() <= 64 ? 2 : 1;
   }
   // What a thread needs within the main loop.
-  int registers() const { return accumulators() + fresh_sums() * wgmma_n() / 2 + 32; }
+  int registers() const { return accumulators() + partial_sums() * wgmma_n() / 2 + 32; }
 
-  int cluster_blocks() const { return cluster_m * cluster_n * split; }
+  int cluster_blocks() const { return cluster_m * cluster_n * split_k; }
   Expr clusters() const {
-    return gemm.tiles(tile_m / gemm.a.twins() * cluster_m, tile_n / gemm.b.twins() * cluster_n);
+    return gemm.tiles(tile_m / gemm.a.duals() * cluster_m, tile_n / gemm.b.duals() * cluster_n);
   }
 
   Unsupported misfit() const;
@@ -63,9 +64,9 @@ struct HopperMainloop {
 
   Gemm gemm;
   int tile_m, tile_n, tile_k, stages;
-  int groups;      // math warpgroups
-  int group_rows;  // of a tile, for each of them
-  int cluster_m, cluster_n, split;
+  int consumers;      // warpgroups
+  int consumer_rows;  // of a tile, for each of them
+  int cluster_m, cluster_n, split_k;
   int raster_group, evict_first;
   bool pdl;
 };

@@ -1,4 +1,4 @@
-// The engine of gemm/sm90/hopper_split.cuh: few rows, or a depth that is split within a cluster.
+// The engine of gemm/sm90/hopper_split.cuh: few rows, or split-K within a cluster.
 #include "jit/codegen/epilogue.h"
 #include "jit/codegen/occupancy.h"
 #include "jit/engines/gemm/hopper_mainloop.h"
@@ -24,21 +24,21 @@ constexpr Knob hopper_split_knobs[] = {
 
 struct HopperSplitSetup {
   HopperSplitSetup(const FusionGroup& fusion, const HopperSplitKnobs& knobs)
-      : swapped(knobs.swap_ab != 0),
-        loop(swapped ? Gemm(fusion).transposed() : Gemm(fusion), knobs, false, knobs.split_k) {}
+      : swap_ab(knobs.swap_ab != 0),
+        loop(swap_ab ? Gemm(fusion).transposed() : Gemm(fusion), knobs, false, knobs.split_k) {}
 
   int shared_bytes() const {
-    const int partial = 4 * (swapped ? loop.tile_n * (loop.tile_m + 4) : loop.tile_m * (loop.tile_n + 8));
+    const int partial = 4 * (swap_ab ? loop.tile_n * (loop.tile_m + 4) : loop.tile_m * (loop.tile_n + 8));
     return static_cast<int>(round_up(std::max(loop.stages * loop.stage_bytes(), partial), 1024) +
-                            round_up(loop.ring_bytes(), 1024));
+                            round_up(loop.pipeline_bytes(), 1024));
   }
-  int threads() const { return 128 * loop.groups + loop.loader_threads(); }
+  int threads() const { return 128 * loop.consumers + loop.producer_threads(); }
   // The epilogue runs once the accumulators are gone, so the main loop's needs are all that count.
   bool has_registers_for(int blocks) const {
     return loop.registers() <= registers_per_thread(blocks * threads());
   }
 
-  bool swapped;
+  bool swap_ab;
   HopperMainloop loop;
 };
 
@@ -48,31 +48,31 @@ Unsupported inspect_hopper_split(const FusionGroup& fusion) {
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperSplitKnobs& knobs) {
   derive(knobs, knobs.consumers, knobs.tile_m == 256 ? 2 : knobs.tile_m / 64);
-  derive(knobs, knobs.tile_k, least_stage_depth(fusion));
-  HopperSplitSetup layout(fusion, knobs);
-  derive(knobs, knobs.stages,
-         stages_that_fit(gpu, layout.loop.stage_bytes() + layout.loop.stage_extras(),
-                         layout.has_registers_for(2)));
-  layout.loop.stages = knobs.stages;
+  derive(knobs, knobs.tile_k, least_tile_k(fusion));
+  HopperSplitSetup setup(fusion, knobs);
+  derive(
+      knobs, knobs.stages,
+      stages_that_fit(gpu, setup.loop.stage_bytes() + setup.loop.stage_extras(), setup.has_registers_for(2)));
+  setup.loop.stages = knobs.stages;
 
-  if (Unsupported reason = layout.loop.misfit()) return reason;
-  if (!layout.has_registers_for(1)) return "the accumulators do not fit in registers";
-  return shared_memory_misfit(layout.shared_bytes(), gpu);
+  if (Unsupported reason = setup.loop.misfit()) return reason;
+  if (!setup.has_registers_for(1)) return "the accumulators do not fit in registers";
+  return shared_memory_misfit(setup.shared_bytes(), gpu);
 }
 
 void emit(const FusionGroup& fusion, const HopperSplitKnobs& knobs, PlanBuilder& plan) {
-  const HopperSplitSetup layout(fusion, knobs);
+  const HopperSplitSetup setup(fusion, knobs);
   KernelBuilder kernel("gemm/sm90/hopper_split.cuh", "HopperSplit");
-  kernel.shape.grid[0] = layout.loop.clusters() * layout.loop.cluster_blocks();
-  kernel.shape.threads = layout.threads();
-  kernel.shape.shared_bytes = layout.shared_bytes();
-  if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
+  kernel.shape.grid[0] = setup.loop.clusters() * setup.loop.cluster_blocks();
+  kernel.shape.threads = setup.threads();
+  kernel.shape.shared_bytes = setup.shared_bytes();
+  if (setup.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && setup.has_registers_for(2))
     kernel.resident_blocks = 2;
-  layout.loop.declare(kernel, fusion, plan);
+  setup.loop.declare(kernel, fusion, plan);
 
-  kernel.flag("swapped", layout.swapped);
+  kernel.flag("swap_ab", setup.swap_ab);
   render_epilogue(kernel, fusion, Gemm(fusion).frame);
-  add_step_with_reductions(plan, kernel, fusion, 4 * layout.loop.groups);
+  add_step_with_reductions(plan, kernel, fusion, 4 * setup.loop.consumers);
 }
 
 }  // namespace

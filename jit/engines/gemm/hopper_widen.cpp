@@ -7,8 +7,8 @@
 #include "jit/codegen/occupancy.h"
 #include "jit/codegen/wgmma.h"
 #include "jit/engines/elementwise/pointwise.h"
+#include "jit/engines/gemm/gemm.h"
 #include "jit/engines/gemm/knobs.h"
-#include "jit/engines/gemm/widening.h"
 
 namespace kiln {
 namespace {
@@ -39,12 +39,12 @@ Unsupported inspect_hopper_widen(const FusionGroup& fusion) {
   if (Unsupported reason = inspect_tensor_core_operands(fusion)) return reason;
   const Gemm gemm = weights_last(Gemm(fusion));
   if (!is_narrow(gemm.b)) return "neither operand has 8 or 4 bits";
-  if (gemm.b.depth.index != -2 && (fusion.dual != nullptr || gemm.grouping))
-    return "of twin or grouped products, it widens only the second operand";
+  if (gemm.b.k.index != -2 && (fusion.dual != nullptr || gemm.grouping))
+    return "of dual or grouped GEMMs, it widens only the second operand";
   if (gemm.a.transposed() || gemm.b.transposed()) return "it needs operands that are contiguous along k";
   if (Unsupported reason = gemm.beyond_tma()) return reason;
-  for (const Factor* factor : {&gemm.a, &gemm.b}) {
-    if (FactorFormat(*factor, widened_dtype(gemm)).scaling == FactorFormat::Scaling::sums)
+  for (const GemmOperand* factor : {&gemm.a, &gemm.b}) {
+    if (OperandFormat(*factor, widened_dtype(gemm)).scaling == OperandFormat::Scaling::sums)
       return "it needs scales that can be applied exactly in 16 bits";
   }
   return std::nullopt;
@@ -58,14 +58,14 @@ struct HopperWidenSetup {
         tile_n(knobs.tile_n),
         tile_k(knobs.tile_k),
         stages(knobs.stages),
-        groups(knobs.consumers),
+        consumers(knobs.consumers),
         tensors(static_cast<int>(fusion.loads.size() + fusion.stores.size() + fusion.reductions.size())) {}
 
   // The rows of one copy. Small boxes follow an edge closely, but 20 for each stage of the largest tile cost
   // an H100 a quarter more time.
   int a_box() const { return std::gcd(tile_m, tile_m > 128 ? 64 : tile_m > 64 ? 32 : 16); }
   int b_box() const { return std::max(a_box(), 32); }
-  int slabs() const { return tile_n / (64 * groups); }
+  int slabs() const { return tile_n / (64 * consumers); }
   int weight_bytes() const { return tile_k * weights.bits() / 8; }
   int stage_bytes() const { return 2 * tile_m * tile_k + tile_n * weight_bytes(); }
   int shared_bytes() const { return stages * stage_bytes() + 1024; }
@@ -73,83 +73,82 @@ struct HopperWidenSetup {
     return slabs() * (tile_m / 2 + slab_registers) + working_registers + tensor_registers * tensors;
   }
   bool has_registers_for(int blocks) const {
-    return registers() <= registers_per_thread(blocks * (128 * groups + 32));
+    return registers() <= registers_per_thread(blocks * (128 * consumers + 32));
   }
-  // The loader is one warp, unless a whole warpgroup must give up its registers to the others.
-  bool shifts_registers() const { return groups == 2 && !has_registers_for(1); }
+  // The producer is one warp, unless a whole warpgroup must give up its registers to the others.
+  bool uses_setmaxnreg() const { return consumers == 2 && !has_registers_for(1); }
 
   Gemm gemm;
-  FactorFormat weights;
-  int tile_m, tile_n, tile_k, stages, groups, tensors;
+  OperandFormat weights;
+  int tile_m, tile_n, tile_k, stages, consumers, tensors;
 };
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperWidenKnobs& knobs) {
   derive(knobs, knobs.tile_k, knobs.tile_m > 128 ? 64 : 128);
   derive(knobs, knobs.consumers, knobs.tile_n / (fusion.dual != nullptr ? 128 : 64));
-  HopperWidenSetup layout(fusion, knobs);
-  if (layout.tile_n % (64 * layout.groups) != 0 || layout.slabs() > 2)
+  HopperWidenSetup setup(fusion, knobs);
+  if (setup.tile_n % (64 * setup.consumers) != 0 || setup.slabs() > 2)
     return "each warpgroup takes 64 or 128 of n";
-  if (fusion.dual != nullptr && layout.slabs() != 2)
-    return "for twin products, each warpgroup takes 128 of n";
-  if (layout.slabs() * layout.tile_m > 256) return "a thread holds at most 128 accumulators";
-  derive(knobs, knobs.stages, stages_that_fit(gpu, layout.stage_bytes(), layout.has_registers_for(2)));
-  layout.stages = knobs.stages;
-  return shared_memory_misfit(layout.shared_bytes(), gpu);
+  if (fusion.dual != nullptr && setup.slabs() != 2) return "for a dual GEMM, each warpgroup takes 128 of n";
+  if (setup.slabs() * setup.tile_m > 256) return "a thread holds at most 128 accumulators";
+  derive(knobs, knobs.stages, stages_that_fit(gpu, setup.stage_bytes(), setup.has_registers_for(2)));
+  setup.stages = knobs.stages;
+  return shared_memory_misfit(setup.shared_bytes(), gpu);
 }
 
-void declare_weights(KernelBuilder& kernel, const HopperWidenSetup& layout, std::string_view type,
+void declare_weights(KernelBuilder& kernel, const HopperWidenSetup& setup, std::string_view type,
                      const std::string& name, const Operand& operand) {
-  const Factor& factor = layout.gemm.b;
-  const Frame frame{layout.gemm.frame.batch, factor.outer, factor.depth};
+  const GemmOperand& factor = setup.gemm.b;
+  const Frame frame{setup.gemm.frame.batch, factor.outer, factor.k};
   Frame in_bytes = frame;
-  in_bytes.column.extent = ceil_div(frame.column.extent, 8 / layout.weights.bits());
+  in_bytes.column.extent = ceil_div(frame.column.extent, 8 / setup.weights.bits());
   kernel.tensor_map(name, operand.location,
-                    map_recipe(stored_bytes(operand), in_bytes, layout.b_box(), layout.weight_bytes()));
+                    map_recipe(stored_bytes(operand), in_bytes, setup.b_box(), setup.weight_bytes()));
   kernel.member(fmt::format("struct {} {{\n  static constexpr int batched = {:#b};\n{}}};", type,
                             batch_mask(operand, frame.batch),
-                            layout.weights.render(kernel, name, operand, frame, "params.columns")));
+                            setup.weights.render(kernel, name, operand, frame, "params.columns")));
 }
 
 void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder& plan) {
-  const HopperWidenSetup layout(fusion, knobs);
-  const Gemm& gemm = layout.gemm;
-  const DType element = layout.weights.element;
+  const HopperWidenSetup setup(fusion, knobs);
+  const Gemm& gemm = setup.gemm;
+  const DType element = setup.weights.element;
   // wgmma reads A from shared memory, so a narrow A is widened by a launch before.
   const Operand a =
       is_narrow(gemm.a) ? add_conversion_step(plan, fusion, gemm.a.operand, element) : gemm.a.operand;
 
   KernelBuilder kernel("gemm/sm90/hopper_widen.cuh", "HopperWiden");
-  if (layout.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && layout.has_registers_for(2))
+  if (setup.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && setup.has_registers_for(2))
     kernel.resident_blocks = 2;
-  const Expr tiles = gemm.tiles(layout.tile_m, layout.tile_n / gemm.b.twins());
+  const Expr tiles = gemm.tiles(setup.tile_m, setup.tile_n / gemm.b.duals());
   kernel.shape = {.grid = {plan.blocks_for(tiles, kernel.resident_blocks), 1, 1},
-                  .threads = 128 * layout.groups + (layout.shifts_registers() ? 128 : 32),
-                  .shared_bytes = layout.shared_bytes(),
+                  .threads = 128 * setup.consumers + (setup.uses_setmaxnreg() ? 128 : 32),
+                  .shared_bytes = setup.shared_bytes(),
                   .dependent = knobs.pdl != 0};
-  declare_wgmma(kernel, element, layout.tile_m);
-  kernel.constants({{"tile_m", layout.tile_m},
-                    {"tile_n", layout.tile_n},
-                    {"tile_k", layout.tile_k},
-                    {"stages", layout.stages},
-                    {"groups", layout.groups},
-                    {"a_box", layout.a_box()},
-                    {"b_box", layout.b_box()},
+  declare_wgmma(kernel, element, setup.tile_m);
+  kernel.constants({{"tile_m", setup.tile_m},
+                    {"tile_n", setup.tile_n},
+                    {"tile_k", setup.tile_k},
+                    {"stages", setup.stages},
+                    {"consumers", setup.consumers},
+                    {"a_box", setup.a_box()},
+                    {"b_box", setup.b_box()},
                     {"a_batched", batch_mask(a, gemm.frame.batch)}});
-  kernel.flag("shift_registers", layout.shifts_registers());
+  kernel.flag("setmaxnreg", setup.uses_setmaxnreg());
   kernel.size("k", gemm.k());
-  kernel.size("band", knobs.raster_group);
+  kernel.size("raster_group", knobs.raster_group);
   kernel.tensor_map("a", a.location,
-                    map_recipe(a, {gemm.frame.batch, gemm.a.outer, gemm.a.depth}, layout.a_box(), 64));
+                    map_recipe(a, {gemm.frame.batch, gemm.a.outer, gemm.a.k}, setup.a_box(), 64));
   render_epilogue(kernel, fusion, gemm.frame);
-  declare_weights(kernel, layout, "B", "b", gemm.b.operand);
+  declare_weights(kernel, setup, "B", "b", gemm.b.operand);
   if (gemm.b.dual) {
-    declare_weights(kernel, layout, "Twin", "twin", *gemm.b.dual);
+    declare_weights(kernel, setup, "Dual", "dual", *gemm.b.dual);
   } else {
-    kernel.type("Twin", "B");
+    kernel.type("Dual", "B");
   }
-  plan.limit("the depth of the product", gemm.k(), 1, most_depth);
+  plan.limit("the GEMM's k", gemm.k(), 1, most_k);
   plan.limit("the number of tiles", tiles);
-  add_step_with_reductions(plan, kernel, fusion, 4 * layout.groups);
+  add_step_with_reductions(plan, kernel, fusion, 4 * setup.consumers);
 }
 
 }  // namespace

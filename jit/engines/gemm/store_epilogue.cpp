@@ -26,13 +26,13 @@ int longest_block(const FusionGroup& fusion, const Axis& axis) {
   return static_cast<int>(longest);
 }
 
-// A chunk holds whole blocks of a row, and gives each lane a column of its own.
+// A subtile holds whole blocks of a row, and gives each lane a column of its own.
 int least_columns(const FusionGroup& fusion, const Frame& frame) {
   return std::max(longest_block(fusion, frame.column), longest_block(fusion, frame.row) > 1 ? 32 : 16);
 }
 
-// A chunk fills one swizzle, or is narrower where each element takes more registers. Quantising a bare
-// product by row and by column took 4% less time on an H100 at 128 columns than at 64; after SwiGLU they were
+// A subtile fills one swizzle, or is narrower where each element takes more registers. Quantising a plain
+// GEMM by row and by column took 4% less time on an H100 at 128 columns than at 64; after SwiGLU they were
 // level.
 int wanted_columns(const FusionGroup& fusion) {
   const std::size_t tensors = fusion.stores.size() + fusion.loads.size();
@@ -64,7 +64,7 @@ int buffer_bytes(const FusionGroup& fusion, const Frame& frame, int columns) {
 
 }  // namespace
 
-bool can_drain(const FusionGroup& fusion, const Quantization& one) {
+bool can_quantize(const FusionGroup& fusion, const Quantization& one) {
   const Gemm gemm(fusion);
   const Frame& frame = gemm.frame;
   const auto is_within = [&](const Axis& axis, int least, int most) {
@@ -85,7 +85,7 @@ bool can_drain(const FusionGroup& fusion, const Quantization& one) {
   return is_within(frame.column, 1, 1) && is_within(frame.row, 16, widest_block) && is_first;
 }
 
-void Drain::derive(const FusionGroup& fusion, int span, HopperGemmKnobs& knobs) {
+void StoreEpilogue::derive(const FusionGroup& fusion, int span, HopperGemmKnobs& knobs) {
   const Frame frame = Gemm(fusion).frame;
   kiln::derive(knobs, knobs.subtile_n,
                std::max(std::gcd(span, wanted_columns(fusion)), least_columns(fusion, frame)));
@@ -97,53 +97,53 @@ void Drain::derive(const FusionGroup& fusion, int span, HopperGemmKnobs& knobs) 
   kiln::derive(knobs, knobs.store_buffers, boxed_outputs(fusion, frame).empty() ? 0 : is_tight ? 1 : 2);
 }
 
-bool Drain::can_hold(const FusionGroup& fusion, const HopperGemmKnobs& knobs) {
+bool StoreEpilogue::can_defer(const FusionGroup& fusion, const HopperGemmKnobs& knobs) {
   return knobs.store_buffers > 0 && knobs.subtile_n <= 64 && fusion.quantizations.empty() &&
          fusion.stores.size() == 1 && fusion.stores[0].operand.element_bytes() == 2;
 }
 
-Drain::Drain(const FusionGroup& fusion, const HopperGemmKnobs& knobs)
+StoreEpilogue::StoreEpilogue(const FusionGroup& fusion, const HopperGemmKnobs& knobs)
     : fusion_(fusion),
       frame_(Gemm(fusion).frame),
       buffers_(knobs.store_buffers),
       columns_(knobs.subtile_n),
-      held_chunks_(knobs.deferred_stores),
+      deferred_stores_(knobs.deferred_stores),
       buffer_bytes_(buffer_bytes(fusion, frame_, columns_)),
-      retires_rows_first_(knobs.store_order != 0) {}
+      stores_rows_first_(knobs.store_order != 0) {}
 
-std::vector<Quantization> Drain::quantizations() const {
+std::vector<Quantization> StoreEpilogue::quantizations() const {
   std::vector<Quantization> ordered = fusion_.quantizations;
   std::stable_partition(ordered.begin(), ordered.end(), [&](const Quantization& one) {
-    return (block_rows(one, frame_) == 1) == retires_rows_first_;
+    return (block_rows(one, frame_) == 1) == stores_rows_first_;
   });
   return ordered;
 }
 
 // Three floats for each column. The next warp's buffers must start where a swizzle does.
-int Drain::exchange_bytes() const {
+int StoreEpilogue::exchange_bytes() const {
   if (longest_block(fusion_, frame_.row) == 1) return 0;
   return static_cast<int>(round_up(3 * 4 * columns(), 1024));
 }
 
-Unsupported Drain::misfit(int rows, int span) const {
+Unsupported StoreEpilogue::misfit(int rows, int span) const {
   if (buffers_ > 0 && boxed_outputs(fusion_, frame_).empty())
     return "TMA stores need an output that is contiguous along n and aligned to 16 bytes; use buffers=0";
   const int least = least_columns(fusion_, frame_);
   if (!std::has_single_bit<unsigned>(columns()) || columns() < least)
-    return fmt::format("this epilogue must drain a power of two of columns, from {} up", least);
+    return fmt::format("this epilogue's subtile (the knob drain) must be a power of two from {} up", least);
   if (span % columns() != 0)
-    return fmt::format("a tile has {} columns of the result, which cannot drain {} at a time", span,
+    return fmt::format("a tile has {} columns of the result, which is no multiple of the subtile, {}", span,
                        columns());
   if (longest_block(fusion_, frame_.row) > rows)
-    return fmt::format("a block of {} rows is taller than the {} that drain together",
+    return fmt::format("a block of {} rows is taller than the {} that are stored together",
                        longest_block(fusion_, frame_.row), rows);
   return std::nullopt;
 }
 
-void Drain::declare(KernelBuilder& kernel) const {
-  kernel.constant("chunk_columns", columns());
-  kernel.constant("held_chunks", held_chunks_);
-  kernel.constant("buffers", buffers_);
+void StoreEpilogue::declare(KernelBuilder& kernel) const {
+  kernel.constant("subtile_n", columns());
+  kernel.constant("deferred_stores", deferred_stores_);
+  kernel.constant("store_buffers", buffers_);
   kernel.constant("buffer_bytes", buffer_bytes_);
   kernel.constant("warp_staging", warp_bytes());
   FusionGroup ordered = fusion_;

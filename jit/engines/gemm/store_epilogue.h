@@ -1,4 +1,4 @@
-// The host's side of gemm/sm90/fragment_writer.cuh: how a warp's accumulators leave for global memory.
+// The host's side of gemm/sm90/store_epilogue.cuh: how a warp's accumulators leave for global memory.
 #pragma once
 
 #include <vector>
@@ -9,30 +9,30 @@
 
 namespace kiln {
 
-// Whether the writer can apply one of a product's quantisations.
-bool can_drain(const FusionGroup& fusion, const Quantization& one);
+// Whether it can apply one of a GEMM's quantisations.
+bool can_quantize(const FusionGroup& fusion, const Quantization& one);
 
-// Read from the knobs drain, retire, buffers and hold. Every size and swizzle of the writer follows from
-// these.
-class Drain {
+// Every size and swizzle follows from the knobs for the subtile, the store order, the buffers and the
+// deferred stores.
+class StoreEpilogue {
  public:
   // Fills in the first three for tiles of `span` columns of the result.
   static void derive(const FusionGroup& fusion, int span, HopperGemmKnobs& knobs);
 
-  // Whether chunks can wait in registers: they must be all that is stored, 16 bits wide, and one box each.
-  static bool can_hold(const FusionGroup& fusion, const HopperGemmKnobs& knobs);
+  // Whether stores can be deferred: the subtiles must be all that is stored, 16 bits wide, and one box each.
+  static bool can_defer(const FusionGroup& fusion, const HopperGemmKnobs& knobs);
 
-  Drain(const FusionGroup& fusion, const HopperGemmKnobs& knobs);
+  StoreEpilogue(const FusionGroup& fusion, const HopperGemmKnobs& knobs);
 
   // The columns that are computed and stored at a time.
   int columns() const { return columns_; }
   // In the order in which they are stored, which is after the ordinary outputs.
   std::vector<Quantization> quantizations() const;
-  int held_registers() const { return held_chunks_ * columns_ / 4; }
+  int deferred_registers() const { return deferred_stores_ * columns_ / 4; }
   // Of shared memory.
   int warp_bytes() const { return buffers_ * buffer_bytes_ + exchange_bytes(); }
 
-  // `rows` of a tile are drained together, 16 by each warp.
+  // `rows` of a tile are stored together, 16 by each warp.
   Unsupported misfit(int rows, int span) const;
   // Renders the epilogue too.
   void declare(KernelBuilder& kernel) const;
@@ -44,9 +44,9 @@ class Drain {
   Frame frame_;
   int buffers_;
   int columns_;
-  int held_chunks_;
+  int deferred_stores_;
   int buffer_bytes_;
-  bool retires_rows_first_;
+  bool stores_rows_first_;
 };
 
 }  // namespace kiln

@@ -1,7 +1,6 @@
-// What one lane of gemm/sm80/mma_stream.cuh holds of a row of A, or of a column of B, for one step of the
-// depth.
+// What one lane of gemm/sm80/mma_stream.cuh holds of a row of A, or of a column of B, for one step of K.
 //
-// It holds runs of neighbouring depths, where mma.sync expects pairs that lie apart. Both operands are dealt
+// It holds runs of neighbouring k, where mma.sync expects pairs that lie apart. Both operands are dealt
 // out alike, so only the order of the terms changes.
 #pragma once
 
@@ -16,17 +15,17 @@ namespace kiln {
 // its runs directly would use a quarter of each cache line at a time. So the rows come through shared memory.
 template <class Config>
 struct alignas(128) StepRows {
-  static constexpr int piece_depth = 128 / bits_of<typename Config::A::Stored>;
-  static constexpr int row_pieces = Config::tile_k / piece_depth;
+  static constexpr int piece_k = 128 / bits_of<typename Config::A::Stored>;
+  static constexpr int row_pieces = Config::tile_k / piece_k;
 
   // What lies past the ends reads as zeros.
   template <class View>
-  void fetch(const View& view, int first_row, int row_end, int depth, int k_end) {
+  void fetch(const View& view, int first_row, int row_end, int k, int k_end) {
     const int row = lane_index() / row_pieces;
     const int piece = lane_index() % row_pieces;
-    const int rows_left = depth + piece * piece_depth < k_end ? row_end - first_row - row : 0;
+    const int rows_left = k + piece * piece_k < k_end ? row_end - first_row - row : 0;
     const u8* source = reinterpret_cast<const u8*>(view.base + (first_row + row) * view.row_stride) +
-                       16 * u64{static_cast<u32>(depth) / piece_depth + piece};
+                       16 * u64{static_cast<u32>(k) / piece_k + piece};
 #pragma unroll
     for (int down = 0; down < Config::tile_m; down += 32 / row_pieces)
       cp_async_or_zero(address(row + down, piece), source + down * view.row_stride * sizeof(*view.base),
@@ -47,13 +46,13 @@ class LaneShare {
   using Element = typename Side::Element;
   using Stored = typename Side::Stored;
 
-  // From one row of stored bytes. Depths from `end` on read as zeros.
+  // From one row of stored bytes. K from `end` on reads as zeros.
   template <class View>
-  void fetch(const View& view, int outer, int depth, int end) {
+  void fetch(const View& view, int outer, int k, int end) {
     const u8* line = reinterpret_cast<const u8*>(view.base + outer * view.row_stride);
 #pragma unroll
     for (int i = 0; i < runs * pieces; ++i) {
-      const unsigned first = first_depth(depth, i / pieces);
+      const unsigned first = first_k(k, i / pieces);
       stream_or_zero(words_[i / pieces][i % pieces], line + u64{first / run} * run_bytes + i % pieces * 16,
                      first < end);
     }
@@ -63,20 +62,18 @@ class LaneShare {
   void read(const StepRows<Config>& rows, int outer) {
 #pragma unroll
     for (int i = 0; i < runs * pieces; ++i)
-      load_shared(rows.address(outer, first_depth(0, i / pieces) / run * pieces + i % pieces),
+      load_shared(rows.address(outer, first_k(0, i / pieces) / run * pieces + i % pieces),
                   words_[i / pieces][i % pieces]);
   }
 
-  // `Source` is Side or its twin.
+  // `Source` is Side or its dual.
   template <class Source, class Params, class Origin>
-  void fetch_scales(const Params& params, const Origin& origin, int outer, int depth) {
+  void fetch_scales(const Params& params, const Origin& origin, int outer, int k) {
     if constexpr (Side::scaling == Scaling::elements) {
 #pragma unroll
       for (int i = 0; i < runs * blocks; ++i) {
         scales_[i / blocks][i % blocks] =
-            Source::scales(params, origin)
-                .at(outer, first_depth(depth, i / blocks) + i % blocks * Side::block)
-                ->bits;
+            Source::scales(params, origin).at(outer, first_k(k, i / blocks) + i % blocks * Side::block)->bits;
       }
     }
   }
@@ -95,7 +92,7 @@ class LaneShare {
     return all;
   }
 
-  // The lane's eight depths of number `index`, as four pairs.
+  // The lane's eight k of number `index`, as four pairs.
   template <bool Folded = false>
   void take(int index, u32 (&pairs)[4]) const {
     const int which = index / (run / 8), first = index % (run / 8) * 8;
@@ -119,7 +116,7 @@ class LaneShare {
   static constexpr int run_bytes = 16 * pieces;
   static constexpr int blocks = divide_up(run, greater(Side::block, 16));
 
-  static int first_depth(int depth, int index) { return depth + (4 * index + lane_index() % 4) * run; }
+  static int first_k(int k, int index) { return k + (4 * index + lane_index() % 4) * run; }
 
   static void multiply_all(u32 (&pairs)[4], u32 factor) {
 #pragma unroll

@@ -1,6 +1,9 @@
-// The product for few rows, whose time is that of reading B, the weights. They go from global memory straight
+// The GEMM for few rows, whose time is that of reading B, the weights. They go from global memory straight
 // to registers, 16 bytes to a lane, and take mma.sync's 16-row side, so a tile can be 8 rows high. The warps
-// of a block take steps of the depth in turn.
+// of a block take steps of K in turn (sliced-K).
+//
+// Config has the tile and the operands of gemm/sm80/mma_gemm.cuh, and `int run`: the elements along K that a
+// lane loads together.
 #pragma once
 
 #include "gemm/sm80/lane_share.cuh"
@@ -32,7 +35,7 @@ class MmaStream {
       multiply(params, origin, shared.rows[threadIdx.x / 32], sums);
       // The sums take the place of the rows.
       __syncthreads();
-      leave_sums(sums, shared);
+      stage_sums(sums, shared);
       shared.sums.finish(origin, epilogue);
     }
     epilogue.template store_partials<warps>();
@@ -40,11 +43,11 @@ class MmaStream {
 
  private:
   static constexpr int warps = Config::threads / 32;
-  static constexpr int round_depth = warps * Config::tile_k;
+  static constexpr int round_k = warps * Config::tile_k;
   // Lanes hold rows and columns in groups of eight.
   static constexpr int row_groups = Config::tile_m / 8;
   static constexpr int column_groups = Config::tile_n / 8;
-  // Eight depths from each lane make two mma.
+  // Eight elements of K from each lane make two mma.
   static constexpr int eights = Config::tile_k / 32;
 
   union Shared {
@@ -63,7 +66,7 @@ class MmaStream {
     float column_scales[column_groups];
   };
 
-  // Visits the lane's column of each group: B or its twin, the group and the column. Columns past the edge
+  // Visits the lane's column of each group: B or its dual, the group and the column. Columns past the edge
   // repeat the edge.
   template <class Visit>
   static void each_column(const Params& params, const Origin& origin, Visit visit) {
@@ -72,16 +75,16 @@ class MmaStream {
       const int column =
           min(origin.column + 8 * group + lane_index() / 4, Epilogue::extents(params).column - 1);
       visit(B{}, group, column);
-      if constexpr (Epilogue::gemms > 1) visit(typename Config::Twin{}, column_groups / 2 + group, column);
+      if constexpr (Epilogue::gemms > 1) visit(typename Config::Dual{}, column_groups / 2 + group, column);
     }
   }
 
-  static int first_depth() { return warp_index() * Config::tile_k; }
+  static int first_k() { return warp_index() * Config::tile_k; }
 
-  // While the previous kernel still runs, the first steps' weights start their way into L2. Asking for more
+  // Before pdl_wait(), the first steps' weights are prefetched into L2. Asking for more
   // than can arrive in that time delays the loads that follow.
   static void prefetch_weights(const Params& params, const Origin& origin) {
-    const int bytes = min(params.k, round_depth) * bits_of<typename B::Stored> / 8;
+    const int bytes = min(params.k, round_k) * bits_of<typename B::Stored> / 8;
     const int end = min(origin.column + B::span, Epilogue::extents(params).column);
     if (bytes == 0 || lane_index() > 0) return;
     const auto prefetch = [&](const auto& view) {
@@ -89,21 +92,21 @@ class MmaStream {
         prefetch_bytes(view.base + column * view.row_stride, bytes);
     };
     prefetch(B::data(params, origin));
-    if constexpr (Epilogue::gemms > 1) prefetch(Config::Twin::data(params, origin));
+    if constexpr (Epilogue::gemms > 1) prefetch(Config::Dual::data(params, origin));
   }
 
   static void multiply(const Params& params, const Origin& origin, StepRows<Config>& staged, Sums& sums) {
     const int end = origin.bounds.k_end;
-    int depth = first_depth();
+    int k = first_k();
     Step next;
-    // Constant weights start their way while the previous kernel still runs.
-    if (depth < end) fetch_weights(params, origin, depth, next);
+    // Constant weights are loaded before pdl_wait().
+    if (k < end) fetch_weights(params, origin, k, next);
     pdl_wait();
     pdl_launch_dependents();
     prefetch_inputs<Epilogue, A::span, B::span, Config::threads>(params, origin, threadIdx.x);
-    if (depth < end) fetch_rows(params, origin, depth, staged, next);
+    if (k < end) fetch_rows(params, origin, k, staged, next);
 #pragma unroll 1
-    for (; depth < end; depth += round_depth) {
+    for (; k < end; k += round_k) {
       Step step = next;
       cp_async_wait_all();
       __syncwarp();
@@ -115,10 +118,10 @@ class MmaStream {
       for (int i = 0; i < eights * row_groups; ++i)
         step.a[i / eights].take(i % eights, rows[i % eights][i / eights]);
       const bool is_folded = folds(step);
-      // Only now has this step surely arrived. The GPU could not wait for it apart from the next.
-      if (depth + round_depth < end) {
-        fetch_weights(params, origin, depth + round_depth, next);
-        fetch_rows(params, origin, depth + round_depth, staged, next);
+      // The next loads start only once this step's have arrived: the scoreboard cannot tell the two apart.
+      if (k + round_k < end) {
+        fetch_weights(params, origin, k + round_k, next);
+        fetch_rows(params, origin, k + round_k, staged, next);
       }
       if (is_folded) {
         multiply_step<Weights::can_fold()>(rows, step, sums);
@@ -128,27 +131,27 @@ class MmaStream {
     }
   }
 
-  static void fetch_weights(const Params& params, const Origin& origin, int depth, Step& step) {
+  static void fetch_weights(const Params& params, const Origin& origin, int k, Step& step) {
     each_column(params, origin, [&]<class Source>(Source, int group, int column) {
-      step.b[group].fetch(Source::data(params, origin), column, depth, params.k);
-      step.b[group].template fetch_scales<Source>(params, origin, column, depth);
+      step.b[group].fetch(Source::data(params, origin), column, k, params.k);
+      step.b[group].template fetch_scales<Source>(params, origin, column, k);
       if constexpr (B::scaling == Scaling::sums)
-        step.column_scales[group] = widen(*Source::scales(params, origin).at(column, depth));
+        step.column_scales[group] = widen(*Source::scales(params, origin).at(column, k));
     });
   }
 
-  static void fetch_rows(const Params& params, const Origin& origin, int depth, StepRows<Config>& staged,
+  static void fetch_rows(const Params& params, const Origin& origin, int k, StepRows<Config>& staged,
                          Step& step) {
-    staged.fetch(A::data(params, origin), origin.row, origin.bounds.live_end, depth, params.k);
+    staged.fetch(A::data(params, origin), origin.row, origin.bounds.live_end, k, params.k);
 #pragma unroll
     for (int i = 0; i < row_groups; ++i) {
       const int first = origin.row + 8 * i;
-      step.a[i].template fetch_scales<A>(params, origin, first + lane_index() / 4, depth);
+      step.a[i].template fetch_scales<A>(params, origin, first + lane_index() / 4, k);
       if constexpr (A::scaling == Scaling::sums) {
 #pragma unroll
         for (int e = 0; e < 2; ++e)
           step.row_scales[i][e] =
-              widen(*A::scales(params, origin).at(first + fragment_column(lane_index(), e), depth));
+              widen(*A::scales(params, origin).at(first + fragment_column(lane_index(), e), k));
       }
     }
   }
@@ -168,14 +171,14 @@ class MmaStream {
     if constexpr (A::scaling != Scaling::sums && B::scaling != Scaling::sums) {
       accumulate<Folded>(rows, step, sums);
     } else {
-      Sums recent = {};
-      accumulate<Folded>(rows, step, recent);
+      Sums partial = {};
+      accumulate<Folded>(rows, step, partial);
 #pragma unroll
       for (int j = 0; j < column_groups; ++j) {
 #pragma unroll
         for (int i = 0; i < 2 * row_groups; ++i) {
           const int e = j % 2 * 2 + i % 2;
-          sums[j / 2][i / 2][e] += recent[j / 2][i / 2][e] *
+          sums[j / 2][i / 2][e] += partial[j / 2][i / 2][e] *
                                    (A::scaling == Scaling::sums ? step.row_scales[i / 2][i % 2] : 1) *
                                    (B::scaling == Scaling::sums ? step.column_scales[j] : 1);
         }
@@ -202,7 +205,7 @@ class MmaStream {
   }
 
   // The accumulators hold the tile transposed.
-  static void leave_sums(const Sums& sums, Shared& shared) {
+  static void stage_sums(const Sums& sums, Shared& shared) {
 #pragma unroll
     for (int j = 0; j < column_groups / 2; ++j) {
 #pragma unroll

@@ -2,7 +2,7 @@
 // takes it from there in the form that mma.sync multiplies.
 #pragma once
 
-#include "gemm/sm90/staged_scales.cuh"
+#include "gemm/sm80/staged_scales.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/thread.cuh"
 
@@ -11,7 +11,7 @@ namespace kiln {
 // The part of an operand that a stage takes. What lies past the ends reads as zeros.
 struct Window {
   int outer, outer_end;
-  int depth, k_end;
+  int k, k_end;
 };
 
 // Rows run along the axis that is contiguous in global memory, and are cut into boxes one swizzle wide.
@@ -42,8 +42,8 @@ struct alignas(128) StagedData {
 
     const int row = threadIdx.x / row_pieces;
     const int column = threadIdx.x % row_pieces * piece;
-    const int source_row = (Side::transposed ? window.depth : window.outer) + row;
-    const int source_column = (Side::transposed ? window.outer : window.depth) + column;
+    const int source_row = (Side::transposed ? window.k : window.outer) + row;
+    const int source_column = (Side::transposed ? window.outer : window.k) + column;
     const int rows_left = (Side::transposed ? window.k_end : window.outer_end) - source_row;
     const int columns_left = (Side::transposed ? window.outer_end : window.k_end) - source_column;
     const int live_rows = columns_left > 0 ? rows_left : 0;
@@ -79,7 +79,7 @@ struct StagedOperand<Config, Side, true> {
   StagedScales<Side, Config::tile_k, Config::threads> scales;
 };
 
-// A warp's share of an operand for one mma's depth, in units of 16 rows of A or 16 columns of B.
+// A warp's share of an operand for one mma's K, in units of 16 rows of A or 16 columns of B.
 template <class Config, class Side, int Units>
 class Fragments {
  public:
@@ -87,17 +87,17 @@ class Fragments {
   using Element = typename Side::Element;
   using Data = StagedData<Config, Side>;
 
-  // The warp's share of the stage starts at (`outer`, `first_depth`), and this slice `depth` further.
-  void load(const StagedOperand<Config, Side>& operand, int outer, int first_depth, int depth) {
+  // The warp's share of the stage starts at (`outer`, `first_k`), and this slice `k` further.
+  void load(const StagedOperand<Config, Side>& operand, int outer, int first_k, int k) {
     if constexpr (Side::scaling != Scaling::none) {
-      if (depth % Side::block == 0) load_scales(operand.scales, outer, first_depth + depth);
+      if (k % Side::block == 0) load_scales(operand.scales, outer, first_k + k);
     }
 #pragma unroll
     for (int unit = 0; unit < Units; ++unit) {
       if constexpr (is_same<Stored, Element>) {
-        load_whole(operand.data, outer, first_depth, unit, depth);
+        load_whole(operand.data, outer, first_k, unit, k);
       } else {
-        load_narrow(operand.data, outer, first_depth, unit, depth);
+        load_narrow(operand.data, outer, first_k, unit, k);
       }
     }
   }
@@ -128,36 +128,35 @@ class Fragments {
  private:
   static constexpr bool is_a = is_same<Side, typename Config::A>;
   static constexpr int outer_half(int index) { return is_a ? index % 2 : index / 2; }
-  static constexpr int depth_half(int index) { return is_a ? index / 2 : index % 2; }
+  static constexpr int k_half(int index) { return is_a ? index / 2 : index % 2; }
 
-  void load_whole(const Data& data, int outer, int first_depth, int unit, int depth) {
+  void load_whole(const Data& data, int outer, int first_k, int unit, int k) {
     const int line = lane_index() % 8;
     const int matrix = lane_index() / 8;
     outer += 8 * outer_half(matrix);
     const u32 place =
         Side::transposed
-            ? Data::offset(first_depth + 8 * depth_half(matrix) + line, depth, 2 * outer + 32 * unit)
-            : Data::offset(outer + line, 16 * unit,
-                           (first_depth + depth) * sizeof(Element) + 16 * depth_half(matrix));
+            ? Data::offset(first_k + 8 * k_half(matrix) + line, k, 2 * outer + 32 * unit)
+            : Data::offset(outer + line, 16 * unit, (first_k + k) * sizeof(Element) + 16 * k_half(matrix));
     ldmatrix<Side::transposed>(shared_address(&data) + place, registers[unit]);
   }
 
   // ldmatrix deals out four bytes to a lane, which here needs one or two.
-  void load_narrow(const Data& data, int outer, int first_depth, int unit, int depth) {
+  void load_narrow(const Data& data, int outer, int first_k, int unit, int k) {
     const int line = outer + lane_index() / 4;
     const int pair = lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int across = 16 * unit + 8 * outer_half(i);
-      const int deeper = depth + 8 * depth_half(i);
+      const int k_offset = k + 8 * k_half(i);
       u32 two;
       if constexpr (Side::transposed) {
-        two = data.bytes[Data::offset(first_depth + pair, deeper, line + across)] |
-              data.bytes[Data::offset(first_depth + pair + 1, deeper, line + across)] << 8;
+        two = data.bytes[Data::offset(first_k + pair, k_offset, line + across)] |
+              data.bytes[Data::offset(first_k + pair + 1, k_offset, line + across)] << 8;
       } else {
         // The swizzle leaves the 16 bytes of a piece together.
-        const int byte = deeper * Data::bits / 8;
-        const u32 place = Data::offset(line, across, (first_depth + pair) * Data::bits / 8 + byte / 16 * 16);
+        const int byte = k_offset * Data::bits / 8;
+        const u32 place = Data::offset(line, across, (first_k + pair) * Data::bits / 8 + byte / 16 * 16);
         two = *reinterpret_cast<const Choose<Data::bits == 4, u8, u16>*>(data.bytes + place + byte % 16);
       }
       registers[unit][i] = two;
@@ -166,13 +165,13 @@ class Fragments {
 
   // A lane's sums are of the rows that it holds of A, but of other columns than it holds of B.
   template <class Scales>
-  void load_scales(const Scales& scales, int outer, int depth) {
+  void load_scales(const Scales& scales, int outer, int k) {
     constexpr bool by_column = !is_a && Side::scaling == Scaling::sums;
     outer += by_column ? lane_index() % 4 * 2 : lane_index() / 4;
 #pragma unroll
     for (int i = 0; i < 2 * Units; ++i) {
-      scales_[i / 2][i % 2][0] = scales.at(outer + 8 * i, depth);
-      if constexpr (by_column) scales_[i / 2][i % 2][1] = scales.at(outer + 8 * i + 1, depth);
+      scales_[i / 2][i % 2][0] = scales.at(outer + 8 * i, k);
+      if constexpr (by_column) scales_[i / 2][i % 2][1] = scales.at(outer + 8 * i + 1, k);
     }
   }
 

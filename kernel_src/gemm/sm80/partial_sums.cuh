@@ -1,12 +1,12 @@
-// A tile on its way from the accumulators of mma.sync to the epilogue. Warps that took different parts of
-// the depth each leave a copy, and the copies are added in a fixed order.
+// A tile on its way from the accumulators of mma.sync to the epilogue. Warps that took different parts of K
+// each leave a copy, and the copies are added in a fixed order.
 #pragma once
 
 #include "tile/epilogue.cuh"
 
 namespace kiln {
 
-// Twin products lie side by side. Padding spreads a warp's accumulators over the banks.
+// The two results of a dual GEMM lie side by side. Padding spreads a warp's accumulators over the banks.
 template <class Config, int Parts, int Padding>
 struct alignas(16) PartialSums {
   using Epilogue = typename Config::Epilogue;
@@ -24,7 +24,7 @@ struct alignas(16) PartialSums {
       const int column = strip % row_strips * 4;
       Strip<4> products[Epilogue::gemms];
 #pragma unroll
-      for (int twin = 0; twin < Epilogue::gemms; ++twin) products[twin] = sum_at(row, twin * span + column);
+      for (int dual = 0; dual < Epilogue::gemms; ++dual) products[dual] = sum_at(row, dual * span + column);
       epilogue.template store<4>(origin.moved(row, column), products);
     }
     __syncthreads();

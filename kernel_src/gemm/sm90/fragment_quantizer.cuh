@@ -1,17 +1,19 @@
-// Scales a chunk of a warp's accumulators, 16 rows by Chunk columns, block by block, and stores the scales.
+// Scales a subtile of a warp's accumulators, 16 rows by subtile_n columns, block by block, and stores the
+// scales.
 //
-// Lanes that share several blocks share them out as they fold their maxima, so that each scale is worked out
+// Lanes that share several blocks divide them as they reduce their maxima, so that each scale is worked out
 // and stored by one lane, which then hands its inverse to the others.
 #pragma once
 
 #include "ptx/global.cuh"
 #include "ptx/shared.cuh"
 #include "tile/epilogue.cuh"
+#include "tile/named_barrier.cuh"
 
 namespace kiln {
 
-// Folds maxima over the lanes that differ in the bits from Distance down to Nearest. Each step keeps half of
-// them, so the nth of those lanes ends with the nth part at the front of its array.
+// Reduce-scatters maxima over the lanes that differ in the bits from Distance down to Nearest. Each step
+// keeps half of them, so the nth of those lanes ends with the nth part at the front of its array.
 template <int Distance, int Nearest, int Count>
 void share_out_maxima(float* maxima) {
   if constexpr (Distance >= Nearest) {
@@ -31,20 +33,20 @@ class FragmentQuantizer {
  public:
   using Params = typename Config::Params;
   using Origin = Position<Config::batch_axes>;
-  static constexpr int chunk = Config::chunk_columns;
-  using Fragment = float[chunk / 2];
+  static constexpr int subtile_n = Config::subtile_n;
+  using Fragment = float[subtile_n / 2];
 
   // What a warp needs for blocks that run down the columns. Its maxima alternate between two places, so that
-  // it may go on to the next chunk while another warp still reads them.
+  // it may go on to the next subtile while another warp still reads them.
   struct alignas(16) Exchange {
-    float maxima[2][chunk];
-    float inverses[chunk];
+    float maxima[2][subtile_n];
+    float inverses[subtile_n];
   };
 
   // The warps' exchanges lie Config::warp_staging bytes apart.
   FragmentQuantizer(const Params& params, u8* exchange) : params_(params), exchange_(exchange) {}
 
-  // The chunk at `corner` starts at column `first` of the tile.
+  // The subtile at `corner` starts at column `first` of the tile.
   template <class Quantized>
   void scale(const Fragment& values, const Origin& corner, int first, Fragment& scaled) {
     float* own = maxima_[Quantized::result - Epilogue::outputs - Epilogue::reductions] + first / 16;
@@ -55,14 +57,14 @@ class FragmentQuantizer {
     }
   }
 
-  // Those of all the chunks of the 16 rows at `origin`.
+  // Stores the scales of all the subtiles of the 16 rows at `origin`.
   template <class Quantized>
   void store_scales(const Origin& origin) const {
     const auto view = Quantized::scales(params_, origin);
     const int lane = lane_index();
     const bool leads = threadIdx.x / 32 % divide_up(Quantized::rows, 16) == 0;
 #pragma unroll
-    for (int first = 0; first < Config::B::span; first += chunk) {
+    for (int first = 0; first < Config::B::span; first += subtile_n) {
 #pragma unroll
       for (int i = 0; i < owned<Quantized>; ++i) {
         int row = block_index<Quantized::rows>(origin.row);
@@ -86,13 +88,13 @@ class FragmentQuantizer {
  private:
   using Epilogue = typename Config::Epilogue;
 
-  // The blocks of a chunk that a lane has a part of, and those whose scales are its own.
+  // The blocks of a subtile that a lane has a part of, and those whose scales are its own.
   template <class Quantized>
-  static constexpr int shared = Quantized::rows == 1 ? 2 * chunk / Quantized::columns : chunk / 4;
+  static constexpr int shared = Quantized::rows == 1 ? 2 * subtile_n / Quantized::columns : subtile_n / 4;
   template <class Quantized>
   static constexpr int owned = divide_up(shared<Quantized>, Quantized::rows == 1 ? 4 : 8);
 
-  // The largest magnitude of a lane's part of each block. Only a chunk `at_edge` pays for leaving out what
+  // The largest magnitude of a lane's part of each block. Only a subtile `at_edge` pays for leaving out what
   // lies past the matrix.
   template <class BlockOf, int Blocks>
   void measure(const Fragment& values, const Origin& corner, bool at_edge, BlockOf block_of,
@@ -100,7 +102,7 @@ class FragmentQuantizer {
     const auto fold = [&](auto counts) {
       bool has_begun[Blocks] = {};
 #pragma unroll
-      for (int i = 0; i < chunk / 2; ++i) {
+      for (int i = 0; i < subtile_n / 2; ++i) {
         const float magnitude = counts(i) ? fabsf(values[i]) : 0;
         maxima[block_of(i)] = has_begun[block_of(i)] ? max_or_nan(maxima[block_of(i)], magnitude) : magnitude;
         has_begun[block_of(i)] = true;
@@ -118,13 +120,13 @@ class FragmentQuantizer {
   // Four lanes share each row.
   template <class Quantized>
   void scale_rows(const Fragment& values, const Origin& corner, float* own, Fragment& scaled) const {
-    static_assert(Quantized::columns % 8 == 0 && chunk % Quantized::columns == 0);
+    static_assert(Quantized::columns % 8 == 0 && subtile_n % Quantized::columns == 0);
     constexpr int blocks = shared<Quantized>;
     const auto block_of = [](int i) { return i / (Quantized::columns / 2) * 2 + i / 2 % 2; };
 
     float maxima[blocks];
-    measure(values, corner, Quantized::partial_columns && corner.column + chunk > params_.columns, block_of,
-            maxima);
+    measure(values, corner, Quantized::partial_columns && corner.column + subtile_n > params_.columns,
+            block_of, maxima);
     share_out_maxima<2, 1, blocks>(maxima);
 
     float inverses[blocks];
@@ -135,13 +137,13 @@ class FragmentQuantizer {
       inverses[block] = __shfl_sync(full_mask, BlockScale<Quantized>(own[i]).inverse, block * 4 / blocks, 4);
     }
 #pragma unroll
-    for (int i = 0; i < chunk / 2; ++i) scaled[i] = values[i] * inverses[block_of(i)];
+    for (int i = 0; i < subtile_n / 2; ++i) scaled[i] = values[i] * inverses[block_of(i)];
   }
 
   // Eight lanes share each column, and a team of neighbouring warps shares each block.
   template <class Quantized>
   void scale_columns(const Fragment& values, const Origin& corner, float* own, Fragment& scaled) {
-    static_assert(Quantized::columns == 1 && Quantized::rows % 16 == 0 && chunk % 32 == 0);
+    static_assert(Quantized::columns == 1 && Quantized::rows % 16 == 0 && subtile_n % 32 == 0);
     constexpr int team = Quantized::rows / 16, columns = shared<Quantized>;
     const int lane = lane_index();
     const int warp = threadIdx.x / 32;
@@ -160,7 +162,7 @@ class FragmentQuantizer {
     Exchange& exchange = exchange_of(warp);
 #pragma unroll
     for (int i = 0; i < owned<Quantized>; ++i) exchange.maxima[turn_][first + i] = own[i] = maxima[i];
-    barrier_sync(first_barrier + warp / team, 32 * team);
+    barrier_sync(NamedBarrier::column_maxima + warp / team, 32 * team);
 #pragma unroll
     for (int other = 1; other < team; ++other) {
 #pragma unroll
@@ -173,11 +175,8 @@ class FragmentQuantizer {
     turn_ ^= 1;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < chunk / 2; ++i) scaled[i] = values[i] * exchange.inverses[place(column_of(i))];
+    for (int i = 0; i < subtile_n / 2; ++i) scaled[i] = values[i] * exchange.inverses[place(column_of(i))];
   }
-
-  // Those before it belong to __syncthreads and to ping-pong.
-  static constexpr int first_barrier = 3;
 
   const Params& params_;
   u8* exchange_;

@@ -1,6 +1,16 @@
-// The Hopper product of 16-bit rows, A, and 8- or 4-bit weights, B. TMA brings both as they are stored. The
-// weights are widened and scaled in registers, which wgmma takes only on its 64-row side, so the accumulators
-// hold the tile transposed.
+// The Hopper mixed-input GEMM of 16-bit rows, A, and 8- or 4-bit weights, B. TMA brings both as they are
+// stored. The weights are widened and scaled in registers, which wgmma takes only on its 64-row side, so the
+// accumulators hold the tile transposed.
+//
+// Besides an epilogue (tile/epilogue.cuh), Config has, for example:
+//
+//   static constexpr int tile_m = 128, tile_n = 256, tile_k = 128, stages = 4, consumers = 2;
+//   static constexpr int a_box = 32, b_box = 32, a_batched = 0b0;  // rows of a TMA box; as in tile/box.cuh
+//   static constexpr bool setmaxnreg = true;
+//   struct B;     // an operand as tile/widen.cuh declares it, and `int batched`
+//   struct Dual;  // the second weights of a dual GEMM, or else B
+//
+// Params has the tensor maps `a`, `b` and any `dual`, and the sizes `k` and `raster_group`.
 #pragma once
 
 #include "tile/box.cuh"
@@ -25,33 +35,33 @@ class HopperWiden {
     if (threadIdx.x == 0) {
       prefetch_tensor_map(params.a);
       prefetch_tensor_map(params.b);
-      shared.ring.init(1, math_warps);
+      shared.pipeline.init(1, consumer_warps);
       fence_mbarrier_init();
     }
     __syncthreads();
     pdl_wait();
 
     const int warp = warp_index();
-    if (warp >= math_warps) {
-      if constexpr (Config::shift_registers) setmaxnreg_dec<40>();
-      if (warp == math_warps && elect_one()) load_tiles(params, shared);
+    if (warp >= consumer_warps) {
+      if constexpr (Config::setmaxnreg) setmaxnreg_dec<40>();
+      if (warp == consumer_warps && elect_one()) load_tiles(params, shared);
     } else {
-      if constexpr (Config::shift_registers) setmaxnreg_inc<232>();
+      if constexpr (Config::setmaxnreg) setmaxnreg_inc<232>();
       multiply_tiles(params, shared);
     }
   }
 
  private:
-  static constexpr int math_warps = 4 * Config::groups;
-  static constexpr int slab_columns = 16 * math_warps;
-  // Twin products take a slab each.
+  static constexpr int consumer_warps = 4 * Config::consumers;
+  static constexpr int slab_columns = 16 * consumer_warps;
+  // The two weights of a dual GEMM take a slab each.
   static constexpr int slabs = Config::tile_n / slab_columns;
-  static constexpr int twins = Epilogue::gemms;
-  static constexpr int span = Config::tile_n / twins;
+  static constexpr int duals = Epilogue::gemms;
+  static constexpr int span = Config::tile_n / duals;
   static constexpr int bits = bits_of<typename B::Stored>;
   static constexpr int weight_bytes = Config::tile_k * bits / 8;
   static constexpr int blocks = divide_up(Config::tile_k, greater(B::block, 16));  // of scales, in a stage
-  // The depth that is widened while the tensor cores multiply as much.
+  // This much of K is widened while the tensor cores multiply the batch before.
   static constexpr int batch = 32;
 
   struct Stage {
@@ -60,29 +70,30 @@ class HopperWiden {
   };
   struct Shared {
     Stage stages[Config::stages];
-    Pipeline<Config::stages> ring;
+    Pipeline<Config::stages> pipeline;
   };
   using Sums = float[slabs][Config::tile_m / 2];
-  // A batch of a lane's two columns in each slab, before and after.
+  // A batch of a lane's two columns in each slab, as stored and as widened.
   struct Stored {
     u32 pieces[slabs][2][bits / 4][4];
   };
   using Widened = u32[slabs][batch / 16][4];
 
   static auto schedule_of(const Params& params) {
-    return gemm_schedule<Config, Config::tile_m, span>(params, Epilogue::extents(params), params.band);
+    return gemm_schedule<Config, Config::tile_m, span>(params, Epilogue::extents(params),
+                                                       params.raster_group);
   }
 
   static void load_tiles(const Params& params, Shared& shared) {
-    PipelineState<Config::stages> cursor;
+    PipelineState<Config::stages> state;
     auto schedule = schedule_of(params);
     for (unsigned tile = blockIdx.x; schedule.reaches(tile); tile += gridDim.x) {
       const Origin origin = schedule[tile];
 #pragma unroll 1
-      for (unsigned depth = 0; depth < origin.bounds.k_end; depth += Config::tile_k) {
-        cursor.wait_until_empty(shared.ring);
-        load_stage(params, origin, depth, shared.stages[cursor.stage], shared.ring.full[cursor.stage]);
-        cursor.advance();
+      for (unsigned k = 0; k < origin.bounds.k_end; k += Config::tile_k) {
+        state.wait_until_empty(shared.pipeline);
+        load_stage(params, origin, k, shared.stages[state.stage], shared.pipeline.full[state.stage]);
+        state.advance();
       }
     }
     pdl_launch_dependents();
@@ -90,22 +101,22 @@ class HopperWiden {
 
   // TMA is slow to fill rows that lie outside a tensor. So a tile comes in several boxes, and those past the
   // end are left out: what stays in their place reaches only results that are dropped.
-  static void load_stage(const Params& params, const Origin& origin, unsigned depth, Stage& stage,
-                         Mbarrier& landed) {
+  static void load_stage(const Params& params, const Origin& origin, unsigned k, Stage& stage,
+                         Mbarrier& full) {
     const int rows = boxed<Config::a_box>(origin.bounds.live_end - origin.row, Config::tile_m);
     const int columns = boxed<Config::b_box>(params.columns - origin.column, span);
-    landed.arrive_expect_tx(rows * Config::tile_k * sizeof(Element) + twins * columns * weight_bytes);
+    full.arrive_expect_tx(rows * Config::tile_k * sizeof(Element) + duals * columns * weight_bytes);
 #pragma unroll
     for (int i = 0; i < span; i += Config::b_box) {
       if (i >= columns) break;
-      const auto box = box_at<B::batched>(origin, origin.column + i, depth / (8 / bits));
-      load_boxes(stage.b, i, params.b, box, landed);
-      if constexpr (twins > 1) load_boxes(stage.b, span + i, params.twin, box, landed);
+      const auto box = box_at<B::batched>(origin, origin.column + i, k / (8 / bits));
+      load_boxes(stage.b, i, params.b, box, full);
+      if constexpr (duals > 1) load_boxes(stage.b, span + i, params.dual, box, full);
     }
 #pragma unroll
     for (int i = 0; i < Config::tile_m; i += Config::a_box) {
       if (i < rows)
-        load_boxes(stage.a, i, params.a, box_at<Config::a_batched>(origin, origin.row + i, depth), landed);
+        load_boxes(stage.a, i, params.a, box_at<Config::a_batched>(origin, origin.row + i, k), full);
     }
   }
 
@@ -115,25 +126,25 @@ class HopperWiden {
   }
 
   template <class Tile, class Box>
-  static void load_boxes(Tile& tile, int first_row, const TensorMap& map, const Box& box, Mbarrier& landed) {
+  static void load_boxes(Tile& tile, int first_row, const TensorMap& map, const Box& box, Mbarrier& full) {
 #pragma unroll
     for (int i = 0; i < Tile::boxes; ++i)
-      tma_load(tile.box_address(i, first_row), map, box.moved(i * Tile::box_columns), landed);
+      tma_load(tile.box_address(i, first_row), map, box.moved(i * Tile::box_columns), full);
   }
 
   static void multiply_tiles(const Params& params, Shared& shared) {
-    PipelineState<Config::stages> cursor;
+    PipelineState<Config::stages> state;
     ThreadEpilogue<Config> epilogue(params);
     auto schedule = schedule_of(params);
     // Unless the compiler knows that the warp stays together, it serialises wgmma.
     for (unsigned tile = blockIdx.x; uniform(schedule.reaches(tile)); tile += gridDim.x) {
       const Origin origin = schedule[tile];
-      prefetch_inputs<Epilogue, Config::tile_m, span, 32 * math_warps>(params, origin, threadIdx.x);
+      prefetch_inputs<Epilogue, Config::tile_m, span, 32 * consumer_warps>(params, origin, threadIdx.x);
       Sums sums = {};
-      multiply(params, origin, shared, cursor, sums);
+      multiply(params, origin, shared, state, sums);
       store(origin, sums, epilogue);
     }
-    epilogue.template store_partials<math_warps>();
+    epilogue.template store_partials<consumer_warps>();
   }
 
   // A lane's two rows of wgmma are neighbouring columns, so that it can store pairs.
@@ -143,14 +154,14 @@ class HopperWiden {
   // have the same columns share out the blocks.
   class StageScales {
    public:
-    void fetch(const Params& params, const Origin& origin, int depth) {
+    void fetch(const Params& params, const Origin& origin, int k) {
       if constexpr (B::scaling != Scaling::none) {
 #pragma unroll
         for (int i = 0; i < 2 * slabs * loads; ++i) {
           const int slab = i / 2 % slabs;
           const int column = origin.column + slab * slab_columns % span + first_column() + i % 2;
-          const int first = depth + (i / (2 * slabs) * 4 + lane_index() % 4) % blocks * B::block;
-          fetched_[i] = (twins > 1 && slab > 0 ? Config::Twin::scales(params, origin).at(column, first)
+          const int first = k + (i / (2 * slabs) * 4 + lane_index() % 4) % blocks * B::block;
+          fetched_[i] = (duals > 1 && slab > 0 ? Config::Dual::scales(params, origin).at(column, first)
                                                : B::scales(params, origin).at(column, first))
                             ->bits;
         }
@@ -165,12 +176,12 @@ class HopperWiden {
       }
     }
 
-    void apply(u32 (&pairs)[4], int slab, int half, int depth) const {
+    void apply(u32 (&pairs)[4], int slab, int half, int k) const {
       if constexpr (B::scaling != Scaling::none) {
         u32 scale;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const int block = (depth + 8 * i) / B::block;
+          const int block = (k + 8 * i) / B::block;
           if (8 * i % B::block == 0)
             scale = __shfl_sync(full_mask, present_[(block / 4 * slabs + slab) * 2 + half], block % 4, 4);
           pairs[i] = multiply_pairs<Element>(pairs[i], scale);
@@ -186,7 +197,7 @@ class HopperWiden {
   };
 
   static void multiply(const Params& params, const Origin& origin, Shared& shared,
-                       PipelineState<Config::stages>& cursor, Sums& sums) {
+                       PipelineState<Config::stages>& state, Sums& sums) {
     const int end = uniform(origin.bounds.k_end);
     if (end == 0) return;
     StageScales scales;
@@ -196,61 +207,60 @@ class HopperWiden {
     for (int first = 0; first < end; first += Config::tile_k) {
       scales.advance();
       scales.fetch(params, origin, first + Config::tile_k);
-      const Stage& stage = shared.stages[cursor.stage];
-      cursor.wait_until_full(shared.ring);
+      const Stage& stage = shared.stages[state.stage];
+      state.wait_until_full(shared.pipeline);
       Stored stored = read_batch(stage, 0);
 #pragma unroll
-      for (int depth = 0; depth < Config::tile_k; depth += batch) {
+      for (int k = 0; k < Config::tile_k; k += batch) {
         Widened weights;
-        widen_batch(stored, depth, scales, weights);
-        if (depth + batch < Config::tile_k) stored = read_batch(stage, depth + batch);
-        multiply_batch(stage, depth, weights, sums);
+        widen_batch(stored, k, scales, weights);
+        if (k + batch < Config::tile_k) stored = read_batch(stage, k + batch);
+        multiply_batch(stage, k, weights, sums);
         // The previous stage has been read once only the first batch of this one is pending. A branch
         // here would make the compiler serialise wgmma.
         wgmma_wait<1>();
-        if (depth == 0) shared.ring.empty[unreleased].arrive_if(first > 0 && lane_index() == 0);
+        if (k == 0) shared.pipeline.empty[unreleased].arrive_if(first > 0 && lane_index() == 0);
       }
-      unreleased = cursor.stage;
-      cursor.advance();
+      unreleased = state.stage;
+      state.advance();
     }
     wgmma_wait<0>();
     fence_operand(sums);
-    arrive_as_warp(shared.ring.empty[unreleased]);
+    arrive_as_warp(shared.pipeline.empty[unreleased]);
   }
 
-  static Stored read_batch(const Stage& stage, int depth) {
+  static Stored read_batch(const Stage& stage, int k) {
     Stored stored;
 #pragma unroll
     for (int i = 0; i < 2 * slabs * bits / 4; ++i) {
       const int slab = i / 2 % slabs, half = i % 2, piece = i / (2 * slabs);
-      load_shared(stage.b.address(first_column() + half, depth * bits / 8 + 16 * piece) +
+      load_shared(stage.b.address(first_column() + half, k * bits / 8 + 16 * piece) +
                       slab * slab_columns * stage.b.box_columns,
                   stored.pieces[slab][half][piece]);
     }
     return stored;
   }
 
-  static void widen_batch(const Stored& stored, int depth, const StageScales& scales, Widened& weights) {
+  static void widen_batch(const Stored& stored, int k, const StageScales& scales, Widened& weights) {
 #pragma unroll
     for (int i = 0; i < 2 * slabs; ++i) {
       const int slab = i / 2, half = i % 2;
       u32 pairs[4];
       widen_own_pairs<Element, typename B::Stored>(stored.pieces[slab][half][0], lane_index() % 4, pairs);
-      scales.apply(pairs, slab, half, depth);
+      scales.apply(pairs, slab, half, k);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) weights[slab][pair / 2][pair % 2 * 2 + half] = pairs[pair];
     }
   }
 
-  static void multiply_batch(const Stage& stage, int depth, Widened& weights, Sums& sums) {
+  static void multiply_batch(const Stage& stage, int k, Widened& weights, Sums& sums) {
     fence_operand(weights);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < batch / 16 * slabs; ++i) {
       const int slab = i % slabs, slice = i / slabs;
       Wgmma<Element, Config::tile_m>::template multiply<false>(
-          sums[slab], weights[slab][slice], stage.a.descriptor() + stage.a.step_to(0, depth + 16 * slice),
-          true);
+          sums[slab], weights[slab][slice], stage.a.descriptor() + stage.a.step_to(0, k + 16 * slice), true);
     }
     wgmma_commit();
   }
@@ -259,15 +269,15 @@ class HopperWiden {
     const Origin corner = origin.moved(fragment_column(lane_index(), 0), first_column());
 #pragma unroll
     for (int i = 0; i < Config::tile_m / 4; ++i) {
-      // The branch also keeps the compiler from putting off the totals, which would take registers.
+      // The branch also keeps the compiler from delaying the fused reductions, which would take registers.
       if (i > 0 && i % 4 == 0 && origin.row + 4 * i >= origin.bounds.row_end) break;
       const int upper = i / 2 * 4 + i % 2;
 #pragma unroll
-      for (int slab = 0; slab < slabs; slab += twins) {
-        Strip<2> products[twins];
+      for (int slab = 0; slab < slabs; slab += duals) {
+        Strip<2> products[duals];
 #pragma unroll
-        for (int twin = 0; twin < twins; ++twin)
-          products[twin] = {sums[slab + twin][upper], sums[slab + twin][upper + 2]};
+        for (int dual = 0; dual < duals; ++dual)
+          products[dual] = {sums[slab + dual][upper], sums[slab + dual][upper + 2]};
         epilogue.template store<2>(corner.moved(fragment_column(0, upper), slab * slab_columns), products);
       }
     }

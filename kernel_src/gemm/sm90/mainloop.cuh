@@ -1,56 +1,57 @@
-// The main loop of the Hopper products: a warpgroup empties the ring into its accumulators with wgmma.
+// The main loop of the Hopper GEMMs: a consumer warpgroup multiplies the pipeline's stages with wgmma.
 #pragma once
 
 #include "gemm/sm90/piece_scales.cuh"
 #include "gemm/sm90/stage.cuh"
+#include "tile/named_barrier.cuh"
 
 namespace kiln {
 
-// The warpgroup owns Config::group_rows rows of a tile.
+// The warpgroup owns Config::consumer_rows rows of a tile, in slabs of wgmma's 64.
 template <class Config>
-class StageMultiplier {
+class Mainloop {
  public:
-  static constexpr int slabs = Config::group_rows / 64;
+  static constexpr int slabs = Config::consumer_rows / 64;
   using Accumulators = float[slabs][Config::tile_n / 2];
   using Place = ClusterPlace<Config>;
 
-  StageMultiplier(Stage<Config>* stages, GemmPipeline<Config>& ring, int first_row)
+  Mainloop(Stage<Config>* stages, GemmPipeline<Config>& pipeline, int first_row)
       : stages_(stages),
-        ring_(ring),
+        pipeline_(pipeline),
         first_row_(first_row),
         a_(moved_descriptor(stages->a.tile.descriptor(), first_row / 64 * stages->a.step_to(64, 0))),
         b_(stages->b.tile.descriptor()) {}
 
-  // Issues the products of `steps` stages, at least one, of which the last has `last_depth` that count.
-  // finish() waits for them. `chore` is called once in each step, while the tensor cores are busy.
-  template <class Chore>
-  void multiply(Accumulators& sum, int steps, int last_depth, Chore chore) {
-    // Or else ptxas finds a way round the loop, and serialises wgmma.
+  // Issues the wgmma of `steps` stages, at least one. Only the first `last_k` of the last stage's K count.
+  // finish() waits for them. `callback` runs once in each step, while the tensor cores are busy.
+  template <class Callback>
+  void multiply(Accumulators& sum, int steps, int last_k, Callback callback) {
+    // With a path that skips the loop, ptxas would serialise wgmma.
     __builtin_assume(steps > 0);
     if constexpr (Config::promotes) clear(sum);
     unreleased_ = none;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if (!looks_ahead || step == 0) cursor_.wait_until_full(ring_);
+      if (!looks_ahead || step == 0) state_.wait_until_full(pipeline_);
       if constexpr (Config::group_form == GroupForm::packed_k) {
-        if (step == steps - 1 && last_depth < Config::tile_k) clear_from(last_depth);
+        if (step == steps - 1 && last_k < Config::tile_k) clear_from(last_k);
       }
       if constexpr (Config::promotes) {
-        promote_stage(sum, step + 1 < steps, [&] { chore(step); });
+        promote_stage(sum, step + 1 < steps, [&] { callback(step); });
       } else {
         multiply_stage(sum, step > 0);
-        // The previous product has finished reading its stage once only this one is pending.
+        // The previous wgmma group has finished reading its stage once only this one is pending.
         wgmma_wait<1>();
         if (releases_early ? unreleased_ != none : step > 0) release(unreleased_);
-        unreleased_ = cursor_.stage;
-        chore(step);
-        if (releases_early && step + 1 < steps && !cursor_.next().is_full(ring_)) {
+        unreleased_ = state_.stage;
+        callback(step);
+        if (releases_early && step + 1 < steps && !state_.next().is_full(pipeline_)) {
           wgmma_wait<0>();
           release(unreleased_);
           unreleased_ = none;
         }
       }
-      cursor_.advance();
+      state_.advance();
     }
   }
 
@@ -62,36 +63,36 @@ class StageMultiplier {
     }
   }
 
-  // Gives back stages whose rows are of no group.
+  // Releases the stages of a tile whose rows belong to no group.
   void discard(Accumulators& sum, int steps) {
     clear(sum);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      cursor_.wait_until_full(ring_);
-      release(cursor_.stage);
-      cursor_.advance();
+      state_.wait_until_full(pipeline_);
+      release(state_.stage);
+      state_.advance();
     }
   }
 
   // Passes over stages that another warpgroup takes.
-  void skip(int steps) { cursor_.skip(steps); }
+  void skip(int steps) { state_.skip(steps); }
 
  private:
   using A = typename Config::A;
   using B = typename Config::B;
   using Scales = PieceScales<Config>;
   using Instruction = Wgmma<typename A::Element, Config::wgmma_n, typename B::Element>;
-  static constexpr int instruction_depth = wgmma_k<typename A::Element>;
+  static constexpr int instruction_k = wgmma_k<typename A::Element>;
 
-  // A stage of FP8 is promoted in pieces. A wide tile awaits the next stage under its first product, which
-  // gained 2 to 4% on an H100.
+  // An FP8 stage is promoted to f32 in pieces: one slab by wgmma_n columns by 128 of K. A wide tile waits for
+  // the next stage under its first wgmma, which gained 2 to 4% on an H100.
   static constexpr int parts = Config::tile_n / Config::wgmma_n;
-  static constexpr int pieces = Config::tile_k / promotion_depth * slabs * parts;
+  static constexpr int pieces = Config::tile_k / promotion_k * slabs * parts;
   static constexpr bool looks_ahead = Config::promotes && Config::tile_n > 128 && Config::stages > 3;
 
-  // A warpgroup that would wait for the next stage anyway gives back this one first. On an H100 that gained
+  // A warpgroup that would wait for the next stage anyway releases this one first. On an H100 that gained
   // up to 2% where one warpgroup streams weights past 128 rows, and lost as much with two, or with 16 rows.
-  static constexpr bool releases_early = Config::groups == 1 && Config::tile_n > 64;
+  static constexpr bool releases_early = Config::consumers == 1 && Config::tile_n > 64;
   static constexpr int none = -1;
 
   static void clear(Accumulators& sum) {
@@ -99,54 +100,54 @@ class StageMultiplier {
     for (int i = 0; i < slabs * Config::tile_n / 2; ++i) sum[i % slabs][i / slabs] = 0;
   }
 
-  void issue(typename Instruction::Sum& sum, int slab, int column, int depth, bool accumulate) const {
-    const u32 stage = cursor_.stage * (sizeof(Stage<Config>) / 16);
+  void issue(typename Instruction::Sum& sum, int slab, int column, int k, bool accumulate) const {
+    const u32 offset = state_.stage * (sizeof(Stage<Config>) / 16);
     Instruction::template multiply<A::transposed, B::transposed>(
-        sum, moved_descriptor(a_, stage + stages_->a.step_to(64 * slab, depth)),
-        moved_descriptor(b_, stage + stages_->b.step_to(column, depth)), accumulate);
+        sum, moved_descriptor(a_, offset + stages_->a.step_to(64 * slab, k)),
+        moved_descriptor(b_, offset + stages_->b.step_to(column, k)), accumulate);
   }
 
   void multiply_stage(Accumulators& sum, bool accumulate) const {
     fence_operand(sum);
     wgmma_fence();
 #pragma unroll
-    for (int depth = 0; depth < Config::tile_k; depth += instruction_depth) {
+    for (int k = 0; k < Config::tile_k; k += instruction_k) {
 #pragma unroll
-      for (int slab = 0; slab < slabs; ++slab) issue(sum[slab], slab, 0, depth, accumulate || depth > 0);
+      for (int slab = 0; slab < slabs; ++slab) issue(sum[slab], slab, 0, k, accumulate || k > 0);
     }
     wgmma_commit();
   }
 
-  // While one fresh accumulator is added up, the tensor cores work for the other warpgroup, or on a second.
-  template <class Chore>
-  void promote_stage(Accumulators& sum, bool has_next, Chore chore) const {
-    constexpr int lead = Config::fresh_sums - 1;
-    typename Instruction::Sum fresh[Config::fresh_sums];
+  // While one partial accumulator is promoted, the tensor cores work for the other warpgroup, or on a second.
+  template <class Callback>
+  void promote_stage(Accumulators& sum, bool has_next, Callback callback) const {
+    constexpr int lead = Config::partial_sums - 1;
+    typename Instruction::Sum partial[Config::partial_sums];
     Scales scales[pieces];
 
-    if (lead > 0) start_piece(0, fresh[0]);
+    if (lead > 0) start_piece(0, partial[0]);
 #pragma unroll
     for (int piece = 0; piece < pieces; ++piece) {
       const bool is_last = piece == pieces - 1;
-      if (piece + lead < pieces) start_piece(piece + lead, fresh[(piece + lead) % Config::fresh_sums]);
+      if (piece + lead < pieces) start_piece(piece + lead, partial[(piece + lead) % Config::partial_sums]);
       if (piece == 0) {
-        if (looks_ahead && has_next) cursor_.next().wait_until_full(ring_);
+        if (looks_ahead && has_next) state_.next().wait_until_full(pipeline_);
         read_scales(scales);
-        chore();
+        callback();
       }
       is_last ? wgmma_wait<0>() : wgmma_wait<lead>();
 
-      auto& done = fresh[piece % Config::fresh_sums];
+      auto& done = partial[piece % Config::partial_sums];
       fence_operand(done);
-      if (is_last && !Scales::reads_late) release(cursor_.stage);
+      if (is_last && !Scales::reads_late) release(state_.stage);
       const auto [block, slab, column] = piece_at(piece);
 #pragma unroll
       for (int i = 0; i < Config::wgmma_n / 2; ++i)
         sum[slab][column / 2 + i] = fmaf(done[i], scales[piece][i], sum[slab][column / 2 + i]);
-      // Left free, the compiler would put this off and keep more fresh accumulators.
+      // Without the fence, the compiler would delay the promotion and keep more partial accumulators live.
       fence_operand(sum[slab]);
     }
-    if (Scales::reads_late) release(cursor_.stage);
+    if (Scales::reads_late) release(state_.stage);
   }
 
   struct Piece {
@@ -156,61 +157,59 @@ class StageMultiplier {
     return {index / (slabs * parts), index / parts % slabs, index % parts * Config::wgmma_n};
   }
 
-  void start_piece(int index, typename Instruction::Sum& fresh) const {
+  void start_piece(int index, typename Instruction::Sum& partial) const {
     const auto [block, slab, column] = piece_at(index);
     wgmma_fence();
 #pragma unroll
-    for (int depth = 0; depth < promotion_depth; depth += instruction_depth)
-      issue(fresh, slab, column, block * promotion_depth + depth, depth > 0);
+    for (int k = 0; k < promotion_k; k += instruction_k)
+      issue(partial, slab, column, block * promotion_k + k, k > 0);
     wgmma_commit();
   }
 
-  // All at once, or the compiler would wait for a piece's scales between two of its products.
+  // All at once, or the compiler would wait for a piece's scales between two of its wgmma.
   void read_scales(Scales* scales) const {
 #pragma unroll
     for (int i = 0; i < pieces; ++i) {
       const auto [block, slab, column] = piece_at(i);
-      scales[i] = Scales(ring_.scales_at(cursor_.stage, block), first_row_ + 64 * slab, column);
+      scales[i] = Scales(pipeline_.scales_at(state_.stage, block), first_row_ + 64 * slab, column);
     }
 #pragma unroll
-    for (int i = 0; i < pieces; ++i) scales[i].pin_values();
+    for (int i = 0; i < pieces; ++i) scales[i].fence_values();
   }
 
-  // The depths past a group's end are the next group's, or hold anything. Each is one row of every box.
-  void clear_from(int depth) const {
+  // K past a group's end belongs to the next group, or holds anything. Each k is one row of every box.
+  void clear_from(int k) const {
     constexpr int box_bytes = 128 * Config::tile_k;
-    const u32 stage = shared_address(stages_ + cursor_.stage);
+    const u32 stage = shared_address(stages_ + state_.stage);
 #pragma unroll 1
-    for (int byte = 128 * depth + threadIdx.x % warpgroup_threads * 16; byte < box_bytes;
+    for (int byte = 128 * k + threadIdx.x % warpgroup_threads * 16; byte < box_bytes;
          byte += 16 * warpgroup_threads) {
 #pragma unroll
       for (int box = 0; box < sizeof(Stage<Config>); box += box_bytes)
         store_shared(stage + box + byte, {0, 0, 0, 0});
     }
     fence_proxy_async();
-    barrier_sync(clearing_barrier + threadIdx.x / warpgroup_threads, warpgroup_threads);
+    barrier_sync(NamedBarrier::k_tail_zeroed + threadIdx.x / warpgroup_threads, warpgroup_threads);
   }
 
-  // Tells every loader that writes to this block's stages.
-  void release(int slot) const {
+  // Tells every producer that writes to this block's stages.
+  void release(int stage) const {
     constexpr int reader_threads = GemmPipeline<Config>::reader_threads;
     if constexpr (reader_threads == 32) __syncwarp();
     const int thread = threadIdx.x % reader_threads;
     if constexpr (Place::tiles == 1) {
-      ring_.empty[slot].arrive_if(thread == 0);
+      pipeline_.empty[stage].arrive_if(thread == 0);
     } else {
-      if (thread < Place::tiles) ring_.empty[slot].arrive_remote(Place::part() * Place::tiles + thread);
+      if (thread < Place::tiles) pipeline_.empty[stage].arrive_remote(Place::part() * Place::tiles + thread);
     }
   }
 
-  static constexpr int clearing_barrier = 14;  // and the next
-
   Stage<Config>* stages_;
-  GemmPipeline<Config>& ring_;
-  PipelineState<Config::stages> cursor_;
+  GemmPipeline<Config>& pipeline_;
+  PipelineState<Config::stages> state_;
   int first_row_;
   u64 a_, b_;       // descriptors in the first stage
-  int unreleased_;  // the slot that the last product reads
+  int unreleased_;  // the stage that the last wgmma reads
 };
 
 }  // namespace kiln

@@ -1,11 +1,11 @@
-// The block scales of a piece of an FP8 product on Hopper: a slab of rows by Config::wgmma_n columns.
+// The block scales of a piece of an FP8 GEMM on Hopper: a slab of rows by Config::wgmma_n columns.
 #pragma once
 
 #include "gemm/sm90/stage.cuh"
 
 namespace kiln {
 
-// The scale of each fresh accumulator. Where they are few, they are read while the tensor cores work.
+// The scale of each partial accumulator. Where they are few, they are read while the tensor cores work.
 template <class Config>
 class PieceScales {
  public:
@@ -30,7 +30,7 @@ class PieceScales {
     }
   }
 
-  void pin_values() {
+  void fence_values() {
     if constexpr (Config::block_scales) fence_operand(values_);
   }
 

@@ -1,4 +1,4 @@
-// Fills the ring of the Hopper products: one thread loads the operands with TMA, and a warp their block
+// The producers of the Hopper GEMMs: one thread loads the operands with TMA, and a warp their block
 // scales.
 #pragma once
 
@@ -9,51 +9,51 @@ namespace kiln {
 
 // Used by one thread.
 template <class Config>
-class StageLoader {
+class Producer {
  public:
   using Params = typename Config::Params;
   using Origin = Position<Config::batch_axes>;
   using Place = ClusterPlace<Config>;
 
-  StageLoader(const Params& params, Stage<Config>* stages, Pipeline<Config::stages>& ring)
-      : params_(params), stages_(stages), ring_(ring) {}
+  Producer(const Params& params, Stage<Config>* stages, Pipeline<Config::stages>& pipeline)
+      : params_(params), stages_(stages), pipeline_(pipeline) {}
 
-  // Loads the block's first tile. While the previous kernel still runs, constant operands start to fill the
-  // ring, and the others start their way into L2.
+  // Loads the block's first tile. Before pdl_wait(), constant operands start to fill the pipeline, and the
+  // others are prefetched into L2.
   void load_first(const Origin& origin, int first_step, int end_step) {
     const int early = min(end_step - first_step, Config::stages);
 #pragma unroll 1
-    for (int slot = 0; slot < early; ++slot) {
-      ring_.full[slot].arrive_expect_tx(stage_bytes(origin));
-      fetch<A::constant, B::constant>(origin, first_step + slot, slot);
+    for (int stage = 0; stage < early; ++stage) {
+      pipeline_.full[stage].arrive_expect_tx(stage_bytes(origin));
+      fetch<A::constant, B::constant>(origin, first_step + stage, stage);
     }
     const Origin extents = Config::extents(params_);
     prefetch<A>(origin, first_step, early, origin.column, extents.column, B::span * Config::cluster_n);
     prefetch<B>(origin, first_step, early, origin.row, extents.row, A::span * Config::cluster_m);
     pdl_wait();
 #pragma unroll 1
-    for (int slot = 0; slot < early; ++slot)
-      fetch<!A::constant, !B::constant>(origin, first_step + slot, slot);
-    cursor_.skip(early);
+    for (int stage = 0; stage < early; ++stage)
+      fetch<!A::constant, !B::constant>(origin, first_step + stage, stage);
+    state_.skip(early);
     load(origin, first_step + early, end_step);
   }
 
   void load(const Origin& origin, int first_step, int end_step) {
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step) {
-      cursor_.wait_until_empty(ring_);
-      ring_.full[cursor_.stage].arrive_expect_tx(stage_bytes(origin));
-      fetch<true, true>(origin, step, cursor_.stage);
-      cursor_.advance();
+      state_.wait_until_empty(pipeline_);
+      pipeline_.full[state_.stage].arrive_expect_tx(stage_bytes(origin));
+      fetch<true, true>(origin, step, state_.stage);
+      state_.advance();
     }
   }
 
   // A block must outlive the arrivals that the rest of its cluster makes on its barriers.
-  void drain() {
+  void finish() {
     if constexpr (Place::tiles > 1) {
-      for (int slot = 0; slot < Config::stages; ++slot) {
-        cursor_.wait_until_empty(ring_);
-        cursor_.advance();
+      for (int stage = 0; stage < Config::stages; ++stage) {
+        state_.wait_until_empty(pipeline_);
+        state_.advance();
       }
     }
   }
@@ -62,8 +62,8 @@ class StageLoader {
   using A = typename Config::A;
   using B = typename Config::B;
 
-  // L2 is what limits grouped products, so their rows come in pieces, and those past a group's end stay
-  // behind.
+  // Grouped GEMMs are bound by L2, so their rows are loaded in pieces, and those past a group's end are
+  // skipped.
   template <class Side>
   static int live_pieces(const Origin& origin) {
     if constexpr (Side::pieces == 1) return 1;
@@ -77,24 +77,24 @@ class StageLoader {
   }
 
   template <bool LoadA, bool LoadB>
-  void fetch(const Origin& origin, int step, int slot) {
-    if constexpr (LoadA) fetch_operand(stages_[slot].a, origin, step, ring_.full[slot]);
-    if constexpr (LoadB) fetch_operand(stages_[slot].b, origin, step, ring_.full[slot]);
+  void fetch(const Origin& origin, int step, int stage) {
+    if constexpr (LoadA) fetch_operand(stages_[stage].a, origin, step, pipeline_.full[stage]);
+    if constexpr (LoadB) fetch_operand(stages_[stage].b, origin, step, pipeline_.full[stage]);
   }
 
   template <class Side>
-  void fetch_operand(OperandTile<Config, Side>& operand, const Origin& origin, int step, Mbarrier& landed) {
+  void fetch_operand(OperandTile<Config, Side>& operand, const Origin& origin, int step, Mbarrier& full) {
     if (Side::sharers > 1 && !Place::is_side_by_side(origin)) {
       const u16 blocks = is_same<Side, A> ? Place::same_row() : Place::same_column();
       each_box<Side>(
           origin, step, own_slice<Side>(), [&](const TensorMap& map, const auto& box, int index, int row) {
-            tma_load_multicast<reuse<Side>>(operand.tile.box_address(index, row), map, box, landed, blocks);
+            tma_load_multicast<reuse<Side>>(operand.tile.box_address(index, row), map, box, full, blocks);
           });
     } else {
 #pragma unroll 1
       for (int slice = 0; slice < Side::sharers; ++slice) {
         each_box<Side>(origin, step, slice, [&](const TensorMap& map, const auto& box, int index, int row) {
-          tma_load<reuse<Side>>(operand.tile.box_address(index, row), map, box, landed);
+          tma_load<reuse<Side>>(operand.tile.box_address(index, row), map, box, full);
         });
       }
     }
@@ -119,84 +119,84 @@ class StageLoader {
     }
   }
 
-  // The boxes of one block's slice of an operand, at one step of the depth.
+  // The boxes of one block's slice of an operand, at one step of K.
   template <class Side, class Visit>
   void each_box(const Origin& origin, int step, int slice, Visit visit) const {
     using Operand = OperandTile<Config, Side>;
     const int outer = is_same<Side, A> ? origin.row : origin.column;
-    const int depth = origin.bounds.k_begin + step * Config::tile_k;
+    const int k = origin.bounds.k_begin + step * Config::tile_k;
 
 #pragma unroll 1
     for (int piece = 0; piece < live_pieces<Side>(origin); ++piece) {
       const int first_row = slice * Side::slice_rows(params_) + piece * (Side::span / Side::pieces);
-      const auto box = box_at<Side::batched>(origin, (Side::transposed ? depth : outer) + first_row,
-                                             Side::transposed ? outer : depth);
+      const auto box = box_at<Side::batched>(origin, (Side::transposed ? k : outer) + first_row,
+                                             Side::transposed ? outer : k);
 #pragma unroll
-      for (int twin = 0; twin < Operand::twins; ++twin) {
+      for (int dual = 0; dual < Operand::duals; ++dual) {
 #pragma unroll
-        for (int i = 0; i < Operand::twin_boxes; ++i) {
-          visit(Side::map(params_, twin), box.moved(i * Operand::Tile::box_columns),
-                Side::transposed ? twin * Operand::twin_boxes + i : i,
-                Side::transposed ? first_row : twin * Side::span + first_row);
+        for (int i = 0; i < Operand::dual_boxes; ++i) {
+          visit(Side::map(params_, dual), box.moved(i * Operand::Tile::box_columns),
+                Side::transposed ? dual * Operand::dual_boxes + i : i,
+                Side::transposed ? first_row : dual * Side::span + first_row);
         }
       }
     }
   }
 
   template <class Side>
-  static constexpr Reuse reuse = Side::read_once ? Reuse::once : Reuse::normal;
+  static constexpr Reuse reuse = Side::evict_first ? Reuse::once : Reuse::normal;
 
   const Params& params_;
   Stage<Config>* stages_;
-  Pipeline<Config::stages>& ring_;
+  Pipeline<Config::stages>& pipeline_;
 
-  PipelineState<Config::stages> cursor_;
+  PipelineState<Config::stages> state_;
 };
 
 // Used by a whole warp. Scales may have any layout and alignment, so they go one at a time and not by TMA.
 template <class Config>
-class ScaleLoader {
+class ScaleProducer {
  public:
   using Params = typename Config::Params;
   using Origin = Position<Config::batch_axes>;
 
-  ScaleLoader(const Params& params, GemmPipeline<Config>& ring) : params_(params), ring_(ring) {}
+  ScaleProducer(const Params& params, GemmPipeline<Config>& pipeline)
+      : params_(params), pipeline_(pipeline) {}
 
   void load(const Origin& origin, int first_step, int end_step) {
 #pragma unroll 1
     for (int step = first_step; step < end_step; ++step) {
-      cursor_.wait_until_empty(ring_);
+      state_.wait_until_empty(pipeline_);
 #pragma unroll
-      for (int block = 0; block < Config::tile_k / promotion_depth; ++block) {
-        const int depth = step * Config::tile_k + block * promotion_depth;
-        float* scales = ring_.scales_at(cursor_.stage, block);
-        fetch<typename Config::B>(scales, origin, origin.column, depth);
-        fetch<typename Config::A>(scales + ring_.b_scales, origin, origin.row, depth);
+      for (int block = 0; block < Config::tile_k / promotion_k; ++block) {
+        const int k = step * Config::tile_k + block * promotion_k;
+        float* scales = pipeline_.scales_at(state_.stage, block);
+        fetch<typename Config::B>(scales, origin, origin.column, k);
+        fetch<typename Config::A>(scales + pipeline_.b_scales, origin, origin.row, k);
       }
-      if constexpr (Config::copies_scales) {
-        ring_.full[cursor_.stage].arrive_after_cp_async();
+      if constexpr (Config::f32_scales) {
+        pipeline_.full[state_.stage].arrive_after_cp_async();
       } else {
-        ring_.full[cursor_.stage].arrive_if(true);
+        pipeline_.full[state_.stage].arrive_if(true);
       }
-      cursor_.advance();
+      state_.advance();
     }
   }
 
   // Copies must not outlive the threads that started them.
-  void drain() const { cp_async_wait_all(); }
+  void finish() const { cp_async_wait_all(); }
 
  private:
   template <class Side>
-  void fetch(float* scales, const Origin& origin, int first, int depth) const {
+  void fetch(float* scales, const Origin& origin, int first, int k) const {
     if constexpr (Side::scale_run > 0) {
 #pragma unroll 4
       for (int base = 0; base < scale_count<Side>; base += 32) {
         const int i = base + lane_index();
         if (i >= scale_count<Side>) break;
         const unsigned place = i * Side::scale_run;
-        const auto* scale =
-            Side::scale(params_, origin, place / Side::span, first + place % Side::span, depth);
-        if constexpr (Config::copies_scales) {
+        const auto* scale = Side::scale(params_, origin, place / Side::span, first + place % Side::span, k);
+        if constexpr (Config::f32_scales) {
           cp_async_padded<4>(shared_address(scales + i), scale, 4);
         } else {
           scales[i] = widen(*scale);
@@ -206,8 +206,8 @@ class ScaleLoader {
   }
 
   const Params& params_;
-  GemmPipeline<Config>& ring_;
-  PipelineState<Config::stages> cursor_;
+  GemmPipeline<Config>& pipeline_;
+  PipelineState<Config::stages> state_;
 };
 
 }  // namespace kiln

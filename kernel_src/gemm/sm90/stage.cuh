@@ -1,5 +1,28 @@
-// What the loaders and the math warpgroups of the Hopper products share: a ring of stages, and the block's
-// place in its cluster. A is the operand that takes wgmma's 64-row side.
+// What the producer and the consumers of the Hopper GEMMs share: the pipeline, and the block's place in its
+// cluster. A is the operand that takes wgmma's 64-row side.
+//
+// Besides an epilogue (tile/epilogue.cuh), their Config has, for example:
+//
+//   static constexpr int tile_m = 128, tile_n = 256, tile_k = 64, stages = 4;
+//   static constexpr int consumers = 2, consumer_rows = 64;  // warpgroups, and each one's rows of a tile
+//   static constexpr int cluster_m = 2, cluster_n = 1, split_k = 1;
+//   static constexpr bool promotes = false;                    // FP8: partial sums move to f32
+//   static constexpr int wgmma_n = 256, partial_sums = 0;      // FP8: their width, and how many are live
+//   static constexpr bool block_scales = false, f32_scales = true;
+//   static Position<batch_axes> extents(params);               // of A's rows by B's columns
+//   struct A {                                                 // and likewise B
+//     using Element = bf16;
+//     static constexpr int extent = 128, span = 128;  // rows in a stage; of the result (half, if dual)
+//     static constexpr int pieces = 1, sharers = 1;   // TMA boxes along the rows; blocks that multicast it
+//     static constexpr int batched = 0b0;             // as in tile/box.cuh
+//     static constexpr int scale_run = 0, overlap_unit = 1;  // see scale_count and shifted_inside
+//     static constexpr bool transposed = false, constant = false, evict_first = false;
+//     static const TensorMap& map(params, int dual);
+//     static int slice_rows(params);                              // of a box
+//     static auto scale(params, at, int dual, int outer, int k);  // a pointer, if it has block scales
+//   };
+//
+// Params has the tensor maps `a`, `b` and any `dual`, and the sizes `k` and `raster_group`.
 #pragma once
 
 #include "ptx/thread.cuh"
@@ -10,27 +33,28 @@
 
 namespace kiln {
 
-// Tensor cores add FP8 products with about 14 bits. After so many, the sum moves on to f32, with its scales.
-constexpr int promotion_depth = 128;
+// Tensor cores add FP8 products with about 14 bits. After this much of K, the sum is scaled and promoted to
+// f32.
+constexpr int promotion_k = 128;
 
-// One operand's part of a stage: Side::extent rows of A, or columns of B, by tile_k. For twin products it
-// holds Side::span of one's operand, and then the same of the other's.
+// One operand's part of a stage: Side::extent rows of A, or columns of B, by tile_k. For a dual GEMM it holds
+// Side::span of the first weights, and then as many of the second.
 template <class Config, class Side>
 struct OperandTile {
   using Tile = Choose<Side::transposed, SharedTile<typename Side::Element, Config::tile_k, Side::extent>,
                       SharedTile<typename Side::Element, Side::extent, Config::tile_k>>;
-  static constexpr int twins = Side::extent / Side::span;
-  static constexpr int twin_boxes = Side::transposed ? Tile::boxes / twins : Tile::boxes;
+  static constexpr int duals = Side::extent / Side::span;
+  static constexpr int dual_boxes = Side::transposed ? Tile::boxes / duals : Tile::boxes;
 
   // The blocks that share an operand each fetch a slice of its rows for all of them. TMA fills a row outside
   // a tensor slowly (about 10 ns on an H100), so the slices of a short operand are short too. The rest of the
   // tile then holds anything, and yields results that are never stored.
   static int fetched_bytes(const typename Config::Params& params) {
-    return Side::slice_rows(params) * Side::sharers * twins * twin_boxes * 128;
+    return Side::slice_rows(params) * Side::sharers * duals * dual_boxes * 128;
   }
 
-  static constexpr u32 step_to(int outer, int depth) {
-    return Side::transposed ? Tile::step_to(depth, outer) : Tile::step_to(outer, depth);
+  static constexpr u32 step_to(int outer, int k) {
+    return Side::transposed ? Tile::step_to(k, outer) : Tile::step_to(outer, k);
   }
 
   Tile tile;
@@ -42,11 +66,11 @@ struct Stage {
   OperandTile<Config, typename Config::B> b;
 };
 
-// A cluster is cluster_m x cluster_n neighbouring tiles, times the blocks that split their depth.
+// A cluster is cluster_m x cluster_n neighbouring tiles, times the blocks that split their K.
 template <class Config>
 struct ClusterPlace {
   static constexpr int tiles = Config::cluster_m * Config::cluster_n;
-  static constexpr int blocks = tiles * Config::split;
+  static constexpr int blocks = tiles * Config::split_k;
 
   static constexpr bool in_pairs =
       Config::group_form == GroupForm::packed_rows && Config::cluster_m == 2 && Config::cluster_n == 1;
@@ -60,7 +84,7 @@ struct ClusterPlace {
 
   static auto schedule(const typename Config::Params& params) {
     return gemm_schedule<Config, Config::A::span * Config::cluster_m, Config::B::span * Config::cluster_n,
-                         in_pairs>(params, Config::extents(params), params.band);
+                         in_pairs>(params, Config::extents(params), params.raster_group);
   }
 
   template <class Schedule>
@@ -68,8 +92,8 @@ struct ClusterPlace {
     auto origin = schedule[index].moved(0, column() * Config::B::span);
     origin = is_side_by_side(origin) ? origin.moved(0, row() * Config::B::span)
                                      : origin.moved(row() * Config::A::span, 0);
-    origin.row = drawn_back<typename Config::A>(origin.row, Config::extents(params).row);
-    origin.column = drawn_back<typename Config::B>(origin.column, Config::extents(params).column);
+    origin.row = shifted_inside<typename Config::A>(origin.row, Config::extents(params).row);
+    origin.column = shifted_inside<typename Config::B>(origin.column, Config::extents(params).column);
     return origin;
   }
 
@@ -81,7 +105,7 @@ struct ClusterPlace {
   // instead, wherever it does no harm to store an element twice. It starts at a multiple of
   // Side::overlap_unit; 0 forbids it.
   template <class Side>
-  static int drawn_back(int start, unsigned extent) {
+  static int shifted_inside(int start, unsigned extent) {
     if constexpr (Side::overlap_unit == 0)
       return start;
     else
@@ -107,13 +131,13 @@ template <class Config>
 struct GemmPipeline : Pipeline<Config::stages> {
   static constexpr int b_scales = scale_count<typename Config::B>;
   static constexpr int block_scales = divide_up(b_scales + scale_count<typename Config::A>, 2) * 2;
-  static constexpr int stage_scales = Config::tile_k / promotion_depth * block_scales;
+  static constexpr int stage_scales = Config::tile_k / promotion_k * block_scales;
   // Warps that read scales, or pass over stages, do not move in step with the rest of their warpgroup.
   static constexpr int reader_threads =
       stage_scales > 0 || Config::group_form != GroupForm::none ? 32 : warpgroup_threads;
 
   // The scales of one promotion: those of B, and then those of A.
-  float* scales_at(int slot, int block) { return scales + slot * stage_scales + block * block_scales; }
+  float* scales_at(int stage, int block) { return scales + stage * stage_scales + block * block_scales; }
 
   alignas(8) float scales[greater(Config::stages * stage_scales, 2)];
 };
@@ -123,18 +147,18 @@ int steps_of(const Bounds& bounds) {
   return divide_up<unsigned>(bounds.k_end - bounds.k_begin, Config::tile_k);
 }
 
-// The first thing that every thread of a block does.
+// Every thread of the block calls this first.
 template <class Config>
-void start_ring(const typename Config::Params& params, GemmPipeline<Config>& ring) {
+void init_pipeline(const typename Config::Params& params, GemmPipeline<Config>& pipeline) {
   using Place = ClusterPlace<Config>;
 
   if (threadIdx.x == 0) {
     prefetch_tensor_map(params.a);
     prefetch_tensor_map(params.b);
-    if constexpr (Config::Epilogue::gemms > 1) prefetch_tensor_map(params.twin);
+    if constexpr (Config::Epilogue::gemms > 1) prefetch_tensor_map(params.dual);
     constexpr int readers =
-        Config::tile_m / Config::group_rows * warpgroup_threads / GemmPipeline<Config>::reader_threads;
-    ring.init(Config::block_scales ? 1 + 32 : 1, readers * Place::tiles);
+        Config::tile_m / Config::consumer_rows * warpgroup_threads / GemmPipeline<Config>::reader_threads;
+    pipeline.init(Config::block_scales ? 1 + 32 : 1, readers * Place::tiles);
     fence_mbarrier_init();
   }
   __syncthreads();

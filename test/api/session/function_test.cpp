@@ -3,12 +3,12 @@
 
 #include "test/api/session/rig.h"
 #include "test/support/functions.h"
-#include "test/support/products.h"
+#include "test/support/gemms.h"
 
 namespace kiln::test {
 
 TEST_CASE_FIXTURE(Rig, "a broken function is one error, and no other plan is tried") {
-  const Graph graph = product_graph({.m = 256, .n = 256, .k = 256, .epilogue = calling({"f", "float f("})});
+  const Graph graph = gemm_graph({.m = 256, .n = 256, .k = 256, .epilogue = calling({"f", "float f("})});
   REQUIRE(open().explain(graph, {}).plans.size() > 1);
   check_rejects(ErrorCode::compiler, "the function f does not compile",
                 [&] { open().plan(graph).prepare({}); });

@@ -7,8 +7,8 @@
 #include "jit/reference/call.h"
 #include "jit/reference/device/call.cuh"
 #include "test/support/functions.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 #include "test/support/rejection.h"
 
 namespace kiln::test {
@@ -30,7 +30,7 @@ TEST_CASE("both forms are inlined in a product's kernel, to the same registers")
   std::vector<Compilation> results;
   for (const DeviceFunction& function : {soft_cap(), as_lto_ir(soft_cap())}) {
     results.push_back(
-        compile(only_kernel(product_graph({.m = 4096, .n = 4096, .k = 512, .epilogue = calling(function)}))));
+        compile(only_kernel(gemm_graph({.m = 4096, .n = 4096, .k = 512, .epilogue = calling(function)}))));
     CHECK(join(results.back().warnings) == "");
     CHECK(results.back().kernel.spill_bytes == 0);
     // A function that is called has a symbol.

@@ -4,18 +4,18 @@
 #include "test/support/attention_case.h"
 #include "test/support/backward_case.h"
 #include "test/support/formats.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 
 namespace kiln::test {
 
 TEST_CASE("the general kernels compile for every architecture") {
-  Graph graph = product_graph({.m = 70,
-                               .n = 72,
-                               .k = 33,
-                               .layout = "crr",
-                               .operands = DType::f32,
-                               .epilogue = mixed_epilogue(70, 72)});
+  Graph graph = gemm_graph({.m = 70,
+                            .n = 72,
+                            .k = 33,
+                            .layout = "crr",
+                            .operands = DType::f32,
+                            .epilogue = mixed_epilogue(70, 72)});
   const Value x = graph.input("x", DType::e4m3, {5, 4000, 40});
   graph.output("narrow", graph.cast(graph.silu(x), DType::e5m2), DType::e4m3);
   graph.output("total", graph.reduce(x, Reduction::sum, {0, 1}), DType::bf16);
@@ -38,8 +38,8 @@ TEST_CASE(
   std::set<std::string> tiles;
   for (const EpilogueMaker& epilogue : {EpilogueMaker(mixed_epilogue), bias_and_gelu, EpilogueMaker()}) {
     const Graph graph =
-        product_graph({.m = 512, .n = 512, .k = 512, .epilogue = epilogue ? epilogue(512, 512) : nullptr});
-    for (const std::string& plan : offered_products("rcr", epilogue)) {
+        gemm_graph({.m = 512, .n = 512, .k = 512, .epilogue = epilogue ? epilogue(512, 512) : nullptr});
+    for (const std::string& plan : offered_gemms("rcr", epilogue)) {
       const std::string tile = plan.substr(0, std::min(plan.find(",cluster_m"), plan.find(",swap")));
       if (tiles.insert(tile).second) cases.push_back({graph, plan});
     }
@@ -60,11 +60,11 @@ TEST_CASE("products compile in the other layouts, dtypes and batches") {
   batched.output("c", batched.matmul(a, batched.input("b", DType::f16, {4, 1, 64, 64})), DType::e4m3);
   std::vector<KernelCase> cases;
   for (const char* plan : {"hopper_gemm[cluster_m=2,cluster_n=2]", "hopper_split[split=2]"}) {
-    cases.push_back({product_graph({64, 64, 64, "crc", DType::f16, DType::f32}), plan});
+    cases.push_back({gemm_graph({64, 64, 64, "crc", DType::f16, DType::f32}), plan});
     cases.push_back({batched, plan});
   }
   // Ragged edges leave the fewest registers beside a whole held tile.
-  cases.push_back({product_graph({4000, 4104, 520}), "hopper_gemm[n=256,cluster_m=2,hold=4]"});
+  cases.push_back({gemm_graph({4000, 4104, 520}), "hopper_gemm[n=256,cluster_m=2,hold=4]"});
   check_compiles(cases);
 }
 

@@ -4,14 +4,14 @@
 #include <doctest/doctest.h>
 
 #include "test/support/attention_case.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 #include "test/support/rejection.h"
 
 namespace kiln::test {
 
 TEST_CASE("a plan's full name replays it") {
-  const Graph graph = product_graph({512, 512, 512});
+  const Graph graph = gemm_graph({512, 512, 512});
   const EmittedPlan first = emit_for(graph, " hopper_gemm[ n = 256, cluster_m=2 ] ");
   CHECK(first.variant.name.starts_with("hopper_gemm[m=128,n=256,k=64,stages=4,"));
   const EmittedPlan again = emit_for(graph, first.variant.name);
@@ -21,7 +21,7 @@ TEST_CASE("a plan's full name replays it") {
 
 TEST_CASE("a malformed plan name says what is wrong") {
   const auto rejects = [](const std::string& name, std::string_view words) {
-    check_rejects(ErrorCode::invalid_argument, words, [&] { emit_for(product_graph({64, 64, 64}), name); });
+    check_rejects(ErrorCode::invalid_argument, words, [&] { emit_for(gemm_graph({64, 64, 64}), name); });
   };
   rejects("hoper_gemm", "did you mean \"hopper_gemm\"?");
   rejects("hopper_gemm[stage=3]", "did you mean \"stages\"?");
@@ -37,17 +37,17 @@ TEST_CASE("an engine that cannot serve a graph gives its reason") {
                           const std::string& gpu = "h100") {
     check_rejects(ErrorCode::unsupported, words, [&] { emit_for(graph, name, gpu); });
   };
-  const Graph plain = product_graph({64, 64, 64});
+  const Graph plain = gemm_graph({64, 64, 64});
   refuses(plain, "hopper_gemm", "does not run on sm_80", "a100");
   refuses(plain, "hopper_gemm[n=256,stages=5]", "bytes of shared memory");
   refuses(plain, "hopper_gemm[m=256,n=256]", "accumulators");
   refuses(plain, "hopper_split[split=8,cluster_m=2]", "at most 8 blocks");
   refuses(plain, "hopper_gemm+pointwise", "the graph needs 1");
   refuses(plain, "pointwise", "another kind of op");
-  refuses(product_graph({64, 64, 63}), "hopper_gemm", "the first operand's alignment is 2");
-  refuses(product_graph({64, 63, 64}), "hopper_gemm[buffers=2]", "use buffers=0");
-  refuses(product_graph({64, 64, 64, "rrr"}), "hopper_gemm[n=96]", "not a multiple of 64");
-  refuses(product_graph({64, 64, 64, "rcr", DType::f32}), "hopper_split", "does not take f32 operands");
+  refuses(gemm_graph({64, 64, 63}), "hopper_gemm", "the first operand's alignment is 2");
+  refuses(gemm_graph({64, 63, 64}), "hopper_gemm[buffers=2]", "use buffers=0");
+  refuses(gemm_graph({64, 64, 64, "rrr"}), "hopper_gemm[n=96]", "not a multiple of 64");
+  refuses(gemm_graph({64, 64, 64, "rcr", DType::f32}), "hopper_split", "does not take f32 operands");
   refuses(AttentionCase{.heads = 2, .head_gap = 4}.graph(), "hopper_attention",
           "strides of q must be multiples of 16 bytes");
   refuses(AttentionCase{.depth = 256, .columns = 256}.graph(), "hopper_attention[n=128]", "registers");
@@ -81,9 +81,9 @@ TEST_CASE("sizes, strides and names stay out of the source") {
 }
 
 TEST_CASE("an epilogue reads as its graph") {
-  const Graph graph = product_graph({.m = 64, .n = 64, .k = 64, .epilogue = [](Graph& in, Value product) {
-                                       return in.relu(in.sub(product, in.input("bias", DType::f16, {64})));
-                                     }});
+  const Graph graph = gemm_graph({.m = 64, .n = 64, .k = 64, .epilogue = [](Graph& in, Value product) {
+                                    return in.relu(in.sub(product, in.input("bias", DType::f16, {64})));
+                                  }});
   const std::string text = emit_for(graph, "general_gemm").sources[0].text;
   CHECK(text.find("return View<f16, 8>{params.input0, 0, 1, params.rows, params.columns};") !=
         std::string::npos);
@@ -95,7 +95,7 @@ TEST_CASE("an epilogue reads as its graph") {
 }
 
 TEST_CASE("the compiler catches a table or a shared-memory size that drifts from the kernel") {
-  const EmittedPlan plan = emit_for(product_graph({64, 64, 64}), "general_gemm");
+  const EmittedPlan plan = emit_for(gemm_graph({64, 64, 64}), "general_gemm");
   const auto rejects = [&](std::string_view original, std::string_view changed, std::string_view words) {
     KernelSource source = plan.sources[0];
     source.text.replace(source.text.find(original), original.size(), changed);

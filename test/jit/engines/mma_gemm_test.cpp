@@ -1,10 +1,10 @@
-// The products on mma.sync, and the one that widens weights for wgmma: what they compile to, and what they
+// The GEMMs on mma.sync, and the one that widens weights for wgmma: what they compile to, and what they
 // decline.
 #include <doctest/doctest.h>
 
 #include "test/support/formats.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 #include "test/support/rejection.h"
 
 namespace kiln::test {
@@ -15,8 +15,8 @@ using Form = GroupedMatmulOp::Form;
 
 }  // namespace
 
-TEST_CASE("the rule's mma.sync products compile cleanly for each architecture") {
-  check_compiles({{product_graph({.m = 4096, .n = 4096, .k = 4096, .epilogue = mixed_epilogue(4096, 4096)})},
+TEST_CASE("the rule's mma.sync GEMMs compile cleanly for each architecture") {
+  check_compiles({{gemm_graph({.m = 4096, .n = 4096, .k = 4096, .epilogue = mixed_epilogue(4096, 4096)})},
                   {scaled_graph({16, 4096, 4096, fp8_rows, fp8_blocks})}},
                  "a100");
   check_compiles({{scaled_graph({4096, 4096, 4096, fp8_rows, fp8_blocks})},
@@ -26,7 +26,7 @@ TEST_CASE("the rule's mma.sync products compile cleanly for each architecture") 
   check_compiles({{scaled_graph({128, 4096, 4096, nvfp4, swizzled(nvfp4)})}}, "rtx5090");
 }
 
-TEST_CASE("the rule's MXFP4 products compile cleanly for Hopper") {
+TEST_CASE("the rule's MXFP4 GEMMs compile cleanly for Hopper") {
   check_compiles({{scaled_graph({16, 5760, 2880, {}, mxfp4})},
                   {scaled_graph({16384, 2880, 2880, {}, mxfp4, Form::packed_rows, 32, true, true})}});
 }

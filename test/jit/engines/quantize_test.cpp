@@ -4,8 +4,8 @@
 #include "jit/engines/gemm/store_epilogue.h"
 #include "jit/fusion/partition.h"
 #include "jit/support/format.h"
+#include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
-#include "test/support/products.h"
 #include "test/support/quantized.h"
 
 namespace kiln::test {
@@ -24,7 +24,7 @@ std::string drain_of(const QuantizedSpec& spec, const std::string& plan = "hoppe
   const FusionGroup group = partition(problem).groups.at(0);
   Choice choice = Choice::parse(plan);
   if (const Unsupported reason = choice.resolve_knobs(group, gpu_named("h100"))) return *reason;
-  const Drain drain(group, *choice.as<HopperGemmKnobs>());
+  const StoreEpilogue drain(group, *choice.as<HopperGemmKnobs>());
   return fmt::format("{}:{}", drain.columns(), join(drain.quantizations(), "", [](const Quantization& one) {
                        return fmt::format(" {}", join(one.scales.block, "x"));
                      }));

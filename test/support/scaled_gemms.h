@@ -1,4 +1,4 @@
-// Graphs of products with scaled operands or groups.
+// Graphs of GEMMs with scaled operands or groups.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// Graphs of matrix products, for the tests of engines, rules and kernels.
-#include "test/support/products.h"
+// Graphs of GEMMs, for the tests of engines, rules and kernels.
+#include "test/support/gemms.h"
 
 #include <array>
 #include <random>
@@ -9,7 +9,7 @@
 
 namespace kiln::test {
 
-Graph product_graph(const ProductSpec& spec) {
+Graph gemm_graph(const GemmSpec& spec) {
   const auto strides = [&](int tensor, std::int64_t rows, std::int64_t columns) -> std::vector<Size> {
     if (spec.layout[tensor] == 'r') return {round_up(columns, spec.pitch_multiple), 1};
     return {1, round_up(rows, spec.pitch_multiple)};
@@ -43,7 +43,7 @@ Graph random_epilogue_graph(unsigned seed) {
   std::vector<Value> values{product("w")};
   if (below(2) == 0) {
     const Value gate = graph.silu(values.back());
-    values.push_back(graph.mul(gate, product("twin")));
+    values.push_back(graph.mul(gate, product("dual")));
   }
   for (int step = below(6); step > 0; --step) {
     std::vector<Value> operands{values.back()};

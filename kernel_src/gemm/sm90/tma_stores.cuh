@@ -1,4 +1,4 @@
-// A warp's way to global memory through its buffers in shared memory, and from there by TMA.
+// A warp's TMA stores, and the staging buffers in shared memory that they read.
 #pragma once
 
 #include "ptx/thread.cuh"
@@ -9,17 +9,17 @@
 namespace kiln {
 
 template <class Config>
-class BoxStores {
+class TmaStores {
  public:
-  explicit BoxStores(u8* buffers) : buffers_(buffers) {}
+  explicit TmaStores(u8* buffers) : buffers_(buffers) {}
 
   // Waits until the oldest buffer has been read.
   template <class Tile>
   Tile& next_buffer() {
     static_assert(sizeof(Tile) <= Config::buffer_bytes);
     Tile& tile = *reinterpret_cast<Tile*>(buffers_ + next_ * Config::buffer_bytes);
-    next_ = (next_ + 1) % Config::buffers;
-    tma_store_wait<Config::buffers - 1>();
+    next_ = (next_ + 1) % Config::store_buffers;
+    tma_store_wait<Config::store_buffers - 1>();
     __syncwarp();
     return tile;
   }

@@ -1,83 +1,86 @@
-// Takes a warp's accumulators through the epilogue to global memory, a chunk of columns at a time. Warps work
-// alone here, except on blocks that are quantised down the columns.
+// Takes a warp's accumulators through the epilogue to global memory, one subtile of 16 rows by
+// Config::subtile_n columns at a time. Warps work alone here, except on blocks that are quantised down the
+// columns.
 //
 // All SMs end their tiles at about the same time, and L2 takes their stores more slowly than they come. So a
-// tile's last Config::held_chunks wait in registers, rounded, and leave under the next tile's products.
+// tile's last Config::deferred_stores subtiles wait in registers, rounded, and are stored under the next
+// tile's main loop.
 #pragma once
 
-#include "gemm/sm90/box_stores.cuh"
 #include "gemm/sm90/fragment_quantizer.cuh"
+#include "gemm/sm90/tma_stores.cuh"
 #include "tile/epilogue.cuh"
 #include "tile/shared_tile.cuh"
 
 namespace kiln {
 
 template <class Config>
-class FragmentWriter {
+class StoreEpilogue {
  public:
   using Params = typename Config::Params;
   using Epilogue = typename Config::Epilogue;
   using Origin = Position<Config::batch_axes>;
-  static constexpr int chunk = Config::chunk_columns;
+  static constexpr int subtile_n = Config::subtile_n;
   static constexpr int columns = Config::B::span;
-  static constexpr int slabs = Config::group_rows / 64;
+  static constexpr int slabs = Config::consumer_rows / 64;
 
-  // `staging` is this warp's Config::warp_staging bytes. They start with Config::buffers buffers; with none,
-  // results go straight from registers.
-  FragmentWriter(const Params& params, u8* staging)
+  // `staging` is this warp's Config::warp_staging bytes. They start with Config::store_buffers buffers; with
+  // none, results go straight from registers.
+  StoreEpilogue(const Params& params, u8* staging)
       : params_(params),
         epilogue_(params),
-        quantizer_(params, staging + Config::buffers * Config::buffer_bytes),
+        quantizer_(params, staging + Config::store_buffers * Config::buffer_bytes),
         stores_(staging) {}
 
-  // `origin` is the first of the warp's 16 rows in the first slab. Nothing is held unless a tile follows.
+  // `origin` is the first of the warp's 16 rows in the first slab. No store is deferred unless a tile
+  // follows.
   void write(const float (&sum)[slabs][Config::tile_n / 2], const Origin& origin, bool has_next) {
 #pragma unroll 1
-    while (held_chunks > 0 && unsent_ > 0) send_held();
+    while (deferred_stores > 0 && pending_ > 0) store_deferred();
 #pragma unroll
     for (int slab = 0; slab < slabs; ++slab)
       write_slab(sum[slab], origin.moved(64 * slab, 0), slab, has_next);
-    held_origin_ = origin;
-    unsent_ = has_next ? held_chunks : 0;
+    deferred_origin_ = origin;
+    pending_ = has_next ? deferred_stores : 0;
   }
 
-  // Stores the next held chunk, if there is one.
-  void send_held() {
-    if constexpr (held_chunks > 0) {
-      if (unsent_ == 0) return;
-      const unsigned index = slabs * slab_chunks - unsent_--;
-      send_pairs(fresh_lane_index(), held_[0],
-                 held_origin_.moved(index / slab_chunks * 64, index % slab_chunks * chunk));
+  // Stores the next deferred subtile, if there is one.
+  void store_deferred() {
+    if constexpr (deferred_stores > 0) {
+      if (pending_ == 0) return;
+      const unsigned index = slabs * slab_subtiles - pending_--;
+      store_pairs(fresh_lane_index(), deferred_[0],
+                  deferred_origin_.moved(index / slab_subtiles * 64, index % slab_subtiles * subtile_n));
       // Registers cannot be indexed, so the rest move up.
 #pragma unroll
-      for (int i = 0; i < (held_chunks - 1) * pairs; ++i)
-        held_[i / pairs][i % pairs] = held_[i / pairs + 1][i % pairs];
+      for (int i = 0; i < (deferred_stores - 1) * pairs; ++i)
+        deferred_[i / pairs][i % pairs] = deferred_[i / pairs + 1][i % pairs];
     }
   }
 
   void finish() const {
-    epilogue_.template store_partials<4 * Config::groups>();
-    if constexpr (Config::buffers > 0) stores_.finish();
+    epilogue_.template store_partials<4 * Config::consumers>();
+    if constexpr (Config::store_buffers > 0) stores_.finish();
   }
 
  private:
   static constexpr int result_count = Epilogue::outputs + Epilogue::reductions + Epilogue::quantized;
-  static constexpr int slab_chunks = columns / chunk;
-  static constexpr int held_chunks = Config::held_chunks;
-  static constexpr int pairs = chunk / 4;  // of a thread, in a chunk
+  static constexpr int slab_subtiles = columns / subtile_n;
+  static constexpr int deferred_stores = Config::deferred_stores;
+  static constexpr int pairs = subtile_n / 4;  // of a thread, in a subtile
 
   void write_slab(const float (&sum)[Config::tile_n / 2], const Origin& origin, int slab, bool has_next) {
 #pragma unroll
-    for (int first = 0; first < columns; first += chunk) {
+    for (int first = 0; first < columns; first += subtile_n) {
       const Origin corner = origin.moved(0, first);
-      float results[result_count][chunk / 2];
+      float results[result_count][subtile_n / 2];
 #pragma unroll
-      for (int i = 0; i < chunk / 2; i += 2) {
+      for (int i = 0; i < subtile_n / 2; i += 2) {
         Strip<2> products[Epilogue::gemms];
 #pragma unroll
-        for (int twin = 0; twin < Epilogue::gemms; ++twin) {
-          const int index = (twin * columns + first) / 2 + i;
-          products[twin] = {sum[index], sum[index + 1]};
+        for (int dual = 0; dual < Epilogue::gemms; ++dual) {
+          const int index = (dual * columns + first) / 2 + i;
+          products[dual] = {sum[index], sum[index + 1]};
         }
         typename ThreadEpilogue<Config>::template Results<2> strips;
         epilogue_.template compute<2>(element(corner, i), products, strips);
@@ -87,17 +90,17 @@ class FragmentWriter {
           results[output][i + 1] = strips[output][1];
         }
       }
-      const int place = (slab - slabs) * slab_chunks + first / chunk + held_chunks;
+      const int place = (slab - slabs) * slab_subtiles + first / subtile_n + deferred_stores;
       if (place < 0) {
         Epilogue::each_output(params_, corner, [&](int output, const auto&... destination) {
           store<false>(results[output], corner, destination...);
         });
-      } else if constexpr (held_chunks > 0) {
-        round_pairs(results[0], held_[place]);
-        if (!has_next) send_pairs(lane_index(), held_[place], corner);
+      } else if constexpr (deferred_stores > 0) {
+        round_pairs(results[0], deferred_[place]);
+        if (!has_next) store_pairs(lane_index(), deferred_[place], corner);
       }
       Epilogue::each_quantized(params_, corner, [&]<class Quantized>(Quantized) {
-        float scaled[chunk / 2];
+        float scaled[subtile_n / 2];
         quantizer_.template scale<Quantized>(results[Quantized::result], corner, first, scaled);
         Quantized::visit_data(params_, corner, [&](const auto&... destination) {
           store<Quantized::transposed>(scaled, corner, destination...);
@@ -119,11 +122,11 @@ class FragmentWriter {
         });
   }
 
-  void send_pairs(int lane, const u32 (&rounded)[pairs], const Origin& corner) {
+  void store_pairs(int lane, const u32 (&rounded)[pairs], const Origin& corner) {
     Epilogue::each_output(
         params_, corner,
         [&]<class Element, int Vector>(int, View<Element, Vector> view, const TensorMap& map) {
-          auto& tile = stores_.template next_buffer<SharedTile<Element, 16, chunk, 2 * chunk>>();
+          auto& tile = stores_.template next_buffer<SharedTile<Element, 16, subtile_n, 2 * subtile_n>>();
           tile.write_pairs(lane, rounded);
           stores_.send(tile, corner, corner.row, corner.column, view, map);
         });
@@ -136,7 +139,7 @@ class FragmentWriter {
   template <bool Transposed, class Element, int Vector>
   void store(const float* values, const Origin& corner, const View<Element, Vector>& view) const {
 #pragma unroll
-    for (int i = 0; i < chunk / 2; i += 2) {
+    for (int i = 0; i < subtile_n / 2; i += 2) {
       const Origin at = element(corner, i);
       if constexpr (Transposed) {
         view.store(at.column, at.row, Strip<1>{values[i]});
@@ -150,12 +153,12 @@ class FragmentWriter {
   template <bool Transposed, class Element, int Vector>
   void store(const float* values, const Origin& corner, const View<Element, Vector>& view,
              const TensorMap& map) {
-    constexpr int width = lesser<int>(chunk, 128 / sizeof(Element));
+    constexpr int width = lesser<int>(subtile_n, 128 / sizeof(Element));
     using Tile = Choose<Transposed, SharedTile<Element, width, 16, 16>,
                         SharedTile<Element, 16, width, width * sizeof(Element)>>;
 
 #pragma unroll
-    for (int first = 0; first < chunk; first += width) {
+    for (int first = 0; first < subtile_n; first += width) {
       Tile& tile = stores_.template next_buffer<Tile>();
       if constexpr (Transposed) {
         tile.write_transposed_fragment(lane_index(), values + first / 2);
@@ -170,11 +173,11 @@ class FragmentWriter {
   const Params& params_;
   ThreadEpilogue<Config> epilogue_;
   FragmentQuantizer<Config> quantizer_;
-  BoxStores<Config> stores_;
+  TmaStores<Config> stores_;
 
-  u32 held_[greater(held_chunks, 1)][pairs];
-  Origin held_origin_;
-  int unsent_ = 0;
+  u32 deferred_[greater(deferred_stores, 1)][pairs];
+  Origin deferred_origin_;
+  int pending_ = 0;
 };
 
 }  // namespace kiln

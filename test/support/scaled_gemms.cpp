@@ -1,5 +1,5 @@
-// Graphs of products with scaled operands or groups.
-#include "test/support/scaled_products.h"
+// Graphs of GEMMs with scaled operands or groups.
+#include "test/support/scaled_gemms.h"
 
 #include <vector>
 
@@ -81,7 +81,7 @@ Graph scaled_graph(const ScaledSpec& spec) {
   Value result = product("b");
   if (spec.dual) {
     const Value gate = graph.silu(result);
-    result = graph.mul(gate, product("twin"));
+    result = graph.mul(gate, product("dual"));
   }
   graph.output("c", spec.epilogue ? spec.epilogue(graph, result) : result, spec.result);
   return graph;

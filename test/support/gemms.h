@@ -1,4 +1,4 @@
-// Graphs of matrix products, for the tests of engines, rules and kernels.
+// Graphs of GEMMs, for the tests of engines, rules and kernels.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace kiln::test {
 
-struct ProductSpec {
+struct GemmSpec {
   std::int64_t m, n, k;
   // For a, b and the result: 'r' is row-major and 'c' is column-major. The default is a linear layer's.
   std::string layout = "rcr";
@@ -22,9 +22,9 @@ struct ProductSpec {
 };
 
 // Its name describes it.
-Graph product_graph(const ProductSpec& spec);
+Graph gemm_graph(const GemmSpec& spec);
 
-// A random graph of pointwise ops, inputs of every kind, outputs and totals on one product or on twins.
+// A random graph of pointwise ops, inputs of every kind, outputs and totals on one GEMM or on duals.
 Graph random_epilogue_graph(unsigned seed);
 
 // A row vector, a column vector, a matrix and a scalar, of three dtypes, around an activation.

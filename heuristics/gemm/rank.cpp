@@ -1,0 +1,77 @@
+// Orders the GEMM engines: wgmma where the GPU and the operands allow it, then mma.sync, then SIMT.
+#include "heuristics/gemm/rules.h"
+
+namespace kiln {
+namespace {
+
+void offer_mma_gemms(RankingContext& context) {
+  if (context.mode == Mode::fallback) {
+    // One middling tile, so that all sizes share a kernel.
+    if (context.admits(engines::mma_gemm)) context.offer(MmaGemmKnobs{.tile_m = 64});
+    return;
+  }
+  const Gemm gemm(context.fusion);
+  const GemmShape sizes(context, gemm);
+  const bool swap = sizes.n < sizes.m && !gemm.b.dual && !gemm.has_grouped_rows();
+  const GemmShape by_few = swap ? sizes.transposed() : sizes;
+
+  const bool streams = by_few.m <= 32 && context.admits(engines::mma_stream);
+  if (streams && by_few.m <= 16) offer_mma_stream(context, by_few, swap);
+  if (context.least(gemm.k()) > 0 && context.admits(engines::hopper_widen)) {
+    const GemmShape by_weights = weights_last(gemm).b.k.index == gemm.b.k.index ? sizes : sizes.transposed();
+    if (2 * by_weights.tiles(64, 128) >= sizes.sm_count) {
+      offer_hopper_widen(context, by_weights);
+    } else {
+      context.refuse(engines::hopper_widen, "its tiles would leave half of the SMs idle");
+    }
+  }
+  if (streams && by_few.m > 16) offer_mma_stream(context, by_few, swap);
+  if (context.admits(engines::mma_gemm)) offer_mma_gemm(context, sizes);
+}
+
+void offer_general_gemm(RankingContext& context, const Gemm& gemm) {
+  const std::int64_t m = context.typical(gemm.m());
+  const std::int64_t n = context.typical(gemm.n() * gemm.b.duals());
+  const std::int64_t matrices = std::max<std::int64_t>(context.typical(gemm.frame.matrices()), 1);
+  const bool fills_gpu = ceil_div(m, 128) * ceil_div(n, 128) >= ceil_div(context.gpu.sm_count, matrices);
+  const bool is_large = fills_gpu && std::min(m, n) > 64 && most_accumulators(context.fusion) > 128 &&
+                        context.mode != Mode::fallback;
+  context.offer(GeneralGemmKnobs{.tile = is_large ? 128 : derived});
+}
+
+}  // namespace
+
+int most_accumulators(const FusionGroup& fusion) {
+  if (fusion.quantizations.size() > 1 && !fusion.stores.empty()) return 64;
+  if (fusion.stores.size() != 1 || !fusion.reductions.empty() || !fusion.quantizations.empty() ||
+      fusion.dual != nullptr)
+    return 128;
+  const Operand& result = fusion.stores[0].operand;
+  if (result.align < 16 || result.element_bytes() == 1) return 128;
+  if (fusion.epilogue.empty()) return 192;
+  const bool loads_little = fusion.loads.empty() || (fusion.loads.size() == 1 &&
+                                                     long_axes(fusion.loads[0].operand.shape).size() <= 1);
+  return loads_little && fusion.epilogue.size() <= 2 ? 160 : 128;
+}
+
+void rank_gemm(RankingContext& context) {
+  const Gemm gemm(context.fusion);
+  const auto takes = [&](const Engine& engine) {
+    if (!context.admits(engine)) return false;
+    const bool is_fallback = context.mode == Mode::fallback;
+    if (!is_fallback && context.least(gemm.k()) > 0) return true;
+    context.refuse(engine, is_fallback ? "the mode is fallback" : "k is 0");
+    return false;
+  };
+  // Both are asked, so that both give their reason. They take the same GEMMs, except those with groups.
+  const bool persistent = takes(engines::hopper_gemm);
+  if (takes(engines::hopper_split)) {
+    offer_hopper_dense(context, gemm);
+  } else if (persistent) {
+    offer_hopper_grouped(context, gemm);
+  }
+  if (context.candidates.empty()) offer_mma_gemms(context);
+  if (context.admits(engines::general_gemm)) offer_general_gemm(context, gemm);
+}
+
+}  // namespace kiln
