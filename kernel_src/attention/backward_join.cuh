@@ -1,5 +1,6 @@
-// Adds the parts of dK or dV that several blocks left for one key head, in a fixed order. A thread takes one
-// strip of one row.
+// Adds the splits of dK or dV that several blocks left for one KV head, in a fixed order. A thread takes one
+// strip of one row. Config has extents(params), `across`, and the Views partial(params, at) and
+// gradient(params, at).
 #pragma once
 
 #include "ptx/thread.cuh"
@@ -19,8 +20,8 @@ struct BackwardJoin {
 
     Strip<width> sum{};
 #pragma unroll 4
-    for (int part = 0; part < params.parts; ++part) {
-      const auto view = Config::partial(params, at).moved(part * params.part_stride);
+    for (int split = 0; split < params.splits; ++split) {
+      const auto view = Config::partial(params, at).moved(split * params.split_stride);
       const Strip<width> strip = view.template load<width>(at.row, at.column);
 #pragma unroll
       for (int i = 0; i < width; ++i) sum[i] += strip[i];

@@ -1,5 +1,6 @@
-// The first launch of attention's backward pass. A block fills one slot of the workspace: it takes the
-// queries' statistics, clears their sums of dQ, and leaves each warp's share of the sinks' gradient.
+// The preprocess of attention's backward pass. A block fills one slot of the workspace: it writes the
+// RowStats, clears dQ's accumulator, and leaves each warp's share of dSinks. Beside backward_work.cuh's,
+// Config has has_dsinks, `across` (threads to a row), and the Views o, d_o and lse, each of (params, slot).
 #pragma once
 
 #include "attention/backward_work.cuh"
@@ -22,61 +23,60 @@ struct BackwardPrepare {
     if (blockIdx.x >= params.slots) return;
 
     const QuerySlot<Config> slot(params);
-    float sink_gradient = 0;
+    float dsink = 0;
     if (!slot.tokens.empty()) {
-      sink_gradient = take_statistics(params, slot);
-      if constexpr (Config::sum_columns > 0) clear_sums(params.sums, slot.index);
+      dsink = write_row_stats(params, slot);
+      if constexpr (Config::dq_columns > 0) clear_dq_accum(params.dq_accum, slot.index);
     }
     if constexpr (Config::has_dsinks) {
-      sink_gradient = fold_lanes<Sum>(sink_gradient);
-      if (lane_index() == 0)
-        params.dsinks[slot.index * (Config::threads / 32) + threadIdx.x / 32] = sink_gradient;
+      dsink = fold_lanes<Sum>(dsink);
+      if (lane_index() == 0) params.dsinks[slot.index * (Config::threads / 32) + threadIdx.x / 32] = dsink;
     }
   }
 
-  // Returns this thread's share of the sink's gradient.
-  static float take_statistics(const Params& params, const QuerySlot<Config>& slot) {
+  // Returns this thread's share of dSinks.
+  static float write_row_stats(const Params& params, const QuerySlot<Config>& slot) {
     constexpr int rounds = divide_up(Config::slot_queries, rows_at_once);
     const int first_row = threadIdx.x / Config::across;
     const int column = threadIdx.x % Config::across * width;
     // All loads come before any store, so that they are in flight together.
-    float deltas[rounds];
-    float log2_sums[rounds];
+    float delta_parts[rounds];
+    float lse[rounds];
 #pragma unroll
     for (int round = 0; round < rounds; ++round) {
       const int token = slot.tokens.first + first_row + round * rows_at_once;
       const Strip<width> o = Config::o(params, slot).template load<width>(token, column);
       const Strip<width> d_o = Config::d_o(params, slot).template load<width>(token, column);
-      log2_sums[round] = Config::lse(params, slot).template load<1>(token, 0)[0] * params.to_base_2;
-      deltas[round] = 0;
+      lse[round] = Config::lse(params, slot).template load<1>(token, 0)[0] * params.to_base_2;
+      delta_parts[round] = 0;
 #pragma unroll
-      for (int i = 0; i < width; ++i) deltas[round] = fmaf(o[i], d_o[i], deltas[round]);
+      for (int i = 0; i < width; ++i) delta_parts[round] = fmaf(o[i], d_o[i], delta_parts[round]);
     }
 
-    auto& statistics = reinterpret_cast<Statistics<Config::slot_queries>*>(params.statistics)[slot.index];
-    float sink_gradient = 0;
+    auto& row_stats = reinterpret_cast<RowStats<Config::slot_queries>*>(params.row_stats)[slot.index];
+    float dsink = 0;
 #pragma unroll
     for (int round = 0; round < rounds; ++round) {
       const int row = first_row + round * rows_at_once;
-      const float delta = fold_lanes<Sum, Config::across>(column < Config::value_size ? deltas[round] : 0);
+      const float delta =
+          fold_lanes<Sum, Config::across>(column < Config::value_size ? delta_parts[round] : 0);
       if (column > 0 || row >= Config::slot_queries) continue;
-      const bool is_live = slot.tokens.first + row < slot.tokens.end && log2_sums[round] != -infinity();
-      statistics.log2_sum[row] = is_live ? log2_sums[round] : infinity();
-      statistics.delta[row] = is_live ? delta : 0;
+      const bool is_live = slot.tokens.first + row < slot.tokens.end && lse[round] != -infinity();
+      row_stats.lse[row] = is_live ? lse[round] : infinity();
+      row_stats.delta[row] = is_live ? delta : 0;
       if constexpr (Config::has_dsinks) {
-        if (is_live)
-          sink_gradient -= fast_exp2(widen(params.sinks[slot.batch[1]]) * log2_e - log2_sums[round]) * delta;
+        if (is_live) dsink -= fast_exp2(widen(params.sinks[slot.batch[1]]) * log2_e - lse[round]) * delta;
       }
     }
-    return sink_gradient;
+    return dsink;
   }
 
-  static void clear_sums(float* sums, i64 slot) {
-    constexpr int count = Config::slot_queries * Config::sum_columns;
+  static void clear_dq_accum(float* dq_accum, i64 slot) {
+    constexpr int count = Config::slot_queries * Config::dq_columns;
 #pragma unroll
     for (int first = 0; first < count; first += 4 * Config::threads) {
       const int i = first + 4 * threadIdx.x;
-      store_if(i < count, sums + slot * count + i, {0, 0, 0, 0});
+      store_if(i < count, dq_accum + slot * count + i, {0, 0, 0, 0});
     }
   }
 };

@@ -1,6 +1,6 @@
-// Joins attention over disjoint sets of keys, weighting each part's output by its sum of exponentials. A
-// thread takes one strip of one row. Config::each_part(params, at, visit) calls visit(View of o, lse) for
-// each part.
+// Combines attention over disjoint sets of keys by their LSEs, as after split-KV. A thread takes one strip of
+// one row. Config has extents(params), `across`, has_o and has_lse, the Views o(params, at) and lse(params,
+// at), and each_split(params, at, visit), which calls visit(View of O, View of the LSE).
 #pragma once
 
 #include "ptx/math.cuh"
@@ -19,30 +19,31 @@ struct Merge {
     pdl_launch_dependents();
     pdl_wait();
 
-    float top = -1e30f;
-    float total = 0;
+    float row_max = -1e30f;
+    float row_sum = 0;
     Strip<width> sum{};
-    Config::each_part(params, at, [&](auto o, auto lse) {
+    Config::each_split(params, at, [&](auto o, auto lse_view) {
       const Strip<width> strip = o.template load<width>(at.row, at.column);
-      const float log2_sum = lse.template load<1>(at.row, 0)[0] * params.to_base_2;
-      const float new_top = fmaxf(top, log2_sum);
-      const float old_weight = fast_exp2(top - new_top);
-      const float weight = fast_exp2(log2_sum - new_top);
-      top = new_top;
-      total = fmaf(total, old_weight, weight);
-      // A part that saw no key counts for nothing, whatever its output holds.
+      const float lse = lse_view.template load<1>(at.row, 0)[0] * params.to_base_2;
+      const float new_max = fmaxf(row_max, lse);
+      const float rescale = fast_exp2(row_max - new_max);
+      const float weight = fast_exp2(lse - new_max);
+      row_max = new_max;
+      row_sum = fmaf(row_sum, rescale, weight);
+      // A split that saw no key counts for nothing, whatever its O holds.
 #pragma unroll
-      for (int i = 0; i < width; ++i) sum[i] = fmaf(sum[i], old_weight, weight == 0 ? 0 : weight * strip[i]);
+      for (int i = 0; i < width; ++i) sum[i] = fmaf(sum[i], rescale, weight == 0 ? 0 : weight * strip[i]);
     });
 
     if constexpr (Config::has_o) {
 #pragma unroll
-      for (int i = 0; i < width; ++i) sum[i] *= total == 0 ? 0 : fast_reciprocal(total);
+      for (int i = 0; i < width; ++i) sum[i] *= row_sum == 0 ? 0 : fast_reciprocal(row_sum);
       Config::o(params, at).store(at.row, at.column, sum);
     }
     if constexpr (Config::has_lse) {
       if (at.column == 0)
-        Config::lse(params, at).store(at.row, 0, Strip<1>{(top + fast_log2(total)) * params.from_base_2});
+        Config::lse(params, at)
+            .store(at.row, 0, Strip<1>{(row_max + fast_log2(row_sum)) * params.from_base_2});
     }
   }
 };

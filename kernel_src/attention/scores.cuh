@@ -1,4 +1,6 @@
-// What happens to a warp's 16 rows of scores before their softmax.
+// Applies the softcap and the mask to a warp's 16 rows of S.
+//
+//   bool has_softcap, has_window;  float score_scale(params);
 #pragma once
 
 #include "attention/work.cuh"
@@ -8,24 +10,24 @@ namespace kiln {
 
 // `scale` is Config::score_scale.
 template <class Config>
-void cap_scores(const typename Config::Params& params, float scale, float (&scores)[Config::tile_n / 2]) {
+void apply_softcap(const typename Config::Params& params, float scale, float (&s)[Config::tile_n / 2]) {
   if constexpr (Config::has_softcap) {
     const float inward = scale * params.inverse_softcap;
 #pragma unroll
-    for (int i = 0; i < Config::tile_n / 2; ++i) scores[i] = fast_tanh(scores[i] * inward);
+    for (int i = 0; i < Config::tile_n / 2; ++i) s[i] = fast_tanh(s[i] * inward);
   }
 }
 
-// Turns capped scores into base-2 logits.
+// The factor from S, capped or not, to base-2 logits.
 template <class Config>
-float logit_scale(const typename Config::Params& params, float scale) {
+float softmax_scale_log2(const typename Config::Params& params, float scale) {
   if constexpr (Config::has_softcap) scale = params.softcap;
   return scale * log2_e;
 }
 
 // The rows start at `first_row` of the tile.
 template <class Config>
-void mask_scores(const Work& work, int block, unsigned first_row, float (&scores)[Config::tile_n / 2]) {
+void mask_scores(const Work& work, int block, unsigned first_row, float (&s)[Config::tile_n / 2]) {
   const int lane = fresh_lane_index();
   const int first_key = block * Config::tile_n + fragment_column(lane, 0);
 #pragma unroll
@@ -37,7 +39,7 @@ void mask_scores(const Work& work, int block, unsigned first_row, float (&scores
     for (int pair = 0; pair < Config::tile_n / 4; ++pair) {
       const int i = pair / 2 * 4 + 2 * row + pair % 2;
       const int column = fragment_column(0, i);
-      if (column >= columns.end || (Config::has_window && column < columns.first)) scores[i] = -infinity();
+      if (column >= columns.end || (Config::has_window && column < columns.first)) s[i] = -infinity();
     }
   }
 }

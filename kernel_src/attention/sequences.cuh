@@ -10,7 +10,7 @@ namespace kiln {
 
 // A row of a tensor like q. Each index is 0 where the tensor lacks that axis.
 struct RowIndex {
-  int part, batch, token, head;
+  int split, batch, token, head;
 };
 
 inline int clamp(int value, int least, int most) { return min(max(value, least), most); }

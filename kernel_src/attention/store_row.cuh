@@ -11,7 +11,7 @@ namespace kiln {
 
 // Transposes the 2 x 2 matrix that two lanes hold.
 template <int Distance>
-void trade(int lane, u32& low, u32& high) {
+void transpose_lanes(int lane, u32& low, u32& high) {
   const bool is_upper = (lane & Distance) != 0;
   const u32 received = __shfl_xor_sync(full_mask, is_upper ? low : high, Distance);
   low = is_upper ? received : low;
@@ -35,7 +35,7 @@ void store_row(Element* destination, bool is_live, int lane, const float (&value
       }
     }
   } else {
-    // The four lanes of a row trade pairs, so that each has 16 adjacent bytes.
+    // The four lanes of a row exchange pairs, so that each has 16 adjacent bytes.
 #pragma unroll
     for (int first = 0; first < Size; first += 32) {
       u32 pairs[4];
@@ -45,11 +45,11 @@ void store_row(Element* destination, bool is_live, int lane, const float (&value
         pairs[j] = pack<Element>(values[i] * scale, values[i + 1] * scale);
       }
       if constexpr (!InFours) {
-        trade<1>(lane, pairs[0], pairs[1]);
-        trade<1>(lane, pairs[2], pairs[3]);
+        transpose_lanes<1>(lane, pairs[0], pairs[1]);
+        transpose_lanes<1>(lane, pairs[2], pairs[3]);
       }
-      trade<InFours ? 1 : 2>(lane, pairs[0], pairs[2]);
-      trade<InFours ? 1 : 2>(lane, pairs[1], pairs[3]);
+      transpose_lanes<InFours ? 1 : 2>(lane, pairs[0], pairs[2]);
+      transpose_lanes<InFours ? 1 : 2>(lane, pairs[1], pairs[3]);
       const int column = first + (InFours ? lane % 2 * 16 + lane / 2 % 2 * 8 : lane % 4 * 8);
       store_if(is_live && (first + 32 <= Size || column < Size), destination + column, pairs);
     }

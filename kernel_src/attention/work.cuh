@@ -1,43 +1,49 @@
-// Finds what a tile of attention covers.
+// The tile scheduler of attention's forward pass.
+//
+//   int head_size = 128, value_size = 128, page_size = 0;  // 0: not paged
+//   int tile_m = 128, tile_n = 128, pack = 4, tile_queries = tile_m / pack;
+//   bool split_kv, packed_queries, packed_keys, used_keys;  // the last three: cu_seqlens_q and _kv,
+//   seqlens_kv
 #pragma once
 
 #include "attention/sequences.cuh"
 
 namespace kiln {
 
-// A tile's rows are Config::tile_queries queries of one head, then the same of the next, for Config::pack
-// heads that share their keys.
+// A tile's rows are tile_queries queries of one head, then the same of the next, for `pack` query heads of
+// one KV head (packed GQA).
 struct Work {
   int sequence;
   int head;
-  int part;
+  int split;
   Interval queries;  // within the sequence; empty for a tile that the sequence does not need
   int query_base;    // where the sequence starts in a packed tensor
   int key_base;
   Mask mask;
   Interval blocks;  // never empty: with no visible key, one block is visited and wholly masked
-  Interval clear_blocks;
+  Interval unmasked_blocks;
 };
 
 // Used by a whole warp.
 template <class Config>
-class WorkFinder {
+class TileScheduler {
  public:
   using Params = typename Config::Params;
 
-  explicit WorkFinder(const Params& params) : params_(params) {}
+  explicit TileScheduler(const Params& params) : params_(params) {}
 
   AttentionOrder order() const {
-    return {static_cast<unsigned>(params_.streams), static_cast<unsigned>(params_.tiles),
-            Config::split ? static_cast<unsigned>(params_.parts) : 1, static_cast<unsigned>(params_.section)};
+    return {static_cast<unsigned>(params_.batch_heads), static_cast<unsigned>(params_.tiles),
+            Config::split_kv ? static_cast<unsigned>(params_.splits) : 1,
+            static_cast<unsigned>(params_.section)};
   }
 
   Work operator[](unsigned index) const {
-    auto [stream, tile, part] = order()[index];
+    auto [batch_head, tile, split] = order()[index];
     const unsigned packs = params_.heads / Config::pack;
-    Work work{.sequence = static_cast<int>(stream / packs),
-              .head = static_cast<int>(stream % packs * Config::pack),
-              .part = part};
+    Work work{.sequence = static_cast<int>(batch_head / packs),
+              .head = static_cast<int>(batch_head % packs * Config::pack),
+              .split = split};
 
     int queries = params_.queries;
     if constexpr (Config::packed_queries) {
@@ -61,13 +67,13 @@ class WorkFinder {
 
     work.mask = {keys, params_.bottom_right != 0 ? keys - queries : 0, params_.window_left,
                  params_.window_right};
-    work.blocks = work.mask.touched_blocks<Config::tile_n>(work.queries);
-    if constexpr (Config::split) work.blocks = work.blocks.piece(part, params_.parts);
+    work.blocks = work.mask.visible_blocks<Config::tile_n>(work.queries);
+    if constexpr (Config::split_kv) work.blocks = work.blocks.piece(split, params_.splits);
     if (work.blocks.empty()) {
       work.mask.keys = 0;
       work.blocks = {0, 1};
     }
-    work.clear_blocks = work.mask.clear_blocks<Config::tile_n>(work.queries);
+    work.unmasked_blocks = work.mask.unmasked_blocks<Config::tile_n>(work.queries);
     return work;
   }
 

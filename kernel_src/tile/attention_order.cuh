@@ -1,37 +1,37 @@
-// The order in which blocks take the tiles of attention. Compiles on the host too.
+// The order in which thread blocks take the tiles of attention. Compiles on the host too.
 #pragma once
 
 #include "tile/layout.cuh"
 
 namespace kiln {
 
-// A stream is the heads that share a tile, in one batch entry; its tiles differ in their queries. Streams go
-// in sections whose keys and values fit L2 together. Within a section the last tiles come first, because a
-// causal mask makes them the longest. Leftover streams join the last section: on their own, their longest
-// tiles would start when all else is nearly done.
+// Longest tile first, swizzled for L2. A batch_head is one batch entry's heads that share a tile. They go in
+// sections whose K and V fit L2 together. Within a section the last tiles come first, because a causal mask
+// makes them the longest. The remainder joins the last section: on its own, its longest tiles would start
+// when all else is nearly done.
 struct AttentionOrder {
   struct Place {
-    int stream;
+    int batch_head;
     int tile;
-    int part;  // of the keys
+    int split;  // of split-KV
   };
 
-  constexpr unsigned count() const { return streams * tiles * parts; }
+  constexpr unsigned count() const { return batch_heads * tiles * splits; }
 
   constexpr Place operator[](unsigned index) const {
-    const unsigned part = index / (streams * tiles);
-    index -= part * streams * tiles;
-    const unsigned last = (greater(streams / section, 1U) - 1) * section;
+    const unsigned split = index / (batch_heads * tiles);
+    index -= split * batch_heads * tiles;
+    const unsigned last = (greater(batch_heads / section, 1U) - 1) * section;
     const unsigned first = lesser(index / tiles / section * section, last);
-    const unsigned width = first == last ? streams - first : section;
+    const unsigned width = first == last ? batch_heads - first : section;
     index -= first * tiles;
     return {static_cast<int>(first + index % width), static_cast<int>(tiles - 1 - index / width),
-            static_cast<int>(part)};
+            static_cast<int>(split)};
   }
 
-  unsigned streams;
+  unsigned batch_heads;
   unsigned tiles;
-  unsigned parts;
+  unsigned splits;
   unsigned section;
 };
 

@@ -10,12 +10,12 @@ struct Interval {
   constexpr bool empty() const { return end <= first; }
   constexpr bool contains(int index) const { return index >= first && index < end; }
 
-  // One of `parts` nearly equal pieces.
-  constexpr Interval piece(int part, int parts) const {
-    const int length = (end - first) / parts;
-    const int longer = (end - first) % parts;
-    return {first + part * length + lesser(part, longer),
-            first + (part + 1) * length + lesser(part + 1, longer)};
+  // One of `count` nearly equal pieces.
+  constexpr Interval piece(int index, int count) const {
+    const int length = (end - first) / count;
+    const int longer = (end - first) % count;
+    return {first + index * length + lesser(index, longer),
+            first + (index + 1) * length + lesser(index + 1, longer)};
   }
 
   int first;
@@ -34,14 +34,14 @@ struct Mask {
 
   // The blocks in which any of these queries sees a key.
   template <int BlockKeys>
-  constexpr Interval touched_blocks(Interval queries) const {
+  constexpr Interval visible_blocks(Interval queries) const {
     const Interval seen{visible(queries.first).first, visible(queries.end - 1).end};
     return seen.empty() ? Interval{0, 0} : Interval{seen.first / BlockKeys, divide_up(seen.end, BlockKeys)};
   }
 
-  // The blocks in which all of them see every key.
+  // The blocks in which all of them see every key, which need no masking.
   template <int BlockKeys>
-  constexpr Interval clear_blocks(Interval queries) const {
+  constexpr Interval unmasked_blocks(Interval queries) const {
     return {divide_up(visible(queries.end - 1).first, BlockKeys),
             greater(visible(queries.first).end, 0) / BlockKeys};
   }

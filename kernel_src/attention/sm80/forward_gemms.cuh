@@ -1,57 +1,57 @@
-// The two products of attention for one warp, and the registers that they work on. The warp has
-// Config::strips strips of 16 rows, which share each fragment of K and V.
+// The two GEMMs of attention for one warp, and their accumulators. The warp has Config::m_tiles MMA tiles of
+// 16 rows, which share each fragment of K and V.
 #pragma once
 
-#include "attention/sm80/forward_shared.cuh"
+#include "attention/sm80/forward_loads.cuh"
 #include "ptx/mma.cuh"
 
 namespace kiln {
 
 template <class Config>
-class MmaAttentionProducts {
+class MmaAttentionGemms {
  public:
   using Shared = MmaAttentionShared<Config>;
   using Element = typename Config::Element;
-  static constexpr int strips = Config::strips;
+  static constexpr int m_tiles = Config::m_tiles;
 
-  MmaAttentionProducts(const Shared& shared, int warp) : shared_(shared), first_row_(16 * strips * warp) {}
+  MmaAttentionGemms(const Shared& shared, int warp) : shared_(shared), first_row_(16 * m_tiles * warp) {}
 
-  void hold_queries() {
+  void load_q_fragments() {
 #pragma unroll
-    for (int step = 0; step < head_steps; ++step) load_queries(step);
+    for (int step = 0; step < head_steps; ++step) load_q_step(step);
   }
 
-  // scores = Q K^T.
-  void take_scores(int stage) {
+  // S = Q K^T.
+  void compute_qk(int stage) {
     const int lane = lane_index();
 #pragma unroll
-    for (int i = 0; i < strips * Config::tile_n / 2; ++i) scores[i % strips][i / strips] = 0;
+    for (int i = 0; i < m_tiles * Config::tile_n / 2; ++i) s[i % m_tiles][i / m_tiles] = 0;
 #pragma unroll
     for (int step = 0; step < head_steps; ++step) {
-      if constexpr (!Config::holds_queries) load_queries(step);
+      if constexpr (!Config::q_in_registers) load_q_step(step);
 #pragma unroll
       for (int key = 0; key < Config::tile_n; key += 16) {
         u32 k[4];
-        ldmatrix(place(shared_.keys[stage], key, 32 * step, lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16), k);
+        ldmatrix(place(shared_.k[stage], key, 32 * step, lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16), k);
 #pragma unroll
-        for (int strip = 0; strip < strips; ++strip)
-          mma_pair<Element>(scores[strip] + key / 2, queries_[step][strip], k);
+        for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
+          mma_pair<Element>(s[m_tile] + key / 2, q_fragments_[step][m_tile], k);
       }
     }
   }
 
-  // values += weights V.
-  void add_values(int stage) {
+  // O += P V.
+  void add_pv(int stage) {
     if constexpr (sizeof(Element) == 2) {
-      add_wide_values(shared_.values[stage]);
+      add_pv_16bit(shared_.v[stage]);
     } else {
-      add_narrow_values(shared_.values[stage]);
+      add_pv_fp8(shared_.v[stage]);
     }
   }
 
-  float scores[strips][Config::tile_n / 2];
-  u32 weights[strips][Config::tile_n / 4];  // in pairs
-  float values[strips][Config::value_columns / 2] = {};
+  float s[m_tiles][Config::tile_n / 2];
+  u32 p[m_tiles][Config::tile_n / 4];  // in pairs
+  float o[m_tiles][Config::value_columns / 2] = {};
 
  private:
   static constexpr int head_steps = divide_up(Config::head_size, mma_k<Element>);
@@ -64,16 +64,16 @@ class MmaAttentionProducts {
     return tile.box_address(byte / width, row) + (swizzle<width>(lane_row, lane_byte) ^ byte % width);
   }
 
-  void load_queries(int step) {
+  void load_q_step(int step) {
     const int lane = lane_index();
 #pragma unroll
-    for (int strip = 0; strip < strips; ++strip) {
-      ldmatrix(place(shared_.queries, 16 * strip, 32 * step, first_row_ + lane % 16, lane / 16 * 16),
-               queries_[step][strip]);
+    for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
+      ldmatrix(place(shared_.q, 16 * m_tile, 32 * step, first_row_ + lane % 16, lane / 16 * 16),
+               q_fragments_[step][m_tile]);
     }
   }
 
-  void add_wide_values(const auto& tile) {
+  void add_pv_16bit(const auto& tile) {
     const int lane = lane_index();
 #pragma unroll
     for (int key = 0; key < Config::tile_n; key += 16) {
@@ -82,25 +82,25 @@ class MmaAttentionProducts {
         u32 v[4];
         ldmatrix<true>(place(tile, key, 2 * column, lane % 16, lane / 16 * 16), v);
 #pragma unroll
-        for (int strip = 0; strip < strips; ++strip)
-          mma_pair<Element>(values[strip] + column / 2, weights[strip] + key / 4, v);
+        for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
+          mma_pair<Element>(o[m_tile] + column / 2, p[m_tile] + key / 4, v);
       }
     }
   }
 
-  // An FP8 operand has four adjacent keys in a register, where a lane has the weights of keys 2i, 2i + 1,
+  // An FP8 operand has four adjacent keys in a register, where a lane has P for keys 2i, 2i + 1,
   // 2i + 8 and 2i + 9. But the order of a sum is free, and ldmatrix transposes V into just that order, for
-  // two columns at once. So the weights stay in their lanes, and a lane ends with four adjacent columns.
-  void add_narrow_values(const auto& tile) {
+  // two columns at once. So P stays in its lanes, and a lane ends with four adjacent columns.
+  void add_pv_fp8(const auto& tile) {
 #pragma unroll
     for (int column = 0; column < Config::value_size; column += 16) {
       // FP8 tensor cores may add with too few bits for a long row. Then each block has a sum of its own.
-      float sums[strips][8];
-      const auto value_of = [&](int i) -> float& {
-        return values[i / 8][column / 2 + i % 2 * 4 + (i & 2) + i / 4 % 2];
+      float sums[m_tiles][8];
+      const auto o_of = [&](int i) -> float& {
+        return o[i / 8][column / 2 + i % 2 * 4 + (i & 2) + i / 4 % 2];
       };
 #pragma unroll
-      for (int i = 0; i < 8 * strips; ++i) sums[i / 8][i % 8] = Config::promotes ? 0 : value_of(i);
+      for (int i = 0; i < 8 * m_tiles; ++i) sums[i / 8][i % 8] = Config::promotes ? 0 : o_of(i);
 #pragma unroll
       for (int key = 0; key < Config::tile_n; key += 32) {
         u32 v[4];
@@ -108,22 +108,22 @@ class MmaAttentionProducts {
         const u32 even_then_odd[4] = {__byte_perm(v[0], v[1], 0x6420), __byte_perm(v[2], v[3], 0x6420),
                                       __byte_perm(v[0], v[1], 0x7531), __byte_perm(v[2], v[3], 0x7531)};
 #pragma unroll
-        for (int strip = 0; strip < strips; ++strip) {
-          const u32* pairs = weights[strip] + key / 4;
-          const u32 p[4] = {pairs[0] | pairs[2] << 16, pairs[1] | pairs[3] << 16, pairs[4] | pairs[6] << 16,
+        for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
+          const u32* pairs = p[m_tile] + key / 4;
+          const u32 a[4] = {pairs[0] | pairs[2] << 16, pairs[1] | pairs[3] << 16, pairs[4] | pairs[6] << 16,
                             pairs[5] | pairs[7] << 16};
-          mma_pair<Element>(sums[strip], p, even_then_odd);
+          mma_pair<Element>(sums[m_tile], a, even_then_odd);
         }
       }
 #pragma unroll
-      for (int i = 0; i < 8 * strips; ++i)
-        value_of(i) = Config::promotes ? value_of(i) + sums[i / 8][i % 8] : sums[i / 8][i % 8];
+      for (int i = 0; i < 8 * m_tiles; ++i)
+        o_of(i) = Config::promotes ? o_of(i) + sums[i / 8][i % 8] : sums[i / 8][i % 8];
     }
   }
 
   const Shared& shared_;
   int first_row_;
-  u32 queries_[head_steps][strips][4];
+  u32 q_fragments_[head_steps][m_tiles][4];
 };
 
 }  // namespace kiln

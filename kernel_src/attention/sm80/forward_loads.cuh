@@ -1,10 +1,27 @@
-// Starts the copies of queries, keys and values to shared memory, with every thread of a block.
+// The shared memory of the mma.sync attention kernel, and the cp.async copies that fill it from every thread.
 #pragma once
 
-#include "attention/sm80/forward_shared.cuh"
 #include "attention/sm80/tile_copy.cuh"
+#include "attention/work.cuh"
+#include "tile/shared_tile.cuh"
 
 namespace kiln {
+
+template <class Config>
+struct MmaAttentionShared {
+  using Element = typename Config::Element;
+
+  // The columns past a head's size hold zeros.
+  static constexpr int row_bytes(int head_size) { return divide_up(head_size * sizeof(Element), 64) * 64; }
+  template <int Rows, int HeadSize>
+  using Tile = SharedTile<Element, Rows, row_bytes(HeadSize) / sizeof(Element),
+                          row_bytes(HeadSize) % 128 == 0 ? 128 : 64>;
+
+  alignas(1024) Tile<Config::tile_m, Config::head_size> q;
+  Tile<Config::tile_n, Config::head_size> k[Config::stages];
+  Tile<Config::tile_n, Config::value_size> v[Config::stages];
+  Work work;  // here, it takes no registers from the main loop
+};
 
 template <class Config, int Rows, int HeadSize, int Vector>
 using RowCopy =
@@ -12,10 +29,9 @@ using RowCopy =
              Config::threads, HeadSize, Vector>;
 
 template <class Config>
-void load_queries(const typename Config::Params& params, MmaAttentionShared<Config>& shared,
-                  const Work& work) {
-  using Copy = RowCopy<Config, 64 * Config::groups, Config::head_size, Config::q_vector>;
-  Copy::start(shared.queries, params.q_column_stride, [&](int pass) -> Copy::Source {
+void load_q(const typename Config::Params& params, MmaAttentionShared<Config>& shared, const Work& work) {
+  using Copy = RowCopy<Config, Config::tile_m, Config::head_size, Config::q_vector>;
+  Copy::start(shared.q, params.q_column_stride, [&](int pass) -> Copy::Source {
     const unsigned row = Copy::first_row() + pass * Copy::down;
     const int query = work.queries.first + row % Config::tile_queries;
     const int head = row / Config::tile_queries;
@@ -27,20 +43,20 @@ void load_queries(const typename Config::Params& params, MmaAttentionShared<Conf
 }
 
 // Loads a tile's blocks of K or of V, which must be asked for in order.
-template <class Config, bool IsValues>
-class BlockStream {
+template <class Config, bool IsV>
+class KvLoader {
  public:
   using Params = typename Config::Params;
-  using Copy = RowCopy<Config, Config::tile_n, IsValues ? Config::value_size : Config::head_size,
-                       IsValues ? Config::v_vector : Config::k_vector>;
+  using Copy = RowCopy<Config, Config::tile_n, IsV ? Config::value_size : Config::head_size,
+                       IsV ? Config::v_vector : Config::k_vector>;
 
-  BlockStream(const Params& params, const Work& work) : params_(params) {
+  KvLoader(const Params& params, const Work& work) : params_(params) {
     RowIndex at{.head = static_cast<int>(static_cast<unsigned>(work.head) / params.heads_per_key_head)};
     if constexpr (Config::page_size == 0) {
       at.batch = Config::packed_keys ? 0 : work.sequence;
       at.token = work.key_base + work.blocks.first * Config::tile_n + Copy::first_row();
     }
-    next_ = Copy::moved(IsValues ? Config::v(params, at) : Config::k(params, at), Copy::first_column(),
+    next_ = Copy::moved(IsV ? Config::v(params, at) : Config::k(params, at), Copy::first_column(),
                         column_stride());
     fence_operand(next_);
   }
@@ -52,7 +68,7 @@ class BlockStream {
       Copy::start(tile, column_stride(), [&](int pass) -> Copy::Source {
         const auto* piece = next_;
         next_ += Copy::down * token_stride();
-        // Or else the compiler keeps the address in parts, which take several times the registers.
+        // Otherwise the compiler keeps the address in parts, which take several times the registers.
         fence_operand(next_);
         return {piece, pass * Copy::down < keys_left};
       });
@@ -80,12 +96,12 @@ class BlockStream {
     const unsigned page =
         params_.page_table[work.sequence * params_.page_table_stride + key / unsigned{Config::page_size}];
     if (page >= static_cast<unsigned>(params_.pages)) return absent;
-    return page * (IsValues ? params_.v_batch_stride : params_.k_batch_stride) +
+    return page * (IsV ? params_.v_batch_stride : params_.k_batch_stride) +
            key % unsigned{Config::page_size} * token_stride();
   }
 
-  i64 token_stride() const { return IsValues ? params_.v_token_stride : params_.k_token_stride; }
-  i64 column_stride() const { return IsValues ? params_.v_column_stride : params_.k_column_stride; }
+  i64 token_stride() const { return IsV ? params_.v_token_stride : params_.k_token_stride; }
+  i64 column_stride() const { return IsV ? params_.v_column_stride : params_.k_column_stride; }
 
   const Params& params_;
   // This thread's next piece; with pages, its piece of the pool's first row.

@@ -2,13 +2,17 @@
 // packed or paged keys, in 16 bits or FP8.
 //
 // A block takes one tile, and all of its warps both load and multiply. Several blocks share an SM where they
-// fit, so that one's softmax runs under another's products.
+// fit, so that one's softmax runs under another's GEMMs.
+//
+// Config has the members that work.cuh, scores.cuh and epilogue.cuh list, and:
+//   using Element = bf16;  using ElementP = bf16;  auto* q(params, RowIndex), k(...), v(...);
+//   int m_tiles = 2, stages = 2, q_vector = 8, k_vector = 8, v_vector = 8;  // a vector: elements in a copy
+//   bool q_in_registers, promotes, is_capped;  // promotes: FP8 P V is accumulated in f32 between blocks
 #pragma once
 
-#include "attention/output.cuh"
+#include "attention/epilogue.cuh"
 #include "attention/scores.cuh"
 #include "attention/sm80/forward_gemms.cuh"
-#include "attention/sm80/forward_loads.cuh"
 
 namespace kiln {
 
@@ -21,74 +25,74 @@ class MmaAttention {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     pdl_wait();
-    const WorkFinder<Config> finder(params);
+    const TileScheduler<Config> scheduler(params);
     for (unsigned index = blockIdx.x;; index += gridDim.x) {
-      const Work work = finder[index];
+      const Work work = scheduler[index];
       if (threadIdx.x == 0) shared.work = work;
       __syncthreads();
       if (work.queries.empty()) {
-        // It still has its place among the maxima.
-        for (int strip = 0; strip < strips; ++strip)
-          AttentionOutput<Config>(params, strip_index(strip)).finish(index);
+        // Its partial amaxes must still be written.
+        for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
+          AttentionEpilogue<Config>(params, m_tile_index(m_tile)).finish(index);
       } else {
         MmaAttention attention(params, shared, work);
-        attention.attend(work);
+        attention.mainloop(work);
         attention.store(index);
       }
       // Only a cap on SMs leaves fewer blocks than tiles.
-      if (!Config::is_capped || index + gridDim.x >= finder.order().count()) break;
+      if (!Config::is_capped || index + gridDim.x >= scheduler.order().count()) break;
       __syncthreads();
     }
   }
 
  private:
-  static constexpr int strips = Config::strips;
+  static constexpr int m_tiles = Config::m_tiles;
   static constexpr int stages = Config::stages;
 
   MmaAttention(const Params& params, Shared& shared, const Work& work)
       : params_(params),
         shared_(shared),
-        keys_(params, work),
-        values_(params, work),
-        products_(shared, threadIdx.x / 32) {
+        k_loader_(params, work),
+        v_loader_(params, work),
+        gemms_(shared, threadIdx.x / 32) {
     scale_ = Config::score_scale(params);
   }
 
-  void attend(const Work& work) {
+  void mainloop(const Work& work) {
     const Interval& blocks = shared_.work.blocks;
-    load_queries<Config>(params_, shared_, work);
+    load_q<Config>(params_, shared_, work);
     cp_async_commit();
     if constexpr (stages == 1) {
-      load_keys(blocks.first, 0);
+      load_k(blocks.first, 0);
       cp_async_commit();
     }
 #pragma unroll 1
-    for (int stage = 0; stage < stages - 1; ++stage) load_both(blocks.first + stage, blocks.end, stage);
-    if constexpr (Config::holds_queries) {
+    for (int stage = 0; stage < stages - 1; ++stage) load_kv(blocks.first + stage, blocks.end, stage);
+    if constexpr (Config::q_in_registers) {
       await<greater(stages - 1, 1)>();
-      products_.hold_queries();
+      gemms_.load_q_fragments();
     }
 
     int stage = 0;
     int block = blocks.first;
 #pragma unroll 1
     do {
-      // With one stage, V loads under the scores and the next K under the values. More stages save a barrier.
+      // With one stage, V loads under Q K^T and the next K under P V. More stages save a barrier.
       await<greater(stages - 2, 0)>();
       if constexpr (stages == 1) {
-        load_values(block, 0);
+        load_v(block, 0);
         cp_async_commit();
       } else {
-        load_both(block + stages - 1, blocks.end, stage == 0 ? stages - 1 : stage - 1);
+        load_kv(block + stages - 1, blocks.end, stage == 0 ? stages - 1 : stage - 1);
       }
-      products_.take_scores(stage);
-      weigh_scores(block, block == blocks.first);
+      gemms_.compute_qk(stage);
+      softmax_step(block, block == blocks.first);
       if constexpr (stages == 1) {
         await<0>();
-        if (block + 1 < blocks.end) load_keys(block + 1, 0);
+        if (block + 1 < blocks.end) load_k(block + 1, 0);
         cp_async_commit();
       }
-      products_.add_values(stage);
+      gemms_.add_pv(stage);
       stage = stage == stages - 1 ? 0 : stage + 1;
     } while (++block < blocks.end);
     pdl_launch_dependents();
@@ -96,20 +100,20 @@ class MmaAttention {
 
   void store(unsigned tile) {
 #pragma unroll
-    for (int strip = 0; strip < strips; ++strip) {
-      AttentionOutput<Config> output(params_, strip_index(strip));
-      output.store(shared_.work, softmax_[strip], products_.values[strip]);
-      output.finish(tile);
+    for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
+      AttentionEpilogue<Config> epilogue(params_, m_tile_index(m_tile));
+      epilogue.store(shared_.work, softmax_[m_tile], gemms_.o[m_tile]);
+      epilogue.finish(tile);
     }
   }
 
-  void load_keys(int block, int stage) { keys_.load(shared_.work, block, shared_.keys[stage]); }
-  void load_values(int block, int stage) { values_.load(shared_.work, block, shared_.values[stage]); }
+  void load_k(int block, int stage) { k_loader_.load(shared_.work, block, shared_.k[stage]); }
+  void load_v(int block, int stage) { v_loader_.load(shared_.work, block, shared_.v[stage]); }
 
-  void load_both(int block, int end, int stage) {
+  void load_kv(int block, int end, int stage) {
     if (block < end) {
-      load_keys(block, stage);
-      load_values(block, stage);
+      load_k(block, stage);
+      load_v(block, stage);
     }
     cp_async_commit();
   }
@@ -121,33 +125,33 @@ class MmaAttention {
     __syncthreads();
   }
 
-  void weigh_scores(int block, bool is_first) {
+  void softmax_step(int block, bool is_first) {
 #pragma unroll
-    for (int strip = 0; strip < strips; ++strip) cap_scores<Config>(params_, scale_, products_.scores[strip]);
-    if (!shared_.work.clear_blocks.contains(block)) {
+    for (int m_tile = 0; m_tile < m_tiles; ++m_tile) apply_softcap<Config>(params_, scale_, gemms_.s[m_tile]);
+    if (!shared_.work.unmasked_blocks.contains(block)) {
 #pragma unroll
-      for (int strip = 0; strip < strips; ++strip)
-        mask_scores<Config>(shared_.work, block, 16 * strip_index(strip), products_.scores[strip]);
+      for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
+        mask_scores<Config>(shared_.work, block, 16 * m_tile_index(m_tile), gemms_.s[m_tile]);
     }
 #pragma unroll
-    for (int strip = 0; strip < strips; ++strip) {
-      float factor[2];
-      if (!softmax_[strip].absorb(products_.scores[strip], logit_scale<Config>(params_, scale_), is_first,
-                                  products_.weights[strip], factor))
+    for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
+      float rescale[2];
+      if (!softmax_[m_tile].update(gemms_.s[m_tile], softmax_scale_log2<Config>(params_, scale_), is_first,
+                                   gemms_.p[m_tile], rescale))
         continue;
 #pragma unroll
-      for (int i = 0; i < Config::value_columns / 2; ++i) products_.values[strip][i] *= factor[i / 2 % 2];
+      for (int i = 0; i < Config::value_columns / 2; ++i) gemms_.o[m_tile][i] *= rescale[i / 2 % 2];
     }
   }
 
-  static int strip_index(int strip) { return threadIdx.x / 32 * strips + strip; }
+  static int m_tile_index(int m_tile) { return threadIdx.x / 32 * m_tiles + m_tile; }
 
   const Params& params_;
   Shared& shared_;
-  BlockStream<Config, false> keys_;
-  BlockStream<Config, true> values_;
-  MmaAttentionProducts<Config> products_;
-  OnlineSoftmax<Config> softmax_[strips];
+  KvLoader<Config, false> k_loader_;
+  KvLoader<Config, true> v_loader_;
+  MmaAttentionGemms<Config> gemms_;
+  OnlineSoftmax<Config> softmax_[m_tiles];
   float scale_;
 };
 

@@ -1,21 +1,24 @@
-// Attention's backward pass with mma.sync and cp.async, on any GPU from Ampere on.
+// Attention backward with mma.sync and cp.async, on any GPU from Ampere on.
 //
-// A block holds keys and streams queries past them. Its warps work in four pairs, each pair on its own keys:
+// A block keeps K and V resident and streams Q and dO past them. Its warps work in four pairs, each pair on
+// its own keys:
 //
-//   the leader:    S^T = K Q^T,  P^T = exp(S^T - LSE),                      dV += P^T dO
-//   the follower:  dP^T = V dO^T,  dS^T = P^T (dP^T - dO.O),  dK += dS^T Q,  dQ += dS K
+//   the dV warp:  S^T = K Q^T,    P^T = exp(S^T - LSE),       dV += P^T dO
+//   the dK warp:  dP^T = V dO^T,  dS^T = P^T (dP^T - delta),  dK += dS^T Q,  dQ += dS K
 //
 // With one gradient in its registers, not two, a warp has room for twice the keys, and so reads shared memory
 // half as often; that is what limits mma.sync. A pair also shares a quarter of the SM, where one's arithmetic
-// runs under the other's products.
+// runs under the other's GEMMs.
 //
-// dQ is added atomically. For a fixed order it has a launch of its own instead, in which a block holds
-// queries and streams keys, and the follower's gradient is dQ.
+// Config has the members that backward_work.cuh and scores.cuh list, and:
+//   using Element = bf16;  int m_tiles = 2, tile_n = 64;  bool is_capped, has_dk, has_dv;
+//   auto* q(params, RowIndex);  int q_vector = 8;  // and likewise k, v, d_o, dq, dk and dv
+//   bool adds_dq, vector_atomics;  int dq_query_splits = 1;
+//   bool kv_resident;  // if not, Q and dO are, and the dK warp computes dQ in a fixed order
 #pragma once
 
 #include "attention/scores.cuh"
 #include "attention/sm80/backward_gemms.cuh"
-#include "attention/sm80/backward_stream.cuh"
 #include "attention/store_row.cuh"
 #include "tile/named_barrier.cuh"
 
@@ -30,22 +33,22 @@ class MmaBackward {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     pdl_wait();
-    const BackwardWorkFinder<Config, holds_keys, Shared::rows, Shared::columns> finder(params);
+    const BackwardTileScheduler<Config, kv_resident, Shared::rows, Shared::columns> scheduler(params);
     for (unsigned index = blockIdx.x;; index += gridDim.x) {
-      compute_tile(params, shared, finder[index]);
+      compute_tile(params, shared, scheduler[index]);
       // Only a cap on SMs leaves fewer blocks than tiles.
-      if (!Config::is_capped || index + gridDim.x >= finder.order().count()) break;
+      if (!Config::is_capped || index + gridDim.x >= scheduler.order().count()) break;
       __syncthreads();
     }
   }
 
  private:
   using Element = typename Config::Element;
-  using Products = MmaBackwardProducts<Config>;
+  using Gemms = MmaBackwardGemms<Config>;
   using Step = BackwardStep;
-  static constexpr bool holds_keys = Config::holds_keys;
-  static constexpr int strips = Config::strips;
-  static constexpr int squares = Products::squares;
+  static constexpr bool kv_resident = Config::kv_resident;
+  static constexpr int m_tiles = Config::m_tiles;
+  static constexpr int fragments = Gemms::fragments;
 
   static void compute_tile(const Params& params, Shared& shared, const BackwardWork& work) {
     if (work.rows.empty()) return;
@@ -54,111 +57,109 @@ class MmaBackward {
 
     MmaBackward backward(params, shared);
     if (warp_index() < 4) {
-      backward.lead();
+      backward.run_dv_warp();
     } else {
-      backward.follow();
+      backward.run_dqk_warp();
     }
   }
 
   MmaBackward(const Params& params, Shared& shared)
-      : params_(params), shared_(shared), work_(shared.work), stream_(params, shared) {}
+      : params_(params), shared_(shared), work_(shared.work), loader_(params, shared) {}
 
-  void lead() {
-    float dv[strips][divide_up(Config::value_size, 32) * 16] = {};
-    Step step = stream_.first_step();
-    if (stream_.is_live(step)) {
-      stream_.load_held();
-      stream_.load_streamed(step);
+  void run_dv_warp() {
+    float dv[m_tiles][divide_up(Config::value_size, 32) * 16] = {};
+    Step step = loader_.first_step();
+    if (loader_.is_live(step)) {
+      loader_.load_resident();
+      loader_.load_streamed(step);
     }
-    const RowStatistics log2_sums = held_statistics(&Statistics<Config::tile_n>::log2_sum);
+    const ThreadRowStats lse = resident_row_stats(&RowStats<Config::tile_n>::lse);
     cp_async_wait_all();
     barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
 #pragma unroll 1
-    while (stream_.is_live(step)) {
-      const Step next = stream_.after(step);
-      if (stream_.is_live(next)) stream_.load_streamed(next);
+    while (loader_.is_live(step)) {
+      const Step next = loader_.after(step);
+      if (loader_.is_live(next)) loader_.load_streamed(next);
       const auto& streamed = shared_.streamed[step.stage];
-      typename Products::Scores scores = {};
-      Products::template add_scores<Config::head_size>(scores, shared_.held.scoring, first_row(),
-                                                       streamed.scoring);
-      typename Products::Rounded probabilities;
-      take_probabilities(step, scores, log2_sums, probabilities);
+      typename Gemms::Scores s = {};
+      Gemms::template add_scores<Config::head_size>(s, shared_.resident.qk, first_row(), streamed.qk);
+      typename Gemms::Operand p;
+      compute_p(step, s, lse, p);
       barrier_arrive(NamedBarrier::backward_p_written, Config::threads);
-      if constexpr (holds_keys)
-        Products::template add_gradient<Config::value_size>(dv, probabilities, streamed.valued);
+      if constexpr (kv_resident) Gemms::template add_gradient<Config::value_size>(dv, p, streamed.vdo);
       cp_async_wait_all();
       barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
       step = next;
     }
     pdl_launch_dependents();
-    if constexpr (holds_keys && Config::has_dv)
+    if constexpr (kv_resident && Config::has_dv)
       store<Config::value_size, Config::dv_vector>(Config::dv, params_.dv_column_stride, dv, 1);
   }
 
-  void follow() {
-    float gradient[strips][divide_up(Config::head_size, 32) * 16] = {};
-    const RowStatistics deltas = held_statistics(&Statistics<Config::tile_n>::delta);
+  void run_dqk_warp() {
+    float gradient[m_tiles][divide_up(Config::head_size, 32) * 16] = {};
+    const ThreadRowStats delta = resident_row_stats(&RowStats<Config::tile_n>::delta);
     barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
 #pragma unroll 1
-    for (Step step = stream_.first_step(); stream_.is_live(step); step = stream_.after(step)) {
+    for (Step step = loader_.first_step(); loader_.is_live(step); step = loader_.after(step)) {
       const auto& streamed = shared_.streamed[step.stage];
-      typename Products::Scores differences;
-      each_score([&](int strip, int i) {
-        differences[strip][i] = statistic(shared_.statistics[step.stage].delta, deltas, strip, i) * -1;
+      typename Gemms::Scores dp_minus_delta;
+      each_score([&](int m_tile, int i) {
+        dp_minus_delta[m_tile][i] = row_stat(shared_.row_stats[step.stage].delta, delta, m_tile, i) * -1;
       });
-      Products::template add_scores<Config::value_size>(differences, shared_.held.valued, first_row(),
-                                                        streamed.valued);
-      // Past it, every follower has also read the previous dS.
+      Gemms::template add_scores<Config::value_size>(dp_minus_delta, shared_.resident.vdo, first_row(),
+                                                     streamed.vdo);
+      // Past it, every dK warp has also read the previous dS.
       barrier_sync(NamedBarrier::backward_p_written, Config::threads);
-      typename Products::Rounded slopes;
-      take_slopes(differences, slopes);
-      Products::template add_gradient<Config::head_size>(gradient, slopes, streamed.scoring);
+      typename Gemms::Operand ds;
+      compute_ds(dp_minus_delta, ds);
+      Gemms::template add_gradient<Config::head_size>(gradient, ds, streamed.qk);
       barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
       if constexpr (Config::adds_dq)
-        Products::add_query_sums(
-            shared_, pair(), params_.sums + stream_.slot_of(step) * (Config::tile_n * Config::sum_columns));
+        Gemms::add_dq(shared_, pair(),
+                      params_.dq_accum + loader_.slot_of(step) * (Config::tile_n * Config::dq_columns));
     }
-    if constexpr (holds_keys && Config::has_dk)
+    if constexpr (kv_resident && Config::has_dk)
       store<Config::head_size, Config::dk_vector>(Config::dk, params_.dk_column_stride, gradient,
                                                   params_.scale);
-    if constexpr (!holds_keys)
+    if constexpr (!kv_resident)
       store<Config::head_size, Config::dq_vector>(Config::dq, params_.dq_column_stride, gradient,
                                                   params_.scale);
   }
 
   static int pair() { return threadIdx.x / 32 % 4; }
-  static int first_row() { return 16 * strips * pair(); }
+  static int first_row() { return 16 * m_tiles * pair(); }
 
   static void each_score(auto visit) {
 #pragma unroll
-    for (int i = 0; i < strips * Config::tile_n / 2; ++i) visit(i % strips, i / strips);
+    for (int i = 0; i < m_tiles * Config::tile_n / 2; ++i) visit(i % m_tiles, i / m_tiles);
   }
 
-  static void each_square(auto visit) {
+  static void each_fragment(auto visit) {
 #pragma unroll
-    for (int i = 0; i < strips * squares; ++i) visit(i % strips, i / strips);
+    for (int i = 0; i < m_tiles * fragments; ++i) visit(i % m_tiles, i / m_tiles);
   }
 
-  // Also gives the index of the first of the two scores that a word of a square holds.
+  // Also gives the index of the first of the two scores that a word of a fragment holds.
   static void each_pair(auto visit) {
-    each_square([&](int strip, int square) {
+    each_fragment([&](int m_tile, int fragment) {
 #pragma unroll
-      for (int word = 0; word < 4; ++word) visit(strip, square, word, 8 * square + 2 * word);
+      for (int word = 0; word < 4; ++word) visit(m_tile, fragment, word, 8 * fragment + 2 * word);
     });
   }
 
   // Of this thread's rows, where those are queries.
-  struct RowStatistics {
-    float of[strips][2];
+  struct ThreadRowStats {
+    float of[m_tiles][2];
   };
 
-  RowStatistics held_statistics(auto member) const {
-    RowStatistics rows{};
-    if constexpr (!holds_keys) {
+  ThreadRowStats resident_row_stats(auto member) const {
+    ThreadRowStats rows{};
+    if constexpr (!kv_resident) {
       const auto* slots =
-          reinterpret_cast<const Statistics<Config::tile_n>*>(params_.statistics) + work_.first_slot;
+          reinterpret_cast<const RowStats<Config::tile_n>*>(params_.row_stats) + work_.first_slot;
 #pragma unroll
-      for (int i = 0; i < 2 * strips; ++i) {
+      for (int i = 0; i < 2 * m_tiles; ++i) {
         const unsigned query =
             min(work_.rows.first + first_row() + 8 * i + lane_index() / 4, work_.rows.end - 1);
         rows.of[i / 2][i % 2] = (slots[query / Config::tile_n].*member)[query % Config::tile_n];
@@ -168,44 +169,44 @@ class MmaBackward {
   }
 
   // Of the query that accumulator i belongs to.
-  static float statistic(const float* of_columns, const RowStatistics& rows, int strip, int i) {
-    if constexpr (!holds_keys) return rows.of[strip][i / 2 % 2];
+  static float row_stat(const float* of_columns, const ThreadRowStats& rows, int m_tile, int i) {
+    if constexpr (!kv_resident) return rows.of[m_tile][i / 2 % 2];
     const float2 both = reinterpret_cast<const float2*>(of_columns)[i / 4 * 4 + lane_index() % 4];
     return i % 2 == 0 ? both.x : both.y;
   }
 
-  // Also passes them to the follower, times the slope of the softcap.
-  void take_probabilities(Step step, typename Products::Scores& scores, const RowStatistics& log2_sums,
-                          typename Products::Rounded& probabilities) const {
+  // Also passes P to the dK warp, times the derivative of the softcap.
+  void compute_p(Step step, typename Gemms::Scores& s, const ThreadRowStats& lse,
+                 typename Gemms::Operand& p) const {
 #pragma unroll
-    for (int strip = 0; strip < strips; ++strip) cap_scores<Config>(params_, params_.scale, scores[strip]);
-    const float scale = logit_scale<Config>(params_, params_.scale);
-    if (!work_.clear_blocks.contains(step.block) || work_.rows.end - work_.rows.first < Shared::rows)
-      mask(step.block, scores);
+    for (int m_tile = 0; m_tile < m_tiles; ++m_tile) apply_softcap<Config>(params_, params_.scale, s[m_tile]);
+    const float scale = softmax_scale_log2<Config>(params_, params_.scale);
+    if (!work_.unmasked_blocks.contains(step.block) || work_.rows.end - work_.rows.first < Shared::rows)
+      mask(step.block, s);
     // No load of shared memory can move past a store, so they all come first.
-    typename Products::Rounded passed;
-    each_pair([&](int strip, int square, int word, int i) {
-      float p[2], sloped[2];
+    typename Gemms::Operand passed;
+    each_pair([&](int m_tile, int fragment, int word, int i) {
+      float exact[2], p_dtanh[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float score = scores[strip][i + half];
-        const float log2_sum = statistic(shared_.statistics[step.stage].log2_sum, log2_sums, strip, i + half);
-        p[half] = fast_exp2(fmaf(score, scale, -log2_sum));
-        sloped[half] = Config::has_softcap ? p[half] * __saturatef(fmaf(-score, score, 1)) : p[half];
+        const float score = s[m_tile][i + half];
+        const float row_lse = row_stat(shared_.row_stats[step.stage].lse, lse, m_tile, i + half);
+        exact[half] = fast_exp2(fmaf(score, scale, -row_lse));
+        p_dtanh[half] = Config::has_softcap ? exact[half] * __saturatef(fmaf(-score, score, 1)) : exact[half];
       }
-      probabilities[strip][square][word] = pack<Element>(p[0], p[1]);
-      passed[strip][square][word] = pack<Element>(sloped[0], sloped[1]);
+      p[m_tile][fragment][word] = pack<Element>(exact[0], exact[1]);
+      passed[m_tile][fragment][word] = pack<Element>(p_dtanh[0], p_dtanh[1]);
     });
-    each_square([&](int strip, int square) {
-      store_shared(square_address(0, strip, square) + 16 * lane_index(), passed[strip][square]);
+    each_fragment([&](int m_tile, int fragment) {
+      store_shared(fragment_address(0, m_tile, fragment) + 16 * lane_index(), passed[m_tile][fragment]);
     });
   }
 
   // A row past the sequence's end has scores of 0, whose exponentials may overflow, so it sees nothing.
-  void mask(int block, typename Products::Scores& scores) const {
+  void mask(int block, typename Gemms::Scores& s) const {
     const int lane = fresh_lane_index();
 #pragma unroll
-    for (int eighth = 0; eighth < 2 * strips; ++eighth) {
+    for (int eighth = 0; eighth < 2 * m_tiles; ++eighth) {
       const int row = work_.rows.first + first_row() + 8 * eighth + lane / 4;
       const Interval visible = work_.mask.visible(row);
       const unsigned width = row < work_.rows.end ? max(visible.end - visible.first, 0) : 0;
@@ -213,22 +214,22 @@ class MmaBackward {
 #pragma unroll
       for (int pair_index = 0; pair_index < Config::tile_n / 4; ++pair_index) {
         const int i = pair_index / 2 * 4 + eighth % 2 * 2 + pair_index % 2;
-        if (first + fragment_column(0, i) >= width) scores[eighth / 2][i] = -infinity();
+        if (first + fragment_column(0, i) >= width) s[eighth / 2][i] = -infinity();
       }
     }
   }
 
-  // dS, from dP - dO.O.
-  void take_slopes(const typename Products::Scores& differences, typename Products::Rounded& slopes) const {
-    each_square([&](int strip, int square) {
-      load_shared(square_address(0, strip, square) + 16 * lane_index(), slopes[strip][square]);
+  // dS = P * (dP - delta).
+  void compute_ds(const typename Gemms::Scores& dp_minus_delta, typename Gemms::Operand& ds) const {
+    each_fragment([&](int m_tile, int fragment) {
+      load_shared(fragment_address(0, m_tile, fragment) + 16 * lane_index(), ds[m_tile][fragment]);
     });
-    each_pair([&](int strip, int square, int word, int i) {
-      u32& both = slopes[strip][square][word];
-      both = pack<Element>(widen(Element{static_cast<u16>(both)}) * differences[strip][i],
-                           widen_high(both) * differences[strip][i + 1]);
+    each_pair([&](int m_tile, int fragment, int word, int i) {
+      u32& both = ds[m_tile][fragment][word];
+      both = pack<Element>(widen(Element{static_cast<u16>(both)}) * dp_minus_delta[m_tile][i],
+                           widen_high(both) * dp_minus_delta[m_tile][i + 1]);
       if constexpr (Config::adds_dq)
-        store_shared(square_address(1, strip, square) + 128 * word + 4 * lane_index(), both);
+        store_shared(fragment_address(1, m_tile, fragment) + 128 * word + 4 * lane_index(), both);
     });
   }
 
@@ -237,15 +238,16 @@ class MmaBackward {
     return widen(Element{static_cast<u16>(both >> 16)});
   }
 
-  u32 square_address(int matrix, int strip, int square) const {
-    return shared_address(&shared_.squares[matrix][strips * pair() + strip][square]);
+  u32 fragment_address(int matrix, int m_tile, int fragment) const {
+    return shared_address(&shared_.fragments[matrix][m_tiles * pair() + m_tile][fragment]);
   }
 
   template <int Size, int Vector, int Count>
-  void store(auto row_address, i64 column_stride, const float (&gradient)[strips][Count], float scale) const {
+  void store(auto row_address, i64 column_stride, const float (&gradient)[m_tiles][Count],
+             float scale) const {
     const int lane = fresh_lane_index();
 #pragma unroll
-    for (int eighth = 0; eighth < 2 * strips; ++eighth) {
+    for (int eighth = 0; eighth < 2 * m_tiles; ++eighth) {
       const int row = work_.rows.first + first_row() + 8 * eighth + lane / 4;
       const RowIndex at = row_index<Config>(work_, row);
       store_row<Size, Vector>(row_address(params_, at), row < work_.rows.end, lane, gradient[eighth / 2],
@@ -256,7 +258,7 @@ class MmaBackward {
   const Params& params_;
   Shared& shared_;
   const BackwardWork& work_;
-  BackwardStream<Config> stream_;
+  BackwardLoader<Config> loader_;
 };
 
 }  // namespace kiln

@@ -1,5 +1,5 @@
 // Copies rows of any alignment and strides to a tile in shared memory. Rows that a sequence does not have
-// become zeros and are not read: a weight of 0 would not cancel a NaN among them.
+// become zeros and are not read: P = 0 would not cancel a NaN among them.
 #pragma once
 
 #include "ptx/global.cuh"
@@ -53,7 +53,7 @@ struct TileCopy {
       for (int i = 0; i < 16 / bytes; ++i)
         cp_async_padded<bytes>(destination + i * bytes, source + i * Vector, copies ? bytes : 0);
     } else {
-      // Too narrow for cp.async. Unrolled further, the loads would take the products' registers.
+      // Too narrow for cp.async. Unrolled further, the loads would take the GEMMs' registers.
 #pragma unroll 4
       for (int i = 0; i < piece_columns; ++i, source += column_stride)
         store_shared_low<sizeof(Element)>(destination + i * sizeof(Element), copies ? source->bits : 0);

@@ -1,4 +1,4 @@
-// The three warps that feed Hopper's kernel for attention's backward pass.
+// The three producer warps of Hopper's kernel for attention's backward pass.
 #pragma once
 
 #include "attention/sm90/backward_shared.cuh"
@@ -7,7 +7,7 @@
 
 namespace kiln {
 
-// Rows past a packed sequence may hold anything, and a probability of 0 does not cancel a NaN. So if
+// Rows past a packed sequence may hold anything, and P = 0 does not cancel a NaN. So if
 // `Clears`, a tile that has such rows lands on a barrier of the warp's own, and they are cleared before it is
 // published.
 template <bool Clears, Reuse Expected>
@@ -29,8 +29,8 @@ class TileLoader {
         tma_load<Expected>(tile.box_address(i), map, box.moved(i * Tile::box_columns), landed);
     }
     if (is_ragged) {
-      ragged_.wait(lap_);
-      lap_ ^= 1;
+      ragged_.wait(phase_);
+      phase_ ^= 1;
       tile.clear_rows_from(live_rows);
       arrive_as_warp(full);
     }
@@ -43,12 +43,12 @@ class TileLoader {
 
  private:
   Mbarrier& ragged_;
-  int lap_ = 0;
+  int phase_ = 0;
 };
 
 template <class Config>
-auto* scoring_gradient(const typename Config::Params& params, const RowIndex& at) {
-  if constexpr (Config::holds_keys) {
+auto* dqk_row(const typename Config::Params& params, const RowIndex& at) {
+  if constexpr (Config::kv_resident) {
     return Config::dk(params, at);
   } else {
     return Config::dq(params, at);
@@ -67,102 +67,101 @@ void clear_gradients(const typename Config::Params& params, const BackwardWork& 
 #pragma unroll 1
   for (int row = work.rows.first + lane_index() / 8; row < work.rows.end; row += 4) {
     const auto at = row_index<Config>(work, row);
-    if constexpr (Config::sums_scoring) clear(scoring_gradient<Config>(params, at), Config::head_size);
-    if constexpr (Config::sums_dv) clear(Config::dv(params, at), Config::value_size);
+    if constexpr (Config::computes_dqk) clear(dqk_row<Config>(params, at), Config::head_size);
+    if constexpr (Config::computes_dv) clear(Config::dv(params, at), Config::value_size);
   }
   __syncwarp();
 }
 
-// Claims this block's tiles, queues them for the other warps, and loads their rows.
+// Schedules this block's tiles, queues them for the other warps, and loads their resident operands.
 template <class Config>
-void find_backward_work(const typename Config::Params& params, BackwardShared<Config>& shared) {
+void schedule_and_load_resident(const typename Config::Params& params, BackwardShared<Config>& shared) {
   using Shared = BackwardShared<Config>;
-  const BackwardWorkFinder<Config, Config::holds_keys, Shared::rows, Config::tile_n> finder(params);
+  const BackwardTileScheduler<Config, Config::kv_resident, Shared::rows, Config::tile_n> scheduler(params);
   WorkWriter<Shared> queue(shared);
-  // A held row reaches another row's result only through dQ.
+  // A resident row reaches another row's result only through dQ.
   TileLoader<Config::packed && Config::adds_dq, Reuse::once> loader(shared.ragged[0]);
-  PipelineState<Config::held_stages> stage;
+  PipelineState<Config::resident_stages> state;
   int phase = 0;
 
-  for (unsigned index = blockIdx.x; index < finder.order().count();
-       index = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(params.claimed, 1) : 0)) {
-    BackwardWork work = finder[index];
+  for (unsigned index = blockIdx.x; index < scheduler.order().count();
+       index = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(params.tile_counter, 1) : 0)) {
+    BackwardWork work = scheduler[index];
     if (work.rows.empty()) continue;
     if (work.blocks.empty()) {
       clear_gradients<Config>(params, work);
       continue;
     }
     const int live_rows = work.rows.end - work.rows.first;
-    if (Config::adds_dq && live_rows < Shared::rows) work.clear_blocks = {0, 0};
+    if (Config::adds_dq && live_rows < Shared::rows) work.unmasked_blocks = {0, 0};
     queue.push(work);
 
     const auto at = row_index<Config>(work, work.rows.first);
     const Box<4> box{0, at.token, at.head, at.batch};
     // With one stage, the loads can start only just before they are needed, so they should come from L2.
-    if (Config::held_stages == 1 && index != blockIdx.x && elect_one()) {
-      for (int i = 0; i < Shared::HeldScoring::boxes; ++i)
-        tma_prefetch(params.held_scoring, box.moved(i * 64));
-      if constexpr (Config::sums_scoring) {
-        for (int i = 0; i < Shared::HeldValued::boxes; ++i)
-          tma_prefetch(params.held_valued, box.moved(i * 64));
+    if (Config::resident_stages == 1 && index != blockIdx.x && elect_one()) {
+      for (int i = 0; i < Shared::ResidentQK::boxes; ++i) tma_prefetch(params.resident_qk, box.moved(i * 64));
+      if constexpr (Config::computes_dqk) {
+        for (int i = 0; i < Shared::ResidentVdO::boxes; ++i)
+          tma_prefetch(params.resident_vdo, box.moved(i * 64));
       }
     }
-    stage.wait_until_empty(shared.held_ring);
-    Mbarrier& full = shared.held_ring.full[stage.stage];
-    loader.load(shared.held_scoring[stage.stage], params.held_scoring, box, live_rows, full);
-    if constexpr (Config::sums_scoring)
-      loader.load(shared.held_valued[stage.stage], params.held_valued, box, live_rows, full);
-    stage.advance();
+    state.wait_until_empty(shared.resident_pipeline);
+    Mbarrier& full = shared.resident_pipeline.full[state.state];
+    loader.load(shared.resident_qk[state.state], params.resident_qk, box, live_rows, full);
+    if constexpr (Config::computes_dqk)
+      loader.load(shared.resident_vdo[state.state], params.resident_vdo, box, live_rows, full);
+    state.advance();
 
-    // Claiming the next tile any sooner would unbalance the blocks.
+    // Taking the next tile any sooner would unbalance the blocks.
     shared.tile_streamed.wait(phase);
     phase ^= 1;
   }
   queue.push(BackwardWork{});
 }
 
-// Streams one of the two operands. The scoring one brings the block's header and statistics with it.
-template <class Config, bool IsScoring>
-void stream_columns(const typename Config::Params& params, BackwardShared<Config>& shared) {
-  TileLoader<Config::packed, Reuse::normal> loader(shared.ragged[IsScoring ? 1 : 2]);
-  PipelineState<IsScoring ? Config::scoring_stages : Config::valued_stages> stage;
+// Loads one of the two streamed operands. Q or K brings the block's header and RowStats with it.
+template <class Config, bool IsQK>
+void load_streamed(const typename Config::Params& params, BackwardShared<Config>& shared) {
+  TileLoader<Config::packed, Reuse::normal> loader(shared.ragged[IsQK ? 1 : 2]);
+  PipelineState<IsQK ? Config::qk_stages : Config::vdo_stages> state;
 
   WorkReader<BackwardShared<Config>>(shared).for_each_block([&](const BackwardWork& work, int step) {
     // Under a causal mask all tiles see the last queries and the first keys. Starting there, they keep step,
     // and share their columns in L2.
-    const int block = Config::holds_keys ? work.blocks.first + work.blocks.end - 1 - step : step;
+    const int block = Config::kv_resident ? work.blocks.first + work.blocks.end - 1 - step : step;
     const int column = block * Config::tile_n;
     const int live_rows = work.mask.keys - column;
-    const int heads = Config::holds_keys ? params.tile_heads : 1;
+    const int heads = Config::kv_resident ? params.tile_heads : 1;
 #pragma unroll 1
-    for (int head = 0; head < heads; ++head, stage.advance()) {
-      const Box<4> box{0, work.column_base + column, Config::holds_keys ? work.head + head : work.key_head,
+    for (int head = 0; head < heads; ++head, state.advance()) {
+      const Box<4> box{0, work.column_base + column, Config::kv_resident ? work.head + head : work.key_head,
                        work.batch};
-      if constexpr (IsScoring) {
-        using Slot = Statistics<Config::tile_n>;
+      if constexpr (IsQK) {
+        using Slot = RowStats<Config::tile_n>;
         const BlockHeader header{column, work.first_slot + head * params.head_slots + block,
-                                 !work.clear_blocks.contains(block),
+                                 !work.unmasked_blocks.contains(block),
                                  step + 1 == work.blocks.end && head + 1 == heads};
-        stage.wait_until_empty(shared.scoring_ring);
+        state.wait_until_empty(shared.qk_pipeline);
         shared.tile_streamed.arrive_if(header.closes_tile && lane_index() == 0);
-        loader.load(shared.scoring[stage.stage], params.scoring, box, live_rows,
-                    shared.scoring_ring.full[stage.stage], Config::holds_keys ? sizeof(Slot) : 0,
+        loader.load(shared.streamed_qk[state.state], params.streamed_qk, box, live_rows,
+                    shared.qk_pipeline.full[state.state], Config::kv_resident ? sizeof(Slot) : 0,
                     [&](Mbarrier& landed) {
-                      shared.headers[stage.stage] = header;
-                      if constexpr (Config::holds_keys) {
-                        bulk_load(shared_address(&shared.statistics[stage.stage]),
-                                  reinterpret_cast<const Slot*>(params.statistics) + header.slot,
-                                  sizeof(Slot), landed);
+                      shared.headers[state.state] = header;
+                      if constexpr (Config::kv_resident) {
+                        bulk_load(shared_address(&shared.row_stats[state.state]),
+                                  reinterpret_cast<const Slot*>(params.row_stats) + header.slot, sizeof(Slot),
+                                  landed);
                       }
                     });
       } else {
-        stage.wait_until_empty(shared.valued_ring);
-        loader.load(shared.valued[stage.stage], params.valued, box, live_rows,
-                    shared.valued_ring.full[stage.stage]);
+        state.wait_until_empty(shared.vdo_pipeline);
+        loader.load(shared.streamed_vdo[state.state], params.streamed_vdo, box, live_rows,
+                    shared.vdo_pipeline.full[state.state]);
       }
     }
   });
-  if constexpr (IsScoring) pdl_launch_dependents();
+  if constexpr (IsQK) pdl_launch_dependents();
 }
 
 }  // namespace kiln

@@ -1,46 +1,85 @@
-// The warps that feed Hopper's attention kernel. Each has one job, so none holds up another.
+// The producer warps of Hopper's attention kernel. Each has one job, so none stalls another.
 #pragma once
 
 #include "attention/sm90/forward_shared.cuh"
-#include "attention/sm90/gather.cuh"
+#include "ptx/global.cuh"
 #include "ptx/tma.cuh"
 
 namespace kiln {
 
-// Finds this block's tiles, queues them for the other warps, and loads their queries.
-template <class Config>
-void find_work(const typename Config::Params& params, AttentionShared<Config>& shared) {
-  using Shared = AttentionShared<Config>;
-  using Tile = typename Shared::QueryTile;
-  const WorkFinder<Config> finder(params);
-  WorkWriter<Shared> queue(shared);
-  PipelineState<Config::query_stages> stage;
+// One head of a pool of pages. Strides count elements.
+template <class Element, int HeadSize>
+struct PagePool {
+  const Element* head;
+  i64 page_stride;
+  i64 token_stride;
+  unsigned pages;
+};
 
-  for (unsigned index = blockIdx.x; index < finder.order().count();) {
-    const Work work = finder[index];
+// For pages so small that TMA would spend its time starting copies. Used by a whole warp, and returns once
+// the tile is filled. Lane i of `pages[run]` has the page of row 32 * run + i. A page outside the pool gives
+// zeros, as do the columns past the head.
+template <int PageSize, int Unroll, class Tile, class Element, int HeadSize, int Runs>
+void gather_rows(Tile& tile, const PagePool<Element, HeadSize>& pool, int first_key, int (&pages)[Runs]) {
+  // Eight lanes take 16 bytes each of one row of a box.
+  const int lane = fresh_lane_index();
+  const int column = lane % 8 * (16 / sizeof(Element));
+#pragma unroll Unroll
+  for (int first_row = 0; first_row < Tile::rows; first_row += 4) {
+    const int row = first_row + lane / 8;
+    const unsigned page = __shfl_sync(full_mask, pages[0], row % 32);
+    const bool is_live = page < pool.pages;
+    const unsigned slot = static_cast<unsigned>(first_key + row) % PageSize;
+    const Element* source = pool.head + (is_live ? page * pool.page_stride + slot * pool.token_stride : 0);
+#pragma unroll
+    for (int box = 0; box < Tile::boxes; ++box) {
+      const int at = box * Tile::box_columns + column;
+      const bool is_in_head = (box + 1) * Tile::box_columns <= HeadSize || at < HeadSize;
+      cp_async_or_zero(tile.address(row, column) + box * Tile::box_bytes, source + (is_in_head ? at : 0),
+                       is_live && is_in_head);
+    }
+    // Registers cannot be indexed, so the runs move up instead.
+#pragma unroll
+    for (int run = 1; run < Runs; ++run) pages[run - 1] = first_row % 32 == 28 ? pages[run] : pages[run - 1];
+  }
+  cp_async_wait_all();
+  fence_proxy_async();
+}
+
+// Schedules this block's tiles, queues them for the other warps, and loads their Q.
+template <class Config>
+void schedule_and_load_q(const typename Config::Params& params, AttentionShared<Config>& shared) {
+  using Shared = AttentionShared<Config>;
+  using Tile = typename Shared::QTile;
+  const TileScheduler<Config> scheduler(params);
+  WorkWriter<Shared> queue(shared);
+  PipelineState<Config::q_stages> state;
+
+  for (unsigned index = blockIdx.x; index < scheduler.order().count();) {
+    const Work work = scheduler[index];
     if (!work.queries.empty()) {
       queue.push(work);
       Box<4> box{0, work.query_base + work.queries.first, work.head,
                  Config::packed_queries ? 0 : work.sequence};
       // With one stage, the load can start only just before it is needed, so it should come from L2.
-      if (Config::query_stages == 1 && index != blockIdx.x && elect_one()) {
+      if (Config::q_stages == 1 && index != blockIdx.x && elect_one()) {
         for (int i = 0; i < Tile::boxes; ++i) tma_prefetch(params.q, box.moved(i * Tile::box_columns));
       }
-      stage.wait_until_empty(shared.query_ring);
+      state.wait_until_empty(shared.q_pipeline);
       if (elect_one()) {
-        Mbarrier& landed = shared.query_ring.full[stage.stage];
+        Mbarrier& landed = shared.q_pipeline.full[state.state];
         landed.arrive_expect_tx(Tile::boxes * Config::tile_queries * Config::pack * 128);
         for (int i = 0; i < Tile::boxes; ++i) {
-          tma_load<Reuse::once>(shared.queries[stage.stage].box_address(i), params.q,
+          tma_load<Reuse::once>(shared.q[state.state].box_address(i), params.q,
                                 box.moved(i * Tile::box_columns), landed);
         }
       }
-      stage.advance();
+      state.advance();
     }
-    if constexpr (Config::claims_tiles) {
-      // Claiming sooner than the next queries can load would only unbalance the blocks.
-      if constexpr (Config::query_stages > 1) stage.wait_until_empty(shared.query_ring);
-      index = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(params.claimed, 1) : 0);
+    if constexpr (Config::dynamic_schedule) {
+      // Taking the next tile before its Q can load would only unbalance the blocks.
+      if constexpr (Config::q_stages > 1) state.wait_until_empty(shared.q_pipeline);
+      index = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(params.tile_counter, 1) : 0);
     } else {
       index += gridDim.x;
     }
@@ -50,7 +89,7 @@ void find_work(const typename Config::Params& params, AttentionShared<Config>& s
 
 // Loads the blocks of K or of V: with TMA, in pieces of Config::piece_rows keys that lie within one page, or
 // by gathering their rows.
-template <class Config, class Tile, bool IsValues>
+template <class Config, class Tile, bool IsV>
 class BlockLoader {
  public:
   using Params = typename Config::Params;
@@ -59,51 +98,50 @@ class BlockLoader {
       : params_(params), shared_(shared), tiles_(tiles) {}
 
   void load(const Work& work, int block) {
-    Pipeline<Config::stages>& ring = IsValues ? shared_.value_ring : shared_.key_ring;
+    Pipeline<Config::stages>& pipeline = IsV ? shared_.v_pipeline : shared_.k_pipeline;
     if constexpr (Config::gathers) {
-      gather(work, block * Config::tile_n, ring);
+      gather(work, block * Config::tile_n, pipeline);
     } else {
-      copy_with_tma(work, block * Config::tile_n, ring);
+      copy_with_tma(work, block * Config::tile_n, pipeline);
     }
-    cursor_.advance();
+    state_.advance();
   }
 
  private:
-  void gather(const Work& work, int first_key, Pipeline<Config::stages>& ring) {
+  void gather(const Work& work, int first_key, Pipeline<Config::stages>& pipeline) {
     int pages[divide_up(Config::tile_n, 32)];
 #pragma unroll
     for (int run = 0; run < divide_up(Config::tile_n, 32); ++run)
       pages[run] = page_of(work, first_key + 32 * run + lane_index());
-    // A lone math warpgroup leaves registers for several rows' addresses at once.
-    constexpr int unroll = Config::groups == 1 ? 4 : 1;
-    cursor_.wait_until_empty(ring);
-    if constexpr (IsValues) {
-      gather_rows<Config::page_size, unroll>(tiles_[cursor_.stage], Config::v_pool(params_, head_of(work)),
+    // A lone consumer warpgroup leaves registers for several rows' addresses at once.
+    constexpr int unroll = Config::warpgroups == 1 ? 4 : 1;
+    state_.wait_until_empty(pipeline);
+    if constexpr (IsV) {
+      gather_rows<Config::page_size, unroll>(tiles_[state_.state], Config::v_pool(params_, head_of(work)),
                                              first_key, pages);
     } else {
-      gather_rows<Config::page_size, unroll>(tiles_[cursor_.stage], Config::k_pool(params_, head_of(work)),
+      gather_rows<Config::page_size, unroll>(tiles_[state_.state], Config::k_pool(params_, head_of(work)),
                                              first_key, pages);
     }
-    cursor_.publish_as_warp(ring);
+    state_.publish_as_warp(pipeline);
   }
 
-  void copy_with_tma(const Work& work, int first_key, Pipeline<Config::stages>& ring) {
+  void copy_with_tma(const Work& work, int first_key, Pipeline<Config::stages>& pipeline) {
     const int live_rows = work.mask.keys - first_key;
     const int first_page = page_of(work, first_key + lane_index() * Config::piece_rows);
-    // Rows past the sequence may hold anything. Their scores are masked, but a weight of 0 does not cancel a
-    // NaN among the values.
-    const bool is_ragged = live_rows == 0 || (IsValues && Config::stale_values && live_rows < Config::tile_n);
+    // Rows past the sequence may hold anything. Their S is masked, but P = 0 does not cancel a NaN in V.
+    const bool is_ragged = live_rows == 0 || (IsV && Config::stale_values && live_rows < Config::tile_n);
 
-    cursor_.wait_until_empty(ring);
+    state_.wait_until_empty(pipeline);
     if (live_rows > 0)
-      copy_block(work, first_key, first_page, is_ragged ? shared_.ragged_values : ring.full[cursor_.stage]);
+      copy_block(work, first_key, first_page, is_ragged ? shared_.ragged_v : pipeline.full[state_.state]);
     if (is_ragged) {
       if (live_rows > 0) {
-        shared_.ragged_values.wait(ragged_lap_);
-        ragged_lap_ ^= 1;
+        shared_.ragged_v.wait(ragged_phase_);
+        ragged_phase_ ^= 1;
       }
-      if constexpr (IsValues) tiles_[cursor_.stage].clear_rows_from(live_rows);
-      cursor_.publish_as_warp(ring);
+      if constexpr (IsV) tiles_[state_.state].clear_rows_from(live_rows);
+      state_.publish_as_warp(pipeline);
     }
   }
 
@@ -141,7 +179,7 @@ class BlockLoader {
 #pragma unroll
     for (int i = 0; i < Tile::boxes; ++i) {
       tma_load<Config::keys_read_once ? Reuse::once : Reuse::normal>(
-          tiles_[cursor_.stage].box_address(i, row), IsValues ? params_.v : params_.k,
+          tiles_[state_.state].box_address(i, row), IsV ? params_.v : params_.k,
           box.moved(i * Tile::box_columns), landed);
     }
   }
@@ -149,36 +187,36 @@ class BlockLoader {
   const Params& params_;
   AttentionShared<Config>& shared_;
   Tile* tiles_;
-  PipelineState<Config::stages> cursor_;
-  int ragged_lap_ = 0;
+  PipelineState<Config::stages> state_;
+  int ragged_phase_ = 0;
 };
 
-template <class Config, bool Keys, bool Values>
+template <class Config, bool LoadsK, bool LoadsV>
 void load_blocks(const typename Config::Params& params, AttentionShared<Config>& shared) {
   using Shared = AttentionShared<Config>;
-  BlockLoader<Config, typename Shared::KeyTile, false> keys(params, shared, shared.keys);
-  BlockLoader<Config, typename Shared::ValueTile, true> values(params, shared, shared.values);
+  BlockLoader<Config, typename Shared::KTile, false> keys(params, shared, shared.k);
+  BlockLoader<Config, typename Shared::VTile, true> values(params, shared, shared.v);
   WorkReader<Shared>(shared).for_each_block([&](const Work& work, int block) {
-    if constexpr (Keys) keys.load(work, block);
-    if constexpr (Values) values.load(work, block);
+    if constexpr (LoadsK) keys.load(work, block);
+    if constexpr (LoadsV) values.load(work, block);
   });
-  if constexpr (Values) pdl_launch_dependents();
+  if constexpr (LoadsV) pdl_launch_dependents();
 }
 
-// Widens FP8 values to f16. A warp takes 16 keys by 32 columns at a time, and the two warps alternate
+// Widens FP8 V to f16. A warp takes 16 keys by 32 columns at a time, and the two warps alternate
 // columns. Neighbouring lanes take neighbouring keys, which the swizzle puts on different banks.
 template <class Config>
-void widen_values(AttentionShared<Config>& shared, int half) {
+void widen_v(AttentionShared<Config>& shared, int half) {
   __builtin_assume(half == 0 || half == 1);
   constexpr int runs = Config::tile_n / 16;
   constexpr int pieces = runs * divide_up(Config::value_size, 64);
   // As many loads are in flight as the registers allow.
-  constexpr int batch = (Config::helper_registers - 24) / 4;
-  PipelineState<Config::stages> cursor;
+  constexpr int batch = (Config::producer_registers - 24) / 4;
+  PipelineState<Config::stages> state;
 
   WorkReader<AttentionShared<Config>>(shared).for_each_block([&](const Work&, int) {
-    cursor.wait_until_full(shared.value_ring);
-    cursor.wait_until_empty(shared.wide_ring);
+    state.wait_until_full(shared.v_pipeline);
+    state.wait_until_empty(shared.wide_v_pipeline);
     const int lane = fresh_lane_index();
     // The swizzle repeats within a run, so runs lie a fixed distance apart.
     const auto address = [&](const auto& tile, int piece, int offset) {
@@ -190,19 +228,19 @@ void widen_values(AttentionShared<Config>& shared, int half) {
       u32 narrow[batch][4];
 #pragma unroll
       for (int i = 0; i < lesser(batch, pieces - first); ++i)
-        load_shared(address(shared.values[cursor.stage], first + i, 0), narrow[i]);
+        load_shared(address(shared.v[state.state], first + i, 0), narrow[i]);
 #pragma unroll
       for (int i = 0; i < 2 * lesser(batch, pieces - first); ++i) {
         u32 wide[4];
         widen_e4m3(narrow[i / 2][i % 2 * 2], wide[0], wide[1]);
         widen_e4m3(narrow[i / 2][i % 2 * 2 + 1], wide[2], wide[3]);
-        store_shared(address(shared.wide_values[cursor.stage], first + i / 2, i % 2 * 8), wide);
+        store_shared(address(shared.wide_v[state.state], first + i / 2, i % 2 * 8), wide);
       }
     }
     fence_proxy_async();
-    cursor.publish_as_warp(shared.wide_ring);
-    cursor.release_as_warp(shared.value_ring);
-    cursor.advance();
+    state.publish_as_warp(shared.wide_v_pipeline);
+    state.release_as_warp(shared.v_pipeline);
+    state.advance();
   });
 }
 

@@ -10,57 +10,57 @@ namespace kiln {
 template <class Config>
 struct AttentionShared {
   using Element = typename Config::Element;
-  using Value = typename Config::Value;  // as it is loaded
+  using ElementV = typename Config::ElementV;  // as it is loaded
 
-  static constexpr int math_warps = 4 * Config::groups;
-  // The loading warpgroup: one warp finds work and loads Q, and two load K and V. With FP8 values, one loads
+  static constexpr int consumer_warps = 4 * Config::warpgroups;
+  // The producer warpgroup: one warp schedules tiles and loads Q, and two load K and V. With FP8 V, one loads
   // both and two widen V.
-  static constexpr int helper_warps = Config::widens ? 4 : 3;
+  static constexpr int producer_warps = Config::widens_v ? 4 : 3;
   // One tile is being stored, one computed, and the next loaded.
   static constexpr int queue_slots = 3;
 
   // TMA fills the columns past a head's size with zeros.
   template <class Type, int Rows, int HeadSize>
   using Heads = SharedTile<Type, Rows, divide_up(HeadSize, 128 / sizeof(Type)) * 128 / sizeof(Type)>;
-  using QueryTile = Heads<Element, 64 * Config::groups, Config::head_size>;
-  using KeyTile = Heads<Element, Config::tile_n, Config::head_size>;
-  using ValueTile = Heads<Value, Config::tile_n, Config::value_size>;
-  // FP8 values are widened to f16. wgmma could take them only transposed, would need the weights in FP8 too,
-  // and would add with too few bits for a long row; mending that costs more than the faster product gains.
-  using WideTile = Heads<f16, Config::tile_n, Config::value_size>;
+  using QTile = Heads<Element, 64 * Config::warpgroups, Config::head_size>;
+  using KTile = Heads<Element, Config::tile_n, Config::head_size>;
+  using VTile = Heads<ElementV, Config::tile_n, Config::value_size>;
+  // FP8 V is widened to f16. An FP8 wgmma would need V transposed and P in FP8, and accumulates with too few
+  // bits for a long row; mending that costs more than the faster GEMM gains.
+  using WideVTile = Heads<f16, Config::tile_n, Config::value_size>;
 
   void init() {
-    queue.init(1, math_warps + helper_warps - 1);
-    query_ring.init(1, Config::groups);
-    key_ring.init(1, Config::groups);
-    value_ring.init(1, Config::widens ? 2 : Config::groups);
-    wide_ring.init(2, Config::groups);
-    ragged_values.init(1);
+    queue.init(1, consumer_warps + producer_warps - 1);
+    q_pipeline.init(1, Config::warpgroups);
+    k_pipeline.init(1, Config::warpgroups);
+    v_pipeline.init(1, Config::widens_v ? 2 : Config::warpgroups);
+    wide_v_pipeline.init(2, Config::warpgroups);
+    ragged_v.init(1);
     fence_mbarrier_init();
   }
 
-  // The values as the tensor cores read them.
-  const auto& operand_values(int slot) const {
-    if constexpr (Config::widens) {
-      return wide_values[slot];
+  // V as the tensor cores read it.
+  const auto& operand_v(int slot) const {
+    if constexpr (Config::widens_v) {
+      return wide_v[slot];
     } else {
-      return values[slot];
+      return v[slot];
     }
   }
-  Pipeline<Config::stages>& operand_ring() { return Config::widens ? wide_ring : value_ring; }
+  Pipeline<Config::stages>& operand_v_pipeline() { return Config::widens_v ? wide_v_pipeline : v_pipeline; }
 
-  QueryTile queries[Config::query_stages];
-  KeyTile keys[Config::stages];
-  ValueTile values[Config::stages];
-  Choose<Config::widens, WideTile, u8> wide_values[Config::stages];
+  QTile q[Config::q_stages];
+  KTile k[Config::stages];
+  VTile v[Config::stages];
+  Choose<Config::widens_v, WideVTile, u8> wide_v[Config::stages];
 
   Work work[queue_slots];
   Pipeline<queue_slots> queue;
-  Pipeline<Config::query_stages> query_ring;
-  Pipeline<Config::stages> key_ring;
-  Pipeline<Config::stages> value_ring;
-  Pipeline<Config::stages> wide_ring;
-  Mbarrier ragged_values;
+  Pipeline<Config::q_stages> q_pipeline;
+  Pipeline<Config::stages> k_pipeline;
+  Pipeline<Config::stages> v_pipeline;
+  Pipeline<Config::stages> wide_v_pipeline;
+  Mbarrier ragged_v;
 };
 
 }  // namespace kiln

@@ -1,12 +1,17 @@
-// The products of attention's backward pass on Hopper.
+// Attention backward on Hopper.
 //
-// A block holds a tile of keys and streams the queries past it, which gives dK and dV; or it holds queries
-// and streams the keys, which gives dQ. With Config::adds_dq, blocks that hold keys also add their parts of
-// dQ to the workspace, which saves that second launch but leaves the order of the additions open.
+// A block keeps a tile of K and V resident and streams Q and dO past it, which gives dK and dV; or the
+// reverse, which gives dQ. A consumer warpgroup owns 64 resident rows. In its ping-pong turn it issues one
+// block's gradient GEMMs and the next block's S and dP, and it computes P and dS during the next warpgroup's
+// turn.
 //
-// A math warpgroup owns 64 held rows. In its turn at the tensor cores it issues one block's sums and the next
-// block's scores, and it differentiates the softmax while the next warpgroup has its turn. dQ needs the
-// slopes of both warpgroups, so it runs one block late, and the turns alone guard the two buffers of slopes.
+// Config has the members that backward_work.cuh and scores.cuh list, and:
+//   using Element = bf16;  auto* dq(params, RowIndex), dk(params, RowIndex), dv(params, RowIndex);
+//   int warpgroups = 2, tile_n = 64, head_columns = 128, value_columns = 128;  // head sizes padded to 32
+//   int resident_stages = 1, qk_stages = 3, vdo_stages = 2, producer_registers = 24, consumer_registers =
+//   240; bool kv_resident, computes_dqk, computes_dv;  // dqk is dK if K and V are resident, and else dQ bool
+//   adds_dq;  // to the workspace, in no fixed order. It needs both warpgroups' dS, so it runs one block
+//                  // late, and the ping-pong barrier alone guards the two buffers of dS
 #pragma once
 
 #include "attention/scores.cuh"
@@ -26,28 +31,28 @@ class HopperBackward {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     if (threadIdx.x == 0) {
-      prefetch_tensor_map(params.held_scoring);
-      prefetch_tensor_map(params.held_valued);
-      prefetch_tensor_map(params.scoring);
-      prefetch_tensor_map(params.valued);
+      prefetch_tensor_map(params.resident_qk);
+      prefetch_tensor_map(params.resident_vdo);
+      prefetch_tensor_map(params.streamed_qk);
+      prefetch_tensor_map(params.streamed_vdo);
       shared.init();
     }
     __syncthreads();
     pdl_wait();
 
     const int warp = warp_index();
-    if (warp >= Shared::math_warps) {
-      setmaxnreg_dec<Config::helper_registers>();
-      if (warp == Shared::math_warps) {
-        find_backward_work<Config>(params, shared);
-      } else if (warp == Shared::math_warps + 1) {
-        stream_columns<Config, true>(params, shared);
-      } else if (warp == Shared::math_warps + 2) {
-        stream_columns<Config, false>(params, shared);
+    if (warp >= Shared::consumer_warps) {
+      setmaxnreg_dec<Config::producer_registers>();
+      if (warp == Shared::consumer_warps) {
+        schedule_and_load_resident<Config>(params, shared);
+      } else if (warp == Shared::consumer_warps + 1) {
+        load_streamed<Config, true>(params, shared);
+      } else if (warp == Shared::consumer_warps + 2) {
+        load_streamed<Config, false>(params, shared);
       }
     } else {
-      setmaxnreg_inc<Config::math_registers>();
-      HopperBackward(params, shared, warp).take_tiles();
+      setmaxnreg_inc<Config::consumer_registers>();
+      HopperBackward(params, shared, warp).consume();
     }
   }
 
@@ -56,13 +61,13 @@ class HopperBackward {
   static constexpr int count = Config::tile_n / 2;
 
   HopperBackward(const Params& params, Shared& shared, int warp)
-      : params_(params), warp_(warp), queue_(shared), turns_(warp / 4), products_(shared, warp) {}
+      : params_(params), warp_(warp), queue_(shared), pingpong_(warp / 4), gemms_(shared, warp) {}
 
-  void take_tiles() {
-    turns_.begin();
+  void consume() {
+    pingpong_.begin();
     for (; !queue_.blocks().empty(); queue_.advance()) {
-      if constexpr (!Config::holds_keys) load_row_statistics();
-      sum_blocks();
+      if constexpr (!Config::kv_resident) load_row_stats();
+      mainloop();
       store_gradients();
       queue_.release(queue_.slot());
     }
@@ -70,124 +75,123 @@ class HopperBackward {
     if constexpr (Config::adds_dq) tma_store_wait<0>();
   }
 
-  void sum_blocks() {
-    products_.wait_for_rows();
-    turns_.wait();
-    products_.template start_scores<false>();
-    products_.start_changes();
-    turns_.pass();
+  void mainloop() {
+    gemms_.wait_for_resident();
+    pingpong_.wait();
+    gemms_.template issue_s<false>();
+    gemms_.issue_dp();
+    pingpong_.pass();
     bool is_first = true;
-    while (!differentiate()) {
-      turns_.wait();
-      start_sums(is_first);
-      products_.template start_scores<true>();
-      products_.template finish_sums<1>();
-      products_.start_changes();
-      turns_.pass();
+    while (!softmax_backward()) {
+      pingpong_.wait();
+      issue_gradients(is_first);
+      gemms_.template issue_s<true>();
+      gemms_.template wait_gradients<1>();
+      gemms_.issue_dp();
+      pingpong_.pass();
       is_first = false;
     }
-    if constexpr (!Config::adds_dq) products_.release_rows();
-    turns_.wait();
-    start_sums(is_first);
-    turns_.pass();
-    products_.template finish_sums<0>();
+    if constexpr (!Config::adds_dq) gemms_.release_resident();
+    pingpong_.wait();
+    issue_gradients(is_first);
+    pingpong_.pass();
+    gemms_.template wait_gradients<0>();
 
     if constexpr (Config::adds_dq) {
-      turns_.wait();
-      products_.start_dq();
-      turns_.pass();
-      products_.template finish_dq<0>();
-      products_.release_rows();
-      products_.add_dq(params_.sums, published_slot_, true);
+      pingpong_.wait();
+      gemms_.issue_dq();
+      pingpong_.pass();
+      gemms_.template wait_dq<0>();
+      gemms_.release_resident();
+      gemms_.add_dq(params_.dq_accum, published_slot_, true);
     }
   }
 
-  void start_sums(bool is_first) {
-    // Before a tile's first block there are no slopes. A branch around the product would cost more than it.
+  void issue_gradients(bool is_first) {
+    // Before a tile's first block there is no dS. A branch around the GEMM would cost more than it does.
     if constexpr (Config::adds_dq) {
-      products_.start_dq();
-      products_.publish_slopes();
+      gemms_.issue_dq();
+      gemms_.publish_ds();
     }
-    products_.start_sums(!is_first);
+    gemms_.issue_gradients(!is_first);
     if constexpr (Config::adds_dq) {
-      products_.template finish_dq<1 + Config::sums_dv>();
-      products_.add_dq(params_.sums, published_slot_, !is_first);
-      published_slot_ = uniform(products_.header().slot);
+      gemms_.template wait_dq<1 + Config::computes_dv>();
+      gemms_.add_dq(params_.dq_accum, published_slot_, !is_first);
+      published_slot_ = uniform(gemms_.header().slot);
     }
   }
 
-  // From a block's scores and changes to its probabilities and slopes. Returns whether it closes the tile.
-  bool differentiate() {
-    const bool is_masked = uniform(products_.header().is_masked) != 0;
-    const bool closes_tile = uniform(products_.header().closes_tile) != 0;
-    products_.finish_scores_and_changes();
+  // P = 2^(S * scale - LSE), and dS = P * (dP - delta). Returns whether the block closes the tile.
+  bool softmax_backward() {
+    const bool is_masked = uniform(gemms_.header().is_masked) != 0;
+    const bool closes_tile = uniform(gemms_.header().closes_tile) != 0;
+    gemms_.wait_s_and_dp();
 
-    cap_scores<Config>(params_, params_.scale, products_.scores);
-    const float scale = logit_scale<Config>(params_, params_.scale);
+    apply_softcap<Config>(params_, params_.scale, gemms_.s);
+    const float scale = softmax_scale_log2<Config>(params_, params_.scale);
     if (is_masked) mask_scores();
 
 #pragma unroll
     for (int first = 0; first < count; first += 4) {
-      Pair log2_sums = row_log2_sums_;
-      Pair deltas = row_deltas_;
-      if constexpr (Config::holds_keys) {
+      Pair lse = row_lse_;
+      Pair delta = row_delta_;
+      if constexpr (Config::kv_resident) {
         const int column = fragment_column(lane_index(), first);
-        log2_sums = reinterpret_cast<const Pair&>(products_.statistics().log2_sum[column]);
-        deltas = reinterpret_cast<const Pair&>(products_.statistics().delta[column]);
+        lse = reinterpret_cast<const Pair&>(gemms_.row_stats().lse[column]);
+        delta = reinterpret_cast<const Pair&>(gemms_.row_stats().delta[column]);
       }
-      float probabilities[4];
-      float slopes[4];
+      float p[4];
+      float ds[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int query = Config::holds_keys ? i % 2 : i / 2;
-        const float score = products_.scores[first + i];
-        probabilities[i] = fast_exp2(fmaf(score, scale, -log2_sums.of[query]));
-        slopes[i] =
-            Config::sums_scoring ? probabilities[i] * (products_.changes[first + i] - deltas.of[query]) : 0;
+        const int query = Config::kv_resident ? i % 2 : i / 2;
+        const float score = gemms_.s[first + i];
+        p[i] = fast_exp2(fmaf(score, scale, -lse.of[query]));
+        ds[i] = Config::computes_dqk ? p[i] * (gemms_.dp[first + i] - delta.of[query]) : 0;
         // The derivative of tanh, and 0 for a masked score.
-        if constexpr (Config::has_softcap) slopes[i] *= __saturatef(fmaf(-score, score, 1));
+        if constexpr (Config::has_softcap) ds[i] *= __saturatef(fmaf(-score, score, 1));
       }
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
-        products_.probabilities[(first + i) / 2] = pack<Element>(probabilities[i], probabilities[i + 1]);
-        products_.slopes[(first + i) / 2] = pack<Element>(slopes[i], slopes[i + 1]);
+        gemms_.p[(first + i) / 2] = pack<Element>(p[i], p[i + 1]);
+        gemms_.ds[(first + i) / 2] = pack<Element>(ds[i], ds[i + 1]);
       }
     }
-    // Or else this work would sink into the next turn.
-    if constexpr (Config::sums_dv) fence_operand(products_.probabilities);
-    if constexpr (Config::sums_scoring) fence_operand(products_.slopes);
+    // Otherwise this work sinks into the next ping-pong turn.
+    if constexpr (Config::computes_dv) fence_operand(gemms_.p);
+    if constexpr (Config::computes_dqk) fence_operand(gemms_.ds);
     return closes_tile;
   }
 
-  int held_row(int lane, int row) const {
+  int resident_row(int lane, int row) const {
     return queue_.work().rows.first + 16 * warp_ + fragment_row(lane, 2 * row);
   }
 
   void mask_scores() {
     const BackwardWork& work = queue_.work();
     const int lane = fresh_lane_index();
-    const int first_column = products_.header().first_column + fragment_column(lane, 0);
+    const int first_column = gemms_.header().first_column + fragment_column(lane, 0);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const Interval visible = work.mask.visible(held_row(lane, row));
+      const Interval visible = work.mask.visible(resident_row(lane, row));
       const Interval columns{visible.first - first_column,
-                             held_row(lane, row) < work.rows.end ? visible.end - first_column : 0};
+                             resident_row(lane, row) < work.rows.end ? visible.end - first_column : 0};
 #pragma unroll
       for (int pair = 0; pair < count / 2; ++pair) {
         const int i = pair / 2 * 4 + 2 * row + pair % 2;
-        if (!columns.contains(fragment_column(0, i))) products_.scores[i] = -infinity();
+        if (!columns.contains(fragment_column(0, i))) gemms_.s[i] = -infinity();
       }
     }
   }
 
-  void load_row_statistics() {
-    const auto* slots = reinterpret_cast<const Statistics<Config::slot_queries>*>(params_.statistics);
+  void load_row_stats() {
+    const auto* slots = reinterpret_cast<const RowStats<Config::slot_queries>*>(params_.row_stats);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const unsigned query = min(held_row(fresh_lane_index(), row), queue_.work().rows.end - 1);
+      const unsigned query = min(resident_row(fresh_lane_index(), row), queue_.work().rows.end - 1);
       const auto& slot = slots[queue_.work().first_slot + query / Config::slot_queries];
-      row_log2_sums_.of[row] = slot.log2_sum[query % Config::slot_queries];
-      row_deltas_.of[row] = slot.delta[query % Config::slot_queries];
+      row_lse_.of[row] = slot.lse[query % Config::slot_queries];
+      row_delta_.of[row] = slot.delta[query % Config::slot_queries];
     }
   }
 
@@ -195,14 +199,14 @@ class HopperBackward {
     const int lane = fresh_lane_index();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const auto at = row_index<Config>(queue_.work(), held_row(lane, row));
-      const bool is_live = held_row(lane, row) < queue_.work().rows.end;
-      if constexpr (Config::sums_scoring) {
-        store_row<Config::head_size>(scoring_gradient<Config>(params_, at), is_live, lane,
-                                     products_.scoring_sum, row, params_.scale);
+      const auto at = row_index<Config>(queue_.work(), resident_row(lane, row));
+      const bool is_live = resident_row(lane, row) < queue_.work().rows.end;
+      if constexpr (Config::computes_dqk) {
+        store_row<Config::head_size>(dqk_row<Config>(params_, at), is_live, lane, gemms_.dqk, row,
+                                     params_.scale);
       }
-      if constexpr (Config::sums_dv)
-        store_row<Config::value_size>(Config::dv(params_, at), is_live, lane, products_.dv, row, 1);
+      if constexpr (Config::computes_dv)
+        store_row<Config::value_size>(Config::dv(params_, at), is_live, lane, gemms_.dv, row, 1);
     }
   }
 
@@ -214,11 +218,11 @@ class HopperBackward {
   const Params& params_;
   int warp_;
   WorkReader<Shared> queue_;
-  PingPongBarrier<Config::groups> turns_;
-  BackwardProducts<Config> products_;
-  Pair row_log2_sums_{};
-  Pair row_deltas_{};
-  int published_slot_ = 0;  // of the block whose slopes are in shared memory
+  PingPongBarrier<Config::warpgroups> pingpong_;
+  BackwardGemms<Config> gemms_;
+  Pair row_lse_{};
+  Pair row_delta_{};
+  int published_slot_ = 0;  // of the block whose dS is in shared memory
 };
 
 }  // namespace kiln

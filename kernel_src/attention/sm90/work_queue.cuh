@@ -14,18 +14,18 @@ class WorkWriter {
 
   template <class Entry>
   void push(const Entry& entry) {
-    cursor_.wait_until_empty(shared_.queue);
-    if (lane_index() == 0) shared_.work[cursor_.stage] = entry;
-    cursor_.publish_as_warp(shared_.queue);
-    cursor_.advance();
+    state_.wait_until_empty(shared_.queue);
+    if (lane_index() == 0) shared_.work[state_.stage] = entry;
+    state_.publish_as_warp(shared_.queue);
+    state_.advance();
   }
 
  private:
   Shared& shared_;
-  PipelineState<Shared::queue_slots> cursor_;
+  PipelineState<Shared::queue_slots> state_;
 };
 
-// A warp's way through the queue.
+// One warp's position in the queue.
 template <class Shared>
 class WorkReader {
  public:
@@ -33,14 +33,14 @@ class WorkReader {
 
   // Waits for the current entry.
   Interval blocks() const {
-    cursor_.wait_until_full(shared_.queue);
+    state_.wait_until_full(shared_.queue);
     return {uniform(work().blocks.first), uniform(work().blocks.end)};
   }
-  const auto& work() const { return shared_.work[cursor_.stage]; }
-  int slot() const { return cursor_.stage; }
+  const auto& work() const { return shared_.work[state_.stage]; }
+  int slot() const { return state_.stage; }
 
   // An entry can be read until it is released, which may come after moving on.
-  void advance() { cursor_.advance(); }
+  void advance() { state_.advance(); }
   void release(int slot) const { arrive_as_warp(shared_.queue.empty[slot]); }
 
   template <class Visit>
@@ -55,7 +55,7 @@ class WorkReader {
 
  private:
   Shared& shared_;
-  PipelineState<Shared::queue_slots> cursor_;
+  PipelineState<Shared::queue_slots> state_;
 };
 
 }  // namespace kiln

@@ -1,4 +1,8 @@
-// Normalises a warp's 16 rows of attention and stores them.
+// The epilogue of attention's forward pass: normalises a warp's 16 rows of O, and stores them and their LSE.
+//
+//   bool has_o, has_lse, has_sinks, has_o_amax, has_probability_amax, exact_row_max;
+//   int o_vector = 8, value_columns = 128;  // elements in a store; value_size padded to 32
+//   auto* o(params, RowIndex), lse(params, RowIndex);  float value_scale(params);
 #pragma once
 
 #include "attention/store_row.cuh"
@@ -8,16 +12,16 @@
 namespace kiln {
 
 template <class Config>
-class AttentionOutput {
+class AttentionEpilogue {
  public:
   using Params = typename Config::Params;
-  using Values = float[Config::value_columns / 2];
+  using Accumulator = float[Config::value_columns / 2];
 
-  AttentionOutput(const Params& params, int warp) : params_(params), warp_(warp) {}
+  AttentionEpilogue(const Params& params, int warp) : params_(params), warp_(warp) {}
 
   unsigned first_row() const { return 16 * warp_; }
 
-  void store(const Work& work, const OnlineSoftmax<Config>& softmax, const Values& values) {
+  void store(const Work& work, const OnlineSoftmax<Config>& softmax, const Accumulator& o) {
     const int lane = fresh_lane_index();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -26,30 +30,32 @@ class AttentionOutput {
       const int head_in_pack = tile_row / Config::tile_queries;
       const bool is_live = query < work.queries.end && head_in_pack < Config::pack;
       const int head = work.head + min(head_in_pack, Config::pack - 1);
-      const RowIndex at{work.part, Config::packed_queries ? 0 : work.sequence, work.query_base + query, head};
+      const RowIndex at{work.split, Config::packed_queries ? 0 : work.sequence, work.query_base + query,
+                        head};
 
       float sink = -infinity();
-      if constexpr (Config::has_sinks) sink = work.part == 0 ? widen(params_.sinks[head]) * log2_e : sink;
-      const auto [normaliser, log2_sum] = softmax.finish(row, sink);
-      const float scale = normaliser * Config::value_scale(params_);
+      if constexpr (Config::has_sinks) sink = work.split == 0 ? widen(params_.sinks[head]) * log2_e : sink;
+      const auto [inverse_sum, lse] = softmax.finish(row, sink);
+      const float scale = inverse_sum * Config::value_scale(params_);
 
       if constexpr (Config::has_o) {
-        store_row<Config::value_size, Config::o_vector, OnlineSoftmax<Config>::is_narrow>(
-            Config::o(params_, at), is_live, lane, values, row, scale, params_.o_column_stride);
+        store_row<Config::value_size, Config::o_vector, OnlineSoftmax<Config>::is_fp8>(
+            Config::o(params_, at), is_live, lane, o, row, scale, params_.o_column_stride);
       }
       if constexpr (Config::has_lse) {
-        if (is_live && lane % 4 == 0) set(Config::lse(params_, at), log2_sum * params_.lse_unit);
+        if (is_live && lane % 4 == 0) set(Config::lse(params_, at), lse * params_.lse_unit);
       }
       if constexpr (Config::has_probability_amax) {
-        // The reference is exact, so the largest weight is known.
-        const bool has_keys = is_live && softmax.reference[row] != softmax.lowest;
-        probability_amax_ = Amax::fold(probability_amax_, has_keys ? normaliser * (1 << softmax.lift) : 0);
+        // row_max is exact, so the largest P is known.
+        const bool has_keys = is_live && softmax.row_max[row] != softmax.lowest;
+        probability_amax_ =
+            Amax::fold(probability_amax_, has_keys ? inverse_sum * (1 << softmax.p_shift) : 0);
       }
       if constexpr (Config::has_o_amax) {
         float amax = 0;
 #pragma unroll
         for (int i = 0; i < Config::value_columns / 4; ++i)
-          amax = Amax::fold(amax, values[i / 2 * 4 + 2 * row + i % 2]);
+          amax = Amax::fold(amax, o[i / 2 * 4 + 2 * row + i % 2]);
         o_amax_ = Amax::fold(o_amax_, is_live ? amax * scale : 0);
       }
     }
@@ -57,7 +63,7 @@ class AttentionOutput {
 
   // Each warp leaves its own maxima, for a later launch to reduce.
   void finish(unsigned place = blockIdx.x) const {
-    const i64 slot = static_cast<i64>(place) * 4 * Config::groups + warp_;
+    const i64 slot = static_cast<i64>(place) * (Config::tile_m / 16) + warp_;
     const auto leave = [&](float* partials, float amax) {
       amax = fold_lanes<Amax>(amax);
       if (lane_index() == 0) partials[slot] = amax;

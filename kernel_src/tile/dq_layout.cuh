@@ -1,12 +1,12 @@
-// How the f32 sums of a tile's dQ lie in the workspace: as in the accumulators that are added to them, so
-// that a warp's additions fill whole cache lines. Compiles on the host too.
+// Layouts of dQ's f32 accumulator in the workspace. They follow the MMA fragments that are added to it, so
+// that a warp's atomics fill whole cache lines. Compiles on the host too.
 #pragma once
 
 namespace kiln {
 
 // For scalar atomics. Each 16 columns by 8 queries hold one register of every lane, then the next.
 template <int Queries>
-struct SumsByRegister {
+struct DqByRegister {
   // The patch that is read in whole vectors.
   static constexpr int patch_queries = 8;
   static constexpr int patch_columns = 8;
@@ -18,10 +18,9 @@ struct SumsByRegister {
   }
 };
 
-// For the transposed product. Each 16 columns by 8 queries hold the four registers of one lane, then the
-// next.
+// For vector atomics. Each 16 columns by 8 queries hold the four registers of one lane, then the next.
 template <int Queries>
-struct TransposedSums {
+struct DqByLane {
   static constexpr int patch_queries = 2;
   static constexpr int patch_columns = 16;
 
