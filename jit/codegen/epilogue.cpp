@@ -25,7 +25,7 @@ std::string render_op(const Node& node, const Names& names) {
     return fmt::format("{}({{{}}})", entry_of(call->function), operands);
   if (const auto* cast = std::get_if<CastOp>(&node.op))
     return fmt::format("ops::cast<{}>({})", dtype_name(cast->dtype), operands);
-  return fmt::format("ops::{}({})", pointwise_name(std::get<PointwiseOp>(node.op).kind), operands);
+  return fmt::format("ops::{}({})", op_name(node.op), operands);
 }
 
 // The views that an epilogue loads from, in the order of their names `in0`, `in1`, ...
@@ -42,14 +42,14 @@ std::string_view row_end(const FusionGroup& fusion) {
   return fusion.grouping ? "at.bounds.row_end" : "params.rows";
 }
 
-// A product's accumulator with its scales and its group's bias.
-std::string render_product(KernelBuilder& kernel, const FusionGroup& fusion, const Frame& frame,
-                           std::size_t index, Inputs& inputs) {
-  const ScaleAndBias& finish = fusion.scales_and_bias[index];
-  std::string value = fmt::format("products[{}][i]", index);
-  if (!finish.scales.empty()) {
+// A GEMM's accumulator with its scales and its group's bias.
+std::string render_accumulator(KernelBuilder& kernel, const FusionGroup& fusion, const Frame& frame,
+                               std::size_t index, Inputs& inputs) {
+  const ScaleAndBias& outer = fusion.scales_and_bias[index];
+  std::string value = fmt::format("accumulators[{}][i]", index);
+  if (!outer.scales.empty()) {
     value += fmt::format(
-        " * ({})", join(finish.scales, " * ", [&](const Scales& scales) {
+        " * ({})", join(outer.scales, " * ", [&](const Scales& scales) {
           // A View loads in vectors, and serves wherever the scales broadcast.
           const bool broadcasts =
               std::all_of(scales.block.begin(), scales.block.end(), [](auto block) { return block <= 1; });
@@ -59,8 +59,8 @@ std::string render_product(KernelBuilder& kernel, const FusionGroup& fusion, con
                                                               row_end(fusion), "params.columns"));
         }));
   }
-  if (finish.bias) {
-    value += " + " + add_input(inputs, render_view(kernel, input_name(inputs), *finish.bias, frame,
+  if (outer.bias) {
+    value += " + " + add_input(inputs, render_view(kernel, input_name(inputs), *outer.bias, frame,
                                                    row_end(fusion), "params.columns"));
   }
   return fusion.grouping ? fmt::format("(at.row < at.bounds.live_end ? {} : 0.0f)", value) : value;
@@ -98,7 +98,7 @@ std::string render_compute(const FusionGroup& fusion, Names names, std::size_t i
                         names.at(fusion.quantizations[i].value));
   }
   return fmt::format(R"(  template <int Width>
-  static void compute(const Params& params, const At& at, const Strip<Width>* products, Strip<Width>* results) {{
+  static void compute(const Params& params, const At& at, const Strip<Width>* accumulators, Strip<Width>* results) {{
 {}#pragma unroll
     for (int i = 0; i < Width; ++i) {{
 {}    }}
@@ -188,8 +188,8 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
 
   Names names;
   Inputs views;
-  for (const ValueId gemm : fusion.products())
-    names.emplace(gemm, render_product(kernel, fusion, frame, names.size(), views));
+  for (const ValueId gemm : fusion.accumulators())
+    names.emplace(gemm, render_accumulator(kernel, fusion, frame, names.size(), views));
   for (const Placement& load : fusion.loads)
     names[load.value] = add_input(views, render_view(kernel, input_name(views), load.operand, frame,
                                                      row_end(fusion), "params.columns"));
@@ -206,10 +206,10 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
                            render_output(kernel, fmt::format("output{}", i), fusion.stores[i].operand, fusion,
                                          frame, chunk_columns));
   }
-  std::string totals;
+  std::string reductions;
   for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
-    totals += fmt::format("    visit({0}, {1}{{}}, params.partials{0});\n", i,
-                          reduction_type(fusion.reductions[i].kind));
+    reductions += fmt::format("    visit({0}, {1}{{}}, params.partials{0});\n", i,
+                              reduction_type(fusion.reductions[i].kind));
   }
   std::string quantized;
   for (std::size_t i = 0; i < fusion.quantizations.size(); ++i) {
@@ -217,7 +217,7 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
     quantized += fmt::format("    visit(Quantized{}{{}});\n", i);
   }
   kernel.member(code + render_compute(fusion, names, views.size()) + render_visitor("each_input", inputs) +
-                render_visitor("each_output", outputs) + render_visitor("each_reduction", totals) +
+                render_visitor("each_output", outputs) + render_visitor("each_reduction", reductions) +
                 render_visitor("each_quantized", quantized) + "};");
 }
 

@@ -26,8 +26,8 @@ inline bool is_transposed(const Operand& data, const Frame& frame) {
 void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Frame& frame,
                      int chunk_columns = 0);
 
-// Adds a kernel that has an epilogue, and the launches that fold the totals which `warps` of each block
-// leave.
+// Adds a kernel that has an epilogue, and the launches that finish its fused reductions, for which `warps`
+// of each block store partial results.
 void add_step_with_reductions(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion, int warps);
 
 }  // namespace kiln

@@ -46,7 +46,7 @@ std::string render_extents(KernelBuilder& kernel, std::string_view prefix, const
 std::string render_view(KernelBuilder& kernel, const std::string& name, const Operand& operand,
                         const Frame& frame, std::string_view rows, std::string_view columns);
 
-// The same for scales alone, indexed by the elements that they scale: a Lookup of tile/scaled_view.cuh.
+// The same for scales alone, indexed by the elements that they scale: a Lookup of tile/view.cuh.
 std::string render_scales(KernelBuilder& kernel, const std::string& name, const Scales& scales,
                           const Frame& frame, std::string_view rows, std::string_view columns);
 

@@ -16,8 +16,8 @@ class KernelBuilder {
  public:
   // `header` defines the class template `kernel`, whose run() takes the parameters.
   KernelBuilder(std::string_view header, std::string_view kernel) : header_(header), kernel_(kernel) {}
-  // One whose blocks make one short pass over memory, and so hold no SM for long. A cap on SMs does not bound
-  // it.
+  // One whose blocks make one short pass over memory, and so occupy no SM for long. A cap on SMs does not
+  // bound it.
   static KernelBuilder single_pass(std::string_view header, std::string_view kernel, const Expr& blocks,
                                    int threads);
 

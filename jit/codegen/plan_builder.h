@@ -10,7 +10,7 @@
 #include "jit/codegen/kernel_builder.h"
 #include "jit/compile/compiler.h"
 #include "jit/compile/functions.h"
-#include "jit/fusion/workspace.h"
+#include "jit/fusion/group.h"
 #include "jit/target/gpu_profile.h"
 
 namespace kiln {

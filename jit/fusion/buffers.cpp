@@ -1,11 +1,12 @@
 // Buffer assignment: gives values their places in memory, and keeps outputs from overwriting inputs too
 // early.
 #include "jit/fusion/buffers.h"
+
 #include <algorithm>
 #include <utility>
+
 #include "jit/fusion/chain.h"
 #include "jit/graph/ops/scaling.h"
-#include "jit/graph/origins.h"
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -27,10 +28,10 @@ void limit_scales(const Operand& data, std::vector<Limit>& limits) {
   }
 }
 
-// Whether a value, times any scales, is the right operand of a product.
-bool is_right_factor(const Problem& problem, ValueId value) {
+// Whether a value, times any scales, is the right operand of a GEMM.
+bool is_right_operand(const Problem& problem, ValueId value) {
   return std::any_of(problem.nodes.begin(), problem.nodes.end(), [&](const Node& node) {
-    if (is_dequantize(node)) return node.inputs[0] == value && is_right_factor(problem, node.outputs[0]);
+    if (is_dequantize(node)) return node.inputs[0] == value && is_right_operand(problem, node.outputs[0]);
     return kind_of(node) == FusionKind::matmul && node.inputs[1] == value;
   });
 }
@@ -43,10 +44,10 @@ BufferAssignment::BufferAssignment(const Problem& problem, Partition& result)
     const TensorDef& output = problem_.tensors[tensor];
     if (!output.is_output) continue;
     // A quantize op writes straight to an output, where later kernels read it too.
-    const bool is_home =
+    const bool is_written_directly =
         quantized_dtype(problem_, output.value) && output.alias < 0 &&
         intermediates_.emplace(std::pair(output.value, output.dtype), operand_of(tensor)).second;
-    if (!is_home) demand({output.value, operand_of(tensor)});
+    if (!is_written_directly) demand({output.value, operand_of(tensor)});
   }
 }
 
@@ -63,14 +64,14 @@ Operand BufferAssignment::locate(ValueId value, DType dtype) {
   if (problem_.values[value].input >= 0) return operand_of(problem_.values[value].input);
   auto found = intermediates_.find({value, dtype});
   if (found == intermediates_.end()) {
-    const bool is_home = dtype == quantized_dtype(problem_, value);
+    const bool is_written_directly = dtype == quantized_dtype(problem_, value);
     const Shape& shape = problem_.values[value].shape;
-    // Tensor cores take FP8 only where it is contiguous along the depth.
-    const Operand operand = is_home && is_right_factor(problem_, value)
+    // Tensor cores take FP8 only where it is contiguous along K.
+    const Operand operand = is_written_directly && is_right_operand(problem_, value)
                                 ? result_.workspace.allocate_column_major(dtype, shape)
                                 : result_.workspace.allocate(dtype, shape);
     found = intermediates_.emplace(std::pair(value, dtype), operand).first;
-    if (!is_home) demand({value, operand});
+    if (!is_written_directly) demand({value, operand});
   }
   return found->second;
 }
@@ -118,12 +119,12 @@ void protect_aliases(const Problem& problem, Partition& parts) {
       if (input < 0 || std::none_of(fusion + 1, groups.end(),
                                     [&](const FusionGroup& later) { return reads(later, input); }))
         return;
-      Operand waiting = parts.workspace.allocate(output.dtype, output.shape);
-      copies.push_back(copy_group(problem, value, waiting, output));
-      output = std::move(waiting);
+      Operand staged = parts.workspace.allocate(output.dtype, output.shape);
+      copies.push_back(copy_group(problem, value, staged, output));
+      output = std::move(staged);
     };
     for (Placement& store : fusion->stores) protect(store.value, store.operand);
-    for (FusedReduction& total : fusion->reductions) protect(total.value, total.destination);
+    for (FusedReduction& one : fusion->reductions) protect(one.value, one.destination);
   }
   groups.insert(groups.end(), copies.begin(), copies.end());
 }

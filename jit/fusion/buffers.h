@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 #include <vector>
+
 #include "jit/fusion/partition.h"
 
 namespace kiln {

@@ -12,17 +12,6 @@ constexpr int most_fused_tensors = 6;
 
 }  // namespace
 
-FusionKind kind_of(const Node& node) {
-  if (std::holds_alternative<MatmulOp>(node.op) || std::holds_alternative<GroupedMatmulOp>(node.op))
-    return FusionKind::matmul;
-  if (std::holds_alternative<ReduceOp>(node.op)) return FusionKind::reduce;
-  if (std::holds_alternative<AttentionOp>(node.op)) return FusionKind::attention;
-  if (std::holds_alternative<AttentionBackwardOp>(node.op)) return FusionKind::attention_backward;
-  if (std::holds_alternative<MergeOp>(node.op)) return FusionKind::merge;
-  if (std::holds_alternative<QuantizeOp>(node.op)) return FusionKind::quantize;
-  return FusionKind::pointwise;
-}
-
 Chain chain_of(const Problem& problem, const std::vector<Placement>& results) {
   Chain chain;
   std::vector<ValueId> pending;
@@ -66,10 +55,10 @@ FusionGroup copy_group(const Problem& problem, ValueId value, const Operand& fro
           .stores = {{value, to}}};
 }
 
-bool can_fuse(const Problem& problem, const std::vector<Placement>& results, int products) {
+bool can_fuse(const Problem& problem, const std::vector<Placement>& results, int gemms) {
   const Chain chain = chain_of(problem, results);
   return std::ssize(chain.nodes) <= most_fused_ops &&
-         std::ssize(chain.leaves) - products + std::ssize(results) <= most_fused_tensors;
+         std::ssize(chain.leaves) - gemms + std::ssize(results) <= most_fused_tensors;
 }
 
 }  // namespace kiln

@@ -29,7 +29,7 @@ int last_anchor(const Problem& problem, const Placement& result);
 // A group that only moves a value, and may change its dtype.
 FusionGroup copy_group(const Problem& problem, ValueId value, const Operand& from, const Operand& to);
 
-// Whether an epilogue on so many products can compute these.
-bool can_fuse(const Problem& problem, const std::vector<Placement>& results, int products);
+// Whether an epilogue on so many GEMMs can compute these.
+bool can_fuse(const Problem& problem, const std::vector<Placement>& results, int gemms);
 
 }  // namespace kiln

@@ -1,7 +1,9 @@
-// The part of a problem that one engine computes.
+// A fusion group, which is the part of a problem that one engine computes, and where its tensors lie.
 #pragma once
 
+#include <bit>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "jit/graph/problem.h"
@@ -47,7 +49,7 @@ struct Placement {
   Operand operand;
 };
 
-// A reduction over all of a value, which the group that computes the value folds as it goes.
+// A reduction over all of a value, fused into the group that computes the value.
 struct FusedReduction {
   Reduction kind;
   ValueId value;
@@ -59,28 +61,32 @@ struct Quantization {
   ValueId value;
   Operand data;
   Scales scales;
-  std::optional<Operand> maxima = {};  // of its blocks, where one launch measures them for the next
+  std::optional<Operand> maxima = {};  // of its blocks, where an earlier launch finds them
 
   // 1 on an axis that cannot be longer. A whole axis is 0, or a power of two that covers its fixed extent.
-  std::int64_t block_along(int axis) const;
+  std::int64_t block_along(int axis) const {
+    if (data.stride(axis) == 0) return 1;
+    const std::int64_t extent = data.shape.end()[axis].as_constant().value_or(0);
+    const bool is_covered = scales.block_along(axis) == 0 && extent > 0 && extent <= max_extent / 2;
+    return is_covered ? static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(extent))
+                      : scales.block_along(axis);
+  }
 };
 
-// How a grouped product divides its rows or its depth.
+// How a grouped GEMM divides M or K.
 struct Grouping {
   GroupedMatmulOp::Form form;
   Operand offsets;
   Expr count;  // of groups
 };
 
-// What an epilogue does to a product before all else, so that no main loop need know of it.
+// What an epilogue does to an accumulator before all else, so that no main loop need know of it.
 struct ScaleAndBias {
-  std::vector<Scales> scales;   // those of its operands that do not change along the depth
-  std::optional<Operand> bias;  // of a grouped product, as [groups, 1, n]
+  std::vector<Scales> scales;   // those of its operands that do not change along K
+  std::optional<Operand> bias;  // of a grouped GEMM, as [groups, 1, n]
 };
 
-enum class FusionKind { pointwise, matmul, reduce, attention, attention_backward, merge, quantize };
-
-FusionKind kind_of(const Node& node);
+inline FusionKind kind_of(const Node& node) { return fusion_kind(node.op); }
 
 struct FusionGroup {
   const Problem* problem;
@@ -90,10 +96,10 @@ struct FusionGroup {
   const Node* anchor = nullptr;
   std::vector<std::optional<Operand>> operands = {};
 
-  // A second product of the same left operand, computed with the first. Its right operand is operands[2].
+  // In a dual GEMM, the second one, which has the same left operand. Its right operand is operands[2].
   const Node* dual = nullptr;
   std::optional<Grouping> grouping = {};
-  std::vector<ScaleAndBias> scales_and_bias = {};  // for each product
+  std::vector<ScaleAndBias> scales_and_bias = {};  // for each GEMM
 
   // Pointwise ops in order, evaluated at each element of `shape`, and the values that they load.
   Shape shape = {};
@@ -104,8 +110,8 @@ struct FusionGroup {
   std::vector<FusedReduction> reductions = {};
   std::vector<Quantization> quantizations = {};
 
-  // The values that an epilogue finds in accumulators.
-  std::vector<ValueId> products() const {
+  // The results of its GEMMs, which an epilogue finds in registers.
+  std::vector<ValueId> accumulators() const {
     std::vector<ValueId> values;
     for (const Node* node : {anchor, dual}) {
       if (node != nullptr) values.push_back(node->outputs[0]);
@@ -120,6 +126,39 @@ struct FusionGroup {
     }
     return nullptr;
   }
+};
+
+// Shares out the caller's workspace.
+class WorkspaceLayout {
+ public:
+  // A row-major tensor whose rows start on 16-byte boundaries.
+  Operand allocate(DType dtype, const Shape& shape) {
+    Operand operand{{Location::workspace, bytes_}, dtype, shape, {}, 16};
+    Shape padded = shape;
+    const int row_multiple = 16 / operand.element_bytes();
+    if (shape.size() > 1) padded.back() = ceil_div(shape.back(), row_multiple) * row_multiple;
+    operand.strides = row_major_strides(padded);
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis] == 1) operand.strides[axis] = 0;
+    }
+    bytes_ = bytes_ + ceil_div(element_count(padded) * operand.element_bytes(), workspace_alignment) *
+                          workspace_alignment;
+    return operand;
+  }
+
+  // The same with its last two axes exchanged in memory.
+  Operand allocate_column_major(DType dtype, Shape shape) {
+    std::swap(shape.end()[-2], shape.back());
+    Operand operand = allocate(dtype, shape);
+    std::swap(operand.shape.end()[-2], operand.shape.back());
+    std::swap(operand.strides.end()[-2], operand.strides.back());
+    return operand;
+  }
+
+  const Expr& bytes() const { return bytes_; }
+
+ private:
+  Expr bytes_ = 0;
 };
 
 }  // namespace kiln

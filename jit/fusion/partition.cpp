@@ -7,10 +7,191 @@
 
 #include "jit/fusion/buffers.h"
 #include "jit/fusion/chain.h"
-#include "jit/fusion/fuse.h"
 
 namespace kiln {
 namespace {
+
+// Moves the items that satisfy `wanted` out of `items`, asking about each once and in order.
+template <class Item, class Predicate>
+std::vector<Item> take_if(std::vector<Item>& items, Predicate wanted) {
+  std::vector<Item> taken;
+  std::vector<Item> left;
+  for (Item& item : items) (wanted(item) ? taken : left).push_back(std::move(item));
+  items = std::move(left);
+  return taken;
+}
+
+// The dtype in which an anchor reads an input that is computed.
+DType operand_dtype(const Node& anchor, ValueId input = no_value) {
+  if (const auto* matmul = std::get_if<MatmulOp>(&anchor.op)) return matmul->operand_dtype;
+  if (const auto* grouped = std::get_if<GroupedMatmulOp>(&anchor.op)) return grouped->operand_dtype;
+  if (const auto* attention = std::get_if<AttentionOp>(&anchor.op)) return attention->operand_dtype;
+  const auto* backward = std::get_if<AttentionBackwardOp>(&anchor.op);
+  if (backward != nullptr && input != anchor.inputs[AttentionBackwardOp::lse])
+    return backward->forward.operand_dtype;
+  return DType::f32;
+}
+
+// Whether one kernel can read both alike: they differ in addresses and in strides that are run-time values.
+bool are_alike(const Operand& a, const Operand& b) {
+  const auto same_kind = [](const Expr& x, const Expr& y) { return x.as_constant() == y.as_constant(); };
+  const auto same_scales = [](const Scales& x, const Scales& y) {
+    return x.block == y.block && x.layout == y.layout && are_alike(x.operand, y.operand);
+  };
+  return a.dtype == b.dtype && a.align == b.align && a.shape == b.shape &&
+         std::equal(a.strides.begin(), a.strides.end(), b.strides.begin(), same_kind) &&
+         std::equal(a.scales.begin(), a.scales.end(), b.scales.begin(), b.scales.end(), same_scales);
+}
+
+// A bias that is computed might need the other GEMM's result.
+bool shares_groups(const Problem& problem, const Node& dual, const Node& gemm) {
+  const ValueId bias = gemm.inputs[GroupedMatmulOp::bias];
+  return dual.inputs[GroupedMatmulOp::offsets] == gemm.inputs[GroupedMatmulOp::offsets] &&
+         (bias == no_value || is_given(problem, bias));
+}
+
+// Removes the scales that do not change along an axis, and returns them.
+std::vector<Scales> take_invariant_scales(Operand& data, int axis) {
+  const auto changes = [&](const Scales& scales) {
+    return scales.layout == ScaleLayout::swizzled || scales.operand.stride(axis) != 0;
+  };
+  const auto first_invariant = std::stable_partition(data.scales.begin(), data.scales.end(), changes);
+  std::vector<Scales> invariant(first_invariant, data.scales.end());
+  data.scales.erase(first_invariant, data.scales.end());
+  return invariant;
+}
+
+Operand as_row_of_each_group(Operand bias) {
+  bias.shape.insert(bias.shape.end() - 1, 1);
+  bias.strides.insert(bias.strides.end() - 1, 0);
+  return bias;
+}
+
+void add_gemm_operands(FusionGroup& fusion, BufferAssignment& buffers) {
+  const DType dtype = operand_dtype(*fusion.anchor);
+  Operand left = buffers.locate_scaled(fusion.anchor->inputs[0], dtype);
+  const std::vector<Scales> row_scales = take_invariant_scales(left, -1);
+  fusion.operands.emplace_back(std::move(left));
+  for (const Node* gemm : {fusion.anchor, fusion.dual}) {
+    if (gemm == nullptr) continue;
+    Operand right = buffers.locate_scaled(gemm->inputs[1], dtype);
+    ScaleAndBias outer{take_invariant_scales(right, -2)};
+    outer.scales.insert(outer.scales.begin(), row_scales.begin(), row_scales.end());
+    if (const auto* grouped = std::get_if<GroupedMatmulOp>(&gemm->op)) {
+      const Expr count =
+          grouped->form == GroupedMatmulOp::Form::packed_rows ? right.shape[0] : fusion.shape[0];
+      fusion.grouping = {grouped->form, buffers.locate(gemm->inputs[GroupedMatmulOp::offsets], DType::i32),
+                         count};
+      if (const ValueId bias = gemm->inputs[GroupedMatmulOp::bias]; bias != no_value)
+        outer.bias = as_row_of_each_group(buffers.locate(bias, DType::f32));
+    }
+    fusion.operands.emplace_back(std::move(right));
+    fusion.scales_and_bias.push_back(std::move(outer));
+  }
+}
+
+// The anchor just before a GEMM joins it in a dual GEMM if the results need both, and it multiplies the same
+// left operand by an input of the same shape and layout. Returns its node, or -1.
+int find_dual_gemm(const Problem& problem, BufferAssignment& buffers, int node,
+                   const std::vector<Placement>& results) {
+  int before = node - 1;
+  const auto needs_no_kernel = [&](const Node& between) {
+    return is_dequantize(between) ? is_given(problem, between.outputs[0])
+                                  : kind_of(between) == FusionKind::pointwise;
+  };
+  while (before >= 0 && needs_no_kernel(problem.nodes[before])) --before;
+  if (before < 0) return -1;
+  const Node& gemm = problem.nodes[node];
+  const Node& dual = problem.nodes[before];
+  const bool is_grouped = std::holds_alternative<GroupedMatmulOp>(gemm.op);
+  if (op_text(dual.op) != op_text(gemm.op) || dual.inputs[0] != gemm.inputs[0] ||
+      (is_grouped && !shares_groups(problem, dual, gemm)) ||
+      !chain_of(problem, results).leaves.contains(dual.outputs[0])) {
+    return -1;
+  }
+  const ValueId first = gemm.inputs[1];
+  const ValueId second = dual.inputs[1];
+  return is_given(problem, first) && is_given(problem, second) &&
+                 are_alike(buffers.locate_scaled(first, DType::f32),
+                           buffers.locate_scaled(second, DType::f32))
+             ? before
+             : -1;
+}
+
+// Sets the group's operands and, for a GEMM, its grouping, scales and bias.
+void add_operands(FusionGroup& fusion, BufferAssignment& buffers) {
+  if (fusion.kind == FusionKind::matmul) return add_gemm_operands(fusion, buffers);
+  for (const ValueId input : fusion.anchor->inputs) {
+    fusion.operands.push_back(
+        input == no_value ? std::nullopt
+                          : std::optional(buffers.locate(input, operand_dtype(*fusion.anchor, input))));
+  }
+}
+
+// A result that other groups load, unrounded.
+bool is_intermediate(const Placement& store, const std::vector<ValueId>& results) {
+  return store.operand.location.tensor == Location::workspace && store.operand.dtype == DType::f32 &&
+         std::count(results.begin(), results.end(), store.value) > 0;
+}
+
+// These stores, and the values that these quantisations read.
+std::vector<Placement> with_operands(std::vector<Placement> stores,
+                                     const std::vector<Quantization>& quantizations) {
+  for (const Quantization& one : quantizations) stores.push_back({one.value, one.data});
+  return stores;
+}
+
+// These stores, and the values of the group's reductions and quantisations.
+std::vector<Placement> results_of(const FusionGroup& fusion, std::vector<Placement> stores) {
+  for (const FusedReduction& one : fusion.reductions) stores.push_back({one.value, one.destination});
+  return with_operands(std::move(stores), fusion.quantizations);
+}
+
+// A GEMM takes as many as its epilogue has room for.
+void fuse_epilogue(FusionGroup& fusion, std::vector<Placement>& stores,
+                   std::vector<Quantization>& quantizations) {
+  const std::vector<ValueId> accumulators = fusion.accumulators();
+  const auto try_adding = [&](auto& list, const auto& item, const Shape& shape) {
+    list.push_back(item);
+    const bool fits = shape == fusion.shape &&
+                      can_fuse(*fusion.problem, results_of(fusion, fusion.stores), std::ssize(accumulators));
+    if (!fits) list.pop_back();
+    return fits;
+  };
+  fusion.stores =
+      take_if(stores, [&](const Placement& store) { return is_intermediate(store, accumulators); });
+  take_if(stores,
+          [&](const Placement& store) { return try_adding(fusion.stores, store, store.operand.shape); });
+  take_if(quantizations,
+          [&](const Quantization& one) { return try_adding(fusion.quantizations, one, one.data.shape); });
+}
+
+// The other anchors write each result once. One with several uses goes through the workspace in f32.
+void take_results(FusionGroup& fusion, std::vector<Placement>& stores,
+                  const std::vector<Quantization>& quantizations) {
+  const std::vector<ValueId>& results = fusion.anchor->outputs;
+  const std::vector<Placement> all = with_operands(stores, quantizations);
+  fusion.stores = take_if(stores, [&](const Placement& store) {
+    const auto uses = [&](const Placement& other) {
+      return chain_of(*fusion.problem, {other}).leaves.contains(store.value);
+    };
+    const bool is_result = std::count(results.begin(), results.end(), store.value) > 0;
+    return is_intermediate(store, results) || (is_result && store.operand.element_bytes() > 1 &&
+                                               std::count_if(all.begin(), all.end(), uses) == 1);
+  });
+}
+
+// A quantising kernel has registers for one more value: a step of the chain that it computes anyway.
+void take_store_on_the_way(FusionGroup& fusion, std::vector<Placement>& stores) {
+  const Chain chain = chain_of(*fusion.problem, results_of(fusion, {}));
+  const auto found = std::find_if(stores.begin(), stores.end(), [&](const Placement& store) {
+    return store.operand.shape == fusion.shape &&
+           chain.nodes.contains(fusion.problem->values[store.value].producer);
+  });
+  if (found == stores.end()) return;
+  fusion.stores = {*found};
+  stores.erase(found);
+}
 
 class Partitioner {
  public:
@@ -33,9 +214,9 @@ class Partitioner {
     if (node < 0 || is_dequantize(problem_.nodes[node]))
       return add_later_groups(std::move(rest), std::move(unapplied));
     FusionGroup fusion{&problem_, kind_of(problem_.nodes[node]), &problem_.nodes[node]};
-    fusion.reductions = std::move(totals_[node]);
+    fusion.reductions = std::move(reductions_[node]);
     if (fusion.kind == FusionKind::quantize) {
-      hand_over_quantization(*fusion.anchor);
+      fuse_quantization(*fusion.anchor);
       return add_later_groups(std::move(rest), std::move(unapplied));
     }
     if (rest.empty() && unapplied.empty() && fusion.reductions.empty()) return;
@@ -44,8 +225,8 @@ class Partitioner {
     if (fusion.kind == FusionKind::matmul) {
       fusion.shape = problem_.values[fusion.anchor->outputs[0]].shape;
       dual = find_dual_gemm(problem_, buffers_, node, results_of(fusion, with_operands(rest, unapplied)));
-      // A product that folds totals keeps a kernel of its own.
-      if (totals_.contains(dual)) dual = -1;
+      // A GEMM with fused reductions keeps a kernel of its own.
+      if (reductions_.contains(dual)) dual = -1;
       if (dual >= 0) {
         fusion.dual = &problem_.nodes[dual];
         buffers_.take_demands(dual, rest);
@@ -59,7 +240,7 @@ class Partitioner {
     // Those groups ask for the anchors' results in turn.
     buffers_.take_demands(node, fusion.stores);
     if (dual >= 0) buffers_.take_demands(dual, fusion.stores);
-    if (hand_over_reduction(fusion)) return;
+    if (fuse_reduction(fusion)) return;
 
     if (fusion.kind == FusionKind::matmul) add_epilogue(fusion);
     add_operands(fusion, buffers_);
@@ -94,7 +275,7 @@ class Partitioner {
   }
 
   // A value is quantised in the stage that can compute it.
-  void hand_over_quantization(const Node& node) {
+  void fuse_quantization(const Node& node) {
     const auto& op = std::get<QuantizeOp>(node.op);
     const Quantization one{node.inputs[0],
                            buffers_.locate(node.outputs[QuantizeOp::data], op.dtype),
@@ -103,8 +284,8 @@ class Partitioner {
     stage.insert(stage.begin(), one);
   }
 
-  // A product folds any reduction over all of a value of its epilogue, and attention the amax of its output.
-  bool hand_over_reduction(const FusionGroup& fusion) {
+  // A GEMM fuses any reduction over all of a value of its epilogue, and attention the amax of its output.
+  bool fuse_reduction(const FusionGroup& fusion) {
     const auto* reduction = std::get_if<ReduceOp>(&fusion.anchor->op);
     if (reduction == nullptr) return false;
     const Placement result{fusion.anchor->inputs[0], fusion.stores.front().operand};
@@ -113,27 +294,27 @@ class Partitioner {
     if (last < 0 || reduction->axes.size() != shape.size()) return false;
 
     FusionGroup taker{&problem_, kind_of(problem_.nodes[last]), &problem_.nodes[last]};
-    if (totals_.contains(last)) taker.reductions = totals_.at(last);
+    if (reductions_.contains(last)) taker.reductions = reductions_.at(last);
     const ValueId first_result = taker.anchor->outputs[0];
-    const bool folds = taker.kind == FusionKind::matmul
+    const bool fuses = taker.kind == FusionKind::matmul
                            ? shape == problem_.values[first_result].shape &&
                                  can_fuse(problem_, results_of(taker, {result}), 1)
                            : taker.kind == FusionKind::attention && reduction->kind == Reduction::amax &&
                                  result.value == first_result;
-    if (folds) totals_[last].push_back({reduction->kind, result.value, result.operand});
-    return folds;
+    if (fuses) reductions_[last].push_back({reduction->kind, result.value, result.operand});
+    return fuses;
   }
 
   void add_epilogue(FusionGroup& fusion) {
     Chain chain = chain_of(problem_, results_of(fusion, fusion.stores));
-    for (const ValueId gemm : fusion.products()) chain.leaves.erase(gemm);
+    for (const ValueId gemm : fusion.accumulators()) chain.leaves.erase(gemm);
     for (const int node : chain.nodes) fusion.epilogue.push_back(&problem_.nodes[node]);
     for (const ValueId leaf : chain.leaves)
       fusion.loads.push_back({leaf, buffers_.locate_scaled(leaf, buffers_.exact_dtype(leaf))});
   }
 
   const Problem& problem_;
-  std::map<int, std::vector<FusedReduction>> totals_;       // by the node that folds them
+  std::map<int, std::vector<FusedReduction>> reductions_;   // by the node whose kernel computes them
   std::map<int, std::vector<Quantization>> quantizations_;  // by the last anchor that they need
   Partition result_;
   BufferAssignment buffers_;

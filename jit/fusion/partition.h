@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "jit/fusion/group.h"
-#include "jit/fusion/workspace.h"
 
 namespace kiln {
 
@@ -14,9 +13,9 @@ struct Partition {
   std::vector<Limit> limits;
 };
 
-// Each product takes the pointwise ops that follow it at its own shape, their reductions to one number, and a
-// twin that they join it with. The other pointwise ops get kernels of their own, and one that two groups need
-// is computed in both.
+// Each GEMM takes the pointwise ops that follow it at its own shape, their reductions to one number, and a
+// second GEMM that they join it with. The other pointwise ops get kernels of their own, and one that two
+// groups need is computed in both.
 Partition partition(const Problem& problem);
 
 }  // namespace kiln

@@ -1,10 +1,11 @@
-// Reads a graph file, by making the calls on the builder that it stands for.
+// Reads a graph file, by making the calls on the builder that it stands for, and writes one.
 #include "jit/graph/json.h"
 
+#include <algorithm>
 #include <map>
+#include <utility>
 
-#include "jit/graph/json_field.h"
-#include "jit/graph/op_forms.h"
+#include "jit/graph/ops/definition.h"
 #include "jit/graph/ops/function.h"
 #include "jit/graph/problem.h"
 #include "jit/support/file.h"
@@ -35,6 +36,17 @@ Constraints read_constraints(const JsonField& field) {
   return {max_sms ? max_sms->small_integer() : 0, field.flag("batch_invariant")};
 }
 
+const OpDefinition& definition_named(const JsonField& name) {
+  std::vector<const OpDefinition*> definitions;
+  std::vector<std::string_view> names;
+  for (const OpDefinition& definition : op_definitions()) {
+    if (definition.build == nullptr) continue;
+    definitions.push_back(&definition);
+    names.push_back(definition.name);
+  }
+  return *definitions[name.choice(names)];
+}
+
 class Reader {
  public:
   Graph read(const JsonField& file, const std::optional<std::string>& path) && {
@@ -58,22 +70,33 @@ class Reader {
 
  private:
   void read_op(const JsonField& entry) {
-    const OpForm& form = op_form(entry.at("op"));
-    const JsonField op = entry.named(fmt::format("ops[{}] ({})", next_op_, form.name));
+    const OpDefinition& definition = definition_named(entry.at("op"));
+    const JsonField op = entry.named(fmt::format("ops[{}] ({})", next_op_, definition.name));
     std::vector<std::string_view> keys{"op", "in", "out"};
-    keys.insert(keys.end(), form.attributes.begin(), form.attributes.end());
+    for (const Attribute& attribute : definition.attributes) {
+      if (!attribute.name.empty()) keys.push_back(attribute.name);
+    }
+    for (const auto& [name, position] : definition.named_inputs) keys.push_back(name);
     op.allow_keys(keys);
 
     std::vector<Value> in;
     for (const JsonField& operand : op.at("in").items()) in.push_back(read_operand(op, operand));
-    if (form.operand_count != 0 && in.size() != form.operand_count) {
-      op.refuse("takes {}, but \"in\" lists {}", form.operands, in.size());
+    if (definition.operand_count != 0 && in.size() != definition.operand_count) {
+      op.refuse("takes {}, but \"in\" lists {}", definition.operands, in.size());
     }
     const std::vector<JsonField> out = op.at("out").items();
-    const OpEntry read{
-        op, in, functions_, [&](const JsonField& name) { return lookup(name, name.string()); },
-        [&](std::size_t result) { return result < out.size() ? stored_dtype(out[result]) : std::nullopt; }};
-    name_results(op, out, op.attempt([&] { return form.build(graph_, read); }, form.name));
+    OpEntry read{
+        op,
+        in,
+        functions_,
+        [&](const JsonField& name) { return lookup(name, name.string()); },
+        [&](std::size_t result) { return result < out.size() ? stored_dtype(out[result]) : std::nullopt; },
+        definition.prototype};
+    for (const Attribute& attribute : definition.attributes) {
+      if (attribute.presence == Attribute::required || op.find(attribute.name))
+        attribute.read(read, op.at(attribute.name));
+    }
+    name_results(op, out, op.attempt([&] { return definition.build(graph_, read); }, definition.name));
   }
 
   void name_results(const JsonField& op, const std::vector<JsonField>& out,
@@ -161,6 +184,112 @@ Graph read_document(std::string_view text, std::string_view origin, const std::o
   }
 }
 
+std::string json_member(std::string_view key, std::string_view value) {
+  return fmt::format(", \"{}\": {}", key, value);
+}
+
+std::string json_lines(const std::vector<std::string>& lines, std::string_view brackets) {
+  if (lines.empty()) return std::string(brackets);
+  return fmt::format("{}\n    {}\n  {}", brackets[0], join(lines, ",\n    "), brackets[1]);
+}
+
+// Lays a file out as a person would: one line for each tensor and op.
+class Writer {
+ public:
+  explicit Writer(const GraphDef& graph) : graph_(graph), operands_(graph.values.size()) {
+    for (const Node& node : graph.nodes) {
+      if (const auto* constant = std::get_if<ConstantOp>(&node.op))
+        operands_[node.outputs[0]] = json_number(constant->number);
+    }
+    for (std::size_t index = 0; index < graph.tensors.size(); ++index) {
+      std::string& operand = operands_[graph.tensors[index].value];
+      if (operand.empty()) operand = quote(graph.tensor_names[index]);
+    }
+    int serial = 0;
+    for (std::string& operand : operands_) {
+      while (operand.empty()) {
+        const std::string name = fmt::format("t{}", serial++);
+        if (std::count(graph.tensor_names.begin(), graph.tensor_names.end(), name) == 0)
+          operand = quote(name);
+      }
+    }
+  }
+
+  std::string write() const {
+    std::vector<std::string> inputs, ops, outputs;
+    for (int index = 0; index < std::ssize(graph_.tensors); ++index) {
+      (graph_.tensors[index].is_output ? outputs : inputs).push_back(tensor(index));
+    }
+    for (const Node& node : graph_.nodes) {
+      if (!std::holds_alternative<ConstantOp>(node.op)) ops.push_back(op(node));
+    }
+    const std::string dims = join(graph_.dims, ", ", [](const auto& entry) {
+      return fmt::format("{}: [{}]", quote(entry.first), join(entry.second));
+    });
+    const std::vector<std::string> functions = write_functions(graph_);
+    const std::string code =
+        functions.empty() ? "" : fmt::format("  \"functions\": {},\n", json_lines(functions, "{}"));
+    return fmt::format(
+        "{{\n  \"name\": {},\n  \"dims\": {{{}}},\n{}  \"inputs\": {},\n  \"ops\": {},\n  \"outputs\": "
+        "{}\n}}\n",
+        quote(graph_.name), dims, constraints() + code, json_lines(inputs, "{}"), json_lines(ops, "[]"),
+        json_lines(outputs, "{}"));
+  }
+
+ private:
+  std::string constraints() const {
+    const auto [max_sms, batch_invariant] = graph_.constraints;
+    if (max_sms == 0 && !batch_invariant) return "";
+    return fmt::format("  \"constraints\": {{\"max_sms\": {}, \"batch_invariant\": {}}},\n", max_sms,
+                       batch_invariant);
+  }
+
+  std::string sizes(const std::vector<Expr>& list) const {
+    const auto size = [&](const Expr& each) {
+      return each.as_variable() ? quote(each.to_string(graph_.symbols)) : each.to_string();
+    };
+    return "[" + join(list, ", ", size) + "]";
+  }
+
+  std::string operands(List<ValueId> values) const {
+    return "[" + join(values, ", ", [&](ValueId value) { return operands_[value]; }) + "]";
+  }
+
+  std::string tensor(int index) const {
+    const TensorDef& def = graph_.tensors[index];
+    const Shape& shape = graph_.shape_of(index);
+    const std::string name = quote(graph_.tensor_names[index]);
+    std::string text = fmt::format("{}: {{\"dtype\": \"{}\"", name, dtype_name(def.dtype));
+    if (!def.is_output) text += json_member("shape", sizes(shape));
+    if (def.strides != row_major_strides(shape)) text += json_member("stride", sizes(def.strides));
+    if (graph_.declares_align[index]) text += json_member("align", std::to_string(def.align));
+    if (def.constant) text += json_member("constant", "true");
+    if (def.alias >= 0) text += json_member("alias", quote(graph_.tensor_names[def.alias]));
+    if (operands_[def.value] != name) text += json_member("value", operands_[def.value]);
+    return text + "}";
+  }
+
+  std::string op(const Node& node) const {
+    const OpDefinition& definition = definition_of(node.op);
+    std::string attributes;
+    for (const Attribute& attribute : definition.attributes) {
+      const std::string value = attribute.name.empty() ? "" : attribute.write(node.op);
+      if (!value.empty()) attributes += json_member(attribute.name, value);
+    }
+    std::vector<ValueId> listed = node.inputs;
+    for (const auto& [name, position] : definition.named_inputs) {
+      const ValueId input = std::exchange(listed[position], no_value);
+      if (input != no_value) attributes += json_member(name, operands_[input]);
+    }
+    std::erase(listed, no_value);
+    return fmt::format("{{\"op\": \"{}\", \"in\": {}, \"out\": {}{}}}", definition.name, operands(listed),
+                       operands(node.outputs), attributes);
+  }
+
+  const GraphDef& graph_;
+  std::vector<std::string> operands_;  // for each value, how the file refers to it
+};
+
 }  // namespace
 
 Graph graph_in_file(std::string_view text, const std::string& path) {
@@ -174,5 +303,7 @@ Graph Graph::from_json(std::string_view text, std::string_view origin) {
 Graph Graph::from_file(const std::string& path) {
   return graph_in_file(read_file(path, max_json_bytes), path);
 }
+
+std::string Graph::to_json() const { return Writer(*def_).write(); }
 
 }  // namespace kiln

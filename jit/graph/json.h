@@ -1,4 +1,4 @@
-// Reads a graph file.
+// Graph files.
 #pragma once
 
 #include <string>

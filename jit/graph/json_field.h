@@ -62,6 +62,13 @@ class JsonField {
   std::vector<std::int64_t> integers() const;
   std::vector<std::pair<std::string, JsonField>> members() const;
 
+  void read(bool& flag) const { flag = boolean(); }
+  void read(DType& type) const { type = dtype(); }
+  void read(std::vector<std::int64_t>& list) const { list = integers(); }
+  void read(std::vector<int>& list) const {
+    for (const JsonField& item : items()) list.push_back(item.small_integer());
+  }
+
   void allow_keys(const std::vector<std::string_view>& keys) const;
   std::optional<JsonField> find(std::string_view key) const;
   JsonField at(std::string_view key) const;

@@ -1,8 +1,9 @@
-// The ops of a graph and their attributes.
+// The ops of a graph, as data. Each has its definition and its shape rule in its family's file in ops/.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -36,24 +37,23 @@ enum class PointwiseKind {
   identity,
 };
 
-// As graph files spell it.
-std::string_view pointwise_name(PointwiseKind kind);
-std::string_view reduction_name(Reduction kind);
-// In the order of their enums.
-const std::vector<std::string_view>& pointwise_names();
-const std::vector<std::string_view>& reduction_names();
+// The kind of kernel that computes an op. Pointwise ops fuse into the kernels of the others, their anchors.
+enum class FusionKind { pointwise, matmul, reduce, attention, attention_backward, merge, quantize };
 
 // A number, already rounded to f32. No inputs; its shape is [].
 struct ConstantOp {
+  static constexpr auto fusion = FusionKind::pointwise;
   float number;
 };
 
 struct PointwiseOp {
+  static constexpr auto fusion = FusionKind::pointwise;
   PointwiseKind kind;
 };
 
 // Rounds to `dtype`, to nearest even. FP8 saturates at its largest finite value.
 struct CastOp {
+  static constexpr auto fusion = FusionKind::pointwise;
   DType dtype;
 };
 
@@ -61,12 +61,14 @@ struct CastOp {
 // operand that is a declared input has that dtype, and a computed one is rounded to it. A dequantized operand
 // is not rounded; where both are, `operand_dtype` is FP8 if both hold FP8, and else bf16.
 struct MatmulOp {
+  static constexpr auto fusion = FusionKind::matmul;
   DType operand_dtype;
 };
 
 // As Graph::grouped_matmul describes it. Kernels make offsets safe: each is raised to the one before it, or
 // to 0, and lowered to the extent that they divide. Counts are clamped likewise.
 struct GroupedMatmulOp {
+  static constexpr auto fusion = FusionKind::matmul;
   // Positions in Node::inputs, which always has them all; an absent bias is no_value.
   enum Input { a, b, offsets, bias, input_count };
   enum class Form { packed_rows, masked_rows, packed_k };
@@ -82,6 +84,7 @@ struct GroupedMatmulOp {
 // extent. They are [..., ceil(lines / 128), ceil(blocks / 4), 512], and block b of line r is at [r / 128, b /
 // 4, r % 32 * 16 + r % 128 / 32 * 4 + b % 4].
 struct DequantizeOp {
+  static constexpr auto fusion = FusionKind::pointwise;
   std::vector<std::int64_t> block;
   ScaleLayout layout;
 };
@@ -90,6 +93,7 @@ struct DequantizeOp {
 // DequantizeOp. A scale is its block's amax over the largest finite `dtype`, never 0, and rounded up if it is
 // e8m0.
 struct QuantizeOp {
+  static constexpr auto fusion = FusionKind::quantize;
   enum Output { data, scales };
 
   std::vector<std::int64_t> block;
@@ -99,12 +103,14 @@ struct QuantizeOp {
 
 // Pointwise, on as many operands as the node has.
 struct CallOp {
+  static constexpr auto fusion = FusionKind::pointwise;
   DeviceFunction function;
 };
 
 // `axes` is ascending and explicit, and the result drops them. Over no elements, `max` is -inf and the
 // others are 0.
 struct ReduceOp {
+  static constexpr auto fusion = FusionKind::reduce;
   Reduction kind;
   std::vector<int> axes;
 };
@@ -113,6 +119,7 @@ struct ReduceOp {
 // diagonal d is i (top left) or i + keys - queries (bottom right), per sequence. A causal mask is
 // window_right == 0.
 struct AttentionOp {
+  static constexpr auto fusion = FusionKind::attention;
   // Positions in Node::inputs and Node::outputs, which always have them all; an absent one is no_value.
   enum Input {
     q,
@@ -151,6 +158,7 @@ inline constexpr std::array attention_side_inputs{
 
 // Node::inputs has those of an AttentionOp, and then these.
 struct AttentionBackwardOp {
+  static constexpr auto fusion = FusionKind::attention_backward;
   enum Input { o = AttentionOp::input_count, d_o, lse, input_count };
   enum Output { dq, dk, dv, dsinks, output_count };
 
@@ -160,13 +168,21 @@ struct AttentionBackwardOp {
 
 // Inputs o_a, lse_a, o_b, lse_b; outputs o, lse.
 struct MergeOp {
+  static constexpr auto fusion = FusionKind::merge;
   bool lse_base2;
 };
 
 using Op = std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp,
                         GroupedMatmulOp, DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp>;
 
+// An op that declares no fusion class fails to compile here.
+inline FusionKind fusion_kind(const Op& op) {
+  return std::visit([](const auto& each) { return each.fusion; }, op);
+}
+
 // As graph files spell it.
 std::string_view op_name(const Op& op);
+// With its attributes, as the problem's canonical text has it.
+std::string op_text(const Op& op);
 
 }  // namespace kiln

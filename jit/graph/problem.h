@@ -3,6 +3,7 @@
 
 #include <string>
 #include <vector>
+
 #include "jit/graph/graph_def.h"
 
 namespace kiln {
@@ -22,9 +23,6 @@ struct Problem : Dataflow {
   // Equal exactly when the problems are.
   std::string text() const;
 };
-
-// An op with its attributes, as Problem::text() has it.
-std::string op_text(const Op& op);
 
 struct CanonicalGraph {
   Problem problem;

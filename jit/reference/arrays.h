@@ -1,10 +1,11 @@
-// Makes, reshapes, fills and reads the reference's arrays.
+// Makes, reshapes, fills and reads the reference's arrays, and binds them to a graph.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "jit/graph/graph_def.h"
 #include "jit/reference/device/array.cuh"
 #include "jit/reference/processor.h"
 #include "kiln/dtype.h"
@@ -41,5 +42,24 @@ void write(Processor& processor, const Array& array, std::span<const double> num
 // The elements in row-major order.
 std::vector<Bounded> read(Processor& processor, const Array& array);
 std::vector<double> read_values(Processor& processor, const Array& array);
+
+// A graph at concrete sizes, with its inputs in a processor's memory.
+// It refers to all its parts, and owns none.
+struct Instance {
+  Processor& processor;
+  const GraphDef& graph;
+  std::span<const std::int64_t> symbols;  // the value of each
+  std::span<const Tensor> inputs = {};    // dense, in binding order
+
+  Extents extents(std::span<const Expr> sizes) const {
+    Extents result;
+    for (const Expr& size : sizes) result.push_back(size.evaluate(symbols));
+    return result;
+  }
+  Extents shape(ValueId value) const { return extents(graph.values[value].shape); }
+
+  // For a value that is an input.
+  const Tensor& input(ValueId value) const { return inputs[graph.values[value].input]; }
+};
 
 }  // namespace kiln::reference

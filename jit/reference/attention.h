@@ -5,8 +5,9 @@
 #include <span>
 #include <string>
 #include <vector>
+
+#include "jit/reference/arrays.h"
 #include "jit/reference/device/sequence.cuh"
-#include "jit/reference/instance.h"
 
 namespace kiln::reference {
 

@@ -1,8 +1,10 @@
 // A graph's tensors at concrete sizes between guard bytes, and the check of what a run left in them.
 #include "jit/reference/checker.h"
+
 #include <algorithm>
 #include <bit>
 #include <functional>
+
 #include "jit/graph/layout.h"
 #include "jit/graph/ops/rules.h"
 #include "jit/launch/symbols.h"
@@ -13,8 +15,6 @@
 
 namespace kiln::reference {
 namespace {
-
-using namespace reference;
 
 std::vector<std::int64_t> bind_symbols(const GraphDef& graph, List<Dim> dims) {
   const SymbolRules rules(graph);

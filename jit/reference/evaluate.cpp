@@ -1,11 +1,12 @@
 // Turns each op into tasks.
 #include "jit/reference/evaluate.h"
+
 #include <algorithm>
+
 #include "jit/graph/graph_def.h"
-#include "jit/graph/origins.h"
 #include "jit/reference/arrays.h"
 #include "jit/reference/attention.h"
-#include "jit/reference/call.h"
+#include "jit/reference/device/call.cuh"
 #include "jit/reference/device/scaling.cuh"
 #include "jit/reference/device/tasks.cuh"
 #include "jit/reference/groups.h"
@@ -13,20 +14,10 @@
 
 namespace kiln::reference {
 
-void dequantize(Processor& processor, const DequantizeOp& op, const Array& data, const Array& scales,
-                const Array& result);
-
-void quantize(Processor& processor, const QuantizeOp& op, const Array& x, const Array& data,
-              const Array& scales);
-
-// The dequantized operand of a product node at `position`, with the rounding that a kernel may give it.
-Tensor as_scaled_factor(Processor& processor, const GraphDef& graph, const Node& product, int position,
-                        DType operand_dtype, const Tensor& value);
-
 namespace {
 
-// The depth after which FP8 tensor cores hand their sum over to f32, which is when a kernel can scale it.
-constexpr std::int64_t promotion_depth = 128;
+// The run of K after which FP8 tensor cores hand their sum over to f32, which is when a kernel can scale it.
+constexpr std::int64_t promotion_interval = 128;
 
 BlockArray in_blocks(const Array& array, const std::vector<std::int64_t>& block, bool swizzled = false) {
   BlockArray result{with_batch(array, static_cast<int>(block.size()) + (swizzled ? 1 : 0)), {}, swizzled};
@@ -47,13 +38,11 @@ bool all_scales(const GraphDef& graph, ValueId operand, Predicate holds) {
   return holds(node) && all_scales(graph, node.inputs[0], holds);
 }
 
-bool scales_whole_sums(const GraphDef& graph, const Node& product, int position) {
-  return all_scales(graph, product.inputs[position], [&](const Node& node) {
-    return std::get<DequantizeOp>(node.op).block.end()[-1 - position] % promotion_depth == 0;
+bool scales_whole_sums(const GraphDef& graph, const Node& gemm, int position) {
+  return all_scales(graph, gemm.inputs[position], [&](const Node& node) {
+    return std::get<DequantizeOp>(node.op).block.end()[-1 - position] % promotion_interval == 0;
   });
 }
-
-}  // namespace
 
 void dequantize(Processor& processor, const DequantizeOp& op, const Array& data, const Array& scales,
                 const Array& result) {
@@ -80,19 +69,18 @@ void quantize(Processor& processor, const QuantizeOp& op, const Array& x, const 
   processor.run(Quantize{format_of(op.dtype), exact, x, blocks, data}, data.count());
 }
 
-Tensor as_scaled_factor(Processor& processor, const GraphDef& graph, const Node& product, int position,
-                        DType operand_dtype, const Tensor& value) {
+// The dequantized operand of a GEMM at `position`, with the rounding that a kernel may give it.
+Tensor as_scaled_operand(Processor& processor, const GraphDef& graph, const Node& gemm, int position,
+                         DType operand_dtype, const Tensor& value) {
   const bool is_fp8 = dtype_bits(operand_dtype) == 8;
-  if (is_fp8 && scales_whole_sums(graph, product, 0) && scales_whole_sums(graph, product, 1)) return value;
-  const bool exact = all_scales(graph, product.inputs[position],
+  if (is_fp8 && scales_whole_sums(graph, gemm, 0) && scales_whole_sums(graph, gemm, 1)) return value;
+  const bool exact = all_scales(graph, gemm.inputs[position],
                                 [&](const Node& node) { return is_e8m0(graph, node.inputs[1]); });
   Tensor loose = allocate(processor, bounded_format, extents_of(value));
   processor.run(AllowRounding{format_of(is_fp8 ? DType::bf16 : operand_dtype), exact, value, loose},
                 value.count());
   return loose;
 }
-
-namespace {
 
 static_assert(static_cast<int>(Function::identity) == static_cast<int>(PointwiseKind::identity));
 
@@ -137,7 +125,7 @@ class Evaluation {
     return result;
   }
 
-  // An operand of a product or of attention.
+  // An operand of a GEMM or of attention.
   Tensor operand(const Node& node, int i, DType dtype) const {
     const Tensor& value = values_[node.inputs[i]];
     if (value.format.kind != Format::bounded) return value;
@@ -146,11 +134,11 @@ class Evaluation {
     return narrow;
   }
 
-  Tensor factor(const Node& product, int i, DType dtype) const {
-    const ValueId id = product.inputs[i];
+  Tensor gemm_operand(const Node& gemm, int i, DType dtype) const {
+    const ValueId id = gemm.inputs[i];
     if (made_by<DequantizeOp>(graph_, id))
-      return as_scaled_factor(processor_, graph_, product, i, dtype, values_[id]);
-    return is_result<QuantizeOp>(graph_, id, QuantizeOp::data) ? values_[id] : operand(product, i, dtype);
+      return as_scaled_operand(processor_, graph_, gemm, i, dtype, values_[id]);
+    return is_result<QuantizeOp>(graph_, id, QuantizeOp::data) ? values_[id] : operand(gemm, i, dtype);
   }
 
   void compute(const ConstantOp& op, const Node& node) const {
@@ -170,22 +158,27 @@ class Evaluation {
   }
 
   void compute(const CallOp& op, const Node& node) const {
-    evaluate_call(processor_, op.function, arrays(node.inputs), output(node));
+    const Array& result = output(node);
+    Call task{.count = static_cast<int>(node.inputs.size()), .result = result};
+    for (int i = 0; i < task.count; ++i) task.operands[i] = broadcast(input(node, i), extents_of(result));
+    const CalledFunction called{op.function, node.inputs.size()};
+    processor_.run(task, result.count(), &called);
   }
 
   void compute(const MatmulOp& op, const Node& node) const {
-    const Tensor a = factor(node, 0, op.operand_dtype), b = factor(node, 1, op.operand_dtype);
-    const i64 depth = a.shape[a.rank - 1];
+    const Tensor a = gemm_operand(node, 0, op.operand_dtype), b = gemm_operand(node, 1, op.operand_dtype);
+    const i64 k = a.shape[a.rank - 1];
     Extents a_shape = extents_of(output(node)), b_shape = a_shape;
-    a_shape.end()[-1] = b_shape.end()[-2] = depth;
-    const Product task{Accumulation::of_products(depth, format_of(op.operand_dtype)), broadcast(a, a_shape),
-                       broadcast(b, b_shape), output(node)};
+    a_shape.end()[-1] = b_shape.end()[-2] = k;
+    const Matmul task{Accumulation::of_products(k, format_of(op.operand_dtype)), broadcast(a, a_shape),
+                      broadcast(b, b_shape), output(node)};
     processor_.run(task, task.blocks());
   }
 
   void compute(const GroupedMatmulOp& op, const Node& node) const {
-    multiply_groups(processor_, op, factor(node, 0, op.operand_dtype), factor(node, 1, op.operand_dtype),
-                    input(node, GroupedMatmulOp::offsets), input(node, GroupedMatmulOp::bias), output(node));
+    multiply_groups(processor_, op, gemm_operand(node, 0, op.operand_dtype),
+                    gemm_operand(node, 1, op.operand_dtype), input(node, GroupedMatmulOp::offsets),
+                    input(node, GroupedMatmulOp::bias), output(node));
   }
 
   void compute(const DequantizeOp& op, const Node& node) const {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "jit/reference/instance.h"
+#include "jit/reference/arrays.h"
 
 namespace kiln::reference {
 

@@ -1,10 +1,10 @@
-// Evaluates a grouped product as one plain product for each group.
+// Evaluates a grouped GEMM as one plain GEMM for each group.
 #include "jit/reference/groups.h"
 
 #include <algorithm>
 
+#include "jit/reference/device/elementwise.cuh"
 #include "jit/reference/device/matmul.cuh"
-#include "jit/reference/device/pointwise.cuh"
 
 namespace kiln::reference {
 namespace {
@@ -44,19 +44,18 @@ std::vector<GroupRange> group_ranges(Processor& processor, Form form, const Arra
 
 void multiply_groups(Processor& processor, const GroupedMatmulOp& op, const Array& a, const Array& b,
                      const Array& offsets, const Array& bias, const Array& result) {
-  const bool divides_depth = op.form == Form::packed_k;
+  const bool divides_k = op.form == Form::packed_k;
   processor.fill(result.data, 0, result.count() * sizeof(Bounded));
   std::int64_t group = 0;
   for (const GroupRange range :
-       group_ranges(processor, op.form, offsets, a.shape[a.rank - (divides_depth ? 1 : 2)])) {
-    const Array left =
-        slice(op.form == Form::masked_rows ? member(a, group) : a, divides_depth ? 1 : 0, range);
-    const Array right = divides_depth ? slice(b, 0, range) : member(b, group);
+       group_ranges(processor, op.form, offsets, a.shape[a.rank - (divides_k ? 1 : 2)])) {
+    const Array left = slice(op.form == Form::masked_rows ? member(a, group) : a, divides_k ? 1 : 0, range);
+    const Array right = divides_k ? slice(b, 0, range) : member(b, group);
     Array part = op.form == Form::packed_rows ? result : member(result, group);
-    if (!divides_depth) part = slice(part, 0, range);
+    if (!divides_k) part = slice(part, 0, range);
 
-    const Product task{Accumulation::of_products(right.shape[0], format_of(op.operand_dtype)), left, right,
-                       part};
+    const Matmul task{Accumulation::of_products(right.shape[0], format_of(op.operand_dtype)), left, right,
+                      part};
     processor.run(task, task.blocks());
     if (bias.data != nullptr) {
       processor.run(Pointwise{Function::add, part, broadcast(member(bias, group), extents_of(part)), part},

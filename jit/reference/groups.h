@@ -1,4 +1,4 @@
-// The groups of a grouped product, and its evaluation.
+// The groups of a grouped GEMM, and its evaluation.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace kiln::reference {
 
-// A group's part of the rows or of the depth.
+// A group's part of M or of K.
 struct GroupRange {
   std::int64_t first;
   std::int64_t count;

@@ -1,11 +1,12 @@
 // Makes a graph's inputs: about normal, valid where an op reads indices, and NaN where no kernel may read.
 #include "jit/reference/inputs.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <numeric>
 #include <random>
-#include "jit/graph/origins.h"
+
 #include "jit/reference/attention.h"
 #include "jit/reference/device/contents.cuh"
 #include "jit/reference/evaluate.h"
@@ -16,36 +17,32 @@
 
 namespace kiln::reference {
 
-bool shares_places(const reference::Instance& instance, ValueId input, int axes) {
-  const reference::Extents strides = instance.extents(input_of(instance.graph, input)->strides);
+bool shares_places(const Instance& instance, ValueId input, int axes) {
+  const Extents strides = instance.extents(input_of(instance.graph, input)->strides);
   for (int axis = 0; axis < axes; ++axis) {
     if (strides[axis] == 0 && instance.input(input).shape[axis] > 1) return true;
   }
   return false;
 }
 
-std::int64_t poison_slots(const reference::Instance& instance, ValueId value, int axes,
-                          const std::vector<reference::u8>& used) {
+std::int64_t poison_slots(const Instance& instance, ValueId value, int axes, const std::vector<u8>& used) {
   if (!input_of(instance.graph, value) || used.empty() || shares_places(instance, value, axes)) return 0;
-  const reference::Tensor& target = instance.input(value);
+  const Tensor& target = instance.input(value);
   const std::int64_t slot_elements = target.stride[axes - 1];
-  const reference::Memory flags = instance.processor.copy_of<reference::u8>(used);
-  instance.processor.run(reference::PoisonSlots{flags.get(), std::ssize(used), slot_elements, target},
-                         target.count());
+  const Memory flags = instance.processor.copy_of<u8>(used);
+  instance.processor.run(PoisonSlots{flags.get(), std::ssize(used), slot_elements, target}, target.count());
   return target.format.bytes_for(std::count(used.begin(), used.end(), 0) * slot_elements);
 }
 
 namespace {
 
-using namespace reference;
 using Form = GroupedMatmulOp::Form;
 
-Form form_of(const Node& product) { return std::get<GroupedMatmulOp>(product.op).form; }
+Form form_of(const Node& gemm) { return std::get<GroupedMatmulOp>(gemm.op).form; }
 
-// The rows, or the depth, that the groups divide.
-std::int64_t divided_extent(const Instance& instance, const Node& product) {
-  return instance.shape(product.inputs[GroupedMatmulOp::a])
-      .end()[form_of(product) == Form::packed_k ? -1 : -2];
+// The rows, or the K, that the groups divide.
+std::int64_t divided_extent(const Instance& instance, const Node& gemm) {
+  return instance.shape(gemm.inputs[GroupedMatmulOp::a]).end()[form_of(gemm) == Form::packed_k ? -1 : -2];
 }
 
 // Each group's share, from 0 to 1. The first is never empty, so that there is always something to check.
@@ -60,12 +57,11 @@ std::vector<double> shares(std::int64_t groups, GroupSizes sizes, std::mt19937_6
 
 class Poisoner {
  public:
-  Poisoner(const Instance& instance, const Node& product) : instance_(instance), product_(product) {
-    const std::int64_t extent = divided_extent(instance, product);
-    const std::vector<GroupRange> ranges =
-        group_ranges(instance.processor, form_of(product),
-                     instance.input(product.inputs[GroupedMatmulOp::offsets]), extent);
-    const std::int64_t pitch = form_of(product) == Form::masked_rows ? extent : 0;
+  Poisoner(const Instance& instance, const Node& gemm) : instance_(instance), gemm_(gemm) {
+    const std::int64_t extent = divided_extent(instance, gemm);
+    const std::vector<GroupRange> ranges = group_ranges(
+        instance.processor, form_of(gemm), instance.input(gemm.inputs[GroupedMatmulOp::offsets]), extent);
+    const std::int64_t pitch = form_of(gemm) == Form::masked_rows ? extent : 0;
     used_.resize(extent + pitch * (std::ssize(ranges) - 1));
     for (std::int64_t group = 0; group < std::ssize(ranges); ++group) {
       std::fill_n(used_.begin() + group * pitch + ranges[group].first, ranges[group].count, 1);
@@ -74,12 +70,12 @@ class Poisoner {
 
   // The groups divide the operand's axes from `first` up to `end`.
   void poison_operand(int position, int first, int end) const {
-    ValueId value = product_.inputs[position];
-    // A gated product reads its left operand twice.
+    ValueId value = gemm_.inputs[position];
+    // A dual GEMM reads its left operand twice.
     const bool is_private = has_only_readers(value, [&](const Node& reader, int place) {
       return place == position && std::holds_alternative<GroupedMatmulOp>(reader.op) &&
-             form_of(reader) == form_of(product_) &&
-             reader.inputs[GroupedMatmulOp::offsets] == product_.inputs[GroupedMatmulOp::offsets];
+             form_of(reader) == form_of(gemm_) &&
+             reader.inputs[GroupedMatmulOp::offsets] == gemm_.inputs[GroupedMatmulOp::offsets];
     });
     if (!is_private) return;
     const GraphDef& graph = instance_.graph;
@@ -109,17 +105,17 @@ class Poisoner {
   }
 
   const Instance& instance_;
-  const Node& product_;
+  const Node& gemm_;
   std::vector<u8> used_;  // for each line
 };
 
 }  // namespace
 
-std::vector<double> make_offsets(const Instance& instance, const Node& product, GroupSizes sizes,
+std::vector<double> make_offsets(const Instance& instance, const Node& gemm, GroupSizes sizes,
                                  std::mt19937_64& random) {
-  const bool masked = form_of(product) == Form::masked_rows;
-  const std::int64_t entries = instance.shape(product.inputs[GroupedMatmulOp::offsets])[0];
-  const std::int64_t extent = divided_extent(instance, product);
+  const bool masked = form_of(gemm) == Form::masked_rows;
+  const std::int64_t entries = instance.shape(gemm.inputs[GroupedMatmulOp::offsets])[0];
+  const std::int64_t extent = divided_extent(instance, gemm);
   const std::int64_t used = sizes == GroupSizes::uneven ? extent - extent / 16 : extent;
 
   std::vector<double> numbers = shares(masked ? entries : entries - 1, sizes, random);
@@ -132,17 +128,17 @@ std::vector<double> make_offsets(const Instance& instance, const Node& product, 
   return numbers;
 }
 
-void poison_spare_lines(const Instance& instance, const Node& product) {
-  const Poisoner poisoner(instance, product);
-  if (form_of(product) == Form::packed_k) {
+void poison_spare_lines(const Instance& instance, const Node& gemm) {
+  const Poisoner poisoner(instance, gemm);
+  if (form_of(gemm) == Form::packed_k) {
     poisoner.poison_operand(GroupedMatmulOp::a, 1, 2);
     poisoner.poison_operand(GroupedMatmulOp::b, 0, 1);
   } else {
-    poisoner.poison_operand(GroupedMatmulOp::a, 0, form_of(product) == Form::masked_rows ? 2 : 1);
+    poisoner.poison_operand(GroupedMatmulOp::a, 0, form_of(gemm) == Form::masked_rows ? 2 : 1);
   }
 }
 
-std::vector<reference::Tensor> saved_results(const reference::Instance& instance, const Node& backward) {
+std::vector<Tensor> saved_results(const Instance& instance, const Node& backward) {
   const GraphDef& graph = instance.graph;
   GraphDef forward = graph;
   forward.nodes.resize(&backward - graph.nodes.data());
@@ -157,12 +153,11 @@ std::vector<reference::Tensor> saved_results(const reference::Instance& instance
   for (const int result : {AttentionOp::o, AttentionOp::lse})
     forward.tensors.push_back({.value = node.outputs[result], .is_output = true});
   forward.nodes.push_back(std::move(node));
-  return reference::evaluate({instance.processor, forward, instance.symbols, instance.inputs});
+  return evaluate({instance.processor, forward, instance.symbols, instance.inputs});
 }
 
 namespace {
 
-using namespace reference;
 using enum AttentionOp::Input;
 
 class InputMaker {

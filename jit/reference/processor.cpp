@@ -1,12 +1,16 @@
 // What the reference runs on: the CPU, or a stream of a GPU. Both run the tasks of device/.
 #include "jit/reference/processor.h"
+
 #include <algorithm>
 #include <array>
 #include <map>
 #include <mutex>
 #include <new>
 #include <tuple>
-#include "jit/reference/call.h"
+
+#include "jit/compile/functions.h"
+#include "jit/reference/device/call.cuh"
+#include "jit/support/fail.h"
 #include "jit/support/format.h"
 #include "jit/support/math.h"
 
@@ -56,6 +60,25 @@ class LoadedKernels {
 };
 
 }  // namespace
+
+static_assert(most_operands == max_function_operands);
+
+float user_function(const float (&/*operands*/)[most_operands]) {
+  fail(ErrorCode::unsupported, "the reference needs a GPU to call a device function");
+}
+
+KernelSource source_of(const CalledFunction& function, Arch arch) {
+  constexpr std::string_view text = R"(#include "jit/reference/device/call.cuh"
+namespace kiln::reference {{
+float user_function(const float (&operands)[most_operands]) {{ return {}(operands); }}
+extern "C" __global__ void __launch_bounds__(block_threads)
+kiln_reference_Call(const __grid_constant__ Job<Call> job) {{
+  run_job(job);
+}}
+}}
+)";
+  return {"kiln_reference_Call", fmt::format(text, entry_of(function)), arch, sizeof(Job<Call>), {function}};
+}
 
 KernelSource source_of(const TaskInfo& task, Arch arch) {
   if (task.function != nullptr) return source_of(*task.function, arch);

@@ -4,13 +4,10 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+
 #include "jit/compile/compiler.h"
 #include "jit/launch/device_handles.h"
 #include "jit/reference/device/platform.cuh"
-
-namespace kiln {
-struct CalledFunction;
-}
 
 namespace kiln::reference {
 
@@ -75,6 +72,8 @@ class CpuProcessor final : public Processor {
 };
 
 KernelSource source_of(const TaskInfo& task, Arch arch);
+// The kernel of the task Call, which only a GPU can run.
+KernelSource source_of(const CalledFunction& function, Arch arch);
 
 // Has a stream of its own, on the calling thread's device (see ensure_context).
 class GpuProcessor final : public Processor {

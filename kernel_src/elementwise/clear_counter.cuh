@@ -1,4 +1,4 @@
-// Zeroes a counter in the workspace, whose contents are arbitrary when a plan starts.
+// Zeroes Params::counter, in the workspace, whose contents are arbitrary when a plan starts.
 #pragma once
 
 #include "ptx/thread.cuh"

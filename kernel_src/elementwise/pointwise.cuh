@@ -1,4 +1,7 @@
-// Pointwise ops that no product can take into its epilogue. Each thread computes one strip.
+// Pointwise ops that no GEMM can take into its epilogue. Each thread computes one strip.
+//
+// Config: threads; width, the elements of a strip; across, the threads along a row; and batch_axes and
+// Epilogue, as in tile/epilogue.cuh.
 #pragma once
 
 #include "ptx/thread.cuh"

@@ -1,8 +1,11 @@
-// Quantises the result of pointwise ops. Each thread holds Config::depth rows of Config::width columns.
+// Quantises the result of pointwise ops.
 //
 // A tile is cut into patches: the largest rectangles that never straddle two blocks. Where a patch is a whole
-// block, one launch does everything. Other blocks are `spread`: a launch before, with Config::measures, folds
-// the maxima of their patches into the workspace. A maximum is the same in any order.
+// block, one launch does everything. Other blocks are `spread`: an amax pass before it reduces the maxima of
+// their patches into the workspace, atomically, which gives the same bits in any order.
+//
+// Config: threads, shared_bytes; height and width, a thread's rows and columns; across, the threads along a
+// row; is_amax_pass; and batch_axes and Epilogue, as in tile/epilogue.cuh. Params: rows, columns.
 #pragma once
 
 #include "ptx/global.cuh"
@@ -17,11 +20,11 @@ struct Quantize {
   using Params = typename Config::Params;
   using Epilogue = typename Config::Epilogue;
   using At = Position<Config::batch_axes>;
-  static constexpr int width = Config::width, depth = Config::depth, across = Config::across;
-  static constexpr int tile_rows = Config::threads / across * depth, tile_columns = across * width;
+  static constexpr int width = Config::width, height = Config::height, across = Config::across;
+  static constexpr int tile_rows = Config::threads / across * height, tile_columns = across * width;
 
   struct Shared {
-    float maxima[greater(width, depth)][Config::threads];
+    float maxima[greater(width, height)][Config::threads];
   };
 
   // A thread's part of the patches of one quantisation.
@@ -32,11 +35,11 @@ struct Quantize {
     }
     static constexpr int rows = common(Quantized::rows, tile_rows);
     static constexpr int columns = common(Quantized::columns, tile_columns);
-    static constexpr int down = divide_up(depth, rows), along = divide_up(width, columns);
+    static constexpr int down = divide_up(height, rows), along = divide_up(width, columns);
     // The bits of a thread's index that differ within a patch.
-    static constexpr int sharers = (divide_up(rows, depth) - 1) * across + divide_up(columns, width) - 1;
+    static constexpr int sharers = (divide_up(rows, height) - 1) * across + divide_up(columns, width) - 1;
 
-    static constexpr int holding(int row, int column) { return row / rows * along + column / columns; }
+    static constexpr int patch_of(int row, int column) { return row / rows * along + column / columns; }
     static At corner(const At& at, int patch) {
       return at.moved(patch / along * rows, patch % along * columns);
     }
@@ -45,33 +48,33 @@ struct Quantize {
   };
 
   static void run(const Params& params) {
-    const At at = thread_origin<Config, width, depth>(Epilogue::extents(params));
+    const At at = thread_origin<Config, width, height>(Epilogue::extents(params));
     pdl_wait();
     pdl_launch_dependents();
 
     // No load may pass a store, so all the rows are computed first.
     ThreadEpilogue<Config> epilogue(params);
-    typename ThreadEpilogue<Config>::template Results<width> results[depth];
+    typename ThreadEpilogue<Config>::template Results<width> results[height];
 #pragma unroll
-    for (int row = 0; row < depth; ++row)
+    for (int row = 0; row < height; ++row)
       epilogue.template compute<width>(at.moved(row, 0), {}, results[row]);
     Epilogue::each_output(params, at, [&](int output, auto view) {
 #pragma unroll
-      for (int row = 0; row < depth; ++row) view.store(at.row + row, at.column, results[row][output]);
+      for (int row = 0; row < height; ++row) view.store(at.row + row, at.column, results[row][output]);
     });
     Epilogue::each_quantized(params, at, [&]<class Quantized>(Quantized) {
-      Strip<width> values[depth];
+      Strip<width> values[height];
 #pragma unroll
-      for (int row = 0; row < depth; ++row) values[row] = results[row][Quantized::result];
+      for (int row = 0; row < height; ++row) values[row] = results[row][Quantized::result];
       quantize<Quantized>(params, at, values);
     });
   }
 
   template <class Quantized>
-  static void quantize(const Params& params, const At& at, Strip<width> (&values)[depth]) {
+  static void quantize(const Params& params, const At& at, Strip<width> (&values)[height]) {
     using Own = Patches<Quantized>;
     Own patches;
-    if constexpr (Config::measures || !Quantized::spread) measure(params, at, values, patches);
+    if constexpr (Config::is_amax_pass || !Quantized::spread) find_maxima(params, at, values, patches);
 
     float inverses[Own::down * Own::along];
 #pragma unroll
@@ -81,7 +84,7 @@ struct Quantize {
       const int column = block_index<Quantized::columns>(corner.column);
       const bool leads = (threadIdx.x & Own::sharers) == 0 && is_inside(params, corner);
       float amax = patches.maxima[patch];
-      if constexpr (Config::measures) {
+      if constexpr (Config::is_amax_pass) {
         // Magnitudes are ordered as their bits are, with NaN on top.
         auto* place = Quantized::maxima(params, at).template at<1>(row, column);
         if (leads) atomicMax(reinterpret_cast<u32*>(place), __float_as_uint(amax));
@@ -94,9 +97,9 @@ struct Quantize {
         store_if(leads, Quantized::scales(params, at).template at<1>(row, column), scale.stored);
       }
     }
-    if constexpr (!Config::measures) {
+    if constexpr (!Config::is_amax_pass) {
       store_data<Quantized>(params, at, [&](int row, int column) {
-        return values[row][column] * inverses[Own::holding(row, column)];
+        return values[row][column] * inverses[Own::patch_of(row, column)];
       });
     }
   }
@@ -106,17 +109,17 @@ struct Quantize {
   }
 
   template <class Own>
-  static void measure(const Params& params, const At& at, Strip<width> (&values)[depth], Own& patches) {
+  static void find_maxima(const Params& params, const At& at, Strip<width> (&values)[height], Own& patches) {
     // Only the threads at the edges pay for clearing what lies past them.
-    if (!is_inside(params, at.moved(depth - 1, width - 1))) {
+    if (!is_inside(params, at.moved(height - 1, width - 1))) {
 #pragma unroll
-      for (int i = 0; i < depth * width; ++i) {
+      for (int i = 0; i < height * width; ++i) {
         if (!is_inside(params, at.moved(i / width, i % width))) values[i / width][i % width] = 0;
       }
     }
 #pragma unroll
-    for (int i = 0; i < depth * width; ++i) {
-      float& maximum = patches.maxima[Own::holding(i / width, i % width)];
+    for (int i = 0; i < height * width; ++i) {
+      float& maximum = patches.maxima[Own::patch_of(i / width, i % width)];
       maximum = Amax::fold(maximum, values[i / width][i % width]);
     }
     fold_threads<Own::sharers>(patches.maxima);
@@ -151,10 +154,10 @@ struct Quantize {
   template <class Quantized, class Value>
   static void store_data(const Params& params, const At& at, Value value) {
     constexpr bool transposed = Quantized::transposed;
-    constexpr int length = transposed ? depth : width;
+    constexpr int length = transposed ? height : width;
     Quantized::visit_data(params, at, [&](auto view) {
 #pragma unroll
-      for (int line = 0; line < depth * width / length; ++line) {
+      for (int line = 0; line < height * width / length; ++line) {
         Strip<length> strip;
 #pragma unroll
         for (int i = 0; i < length; ++i) strip[i] = transposed ? value(i, line) : value(line, i);

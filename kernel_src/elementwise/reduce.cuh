@@ -1,5 +1,9 @@
-// Reduces any axes of a strided tensor. A block takes Config::across results, and blockIdx.y picks the part
-// of the reduced elements that it folds; where there are several parts, a second launch folds those.
+// Reduces any axes of a strided tensor. blockIdx.y picks the part of the reduced elements that a block takes;
+// where there are several parts, a second launch reduces those.
+//
+// Config: threads, shared_bytes; across, the results of a block; the types Reduction and Result; and
+// kept_offset, reduced_offset and result_offset(params, index), which give offsets in elements.
+// Params: source, destination; results and reduced, which count elements.
 #pragma once
 
 #include "ptx/convert.cuh"
@@ -14,7 +18,7 @@ struct Reduce {
   static constexpr int along = Config::threads / Config::across;
 
   struct Shared {
-    float totals[along][Config::across];
+    float partials[along][Config::across];
   };
 
   static void run(const typename Config::Params& params) {
@@ -25,22 +29,22 @@ struct Reduce {
     pdl_wait();
     pdl_launch_dependents();
 
-    float total = Reduction::empty();
+    float partial = Reduction::empty();
     if (result < params.results) {
       const auto* source = params.source + Config::kept_offset(params, result);
 #pragma unroll 4
       for (i64 i = blockIdx.y * along + row; i < params.reduced; i += gridDim.y * along) {
-        total = Reduction::fold(total, widen(source[Config::reduced_offset(params, i)]));
+        partial = Reduction::fold(partial, widen(source[Config::reduced_offset(params, i)]));
       }
     }
     for (int half = along / 2; half > 0; half /= 2) {
-      if (row >= half && row < 2 * half) shared.totals[row][column] = total;
+      if (row >= half && row < 2 * half) shared.partials[row][column] = partial;
       __syncthreads();
-      if (row < half) total = Reduction::fold(total, shared.totals[row + half][column]);
+      if (row < half) partial = Reduction::fold(partial, shared.partials[row + half][column]);
     }
     if (row == 0 && result < params.results) {
       params.destination[Config::result_offset(params, result) + blockIdx.y] =
-          narrow<typename Config::Result>(total);
+          narrow<typename Config::Result>(partial);
     }
   }
 };

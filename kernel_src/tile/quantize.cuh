@@ -5,7 +5,7 @@
 //   static constexpr int rows, columns;         // of a block; 0 is the whole axis
 //   static constexpr bool partial_columns;      // a row may end within a block
 //   static constexpr bool transposed;           // the data's View has rows and columns exchanged
-//   static constexpr bool spread;               // one launch measures the blocks for the next
+//   static constexpr bool spread;               // an earlier launch finds the blocks' maxima
 //   static View scales(params, at);             // indexed by block
 //   static View maxima(params, at);             // likewise, if spread
 //   static void visit_data(params, at, visit);  // visit(View), and any TensorMap

@@ -8,27 +8,27 @@ namespace kiln {
 
 struct Sum {
   static float empty() { return 0; }
-  static float fold(float total, float x) { return total + x; }
+  static float fold(float partial, float x) { return partial + x; }
 };
 
 struct Max {
   static float empty() { return -infinity(); }
-  static float fold(float total, float x) { return max_or_nan(total, x); }
+  static float fold(float partial, float x) { return max_or_nan(partial, x); }
 };
 
 struct Amax {
   static float empty() { return 0; }
-  static float fold(float total, float x) { return max_or_nan(total, fabsf(x)); }
+  static float fold(float partial, float x) { return max_or_nan(partial, fabsf(x)); }
 };
 
-// Every lane gets the total of its group of `Lanes` neighbours.
+// Every lane gets the result for its group of `Lanes` neighbours.
 template <class Reduction, int Lanes = 32>
-float fold_lanes(float total) {
+float fold_lanes(float partial) {
 #pragma unroll
   for (int distance = 1; distance < Lanes; distance *= 2) {
-    total = Reduction::fold(total, __shfl_xor_sync(full_mask, total, distance));
+    partial = Reduction::fold(partial, __shfl_xor_sync(full_mask, partial, distance));
   }
-  return total;
+  return partial;
 }
 
 }  // namespace kiln

@@ -5,12 +5,12 @@
 
 namespace kiln {
 
-// Where this thread's Depth strips of Width columns start. Config::across threads stand side by side.
-template <class Config, int Width, int Depth = 1, int BatchAxes>
+// Where this thread's Height strips of Width columns start. Config::across threads stand side by side.
+template <class Config, int Width, int Height = 1, int BatchAxes>
 Position<BatchAxes> thread_origin(const Position<BatchAxes>& extents) {
   constexpr int across = Config::across;
-  const TileSchedule<Config::threads / across * Depth, across * Width, BatchAxes> schedule(extents, 1);
-  return schedule[blockIdx.x].moved(threadIdx.x / across * Depth, threadIdx.x % across * Width);
+  const TileSchedule<Config::threads / across * Height, across * Width, BatchAxes> schedule(extents, 1);
+  return schedule[blockIdx.x].moved(threadIdx.x / across * Height, threadIdx.x % across * Width);
 }
 
 }  // namespace kiln

@@ -59,7 +59,7 @@ Graph all_but_attention() {
   graph.output("amax", graph.reduce(product, Reduction::amax), DType::f32);
   graph.output("cast", graph.cast(a, DType::e4m3), DType::e5m2);
   for (int kind = 0; kind <= static_cast<int>(PointwiseKind::identity); ++kind) {
-    const std::string_view name = pointwise_name(static_cast<PointwiseKind>(kind));
+    const std::string_view name = op_name(PointwiseOp{static_cast<PointwiseKind>(kind)});
     std::vector operands{a};
     if (kind < static_cast<int>(PointwiseKind::relu)) operands.push_back(graph.constant(0.3));
     graph.output(fmt::format("y_{}", name), graph.pointwise(name, operands), DType::bf16);

@@ -170,11 +170,11 @@ void emit(const FusionGroup& fusion, const QuantizeKnobs& knobs, PlanBuilder& pl
   const int threads = knobs.threads;
   const Tile tile{threads / knobs.across * knobs.rows, knobs.across * knobs.width};
   const Expr tiles = frame.tiles(tile.rows, tile.columns);
-  const auto add_step = [&](const FusionGroup& part, bool measures) {
+  const auto add_step = [&](const FusionGroup& part, bool is_amax_pass) {
     auto kernel = KernelBuilder::single_pass("elementwise/quantize.cuh", "Quantize", tiles, threads);
     kernel.shape.shared_bytes = 4 * threads * std::max(knobs.width, knobs.rows);
-    kernel.constants({{"width", knobs.width}, {"depth", knobs.rows}, {"across", knobs.across}});
-    kernel.flag("measures", measures);
+    kernel.constants({{"width", knobs.width}, {"height", knobs.rows}, {"across", knobs.across}});
+    kernel.flag("is_amax_pass", is_amax_pass);
     render_epilogue(kernel, part, frame);
     plan.add_step(kernel);
   };

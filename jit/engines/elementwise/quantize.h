@@ -2,8 +2,9 @@
 #pragma once
 
 #include <vector>
+
 #include "jit/engines/engine.h"
-#include "jit/fusion/workspace.h"
+#include "jit/fusion/group.h"
 
 namespace kiln {
 

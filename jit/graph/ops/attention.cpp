@@ -1,9 +1,12 @@
 // Attention, its backward pass, and the merge of two attentions.
 #include "jit/graph/ops/attention.h"
+
 #include <algorithm>
 #include <cmath>
 #include <optional>
 #include <utility>
+
+#include "jit/graph/ops/definition.h"
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -264,7 +267,118 @@ void check_packed_strides(const Rules& rules, ValueId value) {
   if (!fault.empty()) rules.refuse("{}: {}", rules.describe(value), fault);
 }
 
+// An attribute of sdpa and of its backward pass. `key` and `write` take the AttentionOp, and `read` fills the
+// options.
+template <class Key, class Write, class Read>
+Attribute option(std::string_view name, Key key, Write write, Read read) {
+  const auto forward = [](const Op& op) -> const AttentionOp& {
+    const auto* backward = std::get_if<AttentionBackwardOp>(&op);
+    return backward != nullptr ? backward->forward : std::get<AttentionOp>(op);
+  };
+  return {name, [=](const Op& op) { return std::string(key(forward(op))); },
+          [=](const Op& op) { return std::string(write(forward(op))); },
+          [=](OpEntry& entry, const JsonField& field) { read(entry.attention, field); }};
+}
+
+void read_window(AttentionOptions& options, const JsonField& window) {
+  const std::vector<std::int64_t> sides = window.integers();
+  if (sides.size() != 2) window.refuse("expected [left, right], where -1 is unbounded");
+  options.window_left = sides[0];
+  options.window_right = sides[1];
+}
+
+Attribute lse_base() {
+  const auto is_base2 = [](const Op& op) {
+    if (const auto* backward = std::get_if<AttentionBackwardOp>(&op)) return backward->forward.lse_base2;
+    const auto* merge = std::get_if<MergeOp>(&op);
+    return merge != nullptr ? merge->lse_base2 : std::get<AttentionOp>(op).lse_base2;
+  };
+  return {"lse_base", [=](const Op& op) { return is_base2(op) ? "base2" : ""; },
+          [=](const Op& op) { return is_base2(op) ? "2" : ""; },
+          [](OpEntry& entry, const JsonField& base) {
+            entry.attention.lse_base2 = base.is_number() && base.number() == 2;
+            if (!entry.attention.lse_base2 && !(base.is_string() && base.string() == "e"))
+              base.refuse_type("\"e\" or 2");
+          }};
+}
+
+std::vector<Attribute> attention_attributes() {
+  using Forward = const AttentionOp&;
+  const auto dtype = [](Forward op) { return dtype_name(op.operand_dtype); };
+  const auto corner = [](Forward op) { return op.bottom_right ? "bottom_right" : "top_left"; };
+  return {
+      option("", dtype, dtype, [](AttentionOptions&, const JsonField&) {}),
+      option(
+          "causal", corner, [=](Forward op) { return op.window_right == 0 ? quote(corner(op)) : ""; },
+          [](AttentionOptions& options, const JsonField& field) {
+            options.causal = static_cast<Causal>(field.choice({"none", "top_left", "bottom_right"}));
+          }),
+      option(
+          "window", [](Forward op) { return fmt::format("window={},{}", op.window_left, op.window_right); },
+          [](Forward op) {
+            const bool is_window = op.window_left >= 0 || op.window_right > 0;
+            return is_window ? fmt::format("[{}, {}]", op.window_left, op.window_right) : "";
+          },
+          read_window),
+      option(
+          "scale", [](Forward op) { return fmt::format("scale={}", op.scale); },
+          [](Forward op) { return json_number(op.scale); },
+          [](AttentionOptions& options, const JsonField& field) { options.scale = field.number(); }),
+      option(
+          "softcap", [](Forward op) { return fmt::format("softcap={}", op.softcap); },
+          [](Forward op) { return op.softcap == 0 ? "" : json_number(op.softcap); },
+          [](AttentionOptions& options, const JsonField& field) { options.softcap = field.number(); }),
+      lse_base()};
+}
+
+AttentionOptions options_of(const OpEntry& entry) {
+  AttentionOptions options = entry.attention;
+  for (std::size_t side = 0; side < attention_side_inputs.size(); ++side)
+    options.*attention_side_inputs[side] =
+        entry.named(attention_input_names[AttentionOp::cu_seqlens_q + side]);
+  return options;
+}
+
+std::vector<Value> build_sdpa(Graph& graph, const OpEntry& entry) {
+  const AttentionResult result = graph.sdpa(entry.in[0], entry.in[1], entry.in[2], options_of(entry));
+  return {result.o, result.lse, result.probability_amax};
+}
+
+std::vector<Value> build_sdpa_backward(Graph& graph, const OpEntry& entry) {
+  const std::vector<Value>& in = entry.in;
+  const AttentionGradients result =
+      graph.sdpa_backward(in[0], in[1], in[2], in[3], in[4], in[5], options_of(entry),
+                          std::get<AttentionBackwardOp>(entry.op).deterministic);
+  return {result.dq, result.dk, result.dv, result.dsinks};
+}
+
+std::vector<Value> build_sdpa_merge(Graph& graph, const OpEntry& entry) {
+  const std::vector<Value>& in = entry.in;
+  const MergedAttention result = graph.sdpa_merge({in[0], in[1]}, {in[2], in[3]}, entry.attention.lse_base2);
+  return {result.o, result.lse};
+}
+
 }  // namespace
+
+std::vector<OpDefinition> attention_ops() {
+  constexpr unsigned after_v = ~0U << AttentionOp::cu_seqlens_q, both_lse = 0b1010;
+  std::vector<std::pair<std::string_view, int>> named;
+  for (int input = AttentionOp::cu_seqlens_q; input < AttentionOp::input_count; ++input)
+    named.emplace_back(attention_input_names[input], input);
+  std::vector<Attribute> backward = attention_attributes();
+  backward.push_back(attribute("deterministic", &AttentionBackwardOp::deterministic));
+  return {{"sdpa", AttentionOp{}, 3, "q, k and v", attention_attributes(), named, after_v, build_sdpa},
+          {"sdpa_backward", AttentionBackwardOp{}, 6, "q, k, v, o, do and lse", backward, named, after_v,
+           build_sdpa_backward},
+          {"sdpa_merge",
+           MergeOp{},
+           4,
+           "o_a, lse_a, o_b and lse_b",
+           {lse_base()},
+           {},
+           both_lse,
+           build_sdpa_merge}};
+}
 
 AttentionResult Graph::sdpa(Value q, Value k, Value v, const AttentionOptions& options) {
   AttentionRules rules(*def_, "sdpa", {q, k, v}, options);

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
 #include "jit/graph/graph_def.h"
 #include "jit/graph/layout.h"
 #include "jit/graph/ops/rules.h"

@@ -1,9 +1,14 @@
 // Calls of users' device functions, and their definitions in a graph file.
 #include "jit/graph/ops/function.h"
+
 #include <llvm/ADT/StringExtras.h>
+
 #include <algorithm>
+
+#include "jit/graph/ops/definition.h"
 #include "jit/graph/ops/rules.h"
 #include "jit/support/file.h"
+#include "jit/support/hash.h"
 #include "jit/support/text.h"
 
 namespace kiln {
@@ -41,33 +46,6 @@ void check_against_others(const Rules& rules, const DeviceFunction& function, st
                  max_function_bytes >> 10);
   }
 }
-
-}  // namespace
-
-std::vector<CalledFunction> called_functions(const Dataflow& graph) {
-  std::vector<CalledFunction> functions;
-  for (const Node& node : graph.nodes) {
-    const auto* call = std::get_if<CallOp>(&node.op);
-    const auto is_same = [&](const CalledFunction& known) { return known.name == call->function.name; };
-    if (call != nullptr && std::none_of(functions.begin(), functions.end(), is_same))
-      functions.push_back({call->function, node.inputs.size()});
-  }
-  return functions;
-}
-
-Value Graph::call(const DeviceFunction& function, List<Value> operands) {
-  Rules rules(*def_, "call");
-  if (operands.empty() || operands.size() > max_function_operands)
-    rules.refuse("takes 1 to {} operands, but has {}", max_function_operands, operands.size());
-  check_definition(rules, function);
-  check_against_others(rules, function, operands.size());
-
-  std::vector<ValueId> inputs;
-  for (const Value operand : operands) inputs.push_back(rules.operand(operand));
-  return rules.add_node(CallOp{function}, inputs, {rules.broadcast(inputs)})[0];
-}
-
-namespace {
 
 std::string read_named_file(const JsonField& field, const std::optional<std::string>& graph_path) {
   const std::string& name = field.string();
@@ -107,7 +85,58 @@ std::string quote_lines(llvm::StringRef text) {
   return '"' + lines + '"';
 }
 
+void read_called_function(OpEntry& entry, const JsonField& name) {
+  if (entry.functions.empty()) name.refuse("the graph has no \"functions\"");
+  std::vector<std::string_view> names;
+  names.reserve(entry.functions.size());
+  for (const DeviceFunction& function : entry.functions) names.push_back(function.name);
+  entry.op = CallOp{entry.functions[name.choice(names)]};
+}
+
+std::vector<Value> build_call(Graph& graph, const OpEntry& entry) {
+  return {graph.call(std::get<CallOp>(entry.op).function, entry.in)};
+}
+
 }  // namespace
+
+std::vector<OpDefinition> function_ops() {
+  const auto key = [](const Op& op) {
+    const auto& [name, source, lto_ir] = std::get<CallOp>(op).function;
+    return fmt::format("{} {}", name, hash_fields({source, lto_ir}).hex());
+  };
+  const auto write = [](const Op& op) { return quote(std::get<CallOp>(op).function.name); };
+  return {{"call",
+           CallOp{},
+           0,
+           "",
+           {{"function", key, write, read_called_function, Attribute::required}},
+           {},
+           0,
+           build_call}};
+}
+
+std::vector<CalledFunction> called_functions(const Dataflow& graph) {
+  std::vector<CalledFunction> functions;
+  for (const Node& node : graph.nodes) {
+    const auto* call = std::get_if<CallOp>(&node.op);
+    const auto is_same = [&](const CalledFunction& known) { return known.name == call->function.name; };
+    if (call != nullptr && std::none_of(functions.begin(), functions.end(), is_same))
+      functions.push_back({call->function, node.inputs.size()});
+  }
+  return functions;
+}
+
+Value Graph::call(const DeviceFunction& function, List<Value> operands) {
+  Rules rules(*def_, "call");
+  if (operands.empty() || operands.size() > max_function_operands)
+    rules.refuse("takes 1 to {} operands, but has {}", max_function_operands, operands.size());
+  check_definition(rules, function);
+  check_against_others(rules, function, operands.size());
+
+  std::vector<ValueId> inputs;
+  for (const Value operand : operands) inputs.push_back(rules.operand(operand));
+  return rules.add_node(CallOp{function}, inputs, {rules.broadcast(inputs)})[0];
+}
 
 std::vector<DeviceFunction> read_functions(const JsonField& functions,
                                            const std::optional<std::string>& path) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "jit/graph/graph_def.h"
 #include "jit/graph/json_field.h"
 

@@ -1,4 +1,5 @@
-// Building matrix products, plain and grouped.
+// Matrix multiplication, plain and grouped.
+#include "jit/graph/ops/definition.h"
 #include "jit/graph/ops/rules.h"
 
 namespace kiln {
@@ -6,14 +7,14 @@ namespace {
 
 using Form = GroupedMatmulOp::Form;
 
-constexpr DType product_dtypes[] = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2};
+constexpr DType matmul_dtypes[] = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2};
 
 bool is_fp8(std::optional<DType> dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; }
 
-class ProductRules : public Rules {
+class MatmulRules : public Rules {
  public:
-  ProductRules(GraphDef& def, std::string op, Value left, Value right)
-      : Rules(def, std::move(op)), a(operand(left, product_dtypes)), b(operand(right, product_dtypes)) {
+  MatmulRules(GraphDef& def, std::string op, Value left, Value right)
+      : Rules(def, std::move(op)), a(operand(left, matmul_dtypes)), b(operand(right, matmul_dtypes)) {
     for (const ValueId input : {a, b}) {
       if (shape(input).size() < 2) refuse("{} has fewer than two axes", describe(input));
     }
@@ -29,8 +30,8 @@ class ProductRules : public Rules {
   DType dtype() const {
     // A computed operand is rounded to the answer, so its cast goes before the other operand's dtype.
     if (is_fp8(stated_dtype(a)) && is_fp8(stated_dtype(b)) &&
-        (held_dtype(a) || held_dtype(b) || cast_of(a) == cast_of(b)))
-      return stated_dtype(held_dtype(b) ? a : b).value();
+        (stored_dtype(a) || stored_dtype(b) || cast_of(a) == cast_of(b)))
+      return stated_dtype(stored_dtype(b) ? a : b).value();
     if (!is_dequantized(a) && !is_dequantized(b)) return unscaled_dtype();
     const ValueId other = is_dequantized(a) ? b : a;
     if (is_dequantized(other) || is_fp8(stated_dtype(other))) return DType::bf16;
@@ -67,7 +68,7 @@ class ProductRules : public Rules {
   }
 
   void check_bias(ValueId bias, std::int64_t count) const {
-    if (form() == Form::packed_k) refuse("a product whose offsets divide k takes no bias");
+    if (form() == Form::packed_k) refuse("a GEMM whose offsets divide k takes no bias");
     if (declared(bias) == nullptr) refuse("the bias ({}) must be a declared input", describe(bias));
     const Shape expected{count, columns()};
     if (shape(bias) != expected) refuse("the bias ({}) must be {}", describe(bias), show(expected));
@@ -84,34 +85,58 @@ class ProductRules : public Rules {
   }
 
   std::optional<DType> stated_dtype(ValueId value) const {
-    return held_dtype(value) ? held_dtype(value) : cast_of(value);
+    return stored_dtype(value) ? stored_dtype(value) : cast_of(value);
   }
 
   DType unscaled_dtype() const {
     // Quantised data is read as an input of its dtype is.
-    if (held_dtype(a) && held_dtype(b) && held_dtype(a) != held_dtype(b)) {
+    if (stored_dtype(a) && stored_dtype(b) && stored_dtype(a) != stored_dtype(b)) {
       refuse("{} is {} and {} is {}, but operands share one dtype; cast {}one of them", describe(a),
-             dtype_name(held_dtype(a).value()), describe(b), dtype_name(held_dtype(b).value()),
-             is_fp8(held_dtype(a)) || is_fp8(held_dtype(b)) ? "or dequantize " : "");
+             dtype_name(stored_dtype(a).value()), describe(b), dtype_name(stored_dtype(b).value()),
+             is_fp8(stored_dtype(a)) || is_fp8(stored_dtype(b)) ? "or dequantize " : "");
     }
     for (const ValueId input : {a, b}) {
-      if (const auto held = held_dtype(input)) return *held;
+      if (const auto stored = stored_dtype(input)) return *stored;
     }
     return operand_dtype({a, b}, wide_float_dtypes).value_or(DType::f32);
   }
 };
 
+std::vector<Value> build_matmul(Graph& graph, const OpEntry& entry) {
+  return {graph.matmul(entry.in[0], entry.in[1])};
+}
+
+std::vector<Value> build_grouped_matmul(Graph& graph, const OpEntry& entry) {
+  return {graph.grouped_matmul(entry.in[0], entry.in[1], entry.in[2], entry.named("bias"))};
+}
+
 }  // namespace
 
+std::vector<OpDefinition> matmul_ops() {
+  const Attribute form{"", [](const Op& op) {
+                         return fmt::format("form={}", static_cast<int>(std::get<GroupedMatmulOp>(op).form));
+                       }};
+  return {
+      {"matmul", MatmulOp{}, 2, "a and b", {attribute("", &MatmulOp::operand_dtype)}, {}, 0, build_matmul},
+      {.name = "grouped_matmul",
+       .prototype = GroupedMatmulOp{},
+       .operand_count = 3,
+       .operands = "a, b and offsets",
+       .attributes = {attribute("", &GroupedMatmulOp::operand_dtype), form},
+       .named_inputs = {{"bias", GroupedMatmulOp::bias}},
+       .side_inputs = ~0U << GroupedMatmulOp::offsets,
+       .build = build_grouped_matmul}};
+}
+
 Value Graph::matmul(Value a, Value b) {
-  ProductRules rules(*def_, "matmul", a, b);
+  MatmulRules rules(*def_, "matmul", a, b);
   Shape shape = rules.broadcast({rules.a, rules.b}, 2);
   shape.insert(shape.end(), {rules.rows(), rules.columns()});
   return rules.add_node(MatmulOp{rules.dtype()}, {rules.a, rules.b}, {shape})[0];
 }
 
 Value Graph::grouped_matmul(Value a, Value b, Value offsets, std::optional<Value> bias) {
-  ProductRules rules(*def_, "grouped_matmul", a, b);
+  MatmulRules rules(*def_, "grouped_matmul", a, b);
   const std::vector inputs{rules.a, rules.b, GraphAccess::id(*def_, offsets),
                            bias ? rules.operand(*bias, wide_float_dtypes) : no_value};
   const GroupedMatmulOp op{rules.dtype(), rules.form()};

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "jit/graph/layout.h"
+#include "jit/graph/ops/definition.h"
 #include "jit/support/text.h"
 
 namespace kiln {
@@ -13,15 +14,6 @@ namespace {
 
 bool contains(List<DType> dtypes, DType dtype) {
   return std::find(dtypes.begin(), dtypes.end(), dtype) != dtypes.end();
-}
-
-// Lengths, scaled data and log-sum-exps say nothing about the precision of the data.
-bool carries_data(const Op& op, std::size_t position) {
-  if (std::holds_alternative<AttentionOp>(op)) return position <= AttentionOp::v;
-  if (std::holds_alternative<AttentionBackwardOp>(op)) return position <= AttentionOp::v;
-  if (std::holds_alternative<GroupedMatmulOp>(op)) return position <= GroupedMatmulOp::b;
-  if (std::holds_alternative<DequantizeOp>(op)) return false;
-  return !std::holds_alternative<MergeOp>(op) || position % 2 == 0;
 }
 
 std::set<DType> source_dtypes(const GraphDef& graph, List<ValueId> values) {
@@ -38,8 +30,9 @@ std::set<DType> source_dtypes(const GraphDef& graph, List<ValueId> values) {
       continue;
     }
     const Node& node = *producer_of(graph, id);
+    const unsigned side_inputs = definition_of(node.op).side_inputs;
     for (std::size_t position = 0; position < node.inputs.size(); ++position) {
-      if (carries_data(node.op, position)) pending.push_back(node.inputs[position]);
+      if ((side_inputs >> position & 1) == 0) pending.push_back(node.inputs[position]);
     }
   }
   return dtypes;
@@ -47,9 +40,9 @@ std::set<DType> source_dtypes(const GraphDef& graph, List<ValueId> values) {
 
 }  // namespace
 
-std::optional<DType> Rules::held_dtype(ValueId value) const {
+std::optional<DType> Rules::stored_dtype(ValueId value) const {
   if (const TensorDef* tensor = declared(value)) return tensor->dtype;
-  if (made_by<DequantizeOp>(graph_, value)) return held_dtype(producer_of(graph_, value)->inputs[0]);
+  if (made_by<DequantizeOp>(graph_, value)) return stored_dtype(producer_of(graph_, value)->inputs[0]);
   if (is_result<QuantizeOp>(graph_, value, QuantizeOp::data)) return quantized_dtype(graph_, value);
   return std::nullopt;
 }

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "jit/graph/origins.h"
+#include "jit/graph/graph_def.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
@@ -33,7 +33,7 @@ class Rules {
 
   // The dtype that a value's elements have in memory, under any dequantize: that of an input, or of the data
   // of a quantize. Nothing for other computed values.
-  std::optional<DType> held_dtype(ValueId value) const;
+  std::optional<DType> stored_dtype(ValueId value) const;
 
   std::string show(const Expr& size) const { return size.to_string(graph_.symbols); }
   std::string show(const Shape& sizes) const;
@@ -44,7 +44,7 @@ class Rules {
   void check_dtype(std::string_view what, DType dtype, List<DType> allowed) const;
   // Refuses a declared input of any other dtype.
   ValueId operand(Value value, List<DType> allowed = readable_dtypes) const;
-  // The one dtype that the operands of a product are read as; nothing if they are all computed, and neither
+  // The one dtype that the operands of a GEMM are read as; nothing if they are all computed, and neither
   // their casts nor the inputs behind them agree on an allowed one.
   std::optional<DType> operand_dtype(List<ValueId> operands, List<DType> allowed) const;
   // NumPy's rule, over all but the last `kept` axes of each. A symbol matches only itself and 1.

@@ -1,6 +1,9 @@
 // Block scales: dequantize and quantize.
 #include "jit/graph/ops/scaling.h"
+
 #include <algorithm>
+
+#include "jit/graph/ops/definition.h"
 #include "jit/graph/ops/rules.h"
 
 namespace kiln {
@@ -78,11 +81,48 @@ class ScalingRules : public Rules {
   ValueId data_;
 };
 
+std::vector<Value> build_dequantize(Graph& graph, const OpEntry& entry) {
+  const auto& op = std::get<DequantizeOp>(entry.op);
+  return {graph.dequantize(entry.in[0], entry.in[1], op.block, op.layout)};
+}
+
+std::vector<Value> build_quantize(Graph& graph, const OpEntry& entry) {
+  const auto dtype_of = [&](QuantizeOp::Output result, std::string_view key, DType given) {
+    if (entry.field.find(key)) return given;
+    if (const auto stored = entry.stored_dtype(result)) return *stored;
+    entry.field.refuse("needs {}, as no output stores that result", quote(key));
+  };
+  const auto& op = std::get<QuantizeOp>(entry.op);
+  const DType dtype = dtype_of(QuantizeOp::data, "dtype", op.dtype);
+  const Quantized result = graph.quantize(entry.in[0], op.block, dtype,
+                                          dtype_of(QuantizeOp::scales, "scale_dtype", op.scale_dtype));
+  return {result.data, result.scales};
+}
+
 }  // namespace
+
+std::vector<OpDefinition> scaling_ops() {
+  return {{.name = "dequantize",
+           .prototype = DequantizeOp{},
+           .operand_count = 2,
+           .operands = "data and scales",
+           .attributes = {attribute("block", &DequantizeOp::block),
+                          choice("layout", &DequantizeOp::layout, {"linear", "swizzled"})},
+           .side_inputs = ~0U,
+           .build = build_dequantize},
+          {.name = "quantize",
+           .prototype = QuantizeOp{},
+           .operand_count = 1,
+           .operands = "one operand",
+           .attributes = {attribute("block", &QuantizeOp::block, Attribute::required),
+                          attribute("dtype", &QuantizeOp::dtype),
+                          attribute("scale_dtype", &QuantizeOp::scale_dtype)},
+           .build = build_quantize}};
+}
 
 Value Graph::dequantize(Value data, Value scales, List<std::int64_t> block, ScaleLayout layout) {
   ScalingRules rules(*def_, "dequantize", data, narrow_dtypes);
-  if (!rules.held_dtype(rules.data())) {
+  if (!rules.stored_dtype(rules.data())) {
     rules.refuse("{} is not a declared input, the data of a quantize, or another dequantize",
                  rules.describe(rules.data()));
   }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <utility>
 #include <vector>
+
 #include "jit/support/math.h"
 #include "kiln/graph.h"
 

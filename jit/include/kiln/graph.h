@@ -148,7 +148,7 @@ class KILN_API Graph {
   Value constant(double number);
 
   Value matmul(Value a, Value b);
-  // One product for each group. The ranks choose the form, and rows of no group are 0:
+  // One GEMM for each group. The ranks choose the form, and rows of no group are 0:
   //   a [m, k],    b [g, k, n], offsets [g + 1] -> [m, n]     group i has rows offsets[i] to offsets[i + 1]
   //   a [g, m, k], b [g, k, n], counts [g]      -> [g, m, n]  group i has its first counts[i] rows
   //   a [m, k],    b [k, n],    offsets [g + 1] -> [g, m, n]  the offsets divide k, as in a weight gradient

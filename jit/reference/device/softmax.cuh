@@ -1,7 +1,7 @@
 // One query's running softmax, and the bounds on what attention derives from it.
 #pragma once
 
-#include "jit/reference/device/tile.cuh"
+#include "jit/reference/device/matmul.cuh"
 
 namespace kiln::reference {
 

@@ -4,8 +4,8 @@
 #include <doctest/doctest.h>
 
 #include "jit/engines/emit.h"
-#include "jit/reference/call.h"
 #include "jit/reference/device/call.cuh"
+#include "jit/reference/processor.h"
 #include "test/support/functions.h"
 #include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"

@@ -88,7 +88,7 @@ TEST_CASE("an epilogue reads as its graph") {
   CHECK(text.find("return View<f16, 8>{params.input0, 0, 1, params.rows, params.columns};") !=
         std::string::npos);
   CHECK(text.find(R"(
-        const float t0 = ops::sub(products[0][i], in0[i]);
+        const float t0 = ops::sub(accumulators[0][i], in0[i]);
         const float t1 = ops::relu(t0);
         results[0][i] = t1;
 )") != std::string::npos);

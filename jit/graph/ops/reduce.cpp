@@ -1,0 +1,52 @@
+// Reductions over any axes.
+#include "jit/graph/ops/definition.h"
+#include "jit/graph/ops/rules.h"
+
+namespace kiln {
+namespace {
+
+std::vector<Value> build_reduce(Graph& graph, const OpEntry& entry) {
+  const auto& op = std::get<ReduceOp>(entry.op);
+  if (const auto axes = entry.field.find("axes"); axes && op.axes.empty())
+    axes->refuse("the list is empty; leave it out to reduce over all axes");
+  return {graph.reduce(entry.in[0], op.kind, op.axes)};
+}
+
+}  // namespace
+
+std::vector<OpDefinition> reduce_ops() {
+  return {{.name = "reduce",
+           .prototype = ReduceOp{},
+           .operand_count = 1,
+           .operands = "one operand",
+           .attributes = {choice("kind", &ReduceOp::kind, {"sum", "max", "amax"}, Attribute::required),
+                          attribute("axes", &ReduceOp::axes)},
+           .build = build_reduce}};
+}
+
+Value Graph::reduce(Value x, Reduction kind, List<int> axes) {
+  Rules rules(*def_, "reduce");
+  if (kind < Reduction::sum || kind > Reduction::amax) {
+    rules.refuse("{} is not a kind of reduction", static_cast<int>(kind));
+  }
+  const ValueId input = rules.operand(x);
+  const int rank = static_cast<int>(rules.shape(input).size());
+  std::vector<bool> reduced(rank, axes.empty());
+  for (const int axis : axes) {
+    if (axis < -rank || axis >= rank) rules.refuse("{} has no axis {}", rules.describe(input), axis);
+    if (reduced[(axis + rank) % rank]) rules.refuse("axis {} is listed twice", (axis + rank) % rank);
+    reduced[(axis + rank) % rank] = true;
+  }
+  ReduceOp op{kind, {}};
+  Shape shape;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (reduced[axis]) {
+      op.axes.push_back(axis);
+    } else {
+      shape.push_back(rules.shape(input)[axis]);
+    }
+  }
+  return rules.add_node(std::move(op), {input}, {shape})[0];
+}
+
+}  // namespace kiln
