@@ -3,34 +3,14 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "jit/reference/trial_options.h"
 #include "kiln/plan.h"
 
 namespace kiln {
-
-// How a grouped product's rows are dealt. `uneven` leaves some groups empty and some rows spare, and `skewed`
-// gives group i a share of 1 / (i + 1).
-enum class GroupSizes { uneven, even, skewed };
-
-struct TrialOptions {
-  std::uint64_t seed = 1;
-  // Contents for these inputs, in row-major order, instead of random ones. One number fills the tensor.
-  std::map<std::string, std::vector<double>> inputs = {};
-  GroupSizes groups = GroupSizes::uneven;
-  bool full_sequences = false;  // every sequence uses all the keys that it has room for
-  // Holds FP8 attention to the tighter bound of a kernel that keeps its weights in f16.
-  bool wide_weights = false;
-};
-
-struct Verdict {
-  bool passed = false;
-  double worst = 0;     // the largest error of any element, as a fraction of what is allowed for it
-  std::string message;  // the first fault: the tensor, the index, the value and the value expected
-};
 
 // One set of tensors for a graph at concrete sizes, on the current device. Each lies at exactly its declared
 // alignment, between guard bytes, and its gaps hold NaN. Lengths, offsets and page tables are valid ones.

@@ -12,7 +12,7 @@ namespace kiln {
 namespace {
 
 struct Tile {
-  int held;
+  int resident;
   int streamed;
 };
 
@@ -31,14 +31,14 @@ struct BackwardShape : AttentionShape {
                                                  attention.has(AttentionOp::cu_seqlens_kv) ? sequences : 1),
                                         1)) {}
 
-  // Of the launch that holds keys, before any split.
-  std::int64_t held_tiles(int rows) const {
+  // Of the launch with resident K and V, before any split.
+  std::int64_t resident_tiles(int rows) const {
     return sequences * (attention.heads / attention.heads_per_key_head) * ceil_div(all_keys, rows);
   }
 
-  // The parts of a key head's query heads that give up to `wanted_tiles`.
-  int parts(int rows, int wanted_tiles) const {
-    return dividing_heads(std::min<std::int64_t>(wanted_tiles / held_tiles(rows), 256));
+  // The splits of a KV head's query heads that give up to `wanted_tiles`.
+  int splits(int rows, int wanted_tiles) const {
+    return dividing_heads(std::min<std::int64_t>(wanted_tiles / resident_tiles(rows), 256));
   }
 
   std::int64_t all_keys;  // of a typical sequence, whatever its window
@@ -49,7 +49,7 @@ void take_first_fit(const RankingContext& context, std::span<const Tile> tiles,
                     HopperBackwardKnobs& knobs) {
   for (const Tile& tile : tiles) {
     HopperBackwardKnobs trial = knobs;
-    trial.*resident = tile.held;
+    trial.*resident = tile.resident;
     trial.*streamed = tile.streamed;
     if (const auto resolved = context.fitted(trial)) {
       knobs = *resolved;
@@ -71,17 +71,17 @@ void offer_hopper(RankingContext& context, const BackwardShape& shape, bool adds
 
   // Tiles of unequal length need two waves to balance.
   const int wave = context.gpu.sm_count;
-  const int parts = shape.parts(knobs.tile_m, wave * (shape.tiles_are_equal() ? 1 : 2));
-  knobs.split_heads = parts;
+  const int splits = shape.splits(knobs.tile_m, wave * (shape.tiles_are_equal() ? 1 : 2));
+  knobs.split_heads = splits;
   // A section of just under a wave keeps the least in L2. The long tiles of several heads balance better in
   // two.
   if (!shape.tiles_are_equal())
-    knobs.section_tiles = (wave - wave / 8) * (parts < attention.heads_per_key_head ? 2 : 1);
+    knobs.section_tiles = (wave - wave / 8) * (splits < attention.heads_per_key_head ? 2 : 1);
   context.offer(knobs);
 }
 
 void rank_hopper(RankingContext& context, const BackwardShape& shape) {
-  // Clearing and rounding the sums of dQ pays only for long sequences, and heads that fill their boxes.
+  // Clearing and rounding dQ's accumulator pays only for long sequences, and heads that fill their boxes.
   const bool favours_adding = shape.all_keys >= 768 && shape.attention.head_size % 64 == 0;
   offer_hopper(context, shape, favours_adding);
   offer_hopper(context, shape, !favours_adding);
@@ -92,15 +92,16 @@ void rank_mma(RankingContext& context, const BackwardShape& shape) {
   const int wanted_tiles = context.gpu.sm_count * (shape.tiles_are_equal() ? 1 : 4);
   std::vector<MmaBackwardKnobs> choices;
   for (const auto& [m, n] : mma_tiles) {
-    const int parts = shape.parts(m, wanted_tiles);
-    if (m > 64 && (shape.all_keys <= 64 || 2 * shape.held_tiles(m) * parts <= context.gpu.sm_count)) continue;
+    const int splits = shape.splits(m, wanted_tiles);
+    if (m > 64 && (shape.all_keys <= 64 || 2 * shape.resident_tiles(m) * splits <= context.gpu.sm_count))
+      continue;
     // Short sequences would leave too much of the last block empty.
     if (n > 64 && shape.queries < 1024) continue;
-    MmaBackwardKnobs knobs{.tile_m = m, .tile_n = n, .split_heads = parts};
+    MmaBackwardKnobs knobs{.tile_m = m, .tile_n = n, .split_heads = splits};
     if (!shape.tiles_are_equal()) knobs.section_tiles = wanted_tiles;
     if (const auto resolved = context.fitted(knobs)) choices.push_back(*resolved);
   }
-  // A launch for dQ repeats two of the five products, which costs more than the next smaller tile does.
+  // A launch for dQ repeats two of the five GEMMs, which costs more than the next smaller tile does.
   std::stable_partition(choices.begin(), choices.end(), [](const MmaBackwardKnobs& knobs) {
     return knobs.add_dq != MmaBackwardKnobs::own_launch;
   });

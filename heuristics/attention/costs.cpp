@@ -38,18 +38,18 @@ int AttentionShape::section(int pack_gqa, const GpuProfile& gpu) const {
       keys * (attention.head_size + attention.value_size) * dtype_bits(attention.op.operand_dtype) / 8;
   const std::uint64_t key_heads =
       std::max<std::int64_t>(gpu.l2_bytes / 3 / std::max<std::int64_t>(bytes, 1), 1);
-  const std::uint64_t streams = std::bit_floor(key_heads) * attention.heads_per_key_head / pack_gqa;
-  return static_cast<int>(std::min<std::uint64_t>(streams, all_streams));
+  const std::uint64_t packs = std::bit_floor(key_heads) * attention.heads_per_key_head / pack_gqa;
+  return static_cast<int>(std::min<std::uint64_t>(packs, all_heads));
 }
 
 namespace {
 
 // In microseconds on an H100, for 64 rows, 64 keys, four warps and heads of 128. They are fitted to
-// build/sweep's times of the shapes that scripts/bench/rules.py draws with seeds 1 to 3, and long_company
+// build/sweep's times of the shapes that scripts/bench/rules.py draws with seeds 1 to 3, and long_neighbours
 // with 11 and 12 too.
 struct Costs {
   // A block of keys keeps the SM busy for these.
-  double products, softmax, fragments, copies, barrier;
+  double mma, softmax, fragments, copies, barrier;
   double widening;  // of FP8 operands in software, for the keys after the first 64
   // And it waits for these, which other warps on the SM can hide.
   double latency, softmax_latency;
@@ -58,15 +58,15 @@ struct Costs {
   // How far tiles of unequal lengths level the last wave, and how much of its neighbours' work delays the
   // longest tile.
   double levelling, crowding;
-  double long_company;  // how far those neighbours are as long as it, where the longest tiles fill the first
-                        // wave
-  double clumping;      // of the last wave on the SMs that finish the one before first
+  double long_neighbours;  // how far those neighbours are as long as it, where the longest tiles fill the
+                           // first wave
+  double clumping;  // of the last wave on the SMs that finish the one before first
   double merge, merge_traffic;
-  double doubt;  // a part of the time, for each doubling of a side: in a near tie, the smaller tile has done
-                 // better
+  double tie_break;  // a part of the time, for each doubling of a side: in a near tie, the smaller tile has
+                     // done better
 };
 
-constexpr Costs mma_costs{.products = 0.395,
+constexpr Costs mma_costs{.mma = 0.395,
                           .softmax = 0.062,
                           .fragments = 0.282,
                           .widening = 0.429,
@@ -76,12 +76,12 @@ constexpr Costs mma_costs{.products = 0.395,
                           .start = 2.617,
                           .levelling = 0.744,
                           .crowding = 0.715,
-                          .long_company = 0.8,
+                          .long_neighbours = 0.8,
                           .clumping = 0.215,
                           .merge = 2.0,
                           .merge_traffic = 0.946,
-                          .doubt = 0.01};
-constexpr Costs hopper_costs{.products = 0.141,
+                          .tie_break = 0.01};
+constexpr Costs hopper_costs{.mma = 0.141,
                              .softmax = 0.072,
                              .copies = 0.084,
                              .barrier = 0.029,
@@ -96,40 +96,40 @@ constexpr Costs hopper_costs{.products = 0.141,
                              .merge_traffic = 1.3};
 
 constexpr double bytes_per_us = 3e6;
-// A part of the keys with fewer is all overhead.
-constexpr int least_part = 256;
+// A split with fewer keys is all overhead.
+constexpr int least_split = 256;
 
 // How an engine runs a tile.
 struct Block {
   Block(const AttentionShape& shape, const MmaAttentionKnobs& knobs)
       : costs(mma_costs),
-        groups(knobs.warps / 4),
+        warpgroups(knobs.warps / 4),
         resident(knobs.blocks_per_sm),
         widens(shape.attention.op.operand_dtype == DType::e4m3 && knobs.promote == 0) {}
 
   Block(const AttentionShape& shape, const HopperAttentionKnobs& knobs)
       : costs(hopper_costs),
-        groups(knobs.tile_m / 64),
-        resident(groups == 1 && std::max(shape.attention.head_size, shape.attention.value_size) <= 64 ? 2
-                                                                                                      : 1),
+        warpgroups(knobs.tile_m / 64),
+        resident(
+            warpgroups == 1 && std::max(shape.attention.head_size, shape.attention.value_size) <= 64 ? 2 : 1),
         is_persistent(knobs.schedule != HopperAttentionKnobs::one_tile) {
-    // With heads of 64, the softmax is longer than the product that it would hide under, and short tiles
+    // With heads of 64, the softmax is longer than the GEMM that it would hide under, and short tiles
     // have few plain blocks.
     if (knobs.overlap != 0 && shape.attention.value_size > 64 && shape.keys >= 1024)
       costs.softmax_latency *= 0.3;
     // Long runs of the tall tile were this much slower than the costs say, with heads over 128 and with
-    // claimed tiles.
-    if (groups == 3)
-      handicap = (shape.attention.head_size > 128 ? 1.08 : 1) *
-                 (knobs.schedule == HopperAttentionKnobs::claimed ? 1.045 : 1);
+    // dynamic tiles.
+    if (warpgroups == 3)
+      slowdown = (shape.attention.head_size > 128 ? 1.08 : 1) *
+                 (knobs.schedule == HopperAttentionKnobs::dynamic ? 1.045 : 1);
   }
 
   Costs costs;
-  int groups;  // of four warps
+  int warpgroups;  // of four warps
   int resident;
   bool is_persistent = false;
   bool widens = false;
-  double handicap = 1;
+  double slowdown = 1;
 };
 
 // The blocks of keys that a sequence's tiles visit.
@@ -165,22 +165,22 @@ double estimate(const AttentionShape& shape, const auto& knobs, const GpuProfile
   const Block block(shape, knobs);
   const Costs& cost = block.costs;
   const Lengths lengths(shape, knobs);
-  const int parts = knobs.split_kv;
+  const int splits = knobs.split_kv;
   const double m = knobs.tile_m / 64.0;
   const double n = knobs.tile_n / 64.0;
   const double head = (attention.head_size + attention.value_size) / 256.0;
 
   const double busy =
-      n * (m * (cost.products * head + cost.softmax) + (block.groups * cost.fragments + cost.copies) * head) +
-      block.groups * cost.barrier + (block.widens ? cost.widening * m * (n - 1) * head : 0);
-  const double idle = (cost.latency + n * m / block.groups * cost.softmax_latency) / block.groups;
+      n * (m * (cost.mma * head + cost.softmax) + (block.warpgroups * cost.fragments + cost.copies) * head) +
+      block.warpgroups * cost.barrier + (block.widens ? cost.widening * m * (n - 1) * head : 0);
+  const double idle = (cost.latency + n * m / block.warpgroups * cost.softmax_latency) / block.warpgroups;
   const double ends = m * (cost.output * head + cost.rows);
   // For so many tiles side by side on an SM.
   const auto wave = [&](double tiles, double blocks) {
     return tiles == 0 ? 0 : blocks * (tiles * busy + idle / tiles) + tiles * ends;
   };
 
-  const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(knobs.tile_m, knobs.pack_gqa), 1) * parts;
+  const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(knobs.tile_m, knobs.pack_gqa), 1) * splits;
   const std::int64_t most_on_sm = ceil_div(tiles, gpu.sm_count);
   const std::int64_t full_waves = most_on_sm / block.resident;
   const double together = std::min<double>(most_on_sm, block.resident);
@@ -194,18 +194,18 @@ double estimate(const AttentionShape& shape, const auto& knobs, const GpuProfile
   // Under a causal mask the longest tile takes twice the mean, so a grid needs twice the tiles to fill the
   // GPU.
   const double filled = std::clamp(1.0 * tiles / (gpu.sm_count * block.resident) - 0.5, 0.0, 1.0);
-  const double neighbour = std::lerp(lengths.mean, lengths.most, cost.long_company * filled);
+  const double neighbour = std::lerp(lengths.mean, lengths.most, cost.long_neighbours * filled);
   const double longest = wave(1, lengths.most) + (together - 1) * (neighbour * busy + ends) * cost.crowding;
   const std::int64_t restarts = block.is_persistent ? 0 : ceil_div(most_on_sm, block.resident) - 1;
-  const double compute = block.handicap * std::max(bulk, longest) + restarts * cost.start / block.resident;
+  const double compute = block.slowdown * std::max(bulk, longest) + restarts * cost.start / block.resident;
 
   const double rows = 1.0 * shape.sequences * shape.queries * attention.heads;
   const double key_rows = 1.0 * shape.sequences * shape.keys * attention.heads / attention.heads_per_key_head;
   const double memory = (rows + key_rows) * head * 32 * dtype_bits(attention.op.operand_dtype) / bytes_per_us;
   const double merge =
-      cost.merge + cost.merge_traffic * parts * rows * attention.value_size * sizeof(float) / bytes_per_us;
-  const double total = std::cbrt(std::pow(compute, 3) + std::pow(memory, 3)) + (parts > 1 ? merge : 0);
-  return total * (1 + cost.doubt * (m + n - 2));
+      cost.merge + cost.merge_traffic * splits * rows * attention.value_size * sizeof(float) / bytes_per_us;
+  const double total = std::cbrt(std::pow(compute, 3) + std::pow(memory, 3)) + (splits > 1 ? merge : 0);
+  return total * (1 + cost.tie_break * (m + n - 2));
 }
 
 }  // namespace
@@ -217,8 +217,8 @@ void offer_fastest_first(RankingContext& context, const AttentionShape& shape,
   for (EngineKnobs knobs : choices) {
     const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(knobs.tile_m, knobs.pack_gqa), 1);
     for (const int per_sm : {0, 1, Block(shape, knobs).resident}) {
-      const std::int64_t parts = std::min(per_sm * context.gpu.sm_count / tiles, shape.keys / least_part);
-      knobs.split_kv = static_cast<int>(std::clamp<std::int64_t>(parts, 1, 256));
+      const std::int64_t splits = std::min(per_sm * context.gpu.sm_count / tiles, shape.keys / least_split);
+      knobs.split_kv = static_cast<int>(std::clamp<std::int64_t>(splits, 1, 256));
       by_time.emplace(estimate(shape, knobs, context.gpu), knobs);
     }
   }

@@ -13,21 +13,21 @@ namespace kiln {
 struct AttentionShape {
   explicit AttentionShape(const RankingContext& context);
 
-  // Of one sequence and key head.
+  // Of one sequence and KV head.
   std::int64_t rows() const { return queries * attention.heads_per_key_head; }
   bool is_decoding() const { return rows() <= 64 || queries == 1; }
   bool tiles_are_equal() const;
 
-  // The greatest divisor of a key head's query heads that is at most `most`; at least 1.
+  // The greatest divisor of a KV head's query heads that is at most `most`; at least 1.
   int dividing_heads(std::int64_t most) const;
 
   // These take resolved knobs.
   std::int64_t tiles(int tile_m, int pack_gqa) const;
-  // The streams whose keys and values take up to a third of L2.
+  // The packs whose keys and values take up to a third of L2.
   int section(int pack_gqa, const GpuProfile& gpu) const;
 
   // As a section: neighbouring blocks take neighbouring heads, and so read neighbouring memory.
-  static constexpr int all_streams = 1 << 20;
+  static constexpr int all_heads = 1 << 20;
 
   Attention attention;
   std::int64_t sequences;

@@ -47,7 +47,7 @@ bool gains_from_widening_first(const AttentionShape& shape) {
 void rank_hopper(RankingContext& context, const AttentionShape& shape) {
   std::vector<HopperAttentionKnobs> choices;
   if (auto knobs = first_fit(context, shape, decode_tiles, true)) {
-    knobs->section = AttentionShape::all_streams;
+    knobs->section = AttentionShape::all_heads;
     knobs->evict_first = shape.rows() <= 64 ? 1 : 0;
     choices.push_back(*knobs);
     // Memory bounds decoding, so a taller tile would only be one more kernel to compile.
@@ -63,9 +63,9 @@ void rank_hopper(RankingContext& context, const AttentionShape& shape) {
       knobs->schedule = HopperAttentionKnobs::strided;
     } else {
       knobs->section = shape.section(knobs->pack_gqa, context.gpu);
-      // Claiming tiles costs a launch, which pays only if blocks have several each.
+      // A dynamic schedule costs a launch, which pays only if blocks have several each.
       knobs->schedule = shape.tiles(knobs->tile_m, knobs->pack_gqa) > 2 * context.gpu.sm_count
-                            ? HopperAttentionKnobs::claimed
+                            ? HopperAttentionKnobs::dynamic
                             : HopperAttentionKnobs::one_tile;
     }
     choices.push_back(*knobs);
@@ -92,7 +92,7 @@ void rank_mma(RankingContext& context, const AttentionShape& shape) {
                  std::max<std::int64_t>(ceil_div(shape.queries, m / knobs.pack_gqa), 1));
     const int section = std::max(shape.section(knobs.pack_gqa, context.gpu),
                                  shape.tiles_are_equal() ? 1 : static_cast<int>(two_waves));
-    knobs.section = shape.is_decoding() ? AttentionShape::all_streams : section;
+    knobs.section = shape.is_decoding() ? AttentionShape::all_heads : section;
     choices.push_back(knobs);
   }
   if (choices.empty()) context.refuse(engines::mma_attention, *reason);

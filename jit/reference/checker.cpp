@@ -85,7 +85,7 @@ TensorSet::TensorSet(Processor& processor, Graph graph, List<Dim> dims, const Tr
       graph_(std::move(graph)),
       symbols_(bind_symbols(def(), dims)),
       inputs_(make_inputs({processor, def(), symbols_}, options)),
-      wide_weights_(options.wide_weights) {
+      p_in_f16_(options.p_in_f16) {
   for (int tensor = 0; tensor < std::ssize(def().tensors); ++tensor) place(tensor);
   reset();
   // Where elements of an input share an address, the one that landed there stands for them all.
@@ -171,7 +171,7 @@ bool TensorSet::outputs_are_near(const std::vector<Tensor>& saved) {
 }
 
 const std::vector<Tensor>& TensorSet::expected() {
-  if (expected_.empty()) expected_ = evaluate(instance(), wide_weights_);
+  if (expected_.empty()) expected_ = evaluate(instance(), p_in_f16_);
   return expected_;
 }
 

@@ -6,10 +6,10 @@
 #include <string_view>
 #include <vector>
 
-#include "api/tuning/trial.h"
 #include "jit/reference/device/contents.cuh"
 #include "jit/reference/inputs.h"
 #include "jit/reference/processor.h"
+#include "jit/reference/trial_options.h"
 
 namespace kiln::reference {
 
@@ -94,7 +94,7 @@ class TensorSet {
   Graph graph_;
   std::vector<std::int64_t> symbols_;
   Inputs inputs_;
-  bool wide_weights_;
+  bool p_in_f16_;
   std::vector<Guarded> buffers_;  // an output shares its alias's
   std::vector<Array> arrays_;
   std::map<std::int64_t, Guarded> workspaces_;

@@ -92,11 +92,11 @@ Array by_position(const Array& lse) { return lse.rank == 2 ? permute(lse, {1, 0}
 
 class Evaluation {
  public:
-  Evaluation(const Instance& instance, bool wide_weights)
+  Evaluation(const Instance& instance, bool p_in_f16)
       : instance_(instance),
         processor_(instance.processor),
         graph_(instance.graph),
-        wide_weights_(wide_weights),
+        p_in_f16_(p_in_f16),
         values_(graph_.values.size()) {
     for (std::size_t i = 0; i < instance.inputs.size(); ++i)
       values_[graph_.tensors[i].value] = instance.inputs[i];
@@ -232,7 +232,7 @@ class Evaluation {
   }
 
   void compute(const AttentionOp& op, const Node& node) const {
-    const DType weights = op.operand_dtype == DType::e4m3 && wide_weights_ ? DType::f16 : op.operand_dtype;
+    const DType weights = op.operand_dtype == DType::e4m3 && p_in_f16_ ? DType::f16 : op.operand_dtype;
     const Tensor probabilities =
         compute_attention(processor_, op, weights, {instance_, node},
                           attention_inputs(node, op.operand_dtype), arrays(node.outputs));
@@ -256,14 +256,14 @@ class Evaluation {
   const Instance& instance_;
   Processor& processor_;
   const GraphDef& graph_;
-  bool wide_weights_;
+  bool p_in_f16_;
   std::vector<Tensor> values_;
 };
 
 }  // namespace
 
-std::vector<Tensor> evaluate(const Instance& instance, bool wide_weights) {
-  const Evaluation evaluation(instance, wide_weights);
+std::vector<Tensor> evaluate(const Instance& instance, bool p_in_f16) {
+  const Evaluation evaluation(instance, p_in_f16);
   std::vector<Tensor> outputs;
   for (const TensorDef& tensor : instance.graph.tensors) {
     if (tensor.is_output) outputs.push_back(evaluation.result(tensor.value));

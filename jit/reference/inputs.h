@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "api/tuning/trial.h"
 #include "jit/reference/arrays.h"
+#include "jit/reference/trial_options.h"
 
 namespace kiln::reference {
 

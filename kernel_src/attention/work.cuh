@@ -2,8 +2,8 @@
 //
 //   int head_size = 128, value_size = 128, page_size = 0;  // 0: not paged
 //   int tile_m = 128, tile_n = 128, pack = 4, tile_queries = tile_m / pack;
-//   bool split_kv, packed_queries, packed_keys, used_keys;  // the last three: cu_seqlens_q and _kv,
-//   seqlens_kv
+//   bool split_kv;
+//   bool packed_queries, packed_keys, used_keys;  // cu_seqlens_q, cu_seqlens_kv and seqlens_kv are given
 #pragma once
 
 #include "attention/sequences.cuh"

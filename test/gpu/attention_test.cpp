@@ -64,7 +64,7 @@ void check_as(const std::string& gpu, std::vector<KernelCase> cases) {
   std::erase_if(cases, [&](const KernelCase& one) { return is_refused(one.graph, gpu); });
   for (KernelCase& one : cases) {
     if (one.plan.empty()) one.plan = ranked_plans(one.graph, gpu).at(0);
-    one.options.wide_weights = one.plan.starts_with("hopper");
+    one.options.p_in_f16 = one.plan.starts_with("hopper");
   }
   check_on_gpu(cases, gpu);
 }

@@ -41,7 +41,7 @@ Attention::Attention(const FusionGroup& source) : fusion(source), op(forward_of(
   }
 }
 
-Expr Attention::streams(int heads_together) const {
+Expr Attention::batch_heads(int heads_together) const {
   // With no sequence there is nothing to do.
   return (has(AttentionOp::cu_seqlens_q) ? min(sequences, 1) : sequences) * (heads / heads_together);
 }
@@ -88,7 +88,7 @@ void declare_sequences(KernelBuilder& kernel, PlanBuilder& plan, const Attention
 }
 
 // Declares the function `name`, from a RowIndex to its address. The axes count from the operand's end.
-void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_parts,
+void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_splits,
                   int token_axis, int head_axis) {
   kernel.flag("has_" + name, operand != nullptr);
   if (operand == nullptr) return;
@@ -98,7 +98,7 @@ void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand*
     address += fmt::format(" +\n         at.{} * {}", index,
                            kernel.stride(fmt::format("{}_{}_stride", name, index), stride));
   };
-  if (has_parts) step("part", operand->strides[0]);
+  if (has_splits) step("split", operand->strides[0]);
   // In a packed tensor the batch index is always 0.
   step("batch", operand->stride(batch_axis));
   step("token", operand->stride(token_axis));
@@ -142,8 +142,8 @@ void declare_scores(KernelBuilder& kernel, const Attention& attention) {
                             times(In::v_scale, "v_scale")));
 }
 
-Shape with_parts(Shape shape, int parts) {
-  shape.insert(shape.begin(), parts);
+Shape with_splits(Shape shape, int splits) {
+  shape.insert(shape.begin(), splits);
   return shape;
 }
 
@@ -166,7 +166,7 @@ Unsupported resolve_tiling(const Attention& attention, int tile_m, int split_kv,
   const int sharing = attention.heads_per_key_head;
   if (pack_gqa == derived) pack_gqa = std::gcd(sharing, tile_m);
   if (sharing % pack_gqa != 0 || pack_gqa > tile_m) {
-    return fmt::format("pack must divide the {} query heads of a key head, and be at most m", sharing);
+    return fmt::format("pack must divide the {} query heads of a KV head, and be at most m", sharing);
   }
   if (split_kv > 1 &&
       (!fusion.reductions.empty() || fusion.destination(AttentionOp::probability_amax) != nullptr)) {
@@ -175,8 +175,8 @@ Unsupported resolve_tiling(const Attention& attention, int tile_m, int split_kv,
   return std::nullopt;
 }
 
-void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_parts) {
-  declare_rows(kernel, name, operand, has_parts, -3, -2);
+void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_splits) {
+  declare_rows(kernel, name, operand, has_splits, -3, -2);
   if (operand == nullptr) return;
   kernel.stride(name + "_column_stride", operand->stride(-1));
   kernel.constant(name + "_vector",
@@ -199,12 +199,12 @@ void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const At
   kernel.constant("value_size", attention.value_size);
   kernel.constant("pack", tiling.pack);
   kernel.constant("tile_queries", tiling.tile_queries);
-  kernel.flag("split", tiling.parts > 1);
+  kernel.flag("split_kv", tiling.splits > 1);
   kernel.size("heads", attention.heads);
   kernel.size("heads_per_key_head", attention.heads_per_key_head);
-  kernel.size("streams", attention.streams(tiling.pack));
+  kernel.size("batch_heads", attention.batch_heads(tiling.pack));
   kernel.size("tiles", attention.tiles(attention.queries, tiling.tile_queries));
-  kernel.size("parts", tiling.parts);
+  kernel.size("splits", tiling.splits);
   kernel.size("section", tiling.section);
   plan.limit("the number of tiles", tiling.count(attention));
   declare_sequences(kernel, plan, attention);
@@ -212,19 +212,19 @@ void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const At
 }
 
 AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
-                                   int parts, const Expr& warps)
+                                   int splits, const Expr& warps)
     : attention_(attention), shape_(attention.input(In::q)->shape) {
   const FusionGroup& fusion = attention.fusion;
   shape_.back() = attention.value_size;
   const Operand* o = fusion.destination(AttentionOp::o);
   const Operand* lse = fusion.destination(AttentionOp::lse);
-  if (parts > 1) {
-    o = &partial_o_.emplace(plan.workspace.allocate(DType::f32, with_parts(shape_, parts)));
-    lse = &partial_lse_.emplace(plan.workspace.allocate(DType::f32, with_parts(lse_shape(shape_), parts)));
+  if (splits > 1) {
+    o = &partial_o_.emplace(plan.workspace.allocate(DType::f32, with_splits(shape_, splits)));
+    lse = &partial_lse_.emplace(plan.workspace.allocate(DType::f32, with_splits(lse_shape(shape_), splits)));
   }
-  declare_heads(kernel, "o", o, parts > 1);
-  declare_rows(kernel, "lse", lse, parts > 1, -1, -2);
-  kernel.scalar("lse_unit", parts > 1 || attention.op.lse_base2 ? 1 : std::numbers::ln2_v<float>);
+  declare_heads(kernel, "o", o, splits > 1);
+  declare_rows(kernel, "lse", lse, splits > 1, -1, -2);
+  kernel.scalar("lse_unit", splits > 1 || attention.op.lse_base2 ? 1 : std::numbers::ln2_v<float>);
 
   const auto declare_amax = [&](const std::string& name, bool wanted, std::optional<Operand>& partials) {
     kernel.flag("has_" + name, wanted);
@@ -235,7 +235,7 @@ AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, con
   declare_amax("o_amax", !fusion.reductions.empty(), o_amax_);
   declare_amax("probability_amax", fusion.destination(AttentionOp::probability_amax) != nullptr,
                probability_amax_);
-  kernel.flag("exact_reference", probability_amax_.has_value());
+  kernel.flag("exact_row_max", probability_amax_.has_value());
 }
 
 void AttentionResults::finish(PlanBuilder& plan) const {

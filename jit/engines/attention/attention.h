@@ -22,9 +22,9 @@ struct Attention {
   }
   bool has(AttentionOp::Input which) const { return input(which) != nullptr; }
 
-  // A stream is so many heads of one batch entry. Packed sequences share their streams.
-  Expr streams(int heads_together) const;
-  // Of one stream, for the queries or the keys.
+  // How many packs of so many heads the batch has. Packed sequences count as one batch entry.
+  Expr batch_heads(int heads_together) const;
+  // Of one such pack, for the queries or the keys.
   Expr tiles(const Expr& tokens, int tile_tokens) const;
 
   // Sees q, k, v or o as tokens by head size, for each batch entry (or page) and head.
@@ -45,11 +45,11 @@ struct Attention {
 struct AttentionTiling {
   int pack;          // heads that share a tile
   int tile_queries;  // of each of them
-  int parts;         // of the keys
-  int section;       // streams that are walked together
+  int splits;        // split-KV
+  int section;       // packs whose tiles are walked together
 
   Expr count(const Attention& attention) const {
-    return attention.streams(pack) * attention.tiles(attention.queries, tile_queries) * parts;
+    return attention.batch_heads(pack) * attention.tiles(attention.queries, tile_queries) * splits;
   }
 };
 
@@ -60,7 +60,7 @@ Unsupported misaligned_rows(List<std::pair<const char*, const Operand*>> tensors
 void declare_scores(KernelBuilder& kernel, const Attention& attention);
 
 // The shape of partial results.
-Shape with_parts(Shape shape, int parts);
+Shape with_splits(Shape shape, int splits);
 
 // Derives `pack_gqa`, and checks it and `split_kv`.
 Unsupported resolve_tiling(const Attention& attention, int tile_m, int split_kv, int& pack_gqa);
@@ -68,7 +68,7 @@ Unsupported resolve_tiling(const Attention& attention, int tile_m, int split_kv,
 // Declares a tensor like q or o, or its absence: the function `name` from a RowIndex to its address, and how
 // the row's elements lie.
 void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand* operand,
-                   bool has_parts = false);
+                   bool has_splits = false);
 
 // The same for q, k and v, for a kernel that loads them without TMA.
 void declare_operands(KernelBuilder& kernel, const Attention& attention);
@@ -83,8 +83,8 @@ void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const At
 // Where the kernel writes. Split keys and maxima leave partial results in the workspace.
 class AttentionResults {
  public:
-  // `warps` is the number of math warps in the whole grid.
-  AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention, int parts,
+  // `warps` is the number of consumer warps in the whole grid.
+  AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention, int splits,
                    const Expr& warps);
 
   // Adds the launches that follow the kernel's.

@@ -1,4 +1,4 @@
-// The launches that come before and after the products of attention's backward pass.
+// The launches that come before and after the GEMMs of attention's backward pass.
 #include "jit/engines/attention/backward.h"
 
 #include <bit>
@@ -30,7 +30,7 @@ int threads_across(std::int64_t size) {
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(size / 8)));
 }
 
-// The general reduction, made for long axes, took 0.4 ms to add two parts of 8 million on an H100.
+// The general reduction, made for long axes, took 0.4 ms to add two splits of 8 million on an H100.
 void add_join_step(PlanBuilder& plan, const Operand& partial, const Operand& gradient) {
   const Frame frame = Attention::frame_of(gradient);
   const int across = threads_across(frame.column.extent.as_constant().value());
@@ -38,8 +38,8 @@ void add_join_step(PlanBuilder& plan, const Operand& partial, const Operand& gra
                                            frame.tiles(threads / across, 8 * across), threads);
   kernel.constant("across", across);
   kernel.member(render_extents(kernel, "", frame));
-  kernel.size("parts", partial.shape[0]);
-  kernel.stride("part_stride", partial.strides[0]);
+  kernel.size("splits", partial.shape[0]);
+  kernel.stride("split_stride", partial.strides[0]);
   declare_view(kernel, "partial", partial, frame, "params.rows");
   declare_view(kernel, "gradient", gradient, frame, "params.rows");
   plan.limit("the number of rows of a gradient", kernel.shape.grid[0]);
@@ -68,21 +68,21 @@ Unsupported AttentionBackward::misaligned() const {
 
 Unsupported AttentionBackward::split_misfit(int split_heads) const {
   if (heads_per_key_head % split_heads == 0) return std::nullopt;
-  return fmt::format("split must divide the {} query heads of a key head", heads_per_key_head);
+  return fmt::format("split must divide the {} query heads of a KV head", heads_per_key_head);
 }
 
 BackwardLaunches::BackwardLaunches(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
-                                   std::optional<QuerySums> sums, int parts, int counters)
-    : plan_(plan), attention_(attention), slot_queries_(slot_queries), sums_(sums), parts_(parts) {
+                                   std::optional<DqAccumulator> dq_accum, int splits, int counters)
+    : plan_(plan), attention_(attention), slot_queries_(slot_queries), dq_accum_(dq_accum), splits_(splits) {
   const auto floats = [&](const Shape& shape) { return plan.workspace.allocate(DType::f32, shape); };
   counters_ = plan.workspace.allocate(DType::i32, {counters}).location;
-  statistics_ = floats({slots() * 2 * slot_queries}).location;
-  if (sums) sums_location_ = floats({slots() * slot_queries * sums->columns}).location;
-  if (parts > 1 && attention.dk != nullptr) partial_dk_ = floats(with_parts(attention.dk->shape, parts));
-  if (parts > 1 && attention.dv != nullptr) partial_dv_ = floats(with_parts(attention.dv->shape, parts));
+  row_stats_ = floats({slots() * 2 * slot_queries}).location;
+  if (dq_accum) dq_accum_location_ = floats({slots() * slot_queries * dq_accum->columns}).location;
+  if (splits > 1 && attention.dk != nullptr) partial_dk_ = floats(with_splits(attention.dk->shape, splits));
+  if (splits > 1 && attention.dv != nullptr) partial_dv_ = floats(with_splits(attention.dv->shape, splits));
   if (attention.has(In::sinks) && attention.fusion.destination(Backward::dsinks) != nullptr) {
     partial_dsinks_ =
-        floats({attention.streams(attention.heads), attention.heads, head_slots() * (threads / 32)});
+        floats({attention.batch_heads(attention.heads), attention.heads, head_slots() * (threads / 32)});
   }
   limit_lengths(plan, attention);
   plan.limit("the number of tiles of queries", slots());
@@ -107,30 +107,30 @@ void BackwardLaunches::declare_slots(KernelBuilder& kernel) const {
   kernel.constant("head_size", attention_.head_size);
   kernel.constant("value_size", attention_.value_size);
   kernel.constant("slot_queries", slot_queries_);
-  kernel.constant("sum_columns", sums_ ? sums_->columns : 0);
-  kernel.address("statistics", DType::f32, statistics_);
-  if (!sums_) return;
-  kernel.address("sums", DType::f32, sums_location_);
-  kernel.type("Sums", fmt::format("{}<slot_queries>", sums_->layout));
+  kernel.constant("dq_columns", dq_accum_ ? dq_accum_->columns : 0);
+  kernel.address("row_stats", DType::f32, row_stats_);
+  if (!dq_accum_) return;
+  kernel.address("dq_accum", DType::f32, dq_accum_location_);
+  kernel.type("DqLayout", fmt::format("{}<slot_queries>", dq_accum_->layout));
 }
 
 Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tiling) const {
   declare_slots(kernel);
   declare_scores(kernel, attention_);
-  const int tile_heads = tiling.holds_keys ? attention_.heads_per_key_head / parts_ : 1;
-  const Expr& tokens = tiling.holds_keys ? attention_.keys : attention_.queries;
-  const Expr streams = attention_.streams(tile_heads);
+  const int tile_heads = tiling.kv_resident ? attention_.heads_per_key_head / splits_ : 1;
+  const Expr& tokens = tiling.kv_resident ? attention_.keys : attention_.queries;
+  const Expr batch_heads = attention_.batch_heads(tile_heads);
   const Expr tiles = attention_.tiles(tokens, tiling.rows);
   kernel.size("heads_per_key_head", attention_.heads_per_key_head);
   kernel.size("tile_heads", tile_heads);
-  kernel.size("streams", streams);
+  kernel.size("batch_heads", batch_heads);
   kernel.size("tiles", tiles);
   kernel.size("section", ceil_div(tiling.section_tiles, max(ceil_div(tokens, tiling.rows), 1)));
 
   declare_heads(kernel, "dq", attention_.dq);
-  declare_heads(kernel, "dk", partial_dk_ ? &*partial_dk_ : attention_.dk, parts_ > 1);
-  declare_heads(kernel, "dv", partial_dv_ ? &*partial_dv_ : attention_.dv, parts_ > 1);
-  Expr count = streams * tiles;
+  declare_heads(kernel, "dk", partial_dk_ ? &*partial_dk_ : attention_.dk, splits_ > 1);
+  declare_heads(kernel, "dv", partial_dv_ ? &*partial_dv_ : attention_.dv, splits_ > 1);
+  Expr count = batch_heads * tiles;
   plan_.limit("the number of tiles", count);
   return count;
 }
@@ -168,7 +168,7 @@ void BackwardLaunches::add_finish_step() const {
 }
 
 void BackwardLaunches::finish() const {
-  if (sums_) add_finish_step();
+  if (dq_accum_) add_finish_step();
   if (partial_dk_) add_join_step(plan_, *partial_dk_, *attention_.dk);
   if (partial_dv_) add_join_step(plan_, *partial_dv_, *attention_.dv);
   if (partial_dsinks_) {

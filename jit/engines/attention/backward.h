@@ -1,4 +1,4 @@
-// What the engines of attention's backward pass share: the launches before and after their products, and what
+// What the engines of attention's backward pass share: the launches before and after their GEMMs, and what
 // attention/backward_work.cuh reads.
 #pragma once
 
@@ -26,37 +26,38 @@ struct AttentionBackward : Attention {
   const Operand* dv;
 };
 
-// The f32 sums of dQ, to which blocks that hold keys add together.
-struct QuerySums {
-  std::string_view layout;  // a struct of tile/query_sums.cuh
+// dQ's f32 accumulator, to which the blocks with resident K and V add atomically.
+struct DqAccumulator {
+  std::string_view layout;  // a struct of tile/dq_setup.cuh
   int columns;              // at least the head size
 };
 
-// How a launch of products divides its work.
+// How a launch of GEMMs divides its work.
 struct BackwardTiling {
-  bool holds_keys;    // or queries
+  bool kv_resident;   // or Q and dO
   int rows;           // of a tile
-  int section_tiles;  // that are walked together, rounded up to whole streams
+  int section_tiles;  // that are walked together, rounded up to whole heads
 };
 
 class BackwardLaunches {
  public:
-  // Adds the first launch. The query heads of a key head are shared out over `parts` blocks, which divides
+  // Adds the first launch. The query heads of a KV head are shared out over `splits` blocks, which divides
   // their number. The workspace gets up to 32 `counters`, all 0.
   BackwardLaunches(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
-                   std::optional<QuerySums> sums, int parts = 1, int counters = 0);
+                   std::optional<DqAccumulator> dq_accum, int splits = 1, int counters = 0);
 
-  // Declares, for a launch of products: the sequences, the mask and the scale; params.statistics and
-  // params.sums; and the functions dq, dk and dv, from a RowIndex to an address. Returns the number of tiles.
+  // Declares, for a launch of GEMMs: the sequences, the mask and the scale; params.row_stats and
+  // params.dq_accum; and the functions dq, dk and dv, from a RowIndex to an address. Returns the number of
+  // tiles.
   Expr declare(KernelBuilder& kernel, const BackwardTiling& tiling) const;
   Location counter(int index) const;
 
-  // Adds the launches that follow the products.
+  // Adds the launches that follow the GEMMs.
   void finish() const;
 
  private:
   Expr head_slots() const { return attention_.tiles(attention_.queries, slot_queries_); }
-  Expr slots() const { return attention_.streams(1) * head_slots(); }
+  Expr slots() const { return attention_.batch_heads(1) * head_slots(); }
   void declare_slots(KernelBuilder& kernel) const;
   void add_prepare_step(int counters) const;
   void add_finish_step() const;
@@ -64,9 +65,9 @@ class BackwardLaunches {
   PlanBuilder& plan_;
   const AttentionBackward& attention_;
   int slot_queries_;
-  std::optional<QuerySums> sums_;
-  int parts_;
-  Location counters_, statistics_, sums_location_;
+  std::optional<DqAccumulator> dq_accum_;
+  int splits_;
+  Location counters_, row_stats_, dq_accum_location_;
   std::optional<Operand> partial_dk_, partial_dv_, partial_dsinks_;
 };
 

@@ -32,52 +32,55 @@ constexpr Knob hopper_attention_knobs[] = {
     knob(&HopperAttentionKnobs::pack_gqa, "pack", {1, 192}, keeps_bits),
     knob(&HopperAttentionKnobs::split_kv, "split", {1, 256}, splits_sum),
     knob(&HopperAttentionKnobs::schedule, "schedule",
-         {HopperAttentionKnobs::one_tile, HopperAttentionKnobs::claimed}, keeps_bits),
+         {HopperAttentionKnobs::one_tile, HopperAttentionKnobs::dynamic}, keeps_bits),
     knob(&HopperAttentionKnobs::section, "section", {1, 1 << 20}, keeps_bits),
     knob(&HopperAttentionKnobs::evict_first, "once", {0, 1}, keeps_bits),
     knob(&HopperAttentionKnobs::pdl, "dependent", {0, 1}, keeps_bits),
 };
 
-// What a math thread needs beside its operands and accumulators.
+// What a consumer thread needs beside its operands and accumulators.
 constexpr int working_registers = 28;
 
 struct HopperAttentionSetup {
   HopperAttentionSetup(const FusionGroup& fusion, const GpuProfile& gpu, const HopperAttentionKnobs& knobs)
       : attention(fusion),
-        groups(knobs.tile_m / 64),
+        warpgroups(knobs.tile_m / 64),
         tile_n(knobs.tile_n),
         value_columns(padded(attention.value_size, 32)),
         is_fp8(fusion.operands[0]->element_bytes() == 1),
-        widens(is_fp8 && knobs.widen == 0) {
+        widens_v(is_fp8 && knobs.widen == 0) {
     const int key_row = padded(attention.head_size * (is_fp8 ? 1 : 2), 128);
     const int stage_row =
-        key_row + padded(2 * attention.value_size, 128) + (widens ? padded(attention.value_size, 128) : 0);
+        key_row + padded(2 * attention.value_size, 128) + (widens_v ? padded(attention.value_size, 128) : 0);
     shared_bytes = knobs.q_stages * knobs.tile_m * key_row + knobs.stages * tile_n * stage_row + 1024;
     needed_registers =
         tile_n / 2 + (knobs.overlap == 1 ? 2 : 1) * tile_n / 4 + value_columns / 2 + working_registers;
 
     // A lone warpgroup cannot hide its own latencies, so it shares the SM if it can.
     resident_blocks =
-        groups == 1 && shared_bytes <= shared_bytes_per_block(gpu, 2) && needed_registers <= 200 ? 2 : 1;
+        warpgroups == 1 && shared_bytes <= shared_bytes_per_block(gpu, 2) && needed_registers <= 200 ? 2 : 1;
     const int at_launch = registers_per_thread(resident_blocks * threads());
-    // Widening FP8 values takes what the math warpgroups can spare.
+    // Widening FP8 values takes what the consumer warpgroups can spare.
     const int spare =
-        (at_launch * (groups + 1) - static_cast<int>(round_up(needed_registers, 8)) * groups) / 8 * 8;
-    helper_registers = std::clamp(widens || groups == 1 ? spare : 0, groups == 3 ? 32 : 40, 56);
+        (at_launch * (warpgroups + 1) - static_cast<int>(round_up(needed_registers, 8)) * warpgroups) / 8 * 8;
+    producer_registers = std::clamp(widens_v || warpgroups == 1 ? spare : 0, warpgroups == 3 ? 32 : 40, 56);
 
-    math_registers = at_launch == 255 ? 0 : (at_launch * (groups + 1) - helper_registers) / groups / 8 * 8;
+    consumer_registers =
+        at_launch == 255 ? 0 : (at_launch * (warpgroups + 1) - producer_registers) / warpgroups / 8 * 8;
   }
 
-  int threads() const { return 128 * (groups + 1); }
-  int spare_registers() const { return (math_registers == 0 ? 255 : math_registers) - needed_registers; }
+  int threads() const { return 128 * (warpgroups + 1); }
+  int spare_registers() const {
+    return (consumer_registers == 0 ? 255 : consumer_registers) - needed_registers;
+  }
 
   Attention attention;
-  int groups, tile_n, value_columns;
+  int warpgroups, tile_n, value_columns;
   bool is_fp8;
-  bool widens;  // within the kernel
+  bool widens_v;  // within the kernel
   int shared_bytes, resident_blocks;
-  int needed_registers, helper_registers;
-  int math_registers;  // 0: there are enough at launch
+  int needed_registers, producer_registers;
+  int consumer_registers;  // 0: there are enough at launch
 };
 
 Unsupported inspect_hopper_attention(const FusionGroup& fusion) {
@@ -88,23 +91,23 @@ Unsupported inspect_hopper_attention(const FusionGroup& fusion) {
 }
 
 // On an H100 it gained up to 13% with two warpgroups. Three hide each other's softmax, and so do the longer
-// products of heads over 128.
+// GEMMs of heads over 128.
 bool gains_from_overlap(const FusionGroup& fusion, const GpuProfile& gpu, HopperAttentionKnobs knobs) {
   knobs.overlap = 1;
-  const HopperAttentionSetup layout(fusion, gpu, knobs);
-  return layout.groups == 2 && layout.spare_registers() >= 0 &&
-         layout.attention.head_size <= (layout.is_fp8 ? 256 : 128);
+  const HopperAttentionSetup setup(fusion, gpu, knobs);
+  return setup.warpgroups == 2 && setup.spare_registers() >= 0 &&
+         setup.attention.head_size <= (setup.is_fp8 ? 256 : 128);
 }
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperAttentionKnobs& knobs) {
   derive(knobs, knobs.overlap, gains_from_overlap(fusion, gpu, knobs) ? 1 : 0);
-  const HopperAttentionSetup layout(fusion, gpu, knobs);
-  if (knobs.widen != 0 && (!layout.is_fp8 || layout.attention.page_size > 0))
+  const HopperAttentionSetup setup(fusion, gpu, knobs);
+  if (knobs.widen != 0 && (!setup.is_fp8 || setup.attention.page_size > 0))
     return "only FP8 values that are not paged can be widened beforehand";
-  if (Unsupported reason = resolve_tiling(layout.attention, knobs.tile_m, knobs.split_kv, knobs.pack_gqa))
+  if (Unsupported reason = resolve_tiling(setup.attention, knobs.tile_m, knobs.split_kv, knobs.pack_gqa))
     return reason;
-  if (layout.spare_registers() < 0) return "the tile does not fit in registers";
-  return shared_memory_misfit(layout.shared_bytes, gpu);
+  if (setup.spare_registers() < 0) return "the tile does not fit in registers";
+  return shared_memory_misfit(setup.shared_bytes, gpu);
 }
 
 void declare_pool(KernelBuilder& kernel, const std::string& name, const Operand& pool) {
@@ -121,14 +124,14 @@ void declare_pool(KernelBuilder& kernel, const std::string& name, const Operand&
                   pool.shape.back().to_string(), name, address, head, page, token));
 }
 
-void declare_maps(KernelBuilder& kernel, const HopperAttentionSetup& layout, const AttentionTiling& tiling,
+void declare_maps(KernelBuilder& kernel, const HopperAttentionSetup& setup, const AttentionTiling& tiling,
                   const Operand& values, bool reads_once) {
-  const Attention& attention = layout.attention;
-  const int piece_rows = std::gcd(layout.tile_n, attention.page_size);
+  const Attention& attention = setup.attention;
+  const int piece_rows = std::gcd(setup.tile_n, attention.page_size);
   kernel.constant("piece_rows", piece_rows);
   // On an H100, TMA was the faster in pieces of 4 rows, and took over twice as long in pieces of 1. A lane of
   // the loading warp copies one piece.
-  const bool gathers = piece_rows < 4 || layout.tile_n > 32 * piece_rows;
+  const bool gathers = piece_rows < 4 || setup.tile_n > 32 * piece_rows;
   kernel.flag("gathers", gathers);
   if (gathers) {
     kernel.size("pages", attention.input(In::k)->shape[0]);
@@ -159,9 +162,9 @@ Location add_clear_counter_step(PlanBuilder& plan) {
 }
 
 void emit(const FusionGroup& fusion, const HopperAttentionKnobs& knobs, PlanBuilder& plan) {
-  const HopperAttentionSetup layout(fusion, plan.gpu, knobs);
+  const HopperAttentionSetup setup(fusion, plan.gpu, knobs);
   const AttentionTiling tiling{knobs.pack_gqa, knobs.tile_m / knobs.pack_gqa, knobs.split_kv, knobs.section};
-  const Expr tiles = tiling.count(layout.attention);
+  const Expr tiles = tiling.count(setup.attention);
   const DType element = fusion.operands[0]->dtype;
   const Operand values = knobs.widen != 0
                              ? add_conversion_step(plan, fusion, *fusion.operands[In::v], DType::f16)
@@ -170,35 +173,36 @@ void emit(const FusionGroup& fusion, const HopperAttentionKnobs& knobs, PlanBuil
   KernelBuilder kernel("attention/sm90/hopper_attention.cuh", "HopperAttention");
   kernel.shape = {
       .grid = {plan.blocks_for(tiles,
-                               knobs.schedule == HopperAttentionKnobs::one_tile ? 0 : layout.resident_blocks),
+                               knobs.schedule == HopperAttentionKnobs::one_tile ? 0 : setup.resident_blocks),
                1, 1},
-      .threads = layout.threads(),
-      .shared_bytes = layout.shared_bytes,
+      .threads = setup.threads(),
+      .shared_bytes = setup.shared_bytes,
       .dependent = knobs.pdl != 0};
-  kernel.resident_blocks = layout.resident_blocks;
-  declare_wgmma(kernel, element, layout.tile_n);
-  const DType weight = layout.is_fp8 ? DType::f16 : element;
-  declare_wgmma(kernel, weight, layout.value_columns);
-  kernel.type("Weight", dtype_name(weight));
-  kernel.type("Value", dtype_name(values.dtype));
+  kernel.resident_blocks = setup.resident_blocks;
+  declare_wgmma(kernel, element, setup.tile_n);
+  const DType element_p = setup.is_fp8 ? DType::f16 : element;
+  declare_wgmma(kernel, element_p, setup.value_columns);
+  kernel.type("ElementP", dtype_name(element_p));
+  kernel.type("ElementV", dtype_name(values.dtype));
   kernel.type("Element", dtype_name(element));
-  kernel.constants({{"groups", layout.groups},
-                    {"tile_n", layout.tile_n},
-                    {"value_columns", layout.value_columns},
+  kernel.constants({{"warpgroups", setup.warpgroups},
+                    {"tile_m", knobs.tile_m},
+                    {"tile_n", setup.tile_n},
+                    {"value_columns", setup.value_columns},
                     {"stages", knobs.stages},
-                    {"query_stages", knobs.q_stages},
-                    {"helper_registers", layout.helper_registers},
-                    {"math_registers", layout.math_registers}});
+                    {"q_stages", knobs.q_stages},
+                    {"producer_registers", setup.producer_registers},
+                    {"consumer_registers", setup.consumer_registers}});
   kernel.flag("overlaps", knobs.overlap != 0);
-  kernel.flag("widens", layout.widens);
+  kernel.flag("widens_v", setup.widens_v);
   kernel.flag("keys_read_once", knobs.evict_first != 0);
-  kernel.flag("claims_tiles", knobs.schedule == HopperAttentionKnobs::claimed);
-  if (knobs.schedule == HopperAttentionKnobs::claimed)
-    kernel.address("claimed", DType::i32, add_clear_counter_step(plan));
-  declare_maps(kernel, layout, tiling, values, knobs.evict_first != 0);
-  declare_attention_inputs(kernel, plan, layout.attention, tiling);
-  const AttentionResults results(kernel, plan, layout.attention, tiling.parts,
-                                 kernel.shape.grid[0] * 4 * layout.groups);
+  kernel.flag("dynamic_schedule", knobs.schedule == HopperAttentionKnobs::dynamic);
+  if (knobs.schedule == HopperAttentionKnobs::dynamic)
+    kernel.address("tile_counter", DType::i32, add_clear_counter_step(plan));
+  declare_maps(kernel, setup, tiling, values, knobs.evict_first != 0);
+  declare_attention_inputs(kernel, plan, setup.attention, tiling);
+  const AttentionResults results(kernel, plan, setup.attention, tiling.splits,
+                                 kernel.shape.grid[0] * 4 * setup.warpgroups);
   plan.add_step(kernel);
   results.finish(plan);
 }

@@ -12,7 +12,7 @@ extern const Engine hopper_attention, mma_attention, hopper_backward, mma_backwa
 struct HopperAttentionKnobs : Knobs {
   static constexpr const Engine& engine = engines::hopper_attention;
   // How blocks come by their tiles: one each; every gridDim.x-th; or the next that a counter hands out.
-  enum Schedule { one_tile, strided, claimed };
+  enum Schedule { one_tile, strided, dynamic };
 
   int tile_m = 128;  // rows: queries times packed heads
   int tile_n = 64;   // keys
@@ -55,7 +55,7 @@ struct HopperBackwardKnobs : Knobs {
   int stages = 4;       // of each streamed operand, as far as they fit
   int resident_stages = 1;
   int separate_dv = derived;  // dK and dV have a launch each
-  int split_heads = 1;        // parts of a KV head's query heads
+  int split_heads = 1;        // blocks that share a KV head's query heads
   int section_tiles = 1;      // tiles that are walked together, rounded up to whole heads
   int pdl = 1;
 };

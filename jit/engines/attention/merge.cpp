@@ -63,32 +63,33 @@ void add_merge_step(PlanBuilder& plan, const MergeStep& merge) {
   kernel.constant("across", across);
   kernel.constant("batch_axes", static_cast<int>(frame.batch.size()));
   kernel.member(render_extents(kernel, "", frame));
-  kernel.scalar("to_base_2", merge.parts_in_base_2 ? 1 : std::numbers::log2e_v<float>);
+  kernel.scalar("to_base_2", merge.splits_in_base_2 ? 1 : std::numbers::log2e_v<float>);
   kernel.scalar("from_base_2", merge.lse_in_base_2 ? 1 : std::numbers::ln2_v<float>);
   const auto view = [&](const std::string& name, const Operand& operand) {
     return render_view(kernel, name, operand, frame, "params.rows", "params.columns");
   };
 
   std::string visits;
-  for (std::size_t i = 0; i < merge.parts.size(); ++i) {
-    const auto& [o, lse] = merge.parts[i];
+  for (std::size_t i = 0; i < merge.splits.size(); ++i) {
+    const auto& [o, lse] = merge.splits[i];
     const std::string o_view = view(fmt::format("o{}", i), o);
     const std::string lse_view = view(fmt::format("lse{}", i), like_output(lse));
     if (o.shape.size() == merge.shape.size()) {
       visits += fmt::format("  visit({},\n        {});\n", o_view, lse_view);
     } else {
-      const std::string count = kernel.size(fmt::format("parts{}", i), o.shape[0]);
-      const std::string o_stride = kernel.stride(fmt::format("o{}_part_stride", i), o.strides[0]);
-      const std::string lse_stride = kernel.stride(fmt::format("lse{}_part_stride", i), lse.strides[0]);
+      const std::string count = kernel.size(fmt::format("splits{}", i), o.shape[0]);
+      const std::string o_stride = kernel.stride(fmt::format("o{}_split_stride", i), o.strides[0]);
+      const std::string lse_stride = kernel.stride(fmt::format("lse{}_split_stride", i), lse.strides[0]);
       visits += fmt::format(
-          "#pragma unroll 8\n  for (int part = 0; part < {}; ++part) {{\n    visit({}.moved(part * {}),\n    "
-          "      {}.moved(part * {}));\n  }}\n",
+          "#pragma unroll 8\n  for (int split = 0; split < {}; ++split) {{\n    visit({}.moved(split * "
+          "{}),\n    "
+          "      {}.moved(split * {}));\n  }}\n",
           count, o_view, o_stride, lse_view, lse_stride);
     }
   }
   kernel.type("At", "Position<batch_axes>");
   kernel.member(
-      fmt::format("template <class Visit>\nstatic void each_part(const Params& params, const At& at, Visit "
+      fmt::format("template <class Visit>\nstatic void each_split(const Params& params, const At& at, Visit "
                   "visit) {{\n{}}}",
                   visits));
 

@@ -10,16 +10,16 @@ namespace kiln {
 // The shape of the LSE that goes with an output of this shape.
 Shape lse_shape(const Shape& o);
 
-struct MergePart {
+struct MergeSplit {
   Operand o;
   Operand lse;
 };
 
 struct MergeStep {
   Shape shape;  // of the merged output
-  // A part whose tensors have an axis in front of `shape` stands for as many parts as that is long.
-  std::vector<MergePart> parts;
-  bool parts_in_base_2;
+  // One whose tensors have an axis in front of `shape` stands for as many splits as that is long.
+  std::vector<MergeSplit> splits;
+  bool splits_in_base_2;
   const Operand* o;  // either may be null
   const Operand* lse;
   bool lse_in_base_2;

@@ -50,20 +50,20 @@ struct MmaAttentionSetup {
            1024;
   }
 
-  int strips(int warps) const { return m / 16 / warps; }
+  int m_tiles(int warps) const { return m / 16 / warps; }
 
-  int registers(int warps, bool holds) const {
-    const int queries = holds ? padded(attention.head_size * element_bytes, 32) / 8 : 0;
+  int registers(int warps, bool q_in_registers) const {
+    const int queries = q_in_registers ? padded(attention.head_size * element_bytes, 32) / 8 : 0;
     // For a block's own sums, and for the operands that sm_90 and sm_100 widen in place of an FP8
     // instruction.
     const int for_fp8 = element_bytes == 1 ? n / 2 - 4 : 0;
-    // With these, two strips that take all the registers were seen to spill.
-    const int margin = attention.op.softcap != 0 || attention.head_size > 192 ? 8 * (strips(warps) - 1) : 0;
-    return strips(warps) * (n / 2 + value_columns / 2 + queries) + working_registers + for_fp8 + margin;
+    // With these, two 16-row tiles that take all the registers were seen to spill.
+    const int margin = attention.op.softcap != 0 || attention.head_size > 192 ? 8 * (m_tiles(warps) - 1) : 0;
+    return m_tiles(warps) * (n / 2 + value_columns / 2 + queries) + working_registers + for_fp8 + margin;
   }
 
-  bool fits_registers(int warps, int resident, bool holds) const {
-    return registers(warps, holds) <= registers_per_thread(32 * warps * resident);
+  bool fits_registers(int warps, int resident, bool q_in_registers) const {
+    return registers(warps, q_in_registers) <= registers_per_thread(32 * warps * resident);
   }
 
   Attention attention;
@@ -71,22 +71,22 @@ struct MmaAttentionSetup {
 };
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaAttentionKnobs& knobs) {
-  const MmaAttentionSetup layout(fusion, knobs);
-  if (layout.element_bytes == 1 && gpu.arch < Arch::sm89)
+  const MmaAttentionSetup setup(fusion, knobs);
+  if (setup.element_bytes == 1 && gpu.arch < Arch::sm89)
     return fmt::format("FP8 needs the tensor cores of sm_89 or later, and this is {}", arch_name(gpu.arch));
   // sm_90 and sm_100 have no FP8 instruction of this kind, and ptxas makes it of f16 ones and additions in
   // f32.
   derive(knobs, knobs.promote,
-         layout.element_bytes == 1 && gpu.arch != Arch::sm90a && gpu.arch != Arch::sm100 ? 1 : 0);
-  // Two strips to a warp halve the reads of shared memory, which is what limits one strip.
-  derive(knobs, knobs.warps, layout.strips(4) == 1 || layout.fits_registers(4, 1, false) ? 4 : 8);
+         setup.element_bytes == 1 && gpu.arch != Arch::sm90a && gpu.arch != Arch::sm100 ? 1 : 0);
+  // Two 16-row tiles to a warp halve the reads of shared memory, which is what limits one.
+  derive(knobs, knobs.warps, setup.m_tiles(4) == 1 || setup.fits_registers(4, 1, false) ? 4 : 8);
   const int warps = knobs.warps;
-  if (layout.strips(warps) == 0) return "a warp needs 16 rows";
+  if (setup.m_tiles(warps) == 0) return "a warp needs 16 rows";
 
   // Blocks that hide each other's latencies come first. Stages and Q take what they leave.
-  const auto fits = [&](int resident, int stages, bool holds) {
-    return layout.shared_bytes(stages) <= shared_bytes_per_block(gpu, resident) &&
-           layout.fits_registers(warps, resident, holds);
+  const auto fits = [&](int resident, int stages, bool q_in_registers) {
+    return setup.shared_bytes(stages) <= shared_bytes_per_block(gpu, resident) &&
+           setup.fits_registers(warps, resident, q_in_registers);
   };
   int resident = 4;
   while (resident > 1 && !fits(resident, std::max(knobs.stages, 1), knobs.q_in_registers == 1)) --resident;
@@ -94,38 +94,38 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaA
   derive(knobs, knobs.stages, fits(knobs.blocks_per_sm, 2, false) ? 2 : 1);
   derive(knobs, knobs.q_in_registers, fits(knobs.blocks_per_sm, 1, true) ? 1 : 0);
 
-  if (Unsupported reason = resolve_tiling(layout.attention, knobs.tile_m, knobs.split_kv, knobs.pack_gqa))
+  if (Unsupported reason = resolve_tiling(setup.attention, knobs.tile_m, knobs.split_kv, knobs.pack_gqa))
     return reason;
-  if (!layout.fits_registers(warps, knobs.blocks_per_sm, knobs.q_in_registers == 1))
+  if (!setup.fits_registers(warps, knobs.blocks_per_sm, knobs.q_in_registers == 1))
     return "the tile does not fit in registers";
-  return shared_memory_misfit(layout.shared_bytes(knobs.stages), gpu);
+  return shared_memory_misfit(setup.shared_bytes(knobs.stages), gpu);
 }
 
 void emit(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder& plan) {
-  const MmaAttentionSetup layout(fusion, knobs);
-  const Attention& attention = layout.attention;
-  const AttentionTiling tiling{knobs.pack_gqa, layout.m / knobs.pack_gqa, knobs.split_kv, knobs.section};
+  const MmaAttentionSetup setup(fusion, knobs);
+  const Attention& attention = setup.attention;
+  const AttentionTiling tiling{knobs.pack_gqa, setup.m / knobs.pack_gqa, knobs.split_kv, knobs.section};
   const Expr tiles = tiling.count(attention);
   const DType element = fusion.operands[0]->dtype;
 
   KernelBuilder kernel("attention/sm80/mma_attention.cuh", "MmaAttention");
   kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                   .threads = 32 * knobs.warps,
-                  .shared_bytes = layout.shared_bytes(knobs.stages),
+                  .shared_bytes = setup.shared_bytes(knobs.stages),
                   .dependent = knobs.pdl != 0};
   kernel.resident_blocks = knobs.blocks_per_sm;
   kernel.type("Element", dtype_name(element));
-  kernel.type("Weight", dtype_name(element));
-  kernel.constants({{"groups", layout.m / 64},
-                    {"strips", layout.strips(knobs.warps)},
-                    {"tile_n", layout.n},
-                    {"value_columns", layout.value_columns},
+  kernel.type("ElementP", dtype_name(element));
+  kernel.constants({{"tile_m", setup.m},
+                    {"m_tiles", setup.m_tiles(knobs.warps)},
+                    {"tile_n", setup.n},
+                    {"value_columns", setup.value_columns},
                     {"stages", knobs.stages}});
   kernel.flag("is_capped", kernel.shape.grid[0] != tiles);
   kernel.flag("promotes", knobs.promote != 0);
-  kernel.flag("holds_queries", knobs.q_in_registers != 0);
+  kernel.flag("q_in_registers", knobs.q_in_registers != 0);
   declare_attention_inputs(kernel, plan, attention, tiling);
-  const AttentionResults results(kernel, plan, attention, tiling.parts, tiles * (layout.m / 16));
+  const AttentionResults results(kernel, plan, attention, tiling.splits, tiles * (setup.m / 16));
   declare_operands(kernel, attention);
   if (attention.page_size > 0) kernel.size("pages", attention.input(In::k)->shape[0]);
   plan.add_step(kernel);

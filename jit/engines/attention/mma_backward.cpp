@@ -41,17 +41,17 @@ struct MmaBackwardSetup {
     return padded((m + 2 * n) * row_bytes + (adds_dq ? 4 : 2) * m * n + 16 * n + work_bytes, 1024);
   }
 
-  int sum_columns() const { return padded(attention.head_size, 32); }
+  int dq_columns() const { return padded(attention.head_size, 32); }
   // Four warps take pieces of dQ that are 32 columns wide. Halving the queries may keep more of them busy.
-  int query_parts() const {
-    const int pieces = sum_columns() / 32;
+  int dq_query_splits() const {
+    const int pieces = dq_columns() / 32;
     return n % 32 == 0 && (n > 64 || ceil_div(2 * pieces, 4) < 2 * ceil_div(pieces, 4)) ? 2 : 1;
   }
 
   bool fits_registers(bool adds_dq) const {
-    const int strips = m / 64;
-    const int gradient = strips * padded(std::max(attention.head_size, attention.value_size), 16) / 2;
-    const int scores = std::max(strips * n * 3 / 4, adds_dq ? n / query_parts() * 3 / 2 : 0);
+    const int m_tiles = m / 64;
+    const int gradient = m_tiles * padded(std::max(attention.head_size, attention.value_size), 16) / 2;
+    const int scores = std::max(m_tiles * n * 3 / 4, adds_dq ? n / dq_query_splits() * 3 / 2 : 0);
     return gradient + scores + working_registers <= registers_per_thread(threads);
   }
 
@@ -60,55 +60,55 @@ struct MmaBackwardSetup {
 };
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaBackwardKnobs& knobs) {
-  const MmaBackwardSetup layout(fusion, knobs);
-  const AttentionBackward& attention = layout.attention;
+  const MmaBackwardSetup setup(fusion, knobs);
+  const AttentionBackward& attention = setup.attention;
   const bool can_add = !attention.deterministic && attention.dq != nullptr;
   const int widest =
       gpu.arch >= Arch::sm90a ? MmaBackwardKnobs::added_in_fours : MmaBackwardKnobs::added_singly;
   derive(
       knobs, knobs.add_dq,
-      can_add && layout.shared_bytes(true) <= gpu.block_shared_bytes ? widest : MmaBackwardKnobs::own_launch);
+      can_add && setup.shared_bytes(true) <= gpu.block_shared_bytes ? widest : MmaBackwardKnobs::own_launch);
   const bool adds_dq = knobs.add_dq != MmaBackwardKnobs::own_launch;
   if (adds_dq && !can_add) return "adding to dQ needs it to be used, and keeps no fixed order";
   if (knobs.add_dq > widest) return "adding four floats at a time needs sm_90 or later";
   if (Unsupported reason = attention.split_misfit(knobs.split_heads)) return reason;
-  if (!layout.fits_registers(adds_dq)) return "the tile does not fit in registers";
-  return shared_memory_misfit(layout.shared_bytes(adds_dq), gpu);
+  if (!setup.fits_registers(adds_dq)) return "the tile does not fit in registers";
+  return shared_memory_misfit(setup.shared_bytes(adds_dq), gpu);
 }
 
 void emit(const FusionGroup& fusion, const MmaBackwardKnobs& knobs, PlanBuilder& plan) {
-  const MmaBackwardSetup layout(fusion, knobs);
-  const AttentionBackward& attention = layout.attention;
+  const MmaBackwardSetup setup(fusion, knobs);
+  const AttentionBackward& attention = setup.attention;
   const bool adds_dq = knobs.add_dq != MmaBackwardKnobs::own_launch;
-  std::optional<QuerySums> sums;
+  std::optional<DqAccumulator> dq_accum;
   if (adds_dq)
-    sums = {knobs.add_dq == MmaBackwardKnobs::added_in_fours ? "TransposedSums" : "SumsByRegister",
-            layout.sum_columns()};
-  const BackwardLaunches launches(plan, attention, layout.n, sums, knobs.split_heads);
+    dq_accum = {knobs.add_dq == MmaBackwardKnobs::added_in_fours ? "DqByLane" : "DqByRegister",
+                setup.dq_columns()};
+  const BackwardLaunches launches(plan, attention, setup.n, dq_accum, knobs.split_heads);
 
-  const auto add_products = [&](bool holds_keys) {
+  const auto add_gemms = [&](bool kv_resident) {
     KernelBuilder kernel("attention/sm80/mma_backward.cuh", "MmaBackward");
-    const Expr tiles = launches.declare(kernel, {holds_keys, layout.m, knobs.section_tiles});
+    const Expr tiles = launches.declare(kernel, {kv_resident, setup.m, knobs.section_tiles});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                     .threads = threads,
-                    .shared_bytes = layout.shared_bytes(adds_dq),
+                    .shared_bytes = setup.shared_bytes(adds_dq),
                     .dependent = knobs.pdl != 0};
     kernel.type("Element", dtype_name(attention.op.operand_dtype));
-    kernel.constant("strips", layout.m / 64);
-    kernel.constant("tile_n", layout.n);
+    kernel.constant("m_tiles", setup.m / 64);
+    kernel.constant("tile_n", setup.n);
     kernel.flag("is_capped", kernel.shape.grid[0] != tiles);
-    kernel.flag("holds_keys", holds_keys);
+    kernel.flag("kv_resident", kv_resident);
     kernel.flag("adds_dq", adds_dq);
     if (adds_dq) {
-      kernel.flag("adds_fours", knobs.add_dq == MmaBackwardKnobs::added_in_fours);
-      kernel.constant("query_parts", layout.query_parts());
+      kernel.flag("vector_atomics", knobs.add_dq == MmaBackwardKnobs::added_in_fours);
+      kernel.constant("dq_query_splits", setup.dq_query_splits());
     }
     declare_operands(kernel, attention);
     declare_heads(kernel, "d_o", &attention.saved(AttentionBackwardOp::d_o));
     plan.add_step(kernel);
   };
-  if (adds_dq || attention.dk != nullptr || attention.dv != nullptr) add_products(true);
-  if (!adds_dq && attention.dq != nullptr) add_products(false);
+  if (adds_dq || attention.dk != nullptr || attention.dv != nullptr) add_gemms(true);
+  if (!adds_dq && attention.dq != nullptr) add_gemms(false);
   launches.finish();
 }
 

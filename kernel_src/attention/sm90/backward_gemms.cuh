@@ -20,8 +20,8 @@ class BackwardGemms {
   void release_resident() { release(shared_.resident_pipeline, resident_state_); }
 
   // Of the block whose S was issued last, once the one before it has been released.
-  const BlockHeader& header() const { return shared_.headers[qk_state_.state]; }
-  const auto& row_stats() const { return shared_.row_stats[qk_state_.state]; }
+  const BlockHeader& header() const { return shared_.headers[qk_state_.stage]; }
+  const auto& row_stats() const { return shared_.row_stats[qk_state_.stage]; }
 
   // S = Q K^T, or its transpose. `Ahead`: the previous block has not been released yet.
   template <bool Ahead>
@@ -29,16 +29,16 @@ class BackwardGemms {
     auto state = qk_state_;
     if constexpr (Ahead) state.advance();
     state.wait_until_full(shared_.qk_pipeline);
-    issue_scores_gemm<Config::head_size>(s, shared_.resident_qk[resident_state_.state],
-                                         shared_.streamed_qk[state.state]);
+    issue_scores_gemm<Config::head_size>(s, shared_.resident_qk[resident_state_.stage],
+                                         shared_.streamed_qk[state.stage]);
   }
 
   // dP = dO V^T, or its transpose.
   void issue_dp() {
     if constexpr (Config::computes_dqk) {
       vdo_state_.wait_until_full(shared_.vdo_pipeline);
-      issue_scores_gemm<Config::value_size>(dp, shared_.resident_vdo[resident_state_.state],
-                                            shared_.streamed_vdo[vdo_state_.state]);
+      issue_scores_gemm<Config::value_size>(dp, shared_.resident_vdo[resident_state_.stage],
+                                            shared_.streamed_vdo[vdo_state_.stage]);
     }
   }
 
@@ -52,9 +52,9 @@ class BackwardGemms {
   void issue_gradients(bool accumulate) {
     if constexpr (!Config::computes_dqk) vdo_state_.wait_until_full(shared_.vdo_pipeline);
     if constexpr (Config::computes_dqk)
-      issue_gradient_gemm(dqk, ds, shared_.streamed_qk[qk_state_.state], accumulate);
+      issue_gradient_gemm(dqk, ds, shared_.streamed_qk[qk_state_.stage], accumulate);
     if constexpr (Config::computes_dv)
-      issue_gradient_gemm(dv, p, shared_.streamed_vdo[vdo_state_.state], accumulate);
+      issue_gradient_gemm(dv, p, shared_.streamed_vdo[vdo_state_.stage], accumulate);
   }
 
   // `Pending` later GEMMs may still be running.
@@ -79,7 +79,7 @@ class BackwardGemms {
   void issue_dq() {
     using Keys = typename Shared::ResidentQK;
     using DsTile = typename Shared::DsTile;
-    u64 keys = shared_.resident_qk[resident_state_.state].descriptor() +
+    u64 keys = shared_.resident_qk[resident_state_.stage].descriptor() +
                (Shared::splits_dq_columns ? warpgroup() * Keys::step_to(0, 64) : 0);
     const u64 tile = shared_.ds[ds_buffer_].descriptor() +
                      (Shared::splits_dq_columns ? 0 : warpgroup() * DsTile::step_to(Shared::dq_queries, 0));

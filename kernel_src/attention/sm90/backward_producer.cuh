@@ -107,10 +107,10 @@ void schedule_and_load_resident(const typename Config::Params& params, BackwardS
       }
     }
     state.wait_until_empty(shared.resident_pipeline);
-    Mbarrier& full = shared.resident_pipeline.full[state.state];
-    loader.load(shared.resident_qk[state.state], params.resident_qk, box, live_rows, full);
+    Mbarrier& full = shared.resident_pipeline.full[state.stage];
+    loader.load(shared.resident_qk[state.stage], params.resident_qk, box, live_rows, full);
     if constexpr (Config::computes_dqk)
-      loader.load(shared.resident_vdo[state.state], params.resident_vdo, box, live_rows, full);
+      loader.load(shared.resident_vdo[state.stage], params.resident_vdo, box, live_rows, full);
     state.advance();
 
     // Taking the next tile any sooner would unbalance the blocks.
@@ -144,20 +144,20 @@ void load_streamed(const typename Config::Params& params, BackwardShared<Config>
                                  step + 1 == work.blocks.end && head + 1 == heads};
         state.wait_until_empty(shared.qk_pipeline);
         shared.tile_streamed.arrive_if(header.closes_tile && lane_index() == 0);
-        loader.load(shared.streamed_qk[state.state], params.streamed_qk, box, live_rows,
-                    shared.qk_pipeline.full[state.state], Config::kv_resident ? sizeof(Slot) : 0,
+        loader.load(shared.streamed_qk[state.stage], params.streamed_qk, box, live_rows,
+                    shared.qk_pipeline.full[state.stage], Config::kv_resident ? sizeof(Slot) : 0,
                     [&](Mbarrier& landed) {
-                      shared.headers[state.state] = header;
+                      shared.headers[state.stage] = header;
                       if constexpr (Config::kv_resident) {
-                        bulk_load(shared_address(&shared.row_stats[state.state]),
+                        bulk_load(shared_address(&shared.row_stats[state.stage]),
                                   reinterpret_cast<const Slot*>(params.row_stats) + header.slot, sizeof(Slot),
                                   landed);
                       }
                     });
       } else {
         state.wait_until_empty(shared.vdo_pipeline);
-        loader.load(shared.streamed_vdo[state.state], params.streamed_vdo, box, live_rows,
-                    shared.vdo_pipeline.full[state.state]);
+        loader.load(shared.streamed_vdo[state.stage], params.streamed_vdo, box, live_rows,
+                    shared.vdo_pipeline.full[state.stage]);
       }
     }
   });

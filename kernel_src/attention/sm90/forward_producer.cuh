@@ -67,10 +67,10 @@ void schedule_and_load_q(const typename Config::Params& params, AttentionShared<
       }
       state.wait_until_empty(shared.q_pipeline);
       if (elect_one()) {
-        Mbarrier& landed = shared.q_pipeline.full[state.state];
+        Mbarrier& landed = shared.q_pipeline.full[state.stage];
         landed.arrive_expect_tx(Tile::boxes * Config::tile_queries * Config::pack * 128);
         for (int i = 0; i < Tile::boxes; ++i) {
-          tma_load<Reuse::once>(shared.q[state.state].box_address(i), params.q,
+          tma_load<Reuse::once>(shared.q[state.stage].box_address(i), params.q,
                                 box.moved(i * Tile::box_columns), landed);
         }
       }
@@ -117,10 +117,10 @@ class BlockLoader {
     constexpr int unroll = Config::warpgroups == 1 ? 4 : 1;
     state_.wait_until_empty(pipeline);
     if constexpr (IsV) {
-      gather_rows<Config::page_size, unroll>(tiles_[state_.state], Config::v_pool(params_, head_of(work)),
+      gather_rows<Config::page_size, unroll>(tiles_[state_.stage], Config::v_pool(params_, head_of(work)),
                                              first_key, pages);
     } else {
-      gather_rows<Config::page_size, unroll>(tiles_[state_.state], Config::k_pool(params_, head_of(work)),
+      gather_rows<Config::page_size, unroll>(tiles_[state_.stage], Config::k_pool(params_, head_of(work)),
                                              first_key, pages);
     }
     state_.publish_as_warp(pipeline);
@@ -134,13 +134,13 @@ class BlockLoader {
 
     state_.wait_until_empty(pipeline);
     if (live_rows > 0)
-      copy_block(work, first_key, first_page, is_ragged ? shared_.ragged_v : pipeline.full[state_.state]);
+      copy_block(work, first_key, first_page, is_ragged ? shared_.ragged_v : pipeline.full[state_.stage]);
     if (is_ragged) {
       if (live_rows > 0) {
         shared_.ragged_v.wait(ragged_phase_);
         ragged_phase_ ^= 1;
       }
-      if constexpr (IsV) tiles_[state_.state].clear_rows_from(live_rows);
+      if constexpr (IsV) tiles_[state_.stage].clear_rows_from(live_rows);
       state_.publish_as_warp(pipeline);
     }
   }
@@ -179,7 +179,7 @@ class BlockLoader {
 #pragma unroll
     for (int i = 0; i < Tile::boxes; ++i) {
       tma_load<Config::keys_read_once ? Reuse::once : Reuse::normal>(
-          tiles_[state_.state].box_address(i, row), IsV ? params_.v : params_.k,
+          tiles_[state_.stage].box_address(i, row), IsV ? params_.v : params_.k,
           box.moved(i * Tile::box_columns), landed);
     }
   }
@@ -228,13 +228,13 @@ void widen_v(AttentionShared<Config>& shared, int half) {
       u32 narrow[batch][4];
 #pragma unroll
       for (int i = 0; i < lesser(batch, pieces - first); ++i)
-        load_shared(address(shared.v[state.state], first + i, 0), narrow[i]);
+        load_shared(address(shared.v[state.stage], first + i, 0), narrow[i]);
 #pragma unroll
       for (int i = 0; i < 2 * lesser(batch, pieces - first); ++i) {
         u32 wide[4];
         widen_e4m3(narrow[i / 2][i % 2 * 2], wide[0], wide[1]);
         widen_e4m3(narrow[i / 2][i % 2 * 2 + 1], wide[2], wide[3]);
-        store_shared(address(shared.wide_v[state.state], first + i / 2, i % 2 * 8), wide);
+        store_shared(address(shared.wide_v[state.stage], first + i / 2, i % 2 * 8), wide);
       }
     }
     fence_proxy_async();

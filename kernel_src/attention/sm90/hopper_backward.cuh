@@ -8,9 +8,10 @@
 // Config has the members that backward_work.cuh and scores.cuh list, and:
 //   using Element = bf16;  auto* dq(params, RowIndex), dk(params, RowIndex), dv(params, RowIndex);
 //   int warpgroups = 2, tile_n = 64, head_columns = 128, value_columns = 128;  // head sizes padded to 32
-//   int resident_stages = 1, qk_stages = 3, vdo_stages = 2, producer_registers = 24, consumer_registers =
-//   240; bool kv_resident, computes_dqk, computes_dv;  // dqk is dK if K and V are resident, and else dQ bool
-//   adds_dq;  // to the workspace, in no fixed order. It needs both warpgroups' dS, so it runs one block
+//   int resident_stages = 1, qk_stages = 3, vdo_stages = 2;
+//   int producer_registers = 24, consumer_registers = 240;
+//   bool kv_resident, computes_dqk, computes_dv;  // dqk is dK if K and V are resident, and else dQ
+//   bool adds_dq;  // to the workspace, in no fixed order. It needs both warpgroups' dS, so it runs one block
 //                  // late, and the ping-pong barrier alone guards the two buffers of dS
 #pragma once
 

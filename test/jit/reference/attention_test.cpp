@@ -137,7 +137,7 @@ TEST_CASE("each feature gives the values of attention row by row, and a plain ke
 
 // Most rows of O show the fault by themselves. In the rest, the keys at fault weigh next to nothing.
 void check_rows_catch(const AttentionCase& shape, int missed, PlainAttention::Precision precision) {
-  CpuTrial trial(shape.graph(), {.wide_weights = precision == PlainAttention::wide_kernel});
+  CpuTrial trial(shape.graph(), {.p_in_f16 = precision == PlainAttention::wide_kernel});
   const PlainAttention right(shape, trial, precision);
   const PlainAttention wrong(shape, trial, precision, missed);
   const Verdict verdict = right.judged_by(trial);
