@@ -1,4 +1,4 @@
-kiln_layer(cache . USES compile)
+kiln_layer(cache . USES engines)
 if(KILN_HAS_HIREDIS)
   target_include_directories(kiln_cache SYSTEM PRIVATE ${KILN_HIREDIS_INCLUDE})
   target_link_libraries(kiln_cache PRIVATE ${KILN_HIREDIS_LIBRARY})

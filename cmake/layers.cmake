@@ -31,10 +31,11 @@ function(kiln_unity_build target)
   endforeach()
 endfunction()
 
-# kiln_layer(NAME FOLDER [USES layer...]) builds the sources under FOLDER as the static library kiln_NAME.
-function(kiln_layer name folder)
+# kiln_layer(NAME FOLDERS [USES layer...]) builds the sources under FOLDERS as the static library kiln_NAME.
+function(kiln_layer name folders)
   cmake_parse_arguments(layer "" "" "USES" ${ARGN})
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  list(TRANSFORM folders APPEND /*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
   list(TRANSFORM layer_USES PREPEND kiln_)
   add_library(kiln_${name} STATIC ${sources})
   target_link_libraries(kiln_${name} PUBLIC ${layer_USES} kiln_settings)

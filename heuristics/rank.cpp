@@ -9,7 +9,6 @@
 #include "jit/engines/attention/knobs.h"
 #include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/emit.h"
-#include "jit/engines/gemm/cublaslt.h"
 #include "jit/fusion/partition.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
@@ -100,8 +99,12 @@ RankingContext rank_within_constraints(const FusionGroup& fusion, const GpuProfi
   if (is_invariant) context.standard = standard_choice(fusion, gpu, mode);
   rank_group(context);
   if (context.standard) context.offer(*context.standard);
-  if (mode == Mode::best && fusion.kind == FusionKind::matmul && context.admits(engines::cublaslt))
-    context.refuse(engines::cublaslt, "it has not been timed here; `kiln warm --tune` does that");
+  for (const Engine* engine : all_engines()) {
+    const bool competes =
+        mode == Mode::best && engine->vendor != nullptr && engine->capability.kind == fusion.kind;
+    if (competes && context.admits(*engine))
+      context.refuse(*engine, "it has not been timed here; `kiln warm --tune` does that");
+  }
   if (is_invariant && !context.standard) context.candidates.clear();
   if (context.candidates.empty() && constraints.max_sms > 0) {
     context.refusals.push_back(

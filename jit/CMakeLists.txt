@@ -6,7 +6,8 @@ kiln_layer(compile compile USES launch kernel_src)
 kiln_layer(reference reference USES compile)
 kiln_layer(fusion fusion USES launch)
 kiln_layer(codegen codegen USES fusion compile)
-kiln_layer(engines engines USES codegen)
+# The registry lists the vendors' engines, so the two folders are one library.
+kiln_layer(engines "engines;vendor" USES codegen)
 # The host compiles some of the same headers as NVRTC.
 target_include_directories(kiln_codegen PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
 

@@ -10,6 +10,7 @@
 #include "api/session/request.h"
 #include "cache/format/variant_text.h"
 #include "jit/launch/tables.h"
+#include "jit/launch/vendor.h"
 #include "jit/support/fail.h"
 
 namespace kiln::cli {
@@ -115,11 +116,11 @@ PlanDetails read_details(const Session& session, std::string_view key_prefix, bo
   const NamedVariant named(*record);
   PlanDetails details{SessionAccess::describe(*summary), record->graph,
                       named.show(named.variant().workspace_bytes)};
-  const Kernel library_call{.entry = "cublasLtMatmul"};
   std::size_t cubins = 0;
   for (const Step& step : named.variant().steps) {
-    const bool is_cubin = step.kind == StepKind::cubin;
-    const Kernel& kernel = is_cubin ? record->kernels[step.kernel] : library_call;
+    const bool is_cubin = step.vendor == nullptr;
+    const Kernel& kernel =
+        is_cubin ? record->kernels[step.kernel] : Kernel{.entry = std::string(step.vendor->function)};
     PlanDetails::Launch launch{.kernel = is_cubin ? details.info.kernels.at(cubins++) : KernelInfo{},
                                .entry = kernel.entry,
                                .compiler = kernel.compiler,

@@ -21,7 +21,7 @@ bool blames_plan(const Error& error) {
 
 void check_libraries(const SessionState& session, const Variant& variant) {
   for (const Step& step : variant.steps) {
-    if (step.kind != StepKind::cubin) session.machine().vendor_for(step);
+    if (step.vendor != nullptr) session.machine().library_for(step);
   }
 }
 
@@ -34,7 +34,7 @@ void Assembler::check_fit(const Variant& variant) const {
 
 void Assembler::load(const Variant& variant, int index, const Kernel& kernel) const {
   for (const Step& step : variant.steps) {
-    if (device_ && step.kind == StepKind::cubin && step.kernel == index)
+    if (device_ && step.vendor == nullptr && step.kernel == index)
       session_.machine().load(kernel, step, *device_);
   }
 }

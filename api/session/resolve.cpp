@@ -4,9 +4,7 @@
 #include "api/session/assembler.h"
 #include "heuristics/timings.h"
 #include "jit/engines/emit.h"
-#include "jit/engines/gemm/cublaslt.h"
 #include "jit/launch/executable.h"
-#include "jit/launch/vendor.h"
 #include "jit/support/fail.h"
 #include "kernel_src/embedded.h"
 
@@ -14,19 +12,16 @@ namespace kiln {
 namespace {
 
 // The plan that a stored timing names. Each of these makes a timing useless, and none of them fails the job:
-// an engine or a knob that is gone, no NVRTC to say which kernels are meant, and no cuBLASLt or another
-// version of it.
+// an engine or a knob that is gone, no NVRTC to say which kernels are meant, and a vendor's library that is
+// missing or of another version.
 std::optional<PlanSpec> timed_plan(const Timing& timing, SessionState& session, const Partition& parts,
                                    const GpuProfile& gpu, const std::vector<PlanSpec>& ranked) {
   try {
     PlanSpec plan = resolve_plan(parts, gpu, timing.plan);
-    const bool competes = plan.uses(engines::cublaslt) ? session.mode == Mode::best
-                                                       : std::count(ranked.begin(), ranked.end(), plan) != 0;
+    const bool competes = plan.calls_vendor() ? session.mode == Mode::best
+                                              : std::count(ranked.begin(), ranked.end(), plan) != 0;
     if (!competes) return std::nullopt;
-    for (const Choice& choice : plan.choices) {
-      const auto knobs = choice.as<CublasLtKnobs>();
-      if (knobs && knobs->version != session.machine().vendor().version()) return std::nullopt;
-    }
+    if (plan.calls_vendor()) check_libraries(session, emit_plan(parts, gpu, plan).variant);
     if (timing.candidate == candidate_key(parts, gpu, plan)) return plan;
     return std::nullopt;
   } catch (const Error&) {
@@ -58,10 +53,13 @@ Ranking rank_with_timings(SessionState& session, const Request& request, const P
   ranking.plans = order_by_timings(std::move(ranking.plans), timings);
   if (was_served && ranking.plans.empty())
     ranking.refusals.push_back({"the tuner", "every plan failed to build or gave wrong results"});
-  const auto calls_library = [](const PlanSpec& plan) { return plan.uses(engines::cublaslt); };
-  if (std::any_of(ranking.plans.begin(), ranking.plans.end(), calls_library))
-    std::erase_if(ranking.refusals,
-                  [](const Refusal& refusal) { return refusal.engine == engines::cublaslt.name; });
+  for (const PlanSpec& plan : ranking.plans) {
+    for (const Choice& choice : plan.choices) {
+      if (choice.engine().vendor != nullptr)
+        std::erase_if(ranking.refusals,
+                      [&](auto& refusal) { return refusal.engine == choice.engine().name; });
+    }
+  }
   return ranking;
 }
 

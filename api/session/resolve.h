@@ -15,8 +15,8 @@ namespace kiln {
 PlanSpec pinned_choice(const Pin& pin, const Partition& parts, std::span<const SizeRange> sizes,
                        const GpuProfile& gpu, Mode mode);
 
-// It opens NVRTC only if the bucket has timings, and cuBLASLt only if one of them is the library's and the
-// mode is `best`.
+// It opens NVRTC only if the bucket has timings, and a vendor's library only if one of them is its own and
+// the mode is `best`.
 Ranking rank_with_timings(SessionState& session, const Request& request, const Partition& parts,
                           BucketId bucket, const GpuProfile& gpu);
 

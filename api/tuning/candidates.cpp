@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 #include "api/session/resolve.h"
 #include "jit/engines/emit.h"
-#include "jit/engines/gemm/cublaslt.h"
 #include "jit/fusion/partition.h"
 #include "jit/launch/device_handles.h"
 #include "jit/launch/slots.h"
@@ -85,14 +83,18 @@ namespace {
 
 constexpr int most_suggestions = 4;
 
-// The library looks only at the addresses' alignment.
-VendorCall call_of(const Driver& driver, const Step& step, Values symbols) {
-  std::array<ParamLine, max_param_bytes / sizeof(ParamLine)> params{};
+// What the engine's library suggests for one fusion group.
+std::vector<KnobValues> suggestions(Machine& machine, const Request& request, Values symbols,
+                                    const GpuProfile& gpu, const Engine& engine, const FusionGroup& fusion) {
+  PlanBuilder probe(request.problem(), gpu, {});
+  if (engine.vendor == nullptr || Choice(engine).emit(fusion, probe)) return {};
+  const Step step = request.bind(probe.finish("").variant).steps.front();
+  // The library looks only at the addresses' alignment.
+  const auto* address = reinterpret_cast<const void*>(unused_address);
+  std::array<ParamLine, max_param_bytes / sizeof(ParamLine)> call{};
   for (const Slot& slot : step.table.slots)
-    SlotWriter(slot).write(driver, symbols, reinterpret_cast<const void*>(unused_address), params.data());
-  VendorCall call;
-  std::memcpy(&call, params.data(), sizeof call);
-  return call;
+    SlotWriter(slot).write(machine.driver(), symbols, address, call.data());
+  return machine.library(*engine.vendor).suggest(call.data(), most_suggestions);
 }
 
 }  // namespace
@@ -102,16 +104,11 @@ std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Val
   const Partition parts = partition(request.problem());
   std::vector<PlanSpec> plans;
   for (std::size_t group = 0; group < parts.groups.size(); ++group) {
-    if (engines::cublaslt.declines(parts.groups[group], gpu)) continue;
-    PlanSpec probe = own;
-    probe.choices[group] = CublasLtKnobs{};
-    for (const Step& step : request.bind(emit_plan(parts, gpu, probe).variant).steps) {
-      if (step.kind != StepKind::cublaslt) continue;
-      const Vendor& library = machine.vendor();
-      const auto algorithms = library.suggest(call_of(machine.driver(), step, symbols), most_suggestions);
+    for (const Engine* engine : all_engines()) {
+      const auto algorithms = suggestions(machine, request, symbols, gpu, *engine, parts.groups[group]);
       if (plans.size() < algorithms.size()) plans.resize(algorithms.size(), own);
       for (std::size_t place = 0; place < algorithms.size(); ++place)
-        plans[place].choices[group] = cublaslt_choice(library.version(), algorithms[place]);
+        plans[place].choices[group] = Choice(*engine, algorithms[place]);
     }
   }
   return plans;

@@ -17,9 +17,9 @@ namespace kiln::tuning {
 // entry of its table. Throws Error (invalid_argument) for any other symbol that has no value.
 std::vector<std::int64_t> sizes_to_tune(const Target& target);
 
-// `own` with each product that the library covers handed to it: the nth plan takes the nth algorithm that it
-// suggests for these sizes. Opens the library only if it covers a product, and then throws KernelRefused if
-// it is missing.
+// `own` with each fusion group that a library covers handed to it: the nth plan takes the nth algorithm that
+// it suggests for these sizes. Opens a library only if it covers one, and then throws KernelRefused if it is
+// missing.
 std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Values symbols,
                                    const GpuProfile& gpu, const PlanSpec& own);
 
@@ -37,7 +37,7 @@ struct Field {
   void pass_over(const Logger& log, const Error& error) const;
 };
 
-// One for each target, from the ranking's first `candidates` plans and, in the mode best, cuBLASLt's. A
+// One for each target, from the ranking's first `candidates` plans and, in the mode best, the vendors'. A
 // bucket that is empty, is pinned or has no choice gets none to time.
 std::vector<Field> list_fields(SessionState& session, const std::vector<Target>& targets, int candidates);
 

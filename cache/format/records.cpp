@@ -53,7 +53,7 @@ PlanSummary summarize(const PlanRecord& plan, const Key& candidate) {
   PlanSummary summary{plan.key,   plan.problem, candidate,   plan.build, plan.name, plan.variant.name,
                       plan.sizes, plan.gpu,     plan.bounds, plan.pin,   plan.graph};
   for (const Step& step : plan.variant.steps) {
-    if (step.kind != StepKind::cubin) continue;
+    if (step.vendor != nullptr) continue;
     const Kernel& kernel = plan.kernels[step.kernel];
     summary.kernels.push_back({kernel.key, std::ssize(kernel.cubin), kernel.registers, kernel.spill_bytes,
                                step.shape.shared_bytes});

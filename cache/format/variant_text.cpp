@@ -3,10 +3,11 @@
 
 #include <algorithm>
 #include <charconv>
-#include <span>
 
+#include "jit/engines/engine.h"
 #include "jit/graph/problem.h"
 #include "jit/launch/tables.h"
+#include "jit/launch/vendor.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
@@ -27,9 +28,8 @@ class Writer {
     number(value.as_constant().value_or(0));
     if (value.as_constant().value_or(0) == 0) expr(value, variable_count);
   }
-  void kind(auto value, std::span<const std::string_view> names, const char* /*what*/) {
-    text(names[static_cast<std::size_t>(value)]);
-  }
+  void kind(SlotKind value) { text(slot_kinds[static_cast<std::size_t>(value)]); }
+  void vendor(const Vendor* value) { text(value != nullptr ? value->name : "cubin"); }
   void list(const auto& items, const auto& describe_item) {
     put(std::to_string(items.size()));
     for (const auto& item : items) describe_item(item);
@@ -69,11 +69,17 @@ class Reader {
     value = fixed;
     if (fixed == 0) expr(value, variable_count);
   }
-  template <class Kind>
-  void kind(Kind& value, std::span<const std::string_view> names, const char* what) {
-    const auto found = std::find(names.begin(), names.end(), take(length()));
-    if (found == names.end()) fail(ErrorCode::storage, "its table has a {} of unknown kind", what);
-    value = static_cast<Kind>(found - names.begin());
+  void kind(SlotKind& value) {
+    const auto* found = std::find(slot_kinds.begin(), slot_kinds.end(), take(length()));
+    if (found == slot_kinds.end()) fail(ErrorCode::storage, "its table has a slot of unknown kind");
+    value = static_cast<SlotKind>(found - slot_kinds.begin());
+  }
+  void vendor(const Vendor*& value) {
+    const std::string_view name = take(length());
+    for (const Engine* engine : all_engines()) {
+      if (engine->vendor != nullptr && engine->vendor->name == name) value = engine->vendor;
+    }
+    if (value == nullptr && name != "cubin") fail(ErrorCode::storage, "its table has a step of unknown kind");
   }
   void list(auto& items, const auto& describe_item) {
     for (std::size_t left = length(); left > 0; --left) describe_item(items.emplace_back());
@@ -112,7 +118,7 @@ void describe_map(auto& io, auto& map, int variable_count) {
 }
 
 void describe_slot(auto& io, auto& slot, int variable_count) {
-  io.kind(slot.kind, slot_kinds, "slot");
+  io.kind(slot.kind);
   io.text(slot.name);
   io.number(slot.offset);
   if (has_location(slot.kind)) {
@@ -125,7 +131,7 @@ void describe_slot(auto& io, auto& slot, int variable_count) {
 }
 
 void describe_step(auto& io, auto& step, int variable_count) {
-  io.kind(step.kind, step_kinds, "step");
+  io.vendor(step.vendor);
   io.number(step.kernel);
   io.number(step.table.bytes);
   io.list(step.table.slots, [&](auto& slot) { describe_slot(io, slot, variable_count); });

@@ -9,8 +9,7 @@
 
 namespace kiln {
 
-// In the order of their enums. The words are stored, so the enums are free to change.
-inline constexpr std::array<std::string_view, 2> step_kinds{"cubin", "cublaslt"};
+// In the order of SlotKind. The words are stored, so the enum is free to change.
 inline constexpr std::array<std::string_view, 5> slot_kinds{"address", "tensor_map", "size", "stride",
                                                             "scalar"};
 

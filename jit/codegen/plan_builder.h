@@ -41,7 +41,7 @@ class PlanBuilder {
   }
 
   void add_step(const KernelBuilder& kernel) {
-    Step step{StepKind::cubin, static_cast<int>(plan_.sources.size()), kernel.table(), kernel.shape};
+    Step step{nullptr, static_cast<int>(plan_.sources.size()), kernel.table(), kernel.shape};
     // A kernel that starts early waits on SMs of its own, beside those of the kernel before.
     step.shape.dependent = step.shape.dependent && gpu.arch >= Arch::sm90a && !is_capped_;
     if (is_capped_ && !kernel.is_single_pass())
@@ -51,9 +51,9 @@ class PlanBuilder {
     plan_.variant.steps.push_back(std::move(step));
   }
 
-  void add_library_call(StepKind kind, ParamTable table, const Expr& results) {
+  void add_library_call(const Vendor& vendor, ParamTable table, const Expr& results) {
     plan_.variant.steps.push_back(
-        {kind, 0, std::move(table), {.grid = {min(results, 1), 1, 1}, .threads = 1}});
+        {&vendor, 0, std::move(table), {.grid = {min(results, 1), 1, 1}, .threads = 1}});
   }
 
   // The grid of a kernel that loops over its tiles, with so many blocks on each SM, or with 0, a block for

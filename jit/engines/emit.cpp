@@ -35,9 +35,9 @@ std::string PlanSpec::name() const {
   return join(choices, "+", [](const Choice& choice) { return choice.name(); });
 }
 
-bool PlanSpec::uses(const Engine& engine) const {
+bool PlanSpec::calls_vendor() const {
   return std::any_of(choices.begin(), choices.end(),
-                     [&](const Choice& choice) { return &choice.engine() == &engine; });
+                     [](const Choice& choice) { return choice.engine().vendor != nullptr; });
 }
 
 PlanSpec resolve_plan(const Partition& parts, const GpuProfile& gpu, std::string_view name) {

@@ -17,7 +17,7 @@ struct PlanSpec {
   static PlanSpec parse(std::string_view name);
   // The choices' names, joined by "+", as the store and the command line have it.
   std::string name() const;
-  bool uses(const Engine& engine) const;
+  bool calls_vendor() const;
 
   bool operator==(const PlanSpec&) const = default;
 

@@ -11,10 +11,10 @@
 #include "jit/engines/attention/knobs.h"
 #include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/elementwise/quantize.h"
-#include "jit/engines/gemm/cublaslt.h"
 #include "jit/engines/gemm/knobs.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
+#include "jit/vendor/cublaslt/engine.h"
 
 namespace kiln {
 namespace {
@@ -97,7 +97,7 @@ void Engine::write(const KnobValues& values, Knobs& target) const {
 Choice Choice::parse(std::string_view name) {
   auto [engine_name, list] = llvm::StringRef(name).trim().split('[');
   const Engine& engine = engine_named(engine_name.trim());
-  Choice choice(engine, *engine.defaults);
+  Choice choice(engine);
   if (name.find('[') != std::string_view::npos && !list.consume_back("]")) {
     fail(ErrorCode::invalid_argument, "the list of knobs must end with \"]\"");
   }

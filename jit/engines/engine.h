@@ -18,6 +18,7 @@
 namespace kiln {
 
 class PlanBuilder;
+struct Vendor;
 
 template <class Enum>
 class Set {
@@ -59,6 +60,8 @@ struct Engine {
   bool (*applies)(const FusionGroup& fusion, const Quantization& one) = nullptr;
   // An engine whose main loop it shares, so that equal knobs give equal bits.
   const Engine* rounds_like = nullptr;
+  // The library that it calls in place of a kernel. Its knobs are then the library's to suggest.
+  const Vendor* vendor = nullptr;
 
   // Filled in by make_engine.
   const Knobs* defaults = nullptr;
@@ -109,7 +112,9 @@ class Choice {
  public:
   // Implicit, since a struct of knobs names its engine.
   template <std::derived_from<Knobs> EngineKnobs>
-  Choice(const EngineKnobs& knobs) : Choice(EngineKnobs::engine, knobs) {}
+  Choice(const EngineKnobs& knobs) : Choice(EngineKnobs::engine, EngineKnobs::engine.read(knobs)) {}
+  Choice(const Engine& chosen, KnobValues values) : engine_(&chosen), values_(std::move(values)) {}
+  explicit Choice(const Engine& chosen) : Choice(chosen, chosen.read(*chosen.defaults)) {}
 
   // From "engine" or "engine[knob=value,...]". Throws Error (invalid_argument).
   static Choice parse(std::string_view name);
@@ -135,8 +140,6 @@ class Choice {
   bool operator==(const Choice&) const = default;
 
  private:
-  Choice(const Engine& chosen, const Knobs& knobs) : engine_(&chosen), values_(chosen.read(knobs)) {}
-
   const Engine* engine_;
   KnobValues values_;
 };

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "jit/launch/vendor.h"
 #include "jit/support/fail.h"
 #include "jit/support/math.h"
 
@@ -22,11 +21,11 @@ Executable::Stage::Stage(Machine& machine, const Step& source, std::span<const K
       grid_variables(variables_of(step.shape)),
       draft{.params = std::vector<ParamLine>(ceil_div(step.table.bytes, sizeof(ParamLine)))},
       grid_{Formula(step.shape.grid[0]), Formula(step.shape.grid[1]), Formula(step.shape.grid[2])} {
-  if (step.kind == StepKind::cubin) {
+  if (step.vendor == nullptr) {
     key = kernels[step.kernel].key;
     kernel_ = machine.load(kernels[step.kernel], step, device);
   } else {
-    vendor_ = &machine.vendor_for(step);
+    library_ = &machine.library_for(step);
   }
   if (grid_variables == 0) draft.grid = grid({});
   for (const Slot& slot : step.table.slots) {
@@ -72,11 +71,7 @@ std::optional<Executable::Grid> Executable::Stage::grid(Values values) const {
 
 void Executable::Stage::launch(const Driver& driver, const Grid& grid, ParamLine* params,
                                CUstream stream) const {
-  if (vendor_ != nullptr) {
-    VendorCall call;
-    std::memcpy(&call, params, sizeof call);
-    return vendor_->multiply(call, stream);
-  }
+  if (library_ != nullptr) return library_->run(params, stream);
   const CUlaunchConfig config{.gridDimX = grid[0],
                               .gridDimY = grid[1],
                               .gridDimZ = grid[2],
@@ -121,7 +116,7 @@ void Executable::prepare(Values usual, int device) {
 void Executable::configure(int device) const {
   check_architecture(machine_, gpu_, device);
   for (const Stage& stage : stages_) {
-    if (stage.step.kind == StepKind::cubin) machine_.configure(stage.key, stage.step.shape, device);
+    if (stage.step.vendor == nullptr) machine_.configure(stage.key, stage.step.shape, device);
   }
   ready_[device] = true;
 }

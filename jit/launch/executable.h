@@ -25,8 +25,7 @@ inline VariableSet differences(Values before, Values after) {
   return changed;
 }
 
-// Safe to share between threads. Once it is ready on a device, its cubin steps use neither a lock nor the
-// heap.
+// Safe to share between threads. Once it is ready on a device, its kernels launch with no lock and no heap.
 class Executable {
  public:
   using Grid = std::array<unsigned, 3>;
@@ -67,7 +66,7 @@ class Executable {
    private:
     std::array<Formula, 3> grid_;
     CUkernel kernel_ = nullptr;
-    const Vendor* vendor_ = nullptr;
+    const VendorLibrary* library_ = nullptr;
     std::vector<CUlaunchAttribute> attributes_;
   };
 

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <memory>
 
-#include "jit/launch/cublaslt.h"
 #include "jit/support/fail.h"
 
 namespace kiln {
@@ -22,7 +21,7 @@ bool blames_cubin(CUresult result) {
 
 }  // namespace
 
-Machine::Machine(const Driver& driver, const Vendor* vendor) : driver_(driver), vendor_(vendor) {
+Machine::Machine(const Driver& driver, const VendorLibrary* stand_in) : driver_(driver), stand_in_(stand_in) {
   driver_.check(driver_.device_count(&device_count_), "counting the GPUs");
   device_count_ = std::min(device_count_, max_devices);
 }
@@ -126,22 +125,22 @@ void Machine::configure(const Key& kernel, const LaunchShape& shape, int device)
   configure(kernels_.at(kernel), shape, scope.device());
 }
 
-const Vendor& Machine::vendor() const {
+const VendorLibrary& Machine::library(const Vendor& vendor) const {
   try {
-    return vendor_ != nullptr ? *vendor_ : system_cublaslt();
+    return stand_in_ != nullptr ? *stand_in_ : vendor.open();
   } catch (const Error& error) {
     throw KernelRefused(error.what());
   }
 }
 
-const Vendor& Machine::vendor_for(const Step& step) const {
-  const Vendor& library = vendor();
-  const auto is_version = [](const Slot& slot) { return slot.offset == offsetof(VendorCall, version); };
+const VendorLibrary& Machine::library_for(const Step& step) const {
+  const VendorLibrary& opened = library(*step.vendor);
+  const auto is_version = [](const Slot& slot) { return slot.name == version_setting; };
   const auto slot = std::find_if(step.table.slots.begin(), step.table.slots.end(), is_version);
   const std::int64_t wanted = slot != step.table.slots.end() ? slot->value.as_constant().value_or(0) : 0;
-  if (wanted == library.version()) return library;
-  throw KernelRefused(
-      fmt::format("its algorithm belongs to cuBLASLt {}, but version {} is here", wanted, library.version()));
+  if (wanted == opened.version()) return opened;
+  throw KernelRefused(fmt::format("its algorithm belongs to {} {}, but version {} is here",
+                                  step.vendor->title, wanted, opened.version()));
 }
 
 Machine& system_machine() {

@@ -9,14 +9,13 @@
 
 #include "jit/launch/driver.h"
 #include "jit/launch/variant.h"
+#include "jit/launch/vendor.h"
 #include "jit/target/gpu_profile.h"
 #include "kiln/error.h"
 
 namespace kiln {
 
 inline constexpr int max_devices = 64;
-
-class Vendor;
 
 // The fault lies with one cubin, so another may load. Any other Error (device) is the machine's trouble.
 struct KernelRefused : Error {
@@ -26,8 +25,8 @@ struct KernelRefused : Error {
 // Safe to share between threads. It never unloads a kernel, which a captured graph may still point to.
 class Machine {
  public:
-  // Without a vendor, it opens the system's cuBLASLt if a plan ever needs that.
-  explicit Machine(const Driver& driver, const Vendor* vendor = nullptr);
+  // A `stand_in` takes the place of every vendor's library.
+  explicit Machine(const Driver& driver, const VendorLibrary* stand_in = nullptr);
 
   const Driver& driver() const { return driver_; }
   int device_count() const { return device_count_; }
@@ -53,9 +52,9 @@ class Machine {
   void configure(const Key& kernel, const LaunchShape& shape, int device);
 
   // Throws KernelRefused if the library is missing.
-  const Vendor& vendor() const;
-  // The library for a cublaslt step. Throws KernelRefused unless it has the step's version.
-  const Vendor& vendor_for(const Step& step) const;
+  const VendorLibrary& library(const Vendor& vendor) const;
+  // The library that a step calls. Throws KernelRefused unless it has the step's version.
+  const VendorLibrary& library_for(const Step& step) const;
 
  private:
   struct Loaded {
@@ -73,7 +72,7 @@ class Machine {
   void configure(Loaded& kernel, const LaunchShape& shape, int device) const;
 
   const Driver driver_;
-  const Vendor* const vendor_;
+  const VendorLibrary* const stand_in_;
   int device_count_ = 0;
   std::array<std::atomic<CUcontext>, max_devices> contexts_{};
   std::mutex mutex_;

@@ -86,11 +86,10 @@ void validate(const Variant& variant, std::size_t kernel_count) {
     if (!holds) fail(ErrorCode::internal, "the tables of {} are wrong: {}", variant.name, fault);
   };
   for (const Step& step : variant.steps) {
-    if (step.kind == StepKind::cubin) {
+    if (step.vendor == nullptr) {
       require(static_cast<std::size_t>(step.kernel) < kernel_count, "a step names no kernel");
     } else {
-      require(step.kind == StepKind::cublaslt, "a step is of an unknown kind");
-      require(step.table.bytes == sizeof(VendorCall), "a library call has a struct of another size");
+      require(step.table.bytes == step.vendor->call_bytes, "a library call has a struct of another size");
     }
     require(step.table.bytes >= 1 && step.table.bytes <= max_param_bytes, "a struct's size is out of range");
     const LaunchShape& shape = step.shape;

@@ -81,14 +81,12 @@ struct LaunchShape {
   bool operator==(const LaunchShape&) const = default;
 };
 
-enum class StepKind {
-  cubin,
-  cublaslt,  // a library call: its table fills a VendorCall, and its shape says only whether it is skipped
-};
+struct Vendor;
 
 struct Step {
-  StepKind kind = StepKind::cubin;
-  int kernel = 0;  // an index into the kernels that come with the variant, for a cubin step
+  // Null for a kernel. A library call's table fills its call, and its shape says only whether it is skipped.
+  const Vendor* vendor = nullptr;
+  int kernel = 0;  // an index into the kernels that come with the variant
   ParamTable table;
   LaunchShape shape;
 

@@ -1,8 +1,7 @@
-// A product that cuBLASLt computes in place of a kernel of Kiln's.
+// What Kiln asks of a vendor's library, which computes a step in place of a kernel. Each library has a folder
+// in jit/vendor/.
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <string_view>
 #include <vector>
 
@@ -10,41 +9,30 @@
 
 namespace kiln {
 
-// The settings that make up one of cuBLASLt's algorithms, in the order of its ALGO_CONFIG attributes.
-inline constexpr std::array<std::string_view, 9> algorithm_settings{
-    "algorithm", "tile", "split", "reduction", "swizzle", "option", "stages", "instruction", "cluster"};
-using AlgorithmSettings = std::array<std::int32_t, algorithm_settings.size()>;
+// The knob and the scalar slot that hold the version of the library that an algorithm belongs to.
+inline constexpr std::string_view version_setting = "version";
 
-// The parameters of a cublaslt step, which its table fills as it would a kernel's. In the library's
-// column-major terms: d[m, n] = op(a)[m, k] * op(b)[k, n] + bias[m], where bias may be null.
-struct VendorCall {
-  const void *a, *b, *bias;
-  void *d, *workspace;
-  std::int64_t lda, ldb, ldd;
-  std::int32_t m, n, k;
-  std::int32_t transpose_a, transpose_b;
-  std::int32_t operand_dtype, result_dtype;  // each a DType
-  std::int32_t workspace_bytes;
-  std::int32_t version;  // of the library that the algorithm belongs to
-  AlgorithmSettings algorithm;
-};
-
-struct VendorAlgorithm {
-  AlgorithmSettings settings;
-  std::int64_t workspace_bytes;
-};
-
-// Safe to share between threads. Its calls work on the thread's device, and throw Error (device).
-class Vendor {
+// A `call` is the struct that a step's table fills, as it would a kernel's parameters. Safe to share between
+// threads. Its methods work on the thread's device, and throw Error (device).
+class VendorLibrary {
  public:
-  virtual ~Vendor() = default;
+  virtual ~VendorLibrary() = default;
 
-  // 130100 for 13.1.0.
   virtual int version() const = 0;
-  // What the library's own rule would try for this call, best first.
-  virtual std::vector<VendorAlgorithm> suggest(const VendorCall& call, int most) const = 0;
+  // What the library's own rule would try, best first: the values of its engine's knobs, in their order.
+  virtual std::vector<std::vector<int>> suggest(const void* call, int most) const = 0;
   // At sizes that the call's algorithm cannot serve, the library's first suggestion runs.
-  virtual void multiply(const VendorCall& call, CUstream stream) const = 0;
+  virtual void run(const void* call, CUstream stream) const = 0;
+};
+
+// What is known of a library without opening it.
+struct Vendor {
+  std::string_view name;      // in stored plans
+  std::string_view title;     // in messages
+  std::string_view function;  // what a step calls
+  int call_bytes;
+  // Throws Error if the library is missing, and tries again at the next call.
+  const VendorLibrary& (*open)();
 };
 
 }  // namespace kiln

@@ -8,7 +8,7 @@
 #include "api/tuning/candidates.h"
 #include "api/tuning/tune.h"
 #include "jit/launch/device_handles.h"
-#include "jit/launch/vendor.h"
+#include "jit/vendor/cublaslt/library.h"
 #include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/scratch_cache.h"
@@ -48,7 +48,7 @@ Graph projection() {
 
 bool has_cublaslt() {
   try {
-    return has_gpu() && system_machine().vendor().version() > 0;
+    return has_gpu() && cublaslt::vendor.open().version() > 0;
   } catch (const Error&) {
     return false;
   }

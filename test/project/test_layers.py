@@ -14,8 +14,9 @@ LAYERS = [
     "api/session",
     "heuristics",
     "cache",
-    "jit/engines",
+    "jit/engines/engine.cpp",  # the registry
     "jit/vendor",
+    "jit/engines",
     "jit/codegen",
     "jit/fusion",
     "jit/reference",  # its GPU form is compiled and launched
@@ -79,6 +80,7 @@ def test_includes_point_down():
         ("api/session/new.cpp", '"test/support/main.cpp"'),
         ("api/session/new.cpp", "<kiln/kiln.h>"),
         ("kernel_src/ptx/new.cuh", '"tile/epilogue.cuh"'),
+        ("jit/engines/new.cpp", '"jit/vendor/cublaslt/engine.h"'),
         ("jit/engines/new.cpp", '"jit/reference/device/format.cuh"'),
         ("kernel_src/tile/new.cuh", '"jit/reference/device/format.cuh"'),
         ("jit/reference/new.cpp", '"tile/epilogue.cuh"'),

@@ -205,7 +205,7 @@ struct Recorder::Calls {
   }
 };
 
-Recorder::Recorder(const Vendor* vendor) {
+Recorder::Recorder(const VendorLibrary* vendor) {
   active = this;
   set_thread_device(0);
   machine_.emplace(Calls::table(), vendor);

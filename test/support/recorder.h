@@ -50,7 +50,7 @@ struct RecordedLaunch {
 // A driver's functions take no object, so only one recorder may exist at a time.
 class Recorder {
  public:
-  explicit Recorder(const Vendor* vendor = nullptr);
+  explicit Recorder(const VendorLibrary* vendor = nullptr);
   ~Recorder();
 
   Machine& machine() { return *machine_; }

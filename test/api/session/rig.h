@@ -43,7 +43,7 @@ inline Graph rectifier(const Size& x_stride = 64, const InputOptions& options = 
 }
 
 struct Rig {
-  explicit Rig(const Vendor* vendor = nullptr) : recorder(vendor) {}
+  explicit Rig(const VendorLibrary* vendor = nullptr) : recorder(vendor) {}
 
   // On a cache of its own.
   Session open(SessionOptions options = {}) {

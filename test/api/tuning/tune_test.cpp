@@ -8,22 +8,24 @@
 
 #include "api/ops/attention.h"
 #include "api/tuning/candidates.h"
-#include "jit/launch/vendor.h"
+#include "jit/vendor/cublaslt/library.h"
 #include "test/api/session/rig.h"
 #include "test/support/kernel_cases.h"
 
 namespace kiln {
 namespace {
 
-struct ScriptedLibrary : Vendor {
+struct ScriptedLibrary : VendorLibrary {
   int version() const override { return release; }
-  std::vector<VendorAlgorithm> suggest(const VendorCall& /*call*/, int /*most*/) const override {
-    return {{{66, 20, 1, 0, 0, 3, 35, 0, 2}, 1}};
+  std::vector<std::vector<int>> suggest(const void* /*call*/, int /*most*/) const override {
+    return {{release, 1, 66, 20, 1, 0, 0, 3, 35, 0, 2}};
   }
-  void multiply(const VendorCall& call, CUstream stream) const override { calls.emplace_back(call, stream); }
+  void run(const void* call, CUstream stream) const override {
+    calls.emplace_back(*static_cast<const cublaslt::Call*>(call), stream);
+  }
 
   int release = 130100;
-  mutable std::vector<std::pair<VendorCall, CUstream>> calls;
+  mutable std::vector<std::pair<cublaslt::Call, CUstream>> calls;
 };
 
 struct Tuned : ScriptedLibrary, Rig {
@@ -187,7 +189,7 @@ TEST_CASE_FIXTURE(Tuned, "a cuBLASLt step gets the caller's tensors, stream and 
     CHECK(std::array{call.m, call.n, call.k, call.transpose_a, call.transpose_b} ==
           std::array{256, 100, 128, 1, 0});
     CHECK(std::array{call.lda, call.ldb, call.ldd} == std::array<std::int64_t, 3>{128, 128, 256});
-    CHECK(call.algorithm == AlgorithmSettings{0, 20, 0, 0, 0, 0, 0, 0, 3});
+    CHECK(call.algorithm == cublaslt::Settings{0, 20, 0, 0, 0, 0, 0, 0, 3});
   }
   CHECK(recorder.launches.empty());
   check_rejects(ErrorCode::unsupported, "only adds a bias", [&] {

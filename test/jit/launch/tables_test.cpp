@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "jit/vendor/cublaslt/library.h"
 #include "test/jit/launch/sample.h"
 #include "test/support/rejection.h"
 
@@ -18,7 +19,7 @@ TEST_CASE("tables that a launch could not follow are refused") {
   };
   refuses("names no kernel", [](Step& step) { step.kernel = 1; });
   refuses("names no kernel", [](Step& step) { step.kernel = -1; });
-  refuses("a step is of an unknown kind", [](Step& step) { step.kind = static_cast<StepKind>(7); });
+  refuses("a struct of another size", [](Step& step) { step.vendor = &cublaslt::vendor; });
   refuses("struct's size", [](Step& step) { step.table.bytes = max_param_bytes + 1; });
   refuses("launch shape", [](Step& step) { step.shape.threads = 0; });
   refuses("names no variable", [](Step& step) { step.shape.grid[2] = Expr::variable(2); });
