@@ -8,6 +8,7 @@ LAYERS = [
     "api/cli",
     "api/python",
     "api/c",
+    "api/libexec",
     "api/model",
     "api/ops",
     "api/tuning",
