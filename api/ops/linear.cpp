@@ -12,10 +12,10 @@ Graph Linear::graph() const {
     return result.matmul(rows, declare_input(result, name, weights, {k, n}, constant_weights));
   };
   Value sum = product(w_up ? "w_gate" : "w", w);
-  const std::optional<Value> up = w_up ? std::optional(product("w_up", *w_up)) : std::nullopt;
+  const std::optional<Value> second = w_up ? std::optional(product("w_up", *w_up)) : std::nullopt;
   if (bias) sum = result.add(sum, declare_input(result, "bias", *bias, {n}));
   Value value = activation.empty() ? sum : result.pointwise(activation, {sum});
-  if (up) value = result.mul(value, *up);
+  if (second) value = result.mul(value, *second);
   if (residual) value = result.add(value, declare_input(result, "residual", *residual, {"m", n}));
 
   if (in_place) {
@@ -24,6 +24,7 @@ Graph Linear::graph() const {
     declare_output(result, "out", value, y, {"m", n});
   }
   if (preactivation) declare_output(result, "preactivation", sum, *preactivation, {"m", n});
+  if (up) declare_output(result, "up", second.value(), *up, {"m", n});
   return result;
 }
 

@@ -20,6 +20,7 @@ struct Linear {
   std::optional<Form> residual = {};       // [m, n]
   Form y;                                  // [m, n]
   std::optional<Form> preactivation = {};  // [m, n], for the backward pass
+  std::optional<Form> up = {};             // [m, n]: x w_up, likewise
   std::string activation = {};             // a pointwise op, or empty
   bool constant_weights = false;
   bool in_place = false;  // y is the residual

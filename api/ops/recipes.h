@@ -1,5 +1,5 @@
 // Reads a scaled or grouped layer off its tensors, as PyTorch lays them out. The scales' shapes pick the
-// recipe.
+// recipes, unless those are named.
 #pragma once
 
 #include <optional>
@@ -19,6 +19,8 @@ struct ScaledTensors {
   std::optional<TensorView> bias = {}, offsets = {};
   std::string activation = {};
   bool gated = false;  // the first half of the n rows of w is the gate's
+  // Of each operand's first scale, such as "row", "128x128" or "1x32_swizzled". Empty: the one that fits.
+  std::string x_recipe = {}, w_recipe = {};
 };
 
 struct ScaledCall {
@@ -28,5 +30,9 @@ struct ScaledCall {
 
 // Throws Error (invalid_argument), with the shapes that a scale may have.
 ScaledCall read_call(const ScaledTensors& tensors);
+
+// The name of the weights' recipe if 128 rows share its blocks or tiles, and the gate ends within one. No
+// view of such scales describes the second half, so read_call() refuses them.
+std::optional<std::string_view> straddling_recipe(const ScaledTensors& tensors);
 
 }  // namespace kiln::ops

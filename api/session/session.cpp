@@ -35,7 +35,8 @@ Mode parse_mode(std::string_view name) {
 }
 
 Session::State::State(const SessionOptions& options)
-    : log(setting(options.log_level, "KILN_LOG", parse_log_level,
+    : opened_with(options),
+      log(setting(options.log_level, "KILN_LOG", parse_log_level,
                   options.log_sink ? LogLevel::warning : LogLevel::off),
           options.log_sink),
       mode(setting(options.mode, "KILN_MODE", parse_mode, Mode::own)),
@@ -60,6 +61,19 @@ const GpuProfile& Session::State::gpu(int device) {
 std::string_view version() { return KILN_VERSION; }
 
 Session::Session(const SessionOptions& options) : state_(std::make_shared<State>(options)) {}
+
+Session Session::for_device(int device) const {
+  Machine& machine = state_->machine();
+  const GpuProfile &served = state_->gpu(device), present = machine.profile(machine.ordinal(device));
+  if (state_->gpu_is_named ? present.arch == served.arch : present.identity() == served.identity())
+    return *this;
+  SessionOptions options = state_->opened_with;
+  options.gpu.clear();
+  Session other(options);
+  other.state_->use(machine);
+  other.state_->gpu(device);
+  return other;
+}
 
 Plan Session::plan(const Graph& graph, const PlanOptions& options) const {
   return SessionAccess::wrap(std::make_shared<SessionAccess::PlanState>(state_, graph, options));

@@ -47,6 +47,7 @@ struct Session::State {
   // The GPU that was named, or else that of `device` at the first call.
   const GpuProfile& gpu(int device = current_device);
 
+  const SessionOptions opened_with;
   const Logger log;
   const Mode mode;
   const bool may_compile;

@@ -8,6 +8,29 @@ from checkout import EXAMPLES
 import kiln
 
 LIBRARY_VARIABLES = {"KILN_NVRTC", "KILN_NVJITLINK", "KILN_CUBLASLT"}
+REQUIRES_GPU = os.environ.get("KILN_REQUIRE_GPU") == "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if item.get_closest_marker("gpu") and not hasattr(report, "wasxfail"):
+        fail_if_skipped(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A whole file is skipped where PyTorch or transformers is missing."""
+    report = yield
+    if collector.path.name.startswith("test_gpu_"):
+        fail_if_skipped(report)
+    return report
+
+
+def fail_if_skipped(report):
+    if REQUIRES_GPU and report.skipped:
+        report.outcome, report.longrepr = "failed", f"KILN_REQUIRE_GPU=1, but: {report.longrepr[-1]}"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,7 +39,11 @@ def private_cache(tmp_path_factory):
     for name in os.environ.keys() - LIBRARY_VARIABLES:
         if name.startswith("KILN_"):
             del os.environ[name]
-    os.environ["KILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    # The workers of pytest-xdist share one, so that each kernel is compiled once.
+    folder = tmp_path_factory.getbasetemp()
+    os.environ["KILN_CACHE_DIR"] = str(
+        (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "cache"
+    )
 
 
 @pytest.fixture(autouse=True)

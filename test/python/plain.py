@@ -1,5 +1,8 @@
 """kiln.torch's ops in plain PyTorch, from their documentation: a reference, and a stand-in without a GPU."""
 
+import math
+
+import narrow
 from tensors import torch
 
 F = torch.nn.functional
@@ -19,6 +22,64 @@ def linear(x, w, bias=None, activation=None, residual=0):
 
 def gated_linear(x, w_gate, w_up, activation="silu"):
     return linear(x, w_gate, None, activation) * linear(x, w_up)
+
+
+def dequantize(data, scale, recipe):
+    real = narrow.values(data)
+    if scale is None:
+        return real
+    rows, k = real.shape[-2:]
+    if scale.dim() < data.dim():
+        block = (1, 16 if scale.dtype == narrow.E4M3 else 32)
+        i, j = torch.arange(rows)[:, None], torch.arange(math.ceil(k / block[1]))
+        tile = i // 128 * math.ceil(len(j) / 4) + j // 4
+        scale = scale.float()[..., tile * 512 + i % 32 * 16 + i % 128 // 32 * 4 + j % 4]
+    else:
+        fitting = (b for b in narrow.BLOCKS.values() if narrow.block_maxima(real, b).shape == scale.shape)
+        block = narrow.BLOCKS[recipe] if recipe else next(fitting)
+    return real * narrow.spread(scale, block, real.shape)
+
+
+class Rounded:
+    """The GEMM ops and quantize, with the dtypes of their results."""
+
+    def linear(x, w, bias=None, activation=None, residual=None, out=None):
+        y = linear(x, w, bias, activation, 0 if residual is None else residual)
+        y = y.to((x if residual is None else residual).dtype)
+        return y if out is None else out.copy_(y)
+
+    def gated_linear(x, *others):
+        return gated_linear(x, *others).to(x.dtype)
+
+    def scaled_linear(x, w, bias, **keywords):
+        return layer(x, w, lambda x, w: linear(x, w, bias), **keywords)
+
+    def grouped_linear(x, w, offsets, bias, **keywords):
+        def multiply(x, w):
+            z = x.new_zeros(*x.shape[:-1], w.shape[1])
+            for g in range(len(w)):
+                rows = (g, slice(offsets[g])) if x.dim() == 3 else slice(offsets[g], offsets[g + 1])
+                z[rows] = linear(x[rows], w[g], None if bias is None else bias[g])
+            return z
+
+        return layer(x, w, multiply, **keywords)
+
+    def quantize(x, block, dtype, scale_dtype):
+        scale = narrow.block_maxima(x.float(), block) / torch.finfo(dtype).max
+        if scale_dtype == narrow.E8M0:
+            scale = (scale.double().log2().ceil().clamp(min=-127) + 127).byte().view(scale_dtype)
+        else:
+            scale = scale.clamp(min=2.0**-126)
+        return (x / narrow.spread(scale, block, x.shape)).to(dtype), scale
+
+
+def layer(x, w, multiply, activation, gated, out_dtype, **scales):
+    x, w = (
+        dequantize(each, scales.get(f"{n}_scale"), scales.get(f"{n}_recipe"))
+        for n, each in (("x", x), ("w", w))
+    )
+    gate, up = multiply(x, w).chunk(2, -1) if gated else (multiply(x, w), 1)
+    return (activate(activation, gate) * up).to(out_dtype)
 
 
 def sequence(q, k, v, causal=False, window=(-1, -1), scale=None, softcap=None, sinks=None):

@@ -64,7 +64,7 @@ def test_weights_that_do_not_match_are_refused(w):
 
 def test_opcheck(w):
     weights = [half.clone().requires_grad_() for half in w.chunk(2)]
-    torch.library.opcheck(torch.ops.kiln.gated_linear, (randn(M, K, grad=True), *weights, "silu"))
+    torch.library.opcheck(torch.ops.kiln.gated_linear, (randn(M, K, grad=True), *weights, "silu", True))
 
 
 def test_inductor_with_a_symbolic_token_count(w):

@@ -96,6 +96,25 @@ def test_autocast(w):
         assert torch.equal(linear(x.float(), w.float()), linear(x, w))
 
 
+def test_autocast_keeps_an_f32_residual(w):
+    x, stream = randn(M, K, grad=True), (1000 + randn(M, N, dtype=torch.float32)).requires_grad_()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        y = linear(x, w.float(), residual=stream)
+    expected = plain.linear(x, w, residual=stream)
+    torch.testing.assert_close(y, expected, rtol=0, atol=1e-3)
+    assert_gradients_close(y, expected, [x, stream], randn(M, N))
+
+
+def test_torch_func_gives_the_gradient_of_autograd(w):
+    def loss(w, x):
+        heads = kiln.torch.gated_linear(linear(x, w)[..., :K], w, w).unflatten(-1, (-1, 64))
+        return kiln.torch.attention(heads, heads, heads, deterministic=True).float().square().sum()
+
+    x = randn(1, M, K)
+    got = torch.func.grad(loss)(w, x)
+    assert_close(got, torch.autograd.grad(loss(w.requires_grad_(), x), w)[0])
+
+
 def test_a_cuda_graph_replays_with_new_contents(w):
     x = randn(M, K)
     kiln.torch.set_session(kiln.Session())  # so that the plan is first loaded during the capture

@@ -61,6 +61,27 @@ def test_nvfp4_with_a_scale_for_the_tensor():
     assert_close(scaled_linear(x, w.data, None, (w.scale, whole)), F.linear(x.float(), w.real * whole))
 
 
+def test_scales_by_row_that_could_be_blocks():
+    x, w = (torch.ones(rows, 4096, device="cuda").to(E4M3) for rows in (16, 32))
+    x_scale, w_scale = torch.ones(16, 1, device="cuda"), torch.arange(1.0, 33, device="cuda")[None]
+    y = scaled_linear(x, w, x_scale, w_scale, out_dtype=torch.float32)
+    assert torch.equal(y, 4096 * w_scale.expand(16, 32))
+    y = scaled_linear(x, w, x_scale, w_scale, out_dtype=torch.float32, w_recipe="128x128")
+    assert (y == 128 * w_scale.sum()).all()
+
+
+def test_swizzled_scales_in_the_shape_of_linear_ones():
+    x, w = randn(M, K), operand((N, K), (1, 32), E4M3, E8M0)
+    y = scaled_linear(x, w.data, None, swizzled(w.scale).view(w.scale.shape), w_recipe="1x32_swizzled")
+    assert_close(y, F.linear(x.float(), w.real))
+
+
+def test_a_gate_that_ends_within_a_block():
+    x, w = operand((M, K), (1, 128)), operand((384, K), (128, 128))
+    gate, up = F.linear(x.real, w.real).chunk(2, -1)
+    assert_close(scaled_linear(x.data, w.data, x.scale, w.scale, gated=True), gate * up)
+
+
 def test_a_gate_on_quantised_rows():
     data, scale = quantize(randn(2, 100, K) / K**0.5)
     w, bias = operand((N, K), (128, 128)), randn(N)

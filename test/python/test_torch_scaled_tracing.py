@@ -1,10 +1,13 @@
 """The scaled and grouped ops on meta tensors: argument errors, shapes and torch.compile."""
 
+import narrow
+import plain
 import pytest
 from narrow import E2M1, E4M3, E8M0
 from tensors import described, meta, torch
 
 from kiln.torch import grouped_linear, quantize, scaled_linear
+from kiln.torch._scaled import _by_row
 
 ONE = meta(dtype=torch.float32)
 
@@ -20,6 +23,8 @@ ONE = meta(dtype=torch.float32)
         ({"w_scale": (ONE, torch.ones(()))}, ValueError, "w_scale: it is on cpu"),
         ({"bias": meta(8)}, ValueError, r"bias: .* must be \[16\]"),
         ({"w": meta(15, 64, dtype=E4M3), "gated": True}, ValueError, "two halves, but n is 15"),
+        ({"w_recipe": "rows"}, ValueError, "w_recipe: 'rows' is not one of None, 'tensor', 'row'"),
+        ({"x_scale": None, "x_recipe": "row"}, TypeError, "x_recipe: .* there is no x_scale"),
         ({"out_dtype": E4M3}, ValueError, "out_dtype: torch.float8_e4m3fn is not one of"),
     ],
 )
@@ -69,6 +74,16 @@ def test_grouped_linear_has_first_and_second_derivatives(lead, entries):
     gradients = torch.autograd.grad(y.sum(), inputs, create_graph=True)
     assert described(gradients) == described(inputs)
     assert described(torch.autograd.grad(gradients[1].sum(), inputs)) == described(inputs)
+
+
+@pytest.mark.parametrize("groups", [(), (2,)])
+@pytest.mark.parametrize(("recipe", "scale_dtype"), [("128x128", E8M0), ("1x16_swizzled", E4M3)])
+def test_scales_that_a_gate_would_cut_are_given_to_each_row(recipe, scale_dtype, groups):
+    w = torch.ones(*groups, 200, 272).to(E4M3)
+    block = narrow.BLOCKS[recipe.removesuffix("_swizzled")]
+    scale = narrow.block_maxima(torch.randn(w.shape), block).pow(4).to(scale_dtype)
+    given = narrow.swizzled(scale) if "swizzled" in recipe else scale
+    assert torch.equal(plain.dequantize(w, *_by_row(w, given, recipe)), narrow.spread(scale, block, w.shape))
 
 
 def test_narrow_weights_have_no_backward_pass():

@@ -7,6 +7,7 @@ from tensors import described, meta, torch
 import kiln
 from kiln.torch import attention, gated_linear, linear, merge_attention
 from kiln.torch._activations import ACTIVATIONS
+from kiln.torch._attention import _read_window
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,29 @@ def test_what_has_no_backward_says_so():
     o, lse = attention(q, q, q, return_lse=True)
     with pytest.raises(NotImplementedError, match="merge_attention has no backward pass"):
         merge_attention(o, lse, o, lse)[0].sum().backward()
+
+
+def test_torch_func_differentiates_the_ops():
+    def loss(w, x):
+        heads = gated_linear(linear(x, w, activation="gelu"), w, w).unflatten(-1, (2, 64))
+        return attention(heads, heads, heads).sum()
+
+    inputs = meta(128, 128), meta(3, 5, 128)
+    assert described(torch.func.grad(loss, (0, 1))(*inputs)) == described(inputs)
+
+
+def test_an_f32_residual_stays_f32():
+    inputs = meta(4, 8, grad=True), meta(16, 8, grad=True), meta(4, 16, dtype=torch.float32, grad=True)
+    y = linear(*inputs[:2], activation="gelu", residual=inputs[2])
+    assert y.dtype == torch.float32
+    assert described(torch.autograd.grad(y.sum(), inputs)) == described(inputs)
+
+
+@pytest.mark.parametrize(
+    ("window", "sides"), [((2**31 - 1, 2**70), (-1, -1)), (torch.tensor([31, 0]), (31, 0))]
+)
+def test_a_window_may_be_vast_or_a_tensor(window, sides):
+    assert _read_window(window) == sides
 
 
 def test_a_tangent_is_refused_rather_than_dropped():

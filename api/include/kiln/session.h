@@ -133,6 +133,9 @@ class KILN_API Session {
  public:
   explicit Session(const SessionOptions& options = {});
 
+  // A session serves one kind of GPU. This one if `device` is of that kind, else a new one with its options.
+  Session for_device(int device) const;
+
   Plan plan(const Graph& graph, const PlanOptions& options = {}) const;
 
   // Compiles into the cache, and needs no GPU if one is named. Throws Error (storage) if it cannot store.

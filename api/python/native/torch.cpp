@@ -7,9 +7,13 @@
 namespace kiln::python {
 namespace {
 
-bool is_eager(const TorchHost& host, const std::vector<nb::handle>& tensors) {
+bool is_plain(const TorchHost& host, const std::vector<nb::handle>& tensors) {
   const auto has_memory = [&](nb::handle tensor) { return tensor.is_none() || host.has_memory(tensor); };
-  return host.is_eager(tensors) && std::all_of(tensors.begin(), tensors.end(), has_memory);
+  return host.is_plain(tensors) && std::all_of(tensors.begin(), tensors.end(), has_memory);
+}
+
+bool is_eager(const TorchHost& host, const std::vector<nb::handle>& tensors) {
+  return is_plain(host, tensors) && host.is_unobserved(tensors);
 }
 
 }  // namespace
@@ -22,14 +26,17 @@ void bind_torch(nb::module_& module) {
       .def("session", &TorchHost::session, nb::rv_policy::copy)
       .def("set_session", &TorchHost::set_session)
       .def("set_constraints", &TorchHost::set_constraints)
+      .def("start_recording", &TorchHost::start_recording)
+      .def("stop_recording", &TorchHost::stop_recording)
+      .def("is_plain", is_plain)
       .def("is_eager", is_eager)
       .def("try_linear", try_linear, optional, optional, optional, optional, optional, optional, optional,
            optional)
       .def("linear", linear, required, required, optional, optional, optional, optional, required, required,
-           optional)
+           optional, optional)
       .def("weight_gradient", weight_gradient)
-      .def("scaled_linear", scaled_linear, required, required, required, required, optional, optional,
-           optional, required, required)
+      .def("scaled_linear", scaled_linear, required, required, required, required, required, optional,
+           optional, optional, required, required)
       .def("grouped_gradient", grouped_gradient)
       .def("quantize", quantize)
       .def("attention", attention)

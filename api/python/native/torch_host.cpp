@@ -1,7 +1,10 @@
 // What the PyTorch ops need of PyTorch.
 #include "api/python/native/torch_host.h"
 
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
+#include <utility>
 
 namespace kiln::python {
 namespace {
@@ -72,6 +75,7 @@ const Session& TorchHost::session() {
 
 void TorchHost::set_session(const Session& session) {
   session_ = session;
+  device_sessions_.clear();
   plans_.clear();
 }
 
@@ -82,19 +86,50 @@ void TorchHost::set_constraints(int max_sms, bool batch_invariant) {
   plans_.clear();
 }
 
-bool TorchHost::is_eager(List<nb::handle> tensors) const {
-  if (nb::cast<int>(dispatch_modes_()) != 0 || is_true(is_tracing_()) || is_true(is_autocasting_()))
-    return false;
+void TorchHost::start_recording() { recorded_.emplace(); }
+
+std::vector<Graph> TorchHost::stop_recording() {
+  std::vector<Graph> graphs;
+  for (const StandardOp& op : std::exchange(recorded_, std::nullopt).value_or(std::set<StandardOp>()))
+    graphs.push_back(graph_of(op));
+  return graphs;
+}
+
+bool TorchHost::is_plain(List<nb::handle> tensors) const {
+  if (nb::cast<int>(dispatch_modes_()) != 0 || is_true(is_tracing_())) return false;
   if (nb::cast<int>(nb::getattr(forward_ad_, dual_level_)) >= 0) return false;
-  const bool records_gradients = is_true(is_grad_enabled_());
   return std::all_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
     if (tensor.is_none()) return true;
-    if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return false;
-    return !(records_gradients && is_true(nb::getattr(tensor, requires_grad_))) && !is_true(is_neg_(tensor));
+    return (tensor.type().is(tensor_type_) || tensor.type().is(parameter_type_)) && !is_true(is_neg_(tensor));
   });
 }
 
+bool TorchHost::is_unobserved(List<nb::handle> tensors) const {
+  if (is_true(is_autocasting_())) return false;
+  return !is_true(is_grad_enabled_()) || std::none_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
+    return !tensor.is_none() && is_true(nb::getattr(tensor, requires_grad_));
+  });
+}
+
+bool TorchHost::is_recorded(nb::handle tensor) const { return recorded_ && is_true(tensor.attr("is_meta")); }
+
+// As if its storage were on a GPU, aligned as PyTorch's allocator has it, and far from any other storage.
+DLTensor TorchHost::describe_meta(nb::handle tensor) const {
+  DLTensor described = describe(new_empty_(tensor, 0, nb::arg("device") = "cpu"));
+  const auto storage = nb::cast<std::uintptr_t>(tensor.attr("untyped_storage")().attr("_cdata"));
+  const auto offset = nb::cast<std::uintptr_t>(tensor.attr("storage_offset")() * tensor.attr("itemsize"));
+  meta_shape_ = nb::cast<std::vector<std::int64_t>>(tensor.attr("shape"));
+  meta_strides_ = nb::cast<std::vector<std::int64_t>>(tensor.attr("stride")());
+  described.data = reinterpret_cast<void*>(((storage & UINT32_MAX) << 30) + offset);
+  described.device = {nb::device::cuda::value, 0};
+  described.ndim = static_cast<std::int32_t>(meta_shape_.size());
+  described.shape = meta_shape_.data();
+  described.strides = meta_strides_.data();
+  return described;
+}
+
 std::optional<DLTensor> TorchHost::try_describe(nb::handle tensor) const {
+  if (is_recorded(tensor)) return describe_meta(tensor);
   DLTensor described;
   // The wrappers of torch.func have no memory: some say so, and others give a null address.
   if (exchange_->describe(tensor.ptr(), &described) != 0) {
@@ -105,6 +140,7 @@ std::optional<DLTensor> TorchHost::try_describe(nb::handle tensor) const {
 }
 
 DLTensor TorchHost::describe(nb::handle tensor) const {
+  if (is_recorded(tensor)) return describe_meta(tensor);
   DLTensor described;
   if (exchange_->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
   return described;
@@ -132,17 +168,26 @@ nb::object TorchHost::new_empty(nb::handle like, List<std::int64_t> shape) const
 
 void TorchHost::mark_written(nb::handle tensor) const { increment_version_(nb::make_tuple(tensor)); }
 
-Plan TorchHost::plan_for(const StandardOp& op) {
-  // An op with a NaN in it is ordered like its neighbour, but equals nothing, and its graph is refused.
-  if (const auto found = plans_.find(op); found != plans_.end() && found->first == op) return found->second;
+Graph TorchHost::graph_of(const StandardOp& op) const {
   Graph graph = std::visit([](const auto& each) { return each.graph(); }, op);
   graph.set_constraints(constraints_);
-  const Plan plan = session().plan(graph);
-  return plans_.emplace(op, plan).first->second;
+  return graph;
+}
+
+Plan TorchHost::plan_for(const StandardOp& op, int device) {
+  std::map<StandardOp, Plan>& plans = plans_[device];
+  // An op with a NaN in it is ordered like its neighbour, but equals nothing, and its graph is refused.
+  if (const auto found = plans.find(op); found != plans.end() && found->first == op) return found->second;
+  if (!device_sessions_.contains(device)) device_sessions_.emplace(device, session().for_device(device));
+  return plans.emplace(op, device_sessions_.at(device).plan(graph_of(op))).first->second;
 }
 
 void TorchHost::launch(const StandardOp& op, List<TensorView> views, nb::handle like) {
-  const Plan plan = plan_for(op);
+  if (is_recorded(like)) {
+    recorded_.value().insert(op);
+    return;
+  }
+  const Plan plan = plan_for(op, views[0].device);
   const Stream stream = exchange_->stream_on(views[0].device);
   std::size_t bytes = 0;
   {

@@ -5,8 +5,10 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "api/ops/attention.h"
 #include "api/ops/linear.h"
@@ -28,9 +30,17 @@ class TorchHost {
   void set_session(const Session& session);
   void set_constraints(int max_sms, bool batch_invariant);
 
-  // Whether a call on these tensors and Nones may skip the dispatcher: nothing traces, transforms, autocasts
-  // or differentiates it, and each tensor's memory holds its values.
-  bool is_eager(List<nb::handle> tensors) const;
+  // In between, meta tensors count as having memory, and a launch on them only notes its op.
+  void start_recording();
+  // The graph of each op that was noted.
+  std::vector<Graph> stop_recording();
+
+  // Whether a launch on these tensors and Nones may skip the dispatcher: nothing traces or transforms it, and
+  // each tensor's memory holds its values.
+  bool is_plain(List<nb::handle> tensors) const;
+  // Whether neither autocast nor autograd has a part in a call on them.
+  bool is_unobserved(List<nb::handle> tensors) const;
+  bool is_eager(List<nb::handle> tensors) const { return is_plain(tensors) && is_unobserved(tensors); }
 
   bool has_memory(nb::handle tensor) const { return try_describe(tensor).has_value(); }
   // Empty for a tensor that view() refuses.
@@ -51,7 +61,10 @@ class TorchHost {
  private:
   std::optional<DLTensor> try_describe(nb::handle tensor) const;
   DLTensor describe(nb::handle tensor) const;
-  Plan plan_for(const StandardOp& op);
+  bool is_recorded(nb::handle tensor) const;
+  DLTensor describe_meta(nb::handle tensor) const;
+  Graph graph_of(const StandardOp& op) const;
+  Plan plan_for(const StandardOp& op, int device);
 
   const ExchangeTable* exchange_;
   nb::object tensor_type_, parameter_type_, byte_type_;
@@ -59,7 +72,11 @@ class TorchHost {
   nb::object is_neg_, new_empty_, requires_grad_, forward_ad_, dual_level_;
   std::optional<Session> session_;
   Constraints constraints_;
-  std::map<StandardOp, Plan> plans_;
+  std::map<int, Session> device_sessions_;
+  std::map<int, std::map<StandardOp, Plan>> plans_;  // by device
+  std::optional<std::set<StandardOp>> recorded_;
+  // What the latest description of a meta tensor points to.
+  mutable std::vector<std::int64_t> meta_shape_, meta_strides_;
 };
 
 // Whether a kernel can fill `out` while it reads `inputs`. It errs towards no.

@@ -47,6 +47,7 @@ class LinearCall {
   void add_bias(const TensorView& bias) { op_.bias = add(bias); }
   void add_residual(const TensorView& residual) { op_.residual = add(residual); }
   void add_preactivation(const TensorView& preactivation) { op_.preactivation = add(preactivation); }
+  void add_up(const TensorView& up) { op_.up = add(up); }
 
   // Returns whether the kernels can write it there.
   bool add_result(const TensorView& y) {
@@ -63,7 +64,7 @@ class LinearCall {
   ops::Form add(const TensorView& view) { return form_of(views_[count_++] = view); }
 
   ops::Linear op_{};
-  std::array<TensorView, 7> views_;
+  std::array<TensorView, 8> views_;
   std::size_t count_ = 0;
 };
 
@@ -117,13 +118,14 @@ nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_
 
 void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
             const Activation& activation, nb::handle residual, bool constant, nb::handle y,
-            nb::handle preactivation) {
+            nb::handle preactivation, nb::handle up) {
   LinearCall call(host.view(x, "x"), host.view(w, "w"), activation, constant);
   if (!w_up.is_none()) call.add_up_weights(host.view(w_up, "w_up"));
   if (!bias.is_none()) call.add_bias(host.view(bias, "bias"));
   if (!residual.is_none()) call.add_residual(host.view(residual, "residual"));
   call.add_result(host.view(y, "out"));
   if (!preactivation.is_none()) call.add_preactivation(host.view(preactivation, "preactivation"));
+  if (!up.is_none()) call.add_up(host.view(up, "up"));
   call.launch(host, x);
 }
 

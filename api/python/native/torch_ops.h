@@ -23,13 +23,17 @@ nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_
 // These take matrices that Python has checked, and fresh results.
 void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
             const Activation& activation, nb::handle residual, bool constant, nb::handle y,
-            nb::handle preactivation);
+            nb::handle preactivation, nb::handle up);
 void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw);
 
-// With `offsets`, grouped_linear.
-void scaled_linear(TorchHost& host, nb::handle x, nb::handle w, const nb::list& x_scales,
-                   const nb::list& w_scales, nb::handle bias, nb::handle offsets,
-                   const Activation& activation, bool gated, nb::handle y);
+// The names of the recipes of x and w.
+using Recipes = std::tuple<std::optional<std::string>, std::optional<std::string>>;
+
+// With `offsets`, grouped_linear. Does nothing if there is an ops::straddling_recipe, and returns that.
+std::optional<std::string_view> scaled_linear(TorchHost& host, nb::handle x, nb::handle w,
+                                              const nb::list& x_scales, const nb::list& w_scales,
+                                              const Recipes& recipes, nb::handle bias, nb::handle offsets,
+                                              const Activation& activation, bool gated, nb::handle y);
 void grouped_gradient(TorchHost& host, nb::handle dy_transposed, nb::handle x, nb::handle offsets,
                       nb::handle dw);
 void quantize(TorchHost& host, nb::handle x, const std::vector<std::int64_t>& block, nb::handle data,

@@ -15,22 +15,28 @@ std::vector<TensorView> scale_views(const TorchHost& host, const nb::list& scale
 
 }  // namespace
 
-void scaled_linear(TorchHost& host, nb::handle x, nb::handle w, const nb::list& x_scales,
-                   const nb::list& w_scales, nb::handle bias, nb::handle offsets,
-                   const Activation& activation, bool gated, nb::handle y) {
+std::optional<std::string_view> scaled_linear(TorchHost& host, nb::handle x, nb::handle w,
+                                              const nb::list& x_scales, const nb::list& w_scales,
+                                              const Recipes& recipes, nb::handle bias, nb::handle offsets,
+                                              const Activation& activation, bool gated, nb::handle y) {
   const auto optional_view = [&](nb::handle tensor, std::string_view name) {
     return tensor.is_none() ? std::nullopt : std::optional(host.view(tensor, name));
   };
-  const ops::ScaledCall call = ops::read_call({.x = host.narrow_view(x, "x", DType::e2m1),
-                                               .w = host.narrow_view(w, "w", DType::e2m1),
-                                               .y = host.view(y, "out"),
-                                               .x_scales = scale_views(host, x_scales, "x_scale"),
-                                               .w_scales = scale_views(host, w_scales, "w_scale"),
-                                               .bias = optional_view(bias, "bias"),
-                                               .offsets = optional_view(offsets, "offsets"),
-                                               .activation = activation.value_or(""),
-                                               .gated = gated});
+  const ops::ScaledTensors tensors{.x = host.narrow_view(x, "x", DType::e2m1),
+                                   .w = host.narrow_view(w, "w", DType::e2m1),
+                                   .y = host.view(y, "out"),
+                                   .x_scales = scale_views(host, x_scales, "x_scale"),
+                                   .w_scales = scale_views(host, w_scales, "w_scale"),
+                                   .bias = optional_view(bias, "bias"),
+                                   .offsets = optional_view(offsets, "offsets"),
+                                   .activation = activation.value_or(""),
+                                   .gated = gated,
+                                   .x_recipe = std::get<0>(recipes).value_or(""),
+                                   .w_recipe = std::get<1>(recipes).value_or("")};
+  if (const auto recipe = ops::straddling_recipe(tensors)) return recipe;
+  const ops::ScaledCall call = ops::read_call(tensors);
   host.launch(call.op, call.views, y);
+  return std::nullopt;
 }
 
 void grouped_gradient(TorchHost& host, nb::handle dy_transposed, nb::handle x, nb::handle offsets,

@@ -58,6 +58,25 @@ TEST_CASE("the shapes of the scales pick the recipe") {
                 "[512, 5] for blocks of 1x128, [4, 5] for 128x128");
 }
 
+TEST_CASE("a shape that fits two recipes is settled by the other operand's, or by name") {
+  ScaledTensors tensors{tensor(e4m3, {16, 4096}), tensor(e4m3, {32, 4096}), tensor(bf16, {16, 32})};
+  tensors.w_scales = {tensor(f32, {1, 32})};
+  const auto with_x_scale = [&](const Extents& shape) {
+    tensors.x_scales = {tensor(f32, shape)};
+    return recipes(tensors);
+  };
+  CHECK(with_x_scale({16, 1}) == "1x0 0x1");
+  CHECK(with_x_scale({16, 32}) == "1x128 128x0");
+  CHECK_REFUSED(with_x_scale({}), R"(fits the recipes "row" and "128x128"; name one, as in w_recipe=)");
+  tensors.w_recipe = "128x128";
+  CHECK(with_x_scale({}) == "0x0 128x0");
+  CHECK(with_x_scale({16, 1}) == "1x0 128x0");
+  tensors.w_recipe = "1x32";
+  CHECK_REFUSED(with_x_scale({}), "but for [32, 4096] the recipe 1x32 needs [32, 128]");
+  tensors.w_recipe = "rows";
+  CHECK_REFUSED(with_x_scale({}), R"(w_recipe: "rows" is not one of tensor, row, 1x128)");
+}
+
 TEST_CASE("gated weights are halved, with their scales and bias") {
   ScaledTensors tensors{.x = tensor(bf16, {3, 7, 64}),
                         .w = tensor(e2m1, {3, 96, 64}),
@@ -67,12 +86,14 @@ TEST_CASE("gated weights are halved, with their scales and bias") {
                         .offsets = tensor(i32, {3}),
                         .gated = true};
   CHECK(recipes(tensors) == "1x16x1 1x0x0 1x16x1 1x0x0");
+  CHECK(!straddling_recipe(tensors));
   Extents starts;
   for (const TensorView& view : read_call(tensors).views)
     starts.push_back(static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(view.data) - base));
   CHECK(starts == Extents{0, 0, 0, 0, 0, 0, 48 * 32, 48 * 4, 0, 48 * 2, 0});
 
   tensors.w_scales = {tensor(e4m3, {3, 512})};
+  CHECK(straddling_recipe(tensors) == "1x16_swizzled");
   CHECK_REFUSED(recipes(tensors), "each half of gated weights needs a multiple of that, not 48");
 }
 

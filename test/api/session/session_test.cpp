@@ -125,5 +125,18 @@ TEST_CASE("explain ranks without compiling, and says why engines decline") {
   check_rejects(ErrorCode::invalid_argument, "depends on m", [&] { session.explain(Linear{}.graph()); });
 }
 
+TEST_CASE("a session gives one with its options for another kind of GPU") {
+  Rig rig;
+  const Session session = rig.open({.compile = false});
+  rig.recorder.major_version = {9, 8};
+  const Session first = session.for_device(0);
+  const Plan plan = session.for_device(1).plan(rectifier());
+  CHECK_THROWS_WITH(plan.prepare({{"m", 8}}, 1), doctest::Contains("KILN_COMPILE"));
+
+  rig.open().for_device(1).plan(rectifier()).prepare({{"m", 8}}, 1);
+  plan.prepare({{"m", 8}}, 1);
+  CHECK_THROWS_WITH(first.plan(rectifier()).prepare({{"m", 8}}, 0), doctest::Contains("KILN_COMPILE"));
+}
+
 }  // namespace
 }  // namespace kiln

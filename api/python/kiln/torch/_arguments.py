@@ -47,7 +47,7 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 def as_rows(tensor: Tensor) -> Tensor:
     """A matrix: a view if one stride can step through the leading axes, else a copy."""
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def autocast(*arguments: Any) -> Sequence[Any]:

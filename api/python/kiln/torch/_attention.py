@@ -1,5 +1,6 @@
 """Attention, and the merge of attention over two sets of keys."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from . import _attention_backward
 from ._arguments import FLOATS, check_choice, check_tensor, needs_gradient
-from ._host import host, is_eager, refuse_backward
+from ._host import host, is_eager
+from ._op import define_op, refuse_backward
 
 E4M3 = torch.float8_e4m3fn
 OPERANDS = (torch.float16, torch.bfloat16, E4M3)
 INDICES = (torch.int32,)
 SCALES = (torch.float32,)
+LONGEST = 2**31 - 1  # of any sequence, so a window this wide hides nothing
 
 # The optional inputs, in the order of the op's `sides`.
 SIDES = {
@@ -33,7 +36,7 @@ def attention(
     k: Tensor,
     v: Tensor,
     causal: str | None = None,
-    window: tuple[int, int] | None = None,
+    window: Sequence[int] | Tensor | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     *,
@@ -118,12 +121,14 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor, sides: Sequence[Tensor | No
         raise ValueError(f"v: the shape is {list(v.shape)}, but must start like that of k, {list(k.shape)}")
 
 
-def _read_window(window: object) -> tuple[int, int]:
+def _read_window(window: Any) -> tuple[int, int]:
     if window is None:
         return -1, -1
-    if isinstance(window, tuple | list) and len(window) == 2 and all(isinstance(n, int) for n in window):
-        return window[0], window[1]
-    raise TypeError(f"window: expected two integers (left, right), not {window!r}")
+    try:
+        left, right = (side if isinstance(side, int) else operator.index(side) for side in window)
+    except (TypeError, ValueError):
+        raise TypeError(f"window: expected two integers (left, right), not {window!r}") from None
+    return -1 if left >= LONGEST else left, -1 if right >= LONGEST else right
 
 
 def _number(name: str, value: object) -> float | None:
@@ -163,7 +168,11 @@ def _run(
     return [result for result in results if result is not None]
 
 
-@torch.library.custom_op("kiln::attention", mutates_args=())
+def _allocate_wanted(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> list[Tensor]:
+    return [result for result in _allocate(q, v, *others[-3:]) if result is not None]
+
+
+@define_op("attention", _allocate_wanted, _attention_backward.backward, _attention_backward.save)
 def _attention(
     q: Tensor,
     k: Tensor,
@@ -186,11 +195,6 @@ def _attention(
     )
 
 
-@_attention.register_fake
-def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> list[Tensor]:
-    return [result for result in _allocate(q, v, *others[-3:]) if result is not None]
-
-
 def merge_attention(
     o_a: Tensor, lse_a: Tensor, o_b: Tensor, lse_b: Tensor, *, lse_base: str | int = "e"
 ) -> tuple[Tensor, Tensor]:
@@ -205,23 +209,15 @@ def merge_attention(
     check_tensor("lse_a", lse_a, [torch.float32], o_a.device, _lse_shape(o_a))
     check_tensor("lse_b", lse_b, [torch.float32], o_a.device, _lse_shape(o_a))
     check_choice("lse_base", lse_base, ("e", 2))
-    run = _run_merge if is_eager(o_a, lse_a, o_b, lse_b) else _merge
-    return run(o_a, lse_a, o_b, lse_b, lse_base == 2)
+    return _merge(o_a, lse_a, o_b, lse_b, lse_base == 2)
 
 
 def _allocate_merge(o_a: Tensor, lse_a: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return o_a.new_empty(o_a.shape), lse_a.new_empty(lse_a.shape)
 
 
-def _run_merge(
-    o_a: Tensor, lse_a: Tensor, o_b: Tensor, lse_b: Tensor, lse_base2: bool
-) -> tuple[Tensor, Tensor]:
+@define_op("merge_attention", _allocate_merge, lambda *_: refuse_backward("merge_attention"))
+def _merge(o_a: Tensor, lse_a: Tensor, o_b: Tensor, lse_b: Tensor, lse_base2: bool) -> tuple[Tensor, Tensor]:
     o, lse = _allocate_merge(o_a, lse_a)
     host.merge_attention(o_a, lse_a.contiguous(), o_b, lse_b.contiguous(), lse_base2, o, lse)
     return o, lse
-
-
-_merge = torch.library.custom_op("kiln::merge_attention", _run_merge, mutates_args=())
-_merge.register_fake(_allocate_merge)
-_merge.register_autograd(lambda *_: refuse_backward("merge_attention"))
-_attention.register_autograd(_attention_backward.backward, setup_context=_attention_backward.save)

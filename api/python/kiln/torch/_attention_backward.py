@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._host import host, refuse_backward
+from ._host import host
+from ._op import define_op, refuse_backward
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -14,7 +15,7 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(q, k, v, output[0], output[1] if has_lse else None, *sides)
 
 
-def backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+def backward(ctx: Any, d_o: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
     q, k, v, o, lse, *sides = ctx.saved_tensors
     cu_seqlens_q, cu_seqlens_kv, seqlens_kv, page_table, sinks = sides[:5]
     for feature, is_used in (
@@ -27,7 +28,7 @@ def backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
             refuse_backward(f"attention with {feature}")
     if lse is None:  # the op was traced while nothing needed a gradient
         lse = torch.ops.kiln.attention(q, k, v, sinks, sides, *ctx.options, False, q.dtype, True, False)[1]
-    o, d_o = o.to(q.dtype), gradients[0].to(q.dtype)
+    o, d_o = o.to(q.dtype), d_o.to(q.dtype)
     results = _gradients(q, k, v, sinks, o, d_o, lse, sides, *ctx.options, ctx.deterministic)
     return *results, *[None] * (len(ctx.needs_input_grad) - len(results))
 
@@ -36,7 +37,7 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: object)
     return [x.new_empty(x.shape) for x in (q, k, v, sinks) if x is not None]
 
 
-@torch.library.custom_op("kiln::attention_backward", mutates_args=())
+@define_op("attention_backward", _allocate, lambda *_: refuse_backward("attention's backward pass"))
 def _gradients(
     q: Tensor,
     k: Tensor,
@@ -60,6 +61,3 @@ def _gradients(
     deterministic |= torch.are_deterministic_algorithms_enabled()
     host.attention_backward([q, k, v, *sides], options, o, d_o, lse.contiguous(), deterministic, results)
     return results
-
-
-_gradients.register_fake(_allocate)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ._activations import ACTIVATIONS
 from ._arguments import FLOATS, as_rows, autocast, check_tensor, needs_gradient
-from ._host import host, is_eager
-from ._scaled import FP4, FP8, Scale, as_scales, check_layer, launch_layer, layer_op, result_dtype
+from ._host import host
+from ._op import define_op
+from ._scaled import FP4, FP8, Scale, as_scales, check_layer, result_dtype, scaled_layer
 
 
 def grouped_linear(
@@ -22,6 +23,8 @@ def grouped_linear(
     activation: str | None = None,
     gated: bool = False,
     out_dtype: torch.dtype | None = None,
+    x_recipe: str | None = None,
+    w_recipe: str | None = None,
 ) -> Tensor:
     """Multiplies each group's rows of `x` by that group's weights. `w` is [g, n, k], and `bias` is [g, n].
 
@@ -35,7 +38,7 @@ def grouped_linear(
     check_tensor("w", w, (x.dtype, *FP8, *FP4), x.device)
     if x.dim() not in (2, 3):
         raise ValueError(f"x: the shape is {list(x.shape)}, but must be [m, k] or [g, m, k]")
-    check_layer(x, w, x_scales, w_scales, bias, activation, gated, ("g", "n"))
+    check_layer(x, w, x_scales, w_scales, x_recipe, w_recipe, bias, activation, gated, ("g", "n"))
     groups = w.shape[0]
     if groups == 0:
         raise ValueError("w: it has no groups")
@@ -50,17 +53,11 @@ def grouped_linear(
         gate, up = z.chunk(2, -1) if gated else (z, None)
         y = ACTIVATIONS[activation].forward(gate)
         return y if up is None else y * up
-    run = launch_layer if is_eager(x, w, offsets, bias, *x_scales, *w_scales) else layer_op
-    return run(x, w, x_scales, w_scales, bias, offsets, activation, gated, dtype)
+    return scaled_layer(x, w, x_scales, w_scales, x_recipe, w_recipe, bias, offsets, activation, gated, dtype)
 
 
 def _allocate(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     return x.new_empty((*x.shape[:-1], w.shape[1]), dtype=dtype)
-
-
-@torch.library.custom_op("kiln::grouped_linear", mutates_args=())
-def _grouped_linear(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return launch_layer(x, w, [], [], bias, offsets, None, False, dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -84,16 +81,15 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return dx, dw, None, dbias, None
 
 
+@define_op("grouped_linear", _allocate, _backward, _save)
+def _grouped_linear(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    y = _allocate(x, w, offsets, bias, dtype)
+    host.scaled_linear(x, w, [], [], (None, None), bias, offsets.contiguous(), None, False, y)
+    return y
+
+
 def _allocate_gradient(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     return x.new_empty((offsets.shape[0] - 1, dy.shape[1], x.shape[1]))
-
-
-@torch.library.custom_op("kiln::grouped_gradient", mutates_args=())
-def _grouped_gradient(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    """`dy.T @ x` over each group's rows."""
-    dw = _allocate_gradient(dy, x, offsets)
-    host.grouped_gradient(dy.t(), x, offsets.contiguous(), dw)
-    return dw
 
 
 def _gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -101,7 +97,9 @@ def _gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None
     return grouped_linear(x, gradient, offsets), grouped_linear(dy, gradient.mT, offsets), None
 
 
-_grouped_linear.register_fake(_allocate)
-_grouped_linear.register_autograd(_backward, setup_context=_save)
-_grouped_gradient.register_fake(_allocate_gradient)
-_grouped_gradient.register_autograd(_gradient_backward, setup_context=_save)
+@define_op("grouped_gradient", _allocate_gradient, _gradient_backward, _save)
+def _grouped_gradient(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    """`dy.T @ x` over each group's rows."""
+    dw = _allocate_gradient(dy, x, offsets)
+    host.grouped_gradient(dy.t(), x, offsets.contiguous(), dw)
+    return dw

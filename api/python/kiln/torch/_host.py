@@ -1,7 +1,5 @@
 """The native side that the ops share, and how they meet PyTorch's dispatcher."""
 
-from typing import NoReturn
-
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -26,11 +24,5 @@ def set_constraints(*, max_sms: int = 0, batch_invariant: bool = False) -> None:
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
-    """Whether a call on them may skip the dispatcher, which costs the host more than a launch does."""
+    """Whether a call on them is a bare launch: nothing traces, autocasts or differentiates it."""
     return not is_dynamo_compiling() and host.is_eager(tensors)
-
-
-def refuse_backward(what: str) -> NoReturn:
-    raise NotImplementedError(
-        f"kiln.torch: {what} has no backward pass; call it under torch.no_grad(), or detach its inputs"
-    )

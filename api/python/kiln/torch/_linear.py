@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from ._activations import ACTIVATION_NAMES, ACTIVATIONS
 from ._arguments import FLOATS, as_rows, autocast, check_choice, check_rows, check_tensor, needs_gradient
 from ._host import host
+from ._op import define_op
 
 _try_eager = host.try_linear
 
@@ -26,8 +27,9 @@ def linear(
     """Computes `activation(x @ w.T + bias) + residual` in f32, and rounds once.
 
     `x` is [..., k] and `w` is [n, k], as in `F.linear`. `activation` is "relu", "gelu", "gelu_tanh", "silu",
-    "sigmoid" or "tanh". `residual` and `out` are [..., n], and may be one tensor. `constant` promises that
-    nothing has written `w` since the stream was last synchronised, so that its loads may start early.
+    "sigmoid" or "tanh". `residual` and `out` are [..., n], and may be one tensor. An f32 `residual` makes
+    the result f32. `constant` promises that nothing has written `w` since the stream was last
+    synchronised, so that its loads may start early.
     """
     if not is_dynamo_compiling() and activation in ACTIVATION_NAMES:
         y: Tensor | None = _try_eager(x, w, None, bias, activation, residual, out, constant)
@@ -36,10 +38,12 @@ def linear(
 
     check_choice("constant", constant, (False, True))
     given = w
-    x, w, bias, residual = autocast(x, w, bias, residual)
+    x, w, bias = autocast(x, w, bias)
+    if torch.is_autocast_enabled("cuda") and isinstance(residual, Tensor) and residual.dtype in FLOATS:
+        residual = residual.to(torch.promote_types(x.dtype, residual.dtype))
     shape = _check(x, w, bias, activation, residual)
     if out is not None:
-        check_tensor("out", out, [x.dtype], x.device, shape)
+        check_tensor("out", out, [(x if residual is None else residual).dtype], x.device, shape)
     keep = activation is not None and needs_gradient(x, w, bias)
     # The promise does not cover a copy that was made just now.
     result: Tensor = _linear(x, w, bias, activation, residual, constant and w is given, keep)[0]
@@ -59,7 +63,7 @@ def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None
 
     x, w_gate, w_up = autocast(x, w_gate, w_up)
     _check_gated(x, w_gate, w_up, activation)
-    result: Tensor = _gated_linear(x, w_gate, w_up, activation)
+    result: Tensor = _gated_linear(x, w_gate, w_up, activation, needs_gradient(x, w_gate, w_up))[0]
     return result
 
 
@@ -80,15 +84,14 @@ def _check(
     if bias is not None:
         check_tensor("bias", bias, [x.dtype], x.device, shape[-1:])
     if residual is not None:
-        check_tensor("residual", residual, [x.dtype], x.device, shape)
+        check_tensor("residual", residual, dict.fromkeys([x.dtype, torch.float32]), x.device, shape)
     check_choice("activation", activation, ACTIVATION_NAMES)
     return shape
 
 
-def _check_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> tuple[int, ...]:
-    shape = _check(x, w_gate, None, activation, None, "w_gate")
+def _check_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> None:
+    _check(x, w_gate, None, activation, None, "w_gate")
     check_tensor("w_up", w_up, [x.dtype], x.device, w_gate.shape)
-    return shape
 
 
 def _allocate(
@@ -100,11 +103,44 @@ def _allocate(
     constant: bool,
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
-    shape = _check(x, w, bias, activation, residual)
-    return x.new_empty(shape), x.new_empty(shape if keep else (0,))
+    shape = (*x.shape[:-1], w.shape[0])
+    return (x if residual is None else residual).new_empty(shape), x.new_empty(shape if keep else (0,))
 
 
-@torch.library.custom_op("kiln::linear", mutates_args=())
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, w, bias, ctx.activation, _, _, ctx.kept = inputs
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x, w, output[1] if ctx.kept else bias)
+
+
+def _linear_backward(ctx: Any, dy: Tensor | None, dz_outside: Tensor | None) -> tuple[Tensor | None, ...]:
+    x, w, saved = ctx.saved_tensors
+    needs_x, needs_w, needs_bias, _, needs_residual = ctx.needs_input_grad[:5]
+    dx = dw = dbias = None
+    dz = dy.to(x.dtype) if dy is not None and (needs_x or needs_w or needs_bias) else None
+    if dz is not None and ctx.activation is not None:
+        z = saved if ctx.kept else linear(x, w, saved)
+        dz = ACTIVATIONS[ctx.activation].backward(dz, z)
+    # Only a second derivative comes in through the kept value.
+    dz = _add(dz, dz_outside) if ctx.kept else dz
+    if dz is not None:
+        dz = _dense(dz)
+        dx = linear(dz, w.t()) if needs_x else None
+        dw = _weight_gradient(as_rows(dz), as_rows(x)) if needs_w else None
+        dbias = as_rows(dz).sum(0) if needs_bias else None
+    return dx, dw, dbias, None, dy if needs_residual else None, None, None
+
+
+def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return a if b is None else b if a is None else a + b
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    """Autograd hands on any view, such as one expanded element, and each layout would need its own plan."""
+    return gradient.contiguous()
+
+
+@define_op("linear", _allocate, _linear_backward, _save_linear)
 def _linear(
     x: Tensor,
     w: Tensor,
@@ -118,80 +154,59 @@ def _linear(
     y, z = _allocate(x, w, bias, activation, residual, constant, keep)
     residual = None if residual is None else as_rows(residual)
     kept = as_rows(z) if keep else None
-    host.linear(as_rows(x), w, None, bias, activation, residual, constant, as_rows(y), kept)
+    host.linear(as_rows(x), w, None, bias, activation, residual, constant, as_rows(y), kept, None)
     return y, z
 
 
-def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, w, bias, ctx.activation, _, _, ctx.kept = inputs
+def _allocate_gated(
+    x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None, keep: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    shape = (*x.shape[:-1], w_gate.shape[0])
+    kept = shape if keep else (0,)
+    return x.new_empty(shape), x.new_empty(kept), x.new_empty(kept)
+
+
+def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.activation, ctx.kept = inputs
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x, w, output[1] if ctx.kept else bias)
+    ctx.save_for_backward(*tensors, *output[1:])
 
 
-def _linear_backward(ctx: Any, dy: Tensor | None, dz_outside: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, w, saved = ctx.saved_tensors
-    needs_x, needs_w, needs_bias, _, needs_residual = ctx.needs_input_grad[:5]
-    dx = dw = dbias = None
-    dz = dy if needs_x or needs_w or needs_bias else None
-    if dz is not None and ctx.activation is not None:
-        z = saved if ctx.kept else linear(x, w, saved)
-        dz = ACTIVATIONS[ctx.activation].backward(dz, z)
-    # Only a second derivative comes in through the kept value.
-    if ctx.kept and dz_outside is not None:
-        dz = dz_outside if dz is None else dz + dz_outside
-    if dz is not None:
-        # The gradient of a sum is one element, expanded, which only the general kernel can read.
-        dz = dz.contiguous() if dz.stride(-1) == 0 else dz
-        dx = linear(dz, w.t()) if needs_x else None
-        dw = _weight_gradient(as_rows(dz), as_rows(x)) if needs_w else None
-        dbias = as_rows(dz).sum(0) if needs_bias else None
-    return dx, dw, dbias, None, dy if needs_residual else None, None, None
-
-
-def _allocate_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> Tensor:
-    return x.new_empty(_check_gated(x, w_gate, w_up, activation))
-
-
-@torch.library.custom_op("kiln::gated_linear", mutates_args=())
-def _gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> Tensor:
-    y = _allocate_gated(x, w_gate, w_up, activation)
-    host.linear(as_rows(x), w_gate, w_up, None, activation, None, False, as_rows(y), None)
-    return y
-
-
-def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.activation = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def _gated_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    """The forward pass stores neither product, so both are computed again."""
-    x, w_gate, w_up = ctx.saved_tensors
+def _gated_backward(ctx: Any, dy: Tensor | None, *outside: Tensor | None) -> tuple[Tensor | None, ...]:
+    x, w_gate, w_up, gate, up = ctx.saved_tensors
     needs_x, needs_gate, needs_up = ctx.needs_input_grad[:3]
-    gate, z = _linear(x, w_gate, None, ctx.activation, None, False, ctx.activation is not None)
-    # A product takes the layout of its first factor, and that of dy may be any.
-    dgate, dup = ACTIVATIONS[ctx.activation].backward(linear(x, w_up) * dy, z), gate * dy
+    if not ctx.kept:  # the op was traced while nothing needed a gradient
+        gate, up, outside = linear(x, w_gate), linear(x, w_up), (None, None)
+    dy = torch.zeros_like(up) if dy is None else _dense(dy)
+    activation = ACTIVATIONS[ctx.activation]
+    dgate, dup = activation.backward(up * dy, gate), activation.forward(gate) * dy
+    # Only a second derivative comes in through the kept values.
+    dgate, dup = (d if more is None else d + more for d, more in zip((dgate, dup), outside, strict=True))
     return (
         linear(dgate, w_gate.t(), residual=linear(dup, w_up.t())) if needs_x else None,
         _weight_gradient(as_rows(dgate), as_rows(x)) if needs_gate else None,
         _weight_gradient(as_rows(dup), as_rows(x)) if needs_up else None,
         None,
+        None,
     )
+
+
+@define_op("gated_linear", _allocate_gated, _gated_backward, _save_gated)
+def _gated_linear(
+    x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None, keep: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The other results are those of the two GEMMs with `keep`, and otherwise empty."""
+    y, gate, up = _allocate_gated(x, w_gate, w_up, activation, keep)
+    kept = (as_rows(gate), as_rows(up)) if keep else (None, None)
+    host.linear(as_rows(x), w_gate, w_up, None, activation, None, False, as_rows(y), *kept)
+    return y, gate, up
 
 
 def _allocate_weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
     return x.new_empty((dy.shape[1], x.shape[1]))
 
 
-@torch.library.custom_op("kiln::weight_gradient", mutates_args=())
-def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
-    """`dy.T @ x`. Unlike in `linear`, the axis that is summed over has any length with no new plan."""
-    dw = _allocate_weight_gradient(dy, x)
-    host.weight_gradient(dy, x, dw)
-    return dw
-
-
-def _save_weight_gradient(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+def _save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
@@ -200,9 +215,9 @@ def _weight_gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tenso
     return linear(x, gradient), linear(dy, gradient.t())
 
 
-_linear.register_fake(_allocate)
-_linear.register_autograd(_linear_backward, setup_context=_save_linear)
-_gated_linear.register_fake(_allocate_gated)
-_gated_linear.register_autograd(_gated_backward, setup_context=_save_gated)
-_weight_gradient.register_fake(_allocate_weight_gradient)
-_weight_gradient.register_autograd(_weight_gradient_backward, setup_context=_save_weight_gradient)
+@define_op("weight_gradient", _allocate_weight_gradient, _weight_gradient_backward, _save_weight_gradient)
+def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+    """`dy.T @ x`. Unlike in `linear`, K has any length with no new plan."""
+    dw = _allocate_weight_gradient(dy, x)
+    host.weight_gradient(dy, x, dw)
+    return dw

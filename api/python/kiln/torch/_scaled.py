@@ -9,11 +9,13 @@ from torch import Tensor
 
 from ._activations import ACTIVATION_NAMES
 from ._arguments import FLOATS, as_rows, check_choice, check_rows, check_tensor
-from ._host import host, is_eager, refuse_backward
+from ._host import host
+from ._op import define_op, refuse_backward
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FP4 = (torch.float4_e2m1fn_x2, torch.uint8)
 SCALES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
+RECIPES = (None, "tensor", "row", "1x128", "128x128", "1x32", "1x16", "1x32_swizzled", "1x16_swizzled")
 
 Scale: TypeAlias = Tensor | Sequence[Tensor] | None
 
@@ -28,23 +30,27 @@ def scaled_linear(
     activation: str | None = None,
     gated: bool = False,
     out_dtype: torch.dtype | None = None,
+    x_recipe: str | None = None,
+    w_recipe: str | None = None,
 ) -> Tensor:
     """Computes `activation((x * x_scale) @ (w * w_scale).T + bias)`. It has no backward pass.
 
     `x` is [..., k] and `w` is [n, k], in FP8 or in FP4 packed along k. `x` may also be a wider float, with no
     scale. The shape of a scale picks its recipe: one element, one for each row, or one for each block of
-    1x128, 128x128, 1x32 or 1x16. NVFP4 takes a pair: the blocks' scales and the tensor's. With `gated`, the
-    first half of `w` is a gate, whose activation multiplies the other half's product.
+    1x128, 128x128, 1x32 or 1x16. `x_recipe` and `w_recipe` name it instead, as one of `RECIPES`. NVFP4 takes
+    a pair: the blocks' scales and the tensor's. With `gated`, the first half of `w` is a gate, whose
+    activation multiplies the other half's result.
     """
     x_scales, w_scales = as_scales(x_scale), as_scales(w_scale)
     check_rows(x, FLOATS + FP8 + FP4)
     check_tensor("w", w, FP8 + FP4, x.device)
-    check_layer(x, w, x_scales, w_scales, bias, activation, gated, ("n",))
+    check_layer(x, w, x_scales, w_scales, x_recipe, w_recipe, bias, activation, gated, ("n",))
     dtype = result_dtype(x, bias, out_dtype)
     if x.dim() != 2:
         x_scales = [as_rows(s) if s.dim() > 0 and s.shape[:-1] == x.shape[:-1] else s for s in x_scales]
-    run = launch_layer if is_eager(x, w, bias, *x_scales, *w_scales) else layer_op
-    y: Tensor = run(as_rows(x), w, x_scales, w_scales, bias, None, activation, gated, dtype)
+    y: Tensor = scaled_layer(
+        as_rows(x), w, x_scales, w_scales, x_recipe, w_recipe, bias, None, activation, gated, dtype
+    )
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
@@ -64,8 +70,7 @@ def quantize(
         raise ValueError(f"block: expected two integers from 0, not {block!r}")
     check_choice("dtype", dtype, FP8)
     check_choice("scale_dtype", scale_dtype, (torch.float32, torch.float8_e8m0fnu))
-    x = x.detach()
-    return (_run_quantize if is_eager(x) else _quantize)(x, block[0], block[1], dtype, scale_dtype)
+    return _quantize(x.detach(), block[0], block[1], dtype, scale_dtype)
 
 
 def as_scales(scale: Scale) -> list[Tensor]:
@@ -79,6 +84,8 @@ def check_layer(
     w: Tensor,
     x_scales: list[Tensor],
     w_scales: list[Tensor],
+    x_recipe: str | None,
+    w_recipe: str | None,
     bias: Tensor | None,
     activation: str | None,
     gated: bool,
@@ -92,7 +99,10 @@ def check_layer(
         raise ValueError(
             f"w: the shape is {list(w.shape)}, but must be [{', '.join(w_axes)}, {columns}] to match x"
         )
-    for name, data, scales in (("x", x, x_scales), ("w", w, w_scales)):
+    for name, data, scales, recipe in (("x", x, x_scales, x_recipe), ("w", w, w_scales, w_recipe)):
+        check_choice(f"{name}_recipe", recipe, RECIPES)
+        if recipe and not scales:
+            raise TypeError(f"{name}_recipe: it is {recipe!r}, but there is no {name}_scale")
         if scales and data.dtype in FLOATS:
             raise TypeError(f"{name}_scale: only FP8 and FP4 take a scale, but {name} is {data.dtype}")
         if not scales and (data.dtype in FP4 or (data.dtype in FP8 and x.dtype in FLOATS)):
@@ -121,11 +131,14 @@ def _allocate_layer(x: Tensor, w: Tensor, *others: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], w.shape[-2] // (2 if gated else 1)), dtype=dtype)
 
 
-def launch_layer(
+@define_op("scaled_linear", _allocate_layer, lambda *_: refuse_backward("a layer with FP8 or FP4 weights"))
+def scaled_layer(
     x: Tensor,
     w: Tensor,
     x_scales: list[Tensor],
     w_scales: list[Tensor],
+    x_recipe: str | None,
+    w_recipe: str | None,
     bias: Tensor | None,
     offsets: Tensor | None,
     activation: str | None,
@@ -133,9 +146,31 @@ def launch_layer(
     dtype: torch.dtype,
 ) -> Tensor:
     y = _allocate_layer(x, w, gated, dtype)
-    offsets = None if offsets is None else offsets.contiguous()
-    host.scaled_linear(x, w, x_scales, w_scales, bias, offsets, activation, bool(gated), y)
+    x_scales, w_scales = _flatten_tiles(x, x_scales, x_recipe), _flatten_tiles(w, w_scales, w_recipe)
+    rest = (bias, None if offsets is None else offsets.contiguous(), activation, bool(gated), y)
+    if straddling := host.scaled_linear(x, w, x_scales, w_scales, (x_recipe, w_recipe), *rest):
+        w_scales[0], w_recipe = _by_row(w, w_scales[0], straddling)
+        host.scaled_linear(x, w, x_scales, w_scales, (x_recipe, w_recipe), *rest)
     return y
+
+
+def _flatten_tiles(data: Tensor, scales: list[Tensor], recipe: str | None) -> list[Tensor]:
+    """Libraries view swizzled scales in many shapes, so only their order counts."""
+    if recipe and recipe.endswith("swizzled") and scales[0].dim() > data.dim() - 2:
+        return [scales[0].flatten(data.dim() - 2), *scales[1:]]
+    return list(scales)
+
+
+def _by_row(w: Tensor, scale: Tensor, recipe: str) -> tuple[Tensor, str]:
+    """The same scales with a row for each row of `w`, which can be cut anywhere, and their recipe."""
+    *groups, rows, columns = w.shape
+    if recipe == "128x128":
+        repeated = scale.unsqueeze(-2).expand(*scale.shape[:-1], 128, -1)
+        return repeated.flatten(-3, -2)[..., :rows, :], "1x128"
+    recipe = recipe.removesuffix("_swizzled")
+    blocks = math.ceil(columns * (2 if w.dtype in FP4 else 1) / int(recipe.removeprefix("1x")))
+    tiles = scale.reshape(*groups, math.ceil(rows / 128), math.ceil(blocks / 4), 32, 4, 4)
+    return tiles.transpose(-4, -2).flatten(-2).flatten(-4, -2)[..., :rows, :blocks], recipe
 
 
 def _allocate_quantized(
@@ -148,7 +183,8 @@ def _allocate_quantized(
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(counts, dtype=scale_dtype)
 
 
-def _run_quantize(
+@define_op("quantize", _allocate_quantized, lambda *_: refuse_backward("quantize"))
+def _quantize(
     x: Tensor, rows: int, columns: int, dtype: torch.dtype, scale_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     data, scales = _allocate_quantized(x, rows, columns, dtype, scale_dtype)
@@ -158,10 +194,3 @@ def _run_quantize(
         stacks = [each.reshape(math.prod(x.shape[:-2]), *each.shape[-2:]) for each in (x, data, scales)]
         host.quantize(stacks[0], (1, rows, columns), *stacks[1:])
     return data, scales
-
-
-layer_op = torch.library.custom_op("kiln::scaled_linear", launch_layer, mutates_args=())
-layer_op.register_fake(_allocate_layer)
-layer_op.register_autograd(lambda *_: refuse_backward("a layer with FP8 or FP4 weights"))
-_quantize = torch.library.custom_op("kiln::quantize", _run_quantize, mutates_args=())
-_quantize.register_fake(_allocate_quantized)
