@@ -1,6 +1,8 @@
 // Evaluates attention and its backward pass, from the op's lengths, offsets and page table.
 #include "jit/reference/attention.h"
 #include <algorithm>
+#include <array>
+#include <limits>
 #include <map>
 #include <vector>
 #include "jit/reference/device/attention_backward.cuh"
@@ -122,9 +124,8 @@ bool has_spare_rows(const Array& result, std::span<const Sequence> sequences, Si
   return result.rank == 3 && rows < result.shape[0];
 }
 
-// An element that no task then writes may hold anything: its error bound is a NaN.
-void leave_open(Processor& processor, const Array& result) {
-  processor.fill(result.data, poison_byte, result.count() * sizeof(Bounded));
+void clear(Processor& processor, const Array& result) {
+  processor.fill(result.data, 0, result.count() * sizeof(Bounded));
 }
 
 // What both passes know of the scores, over tiles of one side of each sequence.
@@ -161,7 +162,7 @@ struct TiledScores {
 
 }  // namespace
 
-Tensor compute_attention(Processor& processor, const AttentionOp& op, DType weights,
+Tensor compute_attention(Processor& processor, const AttentionOp& op, DType p_dtype,
                          const AttentionSequences& sequences, std::span<const Tensor> inputs,
                          std::span<const Array> outputs) {
   std::vector<Sequence> in_use = sequences.in_use();
@@ -172,9 +173,9 @@ Tensor compute_attention(Processor& processor, const AttentionOp& op, DType weig
   const Array &o = outputs[AttentionOp::o], &lse = outputs[AttentionOp::lse];
   Tensor probabilities = allocate(processor, bounded_format, extents_of(lse));
   if (has_spare_rows(o, in_use, &Sequence::queries)) {
-    leave_open(processor, o);
-    leave_open(processor, lse);
-    processor.fill(probabilities.data, 0, probabilities.count() * sizeof(Bounded));
+    clear(processor, o);
+    clear(processor, probabilities);
+    write(processor, lse, std::array{-std::numeric_limits<double>::infinity()});
   }
 
   TiledScores scores(processor, op, inputs, in_use, &Sequence::queries);
@@ -182,7 +183,7 @@ Tensor compute_attention(Processor& processor, const AttentionOp& op, DType weig
   task.o = with_batch(o, 4);
   task.lse = with_batch(lse, 3);
   task.largest_probability = with_batch(probabilities, 3);
-  task.weights = format_of(weights);
+  task.weights = format_of(p_dtype);
   processor.run(task, task.blocks());
   return probabilities;
 }
@@ -210,7 +211,7 @@ void compute_gradients(Processor& processor, const AttentionOp& op, const Attent
 
   for (const auto kind : {AttentionGradient::dq, AttentionGradient::dk, AttentionGradient::dv}) {
     const Side side = kind == AttentionGradient::dq ? &Sequence::queries : &Sequence::keys;
-    if (has_spare_rows(outputs[kind], in_use, side)) leave_open(processor, outputs[kind]);
+    if (has_spare_rows(outputs[kind], in_use, side)) clear(processor, outputs[kind]);
     const TiledScores scores(processor, op, inputs, in_use, side);
     const AttentionGradient task{kind,         scores.task,      d_o,
                                  rows.row_dot, rows.natural_lse, with_batch(outputs[kind], 4)};

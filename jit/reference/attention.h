@@ -46,9 +46,9 @@ class AttentionSequences {
 
 // In both, `inputs` and `outputs` stand as in the op's node, and computed operands have been rounded.
 
-// Gives each row's largest probability, in place of the last output. `weights` is the dtype in which a kernel
+// Gives each row's largest probability, in place of the last output. `p_dtype` is the dtype in which a kernel
 // multiplies the probabilities by V.
-Tensor compute_attention(Processor& processor, const AttentionOp& op, DType weights,
+Tensor compute_attention(Processor& processor, const AttentionOp& op, DType p_dtype,
                          const AttentionSequences& sequences, std::span<const Tensor> inputs,
                          std::span<const Array> outputs);
 

@@ -225,9 +225,9 @@ class InputMaker {
           readers(node.inputs[page_table]) == 1 && !shares_places(instance_, node.inputs[page_table], 1);
       set(op.tensor(page_table), table(op, sequences, junk));
     }
-    if (!op.has(seqlens_kv) && !op.has(cu_seqlens_kv)) return;
+    if (!op.has(seqlens_kv) && !op.has(cu_seqlens_kv) && !op.has(page_table)) return;
 
-    const std::vector<u8> used = used_slots(op, sequences);
+    const std::vector<u8> used = used_slots(op, sequences, std::get_if<AttentionOp>(&node.op));
     const int roles = node.inputs[k] == node.inputs[v] ? 2 : 1;
     if (readers(node.inputs[k]) == roles) poison(node.inputs[k], used);
     if (readers(node.inputs[v]) == 1) poison(node.inputs[v], used);
@@ -274,7 +274,7 @@ class InputMaker {
   std::vector<double> offsets(int batch, std::int64_t tokens) {
     std::vector<double> cuts{0};
     while (std::ssize(cuts) < batch) cuts.push_back(now_and_then() ? cuts.back() : up_to(tokens));
-    if (batch > 0) cuts.push_back(tokens);
+    if (batch > 0) cuts.push_back(!full_sequences_ && now_and_then() ? tokens - tokens / 8 : tokens);
     std::sort(cuts.begin(), cuts.end());
     return cuts;
   }
@@ -309,8 +309,9 @@ class InputMaker {
     return entries;
   }
 
-  // One flag for each key's place in K and V.
-  std::vector<u8> used_slots(const AttentionSequences& op, std::span<const Sequence> sequences) const {
+  // One flag for each key's place in K and V. Only a forward pass has pages.
+  std::vector<u8> used_slots(const AttentionSequences& op, std::span<const Sequence> sequences,
+                             const AttentionOp* forward) const {
     const Extents keys = op.shape(k);
     const std::int64_t run = op.has(cu_seqlens_kv) ? 1 : keys[1];
     std::vector<u8> used(keys[0] * run);
@@ -325,10 +326,14 @@ class InputMaker {
     }
     const std::vector<std::vector<int>> pages = op.pages(sequences);
     for (const Sequence& sequence : sequences) {
-      std::int64_t left = sequence.keys;
-      for (const int page : pages[sequence.batch]) {
-        mark(page * run, std::min(left, run));
-        left -= run;
+      const std::int64_t diagonal = forward->bottom_right ? sequence.keys - sequence.queries : 0;
+      const std::int64_t first_seen = forward->window_left < 0 ? 0 : diagonal - forward->window_left;
+      const std::int64_t last_seen =
+          forward->window_right < 0 ? sequence.keys : diagonal + sequence.queries - 1 + forward->window_right;
+      for (std::int64_t first = 0; const int page : pages[sequence.batch]) {
+        if (first + run > first_seen && first <= last_seen)
+          mark(page * run, std::min(sequence.keys - first, run));
+        first += run;
       }
     }
     return used;

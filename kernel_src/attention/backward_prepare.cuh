@@ -1,9 +1,11 @@
 // The preprocess of attention's backward pass. A block fills one slot of the workspace: it writes the
 // RowStats, clears dQ's accumulator, and leaves each warp's share of dSinks. Beside backward_work.cuh's,
 // Config has has_dsinks, `across` (threads to a row), and the Views o, d_o and lse, each of (params, slot).
+// With packed sequences it also has the gradients as the main kernels do, whose spare rows are zeroed here.
 #pragma once
 
 #include "attention/backward_work.cuh"
+#include "attention/spare_rows.cuh"
 #include "ptx/global.cuh"
 #include "tile/reduction.cuh"
 #include "tile/view.cuh"
@@ -20,6 +22,7 @@ struct BackwardPrepare {
     pdl_launch_dependents();
     pdl_wait();
     if (blockIdx.x == 0 && threadIdx.x < params.counter_count) params.counters[threadIdx.x] = 0;
+    if constexpr (Config::packed) zero_spare_rows(params);
     if (blockIdx.x >= params.slots) return;
 
     const QuerySlot<Config> slot(params);
@@ -31,6 +34,23 @@ struct BackwardPrepare {
     if constexpr (Config::has_dsinks) {
       dsink = fold_lanes<Sum>(dsink);
       if (lane_index() == 0) params.dsinks[slot.index * (Config::threads / 32) + threadIdx.x / 32] = dsink;
+    }
+  }
+
+  static void zero_spare_rows(const Params& params) {
+    const SpareRows<Config::threads / 32> queries(params.cu_seqlens_q, params.sequences, params.queries);
+    const SpareRows<Config::threads / 32> keys(params.cu_seqlens_kv, params.sequences, params.keys);
+    if constexpr (Config::has_dq) {
+      queries.template fill<Config::head_size>(0, 1, params.heads, params.dq_column_stride,
+                                               [&](const RowIndex& at) { return Config::dq(params, at); });
+    }
+    if constexpr (Config::has_dk) {
+      keys.template fill<Config::head_size>(0, params.splits, params.key_heads, params.dk_column_stride,
+                                            [&](const RowIndex& at) { return Config::dk(params, at); });
+    }
+    if constexpr (Config::has_dv) {
+      keys.template fill<Config::value_size>(0, params.splits, params.key_heads, params.dv_column_stride,
+                                             [&](const RowIndex& at) { return Config::dv(params, at); });
     }
   }
 

@@ -5,6 +5,7 @@
 //   auto* o(params, RowIndex), lse(params, RowIndex);  float value_scale(params);
 #pragma once
 
+#include "attention/spare_rows.cuh"
 #include "attention/store_row.cuh"
 #include "attention/work.cuh"
 #include "tile/softmax.cuh"
@@ -20,6 +21,22 @@ class AttentionEpilogue {
   AttentionEpilogue(const Params& params, int warp) : params_(params), warp_(warp) {}
 
   unsigned first_row() const { return 16 * warp_; }
+
+  // Such rows are as if they had seen no key. Called by the first `Warps` warps of every block.
+  template <int Warps>
+  static void fill_spare_rows(const Params& params) {
+    if constexpr (Config::packed_queries) {
+      const SpareRows<Warps> spare(params.cu_seqlens_q, params.sequences, params.queries);
+      if constexpr (Config::has_o) {
+        spare.template fill<Config::value_size>(0, params.splits, params.heads, params.o_column_stride,
+                                                [&](const RowIndex& at) { return Config::o(params, at); });
+      }
+      if constexpr (Config::has_lse) {
+        spare.template fill<1>(-infinity(), params.splits, params.heads, 0,
+                               [&](const RowIndex& at) { return Config::lse(params, at); });
+      }
+    }
+  }
 
   void store(const Work& work, const OnlineSoftmax<Config>& softmax, const Accumulator& o) {
     const int lane = fresh_lane_index();

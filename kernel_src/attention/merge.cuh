@@ -19,12 +19,13 @@ struct Merge {
     pdl_launch_dependents();
     pdl_wait();
 
-    float row_max = -1e30f;
+    float row_max = -3e38f;
     float row_sum = 0;
     Strip<width> sum{};
     Config::each_split(params, at, [&](auto o, auto lse_view) {
       const Strip<width> strip = o.template load<width>(at.row, at.column);
-      const float lse = lse_view.template load<1>(at.row, 0)[0] * params.to_base_2;
+      // Rounded, since an fma would leave a large LSE unequal to its own maximum.
+      const float lse = __fmul_rn(lse_view.template load<1>(at.row, 0)[0], params.to_base_2);
       const float new_max = fmaxf(row_max, lse);
       const float rescale = fast_exp2(row_max - new_max);
       const float weight = fast_exp2(lse - new_max);

@@ -24,6 +24,15 @@ struct Work {
   Interval unmasked_blocks;
 };
 
+// Whether any query of the sequence sees a key in this key's page. The others may have been freed and hold
+// NaN, which P = 0 does not cancel, and their entries in the page table may be junk.
+template <class Config>
+bool needs_page_of(const Work& work, int key) {
+  constexpr unsigned page_size = Config::page_size;
+  if (Config::has_window && key / page_size < work.mask.visible(0).first / page_size) return false;
+  return key < work.mask.keys;
+}
+
 // Used by a whole warp.
 template <class Config>
 class TileScheduler {
@@ -67,6 +76,7 @@ class TileScheduler {
 
     work.mask = {keys, params_.bottom_right != 0 ? keys - queries : 0, params_.window_left,
                  params_.window_right};
+    if constexpr (Config::page_size > 0) work.mask.keys = greater(work.mask.visible(queries - 1).end, 0);
     work.blocks = work.mask.visible_blocks<Config::tile_n>(work.queries);
     if constexpr (Config::split_kv) work.blocks = work.blocks.piece(split, params_.splits);
     if (work.blocks.empty()) {

@@ -23,7 +23,10 @@ struct OnlineSoftmax {
   // The bound on a thread's P in one block, which keeps each within f16.
   static constexpr float largest_block_sum = 4096;
   // Finite, so that a masked score gives P = 0 and not NaN before the row has seen a key.
-  static constexpr float lowest = -1e30f;
+  static constexpr float lowest = -3e38f;
+  // row_max is a rounded product, and S * scale in an fma is not rounded. Past this they differ by enough to
+  // overflow P or to flush it, so such a row rounds each product too.
+  static constexpr float largest_fused_logit = 1 << 20;
   // e4m3 has few binades, so a row's largest P is 2^p_shift, near the top of them.
   static constexpr bool is_fp8 = sizeof(typename Config::ElementP) == 1;
   static constexpr int p_shift = is_fp8 ? 8 : 0;
@@ -37,12 +40,18 @@ struct OnlineSoftmax {
     float block_sum[2];
 #pragma unroll 1
     while (true) {
-      if (updates) update_row_max(s, scale, too_large, rescale);
-      exponentiate(s, scale, p, block_sum);
+      if (updates) {
+        update_row_max(s, scale, too_large, rescale);
+        if (__builtin_expect(__any_sync(full_mask, is_huge(0) || is_huge(1)), 0)) {
+          exponentiate<true>(s, scale, p, block_sum);
+          break;
+        }
+      }
+      exponentiate<false>(s, scale, p, block_sum);
       // Otherwise the additions sink out of the loop, and all of the unrounded P stays in registers.
       fence_operand(block_sum);
-      too_large[0] = block_sum[0] > largest_block_sum;
-      too_large[1] = block_sum[1] > largest_block_sum;
+      too_large[0] = block_sum[0] > largest_block_sum || is_huge(0);
+      too_large[1] = block_sum[1] > largest_block_sum || is_huge(1);
       if (updates || !__any_sync(full_mask, too_large[0] || too_large[1])) break;
       updates = true;
     }
@@ -60,21 +69,30 @@ struct OnlineSoftmax {
   Row finish(int row, float sink) const {
     const float joint = fmaxf(row_max[row], sink);
     const float rescale = fast_exp2(row_max[row] - joint);
-    const float total = fmaf(fold_lanes<Sum, 4>(row_sum[row]), rescale, fast_exp2(sink - joint));
-    return {total == 0 ? 0 : rescale * fast_reciprocal(total), joint + fast_log2(total)};
+    const float total = fmaf(fold_lanes<Sum, 4>(row_sum[row]), rescale, fast_exp2(sink - joint + p_shift));
+    return {total == 0 ? 0 : rescale * fast_reciprocal(total), joint + (fast_log2(total) - p_shift)};
   }
 
   float row_max[2] = {lowest, lowest};
   float row_sum[2] = {0, 0};  // of this thread's columns alone
 
  private:
+  // A row that has seen no key counts as huge, which costs it only time.
+  bool is_huge(int row) const { return fabsf(row_max[row]) > largest_fused_logit; }
+
+  template <bool MayBeHuge>
+  float exponent(float score, float scale, int row) const {
+    if (MayBeHuge && is_huge(row)) return __fmul_rn(score, scale) - row_max[row] + p_shift;
+    return fmaf(score, scale, is_fp8 ? p_shift - row_max[row] : -row_max[row]);
+  }
+
   void update_row_max(const Scores& s, float scale, const bool (&wanted)[2], float (&rescale)[2]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float top[2] = {s[2 * row], s[2 * row + 1]};
 #pragma unroll
       for (int i = 2; i < count / 2; ++i) top[i % 2] = fmaxf(top[i % 2], s[i / 2 * 4 + 2 * row + i % 2]);
-      const float maximum = fold_lanes<Max, 4>(fmaxf(top[0], top[1])) * scale - p_shift;
+      const float maximum = __fmul_rn(fold_lanes<Max, 4>(fmaxf(top[0], top[1])), scale);
       const bool updates = (__ballot_sync(full_mask, wanted[row]) >> (fresh_lane_index() & ~3) & 0xf) != 0;
       const float new_max = updates ? fmaxf(maximum, row_max[row]) : row_max[row];
       rescale[row] = fast_exp2(row_max[row] - new_max);
@@ -83,12 +101,13 @@ struct OnlineSoftmax {
     }
   }
 
+  template <bool MayBeHuge>
   void exponentiate(const Scores& s, float scale, Probabilities& p, float (&block_sum)[2]) const {
 #pragma unroll
     for (int i = 0; i < count; i += 2) {
       const int row = i / 2 % 2;
-      const float low = fast_exp2(fmaf(s[i], scale, -row_max[row]));
-      const float high = fast_exp2(fmaf(s[i + 1], scale, -row_max[row]));
+      const float low = fast_exp2(exponent<MayBeHuge>(s[i], scale, row));
+      const float high = fast_exp2(exponent<MayBeHuge>(s[i + 1], scale, row));
       block_sum[row] = (i < 4 ? low : block_sum[row] + low) + high;
       p[i / 2] = pack<typename Config::ElementP>(low, high);
     }

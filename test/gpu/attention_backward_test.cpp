@@ -8,7 +8,6 @@
 #include <random>
 #include <tuple>
 
-#include "jit/launch/driver.h"
 #include "jit/reference/processor.h"
 #include "jit/support/hash.h"
 #include "kiln/session.h"
@@ -16,6 +15,7 @@
 #include "test/support/backward_case.h"
 #include "test/support/child.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln::test {
 namespace {
@@ -101,7 +101,7 @@ TYPE_TO_STRING_AS("mma", kiln::test::Mma);
 
 namespace kiln::test {
 
-TEST_SUITE("attention_backward" * doctest::skip(!has_gpu())) {
+TEST_SUITE("attention_backward" * needs_gpu()) {
   TEST_CASE_TEMPLATE("backward: each feature is right", Engine, Hopper, Mma) {
     std::vector<KernelCase> cases;
     for (const BackwardCase& one : varied_backward_cases()) cases.push_back(on<Engine>(one));
@@ -178,6 +178,9 @@ TEST_SUITE("attention_backward" * doctest::skip(!has_gpu())) {
       cases.push_back(
           on<Engine>({.batch = 3, .queries = 2, .keys = 4, .packed = true, .deterministic = deterministic},
                      {.inputs = {{"cu_q", {0, 0, 1, 4}}, {"cu_kv", {0, 5, 9, 9}}}}));
+      cases.push_back(on<Engine>(
+          {.batch = 2, .queries = 32, .keys = 32, .heads = 4, .packed = true, .deterministic = deterministic},
+          {.inputs = {{"cu_q", {5, 20, 48}}, {"cu_kv", {3, 20, 48}}}}));
       for (const auto& [batch, queries, keys] : {std::array{0, 3, 3}, {3, 0, 3}, {3, 3, 0}}) {
         for (const bool packed : {false, true}) {
           cases.push_back(on<Engine>({.batch = batch,

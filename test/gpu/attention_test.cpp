@@ -7,12 +7,12 @@
 #include <random>
 #include <tuple>
 
-#include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
 #include "test/gpu/draws.h"
 #include "test/support/attention_case.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln::test {
 namespace {
@@ -88,7 +88,7 @@ void check_output(const AttentionCase& one, const TrialOptions& options,
 
 }  // namespace
 
-TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
+TEST_SUITE("attention" * needs_gpu()) {
   TEST_CASE("each feature is right") {
     std::vector<KernelCase> cases;
     for (const AttentionCase& one : varied_attention_cases()) cases.push_back({one.graph()});
@@ -300,14 +300,75 @@ TEST_SUITE("attention" * doctest::skip(!has_gpu())) {
     }
   }
 
+  TEST_CASE("pages that lie wholly outside the window may hold NaN") {
+    for (const auto& [page_size, corner] : {std::pair{16, bottom_right}, {1, bottom_right}, {16, top_left}}) {
+      check_output({.result = DType::bf16,
+                    .keys = 208,
+                    .lengths = true,
+                    .page_size = page_size,
+                    .pages = 300,
+                    .options = {.causal = corner, .window_left = 31}},
+                   {.inputs = {{"v", {2}}, {"lengths", {200}}}}, [](const std::vector<double>& o) {
+                     CHECK(std::count(o.begin(), o.end(), 2.0) == std::ssize(o));
+                   });
+    }
+  }
+
+  TEST_CASE("packed rows outside every sequence are 0") {
+    const AttentionCase one{
+        .batch = 2, .queries = 32, .keys = 600, .packed_q = true, .packed_kv = true, .amax = false};
+    const TrialOptions options{.inputs = {{"cu_q", {5, 20, 48}}}};
+    check_output(one, options, [](const std::vector<double>& o) {
+      CHECK(std::count(o.begin(), o.begin() + 5 * 16, 0.0) == 5 * 16);
+      CHECK(std::count(o.begin() + 48 * 16, o.end(), 0.0) == 16 * 16);
+    });
+    check_on_gpu(on_each({one.graph()}, {"hopper_attention[split=2]", "mma_attention[split=2]"}, options));
+
+    Graph no_sequence("no sequence");
+    const Value rows = no_sequence.input("rows", DType::f16, {9, 2, 64});
+    const Value offsets = no_sequence.input("offsets", DType::i32, {1});
+    no_sequence.output(
+        "o", no_sequence.sdpa(rows, rows, rows, {.cu_seqlens_q = offsets, .cu_seqlens_kv = offsets}).o,
+        DType::f16);
+    check_on_gpu(on_each({no_sequence}, {"hopper_attention", "mma_attention"}));
+  }
+
+  TEST_CASE("equal scores of any size share a row equally") {
+    for (const auto& [dtype, q, k] : {std::tuple{DType::bf16, 1.5e5, 1.5e5},
+                                      {DType::bf16, 1.5e5, -1.5e5},
+                                      {DType::bf16, 3e17, -7e17},
+                                      {DType::f16, 3e4, 2.1e4},
+                                      {DType::e4m3, 416.0, 448.0}}) {
+      // The rows of V are 1 to 4, in one block of keys and in several.
+      for (const int keys : {4, 400}) {
+        std::vector<double> v;
+        for (int key = 0; key < keys; ++key) v.insert(v.end(), 16, 1 + key * 4 / keys);
+        const AttentionCase one{
+            .dtype = dtype, .queries = 130, .keys = keys, .options = {.scale = 77.7}, .amax = false};
+        TrialOptions options{.inputs = {{"q", {q}}, {"k", {k}}, {"v", v}}};
+        if (dtype == DType::e4m3) options.inputs["v_scale"] = {1};
+        Trial trial(one.graph(), {}, options);
+        for (const char* plan : {"hopper_attention", "mma_attention"}) {
+CAPTURE(options.inputs["k"][0]);
+          CAPTURE(keys);
+          CAPTURE(plan);
+          trial.run(Session().plan(one.graph(), {plan}));
+          for (const double element : trial.read("o")) REQUIRE(element == doctest::Approx(2.5));
+        }
+      }
+    }
+  }
+
   TEST_CASE("scores far from 0 neither overflow nor vanish") {
     std::vector<KernelCase> cases;
     for (const DType dtype : {DType::f16, DType::bf16}) {
       AttentionCase one{
           .dtype = dtype, .queries = 192, .keys = 700, .depth = 64, .columns = 64, .amax = false};
       cases.push_back({one.graph(), "", {.inputs = {{"q", {-5}}, {"k", {3}}}}});
-      one.options.scale = 6;
-      cases.push_back({one.graph()});
+      for (const double scale : {6.0, 1e8}) {
+        one.options.scale = scale;
+        cases.push_back({one.graph()});
+      }
     }
     check_everywhere(cases);
   }

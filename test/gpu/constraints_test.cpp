@@ -7,11 +7,11 @@
 #include <map>
 #include <random>
 
-#include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
 #include "test/support/constrained.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln::test {
 namespace {
@@ -88,7 +88,7 @@ constexpr Constraints invariant{.batch_invariant = true};
 
 }  // namespace
 
-TEST_SUITE("constraints" * doctest::skip(!has_gpu())) {
+TEST_SUITE("constraints" * needs_gpu()) {
   TEST_CASE("constraints: every candidate is right under a cap on SMs") {
     std::vector<KernelCase> cases;
     const auto add = [&](const Graph& graph) {

@@ -1,15 +1,15 @@
 // Users' device functions in every kind of kernel, against the reference.
 #include <doctest/doctest.h>
 
-#include "jit/launch/driver.h"
 #include "kiln/session.h"
 #include "test/support/functions.h"
 #include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln::test {
 
-TEST_SUITE("device functions" * doctest::skip(!has_gpu())) {
+TEST_SUITE("device functions" * needs_gpu()) {
   TEST_CASE("a function is right in the epilogue of each plan, in both forms") {
     std::vector<KernelCase> cases;
     for (const DeviceFunction& function : {soft_cap(), as_lto_ir(soft_cap())}) {

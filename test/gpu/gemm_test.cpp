@@ -4,10 +4,10 @@
 #include <array>
 #include <random>
 
-#include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln::test {
 namespace {
@@ -18,7 +18,7 @@ const std::vector<std::string> one_of_each_kernel{"hopper_gemm", "hopper_gemm[n=
 
 }  // namespace
 
-TEST_SUITE("GEMMs" * doctest::skip(!has_gpu())) {
+TEST_SUITE("GEMMs" * needs_gpu()) {
   TEST_CASE("common shapes are right on the rule's plan") {
     std::vector<KernelCase> cases;
     for (const auto& [m, n, k] : {std::array{256, 256, 128},

@@ -8,6 +8,7 @@
 #include "jit/compile/compiler.h"
 #include "jit/launch/device_handles.h"
 #include "test/support/linear.h"
+#include "test/support/needs_gpu.h"
 #include "test/support/rejection.h"
 #include "test/support/scratch_cache.h"
 
@@ -49,8 +50,7 @@ std::int64_t element_count(const TensorView& view) {
   return view.rank == 1 ? view.shape[0] : view.shape[0] * view.shape[1];
 }
 
-TEST_CASE("a launch rebound to other buffers gives the bits of the checked path" *
-          doctest::skip(!has_gpu())) {
+TEST_CASE("a launch rebound to other buffers gives the bits of the checked path" * needs_gpu()) {
   const Plan plan = shared_session().plan(layer.graph());
   for (const std::int64_t m : {16, 128}) {
     Trial first(plan.graph(), {{"m", m}}, {.seed = 1});
@@ -62,8 +62,7 @@ TEST_CASE("a launch rebound to other buffers gives the bits of the checked path"
   }
 }
 
-TEST_CASE("a launch resized from 128 to 512 gives the bits of one prepared at 512" *
-          doctest::skip(!has_gpu())) {
+TEST_CASE("a launch resized from 128 to 512 gives the bits of one prepared at 512" * needs_gpu()) {
   const Plan plan = shared_session().plan(layer.graph());
   Trial small(plan.graph(), {{"m", 128}});
   Trial large(plan.graph(), {{"m", 512}});
@@ -79,7 +78,7 @@ TEST_CASE("a launch resized from 128 to 512 gives the bits of one prepared at 51
   CHECK(launched_output(small, resized) == before);
 }
 
-TEST_CASE("a captured node has the shared memory of the table" * doctest::skip(!has_gpu())) {
+TEST_CASE("a captured node has the shared memory of the table" * needs_gpu()) {
   const Driver& driver = system_driver();
   const Plan plan = shared_session().plan(layer.graph());
   Trial trial(plan.graph(), {{"m", 128}});
@@ -98,7 +97,7 @@ TEST_CASE("a captured node has the shared memory of the table" * doctest::skip(!
   CHECK(params.blockDimX == steps[0].shape.threads);
 }
 
-TEST_CASE("one plan serves two threads and streams, 1,000 launches each" * doctest::skip(!has_gpu())) {
+TEST_CASE("one plan serves two threads and streams, 1,000 launches each" * needs_gpu()) {
   const Plan plan = shared_session().plan(layer.graph());
   Trial first(plan.graph(), {{"m", 128}}, {.seed = 1});
   Trial second(plan.graph(), {{"m", 100}}, {.seed = 2});
@@ -121,8 +120,7 @@ TEST_CASE("one plan serves two threads and streams, 1,000 launches each" * docte
   CHECK(second.read("y") == expected[1]);
 }
 
-TEST_CASE("a plan first seen during capture replays with new contents, even after clear" *
-          doctest::skip(!has_gpu())) {
+TEST_CASE("a plan first seen during capture replays with new contents, even after clear" * needs_gpu()) {
   const Driver& driver = system_driver();
   // No other case has this kernel, so the capture compiles and loads it.
   const Graph graph = Linear{.n = layer.n, .k = layer.k, .activation = "neg"}.graph();
@@ -162,7 +160,7 @@ TEST_CASE("a plan first seen during capture replays with new contents, even afte
   CHECK(upper.read("y") == eager_upper);
 }
 
-TEST_CASE("tensors that break the graph are rejected, and the context survives" * doctest::skip(!has_gpu())) {
+TEST_CASE("tensors that break the graph are rejected, and the context survives" * needs_gpu()) {
   const Plan plan = shared_session().plan(layer.graph());
   Trial trial(plan.graph(), {{"m", 128}});
   require_passed(trial.check(plan));
@@ -221,7 +219,7 @@ bool has_hopper() { return has_gpu() && system_machine().profile(0).arch == Arch
 
 TEST_CASE("the slow kernel compiles") { CHECK(slow_kernel().registers > 0); }
 
-TEST_CASE("a dependent launch waits for a slow kernel that signals early" * doctest::skip(!has_hopper())) {
+TEST_CASE("a dependent launch waits for a slow kernel that signals early" * needs_gpu(has_hopper())) {
   const Driver& driver = system_driver();
   const Kernel slow = slow_kernel();
   for (const bool constant : {false, true}) {

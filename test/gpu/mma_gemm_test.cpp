@@ -3,10 +3,10 @@
 
 #include <cmath>
 
-#include "jit/launch/driver.h"
 #include "test/support/formats.h"
 #include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln::test {
 namespace {
@@ -39,7 +39,7 @@ void check_each_with(const std::vector<Graph>& graphs, const Plans& plans, const
 
 }  // namespace
 
-TEST_SUITE("mma GEMMs" * doctest::skip(!has_gpu())) {
+TEST_SUITE("mma GEMMs" * needs_gpu()) {
   TEST_CASE("mma_gemm is right in every layout") {
     std::vector<Graph> graphs;
     for (const char* layout : {"rrr", "rcr", "rcc", "crr", "ccr"}) {

@@ -1,13 +1,13 @@
 // Graphs that take several kernels, against the reference.
 #include <doctest/doctest.h>
 
-#include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln::test {
 
-TEST_SUITE("partitioned graphs" * doctest::skip(!has_gpu())) {
+TEST_SUITE("partitioned graphs" * needs_gpu()) {
   TEST_CASE("every pointwise op is right") {
     std::vector<KernelCase> cases;
     for (const std::string op : {"add", "sub", "mul", "div", "max", "min", "relu", "gelu", "gelu_tanh",

@@ -6,10 +6,10 @@
 #include <cmath>
 #include <random>
 
-#include "jit/launch/driver.h"
 #include "kiln/session.h"
 #include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 #include "test/support/quantized.h"
 
 namespace kiln::test {
@@ -48,7 +48,7 @@ Graph dynamic_gemm(const std::vector<std::int64_t>& block, DType scale_dtype) {
 
 }  // namespace
 
-TEST_SUITE("quantising" * doctest::skip(!has_gpu())) {
+TEST_SUITE("quantising" * needs_gpu()) {
   TEST_CASE("the common blocks are right in every layout, with partial last blocks") {
     std::vector<QuantizedSpec> specs;
     for (const std::vector<std::int64_t>& block : std::vector<std::vector<std::int64_t>>{
@@ -141,7 +141,7 @@ TEST_SUITE("quantising" * doctest::skip(!has_gpu())) {
   }
 }
 
-TEST_SUITE("quantised products" * doctest::skip(!has_gpu())) {
+TEST_SUITE("quantised products" * needs_gpu()) {
   TEST_CASE("both directions at once are right on every kernel, width and order") {
     check_on_each({{{2500, 2216}, {by_row, by_column}, 72},
                    {.shape = {203, 133},

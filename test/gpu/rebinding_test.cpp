@@ -3,9 +3,9 @@
 
 #include "api/tuning/trial.h"
 #include "jit/graph/graph_def.h"
-#include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln {
 namespace {
@@ -21,7 +21,7 @@ std::vector<std::vector<double>> outputs_of(Trial& trial, const Graph& graph) {
 
 }  // namespace
 
-TEST_CASE("each example product gives the same bits when rebound and resized" * doctest::skip(!has_gpu())) {
+TEST_CASE("each example product gives the same bits when rebound and resized" * needs_gpu()) {
   const Session session;
   for (const std::string_view name :
        {"swiglu", "fp8_block", "mxfp4", "dual_quantize", "experts", "device_function"}) {

@@ -11,6 +11,7 @@
 #include "test/support/attention_case.h"
 #include "test/support/backward_case.h"
 #include "test/support/cpu_trial.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln {
 namespace {
@@ -93,8 +94,7 @@ Graph narrow_formats() {
   return graph;
 }
 
-TEST_CASE("reference: the GPU agrees with the CPU on every op, from many threads" *
-          doctest::skip(!has_gpu())) {
+TEST_CASE("reference: the GPU agrees with the CPU on every op, from many threads" * needs_gpu()) {
   std::vector<std::future<std::string>> results;
   results.push_back(std::async(std::launch::async, disagreement, all_but_attention()));
   results.push_back(std::async(std::launch::async, disagreement, narrow_formats()));
@@ -110,8 +110,7 @@ TEST_CASE("reference: the GPU agrees with the CPU on every op, from many threads
   }
 }
 
-TEST_CASE("reference: a write between rows that lie 2^25 elements apart is found" *
-          doctest::skip(!has_gpu())) {
+TEST_CASE("reference: a write between rows that lie 2^25 elements apart is found" * needs_gpu()) {
   constexpr std::int64_t stride = 1 << 25;
   Graph graph;
   graph.output("y", graph.input("x", DType::f16, {160, 8}), DType::f16, {.stride = {stride, 1}});
@@ -125,7 +124,7 @@ TEST_CASE("reference: a write between rows that lie 2^25 elements apart is found
   CHECK(tensors.verify().message.find(fmt::format("written, {} bytes", place)) != std::string::npos);
 }
 
-TEST_CASE("reference: the timer goes round every copy, for each contender" * doctest::skip(!has_gpu())) {
+TEST_CASE("reference: the timer goes round every copy, for each contender" * needs_gpu()) {
   constexpr int copies = 3;
   GpuProcessor gpu;
   const Memory marks = gpu.allocate(2 * copies);

@@ -3,11 +3,11 @@
 
 #include <cmath>
 
-#include "jit/launch/driver.h"
 #include "kiln/session.h"
 #include "test/support/formats.h"
 #include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln::test {
 namespace {
@@ -27,7 +27,7 @@ void check_scaled(const std::vector<ScaledSpec>& specs, const std::vector<std::s
 
 }  // namespace
 
-TEST_SUITE("scaled GEMMs" * doctest::skip(!has_gpu())) {
+TEST_SUITE("scaled GEMMs" * needs_gpu()) {
   TEST_CASE("every FP8 recipe, on tiles that do and do not divide the blocks") {
     std::vector<ScaledSpec> specs;
     for (const auto& [a, b] :
@@ -84,7 +84,7 @@ TEST_SUITE("scaled GEMMs" * doctest::skip(!has_gpu())) {
   }
 }
 
-TEST_SUITE("grouped GEMMs" * doctest::skip(!has_gpu())) {
+TEST_SUITE("grouped GEMMs" * needs_gpu()) {
   const std::vector<std::string> plans{"", "hopper_gemm[m=128,n=256,cluster_m=2]",
                                        "hopper_gemm[m=64,n=128,pingpong=1,cluster_n=2]", "general_gemm"};
 
@@ -122,6 +122,15 @@ TEST_SUITE("grouped GEMMs" * doctest::skip(!has_gpu())) {
           .dual = true},
          {.m = 700, .n = 264, .k = 64, .form = Form::packed_rows, .epilogue = mixed_epilogue(700, 264)}},
         plans);
+  }
+
+  TEST_CASE("groups start anywhere along an operand's contiguous axis") {
+    check_scaled({{.m = 248, .n = 128, .k = 56, .a = transposed({}), .form = Form::packed_rows, .groups = 9},
+                  {.m = 207, .n = 128, .k = 1, .b = transposed({}), .form = Form::packed_rows, .groups = 9},
+                  {.m = 248, .n = 1, .k = 56, .form = Form::packed_rows, .groups = 9},
+                  {.m = 72, .n = 136, .k = 248, .form = Form::packed_k, .groups = 9},
+                  {.m = 1, .n = 1, .k = 248, .form = Form::packed_k, .groups = 9}},
+                 {""});
   }
 
   TEST_CASE("empty groups, spare rows, and offsets that fall or pass the end") {

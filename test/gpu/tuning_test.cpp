@@ -11,6 +11,7 @@
 #include "jit/vendor/cublaslt/library.h"
 #include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/needs_gpu.h"
 #include "test/support/scratch_cache.h"
 
 namespace kiln::test {
@@ -72,7 +73,7 @@ int node_count(const DeviceGraph& graph) {
 
 }  // namespace
 
-TEST_SUITE("tuning" * doctest::skip(!has_gpu())) {
+TEST_SUITE("tuning" * needs_gpu()) {
   TEST_CASE_FIXTURE(Tuning, "tuning: it leaves the caller's tensors and capture alone, and times once") {
     const Graph graph = accumulation();
     Trial trial(graph, {{"m", 64}}, {.inputs = {{"a", {1}}, {"b", {1}}, {"c", {1}}}});

@@ -51,6 +51,11 @@ struct AttentionTiling {
   Expr count(const Attention& attention) const {
     return attention.batch_heads(pack) * attention.tiles(attention.queries, tile_queries) * splits;
   }
+  // One for each tile. Packed rows that no sequence has need a block too.
+  Expr blocks(const Attention& attention) const {
+    const bool is_packed = attention.has(AttentionOp::cu_seqlens_q);
+    return is_packed ? max(count(attention), min(attention.queries, 1)) : count(attention);
+  }
 };
 
 // Names a tensor whose rows cannot be moved 16 bytes at a time. Null ones are skipped.

@@ -114,6 +114,12 @@ void BackwardLaunches::declare_slots(KernelBuilder& kernel) const {
   kernel.type("DqLayout", fmt::format("{}<slot_queries>", dq_accum_->layout));
 }
 
+void BackwardLaunches::declare_gradients(KernelBuilder& kernel) const {
+  declare_heads(kernel, "dq", attention_.dq);
+  declare_heads(kernel, "dk", partial_dk_ ? &*partial_dk_ : attention_.dk, splits_ > 1);
+  declare_heads(kernel, "dv", partial_dv_ ? &*partial_dv_ : attention_.dv, splits_ > 1);
+}
+
 Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tiling) const {
   declare_slots(kernel);
   declare_scores(kernel, attention_);
@@ -127,9 +133,7 @@ Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tili
   kernel.size("tiles", tiles);
   kernel.size("section", ceil_div(tiling.section_tiles, max(ceil_div(tokens, tiling.rows), 1)));
 
-  declare_heads(kernel, "dq", attention_.dq);
-  declare_heads(kernel, "dk", partial_dk_ ? &*partial_dk_ : attention_.dk, splits_ > 1);
-  declare_heads(kernel, "dv", partial_dv_ ? &*partial_dv_ : attention_.dv, splits_ > 1);
+  declare_gradients(kernel);
   Expr count = batch_heads * tiles;
   plan_.limit("the number of tiles", count);
   return count;
@@ -149,6 +153,11 @@ void BackwardLaunches::add_prepare_step(int counters) const {
   declare_view(kernel, "o", attention_.saved(Backward::o), frame);
   declare_view(kernel, "d_o", attention_.saved(Backward::d_o), frame);
   declare_view(kernel, "lse", attention_.saved(Backward::lse), {{{-3}, {-2}}, {-1}, {}});
+  if (attention_.packed) {
+    kernel.size("splits", splits_);
+    kernel.size("key_heads", attention_.heads / attention_.heads_per_key_head);
+    declare_gradients(kernel);
+  }
   kernel.flag("has_dsinks", partial_dsinks_.has_value());
   if (partial_dsinks_) {
     const Operand& sinks = *attention_.input(In::sinks);

@@ -59,6 +59,7 @@ class BackwardLaunches {
   Expr head_slots() const { return attention_.tiles(attention_.queries, slot_queries_); }
   Expr slots() const { return attention_.batch_heads(1) * head_slots(); }
   void declare_slots(KernelBuilder& kernel) const;
+  void declare_gradients(KernelBuilder& kernel) const;
   void add_prepare_step(int counters) const;
   void add_finish_step() const;
 

@@ -164,7 +164,7 @@ Location add_clear_counter_step(PlanBuilder& plan) {
 void emit(const FusionGroup& fusion, const HopperAttentionKnobs& knobs, PlanBuilder& plan) {
   const HopperAttentionSetup setup(fusion, plan.gpu, knobs);
   const AttentionTiling tiling{knobs.pack_gqa, knobs.tile_m / knobs.pack_gqa, knobs.split_kv, knobs.section};
-  const Expr tiles = tiling.count(setup.attention);
+  const Expr tiles = tiling.blocks(setup.attention);
   const DType element = fusion.operands[0]->dtype;
   const Operand values = knobs.widen != 0
                              ? add_conversion_step(plan, fusion, *fusion.operands[In::v], DType::f16)

@@ -105,11 +105,10 @@ void emit(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder
   const MmaAttentionSetup setup(fusion, knobs);
   const Attention& attention = setup.attention;
   const AttentionTiling tiling{knobs.pack_gqa, setup.m / knobs.pack_gqa, knobs.split_kv, knobs.section};
-  const Expr tiles = tiling.count(attention);
   const DType element = fusion.operands[0]->dtype;
 
   KernelBuilder kernel("attention/sm80/mma_attention.cuh", "MmaAttention");
-  kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
+  kernel.shape = {.grid = {plan.blocks_for(tiling.blocks(attention), 0), 1, 1},
                   .threads = 32 * knobs.warps,
                   .shared_bytes = setup.shared_bytes(knobs.stages),
                   .dependent = knobs.pdl != 0};
@@ -121,11 +120,12 @@ void emit(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder
                     {"tile_n", setup.n},
                     {"value_columns", setup.value_columns},
                     {"stages", knobs.stages}});
-  kernel.flag("is_capped", kernel.shape.grid[0] != tiles);
+  kernel.flag("is_capped", kernel.shape.grid[0] != tiling.blocks(attention));
   kernel.flag("promotes", knobs.promote != 0);
   kernel.flag("q_in_registers", knobs.q_in_registers != 0);
   declare_attention_inputs(kernel, plan, attention, tiling);
-  const AttentionResults results(kernel, plan, attention, tiling.splits, tiles * (setup.m / 16));
+  const AttentionResults results(kernel, plan, attention, tiling.splits,
+                                 tiling.count(attention) * (setup.m / 16));
   declare_operands(kernel, attention);
   if (attention.page_size > 0) kernel.size("pages", attention.input(In::k)->shape[0]);
   plan.add_step(kernel);

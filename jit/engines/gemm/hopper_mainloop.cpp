@@ -179,6 +179,8 @@ Unsupported inspect_hopper_gemm(const FusionGroup& fusion) {
   const DType b = gemm.b.operand.dtype;
   if (a != b && (dtype_bits(a) != 8 || dtype_bits(b) != 8))
     return fmt::format("wgmma does not multiply {} by {}", dtype_name(a), dtype_name(b));
+  if (gemm.has_form(GroupedMatmulOp::Form::packed_rows) && gemm.a.transposed())
+    return "TMA cannot start a group within a row, and the first operand is contiguous along m";
   if (Unsupported reason = inspect_wgmma_operand(gemm, gemm.a)) return reason;
   return inspect_wgmma_operand(gemm, gemm.b);
 }

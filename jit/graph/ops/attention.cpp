@@ -188,8 +188,7 @@ AttentionOp AttentionRules::read_options(DType dtype) const {
     refuse("{} is not a kind of causal mask", static_cast<int>(options_.causal));
   }
   for (const std::int64_t side : {options_.window_left, options_.window_right}) {
-    if (side >= -1 && side <= max_extent) continue;
-    refuse("a side of the window is {}, but must be from 0 to {}, or -1 for unbounded", side, max_extent);
+    if (side < -1) refuse("a side of the window is {}, but must be 0 or more, or -1 for unbounded", side);
   }
   const double scale =
       options_.scale.value_or(1 / std::sqrt(static_cast<double>(shape_of(Input::q).back().evaluate({}))));
@@ -200,10 +199,12 @@ AttentionOp AttentionRules::read_options(DType dtype) const {
   if (options_.softcap != 0 && !is_positive(options_.softcap)) {
     refuse("softcap is {}, but must be finite and positive in f32, or 0 for none", options_.softcap);
   }
-  const std::int64_t right = options_.causal == Causal::none ? options_.window_right : 0;
+  const auto bounded = [](std::int64_t side) { return side > max_extent ? -1 : side; };
+  const std::int64_t left = bounded(options_.window_left);
+  const std::int64_t right = options_.causal == Causal::none ? bounded(options_.window_right) : 0;
   return {.operand_dtype = dtype,
-          .bottom_right = options_.causal != Causal::top_left && (options_.window_left >= 0 || right >= 0),
-          .window_left = options_.window_left,
+          .bottom_right = options_.causal != Causal::top_left && (left >= 0 || right >= 0),
+          .window_left = left,
           .window_right = right,
           .scale = static_cast<float>(scale),
           .softcap = std::abs(static_cast<float>(options_.softcap)),

@@ -90,9 +90,9 @@ class KvLoader {
  private:
   static constexpr i64 absent = -16;  // keeps an address aligned
 
-  // Absent are a key past the sequence's end, whose entry may be junk, and a page outside the pool.
+  // Absent are a page that is not needed, and one outside the pool.
   i64 offset_in_pool(const Work& work, int key) const {
-    if (key >= work.mask.keys) return absent;
+    if (!needs_page_of<Config>(work, key)) return absent;
     const unsigned page =
         params_.page_table[work.sequence * params_.page_table_stride + key / unsigned{Config::page_size}];
     if (page >= static_cast<unsigned>(params_.pages)) return absent;

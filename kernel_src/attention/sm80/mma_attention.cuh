@@ -26,6 +26,8 @@ class MmaAttention {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     pdl_wait();
     const TileScheduler<Config> scheduler(params);
+    AttentionEpilogue<Config>::template fill_spare_rows<Config::threads / 32>(params);
+    if (Config::packed_queries && params.sequences == 0) return;
     for (unsigned index = blockIdx.x;; index += gridDim.x) {
       const Work work = scheduler[index];
       if (threadIdx.x == 0) shared.work = work;

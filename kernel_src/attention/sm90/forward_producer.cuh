@@ -149,10 +149,9 @@ class BlockLoader {
     return static_cast<unsigned>(work.head) / params_.heads_per_key_head;
   }
 
-  // Entries past the sequence's end may be junk, and are not read.
   int page_of(const Work& work, int key) const {
     if constexpr (Config::page_size > 0) {
-      if (key < work.mask.keys)
+      if (needs_page_of<Config>(work, key))
         return params_.page_table[work.sequence * params_.page_table_stride + key / Config::page_size];
     }
     return -1;

@@ -122,6 +122,7 @@ class HopperAttention {
       produce(params, shared, warp - Shared::consumer_warps);
     } else {
       if constexpr (Config::consumer_registers > 0) setmaxnreg_inc<Config::consumer_registers>();
+      AttentionEpilogue<Config>::template fill_spare_rows<Shared::consumer_warps>(params);
       HopperAttention(params, shared, warp).consume();
     }
   }

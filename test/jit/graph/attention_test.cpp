@@ -44,6 +44,7 @@ TEST_CASE_FIXTURE(Attention, "a mask has one spelling") {
   CHECK(op_text(op(
             {.causal = Causal::top_left, .window_left = 4, .window_right = 9, .scale = 2, .softcap = 30})) ==
         "sdpa bf16 top_left window=4,0 scale=2 softcap=30");
+  CHECK(op_text(op({.window_left = INT32_MAX, .window_right = INT64_MAX})) == op_text(op({})));
   CHECK_REFUSED(op({.window_left = -2}), "-1 for unbounded");
   for (const double scale : {0.0, -1.0, 1e39, 1e-50})
     CHECK_REFUSED(op({.scale = scale}), "finite and positive");

@@ -22,8 +22,8 @@ class PlainAttention {
   PlainAttention(const AttentionCase& shape, CpuTrial& trial, Precision precision, int missed = 0)
       : case_(shape), exact_(precision == exact), wide_(precision == wide_kernel), missed_(missed) {
     for (const std::string& name : trial.tensors.def().tensor_names) in_[name] = trial.get(name);
-    o = in_["o"];
-    lse = in_["lse"];
+    o.assign(in_["o"].size(), 0);
+    lse.assign(in_["lse"].size(), -std::numeric_limits<double>::infinity());
     for (int batch = 0; batch < case_.batch; ++batch) {
       for (int query = 0; query < query_count(batch); ++query) {
         for (int head = 0; head < case_.heads; ++head) attend(batch, query, head);
@@ -218,13 +218,12 @@ TEST_CASE("slots past a sequence's length and unused entries of its page table a
   }
 }
 
-TEST_CASE("packed rows past the last offset may hold anything") {
+TEST_CASE("packed rows past the last offset must be 0") {
   const AttentionCase shape{.queries = 3, .keys = 4, .packed_q = true};
   CpuTrial trial(shape.graph(), {.inputs = {{"cu_q", {0, 2}}}});
   PlainAttention plain(shape, trial, PlainAttention::kernel);
-  plain.o.back() = 7;
   check_passes(plain.judged_by(trial));
-  plain.o.front() = 7;
+  plain.o.back() = 7;
   CHECK_FALSE(plain.judged_by(trial).passed);
 }
 
