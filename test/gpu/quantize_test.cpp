@@ -1,4 +1,4 @@
-// Block quantisation, alone and in a product's epilogue, against the reference.
+// Block quantisation, alone and in a GEMM's epilogue, against the reference.
 #include <doctest/doctest.h>
 
 #include <algorithm>
@@ -32,9 +32,9 @@ void add_both_directions(Graph& graph, Value value) {
   }
 }
 
-// Quantises both operands of a product, and gives out the first one's scales.
+// Quantises both operands of a GEMM, and gives out the first one's scales.
 Graph dynamic_gemm(const std::vector<std::int64_t>& block, DType scale_dtype) {
-  Graph graph("dynamic product");
+  Graph graph("dynamic GEMM");
   const auto quantized = [&](const char* name, const std::vector<Size>& shape,
                              const std::vector<std::int64_t>& extents) {
     const auto [data, scales] = graph.quantize(graph.input(name, bf16, shape), extents, e4m3, scale_dtype);
@@ -96,7 +96,7 @@ TEST_SUITE("quantising" * needs_gpu()) {
     check_on_gpu(cases);
   }
 
-  TEST_CASE("operands are quantised on their way into a product") {
+  TEST_CASE("operands are quantised on their way into a GEMM") {
     check_on_gpu({{dynamic_gemm({1, 128}, f32)}, {dynamic_gemm({1, 0}, e8m0)}});
   }
 
@@ -146,28 +146,27 @@ TEST_SUITE("quantised products" * needs_gpu()) {
     check_on_each({{{2500, 2216}, {by_row, by_column}, 72},
                    {.shape = {203, 133},
                     .blocks = {by_row, {{32, 1}, f32, "cc", e5m2}},
-                    .depth = 72,
+                    .k = 72,
                     .kept = true,
                     .epilogue =
-                        [](Graph& graph, Value product) {
-                          return graph.add(graph.gelu(product), graph.input("bias", f32, {133}));
+                        [](Graph& graph, Value gemm) {
+                          return graph.add(graph.gelu(gemm), graph.input("bias", f32, {133}));
                         }}},
                   {"", "hopper_gemm[n=256,cluster_m=2]", "hopper_gemm[pingpong=1,drain=32,retire=1]",
                    "hopper_gemm[m=256,drain=128]", "hopper_gemm[m=64,n=96,buffers=0]",
                    "hopper_split[split=2]", "general_gemm"});
   }
 
-  TEST_CASE("each block is right after twins, in a batch and column-major") {
+  TEST_CASE("each block is right after a dual GEMM, in a batch and column-major") {
     std::vector<QuantizedSpec> specs;
     for (const auto& [rows, columns] :
          {std::pair{1, 8}, {1, 16}, {1, 32}, {1, 128}, {16, 1}, {32, 1}, {64, 1}, {128, 1}, {128, 128}}) {
-      specs.push_back(
-          {.shape = {300, 328}, .blocks = {{{rows, columns}, f32, "rc"}}, .depth = 64, .dual = true});
+      specs.push_back({.shape = {300, 328}, .blocks = {{{rows, columns}, f32, "rc"}}, .k = 64, .dual = true});
       specs.push_back({{3, 200, 264}, {{{1, rows, columns}, e8m0, "cr"}}, 64});
     }
     specs.push_back({{400, 392}, {{{1, 128}, f32}, {{128, 1}, f32, "cc"}}, 64});
     specs.push_back({{400, 392}, {by_column, {{64, 1}}, {{1, 0}}}, 64});
-    specs.push_back({.shape = {400, 100}, .blocks = {{{1, 0}, f32}}, .depth = 64, .kept = true});
+    specs.push_back({.shape = {400, 100}, .blocks = {{{1, 0}, f32}}, .k = 64, .kept = true});
     check_on_each(specs);
   }
 

@@ -54,10 +54,10 @@ std::string disagreement(const Graph& graph) {
 Graph all_but_attention() {
   Graph graph;
   const Value a = graph.input("a", DType::bf16, {2, 70, 37}, {4000, 1, 75});
-  const Value product = graph.matmul(a, graph.input("b", DType::bf16, {37, 67}));
-  graph.output("c", product, DType::f16, {.stride = {6000, 80, 1}});
-  graph.output("sum", graph.reduce(product, Reduction::sum, {0, 1}), DType::f32);
-  graph.output("amax", graph.reduce(product, Reduction::amax), DType::f32);
+  const Value gemm = graph.matmul(a, graph.input("b", DType::bf16, {37, 67}));
+  graph.output("c", gemm, DType::f16, {.stride = {6000, 80, 1}});
+  graph.output("sum", graph.reduce(gemm, Reduction::sum, {0, 1}), DType::f32);
+  graph.output("amax", graph.reduce(gemm, Reduction::amax), DType::f32);
   graph.output("cast", graph.cast(a, DType::e4m3), DType::e5m2);
   for (int kind = 0; kind <= static_cast<int>(PointwiseKind::identity); ++kind) {
     const std::string_view name = op_name(PointwiseOp{static_cast<PointwiseKind>(kind)});

@@ -28,22 +28,21 @@ std::vector<Size> strides_of(const Extents& shape, char layout, std::int64_t pit
 }  // namespace
 
 Graph quantized_graph(const QuantizedSpec& spec) {
-  Graph graph(fmt::format("[{}] deep {}{}{}{} in {}", join(spec.shape), spec.depth, spec.dual ? " twin" : "",
-                          spec.kept ? " kept" : "", spec.epilogue ? " epilogue" : "",
-                          join(spec.blocks, " and ", [](const BlockSpec& one) {
-                            return fmt::format("[{}] {} {}", join(one.block), dtype_name(one.scale_dtype),
-                                               one.layout);
-                          })));
+  Graph graph(fmt::format(
+      "[{}] k={}{}{}{} in {}", join(spec.shape), spec.k, spec.dual ? " dual" : "", spec.kept ? " kept" : "",
+      spec.epilogue ? " epilogue" : "", join(spec.blocks, " and ", [](const BlockSpec& one) {
+        return fmt::format("[{}] {} {}", join(one.block), dtype_name(one.scale_dtype), one.layout);
+      })));
   std::vector<Size> shape(spec.shape.begin(), spec.shape.end());
-  if (spec.depth > 0) shape.back() = spec.depth;
+  if (spec.k > 0) shape.back() = spec.k;
   const Value x = graph.input("x", DType::bf16, shape);
-  const auto product = [&](const char* name) {
-    return graph.matmul(x, graph.input(name, DType::bf16, {spec.depth, spec.shape.back()}, {1, spec.depth}));
+  const auto gemm = [&](const char* name) {
+    return graph.matmul(x, graph.input(name, DType::bf16, {spec.k, spec.shape.back()}, {1, spec.k}));
   };
-  Value value = spec.depth > 0 ? product("w") : x;
+  Value value = spec.k > 0 ? gemm("w") : x;
   if (spec.dual) {
     const Value gate = graph.silu(value);
-    value = graph.mul(gate, spec.depth > 0 ? product("up") : graph.input("up", DType::bf16, shape));
+    value = graph.mul(gate, spec.k > 0 ? gemm("up") : graph.input("up", DType::bf16, shape));
   }
   if (spec.epilogue) value = spec.epilogue(graph, value);
   if (spec.kept) graph.output("y", value, DType::bf16);

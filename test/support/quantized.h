@@ -23,9 +23,9 @@ inline const BlockSpec by_column{{32, 1}};
 struct QuantizedSpec {
   std::vector<std::int64_t> shape;  // of the value that is quantised
   std::vector<BlockSpec> blocks;
-  std::int64_t depth = 0;  // of the product that gives the value; with 0 it is an input
-  bool dual = false;       // SwiGLU, of two such values
-  bool kept = false;       // the value is an output too
+  std::int64_t k = 0;  // of the GEMM that gives the value; with 0 it is an input
+  bool dual = false;   // SwiGLU, of two such values
+  bool kept = false;   // the value is an output too
   std::function<Value(Graph&, Value)> epilogue = {};
 };
 

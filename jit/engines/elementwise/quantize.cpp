@@ -134,11 +134,10 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, 
   // Without vectors, a warp's accesses stay together only if each thread takes few columns.
   const bool is_narrow = frame.column.extent.as_constant().value_or(1) % 4 != 0 && least.columns <= 256;
   derive(knobs, knobs.width, is_narrow ? (is_tall ? 2 : 4) : is_wide ? 16 : 8);
-  // Each further quantisation takes registers, which shallower threads give back.
-  const bool is_deep = is_tall && (fusion.quantizations.size() == 1 || least.rows > 32 || transposes);
-  const std::int64_t wanted_depth = is_deep ? 64 / std::clamp(knobs.width, 4, 8) : is_wide ? 1 : 4;
-  derive(knobs, knobs.rows,
-         at_most(std::min(wanted_depth, most_tile_elements / least.columns), frame.row, 1));
+  // Each further quantisation takes registers, which fewer rows give back.
+  const bool has_many_rows = is_tall && (fusion.quantizations.size() == 1 || least.rows > 32 || transposes);
+  const std::int64_t wanted_rows = has_many_rows ? 64 / std::clamp(knobs.width, 4, 8) : is_wide ? 1 : 4;
+  derive(knobs, knobs.rows, at_most(std::min(wanted_rows, most_tile_elements / least.columns), frame.row, 1));
   const int width = knobs.width;
   const int down = ceil_div(least.rows, knobs.rows);
   const int wanted_across = frame.row.extent == 1 ? 256 : is_tall && !is_narrow ? 8 : 32;

@@ -24,7 +24,7 @@ inline Term term_of(Bounded x, double of_terms = 0) {
   return {x.value, static_cast<float>(magnitude), static_cast<float>(x.error + of_terms * magnitude)};
 }
 
-// An element of the product, and what the errors of each operand add to it.
+// An element of the result, and what the errors of each operand add to it.
 struct Sum {
   double value;
   float from_left;

@@ -1,4 +1,4 @@
-// Which kernel applies a quantisation, and how a product drains one.
+// Which kernel applies a quantisation, and the epilogue subtile that it takes.
 #include <doctest/doctest.h>
 
 #include "jit/engines/gemm/store_epilogue.h"
@@ -19,42 +19,43 @@ std::string launches(const Graph& graph, const std::string& plan) {
 }
 
 // The width, and the blocks in the order in which they are stored.
-std::string drain_of(const QuantizedSpec& spec, const std::string& plan = "hopper_gemm[n=256]") {
+std::string subtile_of(const QuantizedSpec& spec, const std::string& plan = "hopper_gemm[n=256]") {
   const Problem problem = problem_of(quantized_graph(spec));
   const FusionGroup group = partition(problem).groups.at(0);
   Choice choice = Choice::parse(plan);
   if (const Unsupported reason = choice.resolve_knobs(group, gpu_named("h100"))) return *reason;
-  const StoreEpilogue drain(group, *choice.as<HopperGemmKnobs>());
-  return fmt::format("{}:{}", drain.columns(), join(drain.quantizations(), "", [](const Quantization& one) {
+  const StoreEpilogue epilogue(group, *choice.as<HopperGemmKnobs>());
+  return fmt::format("{}:{}", epilogue.columns(),
+                     join(epilogue.quantizations(), "", [](const Quantization& one) {
                        return fmt::format(" {}", join(one.scales.block, "x"));
                      }));
 }
 
 }  // namespace
 
-TEST_CASE("the drain's width follows the blocks, the other tensors and the tile") {
-  CHECK(drain_of({{512, 512}, {by_row}, 64}) == "128: 1x32");
-  CHECK(drain_of({{512, 512}, {{{1, 128}}}, 64}) == "128: 1x128");
-  CHECK(drain_of({{512, 512}, {by_column}, 64}) == "128: 32x1");
-  CHECK(drain_of({{512, 512}, {by_column}, 64}, "hopper_gemm[n=96]") == "32: 32x1");
-  CHECK(drain_of({{512, 512}, {{{1, 16}}}, 64}, "hopper_gemm[n=48]") == "16: 1x16");
-  CHECK(drain_of(
-            {.shape = {512, 512}, .blocks = {by_row}, .depth = 64, .epilogue = mixed_epilogue(512, 512)}) ==
-        "32: 1x32");
-  // Column-major data is the transposed product's, whose rows are these columns.
-  CHECK(drain_of({{512, 512}, {{{128, 1}, f32, "cc"}}, 64}) == "128: 128x1");
+TEST_CASE("the epilogue subtile's width follows the blocks, the other tensors and the tile") {
+  CHECK(subtile_of({{512, 512}, {by_row}, 64}) == "128: 1x32");
+  CHECK(subtile_of({{512, 512}, {{{1, 128}}}, 64}) == "128: 1x128");
+  CHECK(subtile_of({{512, 512}, {by_column}, 64}) == "128: 32x1");
+  CHECK(subtile_of({{512, 512}, {by_column}, 64}, "hopper_gemm[n=96]") == "32: 32x1");
+  CHECK(subtile_of({{512, 512}, {{{1, 16}}}, 64}, "hopper_gemm[n=48]") == "16: 1x16");
+  CHECK(
+      subtile_of({.shape = {512, 512}, .blocks = {by_row}, .k = 64, .epilogue = mixed_epilogue(512, 512)}) ==
+      "32: 1x32");
+  // Column-major data is the transposed GEMM's, whose rows are these columns.
+  CHECK(subtile_of({{512, 512}, {{{128, 1}, f32, "cc"}}, 64}) == "128: 128x1");
 }
 
-TEST_CASE("blocks by column retire first, unless the plan says otherwise") {
+TEST_CASE("blocks by column are stored first, unless the plan says otherwise") {
   for (const std::vector<BlockSpec>& blocks : {std::vector{by_row, by_column}, {by_column, by_row}}) {
-    CHECK(drain_of({{512, 512}, blocks, 64}) == "128: 32x1 1x32");
-    CHECK(drain_of({{512, 512}, blocks, 64}, "hopper_gemm[drain=32,retire=1]") == "32: 1x32 32x1");
+    CHECK(subtile_of({{512, 512}, blocks, 64}) == "128: 32x1 1x32");
+    CHECK(subtile_of({{512, 512}, blocks, 64}, "hopper_gemm[drain=32,retire=1]") == "32: 1x32 32x1");
   }
 }
 
 TEST_CASE("a tile that would cut a block is refused") {
   const auto reason = [](const BlockSpec& blocks, const char* plan) {
-    return drain_of({{512, 512}, {blocks}, 64}, plan);
+    return subtile_of({{512, 512}, {blocks}, 64}, plan);
   };
   CHECK(reason({{1, 128}}, "hopper_gemm[n=192]") ==
         "a tile has 192 columns of the result, which cannot drain 128 at a time");
@@ -64,7 +65,7 @@ TEST_CASE("a tile that would cut a block is refused") {
         "a block of 128 rows is taller than the 64 that drain together");
 }
 
-TEST_CASE("what a product's kernel cannot quantise, a later launch does") {
+TEST_CASE("what a GEMM's kernel cannot quantise, a later launch does") {
   const Graph dual = quantized_graph({{512, 512}, {by_row, by_column}, 64});
   CHECK(launches(dual, "hopper_gemm") == "hopper_gemm");
   CHECK(launches(dual, "hopper_split") == "hopper_split quantize");
@@ -95,7 +96,7 @@ TEST_CASE("the general kernel finds a tile for every block and layout") {
   }
 }
 
-TEST_CASE("quantised operands reach a product in their own dtypes, contiguous along the depth") {
+TEST_CASE("quantised operands reach a GEMM in their own dtypes, contiguous along K") {
   Graph graph;
   const auto quantized = [&](const char* name, const std::vector<std::int64_t>& block) {
     const auto [data, scales] = graph.quantize(graph.input(name, bf16, {256, 256}), block, e4m3, e8m0);
@@ -117,7 +118,7 @@ TEST_CASE("quantising kernels compile cleanly") {
   check_compiles(
       {{Graph::from_file(KILN_SOURCE_DIR "/examples/graphs/dual_quantize.json")},
        {quantized_graph({{4096, 4096}, {{{1, 128}, f32}, {{128, 1}, f32, "cc"}}, 512})},
-       {quantized_graph({.shape = {4096, 4096}, .blocks = {{{1, 128}, f32}}, .depth = 512, .dual = true})},
+       {quantized_graph({.shape = {4096, 4096}, .blocks = {{{1, 128}, f32}}, .k = 512, .dual = true})},
        {quantized_graph({.shape = {512, 512}, .blocks = {{{128, 128}, f32}}, .dual = true, .kept = true})}});
   check_compiles({{quantized_graph({{3, 40, 100}, {{{2, 0, 24}, e8m0, "cr", e5m2}}})}}, "a100");
 }

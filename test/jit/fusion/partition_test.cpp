@@ -40,9 +40,9 @@ TEST_CASE_FIXTURE(Layer, "quantised data keeps its dtype beside the other FP8") 
   const Value right = graph.quantize(w, {0, 1}, DType::e5m2, DType::f32).data;
   graph.output("y", graph.matmul(graph.cast(x, DType::e4m3), right), DType::f32);
   const Problem problem = problem_of(graph);
-  const FusionGroup product = partition(problem).groups.back();
-  CHECK(product.operands[0].value().dtype == DType::e4m3);
-  CHECK(product.operands[1].value().dtype == DType::e5m2);
+  const FusionGroup gemm = partition(problem).groups.back();
+  CHECK(gemm.operands[0].value().dtype == DType::e4m3);
+  CHECK(gemm.operands[1].value().dtype == DType::e5m2);
 }
 
 TEST_CASE_FIXTURE(Layer, "the half of a quantisation that nothing reads goes to the workspace") {
@@ -58,7 +58,7 @@ TEST_CASE_FIXTURE(Layer, "the half of a quantisation that nothing reads goes to 
   }
 }
 
-TEST_CASE_FIXTURE(Layer, "a product takes its epilogue, with what that computes from other inputs") {
+TEST_CASE_FIXTURE(Layer, "a GEMM takes its epilogue, with what that computes from other inputs") {
   const Value bias = graph.mul(graph.input("bias", DType::f32, {64}), graph.constant(2));
   const Value sum = graph.add(graph.matmul(x, w), bias);
   graph.output("before", sum, DType::f32);
@@ -66,14 +66,14 @@ TEST_CASE_FIXTURE(Layer, "a product takes its epilogue, with what that computes 
   CHECK(outline(graph) == "matmul(4):T>TT");
 }
 
-TEST_CASE_FIXTURE(Layer, "a computed operand passes through the workspace in the product's dtype") {
+TEST_CASE_FIXTURE(Layer, "a computed operand passes through the workspace in the GEMM's dtype") {
   graph.output("y", graph.matmul(graph.relu(graph.matmul(graph.silu(x), w)), w), DType::bf16);
   CHECK(outline(graph) == "pointwise(1):T>W matmul(1):>W matmul(0):>T");
   const Problem problem = problem_of(graph);
   CHECK(partition(problem).workspace.bytes().evaluate(std::array<std::int64_t, 1>{10}) == 2 * 10 * 64 * 2);
 }
 
-TEST_CASE_FIXTURE(Layer, "two products of one operand share a kernel if their other operands are alike") {
+TEST_CASE_FIXTURE(Layer, "two GEMMs of one operand share a kernel if their other operands are alike") {
   const Value gate = graph.silu(graph.matmul(x, w));
   SUBCASE("alike, with an output of one alone, and a total") {
     const Value y = graph.mul(gate, graph.matmul(x, graph.input("u", DType::bf16, {64, 64}, {128, 1})));
@@ -89,7 +89,7 @@ TEST_CASE_FIXTURE(Layer, "two products of one operand share a kernel if their ot
   }
 }
 
-TEST_CASE_FIXTURE(Layer, "a product folds a reduction over all of its result, but not over an axis") {
+TEST_CASE_FIXTURE(Layer, "a GEMM folds a reduction over all of its result, but not over an axis") {
   const Value y = graph.relu(graph.matmul(x, w));
   graph.output("all", graph.reduce(y, Reduction::sum), DType::f32);
   CHECK(outline(graph) == "matmul(1):>");

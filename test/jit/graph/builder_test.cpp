@@ -21,12 +21,12 @@ TEST_CASE("dtypes are known by Kiln's and PyTorch's names") {
 TEST_CASE("shapes are inferred") {
   Graph graph;
   const Value a = graph.input("a", f16, {"b", 1, "m", 64});
-  const Value product = graph.matmul(a, graph.input("w", f16, {3, 64, "n"}));
-  CHECK(shape_of(graph, product) == "b 3 m n");
-  CHECK(shape_of(graph, graph.add(graph.input("bias", f32, {"m", 1}), product)) == "b 3 m n");
-  CHECK(shape_of(graph, graph.reduce(product, Reduction::sum, {-1, 1})) == "b m");
+  const Value gemm = graph.matmul(a, graph.input("w", f16, {3, 64, "n"}));
+  CHECK(shape_of(graph, gemm) == "b 3 m n");
+  CHECK(shape_of(graph, graph.add(graph.input("bias", f32, {"m", 1}), gemm)) == "b 3 m n");
+  CHECK(shape_of(graph, graph.reduce(gemm, Reduction::sum, {-1, 1})) == "b m");
   CHECK(last_op<ReduceOp>(graph).axes == std::vector{1, 3});
-  CHECK(shape_of(graph, graph.reduce(product, Reduction::amax)).empty());
+  CHECK(shape_of(graph, graph.reduce(gemm, Reduction::amax)).empty());
 }
 
 TEST_CASE("operands that do not fit are refused") {

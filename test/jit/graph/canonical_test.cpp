@@ -23,8 +23,8 @@ struct Linear {
     Graph graph;
     const Value bias = graph.input("bias", f32, {32});
     const Value x = graph.input("x", dtype, {rows, 64}, x_stride, x_options);
-    const Value product = graph.matmul(x, graph.input("w", dtype, {64, 32}, {1, 64}));
-    const Value sum = graph.pointwise(op, {swapped ? bias : product, swapped ? product : bias});
+    const Value gemm = graph.matmul(x, graph.input("w", dtype, {64, 32}, {1, 64}));
+    const Value sum = graph.pointwise(op, {swapped ? bias : gemm, swapped ? gemm : bias});
     graph.output("y", graph.mul(sum, graph.constant(factor)), bf16);
     return graph;
   }

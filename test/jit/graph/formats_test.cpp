@@ -70,7 +70,7 @@ TEST_CASE("e2m1 packs along a fixed, even axis") {
   CHECK_REFUSED(graph.tensor(e2m1, {4, 6}, {7, 1}), "no multiple of the alignment");
 }
 
-TEST_CASE("the dtype of a product follows from narrow operands") {
+TEST_CASE("the dtype of a GEMM follows from narrow operands") {
   Sketch graph;
   const auto bare = [&](DType dtype) { return graph.tensor(dtype, {64, 64}); };
   const auto scaled = [&](DType dtype) { return graph.dequantize(bare(dtype), graph.tensor(f32, {})); };
@@ -90,7 +90,7 @@ TEST_CASE("the dtype of a product follows from narrow operands") {
   CHECK_REFUSED(dtype(bare(bf16), bare(e2m1)), "is e2m1");
 }
 
-TEST_CASE("the ranks choose the form of a grouped product") {
+TEST_CASE("the ranks choose the form of a grouped GEMM") {
   Sketch graph;
   const Value rows = graph.tensor(bf16, {"m", 64}), slabs = graph.tensor(bf16, {4, "m", 64});
   const Value w = graph.tensor(bf16, {4, 64, 32}), offsets = graph.tensor(i32, {5});

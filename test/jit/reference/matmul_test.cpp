@@ -1,4 +1,4 @@
-// Products: the reference's values, and that its bounds pass a plain kernel and catch a faulty one.
+// GEMMs: the reference's values, and that its bounds pass a plain kernel and catch a faulty one.
 #include <algorithm>
 #include <cmath>
 
@@ -7,7 +7,7 @@
 namespace kiln {
 namespace {
 
-Graph product(DType operands, DType result, int m, int n, int k) {
+Graph gemm(DType operands, DType result, int m, int n, int k) {
   Graph graph;
   const Value a = graph.input("a", operands, {m, k});
   graph.output("c", graph.matmul(a, graph.input("b", operands, {k, n}, {1, k})), result);
@@ -29,7 +29,7 @@ Numbers plain_product(DType operands, const Numbers& a, const Numbers& b, std::s
   return c;
 }
 
-TEST_CASE("a product over several tiles, with broadcast batches and odd strides, is the sum of its terms") {
+TEST_CASE("a GEMM over several tiles, with broadcast batches and odd strides, is the sum of its terms") {
   constexpr int m = 67, n = 70, k = 19;
   Graph graph;
   const Value left = graph.input("a", DType::f16, {2, 1, m, k}, {2000, 0, 1, m + 2});
@@ -45,19 +45,19 @@ TEST_CASE("a product over several tiles, with broadcast batches and odd strides,
   check_close(trial.expected(), c);
 }
 
-TEST_CASE("a product over no terms is 0, and one without rows is empty") {
-  check_close(CpuTrial(product(DType::bf16, DType::f32, 2, 2, 0)).expected(), {0, 0, 0, 0});
-  check_passes(CpuTrial(product(DType::bf16, DType::f32, 0, 8, 8)).tensors.verify());
+TEST_CASE("a GEMM over no terms is 0, and one without rows is empty") {
+  check_close(CpuTrial(gemm(DType::bf16, DType::f32, 2, 2, 0)).expected(), {0, 0, 0, 0});
+  check_passes(CpuTrial(gemm(DType::bf16, DType::f32, 0, 8, 8)).tensors.verify());
 }
 
-TEST_CASE("a plain product passes with room to spare, and one dropped term does not") {
+TEST_CASE("a plain GEMM passes with room to spare, and one dropped term does not") {
   for (const DType operands : {DType::bf16, DType::f16, DType::f32}) {
     for (const int k : {48, 2048}) {
       CAPTURE(dtype_name(operands));
       CAPTURE(k);
       const int side = k > 1000 ? 4 : 48;
       for (const DType result : {DType::f32, DType::bf16}) {
-        CpuTrial trial(product(operands, result, side, side, k));
+        CpuTrial trial(gemm(operands, result, side, side, k));
         const Numbers a = trial.get("a"), b = trial.get("b");
         const Verdict verdict = trial.judge("c", plain_product(operands, a, b, k));
         check_passes(verdict);
@@ -71,7 +71,7 @@ TEST_CASE("a plain product passes with room to spare, and one dropped term does 
 TEST_CASE("truncation of one sign, where all terms are positive, is within the bound") {
   constexpr int k = 4096;
   for (const DType operands : {DType::f16, DType::f32}) {
-    const Graph graph = product(operands, DType::f32, 2, 2, k);
+    const Graph graph = gemm(operands, DType::f32, 2, 2, k);
     Numbers positive = CpuTrial(graph).get("a");
     for (double& number : positive) number = std::abs(number);
     CpuTrial trial(graph, {.inputs = {{"a", positive}, {"b", positive}}});
@@ -94,7 +94,7 @@ TEST_CASE("a computed operand is rounded, and the bound allows for roundings tha
 }
 
 TEST_CASE("a NaN or an infinity in an operand decides its row exactly") {
-  CpuTrial trial(product(DType::f16, DType::f16, 3, 1, 2),
+  CpuTrial trial(gemm(DType::f16, DType::f16, 3, 1, 2),
                  {.inputs = {{"a", {NAN, 1, INFINITY, 1, 1, 1}}, {"b", {2}}}});
   check_passes(trial.judge("c", {NAN, INFINITY, 4}));
   CHECK_FALSE(trial.judge("c", {2, INFINITY, 4}).passed);

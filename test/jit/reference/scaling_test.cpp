@@ -22,9 +22,9 @@ TEST_CASE("e2m1 has its even elements in the low nibbles, and a stray nibble is 
 }
 
 TEST_CASE("swizzled scales lie in tiles of 128 lines by 4 blocks") {
-  constexpr int lines = 130, depth = 10;
+  constexpr int lines = 130, k = 10;
   Graph graph;
-  const Value data = graph.input("data", e4m3, {depth, lines});
+  const Value data = graph.input("data", e4m3, {k, lines});
   const Value scales = graph.input("scales", f32, {2, 2, 512});
   graph.output("y", graph.dequantize(data, scales, {2, 1}, ScaleLayout::swizzled), f32);
   Numbers places(2048);
@@ -35,7 +35,7 @@ TEST_CASE("swizzled scales lie in tiles of 128 lines by 4 blocks") {
         Numbers{3, 16, 4, 511, 512, 1041});
 }
 
-TEST_CASE("a block-scaled product passes with promoted FP8 sums, and not with a neighbour's scale") {
+TEST_CASE("a block-scaled GEMM passes with promoted FP8 sums, and not with a neighbour's scale") {
   constexpr int m = 6, n = 5, k = 384;
   Graph graph;
   const Value a =
@@ -45,7 +45,7 @@ TEST_CASE("a block-scaled product passes with promoted FP8 sums, and not with a 
   graph.output("c", graph.matmul(a, b), f32);
   CpuTrial trial(graph);
   const Numbers left = trial.get("a"), right = trial.get("b"), b_scale = trial.get("b_scale");
-  const auto product = [&](const Numbers& a_scale) {
+  const auto gemm = [&](const Numbers& a_scale) {
     Numbers c(m * n);
     for (int index = 0; index < 3 * m * n; ++index) {
       const int row = index / 3 / n, column = index / 3 % n, first = index % 3 * 128;
@@ -57,9 +57,9 @@ TEST_CASE("a block-scaled product passes with promoted FP8 sums, and not with a 
   };
   Numbers a_scale = trial.get("a_scale");
   CHECK(*std::min_element(a_scale.begin(), a_scale.end()) > 0.1);
-  check_passes(trial.judge("c", product(a_scale)));
+  check_passes(trial.judge("c", gemm(a_scale)));
   std::swap(a_scale[0], a_scale[1]);
-  CHECK_FALSE(trial.judge("c", product(a_scale)).passed);
+  CHECK_FALSE(trial.judge("c", gemm(a_scale)).passed);
 }
 
 TEST_CASE("a scaled operand may be rounded only where a kernel has to widen it") {
@@ -127,7 +127,7 @@ Graph grouped(List<Size> a, List<Size> b, int entries, bool has_bias = false) {
   return graph;
 }
 
-TEST_CASE("each form of a grouped product, with offsets that fall or pass the end") {
+TEST_CASE("each form of a grouped GEMM, with offsets that fall or pass the end") {
   const auto packed = [](const Numbers& offsets) {
     const TrialOptions given{
         .inputs = {{"a", {1, 2, 3, 4}}, {"b", {10, 20, 30}}, {"bias", {1, 2, 3}}, {"offsets", offsets}}};
