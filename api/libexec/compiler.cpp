@@ -10,6 +10,8 @@
 //
 // Options are one to a line. An output is named as in the library's functions: "CUBIN" for nvrtcGetCUBIN.
 #include <dlfcn.h>
+#include <elf.h>
+#include <llvm/Support/FileUtilities.h>
 #include <malloc.h>
 #include <nvrtc.h>
 
@@ -19,6 +21,7 @@
 #include <memory>
 
 #include "jit/support/fail.h"
+#include "jit/support/hash.h"
 #include "jit/support/libraries.h"
 #include "jit/support/process.h"
 
@@ -47,6 +50,18 @@ std::string fetch(void* handle, int (*get_size)(void*, std::size_t*), int (*get_
 std::string clean_log(std::string log) {
   std::erase(log, '\0');
   return log.erase(log.find_last_not_of('\n') + 1);
+}
+
+// KILN_PTX_DIR names a folder that gets each cubin's PTX, under the cubin's hash.
+template <class MakePtx>
+void keep_ptx(const std::string& cubin, MakePtx make_ptx) {
+  const char* folder = std::getenv("KILN_PTX_DIR");
+  if (folder == nullptr || *folder == '\0' || !cubin.starts_with(ELFMAG)) return;
+  const std::string path = fmt::format("{}/{}.ptx", folder, hash_fields({cubin}).hex());
+  if (llvm::Error error = llvm::writeFileAtomically(path + ".%%%%%%", path, clean_log(make_ptx()) + '\n')) {
+    llvm::consumeError(std::move(error));
+    fail(ErrorCode::compiler, "KILN_PTX_DIR: cannot write {}; the folder must exist", path);
+  }
 }
 
 class Nvrtc {
@@ -88,7 +103,9 @@ class Nvrtc {
     };
     const std::string log = clean_log(get("ProgramLog"));
     if (status != NVRTC_SUCCESS) return {fmt::format("{}\n({})", log, error_string(status)), ""};
-    return {log, get(output)};
+    const std::string code = get(output);
+    keep_ptx(code, [&] { return get("PTX"); });
+    return {log, code};
   }
 
  private:
@@ -158,8 +175,12 @@ Message answer(const Message& request) {
   if (command == "find nvrtc") return Nvrtc(from(1)).describe();
   if (command == "find linker") return NvJitLink(request.at(1), from(2)).describe();
   if (command == "compile") return Nvrtc({request.at(1)}).compile(request.at(2), request.at(3), from(4));
-  if (command == "link")
-    return NvJitLink(request.at(1), {request.at(2)}).link(request.at(3), request.at(4), from(5));
+  if (command == "link") {
+    const NvJitLink linker(request.at(1), {request.at(2)});
+    Message reply = linker.link(request.at(3), request.at(4), from(5));
+    keep_ptx(reply[1], [&] { return linker.link("LinkedPtx", request[4] + "\n-ptx", from(5))[1]; });
+    return reply;
+  }
   fail(ErrorCode::compiler, "kiln-compiler does not know the request {}: it is from another version of Kiln",
        command);
 }
