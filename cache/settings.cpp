@@ -5,8 +5,8 @@
 #include <llvm/ADT/StringRef.h>
 #include <llvm/Support/Path.h>
 
+#include <cmath>
 #include <cstdlib>
-#include <limits>
 
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
@@ -21,28 +21,31 @@ llvm::StringRef variable(const char* name) { return std::getenv(name); }
 std::int64_t parse_size(llvm::StringRef text) {
   const std::string lowered = text.trim().lower();
   llvm::StringRef digits = lowered;
-  if (!digits.consume_back("ib")) digits.consume_back("b");
+  digits.consume_back("b");
+  digits.consume_back("i");
   int shift = 0;
   if (const std::size_t unit = llvm::StringRef("kmgt").find(digits.empty() ? ' ' : digits.back());
       unit != llvm::StringRef::npos) {
     shift = 10 * static_cast<int>(unit + 1);
     digits = digits.drop_back();
   }
-  std::int64_t count = 0;
-  if (digits.rtrim().getAsInteger(10, count) || count < 0 ||
-      count > std::numeric_limits<std::int64_t>::max() >> shift ||
-      (count != 0 && (count << shift) < (1 << 20))) {
+  double count = 0;
+  const bool is_number = !digits.rtrim().getAsDouble(count);
+  const double bytes = std::ldexp(count, shift);
+  if (!is_number || !(bytes == 0 || (bytes >= 0x1p20 && bytes < 0x1p63))) {
     fail(ErrorCode::invalid_argument,
-         "KILN_CACHE_MAX_SIZE is {}, but must be a whole number with a unit, from 1M up, as in 500M or 10G, "
+         "KILN_CACHE_MAX_SIZE is {}, but must be a number with a unit, from 1M up, as in 500M or 1.5G, "
          "or 0 for no cap",
          quote(text));
   }
-  return count << shift;
+  return static_cast<std::int64_t>(bytes);
 }
 
 std::optional<bool> parse_shared(llvm::StringRef text) {
-  if (text.empty() || text == "auto") return std::nullopt;
-  if (text == "yes" || text == "no") return text == "yes";
+  const std::string word = text.trim().lower();
+  if (word.empty() || word == "auto") return std::nullopt;
+  if (word == "yes" || word == "true" || word == "on" || word == "1") return true;
+  if (word == "no" || word == "false" || word == "off" || word == "0") return false;
   fail(ErrorCode::invalid_argument, "KILN_CACHE_SHARED is {}, but must be yes, no or auto", quote(text));
 }
 

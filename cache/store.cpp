@@ -2,6 +2,8 @@
 #include "cache/store.h"
 
 #include <llvm/ADT/StringRef.h>
+#include <llvm/Support/FileSystem.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <map>
@@ -23,6 +25,13 @@ constexpr int plans_per_read = 128;
 
 // Listing a network folder is slow, so its size is checked about this often for each cap's worth stored.
 constexpr std::uint64_t checks_per_cap = 32;
+
+// The host needs descriptors too.
+std::size_t most_open_layers() {
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  return files.rlim_cur / 4;
+}
 
 void append_timings(sql::Connection& connection, const Key& problem, std::vector<Entry>& entries) {
   const Found<StoredTiming> found = read_timings(connection, problem);
@@ -67,14 +76,18 @@ Store::Store(std::string folder, Logger log, const StoreOptions& options)
                 options_.busy_timeout) {
   if (shared_) backends_.push_back(shared_.get());
   if (redis_) backends_.push_back(redis_.get());
+  const auto add_layer = [&](const std::string& path, FileKind kind) {
+    const StoreError error = guard(path, [&] {
+      home_.check_owners_up_from(path);
+      layers_.emplace_back(path, kind);
+      if (layers_.size() > most_open_layers()) layers_.back().close();
+    });
+    if (error) layer_errors_.push_back(*error);
+  };
+  if (shared_ && llvm::sys::fs::exists(home_.database_path()))
+    add_layer(home_.database_path(), FileKind::cache);
   for (const std::string& layer : *options_.layers) {
-    for (const std::string& path : bundles_at(resolve_path(layer))) {
-      const StoreError error = guard(path, [&] {
-        home_.check_owners_up_from(path);
-        layers_.emplace_back(path);
-      });
-      if (error) layer_errors_.push_back(*error);
-    }
+    for (const std::string& path : bundles_at(resolve_path(layer))) add_layer(path, FileKind::bundle);
   }
 }
 
@@ -236,11 +249,18 @@ Key Store::resolve_pin(std::string_view prefix) {
 }
 
 std::int64_t Store::remove(const Removal& removal) {
+  carry_over();
   if (!removal.all) pull_shared();
   std::vector<std::string> keys;
-  if (!database_.transact(Access::change,
-                          [&](auto& connection) { keys = delete_plans(connection, removal); }))
-    keys.clear();
+  const auto try_with = [&](Access access) {
+    if (!database_.transact(access, [&](auto& connection) { keys = delete_plans(connection, removal); }))
+      keys.clear();
+  };
+  try {
+    try_with(Access::change);
+  } catch (const DiskFull&) {
+    try_with(Access::shrink);
+  }
   if (!shared_) return std::ssize(keys);
 
   std::set<std::string> removed(keys.begin(), keys.end());
@@ -254,6 +274,7 @@ std::int64_t Store::remove(const Removal& removal) {
 }
 
 std::int64_t Store::change_pins(const std::vector<Pin>& added, const std::vector<Key>& removed) {
+  if (!removed.empty()) carry_over();
   std::int64_t count = 0;
   // No host's database has a copy, which a removal would not reach.
   if (shared_) {
@@ -267,75 +288,6 @@ std::int64_t Store::change_pins(const std::vector<Pin>& added, const std::vector
     for (const Key& key : removed) count += connection.change("DELETE FROM pins WHERE key = ?", key.hex());
   });
   return count;
-}
-
-Verification Store::verify() {
-  Verification result{.damage = layer_errors_};
-  verify_file(database_file(Access::inspect), result);
-  if (shared_) {
-    // This host's database holds only copies.
-    result.whole = {};
-    for (const Kind kind : {Kind::plans, Kind::timings, Kind::pins}) {
-      shared_->for_each(kind, [&](const SharedFolder::File& file) {
-        const std::string path = shared_->path_of(kind, file.key);
-        verify_file({path, [&](const sql::Work& work) { Bundle(path).read(work); }}, result);
-      });
-    }
-  }
-  for (Bundle& layer : layers_) verify_file(layer.file(), result);
-  return result;
-}
-
-Tally Store::export_bundle(const std::string& path) {
-  const std::string target = resolve_path(path);
-  check_replaceable(target);
-  pull_shared();
-  write_bundle(target, [&](const AddEntries& add) {
-    const auto copy = [&](const TableFile& file) {
-      for_each_batch(file, [&](const Batch& batch) {
-        for (const DamagedEntry& damage : batch.damage) warn_of_damage(file.name, damage);
-        add(batch.intact);
-      });
-    };
-    // From the bottom up, so that the plan that a lookup would find is written last.
-    for (auto layer = layers_.rbegin(); layer != layers_.rend(); ++layer) copy(layer->file());
-    copy(database_file(Access::read));
-    const std::vector<Pin> all_pins = pins();
-    add({all_pins.begin(), all_pins.end()});
-  });
-  return Bundle(target).count_entries();
-}
-
-Tally Store::import_bundle(const std::string& path) {
-  Bundle bundle(resolve_path(path));
-  const Tally tally = bundle.count_entries();
-
-  // Pins come first, so that eviction spares their plans.
-  std::vector<Pin> added;
-  bundle.read([&](sql::Connection& connection) { added = read_pins(connection).intact; });
-  for (const Pin& known : pins()) {
-    std::erase_if(added, [&](const Pin& pin) { return pin.made <= known.made && pin.key() == known.key(); });
-  }
-  change_pins(added, {});
-
-  const auto require = [](const StoreError& error) {
-    if (error) fail(ErrorCode::storage, "the import did not finish: {}", *error);
-  };
-  for_each_batch(bundle.file(), [&](Batch& batch) {
-    std::erase_if(batch.intact, [](const Entry& entry) { return std::holds_alternative<Pin>(entry); });
-    std::set<Key> timed;
-    for (Entry& entry : batch.intact) {
-      if (auto* stored = std::get_if<StoredPlan>(&entry)) {
-        stored->last_used = since_1970();
-        require(push_plan(stored->plan, false));
-      } else {
-        timed.insert(std::get<StoredTiming>(entry).timing.problem);
-      }
-    }
-    if (!batch.intact.empty()) require(insert(batch.intact));
-    for (const Key& problem : timed) require(push_timings(problem));
-  });
-  return tally;
 }
 
 // The database and the layers.
@@ -464,6 +416,7 @@ void Store::evict_shared(const Key& newest) {
 }
 
 void Store::note_eviction(std::int64_t last_use) {
+  if (last_use != 0) has_evicted_ = true;
   if (last_use <= since_1970() - use_resolution.count()) return;
   database_.warn_once(
       "thrashing", fmt::format("the cache {} is at its cap of {} MiB, and is dropping plans that were used "

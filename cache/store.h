@@ -2,6 +2,7 @@
 // remote backends.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -57,10 +58,15 @@ class Store {
 
   // Reads every entry of the cache and its layers, and repairs nothing.
   Verification verify();
-  // Writes the cache and its layers as one bundle. The file appears whole or not at all.
-  Tally export_bundle(const std::string& path);
+  // Writes the cache and its layers as one bundle. The file appears whole or not at all, and not if the cache
+  // is empty or a part of it cannot be read.
+  Tally export_bundle(const std::string& path, const DraftObserver& observe = {});
   // Of two timings of one thing, the later stays. A damaged bundle is refused before anything is merged.
   Tally import_bundle(const std::string& path);
+  // Throws if the size cap has evicted any of these plans.
+  void require_kept(const std::vector<Key>& plans);
+  // The name of the Redis server, if one is set. Throws unless it answers.
+  std::optional<std::string> check_remote();
 
  private:
   using Kind = RemoteBackend::Kind;
@@ -82,6 +88,10 @@ class Store {
   void complete(PlanSummary& plan, const std::set<std::string>& pins);
   std::set<std::string> pin_keys();
   void record_use(const Key& key);
+
+  // Stores a bundle's plans and timings.
+  void merge_entries(Bundle& bundle);
+  void carry_over();
 
   // Merges the entries into the database, and keeps it under its cap.
   StoreError insert(const std::vector<Entry>& entries);
@@ -108,6 +118,7 @@ class Store {
   Database database_;
   std::deque<Bundle> layers_;
   std::vector<std::string> layer_errors_;  // of those that did not open
+  std::atomic<bool> has_evicted_ = false;
 };
 
 }  // namespace kiln

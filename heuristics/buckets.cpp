@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "jit/fusion/group.h"
+#include "jit/fusion/chain.h"
 
 namespace kiln {
 namespace {
@@ -57,7 +57,7 @@ Buckets::Buckets(const Problem& problem) : bounds_(problem.size_count, whole) {
       divide(shape_of(AttentionOp::q).end()[-3], lengths);
       divide(is_paged ? shape_of(AttentionOp::page_table)[1] : shape_of(AttentionOp::k).end()[-3], lengths);
       divide(shape_of(is_packed ? AttentionOp::cu_seqlens_q : AttentionOp::q)[0], batches);
-    } else if (std::holds_alternative<ReduceOp>(node.op)) {
+    } else if (std::holds_alternative<ReduceOp>(node.op) && !is_row_reduction(problem, node)) {
       for (const Expr& extent : problem.values[node.inputs[0]].shape) divide(extent, coarse);
     }
   }

@@ -28,11 +28,20 @@ void rank_reduce(RankingContext& context) {
   context.offer(ReduceKnobs{});
 }
 
+// The engine's own choice, and for the tuner, fewer and more strips for each thread.
+void rank_row(RankingContext& context) {
+  context.offer(RowKnobs{});
+  const std::optional<RowKnobs> usual = context.fitted(RowKnobs{});
+  if (!usual) return;
+  for (const int strips : {usual->strips / 2, usual->strips * 2}) context.offer(RowKnobs{.strips = strips});
+}
+
 void rank_group(RankingContext& context) {
   switch (context.fusion.kind) {
     case FusionKind::matmul: return rank_gemm(context);
     case FusionKind::reduce: return rank_reduce(context);
     case FusionKind::pointwise: return context.offer(PointwiseKnobs{});
+    case FusionKind::row: return rank_row(context);
     case FusionKind::attention: return rank_attention(context);
     case FusionKind::attention_backward: return rank_attention_backward(context);
     case FusionKind::quantize: return context.offer(QuantizeKnobs{});

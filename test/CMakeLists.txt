@@ -9,6 +9,8 @@ target_compile_definitions(kiln_test_support PUBLIC KILN_SOURCE_DIR="${PROJECT_S
 target_compile_options(kiln_test_support PUBLIC -O0)
 kiln_unity_build(kiln_test_support)
 
+add_subdirectory(simulator)
+
 file(GLOB_RECURSE folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
 list(TRANSFORM folders REPLACE "/[^/]*$" "")
 list(REMOVE_DUPLICATES folders)
@@ -19,7 +21,18 @@ foreach(folder IN LISTS folders)
   target_link_libraries(${name} PRIVATE kiln_test_support)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   kiln_unity_build(${name})
-  add_test(NAME ${name} COMMAND ${name})
+  if(NOT folder STREQUAL simulated)
+    add_test(NAME ${name} COMMAND ${name})
+  endif()
+endforeach()
+
+# Each GPU has so few SMs that small cases take several waves, and a seed of its own for the order of warps.
+add_dependencies(test_simulated kiln_simulator)
+foreach(arch 90 80 86 89 100 120)
+  add_test(NAME simulated_sm${arch}
+    COMMAND ${PROJECT_SOURCE_DIR}/scripts/simulate sm_${arch}:4 $<TARGET_FILE:test_simulated>)
+  set_tests_properties(simulated_sm${arch} PROPERTIES LABELS simulated
+    ENVIRONMENT "KILN_BUILD_DIR=${PROJECT_BINARY_DIR};KILN_SIMULATOR_SEED=${arch}")
 endforeach()
 
 add_executable(sweep ${PROJECT_SOURCE_DIR}/scripts/bench/sweep.cpp)

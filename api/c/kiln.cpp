@@ -144,7 +144,7 @@ using namespace kiln::c;
 
 namespace {
 
-static_assert(KILN_F32 == int(DType::f32) && KILN_I32 == int(DType::i32));
+static_assert(KILN_F32 == int(DType::f32) && KILN_BOOL == int(DType::boolean));
 static_assert(KILN_CURRENT_DEVICE == current_device);
 
 llvm::SmallVector<Dim, max_symbols> read_dims(const kiln_dim* dims, std::size_t count) {
@@ -158,7 +158,7 @@ TensorView read_tensor(const kiln_tensor& tensor, std::size_t index) {
   const auto refuse = [&](std::string_view rule) {
     fail(ErrorCode::invalid_argument, "tensors[{}]: {}", index, rule);
   };
-  if (tensor.dtype < KILN_F32 || tensor.dtype > KILN_I32)
+  if (tensor.dtype < KILN_F32 || tensor.dtype > KILN_BOOL)
     refuse(fmt::format("{} is not a dtype", tensor.dtype));
   if (tensor.rank > max_rank)
     refuse(fmt::format("the rank is {}, over the limit of {}", tensor.rank, max_rank));

@@ -1,5 +1,6 @@
 // The commands that maintain the cache: list, clear, pin, verify, export and import.
 #include <llvm/ADT/StringRef.h>
+#include <llvm/Support/Signals.h>
 
 #include <algorithm>
 #include <tuple>
@@ -127,7 +128,10 @@ ExitStatus pin(const Invocation& invocation) {
 ExitStatus export_bundle(const Invocation& invocation) {
   Flags flags;
   const std::string path = flags.parse(invocation, {"FILE", 1, 1}).front();
-  print_contents(flags, "exported", flags.open_session().export_bundle(path));
+  const auto remove_on_signal = [](const std::string& draft) { llvm::sys::RemoveFileOnSignal(draft); };
+  const auto [plans, timings, pins] =
+      SessionAccess::store(flags.open_session()).export_bundle(path, remove_on_signal);
+  print_contents(flags, "exported", {plans, timings, pins});
   return done;
 }
 

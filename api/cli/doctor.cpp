@@ -29,17 +29,21 @@ std::string describe_gpus() {
   std::vector<std::string> gpus;
   for (int device = 0; device < system_machine().device_count(); ++device) {
     const GpuProfile gpu = system_machine().profile(device);
-    gpus.push_back(fmt::format("{}: {} ({}, {} SMs)", device, gpu.name, arch_name(gpu.arch), gpu.sm_count));
+    gpus.push_back(fmt::format("{}: {} ({})", device, gpu.name, gpu.description()));
   }
   return join(gpus, "; ");
 }
 
-// NVRTC can load and still fail to compile, as when its library of built-ins is missing.
+// NVRTC can load and still fail to compile, as when its library of built-ins is missing. Or it may be
+// too new for the driver, which then refuses its kernels.
 std::string describe_compiler() {
   const char* source =
       "struct Params { int* out; };\nextern \"C\" __global__ void probe(Params params) { *params.out = 1; "
       "}\n";
-  return compile({"probe", source, Arch::sm90a, sizeof(int*)}).kernel.compiler;
+  const Kernel probe =
+      compile({"probe", source, has_gpu() ? system_machine().arch(0) : Arch::sm90a, sizeof(int*)}).kernel;
+  if (has_gpu()) system_machine().load(probe, {.table = {.bytes = sizeof(int*)}, .shape = {.threads = 1}}, 0);
+  return probe.compiler;
 }
 
 bool can_store_in(llvm::StringRef folder) {
@@ -51,6 +55,10 @@ bool can_store_in(llvm::StringRef folder) {
 std::string describe_cache(const Session& session) {
   const std::string& folder = SessionAccess::store(session).folder();
   if (folder.empty()) fail(ErrorCode::storage, "there is no home folder; set KILN_CACHE_DIR or give --cache");
+  // Listing would set a damaged file aside.
+  if (const std::vector<std::string> damage = session.verify().damage; !damage.empty())
+    fail(ErrorCode::storage, "{}{}", damage.front(),
+         damage.size() > 1 ? "; `kiln verify` lists the rest" : "");
   std::int64_t plans = 0;
   std::int64_t stale = 0;
   session.list([&](const PlanInfo& plan) {
@@ -71,11 +79,14 @@ ExitStatus doctor(const Invocation& invocation) {
   const Session session = flags.open_session();
   const Finding compiler = examine("nvrtc", describe_compiler);
   const Finding cache = examine("cache", [&] { return describe_cache(session); });
-  const std::vector<Finding> findings{{"kiln", true, fmt::format("{}, build {}", version(), build_digest())},
-                                      examine("driver", describe_driver),
-                                      examine("gpu", describe_gpus),
-                                      compiler,
-                                      cache};
+  std::vector<Finding> findings{{"kiln", true, fmt::format("{}, build {}", version(), build_digest())},
+                                examine("driver", describe_driver),
+                                examine("gpu", describe_gpus),
+                                compiler,
+                                cache};
+  const Finding remote =
+      examine("remote", [&] { return SessionAccess::store(session).check_remote().value_or(""); });
+  if (!remote.detail.empty()) findings.push_back(remote);
   if (flags.json()) {
     print_json(findings);
   } else {
@@ -85,7 +96,7 @@ ExitStatus doctor(const Invocation& invocation) {
     print_table(std::move(rows));
   }
   // A machine that only warms a cache needs no GPU.
-  return compiler.ok && cache.ok ? done : failed;
+  return compiler.ok && cache.ok && remote.ok ? done : failed;
 }
 
 }  // namespace kiln::cli

@@ -85,7 +85,7 @@ Flags::Flags()
     : state_(std::make_unique<State>()),
       cache_(text("cache", "DIR",
                   "The cache folder (default: KILN_CACHE_DIR, else kiln in the user's cache folder)")),
-      gpu_(text("gpu", "NAME", "The GPU to plan for, such as h100 (default: the one present)")),
+      gpu_(text("gpu", "NAME", "The GPU to plan for, such as h100 or sm_86:72 (default: the one present)")),
       mode_(text("mode", "MODE", "own, best or fallback (default: KILN_MODE, else own)")),
       json_(toggle("json", "Print the results as one JSON object")) {}
 
@@ -140,13 +140,14 @@ std::vector<std::string> Flags::parse(const Invocation& invocation, const Operan
   return {given.begin(), given.end()};
 }
 
-Session Flags::open_session() const {
+Session Flags::open_session(std::optional<bool> compile) const {
   const auto log = [](LogLevel level, std::string_view message) {
     note("kiln: {}{}", level == LogLevel::warning ? "warning: " : "", message);
   };
   return Session({.cache_dir = cache_,
                   .gpu = gpu_,
                   .mode = mode_.empty() ? std::nullopt : std::optional(parse_mode(mode_)),
+                  .compile = compile,
                   .log_sink = log});
 }
 

@@ -36,7 +36,7 @@ class Flags {
 
   bool json() const { return json_; }
   // Its log goes to standard error.
-  Session open_session() const;
+  Session open_session(std::optional<bool> compile = {}) const;
 
  private:
   struct State;

@@ -48,6 +48,10 @@ Measurement measure(const Plan& plan, const Sizes& sizes, bool check) {
   if (check) measurement.verdict = trial.check(plan);
   // The time of a wrong result must never count in a plan's favour.
   if (check && !measurement.verdict->passed) return measurement;
+  if (system_driver().is_simulated) {
+    if (!check) trial.run(plan);
+    return measurement;
+  }
   measurement.time_us = trial.time({plan}).front();
   SessionAccess::record_timing(plan, sizes, *measurement.time_us);
   return measurement;
@@ -95,6 +99,7 @@ ExitStatus run(const Invocation& invocation) {
   require_values(graph, paths.front());
   const Plan plan = flags.open_session().plan(graph, {name});
   require_gpu();
+  if (system_driver().is_simulated) note("kiln: the GPU is simulated, so nothing is timed");
 
   ExitStatus status = done;
   std::vector<Measurement> measurements;

@@ -158,7 +158,8 @@ ExitStatus warm(const Invocation& invocation) {
     note("[{}/{}] {} {}", count, total, plan.name, plan.sizes);
   };
   const WarmOptions options{.jobs = parse_jobs(jobs), .progress = progress};
-  const Session session = flags.open_session();
+  // An image that forbids its server to compile is still warmed with this command.
+  const Session session = flags.open_session(/*compile=*/true);
 
   std::vector<GraphSource> sources;
   std::vector<model::Skipped> skipped;
@@ -169,7 +170,7 @@ ExitStatus warm(const Invocation& invocation) {
     skipped.insert(skipped.end(), workload.skipped.begin(), workload.skipped.end());
   };
   for (const std::string& path : paths) {
-    sources.push_back({path, read_graphs(path)});
+    sources.push_back({path, read_graphs(path, SessionAccess::log(session))});
     for (Graph& graph : sources.back().graphs) graph_flags.constrain(graph);
   }
   if (!model.path.empty()) add(model.path, model::load_workload(model.path, deployment));

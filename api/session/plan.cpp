@@ -2,6 +2,7 @@
 #include "api/session/plan.h"
 #include <algorithm>
 #include "api/session/resolve.h"
+#include "jit/engines/emit.h"
 #include "jit/support/fail.h"
 #include "kiln/plan.h"
 
@@ -43,12 +44,42 @@ Plan::State::State(std::shared_ptr<SessionState> owner, const Graph& graph, cons
       request(std::make_shared<Request>(graph, options.name)),
       signature(request->def()) {}
 
-const Executable& Plan::State::load(Values symbols, int device) {
-  const Resolution found = resolve(*session, request, symbols, {.device = device});
+const Executable& Plan::State::load(Values symbols, int device, const std::shared_ptr<const Request>& wanted,
+                                    const Executable* replaced) {
+  const Resolution found = resolve(*session, wanted, symbols, {.device = device});
   auto loaded = std::make_unique<Executable>(session->machine(), found.request->bind(found.record->variant),
                                              found.record->kernels, session->gpu(), device,
                                              request->def().symbols, symbols);
-  return executables_.insert(request->bucket(symbols), std::move(loaded));
+  return executables_.insert(request->bucket(symbols), std::move(loaded), replaced);
+}
+
+// The plan is asked for by name, so that the cache keeps the first choice for whole GPUs.
+const Executable& Plan::State::replace(const Executable& refused, const ClusterRefused& refusal,
+                                       Values symbols, int device) {
+  const Problem& problem = request->problem();
+  // The steps before the refused one have run, and may have overwritten an input.
+  const bool can_repeat = refused.variant().steps.front().shape.cluster == refusal.blocks ||
+                          std::all_of(problem.tensors.begin(), problem.tensors.end(),
+                                      [](const TensorDef& tensor) { return tensor.alias < 0; });
+  if (!can_repeat || !request->forced_name().empty()) throw refusal;
+  const Partition parts = partition(problem);
+  for (const Mode mode : {session->mode, Mode::fallback}) {
+    // Under batch invariance, the other mode's plans would round otherwise.
+    if (mode != session->mode && problem.constraints.batch_invariant) break;
+    for (const PlanSpec& plan :
+         rank_plans(parts, session->gpu(), request->ranges(request->bucket(symbols)), mode).plans) {
+      const Variant variant = request->bind(emit_plan(parts, session->gpu(), plan).variant);
+      const bool fits = std::all_of(variant.steps.begin(), variant.steps.end(),
+                                    [&](const Step& step) { return step.shape.cluster < refusal.blocks; });
+      if (!fits ||
+          std::cmp_greater(variant.workspace_bytes.evaluate(symbols), refused.workspace_bytes(symbols)))
+        continue;
+      session->log(LogLevel::info, "{}: {}; going on with {}", request->def().name, refusal.what(),
+                   variant.name);
+      return load(symbols, device, std::make_shared<Request>(request->graph(), variant.name), &refused);
+    }
+  }
+  throw refusal;
 }
 
 std::size_t Plan::State::workspace_bytes(Values symbols, int device) {
@@ -58,7 +89,7 @@ std::size_t Plan::State::workspace_bytes(Values symbols, int device) {
     return found.request->bind(found.record->variant).workspace_bytes.evaluate(symbols);
   }
   // Loading settles which plan will run, should the driver refuse the first.
-  if (known == nullptr) known = &load(symbols, ContextScope(session->machine(), device).device());
+  if (known == nullptr) known = &load(symbols, ContextScope(session->machine(), device).device(), request);
   return known->workspace_bytes(symbols);
 }
 
@@ -87,7 +118,12 @@ void Plan::State::execute(Signature::Views views, Stream stream, Workspace works
   chosen.make_ready(scope.device());
   chosen.check_limits(symbols);
   check_workspace(workspace, chosen.workspace_bytes(symbols));
-  chosen.launch(symbols, addresses, stream);
+  try {
+    chosen.launch(symbols, addresses, stream);
+  } catch (const ClusterRefused& refusal) {
+    replace(chosen, refusal, symbols, scope.device());
+    execute(views, stream, workspace);
+  }
 }
 
 Plan::Plan(std::shared_ptr<State> state) : state_(std::move(state)) {}
@@ -149,7 +185,14 @@ void Launch::run(List<const void*> addresses, Stream stream, Workspace workspace
   LaunchBlock& block = state_->block;
   state_->plan->signature.check_addresses(addresses, block.values());
   check_workspace(workspace, block.workspace_bytes());
-  block.run({addresses, workspace.data}, stream);
+  try {
+    block.run({addresses, workspace.data}, stream);
+  } catch (const ClusterRefused& refusal) {
+    const Executable& next =
+        state_->plan->replace(block.executable(), refusal, block.values(), block.device());
+    block = LaunchBlock(next, block.values(), block.device());
+    run(addresses, stream, workspace);
+  }
 }
 
 void Launch::resize(List<Dim> dims) {

@@ -25,10 +25,11 @@ class BucketTable {
     return nullptr;
   }
 
-  // If another thread was first, its executable stays.
-  const Executable& insert(BucketId bucket, std::unique_ptr<Executable> executable) {
+  // Hides `replaced`. If another thread was first, its executable stays.
+  const Executable& insert(BucketId bucket, std::unique_ptr<Executable> executable,
+                           const Executable* replaced = nullptr) {
     const std::lock_guard lock(mutex_);
-    if (const Executable* first = find(bucket)) return *first;
+    if (const Executable* first = find(bucket); first != replaced) return *first;
     std::atomic<const Node*>& head = heads_[slot(bucket)];
     nodes_.push_back(std::make_unique<Node>(Node{bucket, std::move(executable), head.load()}));
     head.store(nodes_.back().get(), std::memory_order_release);
@@ -58,8 +59,13 @@ struct Plan::State {
   // Only the first call for a bucket may load or compile.
   const Executable& executable(Values symbols, int device) {
     const Executable* known = executables_.find(request->bucket(symbols));
-    return known != nullptr ? *known : load(symbols, device);
+    return known != nullptr ? *known : load(symbols, device, request);
   }
+
+  // Puts the next plan with smaller clusters, and no more workspace, in the place of one that was refused.
+  // Throws the refusal if there is none.
+  const Executable& replace(const Executable& refused, const ClusterRefused& refusal, Values symbols,
+                            int device);
 
   // Needs no GPU if the session names one.
   std::size_t workspace_bytes(Values symbols, int device);
@@ -72,7 +78,8 @@ struct Plan::State {
   const Signature signature;
 
  private:
-  const Executable& load(Values symbols, int device);
+  const Executable& load(Values symbols, int device, const std::shared_ptr<const Request>& wanted,
+                         const Executable* replaced = nullptr);
 
   BucketTable executables_;
 };

@@ -50,15 +50,21 @@ int append(const std::string& path, std::string_view line) {
   return close(file) != 0 && error == 0 ? errno : error;
 }
 
+// Nothing if the line is not JSON, as when its writer was killed or the disk was full.
+std::optional<JsonField> parse_line(std::string_view line) {
+  try {
+    return JsonField::parse(line);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+// It has several lines, and one of the first is a whole graph.
 bool is_recording(llvm::StringRef text) {
   const auto [first, rest] = text.ltrim().split('\n');
   if (rest.ltrim().empty()) return false;
-  try {
-    JsonField::parse(first);
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
+  const llvm::StringRef second = rest.split('\n').first;
+  return parse_line(first) || (second.contains("\"inputs\"") && parse_line(second));
 }
 
 }  // namespace
@@ -78,7 +84,7 @@ void Recording::add(const Request& request, Values symbols) {
   }
 }
 
-std::vector<Graph> read_graphs(const std::string& path) {
+std::vector<Graph> read_graphs(const std::string& path, const Logger& log) {
   const std::string text = read_file(path, max_recording_bytes);
   if (!is_recording(text)) return {graph_in_file(text, path)};
   if (text.size() > max_recording_bytes) {
@@ -92,7 +98,11 @@ std::vector<Graph> read_graphs(const std::string& path) {
   for (llvm::StringRef rest = text; !rest.empty(); rest = rest.split('\n').second, ++number) {
     const std::string_view line = rest.split('\n').first.trim();
     if (line.empty() || !seen.insert(line).second) continue;
-    graphs.push_back(Graph::from_json(line, fmt::format("{}:{}", path, number)));
+    if (parse_line(line)) {
+      graphs.push_back(Graph::from_json(line, fmt::format("{}:{}", path, number)));
+    } else {
+      log(LogLevel::warning, "{}:{}: the line is not whole JSON, and is skipped", printable(path), number);
+    }
   }
   return graphs;
 }

@@ -30,6 +30,6 @@ class Recording {
 };
 
 // The graphs of a recording, or the one of a graph file.
-std::vector<Graph> read_graphs(const std::string& path);
+std::vector<Graph> read_graphs(const std::string& path, const Logger& log);
 
 }  // namespace kiln

@@ -1,8 +1,14 @@
 // Finds the plan for one bucket: in memory, then in the store, and otherwise by ranking and building it.
 #include "api/session/resolve.h"
+
+#include <llvm/ADT/StringRef.h>
+
 #include <algorithm>
+#include <cstdlib>
+
 #include "api/session/assembler.h"
 #include "heuristics/timings.h"
+#include "jit/compile/toolchain.h"
 #include "jit/engines/emit.h"
 #include "jit/launch/executable.h"
 #include "jit/support/fail.h"
@@ -75,6 +81,16 @@ namespace {
 // When this many fail, the cause is not in their knobs.
 constexpr std::size_t max_candidates = 3;
 
+// Warming loads nothing, so it must foresee that the driver will refuse the cubins of a later CUDA.
+bool is_too_new_for_driver(const PlanRecord& record) {
+  const int driver_major = installed_driver_version() / 1000;
+  const auto is_too_new = [&](const Kernel& kernel) {
+    return std::atoi(kernel.compiler.c_str() + kernel.compiler.find(' ') + 1) > driver_major;
+  };
+  return driver_major > 0 && std::any_of(record.kernels.begin(), record.kernels.end(), is_too_new) &&
+         system_nvrtc().version.first <= driver_major;
+}
+
 // The search for one plan key.
 class Search {
  public:
@@ -98,6 +114,7 @@ class Search {
     if (record == nullptr || !assembler_.is_usable(*record)) {
       auto stored = session_.store.find_plan(key_);
       if (!stored || !assembler_.is_usable(*stored)) return std::nullopt;
+      if (need_.stored && is_too_new_for_driver(*stored)) return std::nullopt;
       if (need_.reconsidered && stored->variant.name != candidates().front().name()) return std::nullopt;
       record = std::make_shared<PlanRecord>(std::move(*stored));
       if (need_.stored) require_stored(session_.store.share(*record));
@@ -122,7 +139,7 @@ class Search {
         if (!first_failure) first_failure = error;
         if (&plan != &plans.back()) {
           session_.log(LogLevel::warning, "{}: trying the plan after {}: {}", subject_, plan.name(),
-                       error.what());
+                       std::string_view(llvm::StringRef(error.what()).split('\n').first));
         }
       }
     }

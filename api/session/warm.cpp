@@ -130,7 +130,7 @@ void Warming::in_parallel(std::size_t count, const std::function<void(std::size_
   if (failure) std::rethrow_exception(failure);
 }
 
-void Warming::settle(std::size_t target, const Need& need) {
+void Warming::warm(std::size_t target, const Need& need) {
   const Resolution found = resolve(session_, targets_[target].request, targets_[target].symbols, need);
   // Another process may have cleared or evicted it already, as it may a moment later.
   std::optional<PlanSummary> summary = session_.store.summary(found.record->key);
@@ -143,11 +143,19 @@ void Warming::settle(std::size_t target, const Need& need) {
   if (options_.progress) options_.progress(result.plans[target], ++done_, static_cast<int>(targets_.size()));
 }
 
+WarmResult Warming::finish() {
+  std::vector<Key> keys;
+  keys.reserve(result.plans.size());
+  for (const PlanInfo& plan : result.plans) keys.push_back(Key::from_hex(plan.key).value());
+  session_.store.require_kept(keys);
+  return std::move(result);
+}
+
 WarmResult Session::warm(List<Graph> graphs, const WarmOptions& options) const {
   Warming warming(*state_, graphs, options);
   warming.in_parallel(warming.targets().size(),
-                      [&](std::size_t target) { warming.settle(target, {.stored = true}); });
-  return std::move(warming.result);
+                      [&](std::size_t target) { warming.warm(target, {.stored = true}); });
+  return warming.finish();
 }
 
 }  // namespace kiln

@@ -37,8 +37,10 @@ class Warming {
   // exception is rethrown.
   void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task) const;
 
-  // Settles one target's plan, and reports progress. Safe to call from several threads.
-  void settle(std::size_t target, const Need& need);
+  // Finds or builds one target's plan, and reports progress. Safe to call from several threads.
+  void warm(std::size_t target, const Need& need);
+  // Throws Error (storage) if the cache could not hold all the plans.
+  WarmResult finish();
 
   WarmResult result;
 

@@ -7,6 +7,7 @@
 #include "jit/launch/device_timer.h"
 #include "jit/reference/checker.h"
 #include "jit/reference/processor.h"
+#include "jit/support/fail.h"
 #include "jit/support/math.h"
 
 namespace kiln {
@@ -109,6 +110,7 @@ bool Trial::agree(List<Plan> plans) {
 }
 
 std::vector<double> Trial::time(List<Plan> plans, double budget_ms_each) {
+  if (system_driver().is_simulated) fail(ErrorCode::device, "a simulated GPU cannot time a plan");
   const reference::TensorSet& tensors = state_->tensors;
   std::vector<Dim> dims;
   for (const std::string& symbol : tensors.def().symbols)

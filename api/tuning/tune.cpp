@@ -58,11 +58,11 @@ class Tuner {
     build_candidates(fields);
     for (std::size_t index = 0; index < fields.size(); ++index) {
       if (!fields[index].untimed.empty()) race(fields[index]);
-      warming_.settle(index, {.stored = true, .reconsidered = true});
+      warming_.warm(index, {.stored = true, .reconsidered = true});
     }
     // The winners' kernels stay, since their buckets' plans use them.
     if (!scaffolding_.empty()) state_.store.remove({.keys = scaffolding_});
-    return std::move(warming_.result);
+    return warming_.finish();
   }
 
  private:

@@ -42,32 +42,59 @@ sql::Connection open_file(const std::string& path) {
   return sql::Connection::immutable(path);
 }
 
+// Where a link leads need not exist yet.
+std::string follow_links(std::filesystem::path path) {
+  constexpr int most_links = 40;
+  std::error_code error;
+  for (int links = 0; links < most_links && is_symlink(path, error); ++links)
+    path = path.parent_path() / read_symlink(path, error);
+  return path;
+}
+
 }  // namespace
 
 Bundle::Bundle(std::string name, std::optional<std::string_view> image, Migrations migrations)
-    : name_(std::move(name)) {
-  with_sqlite("read", name_, [&] {
-    sql::Connection connection = image ? sql::Connection::in_memory(*image) : open_file(name_);
-    const int format = read_format(connection, migrations, FileKind::bundle);
-    if (format == 0) throw sql::Failure(sql::Failure::Kind::damaged, "it is empty");
-    if (format < std::ssize(migrations)) {
-      connection_.emplace(sql::Connection::in_memory(connection.image()));
-      migrate(*connection_, migrations, FileKind::bundle);
-    } else {
-      connection_.emplace(std::move(connection));
-    }
-    // Nobody writes it, so one transaction serves every read, and its pages stay in memory.
-    connection_->run_script("BEGIN");
-  });
+    : name_(std::move(name)), migrations_(migrations) {
+  with_sqlite("read", name_, [&] { connection_.emplace(open(image)); });
 }
 
-Bundle::~Bundle() {
+Bundle::Bundle(std::string name, FileKind kind) : name_(std::move(name)), kind_(kind) {
+  with_sqlite("read", name_, [&] { connection_.emplace(open()); });
+}
+
+Bundle::~Bundle() { close(); }
+
+sql::Connection Bundle::open(std::optional<std::string_view> image) const {
+  sql::Connection stored = image ? sql::Connection::in_memory(*image) : open_file(name_);
+  const int format = read_format(stored, migrations_, kind_);
+  if (format == 0 && kind_ == FileKind::bundle)
+    throw sql::Failure(sql::Failure::Kind::damaged, "it is empty");
+  sql::Connection connection = format == std::ssize(migrations_)
+                                   ? std::move(stored)
+                                   : sql::Connection::in_memory(format == 0 ? "" : stored.image());
+  migrate(connection, migrations_, kind_);
+  // Nobody writes it, so one transaction serves every read, and its pages stay in memory.
+  connection.run_script("BEGIN");
+  return connection;
+}
+
+void Bundle::close() {
   const std::lock_guard lock(sql::global_mutex());
   connection_.reset();
 }
 
+void Bundle::retire() {
+  const std::lock_guard lock(sql::global_mutex());
+  is_retired_ = true;
+}
+
 void Bundle::read(const sql::Work& work) {
-  with_sqlite("read", name_, [&] { work(*connection_); });
+  with_sqlite("read", name_, [&] {
+    if (is_retired_) return;
+    if (connection_) return work(*connection_);
+    sql::Connection reopened = open();
+    work(reopened);
+  });
 }
 
 Tally Bundle::count_entries() {
@@ -112,8 +139,10 @@ void check_replaceable(const std::string& path) {
   }
 }
 
-void write_bundle(const std::string& path, const std::function<void(const AddEntries&)>& fill) {
-  publish_file(path, [&](int /*descriptor*/, const std::string& draft) {
+void write_bundle(const std::string& path, const std::function<void(const AddEntries&)>& fill,
+                  const DraftObserver& observe) {
+  publish_file(follow_links(path), [&](int /*descriptor*/, const std::string& draft) {
+    if (observe) observe(draft);
     const AddEntries add_to_draft = [&](const std::vector<Entry>& entries) {
       with_sqlite("write", path, [&] {
         sql::Connection connection(draft, false);
@@ -137,10 +166,12 @@ void publish_file(const std::string& path, const std::function<void(int, const s
   int descriptor = -1;
   check(fs::openFileForWrite(draft, descriptor, fs::CD_CreateNew));
   const auto clean_up = llvm::make_scope_exit([&] {
-    close(descriptor);
+    ::close(descriptor);
     unlink(draft.c_str());
   });
   write(descriptor, draft);
+  // Some file systems have no modes.
+  if (const auto mode = fs::getPermissions(path)) static_cast<void>(fs::setPermissions(descriptor, *mode));
   // A network file system may report a full disk only now.
   if (fsync(descriptor) != 0) check({errno, std::generic_category()});
   check(fs::rename(draft, path));

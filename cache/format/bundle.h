@@ -18,6 +18,8 @@ class Bundle {
   // Opens the file `name`, or else reads `image`. An older format is brought up to date in memory.
   explicit Bundle(std::string name, std::optional<std::string_view> image = {},
                   Migrations migrations = store_migrations());
+  // The database of a folder that is now shared, read as a bundle is.
+  Bundle(std::string name, FileKind kind);
   ~Bundle();
 
   const std::string& name() const { return name_; }
@@ -25,11 +27,20 @@ class Bundle {
   TableFile file() {
     return {name_, [this](const sql::Work& work) { read(work); }};
   }
+  // Gives its descriptor back. Each read then opens the file anew.
+  void close();
+  // From now on it reads as if it were empty.
+  void retire();
   // Throws unless every entry is intact.
   Tally count_entries();
 
  private:
+  sql::Connection open(std::optional<std::string_view> image = {}) const;
+
   std::string name_;
+  FileKind kind_ = FileKind::bundle;
+  Migrations migrations_ = store_migrations();
+  bool is_retired_ = false;
   std::optional<sql::Connection> connection_;
 };
 
@@ -43,11 +54,16 @@ std::string pack(const std::vector<Entry>& entries);
 // `kiln export graph.json` does not cost the file.
 void check_replaceable(const std::string& path);
 
+// Learns the name of a temporary file, so that a program can remove it on a signal.
+using DraftObserver = std::function<void(const std::string& draft)>;
+
 // Writes a bundle of any size: `fill` passes its entries, some at a time, to the function that it is given.
 using AddEntries = std::function<void(const std::vector<Entry>&)>;
-void write_bundle(const std::string& path, const std::function<void(const AddEntries&)>& fill);
+void write_bundle(const std::string& path, const std::function<void(const AddEntries&)>& fill,
+                  const DraftObserver& observe = {});
 
-// Has `write` fill a temporary file, which then takes `path` in one step. Throws Error (storage).
+// Has `write` fill a temporary file, which then takes `path` in one step, with the mode of any file that was
+// there. Throws Error (storage).
 void publish_file(const std::string& path,
                   const std::function<void(int descriptor, const std::string& draft)>& write);
 

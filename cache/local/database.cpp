@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "cache/local/tables.h"
 #include "jit/support/fail.h"
 #include "jit/support/format.h"
 
@@ -101,7 +102,10 @@ bool Database::transact(Access access, const sql::Work& work) {
       outcome = attempt(access, work, may_wait, replacements_left > 0);
     } catch (const Error& error) {
       if (folder_.database_path().empty()) throw;
-      fail(ErrorCode::storage, "cannot use the cache {}: {}", folder_.database_path(), error.what());
+      const std::string message =
+          fmt::format("cannot use the cache {}: {}", folder_.database_path(), error.what());
+      if (dynamic_cast<const DiskFull*>(&error) != nullptr) throw DiskFull(message);
+      throw Error(ErrorCode::storage, message);
     }
     if (!outcome.warning.empty()) warn_once(outcome.warning, outcome.warning);
     switch (outcome.kind) {
@@ -127,15 +131,35 @@ Database::Outcome Database::attempt(Access access, const sql::Work& work, bool m
       fail(ErrorCode::storage, "another process keeps it locked");
     }
     connection_.reset();
+    if (failure.kind() == sql::Failure::Kind::full) throw DiskFull(failure.what());
     if (may_set_aside && file_ && folder_.database_id() != file_) return {Outcome::Kind::replaced};
     if (!may_set_aside || !file_ || failure.kind() != sql::Failure::Kind::damaged) {
       fail(ErrorCode::storage, "{}", failure.what());
     }
     const std::optional<std::string> aside = folder_.set_aside(*file_);
     if (!aside) return {Outcome::Kind::replaced};
-    return {Outcome::Kind::replaced, fmt::format("the cache {} is damaged ({}); it was moved to {}",
-                                                 folder_.database_path(), failure.what(), *aside)};
+    return {Outcome::Kind::replaced,
+            fmt::format("the cache {} is damaged ({}); it was moved to {}{}", folder_.database_path(),
+                        failure.what(), *aside, recover_from(*aside))};
   }
+}
+
+std::string Database::recover_from(const std::string& damaged) {
+  Tally saved;
+  try {
+    sql::Connection source(damaged, false);
+    // Otherwise SQLite reads nothing of a file that is shorter than its header says.
+    source.run_script("PRAGMA writable_schema = ON");
+    if (read_format(source, migrations_) != std::ssize(migrations_)) return "";
+    connect(true);
+    connection_->set_busy_timeout(timeout_);
+    run(Access::create, [&](sql::Connection& connection) { saved = salvage(source, connection); });
+  } catch (const sql::Failure&) {
+    connection_.reset();
+    return "";
+  }
+  return fmt::format(", and what was whole is kept (pins: {}, timings: {}, plans: {})", saved.pins,
+                     saved.timings, saved.plans);
 }
 
 bool Database::connect(bool create) {
@@ -148,6 +172,7 @@ bool Database::connect(bool create) {
     if (!current) folder_.create();
     folder_.check_owners_up_from(folder_.database_path());
     connection_.emplace(folder_.database_path(), create);
+    if (!current) folder_.share_database();
     process_ = getpid();
     page_cache_is_set_ = false;
   }
@@ -174,6 +199,8 @@ bool Database::run(Access access, const sql::Work& work) {
   // Neither setting can change inside a transaction. The first makes each commit give free pages back.
   if (format == 0) connection.run_script("PRAGMA auto_vacuum = FULL");
   connection.run_script(access == Access::hint ? "PRAGMA synchronous = OFF" : "PRAGMA synchronous = FULL");
+  connection.run_script(access == Access::shrink ? "PRAGMA journal_mode = MEMORY"
+                                                 : "PRAGMA journal_mode = DELETE");
   sql::Transaction writing(connection, true);
   migrate(connection, migrations_);
   work(connection);

@@ -13,6 +13,7 @@
 #include "cache/local/folder.h"
 #include "cache/local/sqlite.h"
 #include "jit/support/logger.h"
+#include "kiln/error.h"
 
 namespace kiln {
 
@@ -28,11 +29,16 @@ enum class FileKind { cache, bundle };
 int read_format(sql::Connection& connection, Migrations migrations, FileKind kind = FileKind::cache);
 void migrate(sql::Connection& connection, Migrations migrations, FileKind kind = FileKind::cache);
 
+struct DiskFull : Error {
+  explicit DiskFull(const std::string& message) : Error(ErrorCode::storage, message) {}
+};
+
 enum class Access {
   read,
   inspect,  // as `read`, but a damaged file is an error, and stays where it is
   create,   // writes, and makes the folder and the database if need be
   change,   // writes to a database that exists
+  shrink,   // as `change`, for a full disk: the journal stays in memory, so a crash may damage the file
   hint,     // as `change`, for what is fine to lose: it waits for neither a lock nor the disk
 };
 
@@ -55,6 +61,8 @@ class Database {
  private:
   struct Outcome;
   Outcome attempt(Access access, const sql::Work& work, bool may_wait, bool may_set_aside);
+  // Starts a new database with the whole entries of that file. Returns the end of the warning.
+  std::string recover_from(const std::string& damaged);
   bool connect(bool create);
   bool run(Access access, const sql::Work& work);
 

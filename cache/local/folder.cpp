@@ -6,6 +6,7 @@
 #include <llvm/Support/FileSystem.h>
 #include <llvm/Support/Path.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -35,17 +36,62 @@ constexpr const char* journal_suffix = "-journal";
 
 // A folder that is yet to be made will be on its parent's file system.
 bool is_on_network(llvm::StringRef path) {
-  bool is_local = true;
-  while (!path.empty() && fs::is_local(path, is_local)) path = paths::parent_path(path);
-  return !is_local;
+  struct statfs status {};
+  while (!path.empty() && statfs(path.str().c_str(), &status) != 0) path = paths::parent_path(path);
+  return !path.empty() && !is_local_file_system(static_cast<std::uint32_t>(status.f_type));
+}
+
+// In a setgid folder that its group can write, gives the group what the owner has, whatever the umask is.
+void share_with_group(const std::string& path) {
+  constexpr mode_t teamwork = S_ISGID | S_IWGRP;
+  struct stat file {};
+  struct stat parent {};
+  if (stat(paths::parent_path(path).str().c_str(), &parent) != 0 || (parent.st_mode & teamwork) != teamwork)
+    return;
+  if (lstat(path.c_str(), &file) != 0 || S_ISLNK(file.st_mode)) return;
+  const mode_t shared = file.st_mode | (file.st_mode & S_IRWXU) >> 3;
+  if (shared != file.st_mode) chmod(path.c_str(), shared);
 }
 
 }  // namespace
+
+bool is_local_file_system(std::uint32_t type) {
+  constexpr std::uint32_t local[] = {
+      0xef53,      // ext2, ext3, ext4
+      0x58465342,  // XFS
+      0x9123683e,  // Btrfs
+      0x2fc12fc1,  // ZFS
+      0xca451a4e,  // bcachefs
+      0xf2f52010,  // F2FS
+      0x3153464a,  // JFS
+      0x52654973,  // ReiserFS
+      0x01021994,  // tmpfs
+      0x858458f6,  // ramfs
+      0x794c7630,  // overlayfs
+      0x61756673,  // aufs
+      0x73717368,  // SquashFS
+      0xe0f5e1e2,  // EROFS
+      0xf15f,      // eCryptfs
+      0x4d44,      // FAT
+      0x2011bab0,  // exFAT
+      0x7366746e,  // NTFS
+  };
+  return std::count(std::begin(local), std::end(local), type) > 0;
+}
+
+std::error_code create_folders(const std::string& path, unsigned mode) {
+  if (fs::exists(path)) return {};
+  if (const std::error_code error = create_folders(paths::parent_path(path).str(), mode)) return error;
+  if (mkdir(path.c_str(), mode) != 0 && errno != EEXIST) return {errno, std::generic_category()};
+  share_with_group(path);
+  return {};
+}
 
 CompileLock::CompileLock(const std::string& path, const Key& key, std::chrono::milliseconds timeout)
     : descriptor_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666)) {
   using namespace std::chrono_literals;
   if (descriptor_ < 0) return;
+  share_with_group(path);
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   const auto byte = static_cast<off_t>((key.high ^ key.low) >> 2);
   // The call that waits has no deadline, and a library may not use signals to give it one.
@@ -113,11 +159,14 @@ std::optional<FileId> Folder::database_id() const {
 
 void Folder::create() const {
   if (path_.empty()) fail(ErrorCode::storage, "there is no cache folder; set KILN_CACHE_DIR");
-  if (const std::error_code error = fs::create_directories(path_, true, fs::owner_all)) {
+  if (const std::error_code error = create_folders(path_, S_IRWXU)) {
     fail(ErrorCode::storage, "its folder cannot be created: {}", error.message());
   }
   if (!fs::is_directory(path_)) fail(ErrorCode::storage, "{} is not a folder", path_);
 }
+
+// SQLite gives a journal the mode of its database.
+void Folder::share_database() const { share_with_group(database_); }
 
 void Folder::check_owner(const std::string& path) const {
   struct stat file {};

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <system_error>
 
 #include "jit/support/hash.h"
 
@@ -37,6 +38,12 @@ struct FileId {
 // Absolute, with a leading "~" expanded. Empty if `path` is.
 std::string resolve_path(const std::string& path);
 
+// By the type that statfs gives. Only on these do SQLite's locks reach everyone who can open the file.
+bool is_local_file_system(std::uint32_t type);
+
+// `path` is absolute. Under a setgid folder that its group can write, the group gets the owner's rights.
+std::error_code create_folders(const std::string& path, unsigned mode);
+
 // Its functions throw Error (storage) with a reason that does not repeat the database's path.
 class Folder {
  public:
@@ -49,12 +56,15 @@ class Folder {
   std::optional<FileId> database_id() const;
 
   void create() const;
+  // Lets the group of a setgid folder write a new database.
+  void share_database() const;
 
   // Each throws if another user could have planted the file: cubins are code, and a journal rewrites them.
   void check_owners_up_from(const std::string& path) const;
   void check_journal_owner() const;
 
-  // Whether other hosts may use it: it is on a network file system, or they have published bundles in it.
+  // Whether other hosts may use it: its file system is not known to be local, or they have published bundles
+  // in it.
   bool is_shared() const;
   std::string bundles_path() const { return path_ + "/bundles"; }
   // The folder that takes this one's place on this host, under `temporary` if that is a local one.

@@ -5,6 +5,7 @@
 #include <sqlite3.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <new>
 #include <system_error>
 
@@ -30,7 +31,9 @@ void check(sqlite3* connection, int code) {
   std::string message = printable(sqlite3_errmsg(connection));
   const int cause = sqlite3_system_errno(connection);
   if (code == SQLITE_IOERR && cause != 0) message += ": " + std::generic_category().message(cause);
-  throw Failure(kind_of(code), message);
+  const bool is_full = code == SQLITE_FULL || ((code == SQLITE_IOERR || code == SQLITE_CANTOPEN) &&
+                                               (cause == ENOSPC || cause == EDQUOT));
+  throw Failure(is_full ? Failure::Kind::full : kind_of(code), message);
 }
 
 void check(sqlite3_stmt* statement, int code) { check(sqlite3_db_handle(statement), code); }

@@ -24,7 +24,7 @@ std::mutex& global_mutex();
 
 class Failure : public std::runtime_error {
  public:
-  enum class Kind { busy, damaged, other };
+  enum class Kind { busy, damaged, full, other };
 
   Failure(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
 

@@ -358,15 +358,41 @@ void for_each_batch(const TableFile& file, const std::function<void(Batch&)>& vi
   }
 }
 
+Tally salvage(sql::Connection& damaged, sql::Connection& connection) {
+  // More rowids than a page holds are tried one by one past a fault, and then ever longer leaps.
+  constexpr int single_steps = 512, leaps = 40;
+  Tally saved;
+  for (const Table table : {Table::pins, Table::timings, Table::plans}) {
+    std::int64_t after = 0;
+    for (int faults = 0; faults < single_steps + leaps && after < std::int64_t{1} << 62;) {
+      std::optional<Entry> entry;
+      try {
+        sql::Rows row = damaged.query(scan_query(table), after);
+        if (!row.next()) break;
+        if (row.integer(0) <= after)
+          throw sql::Failure(sql::Failure::Kind::damaged, "its rows are out of order");
+        after = row.integer(0);
+        faults = 0;
+        entry = read_entry(damaged, table, row);
+      } catch (const DamagedEntry&) {
+        continue;
+      } catch (const sql::Failure&) {
+        // The first fault may lie in the row's own pages, and then the next row is whole.
+        if (faults++ > 0) after += std::int64_t{1} << std::max(faults - single_steps, 0);
+        continue;
+      }
+      merge(connection, *entry);
+      saved.count(*entry);
+    }
+  }
+  return saved;
+}
+
 void verify_file(const TableFile& file, Verification& result) {
   try {
     file.read(check_structure);
     for_each_batch(file, [&](const Batch& batch) {
-      for (const Entry& entry : batch.intact) {
-        result.whole.plans += std::holds_alternative<StoredPlan>(entry) ? 1 : 0;
-        result.whole.timings += std::holds_alternative<StoredTiming>(entry) ? 1 : 0;
-        result.whole.pins += std::holds_alternative<Pin>(entry) ? 1 : 0;
-      }
+      for (const Entry& entry : batch.intact) result.whole.count(entry);
       for (const DamagedEntry& damage : batch.damage)
         result.damage.push_back(fmt::format("in {}, {}", file.name, damage.what()));
     });

@@ -78,6 +78,12 @@ struct Tally {
   std::int64_t timings = 0;
   std::int64_t pins = 0;
 
+  void count(const Entry& entry) {
+    plans += std::holds_alternative<StoredPlan>(entry) ? 1 : 0;
+    timings += std::holds_alternative<StoredTiming>(entry) ? 1 : 0;
+    pins += std::holds_alternative<Pin>(entry) ? 1 : 0;
+  }
+
   bool operator==(const Tally&) const = default;
 };
 
@@ -88,6 +94,9 @@ struct Verification {
 
 // Checks the file's structure and every checksum, and adds what it finds to `result`.
 void verify_file(const TableFile& file, Verification& result);
+
+// Merges every entry that can still be read from a damaged file, pins first. `damaged` needs no transaction.
+Tally salvage(sql::Connection& damaged, sql::Connection& connection);
 
 // Writes the entry, unless the file has a later form of the same timing or pin.
 void merge(sql::Connection& connection, const Entry& entry);

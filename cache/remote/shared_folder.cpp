@@ -58,11 +58,11 @@ std::optional<std::string> SharedFolder::get(Kind kind, const Key& key) {
 
 void SharedFolder::put(Kind kind, const Key& key, std::string_view bundle) {
   const std::string path = path_of(kind, key);
-  check(fs::create_directories(folder_.path(), true, fs::owner_all), "create", folder_.path());
+  check(create_folders(folder_.path(), S_IRWXU), "create", folder_.path());
   // The folder of plans is what marks the cache as shared, so it is always made.
   for (const Kind each : {Kind::plans, kind}) {
     const std::string parent = fmt::format("{}/{}", root_, name_of(each));
-    check(fs::create_directories(parent, true, fs::all_all), "create", parent);
+    check(create_folders(parent, ACCESSPERMS), "create", parent);
     folder_.check_owners_up_from(parent);
   }
   publish_file(path, [&](int descriptor, const std::string& /*draft*/) {

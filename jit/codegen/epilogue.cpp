@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <map>
+#include <set>
 
 #include "jit/codegen/reduce_step.h"
 #include "jit/support/format.h"
@@ -13,19 +14,53 @@
 namespace kiln {
 namespace {
 
-using Names = std::map<ValueId, std::string>;
+// What generated code calls each value: as a float, and as an int where its exact value is read.
+struct Names {
+  std::map<ValueId, std::string> floats, integers;
+};
 
-std::string render_op(const Node& node, const Names& names) {
+// The values whose exact i32 value a group reads.
+std::set<ValueId> exact_values(const FusionGroup& fusion) {
+  std::set<ValueId> exact;
+  for (const Placement& store : fusion.stores) {
+    if (store.operand.dtype == DType::i32) exact.insert(store.value);
+  }
+  for (auto each = fusion.epilogue.rbegin(); each != fusion.epilogue.rend(); ++each) {
+    const Node& node = **each;
+    if (!is_predicate(node) && !exact.contains(node.outputs[0])) continue;
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      if (reads_integer(*fusion.problem, node, i)) exact.insert(node.inputs[i]);
+    }
+  }
+  return exact;
+}
+
+std::string render_op(const FusionGroup& fusion, const Frame& frame, const Node& node, const Names& names,
+                      bool in_integers) {
   if (const auto* constant = std::get_if<ConstantOp>(&node.op)) {
+    if (in_integers) return std::to_string(static_cast<int>(constant->number));
     return fmt::format("__uint_as_float({:#x}) /* {} */", std::bit_cast<std::uint32_t>(constant->number),
                        constant->number);
   }
-  const std::string operands = join(node.inputs, ", ", [&](ValueId input) { return names.at(input); });
+  if (const auto* iota = std::get_if<IotaOp>(&node.op)) {
+    const Shape& shape = fusion.problem->values[node.outputs[0]].shape;
+    if (shape[iota->axis] == 1) return "0";
+    return index_along(frame, iota->axis - static_cast<int>(shape.size()), "at.row", "at.column + i");
+  }
+  std::vector<std::string_view> inputs;
+  for (const ValueId input : node.inputs) {
+    const bool is_exact =
+        (in_integers || is_predicate(node)) && reads_integer(*fusion.problem, node, inputs.size());
+    inputs.push_back((is_exact ? names.integers : names.floats).at(input));
+  }
+  const std::string operands = join(inputs);
   if (const auto* call = std::get_if<CallOp>(&node.op))
     return fmt::format("{}({{{}}})", entry_of(call->function), operands);
   if (const auto* cast = std::get_if<CastOp>(&node.op))
     return fmt::format("ops::cast<{}>({})", dtype_name(cast->dtype), operands);
-  return fmt::format("ops::{}({})", op_name(node.op), operands);
+  // C++ reserves "and", "or" and "not".
+  const bool is_logical = traits_of(std::get<PointwiseOp>(node.op).kind).integers == IntegerRule::tests;
+  return fmt::format("ops::{}{}({})", is_logical ? "logical_" : "", op_name(node.op), operands);
 }
 
 // The views that an epilogue loads from, in the order of their names `in0`, `in1`, ...
@@ -78,33 +113,57 @@ void render_grouping(KernelBuilder& kernel, const std::optional<Grouping>& group
                             kernel.stride_or_literal("offsets_stride", grouping->offsets.stride(-1))));
 }
 
-std::string render_compute(const FusionGroup& fusion, Names names, std::size_t inputs) {
+// In a row kernel, the operands of the reductions follow all other results.
+std::string render_compute(const FusionGroup& fusion, const Frame& frame, Names names,
+                           const std::set<ValueId>& exact, std::size_t inputs) {
+  const bool is_row = fusion.kind == FusionKind::row;
   std::string loads;
-  for (std::size_t i = 0; i < inputs; ++i)
-    loads += fmt::format("    const auto in{0} = input{0}(params, at).load<Width>(at.row, at.column);\n", i);
-  std::string body;
-  for (std::size_t i = 0; i < fusion.epilogue.size(); ++i) {
-    body += fmt::format("      const float t{} = {};\n", i, render_op(*fusion.epilogue[i], names));
-    names[fusion.epilogue[i]->outputs[0]] = fmt::format("t{}", i);
+  for (std::size_t i = 0; i < inputs; ++i) {
+    loads += is_row ? fmt::format("    const auto& in{0} = loaded[{0}];\n", i)
+                    : fmt::format(
+                          "    const auto in{0} = input{0}(params, at).load<Width>(at.row, at.column);\n", i);
   }
-  for (std::size_t i = 0; i < fusion.stores.size(); ++i) {
-    body += fmt::format("      results[{}][i] = {};\n", i, names.at(fusion.stores[i].value));
+  std::string body;
+  for (int index = 0, reduced = 0; const Node* node : fusion.epilogue) {
+    const ValueId value = node->outputs[0];
+    if (kind_of(*node) == FusionKind::reduce) {
+      body += fmt::format("      results[outputs + reductions + quantized + {}][i] = {};\n", reduced,
+                          names.floats.at(node->inputs[0]));
+      names.floats[value] = fmt::format("reduced[{}]", reduced++);
+      continue;
+    }
+    body +=
+        fmt::format("      const float t{} = {};\n", index, render_op(fusion, frame, *node, names, false));
+    if (exact.contains(value)) {
+      body += fmt::format("      const int n{} = {};\n", index, render_op(fusion, frame, *node, names, true));
+      names.integers[value] = fmt::format("n{}", index);
+    }
+    names.floats[value] = fmt::format("t{}", index++);
+  }
+  for (int index = 0; const auto& [value, output] : fusion.stores) {
+    body +=
+        fmt::format("      results[{}][i] = {};\n", index++,
+                    output.dtype == DType::i32 ? fmt::format("__int_as_float({})", names.integers.at(value))
+                                               : names.floats.at(value));
   }
   for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
-    body += fmt::format("      results[outputs + {}][i] = {};\n", i, names.at(fusion.reductions[i].value));
+    body +=
+        fmt::format("      results[outputs + {}][i] = {};\n", i, names.floats.at(fusion.reductions[i].value));
   }
   for (std::size_t i = 0; i < fusion.quantizations.size(); ++i) {
     body += fmt::format("      results[Quantized{}::result][i] = {};\n", i,
-                        names.at(fusion.quantizations[i].value));
+                        names.floats.at(fusion.quantizations[i].value));
   }
-  return fmt::format(R"(  template <int Width>
-  static void compute(const Params& params, const At& at, const Strip<Width>* accumulators, Strip<Width>* results) {{
+  return fmt::format(
+      R"(  template <int Width>
+  static void compute(const Params& params, const At& at, {}, Strip<Width>* results) {{
 {}#pragma unroll
     for (int i = 0; i < Width; ++i) {{
 {}    }}
   }}
 )",
-                     loads, body);
+      is_row ? "const Strip<Width>* loaded, const float* reduced" : "const Strip<Width>* accumulators", loads,
+      body);
 }
 
 std::string render_visitor(std::string_view name, std::string_view visits) {
@@ -119,7 +178,9 @@ std::string render_output(KernelBuilder& kernel, const std::string& name, const 
                           const FusionGroup& fusion, const Frame& frame, int chunk_columns,
                           bool transposed = false) {
   const Frame own = transposed ? frame.transposed() : frame;
-  std::array<std::string_view, 2> extents{row_end(fusion), "params.columns"};
+  // Of a row's threads, the first stores a result that is one number for the row.
+  const bool is_per_row = fusion.kind == FusionKind::row && output.shape != fusion.shape;
+  std::array<std::string_view, 2> extents{row_end(fusion), is_per_row ? "1" : "params.columns"};
   std::array box{16, box_columns(output, chunk_columns)};
   std::string view = render_view(kernel, name, output, own, extents[transposed], extents[!transposed]);
   if (chunk_columns == 0 || !tma_can_store(output, own.column)) return view;
@@ -189,10 +250,19 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
   Names names;
   Inputs views;
   for (const ValueId gemm : fusion.accumulators())
-    names.emplace(gemm, render_accumulator(kernel, fusion, frame, names.size(), views));
-  for (const Placement& load : fusion.loads)
-    names[load.value] = add_input(views, render_view(kernel, input_name(views), load.operand, frame,
-                                                     row_end(fusion), "params.columns"));
+    names.floats.emplace(gemm, render_accumulator(kernel, fusion, frame, names.floats.size(), views));
+  const std::set<ValueId> exact = exact_values(fusion);
+  for (const auto& [value, operand] : fusion.loads) {
+    const std::string view =
+        render_view(kernel, input_name(views), operand, frame, row_end(fusion), "params.columns");
+    if (operand.dtype == DType::i32 && exact.contains(value)) {
+      names.integers[value] = fmt::format("__float_as_int({})", add_input(views, view + ".as_bits()"));
+      names.floats[value] = fmt::format("widen({})", names.integers[value]);
+    } else {
+      names.floats[value] = add_input(views, view);
+      names.integers[value] = fmt::format("static_cast<int>({})", names.floats[value]);
+    }
+  }
 
   std::string inputs;
   for (std::size_t i = 0; i < views.size(); ++i) {
@@ -216,16 +286,17 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
     code += render_quantization(kernel, i, fusion, frame, chunk_columns);
     quantized += fmt::format("    visit(Quantized{}{{}});\n", i);
   }
-  kernel.member(code + render_compute(fusion, names, views.size()) + render_visitor("each_input", inputs) +
-                render_visitor("each_output", outputs) + render_visitor("each_reduction", reductions) +
-                render_visitor("each_quantized", quantized) + "};");
+  kernel.member(code + render_compute(fusion, frame, names, exact, views.size()) +
+                render_visitor("each_input", inputs) + render_visitor("each_output", outputs) +
+                render_visitor("each_reduction", reductions) + render_visitor("each_quantized", quantized) +
+                "};");
 }
 
 void add_step_with_reductions(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion,
-                              int warps) {
+                              const Shape& partials_shape) {
   std::vector<Operand> partials;
   for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
-    partials.push_back(plan.workspace.allocate(DType::f32, {kernel.shape.grid[0] * warps}));
+    partials.push_back(plan.workspace.allocate(DType::f32, partials_shape));
     kernel.address(fmt::format("partials{}", i), DType::f32, partials.back().location);
   }
   plan.add_step(kernel);

@@ -25,16 +25,8 @@ std::string render_stored(KernelBuilder& kernel, const std::string& name, const 
   const std::string row_step =
       kernel.stride_or_literal(name + "_row_stride", operand.stride(frame.row.index));
   const std::string column_step = kernel.stride_or_literal(name + "_column_stride", column_stride);
-  return fmt::format("View<{}, {}>{{{}, {}, {}, {}, {}}}", dtype_name(operand.dtype), vector, base, row_step,
+  return fmt::format("View<{}, {}>{{{}, {}, {}, {}, {}}}", device_type(operand.dtype), vector, base, row_step,
                      column_step, rows, columns);
-}
-
-// Within the function of a Lookup.
-std::string index_along(const Frame& frame, int axis) {
-  for (std::size_t i = 0; i < frame.batch.size(); ++i) {
-    if (frame.batch[i].index == axis) return fmt::format("at.batch[{}]", i);
-  }
-  return axis == frame.row.index ? "row" : axis == frame.column.index ? "column" : "0";
 }
 
 template <class Index>
@@ -70,6 +62,13 @@ std::vector<Axis> long_axes(const Shape& shape) {
     if (shape.end()[index] != 1) axes.push_back({index, shape.end()[index]});
   }
   return axes;
+}
+
+std::string index_along(const Frame& frame, int axis, std::string_view row, std::string_view column) {
+  for (std::size_t i = 0; i < frame.batch.size(); ++i) {
+    if (frame.batch[i].index == axis) return fmt::format("at.batch[{}]", i);
+  }
+  return std::string(axis == frame.row.index ? row : axis == frame.column.index ? column : "0");
 }
 
 int batch_mask(const Operand& operand, const std::vector<Axis>& batch) {

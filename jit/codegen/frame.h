@@ -33,6 +33,11 @@ struct Frame {
 // The axes of `shape` that can be longer than 1.
 std::vector<Axis> long_axes(const Shape& shape);
 
+// The expression for an element's index along an axis, at the Position `at`. The defaults are the names
+// within the function of a Lookup.
+std::string index_along(const Frame& frame, int axis, std::string_view row = "row",
+                        std::string_view column = "column");
+
 // Bit i says whether an operand has batch axis i, as tile/box.cuh takes it.
 int batch_mask(const Operand& operand, const std::vector<Axis>& batch);
 

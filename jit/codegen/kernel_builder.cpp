@@ -24,7 +24,7 @@ std::string KernelBuilder::declare(std::string type, Slot slot) {
 }
 
 std::string KernelBuilder::address(std::string_view name, DType dtype, const Location& location) {
-  return declare(fmt::format("{}*", dtype_name(dtype)), {SlotKind::address, std::string(name), 0, location});
+  return declare(fmt::format("{}*", device_type(dtype)), {SlotKind::address, std::string(name), 0, location});
 }
 
 std::string KernelBuilder::tensor_map(std::string_view name, const Location& location,

@@ -12,6 +12,11 @@
 
 namespace kiln {
 
+// Its type in ptx/types.cuh.
+inline std::string_view device_type(DType dtype) {
+  return dtype == DType::boolean ? "boolean" : dtype_name(dtype);
+}
+
 class KernelBuilder {
  public:
   // `header` defines the class template `kernel`, whose run() takes the parameters.

@@ -43,7 +43,7 @@ class PlanBuilder {
   void add_step(const KernelBuilder& kernel) {
     Step step{nullptr, static_cast<int>(plan_.sources.size()), kernel.table(), kernel.shape};
     // A kernel that starts early waits on SMs of its own, beside those of the kernel before.
-    step.shape.dependent = step.shape.dependent && gpu.arch >= Arch::sm90a && !is_capped_;
+    step.shape.dependent = step.shape.dependent && gpu.has(Feature::pdl) && !is_capped_;
     if (is_capped_ && !kernel.is_single_pass())
       limit(std::string(capped_blocks), element_count(step.shape.grid), 0, gpu.sm_count);
     plan_.sources.push_back({kernel.entry(), kernel.source(), gpu.arch, step.table.bytes});

@@ -39,7 +39,7 @@ void declare_offset(KernelBuilder& kernel, std::string_view name, const Walk& wa
 }  // namespace
 
 std::string_view reduction_type(Reduction kind) {
-  return std::array{"Sum", "Max", "Amax"}.at(static_cast<std::size_t>(kind));
+  return std::array{"Sum", "Max", "Amax", "Min", "Mean"}.at(static_cast<std::size_t>(kind));
 }
 
 void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, const std::vector<int>& axes,
@@ -60,7 +60,7 @@ void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, c
   kernel.shape.grid[1] = parts;
   kernel.shape.shared_bytes = 4 * threads;
   kernel.type("Reduction", reduction_type(kind));
-  kernel.type("Result", dtype_name(destination.dtype));
+  kernel.type("Result", device_type(destination.dtype));
   kernel.constant("across", across);
   kernel.address("source", source.dtype, source.location);
   kernel.address("destination", destination.dtype, destination.location);

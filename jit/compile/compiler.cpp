@@ -101,11 +101,11 @@ Key kernel_key(const KernelSource& source, std::span<const EmbeddedHeader> heade
 }
 
 Compilation compile(const KernelSource& source, std::span<const EmbeddedHeader> headers) {
-  check_functions(source.functions, source.arch);
+  const std::vector<CalledFunction> functions = probe_functions(source.functions, source.arch);
   std::vector<std::string_view> modules = modules_of(source.functions);
   Compilation result{.kernel = {.key = kernel_key(source, headers),
                                 .entry = source.entry,
-                                .source = with_functions(source.text, source.functions),
+                                .source = with_functions(source.text, functions),
                                 .compiler = tools_for(modules)}};
   auto [log, code] = run_nvrtc(source.entry + ".cu", result.kernel.source, source.arch, output_for(modules),
                                included_headers(source.text, headers));

@@ -18,9 +18,13 @@ std::string parameters_of(const CalledFunction& function) {
   return join(std::vector<std::string_view>(function.operands, "float"));
 }
 
-std::string entry_signature(const DeviceFunction& function) {
-  return fmt::format("__forceinline__ float {}(const float (&kiln_x)[{}])", entry_of(function),
-                     max_function_operands);
+// An epilogue repeats a function for up to 128 accumulators. Above this size of its probe, which is about 200
+// instructions, that takes minutes to compile, and overflows the instruction cache.
+constexpr std::size_t most_inlined_cubin_bytes = 6 << 10;
+
+std::string entry_signature(const CalledFunction& function) {
+  return fmt::format("{} float {}(kiln_operands kiln_x)",
+                     function.is_heavy ? "__noinline__" : "__forceinline__", entry_of(function));
 }
 
 // An #undef for the word after each "#define". One too many, from a comment say, does no harm, unless it is
@@ -60,15 +64,15 @@ std::string define_entry(const CalledFunction& function, std::string_view owner)
   }
   std::string operands;
   for (std::size_t i = 0; i < function.operands; ++i)
-    operands += fmt::format("{}kiln_x[{}]", i > 0 ? ", " : "", i);
+    operands += fmt::format("{}kiln_x.at[{}]", i > 0 ? ", " : "", i);
   return text + fmt::format("{} {{ return {}({}); }}\n", entry_signature(function), callee, operands);
 }
 
 // A kernel that only calls the functions.
 ToolResult compile_probe(const std::vector<CalledFunction>& functions, Arch arch) {
   const std::string calls = join(functions, " + ", [](const auto& each) { return entry_of(each) + "(*x)"; });
-  const std::string kernel = fmt::format("extern \"C\" __global__ void {}(float (*x)[{}]) {{ **x = {}; }}\n",
-                                         probe_entry, max_function_operands, calls);
+  const std::string kernel = fmt::format(
+      "extern \"C\" __global__ void {}(kiln_operands* x) {{ x->at[0] = {}; }}\n", probe_entry, calls);
   return run_nvrtc("probe.cu", with_functions(kernel, functions), arch,
                    modules_of(functions).empty() ? CompileTo::cubin : CompileTo::lto_ir);
 }
@@ -81,9 +85,10 @@ ToolResult link_probe(const ToolResult& probe, const std::vector<CalledFunction>
   return link_modules(modules, probe_entry, arch, output);
 }
 
-void check_source(const CalledFunction& function, Arch arch) {
+// Each check returns the size of the function's probe.
+std::size_t check_source(const CalledFunction& function, Arch arch) {
   const ToolResult probe = compile_probe({function}, arch);
-  if (!probe.code.empty()) return;
+  if (!probe.code.empty()) return probe.code.size();
   const ToolResult alone = run_nvrtc("probe.cu", enclose(function), arch, CompileTo::cubin);
   if (alone.code.empty()) {
     throw FunctionError(fmt::format("the function {} does not compile for {}:\n{}", function.name,
@@ -93,7 +98,7 @@ void check_source(const CalledFunction& function, Arch arch) {
                                   function.name, parameters_of(function), probe.log));
 }
 
-void check_lto_ir(const CalledFunction& function, Arch arch) {
+std::size_t check_lto_ir(const CalledFunction& function, Arch arch) {
   const std::string rule =
       fmt::format("must define `extern \"C\" __device__ float {}({})`, not inline or static", function.name,
                   parameters_of(function));
@@ -111,6 +116,7 @@ void check_lto_ir(const CalledFunction& function, Arch arch) {
     throw FunctionError(
         fmt::format("the function {} has the wrong signature: its LTO-IR {}", function.name, rule));
   }
+  return linked.code.size();
 }
 
 }  // namespace
@@ -126,7 +132,10 @@ std::vector<CalledFunction> functions_called_by(std::string_view text,
 }
 
 std::string with_functions(const std::string& text, const std::vector<CalledFunction>& functions) {
-  std::string declarations, definitions;
+  if (functions.empty()) return text;
+  std::string declarations =
+      fmt::format("struct kiln_operands {{ float at[{}]; }};\n", max_function_operands);
+  std::string definitions;
   std::map<std::string_view, std::string_view> owners;  // functions of one source share it
   for (const CalledFunction& function : functions) {
     declarations += entry_signature(function) + ";\n";
@@ -151,16 +160,18 @@ std::vector<std::string_view> modules_of(const std::vector<CalledFunction>& func
   return modules;
 }
 
-void check_functions(const std::vector<CalledFunction>& functions, Arch arch) {
-  for (const CalledFunction& function : functions)
-    (function.source.empty() ? check_lto_ir : check_source)(function, arch);
-  if (functions.size() < 2) return;
+std::vector<CalledFunction> probe_functions(std::vector<CalledFunction> functions, Arch arch) {
+  for (CalledFunction& function : functions)
+    function.is_heavy =
+        (function.source.empty() ? check_lto_ir : check_source)(function, arch) > most_inlined_cubin_bytes;
+  if (functions.size() < 2) return functions;
   const ToolResult together = link_probe(compile_probe(functions, arch), functions, arch, LinkTo::cubin);
   if (together.code.empty()) {
     throw FunctionError(fmt::format("the functions {} clash with each other; make their helpers static:\n{}",
                                     join(functions, ", ", [](const auto& each) { return each.name; }),
                                     together.log));
   }
+  return functions;
 }
 
 }  // namespace kiln

@@ -29,8 +29,8 @@ std::string with_functions(const std::string& text, const std::vector<CalledFunc
 // that cannot be opened.
 std::vector<std::string_view> modules_of(const std::vector<CalledFunction>& functions);
 
-// Builds the functions without a kernel around them. Throws FunctionError, with the log, for one that does
-// not compile or link or that has the wrong signature.
-void check_functions(const std::vector<CalledFunction>& functions, Arch arch);
+// Builds the functions without a kernel around them, and returns them with the heavy ones marked. Throws
+// FunctionError, with the log, for one that does not compile or link or that has the wrong signature.
+std::vector<CalledFunction> probe_functions(std::vector<CalledFunction> functions, Arch arch);
 
 }  // namespace kiln

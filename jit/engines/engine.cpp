@@ -57,7 +57,8 @@ std::span<const Engine* const> all_engines() {
   static constexpr std::array all{
       &hopper_gemm,  &hopper_split,     &hopper_widen,  &mma_gemm,        &mma_stream,
       &general_gemm, &hopper_attention, &mma_attention, &hopper_backward, &mma_backward,
-      &merge,        &pointwise,        &reduce,        &quantize,        &cublaslt};
+      &merge,        &pointwise,        &reduce,        &quantize,        &row,
+      &cublaslt};
   return all;
 }
 

@@ -32,10 +32,10 @@ class Set {
   std::uint32_t bits_ = 0;
 };
 
-inline constexpr Set<Arch> every_architecture{Arch::sm80,  Arch::sm86,  Arch::sm89,
+inline constexpr Set<Arch> every_architecture{Arch::sm80,  Arch::sm86,  Arch::sm87, Arch::sm89,
                                               Arch::sm90a, Arch::sm100, Arch::sm120};
-inline constexpr Set<DType> scalar_dtypes{DType::f32,  DType::f16,  DType::bf16,
-                                          DType::e4m3, DType::e5m2, DType::i32};
+inline constexpr Set<DType> scalar_dtypes{DType::f32,  DType::f16, DType::bf16,   DType::e4m3,
+                                          DType::e5m2, DType::i32, DType::boolean};
 
 // Left empty, it supports nothing.
 struct Capability {
@@ -55,7 +55,7 @@ struct Engine {
 
   // What the capability cannot say. May be null.
   Unsupported (*inspect)(const FusionGroup& fusion) = nullptr;
-  // Whether its kernel applies one of a GEMM's quantisations. Its other functions never see the others,
+  // Whether its kernel applies one of the group's quantisations. Its other functions never see the others,
   // which a later launch takes. Null: it applies none.
   bool (*applies)(const FusionGroup& fusion, const Quantization& one) = nullptr;
   // An engine whose main loop it shares, so that equal knobs give equal bits.

@@ -115,8 +115,9 @@ void protect_aliases(const Problem& problem, Partition& parts) {
     const auto protect = [&](ValueId value, Operand& output) {
       if (output.location.tensor == Location::workspace) return;
       const int input = problem.tensors[output.location.tensor].alias;
-      // The group itself reads each element in the thread that writes it.
-      if (input < 0 || std::none_of(fusion + 1, groups.end(),
+      // The group itself reads each element in the thread that writes it, unless a whole row shares it.
+      const bool is_shared = fusion->kind == FusionKind::row && output.shape != fusion->shape;
+      if (input < 0 || std::none_of(is_shared ? fusion : fusion + 1, groups.end(),
                                     [&](const FusionGroup& later) { return reads(later, input); }))
         return;
       Operand staged = parts.workspace.allocate(output.dtype, output.shape);

@@ -24,7 +24,9 @@ class BufferAssignment {
   // The dtype in which a computed value loses nothing.
   DType exact_dtype(ValueId value) const;
 
-  // Moves what has been demanded of a node's stage to `stores`. Stage -1 comes before all nodes.
+  // What has been demanded of a node's stage. Stage -1 comes before all nodes.
+  const std::vector<Placement>& demands(int node) const { return stages_[node + 1]; }
+  // Moves that to `stores`.
   void take_demands(int node, std::vector<Placement>& stores);
 
  private:

@@ -10,24 +10,67 @@ namespace {
 constexpr int most_fused_ops = 24;
 constexpr int most_fused_tensors = 6;
 
-}  // namespace
+// A longer row is better shared out over the whole GPU.
+constexpr std::int64_t longest_row = 1 << 18;
+// A chain is recomputed from its leaves by each kernel that needs it. Storing a value after every so many
+// reductions keeps the work linear in the size of the graph.
+constexpr int most_chained_reductions = 16;
 
-Chain chain_of(const Problem& problem, const std::vector<Placement>& results) {
-  Chain chain;
-  std::vector<ValueId> pending;
-  pending.reserve(results.size());
-  for (const Placement& result : results) pending.push_back(result.value);
-  while (!pending.empty()) {
+// Walks back from one value. Row reductions are followed if their operand has the shape `rows`.
+void extend(Chain& chain, const Problem& problem, ValueId result, const Shape* rows) {
+  const int stored_depth =
+      (problem.values[result].reduction_depth - 1) / most_chained_reductions * most_chained_reductions;
+  const auto is_inline = [&](const ValueDef& value) {
+    if (value.producer < 0) return false;
+    if (value.reduction_depth > 0 && value.reduction_depth <= stored_depth && !value.is_integer) return false;
+    const Node& node = problem.nodes[value.producer];
+    if (kind_of(node) == FusionKind::pointwise) return !is_dequantize(node);
+    return rows != nullptr && is_row_reduction(problem, node) &&
+           problem.values[node.inputs[0]].shape == *rows;
+  };
+  for (std::vector<ValueId> pending{result}; !pending.empty();) {
     const ValueId value = pending.back();
     pending.pop_back();
     const int producer = problem.values[value].producer;
-    if (producer < 0 || kind_of(problem.nodes[producer]) != FusionKind::pointwise ||
-        is_dequantize(problem.nodes[producer])) {
+    if (!is_inline(problem.values[value])) {
       chain.leaves.insert(value);
     } else if (chain.nodes.insert(producer).second) {
-      pending.insert(pending.end(), problem.nodes[producer].inputs.begin(),
-                     problem.nodes[producer].inputs.end());
+      const Node& node = problem.nodes[producer];
+      chain.reduces_rows |= kind_of(node) == FusionKind::reduce;
+      pending.insert(pending.end(), node.inputs.begin(), node.inputs.end());
     }
+  }
+}
+
+}  // namespace
+
+bool is_row_reduction(const Problem& problem, const Node& node) {
+  const auto* op = std::get_if<ReduceOp>(&node.op);
+  if (op == nullptr || !op->keepdims) return false;
+  const Shape& shape = problem.values[node.inputs[0]].shape;
+  if (op->axes != std::vector{static_cast<int>(shape.size()) - 1}) return false;
+  const std::int64_t length = shape.back().as_constant().value_or(1);
+  return length >= 1 && length <= longest_row;
+}
+
+Shape chain_shape(const Problem& problem, ValueId value) {
+  const Shape& shape = problem.values[value].shape;
+  if (shape.empty() || shape.back() != 1) return shape;
+  Chain chain;
+  extend(chain, problem, value, nullptr);
+  for (auto leaf = chain.leaves.rbegin(); leaf != chain.leaves.rend(); ++leaf) {
+    const Node* node = producer_of(problem, *leaf);
+    if (node != nullptr && is_row_reduction(problem, *node) && problem.values[*leaf].shape == shape)
+      return problem.values[node->inputs[0]].shape;
+  }
+  return shape;
+}
+
+Chain chain_of(const Problem& problem, const std::vector<Placement>& results) {
+  Chain chain;
+  for (const Placement& result : results) {
+    const Shape rows = chain_shape(problem, result.value);
+    extend(chain, problem, result.value, &rows);
   }
   return chain;
 }
@@ -57,7 +100,7 @@ FusionGroup copy_group(const Problem& problem, ValueId value, const Operand& fro
 
 bool can_fuse(const Problem& problem, const std::vector<Placement>& results, int gemms) {
   const Chain chain = chain_of(problem, results);
-  return std::ssize(chain.nodes) <= most_fused_ops &&
+  return !chain.reduces_rows && std::ssize(chain.nodes) <= most_fused_ops &&
          std::ssize(chain.leaves) - gemms + std::ssize(results) <= most_fused_tensors;
 }
 

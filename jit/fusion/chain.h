@@ -12,11 +12,19 @@ namespace kiln {
 // No kernel computes this op for others: whichever reads its result multiplies the data by the scales.
 inline bool is_dequantize(const Node& node) { return std::holds_alternative<DequantizeOp>(node.op); }
 
-// The pointwise ops behind some values, back to inputs and the results of anchors.
+// Whether the row engine computes a node: a reduction that keeps the last axis, and reduces no other.
+bool is_row_reduction(const Problem& problem, const Node& node);
+
+// The pointwise ops behind some values, and the row reductions over rows of the values' own shape, back to
+// inputs and the results of anchors.
 struct Chain {
   std::set<int> nodes;
   std::set<ValueId> leaves;
+  bool reduces_rows = false;
 };
+
+// The shape that a value's chain is evaluated over: its own, or for one number a row, that of the rows.
+Shape chain_shape(const Problem& problem, ValueId value);
 
 Chain chain_of(const Problem& problem, const std::vector<Placement>& results);
 

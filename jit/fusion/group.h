@@ -43,13 +43,23 @@ struct Scales {
   int line_axis() const { return block_along(-2) == 1 ? -2 : -1; }
 };
 
+// A reduction's result as it would be without `keepdims`.
+inline Operand without_reduced_axes(Operand result, const ReduceOp& op) {
+  for (auto axis = op.axes.rbegin(); op.keepdims && axis != op.axes.rend(); ++axis) {
+    result.shape.erase(result.shape.begin() + *axis);
+    result.strides.erase(result.strides.begin() + *axis);
+  }
+  return result;
+}
+
 // A value of the graph, and where it is in memory.
 struct Placement {
   ValueId value;
   Operand operand;
 };
 
-// A reduction over all of a value, fused into the group that computes the value.
+// A reduction that is fused into the group that computes its operand: over all of it, or in a row group over
+// all but its last axis.
 struct FusedReduction {
   Reduction kind;
   ValueId value;
@@ -101,7 +111,8 @@ struct FusionGroup {
   std::optional<Grouping> grouping = {};
   std::vector<ScaleAndBias> scales_and_bias = {};  // for each GEMM
 
-  // Pointwise ops in order, evaluated at each element of `shape`, and the values that they load.
+  // Pointwise ops in order, evaluated at each element of `shape`, and the values that they load. A row group
+  // has reductions over the last axis among them.
   Shape shape = {};
   std::vector<const Node*> epilogue = {};
   std::vector<Placement> loads = {};

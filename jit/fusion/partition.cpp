@@ -11,6 +11,9 @@
 namespace kiln {
 namespace {
 
+// A row kernel keeps the sums of its columns in registers.
+constexpr std::int64_t most_summed_columns = 16384;
+
 // Moves the items that satisfy `wanted` out of `items`, asking about each once and in order.
 template <class Item, class Predicate>
 std::vector<Item> take_if(std::vector<Item>& items, Predicate wanted) {
@@ -211,7 +214,9 @@ class Partitioner {
     std::vector<Placement> rest;
     buffers_.take_demands(node, rest);
     std::vector<Quantization> unapplied = std::move(quantizations_[node]);
-    if (node < 0 || is_dequantize(problem_.nodes[node]))
+    column_reductions_ = std::move(staged_column_reductions_[node]);
+    if (node < 0 || kind_of(problem_.nodes[node]) == FusionKind::pointwise ||
+        is_row_reduction(problem_, problem_.nodes[node]))
       return add_later_groups(std::move(rest), std::move(unapplied));
     FusionGroup fusion{&problem_, kind_of(problem_.nodes[node]), &problem_.nodes[node]};
     fusion.reductions = std::move(reductions_[node]);
@@ -219,7 +224,7 @@ class Partitioner {
       fuse_quantization(*fusion.anchor);
       return add_later_groups(std::move(rest), std::move(unapplied));
     }
-    if (rest.empty() && unapplied.empty() && fusion.reductions.empty()) return;
+    if (rest.empty() && unapplied.empty() && fusion.reductions.empty() && column_reductions_.empty()) return;
 
     int dual = -1;
     if (fusion.kind == FusionKind::matmul) {
@@ -230,6 +235,8 @@ class Partitioner {
       if (dual >= 0) {
         fusion.dual = &problem_.nodes[dual];
         buffers_.take_demands(dual, rest);
+        for (FusedReduction& one : std::exchange(staged_column_reductions_[dual], {}))
+          column_reductions_.push_back(std::move(one));
         for (Quantization& one : std::exchange(quantizations_[dual], {})) unapplied.push_back(std::move(one));
       }
       fuse_epilogue(fusion, rest, unapplied);
@@ -240,7 +247,7 @@ class Partitioner {
     // Those groups ask for the anchors' results in turn.
     buffers_.take_demands(node, fusion.stores);
     if (dual >= 0) buffers_.take_demands(dual, fusion.stores);
-    if (fuse_reduction(fusion)) return;
+    if (fuse_column_reduction(fusion) || fuse_reduction(fusion)) return;
 
     if (fusion.kind == FusionKind::matmul) add_epilogue(fusion);
     add_operands(fusion, buffers_);
@@ -249,6 +256,16 @@ class Partitioner {
 
   // Groups are gathered last first, so the quantising ones may read what the pointwise ones store.
   void add_later_groups(std::vector<Placement> stores, std::vector<Quantization> quantizations) {
+    while (const std::optional<Shape> rows = find_rows(stores, quantizations)) {
+      const auto has_rows = [&](const auto& one) { return chain_shape(problem_, one.value) == *rows; };
+      FusionGroup fusion{&problem_, FusionKind::row};
+      fusion.shape = *rows;
+      fusion.stores = take_if(stores, has_rows);
+      fusion.quantizations = take_if(quantizations, has_rows);
+      fusion.reductions = take_if(column_reductions_, has_rows);
+      add_epilogue(fusion);
+      result_.groups.push_back(std::move(fusion));
+    }
     while (!quantizations.empty()) {
       const Placement operand{quantizations.front().value, quantizations.front().data};
       FusionGroup fusion{&problem_, FusionKind::quantize};
@@ -274,6 +291,42 @@ class Partitioner {
     }
   }
 
+  // The shape of a row group that the stage still needs.
+  std::optional<Shape> find_rows(const std::vector<Placement>& stores,
+                                 const std::vector<Quantization>& quantizations) const {
+    if (!column_reductions_.empty()) return chain_shape(problem_, column_reductions_.front().value);
+    for (const Placement& result : with_operands(stores, quantizations)) {
+      if (chain_of(problem_, {result}).reduces_rows) return chain_shape(problem_, result.value);
+    }
+    return std::nullopt;
+  }
+
+  // A row group also sums down its columns, as the gradient of a norm's weight needs.
+  bool fuse_column_reduction(const FusionGroup& fusion) {
+    const auto* reduction = std::get_if<ReduceOp>(&fusion.anchor->op);
+    if (reduction == nullptr || reduction->kind != Reduction::sum) return false;
+    const Placement result{fusion.anchor->inputs[0],
+                           without_reduced_axes(fusion.stores.front().operand, *reduction)};
+    const Shape& shape = problem_.values[result.value].shape;
+    if (shape.size() < 2 || reduction->axes.size() + 1 != shape.size() ||
+        reduction->axes.back() + 2 != std::ssize(shape))
+      return false;
+    const std::int64_t columns = shape.back().as_constant().value_or(0);
+    if (columns < 2 || columns > most_summed_columns || !has_row_group(shape, result)) return false;
+    staged_column_reductions_[last_anchor(problem_, result)].push_back(
+        {reduction->kind, result.value, result.operand});
+    return true;
+  }
+
+  // Whether a row group of this shape will run in the stage that can compute `result`.
+  bool has_row_group(const Shape& rows, const Placement& result) const {
+    const auto needs_one = [&](const Placement& one) {
+      return chain_of(problem_, {one}).reduces_rows && chain_shape(problem_, one.value) == rows;
+    };
+    const std::vector<Placement>& others = buffers_.demands(last_anchor(problem_, result));
+    return needs_one(result) || std::any_of(others.begin(), others.end(), needs_one);
+  }
+
   // A value is quantised in the stage that can compute it.
   void fuse_quantization(const Node& node) {
     const auto& op = std::get<QuantizeOp>(node.op);
@@ -288,10 +341,12 @@ class Partitioner {
   bool fuse_reduction(const FusionGroup& fusion) {
     const auto* reduction = std::get_if<ReduceOp>(&fusion.anchor->op);
     if (reduction == nullptr) return false;
-    const Placement result{fusion.anchor->inputs[0], fusion.stores.front().operand};
+    const Placement result{fusion.anchor->inputs[0],
+                           without_reduced_axes(fusion.stores.front().operand, *reduction)};
     const Shape& shape = problem_.values[result.value].shape;
     const int last = last_anchor(problem_, result);
-    if (last < 0 || reduction->axes.size() != shape.size()) return false;
+    if (last < 0 || reduction->axes.size() != shape.size() || reduction->kind == Reduction::mean)
+      return false;
 
     FusionGroup taker{&problem_, kind_of(problem_.nodes[last]), &problem_.nodes[last]};
     if (reductions_.contains(last)) taker.reductions = reductions_.at(last);
@@ -316,6 +371,8 @@ class Partitioner {
   const Problem& problem_;
   std::map<int, std::vector<FusedReduction>> reductions_;   // by the node whose kernel computes them
   std::map<int, std::vector<Quantization>> quantizations_;  // by the last anchor that they need
+  std::map<int, std::vector<FusedReduction>> staged_column_reductions_;  // likewise
+  std::vector<FusedReduction> column_reductions_;                        // of the stage that is being built
   Partition result_;
   BufferAssignment buffers_;
 };

@@ -17,7 +17,7 @@ struct DTypeRow {
 };
 
 // In the order of DType.
-constexpr std::array<DTypeRow, 8> rows{{
+constexpr std::array<DTypeRow, 9> rows{{
     {"f32", 32, {"float32", "float"}},
     {"f16", 16, {"float16", "half"}},
     {"bf16", 16, {"bfloat16"}},
@@ -26,6 +26,7 @@ constexpr std::array<DTypeRow, 8> rows{{
     {"e2m1", 4, {"float4_e2m1fn_x2"}},
     {"e8m0", 8, {"float8_e8m0fnu"}},
     {"i32", 32, {"int32", "int"}},
+    {"bool", 8, {"bool"}},
 }};
 
 const DTypeRow& row_of(DType dtype) {

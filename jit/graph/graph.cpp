@@ -19,12 +19,6 @@ std::uint64_t new_identity(const GraphDef& graph) {
          std::chrono::steady_clock::now().time_since_epoch().count();
 }
 
-bool is_extent(const GraphDef& graph, int symbol) {
-  return std::any_of(graph.values.begin(), graph.values.end(), [&](const ValueDef& value) {
-    return std::find(value.shape.begin(), value.shape.end(), Expr::variable(symbol)) != value.shape.end();
-  });
-}
-
 void check_largest_sizes(const Rules& rules, const DimValues& dims) {
   const GraphDef& graph = rules.graph();
   std::vector<std::int64_t> largest;
@@ -139,7 +133,12 @@ class Declaration : public Rules {
 
   void check_stored_dtype(ValueId value, DType dtype) const {
     const std::optional<DType> quantized = quantized_dtype(def_, value);
-    if (!quantized) return check_dtype("the dtype", dtype, writable_dtypes);
+    if (!quantized && is_integral(dtype)) {
+      if (def_.values[value].is_integer) return;
+      refuse("the dtype is {}, but {} is neither an integer nor the result of a comparison",
+             dtype_name(dtype), describe(value));
+    }
+    if (!quantized) return check_dtype("the dtype", dtype, readable_dtypes);
     if (dtype != *quantized)
       refuse("the dtype is {}, but quantize gives {}", dtype_name(dtype), dtype_name(*quantized));
   }
@@ -288,7 +287,8 @@ Value Graph::input(std::string_view name, DType dtype, List<Size> shape, List<Si
   rules.check_packing(layout);
   const int align = rules.read_align(options.align, layout);
 
-  const ValueId value = rules.add_value({.shape = extents, .input = rules.input_count()});
+  const ValueId value =
+      rules.add_value({.shape = extents, .input = rules.input_count(), .is_integer = is_integral(dtype)});
   rules.add({value, false, dtype, strides, align, options.constant}, options.align != 0);
   return GraphAccess::value(*def_, value);
 }

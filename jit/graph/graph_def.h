@@ -32,6 +32,9 @@ struct ValueDef {
   Shape shape;
   int input = -1;     // the tensor that it is read from, or else
   int producer = -1;  // the node that computes it, in f32
+  // It also has an exact value in i32, which comparisons and i32 outputs read. Booleans are 0 and 1.
+  bool is_integer = false;
+  int reduction_depth = 0;  // the most reductions on a path from an input
 };
 
 struct Node {
@@ -84,6 +87,27 @@ template <class Kind>
 bool is_result(const Dataflow& graph, ValueId value, int position) {
   return made_by<Kind>(graph, value) != nullptr && producer_of(graph, value)->outputs[position] == value;
 }
+
+// Whether a node reads the exact value of this one of its inputs, wherever its own exact value is needed.
+inline bool reads_integer(const Dataflow& graph, const Node& node, std::size_t position) {
+  const auto* op = std::get_if<PointwiseOp>(&node.op);
+  if (op == nullptr) return false;
+  const auto is_integer = [&](ValueId value) { return graph.values[value].is_integer; };
+  switch (traits_of(op->kind).integers) {
+    case IntegerRule::keeps: return is_integer(node.outputs[0]);
+    case IntegerRule::selects: return position > 0 && is_integer(node.outputs[0]);
+    case IntegerRule::compares: return is_integer(node.inputs[0]) && is_integer(node.inputs[1]);
+    default: return false;
+  }
+}
+
+// Whether a node's result is 0 or 1, and so is as exact in f32 as in i32.
+inline bool is_predicate(const Node& node) {
+  const auto* op = std::get_if<PointwiseOp>(&node.op);
+  return op != nullptr && traits_of(op->kind).integers >= IntegerRule::compares;
+}
+
+inline bool is_integral(DType dtype) { return dtype == DType::i32 || dtype == DType::boolean; }
 
 // The dtype of either result of a quantize; nothing for any other value.
 inline std::optional<DType> quantized_dtype(const Dataflow& graph, ValueId value) {

@@ -77,10 +77,13 @@ class Reader {
       if (!attribute.name.empty()) keys.push_back(attribute.name);
     }
     for (const auto& [name, position] : definition.named_inputs) keys.push_back(name);
+    if (definition.takes_shape) keys.emplace_back("shape");
     op.allow_keys(keys);
 
     std::vector<Value> in;
-    for (const JsonField& operand : op.at("in").items()) in.push_back(read_operand(op, operand));
+    if (op.find("in") || !std::holds_alternative<IotaOp>(definition.prototype)) {
+      for (const JsonField& operand : op.at("in").items()) in.push_back(read_operand(op, operand));
+    }
     if (definition.operand_count != 0 && in.size() != definition.operand_count) {
       op.refuse("takes {}, but \"in\" lists {}", definition.operands, in.size());
     }
@@ -92,6 +95,7 @@ class Reader {
         [&](const JsonField& name) { return lookup(name, name.string()); },
         [&](std::size_t result) { return result < out.size() ? stored_dtype(out[result]) : std::nullopt; },
         definition.prototype};
+    if (definition.takes_shape) read.shape = read_sizes(op.at("shape"));
     for (const Attribute& attribute : definition.attributes) {
       if (attribute.presence == Attribute::required || op.find(attribute.name))
         attribute.read(read, op.at(attribute.name));
@@ -272,6 +276,8 @@ class Writer {
   std::string op(const Node& node) const {
     const OpDefinition& definition = definition_of(node.op);
     std::string attributes;
+    if (definition.takes_shape)
+      attributes = json_member("shape", sizes(graph_.values[node.outputs[0]].shape));
     for (const Attribute& attribute : definition.attributes) {
       const std::string value = attribute.name.empty() ? "" : attribute.write(node.op);
       if (!value.empty()) attributes += json_member(attribute.name, value);

@@ -63,6 +63,8 @@ class JsonField {
   std::vector<std::pair<std::string, JsonField>> members() const;
 
   void read(bool& flag) const { flag = boolean(); }
+  void read(int& number) const { number = small_integer(); }
+  void read(std::int64_t& number) const { number = integer(); }
   void read(DType& type) const { type = dtype(); }
   void read(std::vector<std::int64_t>& list) const { list = integers(); }
   void read(std::vector<int>& list) const {

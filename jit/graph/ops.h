@@ -21,6 +21,16 @@ enum class PointwiseKind {
   div,
   max,
   min,
+  eq,
+  ne,
+  lt,
+  le,
+  gt,
+  ge,
+  logical_and,
+  logical_or,
+  // Three operands.
+  select,
   // One operand.
   relu,
   gelu,
@@ -34,11 +44,15 @@ enum class PointwiseKind {
   rsqrt,
   abs,
   neg,
+  sin,
+  cos,
+  logical_not,
   identity,
 };
 
 // The kind of kernel that computes an op. Pointwise ops fuse into the kernels of the others, their anchors.
-enum class FusionKind { pointwise, matmul, reduce, attention, attention_backward, merge, quantize };
+// No op has the kind `row`: it is that of a group of pointwise ops and reductions over the last axis.
+enum class FusionKind { pointwise, matmul, reduce, attention, attention_backward, merge, quantize, row };
 
 // A number, already rounded to f32. No inputs; its shape is [].
 struct ConstantOp {
@@ -46,10 +60,34 @@ struct ConstantOp {
   float number;
 };
 
+// No inputs. Each element is its own index along `axis`, which counts from 0.
+struct IotaOp {
+  static constexpr auto fusion = FusionKind::pointwise;
+  int axis;
+};
+
 struct PointwiseOp {
   static constexpr auto fusion = FusionKind::pointwise;
   PointwiseKind kind;
 };
+
+// How a pointwise op takes integers.
+enum class IntegerRule {
+  none,      // as floats
+  keeps,     // integers give an integer
+  selects,   // likewise, whatever its first operand is
+  compares,  // it gives 0 or 1, and compares two integers exactly
+  tests,     // it gives 0 or 1, by whether its operands are 0
+};
+
+struct PointwiseTraits {
+  PointwiseKind kind;
+  std::string_view name;  // in graph files, and in tile/pointwise_ops.cuh unless C++ reserves it
+  std::size_t operands = 1;
+  IntegerRule integers = IntegerRule::none;
+};
+
+const PointwiseTraits& traits_of(PointwiseKind kind);
 
 // Rounds to `dtype`, to nearest even. FP8 saturates at its largest finite value.
 struct CastOp {
@@ -107,12 +145,13 @@ struct CallOp {
   DeviceFunction function;
 };
 
-// `axes` is ascending and explicit, and the result drops them. Over no elements, `max` is -inf and the
-// others are 0.
+// `axes` is ascending and explicit, and the result drops them or keeps them with extent 1. Over no elements,
+// `max` is -inf, `min` is inf, `mean` is NaN and the others are 0.
 struct ReduceOp {
   static constexpr auto fusion = FusionKind::reduce;
   Reduction kind;
   std::vector<int> axes;
+  bool keepdims = false;
 };
 
 // Key j is visible to query i if d - window_left <= j <= d + window_right, where -1 is unbounded and the
@@ -173,7 +212,7 @@ struct MergeOp {
 };
 
 using Op = std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp,
-                        GroupedMatmulOp, DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp>;
+                        GroupedMatmulOp, DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp, IotaOp>;
 
 // An op that declares no fusion class fails to compile here.
 inline FusionKind fusion_kind(const Op& op) {

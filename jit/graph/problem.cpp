@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "jit/graph/layout.h"
+#include "jit/graph/ops/definition.h"
 #include "jit/support/fail.h"
 #include "jit/support/format.h"
 #include "jit/support/hash.h"
@@ -292,7 +293,8 @@ class Canonicalizer {
       }
       extent = extent.substitute(sizes_);
     }
-    problem_.values.push_back({std::move(shape), input, producer});
+    problem_.values.push_back({std::move(shape), input, producer, graph_.values[like].is_integer,
+                               graph_.values[like].reduction_depth});
     return static_cast<ValueId>(problem_.values.size()) - 1;
   }
 
@@ -358,6 +360,7 @@ std::string Problem::text() const {
     append_values(text, node.inputs);
     text += " ->";
     append_values(text, node.outputs);
+    if (definition_of(node.op).takes_shape) append_sizes(text, values[node.outputs[0]].shape);
     text += '\n';
   }
   if (constraints.max_sms > 0) fmt::format_to(end, "max_sms={}\n", constraints.max_sms);

@@ -33,6 +33,7 @@ Driver open_driver() {
   driver.member = reinterpret_cast<decltype(driver.member)>(require(#function, version));
   KILN_DRIVER_FUNCTIONS(KILN_RESOLVE)
 #undef KILN_RESOLVE
+  driver.is_simulated = dlsym(library, "kiln_simulator") != nullptr;
   driver.check(driver.init(0), "starting the CUDA driver");
   return driver;
 }

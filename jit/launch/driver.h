@@ -66,6 +66,8 @@ struct Driver {
 #define KILN_DECLARE(function, version, member) PFN_##function##_v##version member = nullptr;
   KILN_DRIVER_FUNCTIONS(KILN_DECLARE)
 #undef KILN_DECLARE
+  // The simulator of test/simulator, whose device memory is the host's.
+  bool is_simulated = false;
 
   // Throws Error (device), which says what was being done and what the driver answered.
   void check(CUresult result, std::string_view doing) const {

@@ -84,8 +84,10 @@ void Executable::Stage::launch(const Driver& driver, const Grid& grid, ParamLine
                               .numAttrs = static_cast<unsigned>(attributes_.size())};
   // Not a packed buffer: where an over-aligned struct lies in one depends on the architecture.
   void* arguments[] = {params};
-  driver.check(driver.launch_kernel(&config, reinterpret_cast<CUfunction>(kernel_), arguments, nullptr),
-               "launching a kernel");
+  const CUresult result =
+      driver.launch_kernel(&config, reinterpret_cast<CUfunction>(kernel_), arguments, nullptr);
+  if (result == CUDA_ERROR_INVALID_CLUSTER_SIZE) throw ClusterRefused(step.shape.cluster);
+  driver.check(result, "launching a kernel");
 }
 
 Executable::Executable(Machine& machine, Variant variant, std::span<const Kernel> kernels, GpuProfile gpu,

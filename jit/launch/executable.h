@@ -14,6 +14,16 @@
 
 namespace kiln {
 
+// A launch's context has too few SMs together for its clusters, as a green context may. It is still sound.
+struct ClusterRefused : Error {
+  explicit ClusterRefused(int cluster)
+      : Error(ErrorCode::device, "launching a kernel: the context cannot hold a cluster of " +
+                                     std::to_string(cluster) + " blocks"),
+        blocks(cluster) {}
+
+  int blocks;
+};
+
 // Throws Error (unsupported) unless kernels built for `gpu` run on this device.
 void check_architecture(const Machine& machine, const GpuProfile& gpu, int device);
 

@@ -6,7 +6,7 @@
 namespace kiln {
 
 LaunchBlock::LaunchBlock(const Executable& executable, Values values, int device)
-    : executable_(executable),
+    : executable_(&executable),
       device_(device),
       values_(values.begin(), values.end()),
       workspace_bytes_(executable.workspace_bytes(values)) {
@@ -28,16 +28,16 @@ void LaunchBlock::outdate(VariableSet changed) {
 }
 
 void LaunchBlock::resize(Values values) {
-  executable_.check_limits(values);
+  executable_->check_limits(values);
   const VariableSet changed = differences(values_, values);
   std::copy(values.begin(), values.end(), values_.begin());
-  workspace_bytes_ = executable_.workspace_bytes(values);
+  workspace_bytes_ = executable_->workspace_bytes(values);
   outdate(changed);
 }
 
 void LaunchBlock::run(const Addresses& addresses, CUstream stream) {
-  const ContextScope scope(executable_.machine(), device_);
-  const Driver& driver = executable_.machine().driver();
+  const ContextScope scope(executable_->machine(), device_);
+  const Driver& driver = executable_->machine().driver();
   for (Block& block : blocks_) {
     if (!block.grid) continue;
     ParamLine* params = block.params.data();

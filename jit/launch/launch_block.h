@@ -17,7 +17,8 @@ class LaunchBlock {
   // Makes the device current while it launches.
   void run(const Addresses& addresses, CUstream stream);
 
-  const Executable& executable() const { return executable_; }
+  const Executable& executable() const { return *executable_; }
+  int device() const { return device_; }
   Values values() const { return values_; }
   std::size_t workspace_bytes() const { return workspace_bytes_; }
 
@@ -29,7 +30,7 @@ class LaunchBlock {
 
   void outdate(VariableSet changed);
 
-  const Executable& executable_;
+  const Executable* executable_;
   int device_;
   std::vector<std::int64_t> values_;
   std::size_t workspace_bytes_;

@@ -17,6 +17,7 @@ Format format_of(DType dtype) {
     case DType::e5m2: return {Format::floating, 8, 2, 15, 57344, true};
     case DType::e2m1: return {Format::floating, 4, 1, 1, 6, true};
     case DType::e8m0: return {Format::exponent, 8, 0, 127, 0x1p127, false};
+    case DType::boolean: return {Format::integer, 8};
     case DType::i32: break;
   }
   return {Format::integer, 32};

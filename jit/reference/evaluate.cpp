@@ -97,7 +97,8 @@ class Evaluation {
         processor_(instance.processor),
         graph_(instance.graph),
         p_in_f16_(p_in_f16),
-        values_(graph_.values.size()) {
+        values_(graph_.values.size()),
+        integers_(values_) {
     for (std::size_t i = 0; i < instance.inputs.size(); ++i)
       values_[graph_.tensors[i].value] = instance.inputs[i];
     for (const Node& node : graph_.nodes) {
@@ -107,14 +108,16 @@ class Evaluation {
     }
   }
 
-  Tensor result(ValueId id) const {
-    if (values_[id].format.kind == Format::bounded) return values_[id];
-    Tensor wide = allocate(processor_, bounded_format, extents_of(values_[id]));
-    processor_.run(Copy{values_[id], wide}, wide.count());
+  Tensor result(const TensorDef& tensor) const {
+    const Tensor& value = tensor.dtype == DType::i32 ? integer(tensor.value) : values_[tensor.value];
+    if (value.format.kind == Format::bounded) return value;
+    Tensor wide = allocate(processor_, bounded_format, extents_of(value));
+    processor_.run(Copy{value, wide}, wide.count());
     return wide;
   }
 
  private:
+  const Tensor& integer(ValueId id) const { return integers_[id].memory ? integers_[id] : values_[id]; }
   Array input(const Node& node, std::size_t i) const {
     return i < node.inputs.size() && node.inputs[i] != no_value ? Array(values_[node.inputs[i]]) : Array{};
   }
@@ -146,11 +149,28 @@ class Evaluation {
     processor_.upload(output(node).data, &exact, sizeof(exact));
   }
 
-  void compute(const PointwiseOp& op, const Node& node) const {
+  void compute(const IotaOp& op, const Node& node) {
+    const Tensor& exact = integers_[node.outputs[0]] =
+        allocate(processor_, bounded_format, extents_of(output(node)));
+    processor_.run(Iota{op.axis, exact}, exact.count());
+    processor_.run(Cast{format_of(DType::f32), exact, output(node)}, exact.count());
+  }
+
+  void compute(const PointwiseOp& op, const Node& node) {
     const Extents shape = extents_of(output(node));
-    processor_.run(Pointwise{static_cast<Function>(op.kind), broadcast(input(node, 0), shape),
-                             broadcast(input(node, 1), shape), output(node)},
-                   output(node).count());
+    const auto run = [&](bool in_integers, const Array& result) {
+      const auto operand = [&](std::size_t i) {
+        const bool is_exact =
+            (in_integers || is_predicate(node)) && i < node.inputs.size() && reads_integer(graph_, node, i);
+        return broadcast(is_exact ? Array(integer(node.inputs[i])) : input(node, i), shape);
+      };
+      processor_.run(
+          Pointwise{static_cast<Function>(op.kind), in_integers, operand(0), operand(1), operand(2), result},
+          result.count());
+    };
+    run(false, output(node));
+    if (graph_.values[node.outputs[0]].is_integer && !is_predicate(node))
+      run(true, integers_[node.outputs[0]] = allocate(processor_, bounded_format, shape));
   }
 
   void compute(const CastOp& op, const Node& node) const {
@@ -206,6 +226,10 @@ class Evaluation {
     if (count == 0) return;
     i64 terms = x.count() / count;
     const Accumulation whole = Accumulation::tree(terms);
+    const i64 divisor = kind == Reduction::mean ? terms : -1;
+    const Function fold = kind == Reduction::sum || kind == Reduction::mean ? Function::add
+                          : kind == Reduction::min                          ? Function::min
+                                                                            : Function::max;
     Tensor source{x, nullptr};
     for (bool first = true, last = false; !last; first = false) {
       const i64 parts = larger(ceil_div(terms, reduction_fan_in), 1);
@@ -214,7 +238,7 @@ class Evaluation {
           last ? Tensor{result, nullptr} : allocate(processor_, bounded_format, {count * parts});
       const Accumulation charged{first ? whole.of_terms : 0, last ? whole.of_result : 0};
       processor_.run(
-          Reduce{kind == Reduction::sum, kind == Reduction::amax, charged, terms, parts, source, target},
+          Reduce{fold, kind == Reduction::amax, last ? divisor : -1, charged, terms, parts, source, target},
           count * parts);
       source = target;
       terms = parts;
@@ -258,6 +282,7 @@ class Evaluation {
   const GraphDef& graph_;
   bool p_in_f16_;
   std::vector<Tensor> values_;
+  std::vector<Tensor> integers_;  // where a value in i32 may differ from that in f32
 };
 
 }  // namespace
@@ -266,7 +291,7 @@ std::vector<Tensor> evaluate(const Instance& instance, bool p_in_f16) {
   const Evaluation evaluation(instance, p_in_f16);
   std::vector<Tensor> outputs;
   for (const TensorDef& tensor : instance.graph.tensors) {
-    if (tensor.is_output) outputs.push_back(evaluation.result(tensor.value));
+    if (tensor.is_output) outputs.push_back(evaluation.result(tensor));
   }
   return outputs;
 }

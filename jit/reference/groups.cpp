@@ -58,8 +58,9 @@ void multiply_groups(Processor& processor, const GroupedMatmulOp& op, const Arra
                       part};
     processor.run(task, task.blocks());
     if (bias.data != nullptr) {
-      processor.run(Pointwise{Function::add, part, broadcast(member(bias, group), extents_of(part)), part},
-                    part.count());
+      processor.run(
+          Pointwise{Function::add, false, part, broadcast(member(bias, group), extents_of(part)), {}, part},
+          part.count());
     }
     ++group;
   }

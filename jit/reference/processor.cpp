@@ -70,7 +70,9 @@ float user_function(const float (&/*operands*/)[most_operands]) {
 KernelSource source_of(const CalledFunction& function, Arch arch) {
   constexpr std::string_view text = R"(#include "jit/reference/device/call.cuh"
 namespace kiln::reference {{
-float user_function(const float (&operands)[most_operands]) {{ return {}(operands); }}
+float user_function(const float (&operands)[most_operands]) {{
+  return {}(reinterpret_cast<const kiln_operands&>(operands));
+}}
 extern "C" __global__ void __launch_bounds__(block_threads)
 kiln_reference_Call(const __grid_constant__ Job<Call> job) {{
   run_job(job);
@@ -128,6 +130,8 @@ void GpuProcessor::copy(u8* to, const u8* from, std::size_t bytes) {
 }
 
 void GpuProcessor::start(const TaskInfo& task, const void* job, i64 count) {
+  // The reference stays apart from the simulator that it checks, and is far quicker on the host.
+  if (driver_.is_simulated && task.function == nullptr) return task.run_on_host(job);
   static LoadedKernels kernels;
   CUkernel kernel = kernels.find(task, device_, profile_.arch);
   const std::int64_t blocks = task.shared_bytes > 0 ? count : ceil_div(count, block_threads);

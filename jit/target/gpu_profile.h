@@ -8,7 +8,7 @@
 
 namespace kiln {
 
-enum class Arch { sm80, sm86, sm89, sm90a, sm100, sm120 };
+enum class Arch { sm80, sm86, sm87, sm89, sm90a, sm100, sm120 };
 
 // As NVRTC spells it: "sm_90a".
 std::string_view arch_name(Arch arch);
@@ -42,12 +42,14 @@ struct GpuProfile {
 
   // What enters a plan key. The name is left out, so GPUs that differ only in memory share plans.
   std::string identity() const;
+  // The architecture and the number of SMs: "sm_86:72".
+  std::string description() const;
 };
 
 std::span<const GpuProfile> known_gpus();
 
-// Throws Error (invalid_argument) with the nearest known name.
-const GpuProfile& gpu_named(std::string_view name);
+// By a known name, or by a description. Throws Error (invalid_argument).
+GpuProfile gpu_named(std::string_view name);
 
 // The known profile of a GPU that the driver describes so, or else a profile of its own.
 GpuProfile identify_gpu(std::string_view driver_name, Arch arch, int sm_count, int block_shared_bytes,

@@ -1,5 +1,5 @@
 // Reduces any axes of a strided tensor. blockIdx.y picks the part of the reduced elements that a block takes;
-// where there are several parts, a second launch reduces those.
+// where there are several parts, a second launch reduces those. A mean's parts are to be summed.
 //
 // Config: threads, shared_bytes; across, the results of a block; the types Reduction and Result; and
 // kept_offset, reduced_offset and result_offset(params, index), which give offsets in elements.
@@ -42,6 +42,7 @@ struct Reduce {
       __syncthreads();
       if (row < half) partial = Reduction::fold(partial, shared.partials[row + half][column]);
     }
+    if constexpr (is_same<Reduction, Mean>) partial = fast_divide(partial, params.reduced);
     if (row == 0 && result < params.results) {
       params.destination[Config::result_offset(params, result) + blockIdx.y] =
           narrow<typename Config::Result>(partial);

@@ -7,6 +7,7 @@ namespace kiln {
 
 inline float widen(f32 x) { return x; }
 inline float widen(i32 x) { return static_cast<float>(x); }
+inline float widen(boolean x) { return x.bits != 0 ? 1.0f : 0.0f; }
 inline float widen(bf16 x) { return __uint_as_float(static_cast<u32>(x.bits) << 16); }
 
 inline float widen(f16 x) {
@@ -65,6 +66,8 @@ u32 pack(float low, float high) {
       asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     }
     return pair;
+  } else if constexpr (is_same<Element, boolean>) {
+    return (low != 0 ? 1 : 0) | (high != 0 ? 0x100 : 0);
   } else if constexpr (is_same<Element, e8m0>) {
     // Only scales that are already powers of two are stored so.
     return (__float_as_uint(low) >> 23 & 0xff) | (__float_as_uint(high) >> 15 & 0xff00);
@@ -88,6 +91,9 @@ template <class Element>
 Element narrow(float x) {
   if constexpr (is_same<Element, f32>) {
     return x;
+  } else if constexpr (is_same<Element, i32>) {
+    // An f32 cannot hold every i32, so an integer result travels as bits.
+    return __float_as_int(x);
   } else {
     return {static_cast<decltype(Element::bits)>(pack<Element>(x, 0))};
   }

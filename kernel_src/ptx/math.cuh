@@ -20,6 +20,8 @@ KILN_UNARY(fast_reciprocal, "rcp.approx.ftz.f32")
 KILN_UNARY(fast_sqrt, "sqrt.approx.f32")
 KILN_UNARY(fast_rsqrt, "rsqrt.approx.f32")
 KILN_UNARY(fast_tanh, "tanh.approx.f32")
+KILN_UNARY(fast_sin, "sin.approx.f32")
+KILN_UNARY(fast_cos, "cos.approx.f32")
 #undef KILN_UNARY
 
 #define KILN_BINARY(name, instruction)                          \

@@ -33,6 +33,11 @@ struct e2m1 {
   u8 bits;
 };
 
+// Any byte but 0 is true. C++'s bool allows only 0 and 1.
+struct boolean {
+  u8 bits;
+};
+
 // A CUtensorMap, which only TMA reads.
 struct alignas(128) TensorMap {
   u64 opaque[16];

@@ -3,11 +3,11 @@
 //   static constexpr int gemms, outputs, reductions, quantized;
 //   static Position extents(params);
 //   static int row_end(params, at);
-//   static void compute(params, at, accumulators, results);  // a strip for each output, reduction and
-//   quantisation static void each_input(params, at, visit);           // visit(View) static void
-//   each_output(params, at, visit);          // visit(index, View), and any TensorMap static void
-//   each_reduction(params, at, visit);           // visit(index, Reduction, partials) static void
-//   each_quantized(params, at, visit);       // visit(a struct as in tile/quantize.cuh)
+//   static void compute(params, at, accumulators, results);  // outputs, then reductions, then quantized
+//   static void each_input(params, at, visit);      // visit(View)
+//   static void each_output(params, at, visit);     // visit(index, View), and any TensorMap
+//   static void each_reduction(params, at, visit);  // visit(index, Reduction, partials)
+//   static void each_quantized(params, at, visit);  // visit(a struct as in tile/quantize.cuh)
 #pragma once
 
 #include "tile/groups.cuh"

@@ -46,6 +46,38 @@ inline float gelu(float x) {
   return fmaf(-a, fast_exp2(tail), relu(x));
 }
 
+// The hardware's sine is accurate only from -pi to pi, and rotary embeddings reach 10^5. The two constants
+// add up to 2 pi within 2^-47.
+inline float reduce_angle(float x) {
+  const float turns = rintf(x * 0.159154943f);
+  return fmaf(turns, 1.74845560e-07f, fmaf(turns, -6.28318548f, x));
+}
+inline float sin(float x) { return fast_sin(reduce_angle(x)); }
+inline float cos(float x) { return fast_cos(reduce_angle(x)); }
+
+// Of two floats or two integers.
+inline bool eq(auto a, auto b) { return a == b; }
+inline bool ne(auto a, auto b) { return a != b; }
+inline bool lt(auto a, auto b) { return a < b; }
+inline bool le(auto a, auto b) { return a <= b; }
+inline bool gt(auto a, auto b) { return a > b; }
+inline bool ge(auto a, auto b) { return a >= b; }
+inline auto select(float condition, auto a, auto b) { return condition != 0 ? a : b; }
+
+inline bool logical_and(float a, float b) { return (a != 0) & (b != 0); }
+inline bool logical_or(float a, float b) { return (a != 0) | (b != 0); }
+inline bool logical_not(float x) { return x == 0; }
+
+// Integers wrap around, which C++ allows only unsigned ones to do.
+inline int add(int a, int b) { return static_cast<u32>(a) + b; }
+inline int sub(int a, int b) { return static_cast<u32>(a) - b; }
+inline int mul(int a, int b) { return static_cast<u32>(a) * b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int neg(int x) { return sub(0, x); }
+inline int abs(int x) { return max(x, neg(x)); }
+inline int identity(int x) { return x; }
+
 template <class Element>
 float cast(float x) {
   return widen(narrow<Element>(x));

@@ -16,6 +16,14 @@ struct Max {
   static float fold(float partial, float x) { return max_or_nan(partial, x); }
 };
 
+struct Min {
+  static float empty() { return infinity(); }
+  static float fold(float partial, float x) { return min_or_nan(partial, x); }
+};
+
+// A kernel divides the sum by the number of terms.
+struct Mean : Sum {};
+
 struct Amax {
   static float empty() { return 0; }
   static float fold(float partial, float x) { return max_or_nan(partial, fabsf(x)); }

@@ -21,6 +21,10 @@ struct Strip {
 template <class Element, int Vector>
 struct View {
   View moved(i64 elements) const { return {base + elements, row_stride, column_stride, rows, columns}; }
+  // An f32 cannot hold every i32, so exact integers travel in strips as their bits.
+  View<f32, Vector> as_bits() const {
+    return {reinterpret_cast<f32*>(base), row_stride, column_stride, rows, columns};
+  }
 
   // Reads past the edge repeat the edge. Their results are never stored, and loads without a condition can be
   // shared between rows and issued early.

@@ -6,8 +6,8 @@
 #include <tuple>
 
 #include "tile/attention_order.cuh"
+#include "tile/dq_layout.cuh"
 #include "tile/mask.cuh"
-#include "tile/query_sums.cuh"
 #include "tile/schedule.cuh"
 
 namespace kiln {
@@ -76,18 +76,18 @@ TEST_CASE("blocks that take every nth tile all get their share of the last rows"
 
 TEST_CASE("attention visits each tile once, and a section's last tiles first") {
   for (const unsigned section : {1, 3, 7, 1 << 20}) {
-    const AttentionOrder order{.streams = 7, .tiles = 5, .parts = 2, .section = section};
+    const AttentionOrder order{.batch_heads = 7, .tiles = 5, .splits = 2, .section = section};
     std::set<std::tuple<int, int, int>> places;
     for (unsigned index = 0; index < order.count(); ++index)
-      places.emplace(order[index].part, order[index].stream, order[index].tile);
+      places.emplace(order[index].split, order[index].batch_head, order[index].tile);
     CHECK(places.size() == 70);
     CHECK(*places.rbegin() == std::tuple(1, 6, 4));
     CHECK(order[lesser(section, 7U) - 1].tile == 4);
     CHECK(order[lesser(section, 7U)].tile == 3);
   }
-  // The seventh stream starts with the fourth to the sixth.
-  const AttentionOrder uneven{.streams = 7, .tiles = 5, .parts = 1, .section = 3};
-  CHECK(uneven[18].stream == 6);
+  // The seventh head starts with the fourth to the sixth.
+  const AttentionOrder uneven{.batch_heads = 7, .tiles = 5, .splits = 1, .section = 3};
+  CHECK(uneven[18].batch_head == 6);
   CHECK(uneven[18].tile == 4);
 }
 
@@ -117,8 +117,8 @@ TEST_CASE("block ranges agree with the mask, key by key") {
           seen += key < mask.keys && -ahead <= mask.left && ahead <= mask.right ? 1 : 0;
         }
       }
-      REQUIRE(mask.touched_blocks<block_keys>(queries).contains(block) == (seen > 0));
-      REQUIRE(mask.clear_blocks<block_keys>(queries).contains(block) ==
+      REQUIRE(mask.visible_blocks<block_keys>(queries).contains(block) == (seen > 0));
+      REQUIRE(mask.unmasked_blocks<block_keys>(queries).contains(block) ==
               (seen == block_keys * (queries.end - queries.first)));
     }
   }
@@ -137,8 +137,8 @@ TEST_CASE("the pieces of an interval join up and differ by at most one") {
   }
 }
 
-TEST_CASE_TEMPLATE("the sums of dQ fill their slot, in patches that all lie alike", Sums, SumsByRegister<48>,
-                   TransposedSums<48>) {
+TEST_CASE_TEMPLATE("the sums of dQ fill their slot, in patches that all lie alike", Sums, DqByRegister<48>,
+                   DqByLane<48>) {
   std::set<int> places;
   for (int query = 0; query < 48; ++query) {
     for (int column = 0; column < 64; ++column) {

@@ -155,7 +155,9 @@ struct Recorder::Calls {
             (allowed != library.shared_bytes.end() ? allowed->second : default_shared_limit)) {
       return CUDA_ERROR_INVALID_VALUE;
     }
-    if (launch.grid[0] % launch.cluster.value_or(1) != 0) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+    if (launch.grid[0] % launch.cluster.value_or(1) != 0 ||
+        launch.cluster.value_or(1) > active->largest_cluster)
+      return CUDA_ERROR_INVALID_CLUSTER_SIZE;
     if (!active->recording) return CUDA_SUCCESS;
     launch.entry = library.entry;
     launch.params.assign(static_cast<const char*>(arguments[0]), library.param_bytes);

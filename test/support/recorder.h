@@ -61,6 +61,7 @@ class Recorder {
   // What a test may set.
   std::array<int, 2> major_version{9, 9};
   std::deque<CUresult> load_results;  // for the next loads
+  unsigned largest_cluster = 16;      // as in a green context
   bool recording = true;              // otherwise launches and maps use no heap, and are not kept
 
   // What it was asked.

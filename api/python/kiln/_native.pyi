@@ -65,6 +65,8 @@ class Graph:
     ) -> None:
         """`alias` names the input that it overwrites."""
     def constant(self, number: float) -> Value: ...
+    def iota(self, shape: _Sizes, axis: int) -> Value:
+        """Each element's index along `axis`, as an integer."""
     def matmul(self, a: Value, b: Value) -> Value: ...
     def grouped_matmul(self, a: Value, b: Value, offsets: Value, bias: Value | None = None) -> Value:
         """One product for each group. The ranks of `a` and `b` choose the form."""
@@ -89,11 +91,19 @@ class Graph:
     def relu(self, x: Value) -> Value: ...
     def gelu(self, x: Value) -> Value: ...
     def silu(self, x: Value) -> Value: ...
+    def select(self, condition: Value, a: Value, b: Value) -> Value: ...
     def cast(self, x: Value, dtype: object) -> Value: ...
     def call(self, name: str, operands: Sequence[Value], *, source: str = "", lto_ir: bytes = b"") -> Value:
         """Applies `float name(float, ...)`, which is given as CUDA source or else as LTO-IR."""
-    def reduce(self, x: Value, kind: Literal["sum", "max", "amax"], axes: Sequence[int] = ()) -> Value:
-        """The reduced axes are dropped; no axes means all of them."""
+    def reduce(
+        self,
+        x: Value,
+        kind: Literal["sum", "max", "amax", "min", "mean"],
+        axes: Sequence[int] = (),
+        *,
+        keepdims: bool = False,
+    ) -> Value:
+        """No axes means all of them. They are dropped, or with `keepdims` get extent 1."""
     def sdpa(
         self,
         q: Value,
@@ -291,7 +301,6 @@ class Session:
 # Private to the package.
 
 def add_library_folder(folder: _Path, /) -> None: ...
-
 @final
 class TorchHost:
     def __init__(self) -> None: ...

@@ -14,6 +14,11 @@ bool is_cuda(std::int32_t device_type) {
   return device_type == nb::device::cuda::value || device_type == nb::device::cuda_managed::value;
 }
 
+// DLPack gives all managed memory the device 0, though any GPU can use it.
+int ordinal_of(std::int32_t device_type, int device_id) {
+  return device_type == nb::device::cuda_managed::value ? current_device : device_id;
+}
+
 void require_cuda(std::int32_t device_type, std::string_view name) {
   if (!is_cuda(device_type))
     fail(ErrorCode::invalid_argument, "{}: the tensor is not on a CUDA device", name);
@@ -29,7 +34,8 @@ std::optional<DType> to_dtype(nb::dlpack::dtype dtype) {
       {Code::Bfloat, 16, DType::bf16},        {Code::Float, 16, DType::f16},
       {Code::Float, 32, DType::f32},          {Code::Int, 32, DType::i32},
       {Code::Float8_E4M3FN, 8, DType::e4m3},  {Code::Float8_E5M2, 8, DType::e5m2},
-      {Code::Float8_E8M0FNU, 8, DType::e8m0}, {Code::Float4_E2M1FN, 4, DType::e2m1}};
+      {Code::Float8_E8M0FNU, 8, DType::e8m0}, {Code::Float4_E2M1FN, 4, DType::e2m1},
+      {Code::Bool, 8, DType::boolean}};
   for (const Spelling& spelling : spellings)
     if (spelling.code == Code{dtype.code} && spelling.bits == dtype.bits && dtype.lanes == 1)
       return spelling.dtype;
@@ -60,7 +66,7 @@ std::optional<TensorView> try_view(const DLTensor& tensor) {
   const auto rank = static_cast<std::size_t>(tensor.ndim);
   return TensorView(address_of(tensor), *dtype, std::span<const std::int64_t>(tensor.shape, rank),
                     std::span<const std::int64_t>(tensor.strides, tensor.strides ? rank : 0),
-                    tensor.device.device_id);
+                    ordinal_of(tensor.device.device_type, tensor.device.device_id));
 }
 
 TensorView to_view(const DLTensor& tensor, std::string_view name) {
@@ -69,7 +75,7 @@ TensorView to_view(const DLTensor& tensor, std::string_view name) {
   if (tensor.ndim > max_rank)
     fail(ErrorCode::invalid_argument, "{}: it has {} axes, and the limit is {}", name, tensor.ndim, max_rank);
   fail(ErrorCode::invalid_argument,
-       "{}: its {}-bit dtype is none of f32, f16, bf16, e4m3, e5m2, e2m1, e8m0 and i32", name,
+       "{}: its {}-bit dtype is none of f32, f16, bf16, e4m3, e5m2, e2m1, e8m0, i32 and bool", name,
        tensor.dtype.bits * tensor.dtype.lanes);
 }
 

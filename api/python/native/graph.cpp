@@ -37,8 +37,9 @@ Value call(Graph& graph, const std::string& name, const std::vector<Value>& oper
   return graph.call({name, source, {lto_ir.c_str(), lto_ir.size()}}, operands);
 }
 
-Value reduce(Graph& graph, Value x, std::string_view kind, const std::vector<int>& axes) {
-  return graph.reduce(x, static_cast<Reduction>(choose("kind", kind, {"sum", "max", "amax"})), axes);
+Value reduce(Graph& graph, Value x, std::string_view kind, const std::vector<int>& axes, bool keepdims) {
+  return graph.reduce(x, static_cast<Reduction>(choose("kind", kind, {"sum", "max", "amax", "min", "mean"})),
+                      axes, keepdims);
 }
 
 Value dequantize(Graph& graph, Value data, Value scales, const std::vector<std::int64_t>& block,
@@ -112,6 +113,10 @@ void bind_graph(nb::module_& module) {
       .def("output", output, "name"_a, "value"_a, "dtype"_a, "stride"_a = nb::tuple(), nb::kw_only(),
            "align"_a = 0, "alias"_a = none)
       .def("constant", &Graph::constant, "number"_a)
+      .def(
+          "iota",
+          [](Graph& graph, const Sizes& shape, int axis) { return graph.iota(to_sizes(shape), axis); },
+          "shape"_a, "axis"_a)
       .def("matmul", &Graph::matmul, "a"_a, "b"_a)
       .def("grouped_matmul", &Graph::grouped_matmul, "a"_a, "b"_a, "offsets"_a, "bias"_a = none)
       .def("dequantize", dequantize, "data"_a, "scales"_a, "block"_a = nb::tuple(), "layout"_a = "linear")
@@ -129,11 +134,12 @@ void bind_graph(nb::module_& module) {
       .def("relu", &Graph::relu, "x"_a)
       .def("gelu", &Graph::gelu, "x"_a)
       .def("silu", &Graph::silu, "x"_a)
+      .def("select", &Graph::select, "condition"_a, "a"_a, "b"_a)
       .def(
           "cast", [](Graph& graph, Value x, nb::handle dtype) { return graph.cast(x, to_dtype(dtype)); },
           "x"_a, "dtype"_a)
       .def("call", call, "name"_a, "operands"_a, nb::kw_only(), "source"_a = "", "lto_ir"_a = nb::bytes(""))
-      .def("reduce", reduce, "x"_a, "kind"_a, "axes"_a = nb::tuple())
+      .def("reduce", reduce, "x"_a, "kind"_a, "axes"_a = nb::tuple(), nb::kw_only(), "keepdims"_a = false)
       .def("sdpa", sdpa, "q"_a, "k"_a, "v"_a, nb::kw_only(), "causal"_a = none,
            "window"_a = nb::make_tuple(-1, -1), "scale"_a = none, "softcap"_a = 0.0, "lse_base2"_a = false,
            "cu_seqlens_q"_a = none, "cu_seqlens_kv"_a = none, "seqlens_kv"_a = none, "page_table"_a = none,

@@ -6,7 +6,7 @@
 namespace kiln {
 
 namespace engines {
-extern const Engine pointwise, quantize, reduce;
+extern const Engine pointwise, quantize, reduce, row;
 }  // namespace engines
 
 struct PointwiseKnobs : Knobs {
@@ -22,6 +22,16 @@ struct QuantizeKnobs : Knobs {
   int width = derived;   // columns for each thread
   int rows = derived;    // rows for each thread
   int across = derived;  // threads along a row
+  int threads = derived;
+};
+
+struct RowKnobs : Knobs {
+  static constexpr const Engine& engine = engines::row;
+
+  int width = derived;    // columns in a strip
+  int strips = derived;   // that each thread holds at once
+  int across = derived;   // threads of a block along a row
+  int cluster = derived;  // blocks along a row
   int threads = derived;
 };
 

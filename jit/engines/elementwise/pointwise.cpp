@@ -15,7 +15,8 @@ constexpr int threads = 256;
 constexpr Capability pointwise_capability{
     .kind = FusionKind::pointwise,
     .architectures = every_architecture,
-    .output_dtypes = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2, DType::e8m0},
+    .output_dtypes = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2, DType::e8m0, DType::i32,
+                      DType::boolean},
 };
 
 constexpr Knob pointwise_knobs[] = {

@@ -15,7 +15,7 @@ namespace kiln {
 Handover hand_over_quantizations(const Engine& engine, const FusionGroup& fusion,
                                  WorkspaceLayout& workspace) {
   Handover parts{fusion, {}};
-  if (fusion.kind != FusionKind::matmul) return parts;
+  if (fusion.kind == FusionKind::quantize) return parts;
   std::vector<Quantization>& kept = parts.kept.quantizations;
   const auto is_refused = [&](const Quantization& one) {
     return engine.applies == nullptr || !engine.applies(parts.kept, one);
@@ -27,9 +27,9 @@ Handover hand_over_quantizations(const Engine& engine, const FusionGroup& fusion
       return other.loads[0].value == refused->value;
     });
     if (later == parts.later.end()) {
-      parts.kept.stores.push_back({refused->value, workspace.allocate(DType::f32, fusion.shape)});
+      parts.kept.stores.push_back({refused->value, workspace.allocate(DType::f32, refused->data.shape)});
       later = parts.later.insert(later, {fusion.problem, FusionKind::quantize});
-      later->shape = fusion.shape;
+      later->shape = refused->data.shape;
       later->loads = {parts.kept.stores.back()};
     }
     later->quantizations.push_back(std::move(*refused));

@@ -19,7 +19,7 @@ constexpr Knob reduce_knobs[] = {
 
 void emit(const FusionGroup& fusion, const ReduceKnobs& knobs, PlanBuilder& plan) {
   const auto& op = std::get<ReduceOp>(fusion.anchor->op);
-  const Operand& destination = *fusion.destination(0);
+  const Operand destination = without_reduced_axes(*fusion.destination(0), op);
   const int parts = knobs.parts;
   if (parts == 1) return add_reduce_step(plan, op.kind, *fusion.operands[0], op.axes, destination);
 
@@ -27,7 +27,8 @@ void emit(const FusionGroup& fusion, const ReduceKnobs& knobs, PlanBuilder& plan
   shape.emplace_back(parts);
   const Operand partial = plan.workspace.allocate(DType::f32, shape);
   add_reduce_step(plan, op.kind, *fusion.operands[0], op.axes, partial, parts);
-  add_reduce_step(plan, op.kind, partial, {static_cast<int>(destination.shape.size())}, destination);
+  add_reduce_step(plan, op.kind == Reduction::mean ? Reduction::sum : op.kind, partial,
+                  {static_cast<int>(destination.shape.size())}, destination);
 }
 
 }  // namespace

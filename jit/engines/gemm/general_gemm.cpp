@@ -54,7 +54,7 @@ void emit(const FusionGroup& fusion, const GeneralGemmKnobs& knobs, PlanBuilder&
   if (gemm.b.dual)
     declare_operand(kernel, "dual", {*gemm.b.dual, gemm.b.outer, gemm.b.k}, gemm.frame, "params.columns");
   plan.limit("the number of tiles", tiles);
-  add_step_with_reductions(plan, kernel, fusion, kernel.shape.threads / 32);
+  add_step_with_reductions(plan, kernel, fusion, {kernel.shape.grid[0] * (kernel.shape.threads / 32)});
 }
 
 }  // namespace

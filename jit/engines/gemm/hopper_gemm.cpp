@@ -109,7 +109,7 @@ void emit(const FusionGroup& fusion, const HopperGemmKnobs& knobs, PlanBuilder& 
   kernel.flag("setmaxnreg", setup.uses_setmaxnreg());
   setup.epilogue.declare(kernel);
 
-  add_step_with_reductions(plan, kernel, fusion, 4 * loop.consumers);
+  add_step_with_reductions(plan, kernel, fusion, {kernel.shape.grid[0] * (4 * loop.consumers)});
 }
 
 }  // namespace

@@ -72,7 +72,7 @@ void emit(const FusionGroup& fusion, const HopperSplitKnobs& knobs, PlanBuilder&
 
   kernel.flag("swap_ab", setup.swap_ab);
   render_epilogue(kernel, fusion, Gemm(fusion).frame);
-  add_step_with_reductions(plan, kernel, fusion, 4 * setup.loop.consumers);
+  add_step_with_reductions(plan, kernel, fusion, {kernel.shape.grid[0] * (4 * setup.loop.consumers)});
 }
 
 }  // namespace

@@ -148,7 +148,7 @@ void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder&
   }
   plan.limit("the GEMM's k", gemm.k(), 1, most_k);
   plan.limit("the number of tiles", tiles);
-  add_step_with_reductions(plan, kernel, fusion, 4 * setup.consumers);
+  add_step_with_reductions(plan, kernel, fusion, {kernel.shape.grid[0] * (4 * setup.consumers)});
 }
 
 }  // namespace

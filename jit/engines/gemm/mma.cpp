@@ -92,7 +92,7 @@ void MmaSetup::add_step(KernelBuilder& kernel, const FusionGroup& fusion, PlanBu
 
   plan.limit("the GEMM's k", gemm.k(), 0, most_k);
   plan.limit("the number of tiles", tiles);
-  add_step_with_reductions(plan, kernel, fusion, kernel.shape.threads / 32);
+  add_step_with_reductions(plan, kernel, fusion, {kernel.shape.grid[0] * (kernel.shape.threads / 32)});
 }
 
 constexpr Knob mma_gemm_knobs[] = {

@@ -31,6 +31,7 @@ struct OpEntry {
 
   // The attributes as the file gives them, which the shape rule has yet to check.
   Op op;
+  std::vector<Size> shape = {};
   AttentionOptions attention = {};
 };
 
@@ -58,6 +59,8 @@ struct OpDefinition {
   unsigned side_inputs = 0;
   // Calls the shape rule, which is a method of Graph, and gives its results.
   std::vector<Value> (*build)(Graph& graph, const OpEntry& entry) = nullptr;
+  // Whether a file gives the result's "shape". The op does not hold it, since its symbols get renumbered.
+  bool takes_shape = false;
 };
 
 // One function for each file of this folder.
@@ -70,7 +73,7 @@ const OpDefinition& definition_of(const Op& op);
 // A float as JSON.
 std::string json_number(float value);
 
-// An attribute that is one member of its op: a dtype, a flag or a list of integers.
+// An attribute that is one member of its op: a dtype, a flag, an integer or a list of integers.
 template <class Kind, class Type>
 Attribute attribute(std::string_view name, Type Kind::*member,
                     Attribute::Presence presence = Attribute::optional) {
@@ -80,6 +83,8 @@ Attribute attribute(std::string_view name, Type Kind::*member,
       return is_key ? std::string(dtype_name(value)) : quote(dtype_name(value));
     } else if constexpr (std::is_same_v<Type, bool>) {
       return std::string(!value ? "" : is_key ? name : "true");
+    } else if constexpr (std::is_integral_v<Type>) {
+      return is_key ? fmt::format("{}={}", name, value) : std::to_string(value);
     } else {
       if (is_key) return fmt::format("{}={}", name, join(value, ","));
       return value.empty() && presence == Attribute::optional ? "" : "[" + join(value) + "]";

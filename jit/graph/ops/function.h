@@ -19,6 +19,7 @@ inline constexpr std::size_t max_function_bytes = 128 << 10;
 // Within a graph, a name stands for one function and one number of operands.
 struct CalledFunction : DeviceFunction {
   std::size_t operands;
+  bool is_heavy = false;  // too long to inline, as the compiler finds out
 };
 
 // Each once, in the order of their first calls.

@@ -1,5 +1,6 @@
-// Constants, casts and the built-in pointwise ops.
+// Constants, iota, casts and the built-in pointwise ops.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -9,19 +10,23 @@
 namespace kiln {
 namespace {
 
-struct PointwiseRow {
-  PointwiseKind kind;
-  std::string_view name;  // in graph files and in tile/pointwise_ops.cuh
-  std::size_t operands = 1;
-};
-
-constexpr PointwiseRow pointwise_rows[] = {
-    {PointwiseKind::add, "add", 2},
-    {PointwiseKind::sub, "sub", 2},
-    {PointwiseKind::mul, "mul", 2},
+// In the order of PointwiseKind.
+constexpr PointwiseTraits pointwise_rows[] = {
+    {PointwiseKind::add, "add", 2, IntegerRule::keeps},
+    {PointwiseKind::sub, "sub", 2, IntegerRule::keeps},
+    {PointwiseKind::mul, "mul", 2, IntegerRule::keeps},
     {PointwiseKind::div, "div", 2},
-    {PointwiseKind::max, "max", 2},
-    {PointwiseKind::min, "min", 2},
+    {PointwiseKind::max, "max", 2, IntegerRule::keeps},
+    {PointwiseKind::min, "min", 2, IntegerRule::keeps},
+    {PointwiseKind::eq, "eq", 2, IntegerRule::compares},
+    {PointwiseKind::ne, "ne", 2, IntegerRule::compares},
+    {PointwiseKind::lt, "lt", 2, IntegerRule::compares},
+    {PointwiseKind::le, "le", 2, IntegerRule::compares},
+    {PointwiseKind::gt, "gt", 2, IntegerRule::compares},
+    {PointwiseKind::ge, "ge", 2, IntegerRule::compares},
+    {PointwiseKind::logical_and, "and", 2, IntegerRule::tests},
+    {PointwiseKind::logical_or, "or", 2, IntegerRule::tests},
+    {PointwiseKind::select, "select", 3, IntegerRule::selects},
     {PointwiseKind::relu, "relu"},
     {PointwiseKind::gelu, "gelu"},
     {PointwiseKind::gelu_tanh, "gelu_tanh"},
@@ -32,10 +37,31 @@ constexpr PointwiseRow pointwise_rows[] = {
     {PointwiseKind::log, "log"},
     {PointwiseKind::sqrt, "sqrt"},
     {PointwiseKind::rsqrt, "rsqrt"},
-    {PointwiseKind::abs, "abs"},
-    {PointwiseKind::neg, "neg"},
-    {PointwiseKind::identity, "identity"},
+    {PointwiseKind::abs, "abs", 1, IntegerRule::keeps},
+    {PointwiseKind::neg, "neg", 1, IntegerRule::keeps},
+    {PointwiseKind::sin, "sin"},
+    {PointwiseKind::cos, "cos"},
+    {PointwiseKind::logical_not, "not", 1, IntegerRule::tests},
+    {PointwiseKind::identity, "identity", 1, IntegerRule::keeps},
 };
+static_assert([] {
+  int next = 0;
+  for (const PointwiseTraits& row : pointwise_rows) {
+    if (static_cast<int>(row.kind) != next++) return false;
+  }
+  return next == static_cast<int>(PointwiseKind::identity) + 1;
+}());
+
+bool gives_integer(const GraphDef& graph, IntegerRule rule, const std::vector<ValueId>& inputs) {
+  if (rule != IntegerRule::keeps && rule != IntegerRule::selects) return rule != IntegerRule::none;
+  return std::all_of(inputs.begin() + (rule == IntegerRule::selects ? 1 : 0), inputs.end(),
+                     [&](ValueId input) { return graph.values[input].is_integer; });
+}
+
+std::vector<Value> build_iota(Graph& graph, const OpEntry& entry) {
+  if (!entry.in.empty()) entry.field.refuse("takes no operands, but \"in\" lists {}", entry.in.size());
+  return {graph.iota(entry.shape, std::get<IotaOp>(entry.op).axis)};
+}
 
 std::vector<Value> build_pointwise(Graph& graph, const OpEntry& entry) {
   return {graph.pointwise(op_name(entry.op), entry.in)};
@@ -47,19 +73,24 @@ std::vector<Value> build_cast(Graph& graph, const OpEntry& entry) {
 
 }  // namespace
 
+const PointwiseTraits& traits_of(PointwiseKind kind) { return pointwise_rows[static_cast<int>(kind)]; }
+
 std::vector<OpDefinition> pointwise_ops() {
   // A float prints with the fewest digits that read back as it. Files give constants as numbers.
   const Attribute number{"", [](const Op& op) { return fmt::format("{}", std::get<ConstantOp>(op).number); }};
   std::vector<OpDefinition> ops{{"constant", ConstantOp{}, 0, "", {number}},
-                                {"cast",
-                                 CastOp{},
-                                 1,
-                                 "one operand",
-                                 {attribute("dtype", &CastOp::dtype, Attribute::required)},
-                                 {},
-                                 0,
-                                 build_cast}};
-  for (const PointwiseRow& row : pointwise_rows)
+                                {.name = "cast",
+                                 .prototype = CastOp{},
+                                 .operand_count = 1,
+                                 .operands = "one operand",
+                                 .attributes = {attribute("dtype", &CastOp::dtype, Attribute::required)},
+                                 .build = build_cast}};
+  ops.push_back({.name = "iota",
+                 .prototype = IotaOp{},
+                 .attributes = {attribute("axis", &IotaOp::axis, Attribute::required)},
+                 .build = build_iota,
+                 .takes_shape = true});
+  for (const PointwiseTraits& row : pointwise_rows)
     ops.push_back({.name = row.name, .prototype = PointwiseOp{row.kind}, .build = build_pointwise});
   return ops;
 }
@@ -75,24 +106,34 @@ Value Graph::constant(double number) {
       return GraphAccess::value(*def_, node.outputs[0]);
     }
   }
-  return rules.add_node(ConstantOp{rounded}, {}, {Shape()})[0];
+  const bool is_integer = rounded == std::trunc(rounded) && std::abs(rounded) < 0x1p31F;
+  return rules.add_node(ConstantOp{rounded}, {}, {Shape()}, is_integer)[0];
+}
+
+Value Graph::iota(List<Size> shape, int axis) {
+  Rules rules(*def_, "iota");
+  const Shape extents = rules.known_shape(shape);
+  return rules.add_node(IotaOp{rules.axis(axis, extents, "the shape " + rules.show(extents))}, {}, {extents},
+                        true)[0];
 }
 
 Value Graph::pointwise(std::string_view op, List<Value> operands) {
   std::vector<std::string_view> names;
-  for (const PointwiseRow& row : pointwise_rows) names.push_back(row.name);
+  for (const PointwiseTraits& row : pointwise_rows) names.push_back(row.name);
   const auto found = std::find(names.begin(), names.end(), op);
   if (found == names.end())
     fail(ErrorCode::invalid_graph, "{} is not a pointwise op{}", quote(op), suggest(op, names));
-  const auto [kind, name, count] = pointwise_rows[found - names.begin()];
+  const auto [kind, name, count, integers] = pointwise_rows[found - names.begin()];
 
   Rules rules(*def_, std::string(name));
   if (operands.size() != count) {
-    rules.refuse("takes {}, but has {}", count == 2 ? "two operands" : "one operand", operands.size());
+    rules.refuse("takes {}, but has {}",
+                 std::array{"one operand", "two operands", "three operands"}[count - 1], operands.size());
   }
   std::vector<ValueId> inputs;
   for (const Value operand : operands) inputs.push_back(rules.operand(operand));
-  return rules.add_node(PointwiseOp{kind}, inputs, {rules.broadcast(inputs)})[0];
+  return rules.add_node(PointwiseOp{kind}, inputs, {rules.broadcast(inputs)},
+                        gives_integer(*def_, integers, inputs))[0];
 }
 
 Value Graph::cast(Value x, DType dtype) {

@@ -68,6 +68,34 @@ void Rules::check_dtype(std::string_view what, DType dtype, List<DType> allowed)
   refuse("{} is {}; supported: {}", what, dtype_name(dtype), join(allowed, ", ", dtype_name));
 }
 
+Shape Rules::known_shape(List<Size> extents) const {
+  if (extents.size() > max_rank) refuse("the rank is {}, over the limit of {}", extents.size(), max_rank);
+  const std::vector<std::string>& symbols = graph_.symbols;
+  Shape result;
+  for (const Size& size : extents) {
+    if (const auto* number = std::get_if<std::int64_t>(&size.value)) {
+      if (*number < 0 || *number > max_extent)
+        refuse("shape[{}] is {}, but must be from 0 to {}, or a symbol", result.size(), *number, max_extent);
+      result.emplace_back(*number);
+      continue;
+    }
+    const auto& name = std::get<std::string>(size.value);
+    const auto index = static_cast<int>(std::find(symbols.begin(), symbols.end(), name) - symbols.begin());
+    if (!is_extent(graph_, index)) {
+      refuse("shape[{}] is {}, which is not in the shape of any input{}", result.size(),
+             quote(name.substr(0, max_name_bytes)), suggest(name, {symbols.begin(), symbols.end()}));
+    }
+    result.push_back(Expr::variable(index));
+  }
+  return result;
+}
+
+int Rules::axis(int index, const Shape& extents, std::string_view owner) const {
+  const int rank = static_cast<int>(extents.size());
+  if (index < -rank || index >= rank) refuse("{} has no axis {}", owner, index);
+  return (index + rank) % rank;
+}
+
 ValueId Rules::operand(Value value, List<DType> allowed) const {
   const ValueId id = GraphAccess::id(graph_, value);
   if (const TensorDef* tensor = declared(id)) check_dtype(describe(id), tensor->dtype, allowed);
@@ -114,15 +142,23 @@ Shape Rules::broadcast(List<ValueId> operands, std::size_t kept) const {
   return {result.rbegin(), result.rend()};
 }
 
-std::vector<Value> Rules::add_node(Op op, std::vector<ValueId> inputs, List<Shape> results) {
+std::vector<Value> Rules::add_node(Op op, std::vector<ValueId> inputs, List<Shape> results, bool is_integer) {
   if (graph_.nodes.size() >= max_ops) refuse("a graph has at most {} ops and constants", max_ops);
   for (const Shape& result : results) {
     if (!fits_memory(result)) refuse("the result {} is over the limit of 2^48 bytes", show(result));
   }
+  int depth = 0;
+  for (const ValueId input : inputs) {
+    if (input != no_value) depth = std::max(depth, graph_.values[input].reduction_depth);
+  }
+  if (std::holds_alternative<ReduceOp>(op)) ++depth;
   Node node{std::move(op), std::move(inputs), {}};
   std::vector<Value> values;
   for (const Shape& result : results) {
-    node.outputs.push_back(add_value({.shape = result, .producer = static_cast<int>(graph_.nodes.size())}));
+    node.outputs.push_back(add_value({.shape = result,
+                                      .producer = static_cast<int>(graph_.nodes.size()),
+                                      .is_integer = is_integer,
+                                      .reduction_depth = depth}));
     values.push_back(GraphAccess::value(graph_, node.outputs.back()));
   }
   graph_.nodes.push_back(std::move(node));
@@ -139,6 +175,13 @@ void Rules::allow_any_pitch(ValueId value) {
   const int input = graph_.values[value].input;
   if (input < 0 || graph_.declares_align[input]) return;
   graph_.tensors[input].align = least_align(graph_.tensors[input].dtype);
+}
+
+bool is_extent(const GraphDef& graph, int symbol) {
+  return std::any_of(graph.tensors.begin(), graph.tensors.end(), [&](const TensorDef& tensor) {
+    const Shape& shape = graph.values[tensor.value].shape;
+    return std::find(shape.begin(), shape.end(), Expr::variable(symbol)) != shape.end();
+  });
 }
 
 bool has_free_pitch(const TensorDef& tensor) {

@@ -12,8 +12,8 @@
 
 namespace kiln {
 
-inline constexpr DType readable_dtypes[] = {DType::f32,  DType::f16,  DType::bf16,
-                                            DType::e4m3, DType::e5m2, DType::i32};
+inline constexpr DType readable_dtypes[] = {DType::f32,  DType::f16, DType::bf16,   DType::e4m3,
+                                            DType::e5m2, DType::i32, DType::boolean};
 inline constexpr DType writable_dtypes[] = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2};
 inline constexpr DType wide_float_dtypes[] = {DType::f32, DType::f16, DType::bf16};
 
@@ -42,6 +42,11 @@ class Rules {
 
   void check_name(std::string_view name) const;
   void check_dtype(std::string_view what, DType dtype, List<DType> allowed) const;
+  // A shape of numbers, and of symbols that tensors have brought.
+  Shape known_shape(List<Size> extents) const;
+  // Counted from 0, where `index` may count from the end. `owner` names what has the shape.
+  int axis(int index, const Shape& extents, std::string_view owner) const;
+  int axis(int index, ValueId value) const { return axis(index, shape(value), describe(value)); }
   // Refuses a declared input of any other dtype.
   ValueId operand(Value value, List<DType> allowed = readable_dtypes) const;
   // The one dtype that the operands of a GEMM are read as; nothing if they are all computed, and neither
@@ -51,7 +56,8 @@ class Rules {
   Shape broadcast(List<ValueId> operands, std::size_t kept = 0) const;
 
   // These change the graph, so they follow every check. add_node gives the node's results.
-  std::vector<Value> add_node(Op op, std::vector<ValueId> inputs, List<Shape> results);
+  std::vector<Value> add_node(Op op, std::vector<ValueId> inputs, List<Shape> results,
+                              bool is_integer = false);
   ValueId add_value(ValueDef value);
   // For an input with one number for each row or page, whose rows may be of any length.
   void allow_any_pitch(ValueId value);
@@ -60,6 +66,9 @@ class Rules {
   GraphDef& graph_;
   std::string subject_;
 };
+
+// Whether a symbol is in the shape of a tensor, and not only in strides.
+bool is_extent(const GraphDef& graph, int symbol);
 
 // Whether some values of the symbols would make a stride break the tensor's alignment.
 bool has_free_pitch(const TensorDef& tensor);

@@ -59,7 +59,7 @@ struct OutputOptions {
   std::string alias = {};  // the input that this output overwrites
 };
 
-enum class Reduction { sum, max, amax };
+enum class Reduction { sum, max, amax, min, mean };
 
 // The corner of the score matrix that the diagonal starts from.
 enum class Causal { none, top_left, bottom_right };
@@ -146,6 +146,8 @@ class KILN_API Graph {
               const InputOptions& options = {});
   void output(std::string_view name, Value value, DType dtype, const OutputOptions& options = {});
   Value constant(double number);
+  // Each element's index along `axis`, as an integer. The symbols of `shape` are those of inputs.
+  Value iota(List<Size> shape, int axis);
 
   Value matmul(Value a, Value b);
   // One GEMM for each group. The ranks choose the form, and rows of no group are 0:
@@ -170,11 +172,13 @@ class KILN_API Graph {
   Value relu(Value x) { return pointwise("relu", {x}); }
   Value gelu(Value x) { return pointwise("gelu", {x}); }
   Value silu(Value x) { return pointwise("silu", {x}); }
+  // `a` where the condition is not 0, and `b` elsewhere.
+  Value select(Value condition, Value a, Value b) { return pointwise("select", {condition, a, b}); }
   Value cast(Value x, DType dtype);
   Value call(const DeviceFunction& function, List<Value> operands);
 
-  // The reduced axes are dropped; no axes means all of them.
-  Value reduce(Value x, Reduction kind, List<int> axes = {});
+  // No axes means all of them. They are dropped, or with `keepdims` get extent 1.
+  Value reduce(Value x, Reduction kind, List<int> axes = {}, bool keepdims = false);
 
   AttentionResult sdpa(Value q, Value k, Value v, const AttentionOptions& options = {});
   // `o` and `lse` are what sdpa gave for the same options, and `d_o` is the gradient of `o`.

@@ -56,6 +56,12 @@ inline Bounded times(Bounded a, Bounded b) {
   return in_f32(product.value, product.error, 2 * f32_roundoff);
 }
 
+// 1 if x is not 0, and else 0. The error is 1 where a kernel may decide otherwise.
+inline Bounded truth(Bounded x) {
+  const bool is_sure = x.error == 0 || (x.determined() && !(fabs(x.value) <= x.error));
+  return {x.value != 0 ? 1.0 : 0.0, is_sure ? 0.0 : 1.0};
+}
+
 // As the `max` op: a NaN is passed on.
 inline double max_or_nan(double a, double b) { return a > b || isnan(a) ? a : b; }
 
@@ -64,6 +70,7 @@ constexpr double reciprocal_relative_error = 8 * f32_roundoff;  // square roots 
 constexpr double tanh_relative_error = 1.25 * 0x1p-11;
 constexpr double erf_absolute_error = 2e-6;
 inline double exp_relative_error(double x) { return 8 * f32_roundoff * (1 + fabs(x)); }
+inline double sine_absolute_error(double x) { return 32 * f32_roundoff + 0x1p-42 * fabs(x); }
 inline double log_absolute_error(double result) { return 8 * f32_roundoff * (1 + fabs(result)); }
 
 // The error of a long sum is of_terms * sum(|term|) + of_result * |sum|. Roundings of either sign add up as
@@ -91,6 +98,10 @@ struct Accumulation {
 // The error of an element that a kernel stored in `format`, as a fraction of what is allowed.
 inline double misfit(double stored, Bounded expected, const Format& format) {
   if (!expected.determined()) return 0;
+  if (format.kind == Format::integer) {
+    const Bounded wanted = format.bits == 8 ? truth(expected) : expected;
+    return fabs(stored - wanted.value) <= wanted.error ? 0 : infinity();
+  }
   const double value = format.saturate(expected.value);
   if (isnan(value) || isnan(stored)) return isnan(value) && isnan(stored) ? 0 : infinity();
   // Nothing is rounded into such a format: the op gives a power of two.

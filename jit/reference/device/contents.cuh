@@ -43,7 +43,8 @@ struct Randomize {
     const double normal = sum * (root_three / 0x10000);
     // Twice the deviation reaches all the values of e2m1.
     const double value = as_scales ? exp(normal / 2) : array.format.bits == 4 ? 2 * normal : normal;
-    array.set_bits(index, array.format.encode(value));
+    const bool is_boolean = array.format.kind == Format::integer && array.format.bits == 8;
+    array.set_bits(index, array.format.encode(is_boolean ? value > 0 : value));
   }
 };
 

@@ -8,8 +8,8 @@ namespace kiln::reference {
 // In the order of PointwiseKind, which device code cannot include.
 // clang-format off
 enum class Function {
-  add, sub, mul, div, max, min,
-  relu, gelu, gelu_tanh, silu, sigmoid, tanh, exp, log, sqrt, rsqrt, abs, neg, identity,
+  add, sub, mul, div, max, min, eq, ne, lt, le, gt, ge, logical_and, logical_or, select,
+  relu, gelu, gelu_tanh, silu, sigmoid, tanh, exp, log, sqrt, rsqrt, abs, neg, sin, cos, logical_not, identity,
 };
 // clang-format on
 
@@ -23,6 +23,14 @@ inline double exactly(Function function, double x, double y) {
     case Function::div: return x / y;
     case Function::max: return max_or_nan(x, y);
     case Function::min: return -max_or_nan(-x, -y);
+    case Function::eq: return x == y;
+    case Function::ne: return x != y;
+    case Function::lt: return x < y;
+    case Function::le: return x <= y;
+    case Function::gt: return x > y;
+    case Function::ge: return x >= y;
+    case Function::logical_and: return x != 0 && y != 0;
+    case Function::logical_or: return x != 0 || y != 0;
     case Function::relu: return max_or_nan(x, 0);
     case Function::gelu: return x / 2 * (1 + erf(x * root_half));
     case Function::gelu_tanh: return x / 2 * (1 + tanh(root_two_over_pi * (x + 0.044715 * x * x * x)));
@@ -35,13 +43,42 @@ inline double exactly(Function function, double x, double y) {
     case Function::rsqrt: return 1 / sqrt(x);
     case Function::abs: return fabs(x);
     case Function::neg: return -x;
+    case Function::sin: return sin(x);
+    case Function::cos: return cos(x);
+    case Function::logical_not: return x == 0;
+    case Function::select:
     case Function::identity: break;
   }
   return x;
 }
 
+// Where the condition is in doubt, the bound covers both.
+inline Bounded select(Bounded condition, Bounded a, Bounded b) {
+  const Bounded is_true = truth(condition), taken = is_true.value != 0 ? a : b,
+                other = is_true.value != 0 ? b : a;
+  if (is_true.error == 0) return taken;
+  const double gap = a.value == b.value ? 0 : fabs(a.value - b.value);
+  return {taken.value, isnan(gap) ? infinity() : fmax(taken.error, gap + other.error)};
+}
+
+// Of a function that is monotonic in each operand.
+inline Bounded without_rounding(Function function, Bounded x, Bounded y) {
+  return propagate([&](double a, double b) { return exactly(function, a, b); }, x, y);
+}
+
+// In i32, which wraps around.
+inline Bounded apply_to_integers(Function function, Bounded x, Bounded y) {
+  const Bounded result = without_rounding(function, x, y);
+  // A product can be too long for a double.
+  const i64 exact = function == Function::mul ? static_cast<i64>(x.value) * static_cast<i64>(y.value)
+                                              : static_cast<i64>(result.value);
+  const double error = function == Function::abs ? x.error : result.error;
+  const bool may_wrap = error > 0 && fabs(result.value) + error >= 0x1p31;
+  return {static_cast<double>(static_cast<int>(static_cast<u32>(exact))), may_wrap ? infinity() : error};
+}
+
 inline Bounded apply(Function function, Bounded x, Bounded y) {
-  const Bounded result = propagate([&](double a, double b) { return exactly(function, a, b); }, x, y);
+  const Bounded result = without_rounding(function, x, y);
   const auto adding = [&](double relative, double absolute = 0) {
     return in_f32(result.value, result.error, relative, absolute);
   };
@@ -66,6 +103,24 @@ inline Bounded apply(Function function, Bounded x, Bounded y) {
     case Function::tanh: return adding(tanh_relative_error);
     case Function::exp: return adding(exp_relative_error(x.value));
     case Function::log: return adding(0, log_absolute_error(result.value));
+    case Function::sin:
+    case Function::cos: return in_f32(result.value, x.error, 0, sine_absolute_error(x.value));
+    case Function::eq:
+    case Function::ne:
+    case Function::lt:
+    case Function::le:
+    case Function::gt:
+    case Function::ge: return {result.value, truth({x.value - y.value, x.error + y.error}).error};
+    case Function::logical_and:
+    case Function::logical_or:
+    case Function::logical_not: {
+      // The least and the most that each truth may be.
+      const auto bound = [](Bounded operand, double end) {
+        return truth(operand).error > 0 ? end : truth(operand).value;
+      };
+      return {result.value, fabs(exactly(function, bound(x, 1), bound(y, 1)) -
+                                 exactly(function, bound(x, 0), bound(y, 0)))};
+    }
     default: return result;
   }
 }
@@ -75,10 +130,25 @@ struct Pointwise {
   static constexpr const char* name = "Pointwise";
 
   Function function;
-  Array x, y, result;
+  bool in_integers;
+  Array x, y, z, result;
 
   void operator()(i64 index) const {
-    result.store(index, apply(function, x[index], y.data != nullptr ? y[index] : Bounded{}));
+    const Bounded a = x[index], b = y.data != nullptr ? y[index] : Bounded{};
+    if (function == Function::select) return result.store(index, select(a, b, z[index]));
+    result.store(index, in_integers ? apply_to_integers(function, a, b) : apply(function, a, b));
+  }
+};
+
+// Fills a dense array with each element's index along one axis.
+struct Iota {
+  static constexpr const char* name = "Iota";
+
+  int axis;
+  Array result;
+
+  void operator()(i64 index) const {
+    result.store(index, {static_cast<double>(index / result.stride[axis] % result.shape[axis]), 0});
   }
 };
 
@@ -95,8 +165,9 @@ struct Cast {
 struct Reduce {
   static constexpr const char* name = "Reduce";
 
-  bool is_sum;    // else a maximum
+  Function fold;  // add, max or min
   bool absolute;  // of the magnitudes
+  i64 divisor;    // of the result; -1 for none
   // The first pass of a sum charges for the terms, and the last for the result.
   Accumulation accumulation;
   i64 terms, parts;
@@ -105,7 +176,8 @@ struct Reduce {
 
   void operator()(i64 index) const {
     const i64 first = index / parts * terms;
-    Bounded total{is_sum || absolute ? 0 : -infinity(), 0};
+    const bool is_sum = fold == Function::add;
+    Bounded total{is_sum || absolute ? 0 : fold == Function::max ? -infinity() : infinity(), 0};
     for (i64 i = index % parts; i < terms; i += parts) {
       Bounded term = x[first + i];
       if (absolute) term.value = fabs(term.value);
@@ -113,10 +185,17 @@ struct Reduce {
         total.value += term.value;
         total.error += term.error + (isfinite(term.value) ? accumulation.of_terms * fabs(term.value) : 0);
       } else {
-        total = propagate([](double a, double b) { return max_or_nan(a, b); }, total, term);
+        total = propagate(
+            [&](double a, double b) {
+              return fold == Function::max ? max_or_nan(a, b) : -max_or_nan(-a, -b);
+            },
+            total, term);
       }
     }
-    result.store(index, is_sum ? in_f32(total.value, total.error, accumulation.of_result) : total);
+    if (is_sum) total = in_f32(total.value, total.error, accumulation.of_result);
+    if (divisor >= 0)
+      total = in_f32(total.value / divisor, total.error / larger(divisor, 1), reciprocal_relative_error);
+    result.store(index, total);
   }
 };
 

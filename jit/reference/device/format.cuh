@@ -11,7 +11,8 @@ inline double power_of_two(int exponent) {
 }
 
 struct Format {
-  enum Kind { floating, exponent, integer, bounded };  // an exponent format has only powers of two
+  // An exponent format has only powers of two, and an integer format of 8 bits is a boolean.
+  enum Kind { floating, exponent, integer, bounded };
 
   Kind kind;
   int bits;
@@ -46,7 +47,7 @@ struct Format {
 
   // Exponent and mantissa, moved into a double's fields, differ from the value only by the two biases.
   double decode(u32 code) const {
-    if (kind == integer) return static_cast<int>(code);
+    if (kind == integer) return bits == 8 ? code != 0 : static_cast<int>(code);
     if (kind == exponent) return code == 0xff ? not_a_number() : power_of_two(static_cast<int>(code) - bias);
     const u64 fields = code & (sign_bit() - 1);
     double magnitude = same_bits<double>(fields << (52 - mantissa_bits)) * power_of_two(1023 - bias);
@@ -55,7 +56,7 @@ struct Format {
   }
 
   u32 encode(double x) const {
-    if (kind == integer) return static_cast<u32>(static_cast<int>(x));
+    if (kind == integer) return bits == 8 ? x != 0 : static_cast<u32>(static_cast<int>(x));
     if (kind == exponent) {
       const i64 power = static_cast<i64>(same_bits<u64>(fabs(x)) >> 52) - 1023;
       return static_cast<u32>(smaller(larger(power + bias, 0), 0xff));

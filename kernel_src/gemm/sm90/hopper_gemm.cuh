@@ -137,7 +137,9 @@ struct HopperGemm {
 
     const ConsumerOrder order(warp / 4);
     order.wait();
-    if (!is_grouped || same_in_warp(origin.row < bounds.live_end)) {
+    // Along a packed K, a tile's warpgroups meet at a barrier, so all of them multiply or none.
+    const int first_row = Config::group_form == GroupForm::packed_k ? 0 : origin.row;
+    if (!is_grouped || same_in_warp(first_row < bounds.live_end)) {
       const int last_k = same_in_warp(bounds.k_end - bounds.k_begin) - (steps - 1) * Config::tile_k;
       mainloop.multiply(sum, steps, last_k, [&](int step) {
         // A wide store in every step would have to wait for its buffer.

@@ -177,19 +177,20 @@ class Mainloop {
     for (int i = 0; i < pieces; ++i) scales[i].fence_values();
   }
 
-  // K past a group's end belongs to the next group, or holds anything. Each k is one row of every box.
+  // K past a group's end belongs to the next group, or holds anything. Each k is one row of every box. The
+  // warpgroups that share the tile share this work.
   void clear_from(int k) const {
     constexpr int box_bytes = 128 * Config::tile_k;
+    constexpr int threads = Config::tile_m / Config::consumer_rows * warpgroup_threads;
     const u32 stage = shared_address(stages_ + state_.stage);
 #pragma unroll 1
-    for (int byte = 128 * k + threadIdx.x % warpgroup_threads * 16; byte < box_bytes;
-         byte += 16 * warpgroup_threads) {
+    for (int byte = 128 * k + threadIdx.x % threads * 16; byte < box_bytes; byte += 16 * threads) {
 #pragma unroll
       for (int box = 0; box < sizeof(Stage<Config>); box += box_bytes)
         store_shared(stage + box + byte, {0, 0, 0, 0});
     }
     fence_proxy_async();
-    barrier_sync(NamedBarrier::k_tail_zeroed + threadIdx.x / warpgroup_threads, warpgroup_threads);
+    barrier_sync(NamedBarrier::k_tail_zeroed + threadIdx.x / threads, threads);
   }
 
   // Tells every producer that writes to this block's stages.

@@ -142,5 +142,15 @@ TEST_CASE_FIXTURE(Warming, "stale plans are rebuilt for all the sizes that they 
   CHECK(found.hits == rebuilt["plans"].size());
 }
 
+TEST_CASE_FIXTURE(Warming, "doctor reports a damaged cache, and leaves it alone") {
+  fill(20);
+  const std::string whole = file_bytes(database), cut = whole.substr(0, whole.size() - 4096);
+  set_file_bytes(database, cut);
+  const Outcome outcome = kiln({"doctor", "--json"});
+  CHECK(outcome.status == 1);
+  CHECK(Json::parse(outcome.out)["cache"]["ok"] == false);
+  CHECK(file_bytes(database) == cut);
+}
+
 }  // namespace
 }  // namespace kiln

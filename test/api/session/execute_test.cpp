@@ -185,5 +185,25 @@ TEST_CASE_FIXTURE(Rig, "a plan asks for its workspace, and checks the one that i
   CHECK(plan.max_workspace_bytes({{"m", 300}}) == most);
 }
 
+TEST_CASE_FIXTURE(
+    Rig, "a context that cannot hold a plan's cluster gets the next plan, and the cache keeps the first") {
+  const Linear wide{.n = 4096, .k = 4096};
+  const std::vector<TensorView> views = views_of(wide, 256);
+  const auto launched_cluster = [&] { return recorder.launches.back().cluster.value_or(1); };
+  plan_of(wide.graph()).execute(views, nullptr, ample_workspace());
+  const unsigned usual = launched_cluster();
+  REQUIRE(usual > 1);
+
+  recorder.largest_cluster = 1;
+  plan_of(wide.graph()).execute(views, nullptr, ample_workspace());
+  CHECK(launched_cluster() == 1);
+  plan_of(wide.graph()).prepare({{"m", 256}}).run(addresses_of(views), nullptr, ample_workspace());
+  CHECK(recorder.launches.size() == 3);
+
+  recorder.largest_cluster = 16;
+  plan_of(wide.graph()).execute(views, nullptr, ample_workspace());
+  CHECK(launched_cluster() == usual);
+}
+
 }  // namespace
 }  // namespace kiln

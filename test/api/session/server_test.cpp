@@ -19,6 +19,8 @@ Graph negation() {
 }
 
 struct Recorded : Rig {
+  std::vector<Graph> read() { return read_graphs(file, SessionAccess::log(open())); }
+
   Session open_recording(const std::string& path, const SessionOptions& options) {
     setenv("KILN_RECORD", path.c_str(), 1);
     Session session = open(options);
@@ -47,7 +49,7 @@ TEST_CASE_FIXTURE(Recorded, "a recording has each bucket once, and warms a cache
   CHECK(lines() == 2);
   meet({99});
   CHECK(lines() == 3);
-  const std::vector<Graph> graphs = read_graphs(file);
+  const std::vector<Graph> graphs = read();
   CHECK(graphs.size() == 2);
 
   CHECK(open_recording(file, {.mode = Mode::fallback}).warm(graphs).plans.size() == 2);
@@ -65,16 +67,21 @@ TEST_CASE_FIXTURE(Recorded, "processes that share a recording never mix their li
   run();
   CHECK(other.succeeds());
   CHECK(lines() == 60);
-  CHECK(read_graphs(file).size() == 3);
+  CHECK(read().size() == 3);
 }
 
-TEST_CASE_FIXTURE(Recorded, "a recording may be edited, and a broken line is named") {
+TEST_CASE_FIXTURE(Recorded, "a recording may be edited, and a torn line is skipped") {
   meet({1, 100});
   const std::string text = file_bytes(file);
   set_file_bytes(file, "\xEF\xBB\xBF" + std::regex_replace(text, std::regex("\n"), "\r\n\r\n"));
-  CHECK(read_graphs(file).size() == 2);
+  CHECK(read().size() == 2);
   set_file_bytes(file, text + text.substr(0, 40));
-  check_rejects(ErrorCode::invalid_graph, "problems.jsonl:3: not JSON", [&] { read_graphs(file); });
+  CHECK(read().size() == 2);
+  CHECK(cache.warned_once("problems.jsonl:3: the line is not whole JSON"));
+  set_file_bytes(file, text.substr(0, 40) + "\n" + text);
+  CHECK(read().size() == 2);
+  set_file_bytes(file, text + "{}\n");
+  check_rejects(ErrorCode::invalid_graph, "problems.jsonl:3", [&] { read(); });
 }
 
 TEST_CASE_FIXTURE(Recorded, "a recording's path may start with a tilde") {

@@ -12,8 +12,8 @@
 namespace kiln {
 namespace {
 
-// A full disk still deletes files.
-enum class Fault { once, from_then_on, full, death };
+// A full disk still deletes files. With `no_new_blocks` it still rewrites the database in place, too.
+enum class Fault { once, from_then_on, full, no_new_blocks, death };
 
 // While it lives, new connections go through it, and it fails the change to the disk with a given number.
 class FaultyDisk {
@@ -22,13 +22,13 @@ class FaultyDisk {
       : vfs_(*sqlite3_vfs_find(nullptr)),
         real_(sqlite3_vfs_find(nullptr)),
         fault_(fault),
-        code_(fault == Fault::full ? SQLITE_FULL : SQLITE_IOERR_WRITE),
+        code_(fault == Fault::full || fault == Fault::no_new_blocks ? SQLITE_FULL : SQLITE_IOERR_WRITE),
         changes_left_(failing_change) {
     current = this;
     vfs_.zName = "faulty";
     vfs_.xOpen = open;
     vfs_.xDelete = [](sqlite3_vfs*, const char* path, int sync) {
-      if (current->fault_ != Fault::full && current->fails()) return current->code_;
+      if (current->code_ != SQLITE_FULL && current->fails()) return current->code_;
       return current->real_->xDelete(current->real_, path, sync);
     };
     sqlite3_vfs_register(&vfs_, 1);
@@ -53,7 +53,8 @@ class FaultyDisk {
 
   static int open(sqlite3_vfs*, const char* path, sqlite3_file* file, int flags, int* granted) {
     const int code = current->real_->xOpen(current->real_, path, file, flags, granted);
-    if (code != SQLITE_OK) return code;
+    if (code != SQLITE_OK || (current->fault_ == Fault::no_new_blocks && (flags & SQLITE_OPEN_MAIN_DB) != 0))
+      return code;
     Methods& methods = current->methods_[(flags & SQLITE_OPEN_MAIN_DB) != 0 ? 0 : 1];
     methods = {*file->pMethods, file->pMethods};
     methods.xWrite = [](sqlite3_file* target, const void* bytes, int count, sqlite3_int64 offset) {
@@ -171,6 +172,15 @@ TEST_CASE_FIXTURE(ScratchCache,
     CHECK(store.put_plan(sample_plan(number)));
   }
   CHECK(warned_once("disk is full"));
+}
+
+TEST_CASE_FIXTURE(ScratchCache, "clearing frees space on a disk that has no room for a journal") {
+  fill(20);
+  const std::size_t before = file_bytes(database).size();
+  const FaultyDisk disk(Fault::no_new_blocks, 0);
+  CHECK(open().remove({.all = true}) == 20);
+  CHECK(disk.struck());
+  CHECK(file_bytes(database).size() < before / 2);
 }
 
 }  // namespace

@@ -22,7 +22,8 @@ KernelSource kernel_with(std::string_view body, std::string_view preamble = "", 
 }
 
 TEST_CASE("every architecture compiles, and its cubin gives the size of an over-aligned struct") {
-  for (const Arch arch : {Arch::sm80, Arch::sm86, Arch::sm89, Arch::sm90a, Arch::sm100, Arch::sm120}) {
+  for (const Arch arch :
+       {Arch::sm80, Arch::sm86, Arch::sm87, Arch::sm89, Arch::sm90a, Arch::sm100, Arch::sm120}) {
     const KernelSource source{"probe", R"(#include "ptx/types.cuh"
       struct Params { kiln::TensorMap map; int* out; };
       extern "C" __global__ void probe(const __grid_constant__ Params params) { *params.out = 1; })",

@@ -129,5 +129,17 @@ TEST_CASE("the reference bounds a call by its values over the operands' ranges")
   CHECK(bound({reference::infinity(), 0}, {4, 0}).error == 0);
 }
 
+TEST_CASE("a heavy function is called, and a light one inlined") {
+  const auto is_called = [](const DeviceFunction& function) {
+    const Compilation result =
+        compile(only_kernel(gemm_graph({.m = 4096, .n = 4096, .k = 512, .epilogue = calling(function)})));
+    CHECK(result.warnings.empty());
+    return result.kernel.source.find("__noinline__") != std::string::npos;
+  };
+  CHECK(
+      is_called({"f", "float f(float x, float y) { return powf(fabsf(x), 0.3f) * sinf(x) + tanf(y * x); }"}));
+  CHECK_FALSE(is_called(soft_cap()));
+}
+
 }  // namespace
 }  // namespace kiln::test

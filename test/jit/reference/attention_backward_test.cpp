@@ -178,7 +178,7 @@ TEST_CASE("one pair too few in a short row of a gradient, or a block too few in 
 TEST_CASE("rows that meet nothing have gradient 0, and rows outside every sequence are NaN and ignored") {
   const BackwardCase shape{.batch = 3, .queries = 2, .keys = 4, .depth = 8, .columns = 8, .packed = true};
   CpuTrial trial(shape.graph(), {.inputs = {{"cu_q", {0, 0, 1, 4}}, {"cu_kv", {0, 5, 9, 9}}}});
-  for (const char* name : {"q", "k", "v", "o", "do", "lse"}) CHECK(std::isnan(trial.get(name).back()));
+  for (const char* name : {"q", "k", "v", "do"}) CHECK(std::isnan(trial.get(name).back()));
   const Numbers dq = trial.expected(0), dk = trial.expected(1), dv = trial.expected(2);
   CHECK(std::count(dq.begin() + 8, dq.begin() + 32, 0.0) == 24);
   CHECK(std::count(dk.begin(), dk.begin() + 40, 0.0) == 40);

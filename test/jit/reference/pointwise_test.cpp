@@ -24,6 +24,15 @@ constexpr PlainOp plain_ops[] = {
     {"div", 2, [](float x, float y) { return x * (1 / y); }},
     {"max", 2, [](float x, float y) { return std::max(x, y); }},
     {"min", 2, [](float x, float y) { return std::min(x, y); }},
+    {"eq", 2, [](float x, float y) -> float { return x == y; }},
+    {"ne", 2, [](float x, float y) -> float { return x != y; }},
+    {"lt", 2, [](float x, float y) -> float { return x < y; }},
+    {"le", 2, [](float x, float y) -> float { return x <= y; }},
+    {"gt", 2, [](float x, float y) -> float { return x > y; }},
+    {"ge", 2, [](float x, float y) -> float { return x >= y; }},
+    {"and", 2, [](float x, float y) -> float { return x != 0 && y != 0; }},
+    {"or", 2, [](float x, float y) -> float { return x != 0 || y != 0; }},
+    {"select", 3, [](float x, float y) { return x != 0 ? y : x; }},
     {"relu", 1, [](float x, float) { return std::max(x, 0.0F); }},
     {"gelu", 1, [](float x, float) { return x / 2 * (1 + std::erf(x / std::sqrt(2.0F)) + 1e-6F); }},
     {"gelu_tanh", 1,
@@ -37,6 +46,9 @@ constexpr PlainOp plain_ops[] = {
     {"rsqrt", 1, [](float x, float) { return 1 / std::sqrt(x); }},
     {"abs", 1, [](float x, float) { return std::abs(x); }},
     {"neg", 1, [](float x, float) { return -x; }},
+    {"sin", 1, [](float x, float) { return std::sin(x); }},
+    {"cos", 1, [](float x, float) { return std::cos(x); }},
+    {"not", 1, [](float x, float) -> float { return x == 0; }},
     {"identity", 1, [](float x, float) { return x; }},
 };
 static_assert(std::size(plain_ops) == static_cast<int>(PointwiseKind::identity) + 1);
@@ -51,6 +63,7 @@ TEST_CASE("each pointwise op passes in plain f32, on small and large operands, a
       std::vector operands{graph.mul(graph.input("x", DType::f32, {rows, 1}), graph.constant(gain)),
                            graph.input("y", DType::bf16, {columns})};
       operands[0] = graph.add(operands[0], operands[1]);
+      operands.push_back(operands[0]);
       graph.output("z", graph.pointwise(op.name, std::span<const Value>(operands).first(op.operands)),
                    DType::f32);
       CpuTrial trial(graph);
@@ -61,7 +74,7 @@ TEST_CASE("each pointwise op passes in plain f32, on small and large operands, a
           z.push_back(op.function(static_cast<float>(x) * gain + static_cast<float>(y), y));
       }
       check_passes(trial.judge("z", z));
-      for (double& number : z) number *= 1.002;
+      for (double& number : z) number = number == 0 ? 0.002 : number * 1.002;
       CHECK_FALSE(trial.judge("z", z).passed);
     }
   }

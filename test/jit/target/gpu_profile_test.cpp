@@ -28,10 +28,24 @@ TEST_CASE("a later architecture may lack a feature of an earlier one") {
 }
 
 TEST_CASE("unknown GPUs are refused") {
-  CHECK(arch_name(arch_of(8, 7)) == "sm_86");
+  CHECK(arch_name(arch_of(8, 7)) == "sm_87");
   CHECK_THROWS_WITH_AS(arch_of(7, 5), doctest::Contains("compute capability 7.5"), Error);
   CHECK_THROWS_WITH_AS(gpu_named("rtx409"), doctest::Contains("did you mean \"rtx4090\""), Error);
   CHECK_THROWS_WITH_AS(gpu_named("h100\r"), doctest::Contains(R"("h100\u000d" is not a known GPU)"), Error);
+}
+
+TEST_CASE("a common name or a description gives the profile that the GPU itself would") {
+  const GpuProfile a10 = identify_gpu("NVIDIA A10", arch_of(8, 6), 72, 101376, 6 << 20);
+  for (const char* name : {"a10", "NVIDIA A10", "sm_86:72"}) {
+    CHECK(gpu_named(name).identity() == a10.identity());
+    CHECK(gpu_named(name).name == a10.name);
+  }
+  CHECK(gpu_named("sm_90:132").name == "h100");
+  const GpuProfile slice =
+      identify_gpu("NVIDIA H100 80GB HBM3 MIG 1g.10gb", arch_of(9, 0), 16, 232448, 6 << 20);
+  CHECK(gpu_named(slice.description()).identity() == slice.identity());
+  for (const char* wrong : {"a11", "sm_86", "sm_86:0", "sm_:4"})
+    CHECK_THROWS_WITH(gpu_named(wrong), doctest::Contains("sm_86:72"));
 }
 
 }  // namespace

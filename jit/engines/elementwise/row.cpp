@@ -1,0 +1,192 @@
+// The engine of elementwise/row.cuh, which takes any chain of pointwise ops and reductions over the last
+// axis.
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <numeric>
+
+#include "jit/codegen/epilogue.h"
+#include "jit/codegen/reduce_step.h"
+#include "jit/engines/elementwise/knobs.h"
+#include "jit/support/format.h"
+#include "jit/support/math.h"
+
+namespace kiln {
+namespace {
+
+constexpr Capability row_capability{
+    .kind = FusionKind::row,
+    .architectures = every_architecture,
+    .output_dtypes = scalar_dtypes,
+};
+
+constexpr Knob row_knobs[] = {
+    knob(&RowKnobs::width, "width", {1, 8}, changes_bits),
+    knob(&RowKnobs::strips, "strips", {1, 64}, changes_bits),
+    knob(&RowKnobs::across, "across", {1, 1024}, changes_bits),
+    knob(&RowKnobs::cluster, "cluster", {1, 8}, changes_bits),
+    knob(&RowKnobs::threads, "threads", {32, 1024, 32}, keeps_bits),
+};
+
+// Elements of a row that a thread holds: as a rule, and at most.
+constexpr int usual_elements = 16, most_elements = 32;
+constexpr int least_threads = 128, most_threads = 512;
+// A row whose length is a symbol is read as if it had this many elements, again and again.
+constexpr std::int64_t assumed_columns = 2048;
+
+Frame row_frame(const FusionGroup& fusion) {
+  Frame frame{long_axes(fusion.shape), {}, {-1, fusion.shape.back()}};
+  if (frame.column.extent != 1) frame.batch.pop_back();
+  if (frame.batch.empty()) return frame;
+  frame.row = frame.batch.back();
+  frame.batch.pop_back();
+  return frame;
+}
+
+int strip_width(const FusionGroup& fusion) {
+  return static_cast<int>(std::gcd(fusion.shape.back().as_constant().value_or(1), 8));
+}
+
+// Its one scale for a row is one more reduction.
+bool scales_whole_rows(const Quantization& one) {
+  const std::int64_t block = one.block_along(-1);
+  return block == 0 || block >= one.data.shape.back().as_constant().value_or(max_extent);
+}
+
+// Blocks lie within a row, and either cover it or belong to some neighbouring lanes.
+bool applies(const FusionGroup& fusion, const Quantization& one) {
+  if (one.data.shape != fusion.shape || is_transposed(one.data, row_frame(fusion))) return false;
+  for (int axis = -static_cast<int>(fusion.shape.size()); axis < -1; ++axis) {
+    if (one.block_along(axis) != 1) return false;
+  }
+  const auto block = static_cast<std::uint64_t>(one.block_along(-1));
+  const std::uint64_t width = strip_width(fusion);
+  return scales_whole_rows(one) || (std::has_single_bit(block) && block >= width && block <= 32 * width);
+}
+
+// The reductions of a row, each in the first pass in which its operand is known.
+struct Passes {
+  explicit Passes(const FusionGroup& fusion) {
+    std::map<ValueId, int> known_in;
+    int result = static_cast<int>(fusion.stores.size() + fusion.reductions.size());
+    int operand = result + static_cast<int>(fusion.quantizations.size());
+    for (const Node* node : fusion.epilogue) {
+      int pass = 0;
+      for (const ValueId input : node->inputs) pass = std::max(pass, known_in[input]);
+      if (const auto* op = std::get_if<ReduceOp>(&node->op)) add(op->kind, pass++, operand++);
+      known_in[node->outputs[0]] = pass;
+    }
+    results = operand;
+    for (const Quantization& one : fusion.quantizations) {
+      amax_of_quantized.push_back(scales_whole_rows(one) ? reductions : -1);
+      if (scales_whole_rows(one)) add(Reduction::amax, known_in[one.value], result);
+      ++result;
+    }
+  }
+
+  void add(Reduction kind, int pass, int result) {
+    visits += fmt::format("  visit(RowReduction<{}, {}, {}, {}>{{}});\n", reduction_type(kind), reductions++,
+                          pass, result);
+    count = std::max(count, pass + 1);
+  }
+
+  int count = 0, reductions = 0, results = 0;
+  std::string visits;
+  std::vector<int> amax_of_quantized;
+};
+
+bool is_resident(const FusionGroup& fusion, const RowKnobs& knobs) {
+  return fusion.shape.back().as_constant().value_or(max_extent) <=
+         knobs.width * knobs.strips * knobs.across * knobs.cluster;
+}
+
+Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowKnobs& knobs) {
+  derive(knobs, knobs.width, strip_width(fusion));
+  const std::int64_t all_strips =
+      ceil_div(fusion.shape.back().as_constant().value_or(assumed_columns), knobs.width);
+  // A long chain has many values live for each element.
+  const bool is_heavy = fusion.epilogue.size() > 48 || fusion.loads.size() > 8;
+  const int usual_strips =
+      knobs.strips != derived ? knobs.strips : std::max((is_heavy ? 4 : usual_elements) / knobs.width, 1);
+  const int most_strips = knobs.strips != derived || is_heavy ? usual_strips : most_elements / knobs.width;
+  const auto power_of_two = [](std::int64_t least) {
+    return static_cast<int>(std::bit_ceil<std::uint64_t>(least));
+  };
+
+  int lanes_of_block = 1;
+  for (const Quantization& one : fusion.quantizations) {
+    if (!scales_whole_rows(one))
+      lanes_of_block = std::max(lanes_of_block, static_cast<int>(one.block_along(-1)) / knobs.width);
+  }
+  const std::int64_t wanted = ceil_div(all_strips, usual_strips);
+  derive(knobs, knobs.across,
+         wanted <= 32 ? std::max(power_of_two(wanted), lanes_of_block)
+                      : static_cast<int>(std::min<std::int64_t>(round_up(wanted, 32), most_threads)));
+  const int blocks = power_of_two(ceil_div(all_strips, knobs.across * most_strips));
+  const bool can_cluster =
+      gpu.has(Feature::clusters) && fusion.reductions.empty() && fusion.shape.back().as_constant();
+  derive(knobs, knobs.cluster, can_cluster && blocks <= 8 ? blocks : 1);
+  // The sums of columns need every strip of a row in registers.
+  const std::int64_t needed = ceil_div(all_strips, knobs.across * knobs.cluster);
+  derive(knobs, knobs.strips,
+         needed <= most_strips || !fusion.reductions.empty() ? static_cast<int>(needed) : usual_strips);
+  derive(knobs, knobs.threads, knobs.across * (knobs.across <= 32 ? least_threads / knobs.across : 1));
+
+  if (strip_width(fusion) % knobs.width != 0) return "width must divide 8 and the length of a row";
+  if (!std::has_single_bit<unsigned>(knobs.cluster)) return "cluster must be a power of two";
+  if (knobs.across > 32 ? knobs.across != knobs.threads : 32 % knobs.across != 0)
+    return "across must divide a warp, or be the whole block";
+  if (knobs.cluster > 1 && (!can_cluster || knobs.across <= 32))
+    return "these rows cannot be shared by a cluster";
+  if (!fusion.quantizations.empty() && (knobs.width != strip_width(fusion) || knobs.across < lanes_of_block))
+    return "a block of scales must belong to neighbouring lanes";
+  if (!fusion.reductions.empty() && !is_resident(fusion, knobs))
+    return "sums of columns need the whole row in registers";
+  if (knobs.width * knobs.strips > 2 * most_elements) return "a thread cannot hold so many elements";
+  return std::nullopt;
+}
+
+void emit(const FusionGroup& fusion, const RowKnobs& knobs, PlanBuilder& plan) {
+  const Frame frame = row_frame(fusion);
+  const Passes passes(fusion);
+  const int block_rows = knobs.threads / knobs.across;
+  const Expr rows = frame.matrices() * frame.row.extent;
+  const Expr tiles = ceil_div(rows, block_rows) * min(frame.column.extent, 1);
+  // Each block leaves a row of partial sums, so there are only as many as keep the SMs busy.
+  const int resident_blocks = fusion.reductions.empty() ? 1 : std::max(most_threads / knobs.threads, 1);
+  const Expr blocks = fusion.reductions.empty() ? tiles : min(tiles, plan.gpu.sm_count * resident_blocks);
+
+  auto kernel =
+      KernelBuilder::single_pass("elementwise/row.cuh", "Row", blocks * knobs.cluster, knobs.threads);
+  kernel.shape.cluster = knobs.cluster;
+  kernel.shape.shared_bytes =
+      knobs.across > 32 ? 4 * std::max(passes.reductions, 1) * knobs.cluster * knobs.across / 32 : 0;
+  kernel.resident_blocks = resident_blocks;
+  kernel.constants({{"width", knobs.width},
+                    {"strips", knobs.strips},
+                    {"across", knobs.across},
+                    {"cluster", knobs.cluster},
+                    {"passes", passes.count},
+                    {"row_reductions", passes.reductions},
+                    {"inputs", static_cast<int>(fusion.loads.size())},
+                    {"results", passes.results}});
+  kernel.flag("is_resident", is_resident(fusion, knobs));
+  kernel.member(fmt::format("static constexpr int amax_of_quantized[{}] = {{{}}};",
+                            fusion.quantizations.size() + 1, join(passes.amax_of_quantized)));
+  kernel.member(fmt::format("static void each_row_reduction(auto visit) {{\n{}}}", passes.visits));
+  kernel.size("all_rows", rows);
+  render_epilogue(kernel, fusion, frame);
+
+  plan.limit("the number of rows", rows * knobs.cluster, 0, max_extent);
+  const auto is_per_row = [&](const Placement& store) { return store.operand.shape != fusion.shape; };
+  if (std::any_of(fusion.stores.begin(), fusion.stores.end(), is_per_row))
+    plan.limit("the length of a reduced row", frame.column.extent, 1);
+  add_step_with_reductions(plan, kernel, fusion, {blocks * block_rows, frame.column.extent});
+}
+
+}  // namespace
+
+constinit const Engine engines::row = make_engine<RowKnobs, emit, resolve_knobs>(
+    {.name = "row", .capability = row_capability, .knobs = row_knobs, .applies = applies});
+
+}  // namespace kiln

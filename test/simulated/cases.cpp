@@ -1,0 +1,136 @@
+// Small cases for every engine. Compiling costs more than simulating, so many share their kernels.
+#include "test/simulated/cases.h"
+
+#include "jit/launch/machine.h"
+#include "test/support/attention_case.h"
+#include "test/support/backward_case.h"
+#include "test/support/formats.h"
+#include "test/support/functions.h"
+#include "test/support/gemms.h"
+#include "test/support/quantized.h"
+#include "test/support/rows.h"
+
+namespace kiln::test {
+namespace {
+
+using namespace formats;
+using Form = GroupedMatmulOp::Form;
+
+void append(std::vector<KernelCase>& cases, const std::vector<Graph>& graphs,
+            const std::vector<std::string>& plans) {
+  for (KernelCase& one : on_each(graphs, plans)) cases.push_back(std::move(one));
+}
+
+std::vector<Graph> ragged_linears() {
+  return {gemm_graph({1, 8, 8}), gemm_graph({77, 136, 72}), gemm_graph({300, 520, 136}),
+          gemm_graph({130, 72, 840})};
+}
+
+void add_hopper_gemms(std::vector<KernelCase>& cases) {
+  append(
+      cases, ragged_linears(),
+      {"hopper_gemm", "hopper_gemm[m=64,n=64,pingpong=1]", "hopper_gemm[m=128,n=256,cluster_m=2]",
+       "hopper_gemm[n=64,buffers=0,cluster_n=2]", "hopper_split[split=2]", "hopper_split[swap=0,split=3]"});
+  append(cases,
+         {gemm_graph({203, 133, 71, "crc", DType::f16, DType::f32, 8}),
+          gemm_graph({.m = 200, .n = 328, .k = 136, .constant = true, .epilogue = mixed_epilogue(200, 328)}),
+          scaled_graph({133, 264, 400, fp8_rows, fp8_blocks}),
+          scaled_graph({.m = 133, .n = 264, .k = 144, .a = fp8, .b = fp8, .dual = true}),
+          scaled_graph({300, 136, 72, {}, {}, Form::packed_rows, 5, true}),
+          scaled_graph({72, 136, 300, transposed({}), transposed({}), Form::packed_k, 3}),
+          quantized_graph({{200, 160}, {by_row, by_column}, 72})},
+         {"hopper_gemm"});
+  append(cases, {scaled_graph({20, 264, 1040, fp8_rows, fp8_blocks})}, {"hopper_split[split=2]"});
+  append(cases,
+         {scaled_graph({100, 200, 352, {}, mxfp4}),
+          scaled_graph({100, 136, 352, mxfp8, swizzled(mxfp4), Form::masked_rows, 3})},
+         {"hopper_widen"});
+}
+
+Graph merged_attention() {
+  Graph graph("merge");
+  const auto part = [&](const std::string& name) -> MergedAttention {
+    return {graph.input("o" + name, DType::bf16, {2, 9, 3, 72}),
+            graph.input("lse" + name, DType::f32, {2, 3, 9})};
+  };
+  const MergedAttention first = part("0");
+  graph.output("o", graph.sdpa_merge(first, part("1")).o, DType::bf16);
+  return graph;
+}
+
+Graph integers_and_reductions() {
+  Graph graph("integers and reductions");
+  const Value x = graph.input("x", DType::bf16, {7, 90, 13});
+  const Value large = graph.add(graph.mul(graph.iota({90, 13}, 0), graph.constant(1 << 24)),
+                                graph.input("n", DType::i32, {13}));
+  const Value is_kept = graph.pointwise("and", {graph.input("mask", DType::boolean, {90, 1}),
+                                                graph.pointwise("gt", {large, graph.constant(1 << 24)})});
+  graph.output("large", large, DType::i32);
+  graph.output("mean",
+               graph.reduce(graph.select(is_kept, graph.pointwise("sin", {x}), x), Reduction::mean, {0, 1}),
+               DType::f32);
+  return graph;
+}
+
+}  // namespace
+
+GpuProfile present_gpu() { return system_machine().profile(0); }
+
+std::vector<KernelCase> small_gemms(const GpuProfile& gpu) {
+  std::vector<KernelCase> cases;
+  if (gpu.has(Feature::wgmma)) add_hopper_gemms(cases);
+  append(cases, ragged_linears(), {"mma_gemm", "general_gemm[tile=64]"});
+  append(cases,
+         {gemm_graph({19, 200, 1480}), gemm_graph({1, 72, 8}), scaled_graph({19, 200, 352, {}, mxfp4})},
+         {"mma_stream"});
+  append(cases,
+         {gemm_graph({203, 133, 71, "crr", DType::f16, DType::f32, 8}),
+          scaled_graph({133, 136, 400, fp8_rows, fp8_blocks}),
+          scaled_graph({150, 72, 96, {}, nvfp4, Form::packed_rows, 5, true, true})},
+         {"mma_gemm[m=64,n=64]"});
+  return cases;
+}
+
+std::vector<KernelCase> small_attention(const GpuProfile& gpu) {
+  const bool is_hopper = gpu.has(Feature::wgmma);
+  std::vector<KernelCase> cases{{merged_attention()}};
+  const std::vector<AttentionCase> forward = varied_attention_cases();
+  for (std::size_t i = 0; i < forward.size(); i += is_hopper ? 1 : 2) {
+    if (forward[i].dtype != DType::e4m3 || gpu.has(Feature::fp8_mma)) cases.push_back({forward[i].graph()});
+  }
+  for (const auto& [queries, keys] : {std::pair(70, 70), {200, 333}, {300, 90}, {129, 257}}) {
+    const AttentionCase causal{.result = DType::bf16,
+                               .batch = 2,
+                               .queries = queries,
+                               .keys = keys,
+                               .heads = 3,
+                               .kv_heads = 3,
+                               .depth = 64,
+                               .columns = 64,
+                               .options = {.causal = Causal::bottom_right},
+                               .amax = false};
+    cases.push_back({causal.graph(), is_hopper ? "hopper_attention" : "mma_attention"});
+  }
+  const std::vector<BackwardCase> backward = varied_backward_cases();
+  for (std::size_t i = 0; i < backward.size(); i += is_hopper ? 1 : 3) cases.push_back({backward[i].graph()});
+  const Graph several_waves =
+      BackwardCase{.batch = 2, .queries = 140, .keys = 270, .heads = 2, .kv_heads = 2}.graph();
+  append(cases, {several_waves}, {"mma_backward[add_dq=1]"});
+  if (!is_hopper) return cases;
+  append(cases, {several_waves}, {"hopper_backward[add_dq=1]"});
+  append(cases, {forward.front().graph()}, {"mma_attention"});
+  return cases;
+}
+
+std::vector<KernelCase> small_elementwise(const GpuProfile& gpu) {
+  std::vector<KernelCase> cases{{integers_and_reductions()},
+                                {chain_of({soft_cap()})},
+                                {quantized_graph({{70, 200}, {by_row, by_column}})}};
+  const std::vector<Graph> rows = varied_row_graphs();
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (gpu.has(Feature::wgmma) || i % 3 == 1) cases.push_back({rows[i]});
+  }
+  return cases;
+}
+
+}  // namespace kiln::test

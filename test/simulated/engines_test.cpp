@@ -1,0 +1,92 @@
+// Every engine against the reference, compiled for the GPU that scripts/simulate names.
+#include <doctest/doctest.h>
+
+#include <cmath>
+#include <fstream>
+#include <set>
+
+#include "api/session/access.h"
+#include "jit/support/format.h"
+#include "test/simulated/cases.h"
+#include "test/support/needs_gpu.h"
+
+namespace kiln::test {
+namespace {
+
+std::vector<KernelCase> all_small_cases() {
+  std::vector<KernelCase> all;
+  for (const auto family : {small_gemms, small_attention, small_elementwise}) {
+    for (KernelCase& one : family(present_gpu())) all.push_back(std::move(one));
+  }
+  return all;
+}
+
+// All of a case's outputs, one after another.
+std::vector<std::vector<double>> outputs_of(const KernelCase& one) {
+  Trial trial(one.graph, first_dims(one.graph), one.options);
+  trial.run(Session().plan(one.graph, {one.plan}));
+  const GraphDef& def = GraphAccess::def(one.graph);
+  std::vector<std::vector<double>> outputs;
+  for (std::size_t i = 0; i < def.tensors.size(); ++i) {
+    if (def.tensors[i].is_output) outputs.push_back(trial.read(def.tensor_names[i]));
+  }
+  return outputs;
+}
+
+// The largest difference, as a fraction of the largest finite value. One NaN alone makes it infinite.
+double distance(const std::vector<double>& a, const std::vector<double>& b) {
+  double largest = 0, difference = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    if (std::isfinite(a[i])) largest = std::max(largest, std::abs(a[i]));
+    if (std::isnan(a[i]) != std::isnan(b[i])) return INFINITY;
+    if (a[i] != b[i] && !std::isnan(a[i])) difference = std::max(difference, std::abs(a[i] - b[i]));
+  }
+  return difference == 0 ? 0 : difference / largest;
+}
+
+}  // namespace
+
+TEST_SUITE("small cases" * needs_gpu()) {
+  TEST_CASE("the GEMM engines are right") { check_on_gpu(small_gemms(present_gpu())); }
+  TEST_CASE("the attention engines are right") { check_on_gpu(small_attention(present_gpu())); }
+  TEST_CASE("the elementwise engines are right") { check_on_gpu(small_elementwise(present_gpu())); }
+
+  TEST_CASE("each engine that serves the GPU has a case") {
+    std::set<const Engine*> used;
+    for (const KernelCase& one : all_small_cases()) {
+      const std::string name = emit_for(one.graph, one.plan, present_gpu().description()).variant.name;
+      for (const Choice& choice : PlanSpec::parse(name).choices) used.insert(&choice.engine());
+    }
+    for (const Engine* engine : all_engines()) {
+      CAPTURE(engine->name);
+      if (engine->vendor == nullptr)
+        CHECK(used.contains(engine) == engine->capability.architectures.contains(present_gpu().arch));
+    }
+  }
+}
+
+// scripts/calibrate runs this twice: the hardware writes the file, and the simulator reads it.
+TEST_CASE("calibration" * doctest::skip()) {
+  const char* path = std::getenv("KILN_CALIBRATION_FILE");
+  REQUIRE(path != nullptr);
+  const bool compares = system_driver().is_simulated;
+  std::fstream file(path, std::ios::binary | (compares ? std::ios::in : std::ios::out));
+  const std::vector<KernelCase> cases = all_small_cases();
+  double worst = 0;
+  for (const KernelCase& one : cases) {
+    INFO(one.graph.name(), " ", one.plan);
+    // A last digit of FP8 is an eighth, and of bf16 a 128th.
+    const double rounding = one.graph.to_json().find("\"quantize\"") != std::string::npos ? 0x1p-3 : 0x1p-7;
+    for (const std::vector<double>& output : outputs_of(one)) {
+      std::vector<double> stored = output;
+      const auto bytes = static_cast<std::streamsize>(stored.size() * sizeof(double));
+      char* data = reinterpret_cast<char*>(stored.data());
+      REQUIRE((compares ? file.read(data, bytes).good() : file.write(data, bytes).good()));
+      CHECK(distance(stored, output) <= rounding);
+      worst = std::max(worst, distance(stored, output) / rounding);
+    }
+  }
+  MESSAGE(fmt::format("{} cases; the largest difference is {:.2f} of a last digit", cases.size(), worst));
+}
+
+}  // namespace kiln::test
