@@ -252,14 +252,13 @@ std::int64_t Store::remove(const Removal& removal) {
   carry_over();
   if (!removal.all) pull_shared();
   std::vector<std::string> keys;
-  const auto try_with = [&](Access access) {
-    if (!database_.transact(access, [&](auto& connection) { keys = delete_plans(connection, removal); }))
-      keys.clear();
-  };
   try {
-    try_with(Access::change);
+    if (!database_.transact(Access::change,
+                            [&](auto& connection) { keys = delete_plans(connection, removal); }))
+      keys.clear();
   } catch (const DiskFull&) {
-    try_with(Access::shrink);
+    if (!removal.all) throw;
+    keys = start_afresh();
   }
   if (!shared_) return std::ssize(keys);
 

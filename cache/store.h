@@ -92,6 +92,8 @@ class Store {
   // Stores a bundle's plans and timings.
   void merge_entries(Bundle& bundle);
   void carry_over();
+  // Empties the database of all but its pins, with no journal. Returns the keys of the plans that it had.
+  std::vector<std::string> start_afresh();
 
   // Merges the entries into the database, and keeps it under its cap.
   StoreError insert(const std::vector<Entry>& entries);

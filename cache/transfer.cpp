@@ -1,5 +1,8 @@
-// The store's commands that go through every entry: verifying, exporting and importing.
+// The store's commands that go through every entry: verifying, exporting, importing and starting afresh.
 #include <llvm/Support/FileSystem.h>
+
+#include <algorithm>
+#include <climits>
 
 #include "cache/store.h"
 #include "jit/support/fail.h"
@@ -111,6 +114,32 @@ void Store::carry_over() {
       fail(ErrorCode::storage, "cannot rename {}: {}", earlier.name(), error.message());
   }
   earlier.retire();
+}
+
+// The pins wait in memory, and in a bundle if some other disk has room.
+std::vector<std::string> Store::start_afresh() {
+  std::vector<std::string> keys;
+  std::vector<Pin> kept;
+  database_.transact(Access::read, [&](sql::Connection& connection) {
+    keys = read_plan_keys(connection, "", INT_MAX);
+    kept = read_pins(connection).intact;
+  });
+  const Folder spare = home_.on_this_host(*options_.temporary);
+  const std::string backup = spare.path() + "/pins" + bundle_extension;
+  const bool has_backup = !kept.empty() && !guard(backup, [&] {
+    spare.create();
+    spare.check_owners_up_from(backup);
+    write_bundle(backup, [&](const AddEntries& add) { add({kept.begin(), kept.end()}); });
+  });
+  database_.truncate();
+  try {
+    if (!kept.empty()) change_pins(kept, {});
+  } catch (const Error& error) {
+    if (!has_backup) throw;
+    fail(ErrorCode::storage, "{}; restore the pins with `kiln import {}`", error.what(), backup);
+  }
+  if (has_backup) llvm::sys::fs::remove(backup);
+  return keys;
 }
 
 void Store::require_kept(const std::vector<Key>& plans) {

@@ -199,14 +199,20 @@ bool Database::run(Access access, const sql::Work& work) {
   // Neither setting can change inside a transaction. The first makes each commit give free pages back.
   if (format == 0) connection.run_script("PRAGMA auto_vacuum = FULL");
   connection.run_script(access == Access::hint ? "PRAGMA synchronous = OFF" : "PRAGMA synchronous = FULL");
-  connection.run_script(access == Access::shrink ? "PRAGMA journal_mode = MEMORY"
-                                                 : "PRAGMA journal_mode = DELETE");
   sql::Transaction writing(connection, true);
   migrate(connection, migrations_);
   work(connection);
   writing.commit();
   stalled_ = false;
   return true;
+}
+
+// Other processes keep the file open, so deleting it would free nothing. The transaction keeps writers out.
+void Database::truncate() {
+  transact(Access::change, [&](sql::Connection& /*connection*/) {
+    if (::truncate(folder_.database_path().c_str(), 0) != 0)
+      fail(ErrorCode::storage, "{}", std::generic_category().message(errno));
+  });
 }
 
 void Database::warn_once(const std::string& id, const std::string& message) {

@@ -38,7 +38,6 @@ enum class Access {
   inspect,  // as `read`, but a damaged file is an error, and stays where it is
   create,   // writes, and makes the folder and the database if need be
   change,   // writes to a database that exists
-  shrink,   // as `change`, for a full disk: the journal stays in memory, so a crash may damage the file
   hint,     // as `change`, for what is fine to lose: it waits for neither a lock nor the disk
 };
 
@@ -54,6 +53,9 @@ class Database {
   // Runs `work` in one transaction on a file of the current format, starting it again if the file was busy
   // or had to be set aside. Returns false if there is no database. Throws Error (storage).
   bool transact(Access access, const sql::Work& work);
+
+  // Empties the file, which needs no room on the disk. Throws Error (storage).
+  void truncate();
 
   // Logs `message` unless one with this `id` has been logged. Not for use inside `work`.
   void warn_once(const std::string& id, const std::string& message);

@@ -56,7 +56,9 @@ std::string suggest(std::string_view typed, const std::vector<std::string_view>&
     if (typed.size() > name.size() + tolerance) continue;
     const unsigned distance = llvm::StringRef(lowered).edit_distance(llvm::StringRef(name).lower(),
                                                                      /*AllowReplacements=*/true, tolerance);
-    if (distance < best) {
+    // Of two that are as near, one of the same length is the likelier: letters may have been swapped.
+    if (distance < best || (distance == best && !nearest.empty() && name.size() == typed.size() &&
+                            nearest.size() != typed.size())) {
       best = distance;
       nearest = name;
     }

@@ -223,7 +223,7 @@ TEST_CASE("the cap is written with a unit") {
             setenv("KILN_CACHE_MAX_SIZE", size, 1);
             CHECK(with_environment({}).max_bytes == 10 << 20);
           }
-          for (const char* size : {"10", "-1G", "1.5G", "G", "99999999999T"}) {
+          for (const char* size : {"10", "-1G", "1.5.1G", "nan", "G", "99999999999T"}) {
             setenv("KILN_CACHE_MAX_SIZE", size, 1);
             try {
               with_environment({});

@@ -65,6 +65,14 @@ def gpu(request):
 
 
 @pytest.fixture
+def host(monkeypatch):
+    """Plain PyTorch stands in for the kernels."""
+    import stand_in
+
+    return stand_in.install(monkeypatch)
+
+
+@pytest.fixture
 def example():
     return EXAMPLES / "graphs/linear.json"
 

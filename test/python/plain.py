@@ -98,13 +98,9 @@ def sequence(q, k, v, causal=False, window=(-1, -1), scale=None, softcap=None, s
 
 
 def split(x, offsets):
-    """As in Kiln, the gradient of a row past the last offset holds anything."""
     if offsets is None:
         return list(x)
     assert offsets.dtype == torch.int32
-    x, end = x.clone(), int(offsets[-1])
-    if x.requires_grad:
-        x.register_hook(lambda dx: torch.cat([dx[:end], dx[end:] * torch.nan]))
     return x.tensor_split(offsets.tolist())[1:-1]
 
 
@@ -123,5 +119,8 @@ def attention(q, k, v, causal, window, scale, softcap, sinks=None, return_lse=Fa
     if offsets is None:
         o, lse = torch.stack(o), torch.stack(lse)
     else:
-        o, lse = torch.cat([*o, torch.full_like(q[offsets[-1] :], torch.nan)]), torch.cat(lse, 1)
+        o, lse = (
+            torch.cat([*o, v.new_zeros(len(q) - offsets[-1], q.shape[1], v.shape[-1])]),
+            torch.cat(lse, 1),
+        )
     return (o.to(q.dtype), lse) if return_lse else o.to(q.dtype)

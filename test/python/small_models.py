@@ -20,6 +20,8 @@ CONFIGS = {
     | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 48},
     "gpt2": {"n_embd": 256, "n_inner": 256, "n_layer": 2, "n_head": 4}
     | {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+    "phi3": GROUPED,
+    "qwen3_moe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "gpt_oss": GROUPED | {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
 

@@ -15,7 +15,7 @@ import kiln.torch
 
 pytestmark = pytest.mark.gpu
 
-MODELS = pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gpt2"])
+MODELS = pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gpt2", "phi3"])
 SLACK = 1.25  # two bf16 runs round differently, so their errors are only about equal
 
 
@@ -113,3 +113,31 @@ def test_a_second_process_compiles_nothing():
     command = [sys.executable, "-c", f"import test_gpu_transformers as tests; tests.use(*{names})"]
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     subprocess.run(command, check=True, env=os.environ | {"KILN_COMPILE": "never", "PYTHONPATH": path})
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_a_warmed_model_generates_takes_a_second_turn_and_trains(name, tmp_path):
+    model = kiln.torch.patch(make(name).to(DEVICE, torch.bfloat16), strict=True)
+    kiln.torch.set_session(kiln.Session(tmp_path, compile=False))
+    kiln.torch.warm(model, max_tokens=256, max_batch=4, training=True)
+
+    arguments, _ = batch("left", DEVICE)
+    first = model.eval().generate(**arguments, max_new_tokens=5, return_dict_in_generate=True)
+    ids = torch.cat([first.sequences, arguments["input_ids"][:, -7:]], 1)
+    mask = torch.nn.functional.pad(arguments["attention_mask"], (0, 12), value=1)
+    model.generate(ids, attention_mask=mask, past_key_values=first.past_key_values, max_new_tokens=5)
+    for form in ("plain", "right", "packed"):
+        train(model, form)
+    for cache_kind in ("dynamic", "static"):
+        generate(model, "plain", cache_kind)
+    model(**arguments, labels=arguments["input_ids"]).loss.backward()
+    assert kiln.torch.session().counters().compiles == 0
+
+
+def test_experts():
+    """Each token takes every expert, so that a near tie cannot send two runs different ways."""
+    exact = make("qwen3_moe", num_experts_per_tok=4).to(DEVICE)
+    stock = copy.deepcopy(exact).bfloat16()
+    assert_as_close(
+        lambda m: train(m, "right"), exact, stock, kiln.torch.patch(copy.deepcopy(stock), strict=True)
+    )

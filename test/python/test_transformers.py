@@ -1,7 +1,6 @@
 """kiln.torch.patch without a GPU: plain PyTorch stands in for the ops, so results must match in f32."""
 
 import copy
-import pickle
 import subprocess
 import sys
 
@@ -11,25 +10,20 @@ from small_models import CONFIGS, LENGTH, SIZES, batch, generate, make, train, t
 from tensors import torch
 
 import kiln.torch
-from kiln.torch.transformers import _attention, _layers, _mask
+from kiln.torch.transformers import _attention, _mask
 
-
-@pytest.fixture(autouse=True)
-def stand_ins(monkeypatch):
-    monkeypatch.setattr(_attention, "attention", plain.attention)
-    monkeypatch.setattr(_layers, "linear", plain.linear)
-    monkeypatch.setattr(_layers, "gated_linear", plain.gated_linear)
+pytestmark = pytest.mark.usefixtures("host")
 
 
 @pytest.fixture(params=["read", "unread"])
 def reading(request, monkeypatch):
     """A mask cannot be read while a CUDA graph is captured."""
     if request.param == "unread":
-        monkeypatch.setattr(_mask, "_can_read", lambda tensor: False)
+        monkeypatch.setattr(_mask, "can_read", lambda tensor: False)
 
 
-def assert_same(run, stock):
-    patched = kiln.torch.patch(copy.deepcopy(stock))
+def assert_same(run, stock, strict=False):
+    patched = kiln.torch.patch(copy.deepcopy(stock), strict)
     torch.testing.assert_close(run(patched), run(stock), rtol=1e-3, atol=1e-4)
 
 
@@ -38,7 +32,7 @@ def assert_same(run, stock):
     [(name, "right") for name in CONFIGS] + [("gemma2", form) for form in ("plain", "left", "packed")],
 )
 def test_training(name, form):
-    assert_same(lambda model: train(model, form), make(name))
+    assert_same(lambda model: train(model, form), make(name), strict=name != "gpt_oss")
 
 
 @pytest.mark.parametrize("form", ["gaps", "packed"])
@@ -124,80 +118,77 @@ def test_a_model_traces_whole_onto_kilns_ops(monkeypatch):
     assert {op: targets.count(f"kiln.{op}.default") for op in counts} == counts
 
 
-def kinds(model):
-    return [
-        type(module).__name__ for module in model.modules() if type(module).__module__ == _layers.__name__
-    ]
+def test_a_collators_documents_are_separate_with_a_cache_too():
+    stock, ids = make("llama").train(), batch("plain", "cpu")[0]["input_ids"][:1]
+    expected = torch.cat([stock(part).logits for part in ids.split([15, 25], 1)], 1)
+    positions = torch.cat([torch.arange(15), torch.arange(25)])[None]
+    for model in (stock, copy.deepcopy(stock).double()):  # on Kiln, and on PyTorch
+        got = kiln.torch.patch(model)(ids, position_ids=positions, use_cache=True).logits
+        torch.testing.assert_close(got.float(), expected, rtol=1e-3, atol=1e-4)
 
 
-def test_what_is_patched():
-    model = make("llama")
-    before = model.state_dict(keep_vars=True)
-    assert kiln.torch.patch(kiln.torch.patch(model)) is model
-    after = model.state_dict(keep_vars=True)
-    assert list(after) == list(before)
-    assert all(after[name] is before[name] for name in before)
-    assert model.config._attn_implementation == "kiln"
-    assert (kinds(model).count("KilnLinear"), kinds(model).count("KilnGatedMlp")) == (15, 2)
-    assert kinds(pickle.loads(pickle.dumps(model.model.layers))) == kinds(model.model.layers)
-    assert kinds(kiln.torch.patch(make("gpt2", vocab_size=257))) == ["KilnConv1D"] * 8
-
-
-def test_an_mlp_is_fused_unless_something_would_be_skipped(monkeypatch):
-    calls = []
-    monkeypatch.setattr(_layers, "gated_linear", lambda *a: calls.append("fused") or plain.gated_linear(*a))
-    mlp, x = kiln.torch.patch(make("llama")).model.layers[0].mlp, torch.ones(256)
-    mlp(x)
-    with mlp.up_proj.register_forward_hook(lambda *_: calls.append("hook")):
-        mlp(x)
-    mlp.gate_proj = torch.nn.Sequential(mlp.gate_proj)
-    mlp(x)
-    assert calls == ["fused", "hook"]
-    assert_same(lambda model: train(model, "plain"), make("llama", mlp_bias=True))
-
-
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 @pytest.mark.parametrize(
-    "forward",
-    [
-        lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x).clamp(max=7)),
-        lambda m, x: m.down_proj(m.act_fn(m.up_proj(x)) * m.gate_proj(x)),
-        lambda m, x: m.down_proj(x) if x.sum() > 0 else x,
-    ],
-)
-def test_another_formula_is_left_alone(forward):
-    mlp = make("llama").model.layers[0].mlp
-    mlp.__class__ = type("Other", (torch.nn.Module,), {"forward": forward})
-    assert kinds(kiln.torch.patch(mlp)) == ["KilnLinear"] * 3
-
-
-@pytest.mark.parametrize(
-    ("named", "changes", "arguments"),
+    ("reason", "changes", "arguments"),
     [
         ("dropout", {"attention_dropout": 0.1}, {}),
-        ("output_attentions", {}, {"output_attentions": True}),
-        ("position_bias", {}, {"position_bias": torch.zeros(1)}),
-        ("matrix", {}, {"attention_mask": torch.ones(3, 1, LENGTH, LENGTH, dtype=torch.bool)}),
-        ("ends of a row", {}, batch("gaps", "cpu")[0]),
+        ("position_bias", {}, {"position_bias": torch.ones(3, 4, LENGTH, LENGTH).tril()}),
+        ("matrix", {}, {"attention_mask": torch.ones(3, 1, LENGTH, LENGTH).triu()}),
+        ("within a row", {}, batch("gaps", "cpu")[0]),
         ("cu_seq_lens_k", {}, {"cu_seq_lens_q": torch.tensor([0, LENGTH])}),
+        ("head size", {"head_dim": 36}, {}),
     ],
 )
-def test_refusals(named, changes, arguments):
-    model = kiln.torch.patch(make("gemma2", **changes)).train()
-    with pytest.raises(NotImplementedError, match=named):
-        model(**batch("plain", "cpu")[0] | arguments)
+def test_attention_goes_back_to_pytorch(reason, changes, arguments, implementation):
+    stock = make("gemma2", **changes, attn_logit_softcapping=None).train()
+    stock.set_attn_implementation(implementation)
+    arguments = batch("plain", "cpu")[0] | arguments
+    real = arguments["attention_mask"].bool() if reason == "within a row" else ...
+
+    def run(model):
+        torch.manual_seed(0)
+        return model(**arguments).logits[real]
+
+    patched = kiln.torch.patch(copy.deepcopy(stock))
+    torch.testing.assert_close(run(patched), run(stock), rtol=1e-3, atol=1e-4)
+    assert reason in str(kiln.torch.report(patched))
+    with pytest.raises(NotImplementedError, match=reason):
+        run(kiln.torch.patch(stock, strict=True))
 
 
-def test_an_unknown_rule_is_refused():
-    chunks = transformers.masking_utils.chunked_causal_mask_function(4, torch.zeros(1))
-    with pytest.raises(NotImplementedError, match="chunked_overlay"):
-        _mask.make_mask(chunks, batch_size=1, q_length=8, kv_length=8)
+def test_a_model_may_compute_with_its_mask():
+    def hide_first_key(module, arguments, keywords):
+        assert isinstance(keywords["attention_mask"], torch.Tensor)
+        keywords["attention_mask"][:, :, 1:, 0] = -torch.inf
+
+    stock = make("llama")
+    stock.model.layers[0].register_forward_pre_hook(hide_first_key, with_kwargs=True)
+    assert_same(lambda model: train(model, "right"), stock)
 
 
-def test_a_model_with_attention_of_its_own_is_refused():
-    model = transformers.BloomModel(transformers.BloomConfig(vocab_size=8, n_layer=1))
-    with pytest.raises(NotImplementedError, match="BloomModel"):
-        kiln.torch.patch(model)
-    assert not kinds(model)
+def test_the_loss_and_its_gradients(host):
+    ids = batch("plain", "cpu")[0]["input_ids"]
+
+    def run(model):
+        loss = model(ids, labels=ids.where(ids % 3 > 0, -100), num_items_in_batch=torch.tensor(77)).loss
+        return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+    assert_same(run, make("llama"), strict=True)
+    assert "cross_entropy_backward" in host.launches
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    stock = make("qwen3")
+    stock.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same(lambda model: train(model, "right"), stock, strict=True)
+
+
+@torch.no_grad()
+def test_the_launches_of_a_layer(host):
+    kiln.torch.patch(make("llama", num_hidden_layers=1))(**batch("plain", "cpu")[0])
+    attention = ["normalize", "linear", "linear", "linear", "rotate_pairs", "attention", "linear"]
+    assert host.launches == [*attention, "normalize", "gated_linear", "linear", "normalize", "linear"]
 
 
 def test_importing_kiln_does_not_import_transformers():

@@ -30,7 +30,7 @@ constexpr Fault faults[] = {
     {"a wrong parity", hopper, "tile/pipeline.cuh", "wait(phase ^ 1)", "wait(phase)", "mbarrier"},
     {"a stage never released", hopper, "gemm/sm90/mainloop.cuh",
      "fence_operand(sum);\n      release(unreleased_);", "", "deadlock\n  warp"},
-    {"a phase that never flips", hopper, "tile/pipeline.cuh", "phase ^= 1;", "", "a race"},
+    {"a phase that never flips", hopper, "tile/pipeline.cuh", "phase ^= 1;", "", "launching a kernel"},
     {"a stage released early", hopper, "gemm/sm90/mainloop.cuh", "wgmma_wait<1>();", "wgmma_wait<2>();",
      "a race"},
     {"a wrong swizzle", hopper, "tile/shared_tile.cuh", "matrix_descriptor<SwizzleBytes>",

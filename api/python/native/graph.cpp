@@ -4,6 +4,7 @@
 #include <nanobind/stl/variant.h>
 
 #include "api/python/native/bindings.h"
+#include "jit/graph/graph_def.h"
 
 namespace kiln::python {
 namespace {
@@ -127,6 +128,7 @@ void bind_graph(nb::module_& module) {
             return graph.pointwise(op, operands);
           },
           "op"_a, "operands"_a)
+      .def_prop_ro("symbols", [](const Graph& graph) { return GraphAccess::def(graph).symbols; })
       .def("add", &Graph::add, "a"_a, "b"_a)
       .def("sub", &Graph::sub, "a"_a, "b"_a)
       .def("mul", &Graph::mul, "a"_a, "b"_a)

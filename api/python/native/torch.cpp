@@ -16,15 +16,35 @@ bool is_eager(const TorchHost& host, const std::vector<nb::handle>& tensors) {
   return is_plain(host, tensors) && host.is_unobserved(tensors);
 }
 
+void run_formula(TorchHost& host, std::string key, const nb::tuple& tensors, nb::handle build) {
+  Formula formula{std::move(key)};
+  std::vector<TensorView> views;
+  views.reserve(tensors.size());
+  for (const nb::handle tensor : tensors) {
+    std::optional<ops::Form>& form = formula.forms.emplace_back();
+    if (tensor.is_none()) continue;
+    const TensorView& view = views.emplace_back(host.view(tensor, "a tensor"));
+    // One plan serves a column of numbers at any address and length.
+    form =
+        view.shape.at(view.rank - 1) == 1 ? ops::by_element(view.dtype, view.rank - 1) : ops::form_of(view);
+  }
+  host.launch(std::move(formula), views, tensors[0], build);
+}
+
 }  // namespace
 
 void bind_torch(nb::module_& module) {
+  nb::class_<ops::Form>(module, "Form")
+      .def_prop_ro("dtype", [](const ops::Form& form) { return dtype_name(form.dtype); })
+      .def_ro("unit_axis", &ops::Form::unit_axis)
+      .def_ro("align", &ops::Form::align);
   const auto optional = nb::arg().none();
   const auto required = nb::arg();
   nb::class_<TorchHost>(module, "TorchHost")
       .def(nb::init<>())
       .def("session", &TorchHost::session, nb::rv_policy::copy)
       .def("set_session", &TorchHost::set_session)
+      .def("warming_session", &TorchHost::warming_session)
       .def("set_constraints", &TorchHost::set_constraints)
       .def("start_recording", &TorchHost::start_recording)
       .def("stop_recording", &TorchHost::stop_recording)
@@ -34,6 +54,7 @@ void bind_torch(nb::module_& module) {
            optional)
       .def("linear", linear, required, required, optional, optional, optional, optional, required, required,
            optional, optional)
+      .def("run_formula", run_formula)
       .def("weight_gradient", weight_gradient)
       .def("scaled_linear", scaled_linear, required, required, required, required, required, optional,
            optional, optional, required, required)

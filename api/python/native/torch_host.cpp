@@ -1,10 +1,11 @@
 // What the PyTorch ops need of PyTorch.
 #include "api/python/native/torch_host.h"
 
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <utility>
+
+#include "api/python/native/bindings.h"
+#include "api/session/session.h"
 
 namespace kiln::python {
 namespace {
@@ -79,6 +80,14 @@ void TorchHost::set_session(const Session& session) {
   plans_.clear();
 }
 
+Session TorchHost::warming_session(const std::string& gpu) {
+  SessionOptions options = SessionAccess::state(session()).opened_with;
+  options.cache_dir = SessionAccess::store(session()).folder();
+  options.compile = true;
+  if (!gpu.empty()) options.gpu = gpu;
+  return Session(options);
+}
+
 void TorchHost::set_constraints(int max_sms, bool batch_invariant) {
   Graph checked;
   checked.set_constraints({max_sms, batch_invariant});
@@ -90,8 +99,8 @@ void TorchHost::start_recording() { recorded_.emplace(); }
 
 std::vector<Graph> TorchHost::stop_recording() {
   std::vector<Graph> graphs;
-  for (const StandardOp& op : std::exchange(recorded_, std::nullopt).value_or(std::set<StandardOp>()))
-    graphs.push_back(graph_of(op));
+  for (auto& [op, graph] : recorded_.value()) graphs.push_back(std::move(graph));
+  recorded_.reset();
   return graphs;
 }
 
@@ -168,26 +177,35 @@ nb::object TorchHost::new_empty(nb::handle like, List<std::int64_t> shape) const
 
 void TorchHost::mark_written(nb::handle tensor) const { increment_version_(nb::make_tuple(tensor)); }
 
-Graph TorchHost::graph_of(const StandardOp& op) const {
-  Graph graph = std::visit([](const auto& each) { return each.graph(); }, op);
+Graph TorchHost::graph_of(const StandardOp& op, nb::handle build) const {
+  const auto make = [&]<class Op>(const Op& each) {
+    if constexpr (std::is_same_v<Op, Formula>) {
+      return nb::cast<Graph>(build(each.forms));
+    } else {
+      return each.graph();
+    }
+  };
+  Graph graph = std::visit(make, op);
   graph.set_constraints(constraints_);
   return graph;
 }
 
-Plan TorchHost::plan_for(const StandardOp& op, int device) {
-  std::map<StandardOp, Plan>& plans = plans_[device];
+Plan TorchHost::plan_for(const StandardOp& op, int device, nb::handle build) {
+  const std::map<StandardOp, Plan>& plans = plans_[device];
   // An op with a NaN in it is ordered like its neighbour, but equals nothing, and its graph is refused.
   if (const auto found = plans.find(op); found != plans.end() && found->first == op) return found->second;
+  // Other threads may run while Python builds it.
+  const Graph graph = graph_of(op, build);
   if (!device_sessions_.contains(device)) device_sessions_.emplace(device, session().for_device(device));
-  return plans.emplace(op, device_sessions_.at(device).plan(graph_of(op))).first->second;
+  return plans_[device].emplace(op, device_sessions_.at(device).plan(graph)).first->second;
 }
 
-void TorchHost::launch(const StandardOp& op, List<TensorView> views, nb::handle like) {
+void TorchHost::launch(const StandardOp& op, List<TensorView> views, nb::handle like, nb::handle build) {
   if (is_recorded(like)) {
-    recorded_.value().insert(op);
+    if (!recorded_->contains(op)) recorded_->emplace(op, graph_of(op, build));
     return;
   }
-  const Plan plan = plan_for(op, views[0].device);
+  const Plan plan = plan_for(op, views[0].device, build);
   const Stream stream = exchange_->stream_on(views[0].device);
   std::size_t bytes = 0;
   {

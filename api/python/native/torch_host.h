@@ -5,7 +5,7 @@
 
 #include <map>
 #include <optional>
-#include <set>
+#include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -17,8 +17,18 @@
 
 namespace kiln::python {
 
-using StandardOp = std::variant<ops::Linear, ops::WeightGradient, ops::Attention, ops::AttentionBackward,
-                                ops::MergeAttention, ops::ScaledLinear, ops::GroupedGradient, ops::Quantize>;
+// A graph that Python describes. The key says all of it but its tensors' forms, which are empty for absent
+// ones.
+struct Formula {
+  std::string key;
+  std::vector<std::optional<ops::Form>> forms;
+
+  auto operator<=>(const Formula&) const = default;
+};
+
+using StandardOp =
+    std::variant<ops::Linear, ops::WeightGradient, ops::Attention, ops::AttentionBackward,
+                 ops::MergeAttention, ops::ScaledLinear, ops::GroupedGradient, ops::Quantize, Formula>;
 
 // The GIL guards its state.
 class TorchHost {
@@ -28,6 +38,8 @@ class TorchHost {
   // Opened on first use, so that a program may still set the environment after its imports.
   const Session& session();
   void set_session(const Session& session);
+  // One that may compile, on the same cache. An empty `gpu` is the session's own.
+  Session warming_session(const std::string& gpu);
   void set_constraints(int max_sms, bool batch_invariant);
 
   // In between, meta tensors count as having memory, and a launch on them only notes its op.
@@ -55,16 +67,17 @@ class TorchHost {
   // Lets autograd notice that a tensor which it saved has been overwritten.
   void mark_written(nb::handle tensor) const;
 
-  // Runs on the current stream of the device of `like`, with workspace from PyTorch's allocator.
-  void launch(const StandardOp& op, List<TensorView> views, nb::handle like);
+  // Runs on the current stream of the device of `like`, with workspace from PyTorch's allocator. `build`
+  // makes a Formula's graph from its forms.
+  void launch(const StandardOp& op, List<TensorView> views, nb::handle like, nb::handle build = {});
 
  private:
   std::optional<DLTensor> try_describe(nb::handle tensor) const;
   DLTensor describe(nb::handle tensor) const;
   bool is_recorded(nb::handle tensor) const;
   DLTensor describe_meta(nb::handle tensor) const;
-  Graph graph_of(const StandardOp& op) const;
-  Plan plan_for(const StandardOp& op, int device);
+  Graph graph_of(const StandardOp& op, nb::handle build) const;
+  Plan plan_for(const StandardOp& op, int device, nb::handle build);
 
   const ExchangeTable* exchange_;
   nb::object tensor_type_, parameter_type_, byte_type_;
@@ -74,7 +87,7 @@ class TorchHost {
   Constraints constraints_;
   std::map<int, Session> device_sessions_;
   std::map<int, std::map<StandardOp, Plan>> plans_;  // by device
-  std::optional<std::set<StandardOp>> recorded_;
+  std::optional<std::map<StandardOp, Graph>> recorded_;
   // What the latest description of a meta tensor points to.
   mutable std::vector<std::int64_t> meta_shape_, meta_strides_;
 };

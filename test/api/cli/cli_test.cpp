@@ -177,7 +177,7 @@ TEST_CASE_FIXTURE(Cli, "bad input has status 2, and a message that names the cau
   check_fails(2, {"warm"}, "GRAPH");
   check_fails(2, {"warm", path("absent.json")}, "absent.json: cannot read");
   check_fails(2, {"warm", linear, write("bad.json", R"({"input": {}})")}, "bad.json: unknown key \"input\"");
-  check_fails(2, {"warm", linear, "--gpu", "h1000"}, "did you mean \"h100\"");
+  check_fails(2, {"warm", linear, "--gpu", "h1000"}, "such as sm_86:72");
   check_fails(2, {"warm", linear, "--mode", "fallbak"}, "did you mean \"fallback\"");
   check_fails(2, {"warm", linear, "--jobs", "-1"}, "--jobs is -1");
   for (const char* dim : {"m", "m=", "m=1,", "m=-1", "m=1.5", "m=1..", "m=1,n=2", "m=99999999999999999999"}) {

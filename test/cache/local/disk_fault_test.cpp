@@ -12,8 +12,8 @@
 namespace kiln {
 namespace {
 
-// A full disk still deletes files. With `no_new_blocks` it still rewrites the database in place, too.
-enum class Fault { once, from_then_on, full, no_new_blocks, death };
+// A full disk still deletes files.
+enum class Fault { once, from_then_on, full, death };
 
 // While it lives, new connections go through it, and it fails the change to the disk with a given number.
 class FaultyDisk {
@@ -22,13 +22,13 @@ class FaultyDisk {
       : vfs_(*sqlite3_vfs_find(nullptr)),
         real_(sqlite3_vfs_find(nullptr)),
         fault_(fault),
-        code_(fault == Fault::full || fault == Fault::no_new_blocks ? SQLITE_FULL : SQLITE_IOERR_WRITE),
+        code_(fault == Fault::full ? SQLITE_FULL : SQLITE_IOERR_WRITE),
         changes_left_(failing_change) {
     current = this;
     vfs_.zName = "faulty";
     vfs_.xOpen = open;
     vfs_.xDelete = [](sqlite3_vfs*, const char* path, int sync) {
-      if (current->code_ != SQLITE_FULL && current->fails()) return current->code_;
+      if (current->fault_ != Fault::full && current->fails()) return current->code_;
       return current->real_->xDelete(current->real_, path, sync);
     };
     sqlite3_vfs_register(&vfs_, 1);
@@ -40,6 +40,8 @@ class FaultyDisk {
   }
 
   bool struck() const { return changes_left_ < 0; }
+
+  std::function<bool()> has_room = [] { return false; };
 
  private:
   // Databases and journals have different methods.
@@ -53,8 +55,7 @@ class FaultyDisk {
 
   static int open(sqlite3_vfs*, const char* path, sqlite3_file* file, int flags, int* granted) {
     const int code = current->real_->xOpen(current->real_, path, file, flags, granted);
-    if (code != SQLITE_OK || (current->fault_ == Fault::no_new_blocks && (flags & SQLITE_OPEN_MAIN_DB) != 0))
-      return code;
+    if (code != SQLITE_OK) return code;
     Methods& methods = current->methods_[(flags & SQLITE_OPEN_MAIN_DB) != 0 ? 0 : 1];
     methods = {*file->pMethods, file->pMethods};
     methods.xWrite = [](sqlite3_file* target, const void* bytes, int count, sqlite3_int64 offset) {
@@ -72,6 +73,7 @@ class FaultyDisk {
   }
 
   bool fails() {
+    if (has_room()) return false;
     --changes_left_;
     if (struck() && fault_ == Fault::death) raise(SIGKILL);
     return fault_ == Fault::once ? changes_left_ == -1 : struck();
@@ -176,9 +178,12 @@ TEST_CASE_FIXTURE(ScratchCache,
 
 TEST_CASE_FIXTURE(ScratchCache, "clearing frees space on a disk that has no room for a journal") {
   fill(20);
+  open().change_pins({sample_pin()}, {});
   const std::size_t before = file_bytes(database).size();
-  const FaultyDisk disk(Fault::no_new_blocks, 0);
-  CHECK(open().remove({.all = true}) == 20);
+  FaultyDisk disk(Fault::full, 0);
+  disk.has_room = [&] { return file_bytes(database).size() < before; };
+  CHECK(open({.temporary = root}).remove({.all = true}) == 20);
+  CHECK(open().pins() == std::vector{sample_pin()});
   CHECK(disk.struck());
   CHECK(file_bytes(database).size() < before / 2);
 }

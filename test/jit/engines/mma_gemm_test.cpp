@@ -50,9 +50,9 @@ TEST_CASE("the widening engines say why they decline") {
                            const char* gpu = "h100") {
     check_rejects(ErrorCode::unsupported, reason, [&] { emit_for(scaled_graph(spec), name, gpu); });
   };
-  declines({64, 64, 256, {}, transposed(mxfp4)}, "mma_gemm", "along the depth for e2m1");
+  declines({64, 64, 256, {}, transposed(mxfp4)}, "mma_gemm", "along k for e2m1");
   declines({64, 64, 256, {}, {DType::e4m3, ScaleSpec{1, 48}}}, "mma_gemm", "a power of two");
-  declines({64, 64, 256, {}, {}, Form::packed_k}, "mma_gemm", "groups divide the depth");
+  declines({64, 64, 256, {}, {}, Form::packed_k}, "mma_gemm", "groups divide k");
   declines({64, 64, 256}, "mma_gemm[n=256]", "shared memory", "l40s");
   declines({64, 64, 256}, "mma_gemm[m=256,n=256]", "registers");
   declines({64, 64, 256, {}, transposed({})}, "mma_gemm[n=48]", "a power of two from 16");

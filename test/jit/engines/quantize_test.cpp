@@ -58,11 +58,11 @@ TEST_CASE("a tile that would cut a block is refused") {
     return subtile_of({{512, 512}, {blocks}, 64}, plan);
   };
   CHECK(reason({{1, 128}}, "hopper_gemm[n=192]") ==
-        "a tile has 192 columns of the result, which cannot drain 128 at a time");
+        "a tile has 192 columns of the result, which is no multiple of the subtile, 128");
   CHECK(reason(by_row, "hopper_gemm[drain=16]") ==
-        "this epilogue must drain a power of two of columns, from 32 up");
+        "this epilogue's subtile (the knob drain) must be a power of two from 32 up");
   CHECK(reason({{128, 1}}, "hopper_gemm[pingpong=1]") ==
-        "a block of 128 rows is taller than the 64 that drain together");
+        "a block of 128 rows is taller than the 64 that are stored together");
 }
 
 TEST_CASE("what a GEMM's kernel cannot quantise, a later launch does") {

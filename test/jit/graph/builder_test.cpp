@@ -15,7 +15,7 @@ TEST_CASE("dtypes are known by Kiln's and PyTorch's names") {
   CHECK(dtype_bits(e2m1) == 4);
   for (const char* name : {"", "torch.", "float64", "float8_e4m3fnuz"})
     CHECK_REFUSED(parse_dtype(name), "is not a dtype");
-  CHECK_REFUSED(dtype_name(static_cast<DType>(8)), "8 is not a dtype");
+  CHECK_REFUSED(dtype_name(static_cast<DType>(9)), "9 is not a dtype");
 }
 
 TEST_CASE("shapes are inferred") {

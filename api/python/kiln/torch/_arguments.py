@@ -11,6 +11,11 @@ from torch.autograd import forward_ad
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
+def is_on_gpu(tensor: Tensor) -> bool:
+    """A meta tensor stands for one that is, in tracing and warming."""
+    return tensor.is_cuda or tensor.is_meta
+
+
 def check_tensor(
     name: str,
     tensor: object,
@@ -18,7 +23,7 @@ def check_tensor(
     device: torch.device | None = None,
     shape: Sequence[int] | None = None,
 ) -> None:
-    """Without `device`, any CUDA device will do, and so will "meta" for tracing."""
+    """Without `device`, any GPU will do."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name}: expected a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -28,7 +33,7 @@ def check_tensor(
         raise NotImplementedError(f"{name}: forward-mode differentiation is not supported")
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name}: the dtype is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
-    if not (tensor.is_cuda or tensor.is_meta) if device is None else tensor.device != device:
+    if not is_on_gpu(tensor) if device is None else tensor.device != device:
         raise ValueError(f"{name}: it is on {tensor.device}, but must be on {device or 'a CUDA device'}")
     if shape is not None and tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name}: the shape is {list(tensor.shape)}, but must be {list(shape)}")
@@ -56,7 +61,7 @@ def autocast(*arguments: Any) -> Sequence[Any]:
         return arguments
     dtype = torch.get_autocast_dtype("cuda")
     return [
-        x.to(dtype) if isinstance(x, Tensor) and x.is_cuda and x.dtype in FLOATS else x for x in arguments
+        x.to(dtype) if isinstance(x, Tensor) and is_on_gpu(x) and x.dtype in FLOATS else x for x in arguments
     ]
 
 

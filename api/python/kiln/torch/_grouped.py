@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ._activations import ACTIVATIONS
 from ._arguments import FLOATS, as_rows, autocast, check_tensor, needs_gradient
+from ._gate import gate_halves
 from ._host import host
 from ._op import define_op
 from ._scaled import FP4, FP8, Scale, as_scales, check_layer, result_dtype, scaled_layer
@@ -48,11 +49,9 @@ def grouped_linear(
     dtype = result_dtype(x, bias, out_dtype)
 
     if w.dtype in FLOATS and needs_gradient(x, w, bias):
-        # The backward pass needs the product itself, so the activation is left to PyTorch.
+        # The backward pass needs the GEMM's own result, so the activation comes after it.
         z = _grouped_linear(x, w, offsets, bias, dtype)
-        gate, up = z.chunk(2, -1) if gated else (z, None)
-        y = ACTIVATIONS[activation].forward(gate)
-        return y if up is None else y * up
+        return gate_halves(z, activation) if gated else ACTIVATIONS[activation].forward(z)
     return scaled_layer(x, w, x_scales, w_scales, x_recipe, w_recipe, bias, offsets, activation, gated, dtype)
 
 

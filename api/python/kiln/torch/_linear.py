@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._activations import ACTIVATION_NAMES, ACTIVATIONS
 from ._arguments import FLOATS, as_rows, autocast, check_choice, check_rows, check_tensor, needs_gradient
+from ._gate import gate_gradients
 from ._host import host
 from ._op import define_op
 
@@ -41,7 +42,7 @@ def linear(
     x, w, bias = autocast(x, w, bias)
     if torch.is_autocast_enabled("cuda") and isinstance(residual, Tensor) and residual.dtype in FLOATS:
         residual = residual.to(torch.promote_types(x.dtype, residual.dtype))
-    shape = _check(x, w, bias, activation, residual)
+    shape = check_linear(x, w, bias, activation, residual)
     if out is not None:
         check_tensor("out", out, [(x if residual is None else residual).dtype], x.device, shape)
     keep = activation is not None and needs_gradient(x, w, bias)
@@ -67,7 +68,7 @@ def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None
     return result
 
 
-def _check(
+def check_linear(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -90,7 +91,7 @@ def _check(
 
 
 def _check_gated(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None) -> None:
-    _check(x, w_gate, None, activation, None, "w_gate")
+    check_linear(x, w_gate, None, activation, None, "w_gate")
     check_tensor("w_up", w_up, [x.dtype], x.device, w_gate.shape)
 
 
@@ -178,8 +179,7 @@ def _gated_backward(ctx: Any, dy: Tensor | None, *outside: Tensor | None) -> tup
     if not ctx.kept:  # the op was traced while nothing needed a gradient
         gate, up, outside = linear(x, w_gate), linear(x, w_up), (None, None)
     dy = torch.zeros_like(up) if dy is None else _dense(dy)
-    activation = ACTIVATIONS[ctx.activation]
-    dgate, dup = activation.backward(up * dy, gate), activation.forward(gate) * dy
+    dgate, dup = gate_gradients(gate, up, dy, ctx.activation)
     # Only a second derivative comes in through the kept values.
     dgate, dup = (d if more is None else d + more for d, more in zip((dgate, dup), outside, strict=True))
     return (

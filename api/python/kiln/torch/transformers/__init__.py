@@ -1,12 +1,19 @@
 """Importing this registers attn_implementation="kiln" with Hugging Face transformers."""
 
-from transformers import AttentionInterface, AttentionMaskInterface
+import transformers
 
-from ._attention import attend
-from ._mask import make_mask
+OLDEST = (5, 17)
+
+if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST:
+    raise ImportError(
+        f"kiln.torch needs transformers {OLDEST[0]}.{OLDEST[1]} or later, but this is {transformers.__version__}"
+    )
+
+from ._attention import attend  # noqa: E402
+from ._mask import make_mask  # noqa: E402
 
 __all__: list[str] = []
 
-AttentionInterface.register("kiln", attend)
+transformers.AttentionInterface.register("kiln", attend)
 # Without a mask function of the same name, transformers drops the mask.
-AttentionMaskInterface.register("kiln", make_mask)
+transformers.AttentionMaskInterface.register("kiln", make_mask)

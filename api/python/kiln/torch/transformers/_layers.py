@@ -1,97 +1,234 @@
-"""Linear layers and gated MLPs on Kiln.
+"""The patched forms of a model's modules. Each asks at every call whether Kiln serves it."""
 
-A module is patched by changing its class, which keeps its parameters, their names and its hooks, and lets it
-be copied and pickled.
-"""
+from functools import cache
+from types import FunctionType
+from typing import Any
 
-import operator
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from transformers.loss.loss_utils import ForCausalLMLoss
 
-from torch import Tensor, fx, nn
-from transformers import activations, pytorch_utils
-
+from .._arguments import autocast, needs_gradient
 from .._linear import gated_linear, linear
+from .._loss import cross_entropy
+from .._moe import mix_experts
+from .._norms import norm
+from .._rotary import rotate
+from ._parts import Part, Patched, is_bare, why_not, why_not_gemm
+from ._recognition import ACTIVATIONS
 
-ACTIVATIONS: dict[type, str] = {
-    nn.ReLU: "relu",
-    nn.SiLU: "silu",
-    activations.SiLUActivation: "silu",
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.NewGELUActivation: "gelu_tanh",
-}
-
-# The fast kernels need rows that are multiples of 16 bytes.
-ROW_MULTIPLE = 8
+ROTARY = "apply_rotary_pos_emb"
 
 
-class KilnLinear(nn.Linear):
+class Linear(Patched):
+    weight: Tensor
+    bias: Tensor | None
+
+    def matrix(self) -> Tensor:
+        return self.weight.t() if self._kiln.details == "transposed" else self.weight
+
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        if reason := why_not_gemm(input, self.weight, self.bias):
+            self._kiln.go_back(reason)
+            return super().forward(input)  # type: ignore[misc]
+        return linear(input, self.matrix(), self.bias)
 
 
-class KilnConv1D(pytorch_utils.Conv1D):
+class GatedMlp(Patched):
+    """Where it cannot fuse, its linear layers still choose for themselves."""
+
+    _modules: dict[str, Any]
+
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.t(), self.bias)
+        h = self.hidden(x)
+        return super().forward(x) if h is None else self._modules[self._kiln.details.down](h)  # type: ignore[misc]
+
+    def hidden(self, x: Tensor) -> Tensor | None:
+        gate, up, activation, _ = (self._modules[name] for name in self._kiln.details)
+        is_plain = (
+            type(activation) in ACTIVATIONS
+            and is_bare(activation)
+            and is_bare(gate, Linear)
+            and is_bare(up, Linear)
+        )
+        if (
+            not is_plain
+            or gate.bias is not None
+            or up.bias is not None
+            or why_not_gemm(x, gate.weight, up.weight)
+        ):
+            return None
+        weights = gate.matrix().chunk(2) if gate is up else (gate.matrix(), up.matrix())
+        return gated_linear(x, weights[0], weights[1], ACTIVATIONS[type(activation)])
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """`residual + self(x)`, in the epilogue of the last GEMM."""
+        down = self._modules[self._kiln.details.down]
+        h = self.hidden(x) if is_bare(down, Linear) and not why_not_gemm(x, down.weight, down.bias) else None
+        return (
+            residual + self.forward(x)
+            if h is None
+            else linear(h, down.matrix(), down.bias, residual=residual)
+        )
 
 
-class KilnGatedMlp(nn.Module):
-    gate_proj: nn.Linear
-    up_proj: nn.Linear
-    down_proj: nn.Module
+class Norm(Patched):
+    """Under torch.compile it runs the stock code, which Inductor fuses with its neighbours."""
+
+    weight: Tensor
+
+    def forward(self, x: Tensor, *others: Any, **keywords: Any) -> Tensor:
+        if not is_compiling():
+            reason = "it has further arguments" if others or keywords else self.why_not(x)
+            if not reason:
+                return self.normalize(x, None)
+            self._kiln.go_back(reason)
+        return super().forward(x, *others, **keywords)  # type: ignore[misc]
+
+    def why_not(self, x: Tensor) -> str:
+        if reason := why_not(x, self.weight, getattr(self, "bias", None)):
+            return reason
+        # The result's dtype would be up to the module.
+        if x.dtype != self.weight.dtype or (x.dtype != torch.float32 and torch.is_autocast_enabled("cuda")):
+            return "autocast mixes its dtypes"
+        return "" if x.shape[-1:] == self.weight.shape else "its weight broadcasts"
+
+    def normalize(self, x: Tensor, residual: Tensor | None) -> Any:
+        eps, centered, offset = self._kiln.details
+        return norm(
+            x, self.weight, getattr(self, "bias", None), getattr(self, eps), residual, centered, offset
+        )
+
+
+class DecoderLayer(Patched):
+    """Adds the first residual in the norm after it, and the second in the MLP's last GEMM."""
+
+    _modules: dict[str, Any]
+
+    def forward(self, hidden_states: Tensor, *others: Any, **keywords: Any) -> Tensor:
+        if others or is_compiling():
+            return super().forward(hidden_states, *others, **keywords)  # type: ignore[misc]
+        *names, defaults = self._kiln.details
+        first_norm, attention, second_norm, mlp = (self._modules[name] for name in names)
+        update = attention(hidden_states=first_norm(hidden_states), **defaults | keywords)[0]
+        is_alike = (update.dtype, update.shape) == (hidden_states.dtype, hidden_states.shape)
+        if (
+            is_alike
+            and is_bare(second_norm, Norm)
+            and not (why_not(update, hidden_states) or second_norm.why_not(update))
+        ):
+            x, h = second_norm.normalize(update, hidden_states)
+        else:
+            h = hidden_states + update
+            x = second_norm(h)
+        return mlp.add_to(h, x) if is_bare(mlp, GatedMlp) and x.dtype == h.dtype else h + mlp(x)
+
+
+class Experts(Patched):
+    gate_up_proj: Tensor
+    down_proj: Tensor
     act_fn: nn.Module
 
-    def forward(self, x: Tensor) -> Tensor:
-        if _can_fuse(self):
-            activation = ACTIVATIONS[type(self.act_fn)]
-            return self.down_proj(gated_linear(x, self.gate_proj.weight, self.up_proj.weight, activation))
-        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        reason = why_not_gemm(hidden_states, self.gate_up_proj, self.down_proj)
+        if reason or not is_bare(self.act_fn) or hidden_states.dim() != 2:
+            self._kiln.go_back(reason or "its activation has a hook, or its input is no matrix")
+            return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[misc]
+        operands = autocast(hidden_states, self.gate_up_proj, self.down_proj)
+        return mix_experts(
+            operands[0], operands[1], operands[2], top_k_index, top_k_weights, self._kiln.details
+        ).to(hidden_states.dtype)
 
 
-def patch_layers(model: nn.Module) -> None:
-    # Subclasses, such as quantised layers, compute something else.
-    classes: dict[type, type] = {nn.Linear: KilnLinear, pytorch_utils.Conv1D: KilnConv1D}
-    for module in model.modules():
-        if type(module) in classes and all(size % ROW_MULTIPLE == 0 for size in module.weight.shape):
-            module.__class__ = classes[type(module)]
-        elif _is_gated_mlp(module):
-            module.__class__ = KilnGatedMlp
+class RotaryAttention(Patched):
+    """Runs the module's own `forward`, in which the name of the rotary function means Kiln's."""
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        stock = super().forward  # type: ignore[misc]
+        if is_compiling():
+            return stock(*arguments, **keywords)
+        return _with_rotary(stock.__func__, stock.__globals__[ROTARY], self._kiln.details.rotary)(
+            self, *arguments, **keywords
+        )
 
 
-def _can_fuse(mlp: KilnGatedMlp) -> bool:
-    """Asked at each call, since an adapter or a hook may come after the patch, and must not be skipped."""
-    projections = (mlp.gate_proj, mlp.up_proj)
+class _Scope(dict[str, Any]):
+    """A function's globals, with some replaced. The others follow their module."""
+
+    def __init__(self, others: dict[str, Any], **replaced: Any) -> None:
+        super().__init__(replaced, __builtins__=others["__builtins__"])
+        self.others = others
+
+    def __missing__(self, name: str) -> Any:
+        return self.others[name]
+
+
+@cache
+def _with_rotary(forward: Any, stock: Any, recognised: Any) -> Any:
+    def apply(*tensors: Tensor, **keywords: Any) -> Any:
+        if len(tensors) != 4 or keywords or not _can_rotate(*tensors):
+            return stock(*tensors, **keywords)
+        q, k, cos, sin = tensors
+        q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin, interleaved=False, by_element=True)
+        return q.transpose(1, 2), k.transpose(1, 2)
+
+    if stock is not recognised:  # another library has replaced it since
+        return forward
+    scope = _Scope(forward.__globals__, **{ROTARY: apply})
+    result = FunctionType(
+        forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__
+    )
+    result.__kwdefaults__ = forward.__kwdefaults__
+    return result
+
+
+def _can_rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if (
+        why_not(q, k, cos, sin)
+        or needs_gradient(cos, sin)
+        or q.dim() != 4
+        or not q.dtype == k.dtype == cos.dtype
+    ):
+        return False
+    batch, _, seq, dim = q.shape
     return (
-        type(mlp.act_fn) in ACTIVATIONS
-        and all(type(each) is KilnLinear and each.bias is None for each in projections)
-        and not any(_is_hooked(each) for each in (*projections, mlp.act_fn))
+        (*k.shape[:1], *k.shape[2:]) == (batch, seq, dim)
+        and dim % 2 == 0
+        and sin.shape == cos.shape in ((batch, seq, dim), (1, seq, dim))
     )
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks
-    return bool(hooks or module._backward_hooks or module._backward_pre_hooks or "forward" in module.__dict__)
+class CausalLoss:
+    """Takes the place of a model's `loss_function`, and makes no copy of the logits in f32."""
 
+    def __init__(self, part: Part) -> None:
+        self.part = part
 
-class _ShallowTracer(fx.Tracer):
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return True
-
-
-def _is_gated_mlp(module: nn.Module) -> bool:
-    """The names of its parts are not enough: some models clamp, scale or sparsify between them."""
-    if {name for name, _ in module.named_children()} != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
-        return False
-    try:
-        graph = _ShallowTracer().trace(module)
-    except Exception:  # whatever cannot be traced is not the plain formula
-        return False
-    if len(graph.nodes) != 7:  # the input, the four parts, the product and the output
-        return False
-    gate, up = ("act_fn", ("gate_proj", "x")), ("up_proj", "x")
-    return _formula(graph.output_node().args[0]) == ("down_proj", (operator.mul, gate, up))
-
-
-def _formula(node: object) -> object:
-    if not isinstance(node, fx.Node):
-        return node
-    return "x" if node.op == "placeholder" else (node.target, *map(_formula, node.all_input_nodes))
+    def __call__(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **others: Any,
+    ) -> Tensor:
+        target = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
+        reason = why_not(logits) or (
+            "" if logits.shape == (*target.shape, vocab_size) else "the labels have another shape"
+        )
+        if reason:
+            self.part.go_back(reason)
+        if reason or is_compiling():
+            return ForCausalLMLoss(
+                logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others
+            )
+        loss = cross_entropy(
+            logits, target.to(logits.device), ignore_index, "mean" if num_items_in_batch is None else "sum"
+        )
+        return (
+            loss if num_items_in_batch is None else loss / torch.as_tensor(num_items_in_batch).to(loss.device)
+        )

@@ -1,12 +1,13 @@
-"""Turns transformers' description of a mask into a diagonal, a window and lengths. No matrix is made."""
+"""Turns transformers' description of a mask into a diagonal, a window and lengths."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 Rule = Callable[..., Any]
@@ -21,6 +22,18 @@ WINDOW = masking_utils.sliding_window_overlay(1).__code__
 TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 SAME_SEQUENCE = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__
 
+# What generation, checkpointing and hooks do with any argument. None of it needs the matrix.
+PROPERTIES = (
+    Tensor.size,
+    Tensor.dim,
+    Tensor.requires_grad.__set__,
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_cpu")
+    ),
+)
+KEEPS_VALUES = (Tensor.to, Tensor.detach)
+
 
 @dataclass
 class Packing:
@@ -32,8 +45,8 @@ class Packing:
 
 
 @dataclass
-class Mask:
-    """Not a tensor, so that a model that computes with its mask fails rather than misreads it."""
+class Layout:
+    """A mask as Kiln's attention takes it."""
 
     causal: bool = False
     left: int = -1
@@ -44,20 +57,85 @@ class Mask:
     queries: Packing | None = None
     keys: Packing | None = None
 
-    # `generate` makes masks ahead of the model, which takes one of four axes as finished.
-    ndim = 4
 
-    def contiguous(self) -> "Mask":
+@dataclass
+class Description:
+    """All that is known of a mask."""
+
+    arguments: dict[str, Any]  # of transformers' mask functions
+    layout: Layout | str  # or why there is none
+    built: dict[str, Tensor | None]  # by implementation
+    has_documents: bool | None = None  # until position_ids have been searched for them
+
+    def for_implementation(self, name: str) -> Tensor | None:
+        """A model that has had the matrix may have changed it in place."""
+        if "matrix" in self.built:
+            return self.built["matrix"]
+        if name not in self.built:
+            self.built[name] = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name](**self.arguments)
+        return self.built[name]
+
+    def matrix(self) -> Tensor | None:
+        if "matrix" not in self.built:
+            self.built["matrix"] = masking_utils.eager_mask(
+                **self.arguments | {"allow_is_bidirectional_skip": False}
+            )
+            self.layout = "the model computes with its mask"
+        return self.built["matrix"]
+
+    def separate_documents(self, position_ids: Tensor) -> None:
+        """With a cache, transformers does not look for positions that restart. FlashAttention does."""
+        starts = position_ids == 0
+        self.has_documents = not can_read(starts) or bool(starts[:, 1:].any())
+        if self.has_documents:
+            same_document = masking_utils.packed_sequence_mask_function(starts.cumsum(1))
+            rule = masking_utils.and_masks(self.arguments["mask_function"], same_document)
+            self.arguments = self.arguments | {"mask_function": rule, "allow_is_causal_skip": False}
+            if isinstance(self.layout, Layout):
+                packing = _split(starts.cumsum(1))
+                self.layout = replace(self.layout, queries=packing, keys=packing)
+
+
+class Mask(Tensor):
+    """The additive mask [batch, 1, queries, keys]. It is built only if something computes with it."""
+
+    description: Description
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in PROPERTIES or func in KEEPS_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **kwargs)
+                if func in PROPERTIES:
+                    return result
+                if isinstance(args[0], Mask) and (result.dtype, result.device) == (
+                    args[0].dtype,
+                    args[0].device,
+                ):
+                    return args[0]
+        args, kwargs = tree_map_only(Mask, lambda mask: mask.description.matrix(), (args, kwargs))
+        return func(*args, **kwargs)
+
+    def contiguous(self, *_: Any, **__: Any) -> "Mask":
         return self
 
 
-def make_mask(
-    mask_function: Rule = CAUSAL, attention_mask: Tensor | Mask | None = None, **sizes: Any
-) -> Mask:
-    if isinstance(attention_mask, Mask):
-        return attention_mask
+def make_mask(mask_function: Rule = CAUSAL, attention_mask: Tensor | None = None, **sizes: Any) -> Mask:
+    # A static cache advances its offset in place.
+    sizes = {name: value.clone() if isinstance(value, Tensor) else value for name, value in sizes.items()}
+    shape = (sizes["batch_size"], 1, sizes["q_length"], sizes["kv_length"])
+    mask = (
+        torch.empty((), dtype=sizes.get("dtype"), device=sizes.get("device")).expand(shape).as_subclass(Mask)
+    )
     is_plain = mask_function is CAUSAL or mask_function is EVERY_KEY
-    return (_translate if is_plain else _translate_untraced)(mask_function, attention_mask, **sizes)
+    layout = (_translate if is_plain else _translate_untraced)(mask_function, attention_mask, **sizes)
+    mask.description = Description(
+        sizes | {"mask_function": mask_function, "attention_mask": attention_mask}, layout, {}
+    )
+    return mask
 
 
 def _translate(
@@ -70,64 +148,68 @@ def _translate(
     kv_offset: int = 0,
     device: torch.device | str = "cpu",
     **_: object,
-) -> Mask:
+) -> Layout | str:
     """The offsets are the positions of the first query and key. `padding` is true at real tokens."""
-    mask, sequence_ids = _read_rules(mask_function)
-    if mask.causal and mask.left >= kv_length - 1:
-        mask.left = -1
+    layout, sequence_ids = _read_rules(mask_function)
+    if isinstance(layout, str):
+        return layout
+    if padding is not None and (
+        padding.dim() != 2 or padding.dtype != torch.bool or sequence_ids is not None
+    ):
+        return "its padding is no boolean [batch, keys], or comes with packed sequences"
+    if layout.causal and layout.left >= kv_length - 1:
+        layout.left = -1
     if sequence_ids is not None:
-        mask.queries = mask.keys = _split(sequence_ids)
-        return mask
+        layout.queries = layout.keys = _split(sequence_ids)
+        return layout
 
-    has_diagonal = mask.causal or mask.left >= 0
-    # A static cache advances its offset in place, so this must be a new tensor.
+    has_diagonal = layout.causal or layout.left >= 0
     end = q_offset + (q_length - kv_offset) if has_diagonal else kv_length
+    if not isinstance(end, Tensor) and not q_length * has_diagonal <= end <= kv_length:
+        return "its diagonal leaves the keys"
     kept = _kept_keys(padding, kv_length, kv_offset, end)
     if kept is None:
         if isinstance(end, Tensor):
-            mask.key_counts = end.to(torch.int32).expand(batch_size).contiguous()
+            layout.key_counts = end.to(torch.int32).expand(batch_size).contiguous()
         elif q_length == 1 and end > 1 and not torch.is_grad_enabled():
             # `generate` compiles its steps into CUDA graphs, and would record one for each value of a number.
-            mask.key_counts = torch.full((batch_size,), end, dtype=torch.int32, device=device)
+            layout.key_counts = torch.full((batch_size,), end, dtype=torch.int32, device=device)
         elif end < kv_length:
-            mask.key_count = end
-        return mask
+            layout.key_count = end
+        return layout
 
-    if mask.left >= 0:
-        _refuse_gaps(kept)
-    mask.keys = _drop_padding(kept)
-    if mask.left >= 0 or (mask.causal and q_length > 1):
-        mask.queries = _drop_padding(kept[:, torch.arange(-q_length, 0, device=device) + end])
+    if layout.left >= 0 and _has_gaps(kept):
+        return "a sliding window spans padding within a row"
+    layout.keys = _drop_padding(kept)
+    if layout.left >= 0 or (layout.causal and q_length > 1):
+        layout.queries = _drop_padding(kept[:, torch.arange(-q_length, 0, device=device) + end])
     else:
-        mask.queries = Packing(torch.arange(batch_size + 1, dtype=torch.int32, device=device) * q_length)
-    return mask
+        layout.queries = Packing(torch.arange(batch_size + 1, dtype=torch.int32, device=device) * q_length)
+    return layout
 
 
 _translate_untraced = torch.compiler.disable(_translate, reason="Kiln reads this mask's rule from closures")
 
 
-def _read_rules(mask_function: Rule) -> tuple[Mask, Tensor | None]:
+def _read_rules(mask_function: Rule) -> tuple[Layout | str, Tensor | None]:
     """Also returns the number of each token's sequence within its row, if rows hold several."""
-    mask, sequence_ids = Mask(), None
+    layout, sequence_ids = Layout(), None
     for rule in _rules(mask_function):
         if rule is CAUSAL:
-            mask.causal = True
+            layout.causal = True
         elif rule is EVERY_KEY:
             pass
-        elif _is(rule, WINDOW) and mask.left < 0:
-            mask.left = _parameter(rule) - 1
-        elif _is(rule, TWO_SIDED_WINDOW) and mask.left < 0:
-            mask.left = mask.right = _parameter(rule)
+        elif _is(rule, WINDOW) and layout.left < 0:
+            layout.left = _parameter(rule) - 1
+        elif _is(rule, TWO_SIDED_WINDOW) and layout.left < 0:
+            layout.left = layout.right = _parameter(rule)
         elif _is(rule, SAME_SEQUENCE) and sequence_ids is None:
             sequence_ids = _parameter(rule)
         else:
-            raise NotImplementedError(
-                f"attention_mask: Kiln cannot express the rule {getattr(rule, '__qualname__', rule)}; "
-                'use model.set_attn_implementation("sdpa")'
-            )
-    if mask.causal:
-        mask.right = -1
-    return mask, sequence_ids
+            return f"its mask has the rule {getattr(rule, '__qualname__', type(rule).__name__)}", None
+    if layout.causal:
+        layout.right = -1
+    return layout, sequence_ids
 
 
 def _rules(rule: Rule) -> Iterator[Rule]:
@@ -147,30 +229,26 @@ def _parameter(rule: Any) -> Any:
     return cell.cell_contents
 
 
-def _can_read(tensor: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+def can_read(tensor: Tensor) -> bool:
+    is_captured = (
+        tensor.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    )
+    return not (torch.compiler.is_compiling() or tensor.is_meta or is_captured)
 
 
 def _kept_keys(padding: Tensor | None, kv_length: int, kv_offset: int, end: int | Tensor) -> Tensor | None:
     """[batch, kv_length], or None if no key before `end` is known to be padding."""
     if padding is None:
         return None
-    if padding.dim() != 2:
-        raise ValueError(f"attention_mask: the shape is {list(padding.shape)}, but must be [batch, keys]")
     padding = pad(padding, (-kv_offset, kv_offset + kv_length - padding.shape[1]))
     in_use = torch.arange(kv_length, device=padding.device) < end
     kept = padding & in_use
-    return None if _can_read(kept) and (kept == in_use).all() else kept
+    return None if can_read(kept) and (kept == in_use).all() else kept
 
 
-def _refuse_gaps(kept: Tensor) -> None:
-    """transformers counts padding in a window's width, which packing would change."""
-    is_whole = ((kept & ~pad(kept, (1, -1))).sum(1) <= 1).all()
-    message = "attention_mask: with a sliding window, Kiln needs padding to lie at the ends of a row"
-    if not _can_read(kept):
-        torch._assert_async(is_whole, message)
-    elif not is_whole:
-        raise NotImplementedError(message)
+def _has_gaps(kept: Tensor) -> bool:
+    """transformers counts padding in a window's width, which packing would change. What cannot be read may."""
+    return not kept.is_meta and (not can_read(kept) or bool(((kept & ~pad(kept, (1, -1))).sum(1) > 1).any()))
 
 
 def _drop_padding(kept: Tensor) -> Packing:
@@ -183,6 +261,6 @@ def _split(sequence_ids: Tensor) -> Packing:
     starts = pad(sequence_ids.diff() != 0, (1, 0), value=True)
     numbers = starts.flatten().cumsum(0)
     # Where the count cannot be read, there is room for a sequence of each token, and the spare are empty.
-    count = int(numbers[-1]) if _can_read(numbers) else numbers.shape[0]
+    count = int(numbers[-1]) if can_read(numbers) else numbers.shape[0]
     bounds = torch.arange(count + 1, device=numbers.device)
     return Packing(torch.searchsorted(numbers, bounds, right=True, out_int32=True))

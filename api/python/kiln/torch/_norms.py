@@ -1,0 +1,156 @@
+"""RMSNorm and LayerNorm, with a residual, and their gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import FLOATS, as_rows, check_rows, check_tensor
+from ._formula import formula
+from ._op import define_op, refuse_backward
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, residual: Tensor | None = None) -> Any:
+    """Computes `x / sqrt(mean(x * x) + eps) * weight` over the last axis in f32, and rounds once.
+
+    With `residual`, it normalises `x + residual`, and returns a tuple of the result and that sum.
+    """
+    return norm(x, weight, None, eps, residual, centered=False)
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5, residual: Tensor | None = None
+) -> Any:
+    """As `F.layer_norm` over the last axis. `residual` is as in `rms_norm`."""
+    return norm(x, weight, bias, eps, residual, centered=True)
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    centered: bool,
+    offset: float = 0.0,
+) -> Any:
+    """`offset` is added to the weight, as Gemma does."""
+    check_rows(x, FLOATS)
+    check_tensor("weight", weight, FLOATS, x.device, x.shape[-1:])
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, x.device, x.shape[-1:])
+    if residual is not None:
+        check_tensor("residual", residual, dict.fromkeys([x.dtype, torch.float32]), x.device, x.shape)
+    if not isinstance(eps, int | float) or not eps >= 0:
+        raise ValueError(f"eps: expected a number that is not negative, not {eps!r}")
+    y, total = _norm(x, weight, bias, residual, float(eps), centered, offset)
+    return y if residual is None else (y, total)
+
+
+def _standardize(x: Any, eps: float, centered: bool) -> tuple[Any, Any]:
+    """Also returns the factor that it applied."""
+    x = x - x.mean(-1, keepdim=True) if centered else x
+    scale = ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
+    return x * scale, scale
+
+
+@formula("mn n n mn", "mn mn")
+def _normalize(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    residual: Any,
+    eps: float,
+    centered: bool,
+    offset: float,
+    dtype: torch.dtype,
+) -> tuple[Any, Any]:
+    # The backward pass has only the rounded sum.
+    total = x if residual is None else (x + residual).to(dtype)
+    y = _standardize(total, eps, centered)[0] * (weight + offset)
+    return y if bias is None else y + bias, total
+
+
+@formula("mn n mn mn", "mn n n")
+def _normalize_backward(
+    x: Any, weight: Any, dy: Any, d_total: Any, eps: float, centered: bool, offset: float
+) -> tuple[Any, Any, Any]:
+    unit, scale = _standardize(x, eps, centered)
+    d_unit = dy * (weight + offset)
+    dx = d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)
+    dx = (dx - d_unit.mean(-1, keepdim=True) if centered else dx) * scale
+    return dx if d_total is None else dx + d_total, (dy * unit).sum(0), dy.sum(0)
+
+
+def _allocate(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *_: object
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(0) if residual is None else residual.new_empty(x.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, _, residual, *ctx.options = inputs
+    ctx.has_residual = residual is not None
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[1] if ctx.has_residual else x, weight)
+
+
+def _backward(ctx: Any, dy: Tensor | None, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    dy = torch.zeros_like(x) if dy is None else dy
+    rows, d_rows = as_rows(x), as_rows(dy.contiguous())
+    d_total = as_rows(d_total.contiguous()) if ctx.has_residual and d_total is not None else None
+    if torch.is_grad_enabled():  # a second derivative may follow
+        dx, dw, db = _normalize_backward.function(
+            rows.float(), weight.float(), d_rows.float(), d_total, *ctx.options
+        )
+    else:
+        dx, dw, db = _gradients(rows, weight, d_rows, d_total, *ctx.options, needs[1], needs[2])
+    dx = dx.view(x.shape)
+    return (
+        *(d if needed else None for d, needed in zip((dx, dw, db, dx), needs, strict=False)),
+        None,
+        None,
+        None,
+    )
+
+
+@define_op("norm", _allocate, _backward, _save)
+def _norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    eps: float,
+    centered: bool,
+    offset: float,
+) -> tuple[Tensor, Tensor]:
+    """The second result is the sum with a residual, and otherwise empty."""
+    y, total = _allocate(x, weight, bias, residual)
+    added, kept = (None, None) if residual is None else (as_rows(residual), as_rows(total))
+    _normalize.launch((as_rows(x), weight, bias, added, as_rows(y), kept), eps, centered, offset, total.dtype)
+    return y, total
+
+
+def _allocate_gradients(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    dw, db = (weight.new_empty(weight.shape if needed else 0) for needed in others[-2:])
+    return x.new_empty(x.shape), dw, db
+
+
+@define_op("norm_backward", _allocate_gradients, lambda *_: refuse_backward("a norm's backward pass"))
+def _gradients(
+    x: Tensor,
+    weight: Tensor,
+    dy: Tensor,
+    d_total: Tensor | None,
+    eps: float,
+    centered: bool,
+    offset: float,
+    needs_weight: bool,
+    needs_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dx, dw, db = _allocate_gradients(x, weight, needs_weight, needs_bias)
+    results = (dx, dw if needs_weight else None, db if needs_bias else None)
+    _normalize_backward.launch((x, weight, dy, d_total, *results), eps, centered, offset)
+    return dx, dw, db
