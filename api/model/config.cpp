@@ -5,15 +5,18 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <set>
 
+#include "api/model/families.h"
 #include "jit/graph/json_field.h"
 #include "jit/support/text.h"
 
 namespace kiln::model {
 namespace {
 
-// The language model's keys: those under "text_config" first, then the outer ones. Null counts as absent.
+// The language model's keys: those under "text_config" first, then the outer ones, then its family's
+// defaults. A key that is null has no value, and no default.
 class Settings {
  public:
   // The spellings of one key, the usual one first.
@@ -32,16 +35,15 @@ class Settings {
   std::optional<double> find_positive(Keys keys) const;
   bool flag_or(Keys keys, bool otherwise) const;
 
-  // The "model_type", for what a family's code decides and no key says.
-  std::string family() const;
-  bool is_one_of(Keys types) const;
+  const Family& family() const { return family_; }
 
  private:
   // With the spelling that it was found under.
   std::optional<std::pair<std::string_view, JsonField>> locate(Keys keys) const;
 
   JsonField outer_;
-  std::optional<JsonField> inner_;
+  std::optional<JsonField> inner_, defaults_;
+  Family family_{"", 0};
 };
 
 // The member, unless it is absent or null.
@@ -50,14 +52,67 @@ std::optional<JsonField> find_given(const JsonField& object, std::string_view ke
   return field && !field->is_null() ? field : std::nullopt;
 }
 
+// Python writes NaN and Infinity, which JSON lacks.
+std::string without_non_numbers(llvm::StringRef text) {
+  std::string result;
+  for (bool is_quoted = false; !text.empty();) {
+    if (!is_quoted &&
+        (text.consume_front("NaN") || text.consume_front("Infinity") || text.consume_front("-Infinity"))) {
+      result += "null";
+      continue;
+    }
+    if (text.front() == '"') is_quoted = !is_quoted;
+    const std::size_t length = is_quoted && text.front() == '\\' ? 2 : 1;
+    result += text.take_front(length);
+    text = text.substr(length);
+  }
+  return result;
+}
+
+// Drops the lists and objects that nothing here reads. Those of labels or of layers' names take megabytes.
+JsonField parse_needed(std::string_view json) {
+  using Json = nlohmann::json;
+  static const std::set<std::string_view> needed{
+      "text_config", "vision_config",   "audio_config",        "rope_scaling",     "rope_parameters",
+      "layer_types", "mlp_only_layers", "quantization_config", "weight_block_size"};
+  const std::string text = without_non_numbers(json);
+  if (!Json::accept(text)) return JsonField::parse(text);  // for its message
+  std::string key;
+  const auto keeps = [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    if (event == Json::parse_event_t::key) key = parsed;
+    const bool opens =
+        event == Json::parse_event_t::object_start || event == Json::parse_event_t::array_start;
+    return !opens || depth == 0 || (depth <= 3 && needed.contains(key));
+  };
+  Json kept = Json::parse(text, keeps);
+  // The parser leaves a mark where a member was.
+  const auto sweep = [](const auto& self, Json& value) -> void {
+    if (value.is_discarded()) value = nullptr;
+    if (!value.is_structured()) return;
+    for (Json& member : value) self(self, member);
+  };
+  sweep(sweep, kept);
+  return JsonField::parse(kept.dump());
+}
+
 Settings::Settings(std::string_view json)
-    : outer_(JsonField::parse(json)), inner_(find_given(outer_, "text_config")) {}
+    : outer_(parse_needed(json)), inner_(find_given(outer_, "text_config")) {
+  if (const std::optional<JsonField> type = find({"model_type"}))
+    family_ = family_of(llvm::StringRef(type->string()).trim().lower());
+  defaults_ = JsonField::parse(family_.defaults);
+}
 
 std::optional<std::pair<std::string_view, JsonField>> Settings::locate(Keys keys) const {
+  bool is_null = false;
   for (const JsonField* object : {inner_ ? &*inner_ : &outer_, &outer_}) {
     for (const std::string_view key : keys) {
       if (const auto field = find_given(*object, key)) return {{key, *field}};
+      is_null = is_null || object->find(key);
     }
+  }
+  for (const std::string_view key : keys) {
+    if (const auto field = defaults_ && !is_null ? defaults_->find(key) : std::nullopt)
+      return {{key, *field}};
   }
   return std::nullopt;
 }
@@ -79,7 +134,7 @@ std::optional<Dimension> Settings::find_size(Keys keys, std::int64_t least) cons
 Dimension Settings::size(Keys keys) const {
   if (const auto found = find_size(keys)) return *found;
   inner_.value_or(outer_).refuse(
-      "the key \"{}\" is missing; for an architecture with other keys, record a run with KILN_RECORD",
+      "the key \"{}\" is missing; for an architecture with other keys, warm from Python with kiln.torch.warm",
       *keys.begin());
 }
 
@@ -103,20 +158,8 @@ bool Settings::flag_or(Keys keys, bool otherwise) const {
   return field ? field->boolean() : otherwise;
 }
 
-std::string Settings::family() const {
-  const std::optional<JsonField> field = find({"model_type"});
-  return field ? llvm::StringRef(field->string()).trim().lower() : "";
-}
-
-bool Settings::is_one_of(Keys types) const {
-  return std::find(types.begin(), types.end(), family()) != types.end();
-}
-
 // Whether the projections have biases, where no key for one part of a layer says.
-bool has_biases(const Settings& settings) {
-  return settings.flag_or({"use_bias"},
-                          settings.is_one_of({"gpt2", "gpt_bigcode", "gpt_neox", "phi", "starcoder2"}));
-}
+bool has_biases(const Settings& settings) { return settings.flag_or({"use_bias"}, false); }
 
 std::int64_t quotient(const Dimension& whole, const Dimension& parts) {
   if (whole.value % parts.value != 0) {
@@ -162,7 +205,7 @@ void read_masks(const Settings& settings, Config& config) {
     if (window == 0 || !settings.flag_or({"use_sliding_window"}, true)) return;
     attention.window = window;
     // Which layers slide is in each family's code. A spare plan does less harm than a missing one.
-    attention.full = !settings.is_one_of({"mistral", "mixtral", "phi3", "starcoder2"});
+    attention.full = !settings.family().has(Family::all_slide);
     return;
   }
   std::set<std::string> types;
@@ -181,18 +224,16 @@ void read_attention(const Settings& settings, const Dimension& hidden, Config& c
   read_heads(settings, hidden, attention);
   read_masks(settings, config);
 
-  // These families have biases on their input projections alone.
-  const bool is_qwen2 = settings.family().starts_with("qwen2");
-  const bool bias = settings.flag_or({"attention_bias"}, is_qwen2 || has_biases(settings));
+  const bool bias = settings.flag_or({"attention_bias"}, has_biases(settings));
   attention.qkv_bias = settings.flag_or({"qkv_bias"}, bias);
-  attention.o_bias = bias && !is_qwen2 && !settings.is_one_of({"glm", "glm4", "glm4_moe"});
-  attention.fused = settings.is_one_of({"gpt2", "gpt_bigcode", "gpt_neox", "phi3"});
+  attention.o_bias = bias && !settings.family().has(Family::no_o_bias);
+  attention.fused = settings.family().has(Family::fused_qkv);
 
   if (const auto size = settings.find_positive({"query_pre_attn_scalar"}))
     attention.scale = 1 / std::sqrt(*size);
   if (const auto scale = settings.find_positive({"attention_multiplier"})) attention.scale = scale;
   attention.softcap = settings.find_positive({"attn_logit_softcapping"}).value_or(0);
-  attention.sinks = settings.is_one_of({"gpt_oss"});
+  attention.sinks = settings.family().has(Family::sinks);
 }
 
 std::optional<Experts> read_experts(const Settings& settings) {
@@ -202,13 +243,12 @@ std::optional<Experts> read_experts(const Settings& settings) {
   Experts experts{.count = count,
                   .per_token = settings.size({"num_experts_per_tok"}).value,
                   .width = width ? *width : settings.size({"intermediate_size"}),
-                  .bias = settings.is_one_of({"gpt_oss"})};
+                  .bias = settings.family().has(Family::expert_biases)};
   if (experts.per_token > count) {
     fail(ErrorCode::invalid_argument, "num_experts_per_tok is {}, but there are only {} experts",
          experts.per_token, count);
   }
-  const std::int64_t shared =
-      settings.size_or({"n_shared_experts"}, settings.is_one_of({"llama4_text"}) ? 1 : 0, 0);
+  const std::int64_t shared = settings.size_or({"n_shared_experts"}, 0, 0);
   if (shared > 0) experts.shared_width = {experts.width.key, shared * experts.width.value};
   const auto shared_width = settings.find_size({"shared_expert_intermediate_size"}, 0);
   experts.shared_gate = shared_width && shared_width->value > 0;
@@ -246,9 +286,10 @@ MlpConfig read_mlp(const Settings& settings, const Dimension& hidden) {
   MlpConfig mlp{.activation = read_activation(settings),
                 .bias = settings.flag_or({"mlp_bias"}, has_biases(settings)),
                 .experts = read_experts(settings)};
-  // No key says so, but SiLU comes with a gate, and the others without one except in Gemma.
-  mlp.gated = mlp.activation == "silu" || settings.find({"hidden_activation"}) ||
-              settings.family().starts_with("gemma");
+  // Without a family, SiLU comes with a gate, and the others only under Gemma's key.
+  mlp.gated = settings.family().type.empty()
+                  ? mlp.activation == "silu" || settings.find({"hidden_activation"})
+                  : !settings.family().has(Family::no_gate);
 
   if (hidden.key == "n_embd") {
     mlp.dense_width = settings.find_size({"n_inner"}).value_or(Dimension{"4 * n_embd", 4 * hidden.value});
@@ -290,6 +331,7 @@ Config parse_config(std::string_view json) {
   read_attention(settings, hidden, config);
   config.mlp = read_mlp(settings, hidden);
   config.vocabulary = settings.size({"vocab_size"}).value;
+  config.head_bias = settings.family().has(Family::head_bias);
   read_quantization(settings, config);
   // Checkpoints in f32 are served in 16 bits too.
   const auto dtype = settings.find({"dtype", "torch_dtype"});

@@ -73,6 +73,7 @@ struct WeightFormat {
 struct Config {
   std::int64_t hidden = 0;
   std::int64_t vocabulary = 0;
+  bool head_bias = false;
   DType dtype = DType::bf16;
   WeightFormat layer_format, expert_format;
   AttentionConfig attention;

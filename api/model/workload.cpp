@@ -20,6 +20,8 @@
 namespace kiln::model {
 namespace {
 
+constexpr std::size_t max_config_bytes = 16 << 20;
+
 std::int64_t shard(const Dimension& whole, std::int64_t ranks) {
   if (whole.value % ranks != 0) {
     fail(ErrorCode::invalid_argument, "--tp {} does not divide {}, which is {}", ranks, whole.key,
@@ -45,7 +47,7 @@ class GemmLister {
     const MlpConfig& mlp = config_.mlp;
     if (mlp.dense_width) add_mlp(in_layer("", shard(*mlp.dense_width, ranks_), hidden_, mlp.bias));
     if (mlp.experts) add_experts(*mlp.experts);
-    gemms_.push_back({"lm_head", ceil_div(config_.vocabulary, ranks_), hidden_});
+    gemms_.push_back({"lm_head", ceil_div(config_.vocabulary, ranks_), hidden_, config_.head_bias});
     return std::move(gemms_);
   }
 
@@ -195,7 +197,7 @@ std::string missing_builder(const Gemm& gemm) {
   if (recipe == WeightFormat::unknown) return "weights in " + gemm.format.name;
   if (!gemm.gated) return "";
   if (recipe == WeightFormat::fp8_by_block && gemm.n % 128 != 0) return "a gate that ends inside a block";
-  return is_plain(gemm) && gemm.bias ? "gated products with biases" : "";
+  return is_plain(gemm) && gemm.bias ? "gated GEMMs with biases" : "";
 }
 
 std::string describe(const Gemm& gemm) {
@@ -375,8 +377,10 @@ Workload derive_workload(const Config& config, const Deployment& deployment) {
 
 Workload load_workload(std::string path, const Deployment& deployment) {
   if (llvm::sys::fs::is_directory(path)) path += path.ends_with('/') ? "config.json" : "/config.json";
-  const std::string text = read_file(path, max_json_bytes);
+  const std::string text = read_file(path, max_config_bytes);
   try {
+    if (text.size() > max_config_bytes)
+      fail(ErrorCode::invalid_argument, "the file is over the limit of {} MiB", max_config_bytes >> 20);
     return derive_workload(parse_config(text), deployment);
   } catch (const Error& error) {
     fail(ErrorCode::invalid_argument, "{}: {}", printable(path), error.what());

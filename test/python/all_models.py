@@ -33,6 +33,29 @@ SIZES = {
     256: "hidden_size n_embd d_model embed_dim dim emb_dim embedding_size vocab_size vocab_size_per_layer_input",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+# Some default configs leave these empty, and then do not build.
+NEEDED = ("head_dim", "num_experts_per_tok", "n_routed_experts", "moe_intermediate_size", "vocab_size")
+CHANGES = {
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gpt_bigcode": {"num_key_value_heads": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": ["global", "local"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "bamba": {"mamba_n_heads": 8, "mamba_d_head": 64, "attn_layer_indices": [1]},
+    "falcon_h1": {
+        "mamba_n_heads": 8,
+        "mamba_d_head": 32,
+        "mamba_d_ssm": 256,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 8,
+    },
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "rwkv": {"attention_hidden_size": 256},
+    "xmod": {"default_language": "en_XX"},
+    "luke": {"entity_vocab_size": 8},
+    "dots1": {"n_shared_experts": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+}
 
 
 def shrink(settings):
@@ -42,17 +65,17 @@ def shrink(settings):
     for name, value in settings.items():
         if isinstance(value, dict) and name.endswith("config"):
             value = shrink(value)
-        elif type(value) is int and name in SMALL:
+        elif name in SMALL and (type(value) is int or value is None and name in NEEDED):
             value = SMALL[name]
         elif type(value) is int and name.endswith("token_id") and value >= 256:
             value = 255 - len(small) % 50
         elif isinstance(value, list) and len(value) == layers:
             value = [value[0], next((each for each in value if each != value[0]), value[0])]
         small[name] = value
-    if settings.get("num_key_value_heads"):
-        small["num_key_value_heads"] = (
-            4 if settings["num_key_value_heads"] == settings["num_attention_heads"] else 2
-        )
+    small.pop("per_layer_config", None)
+    if "num_key_value_heads" in settings:
+        is_grouped = settings["num_key_value_heads"] != settings.get("num_attention_heads")
+        small["num_key_value_heads"] = 2 if is_grouped else 4
     if "qk_rope_head_dim" in settings and "head_dim" in settings:
         small["head_dim"] = settings["head_dim"]
     return small
@@ -60,7 +83,7 @@ def shrink(settings):
 
 def build(kind, model_type):
     config = transformers.AutoConfig.for_model(model_type)
-    config = type(config).from_dict(shrink(config.to_dict()))
+    config = type(config).from_dict(shrink(config.to_dict()) | CHANGES.get(model_type, {}))
     auto = KINDS[kind][0]
     with torch.device("meta"):
         assert auto.from_config(copy.deepcopy(config)).num_parameters() <= MOST_PARAMETERS, "it is too large"

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 
+import all_models
 import pytest
 from small_models import batch, make, train, transformers
 from tensors import torch
@@ -164,3 +165,11 @@ def test_an_old_transformers_is_named():
     code = "import torch, transformers, kiln.torch as k; transformers.__version__ = '4.57.1'; k.patch(torch.nn.ReLU())"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "needs transformers 5.17 or later, but this is 4.57.1" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["bert", "doge", "deepseek_v4", "exaone4", "falcon", "gemma3_text", "llama4_text", "mixtral", "olmo2"],
+)
+def test_a_sample_of_all_model_types_gives_the_stock_result(model_type, host):
+    assert all_models.compare("masked" if model_type == "bert" else "causal", model_type) == "same"

@@ -14,7 +14,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr const char* llama = KILN_SOURCE_DIR "/examples/models/Llama-3.1-8B.json";
-// Its heads are too narrow for attention, so that only products are compiled.
+// Its heads are too narrow for attention, so that only GEMMs are compiled.
 constexpr const char* tiny = R"({"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 16,
                                  "vocab_size": 64, "hidden_act": "silu"})";
 
@@ -59,7 +59,7 @@ TEST_CASE_FIXTURE(Warming, "a bad model or flag is bad input") {
   const std::pair<std::vector<std::string>, const char*> faults[] = {
       {{"--model", write("t5.json", R"({"d_model": 512})")}, "t5.json: the key \"hidden_size\" is missing"},
       {{"--model", path("absent.json")}, "absent.json: cannot read"},
-      {{"--model", write("long.json", std::string(2 << 20, ' '))}, "limit of 1 MiB"},
+      {{"--model", write("long.json", std::string(17 << 20, ' '))}, "limit of 16 MiB"},
       {{"--model", config, "--tp", "3"}, "config.json: --tp 3 does not divide num_attention_heads"},
       {{"--model", config, "--tp", "0"}, "--tp is 0"},
       {{"--model", config, "--max-tokens", "8k"}, "--max-tokens is 8k"},

@@ -92,7 +92,7 @@ TEST_CASE("other spellings of a config give the same graphs") {
   const std::string expected = graphs(parse_config(text));
   CHECK(graphs(parse_config(R"({"hidden_size": 1152, "text_config": )" + text + "}")) == expected);
   CHECK(graphs(parse_config("\xEF\xBB\xBF" + text + "\r\n")) == expected);
-  CHECK(graphs(example(gemma, R"({"hidden_size": 3584.0, "model_type": "new", "torch_dtype": "float32"})")) ==
+  CHECK(graphs(example(gemma, R"({"hidden_size": 3584.0, "model_type": null, "torch_dtype": "float32"})")) ==
         expected);
   CHECK(has(graphs(example(gemma, R"({"torch_dtype": "float16"})")), "\"f16\""));
   for (const char* change : {R"({"torch_dtype": "torch.float16"})", R"({"dtype": "half"})",
@@ -104,7 +104,7 @@ TEST_CASE("other spellings of a config give the same graphs") {
 TEST_CASE("what has no builder is reported, with its sizes") {
   for (const char* name : {llama, qwen, gpt_oss}) CHECK(skipped(example(name)).empty());
   CHECK(skipped(example(llama, R"({"mlp_bias": true})")) ==
-        "gate_up_proj (n=14336 k=4096 bias): unsupported: gated products with biases");
+        "gate_up_proj (n=14336 k=4096 bias): unsupported: gated GEMMs with biases");
   CHECK(skipped(example(deepseek)) == "decode: unsupported: attention over latent vectors");
   CHECK(has(skipped(example(deepseek), {.ranks = 32, .max_tokens = 1}),
             "experts.gate_up_proj (groups=256 n=64 k=7168): unsupported: a gate that ends inside a block"));
@@ -167,6 +167,18 @@ TEST_CASE("sizes that do not divide are refused") {
   check("{}", 3, "--tp 3 does not divide num_attention_heads, which is 32");
   check(R"({"num_attention_heads": 24, "head_dim": 64})", 3, "--tp 3 does not divide num_key_value_heads");
   check(R"({"intermediate_size": 14335})", 2, "--tp 2 does not divide intermediate_size");
+}
+
+TEST_CASE("a type that is not on the list is unknown, whatever its keys are") {
+  check_rejects(ErrorCode::invalid_argument, "\"qwen3_next\" is unknown; warm the model from Python",
+                [] { example(qwen, R"({"model_type": "qwen3_next"})"); });
+}
+
+TEST_CASE("what no key needs may be Python's Infinity, or megabytes of labels") {
+  std::string extras =
+      R"({"limit": [-Infinity, Infinity], "note": "a \"NaN\"", "odd": NaN, "id2label": {"0": "")";
+  for (int label = 1; label < 150000; ++label) extras += fmt::format(R"(, "{0}": "label {0}")", label);
+  CHECK(gemms(parse_config(extras + "}, " + example_text(llama).substr(1))) == gemms(example(llama)));
 }
 
 }  // namespace

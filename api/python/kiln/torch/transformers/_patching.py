@@ -129,10 +129,14 @@ def _why_attention_stays(model: Any) -> str:
         return "it does not use transformers' AttentionInterface"
     if not (model._supports_sdpa or model._supports_flash_attn):
         return "the model supports only its own attention"
-    if re.search(
-        r'\._attn_implementation (==|!=|in|not in) .*"sdpa"', inspect.getsource(sys.modules[model.__module__])
-    ):
+    source = inspect.getsource(sys.modules[model.__module__])
+    if re.search(r'\._attn_implementation (==|!=|in|not in) .*"sdpa"', source):
         return "the model's code depends on the name of its attention"
+    # Under "sdpa" such a model may be given no mask to start from, which Kiln's attention cannot mimic.
+    if re.search(
+        r"attention_interface\([^)]*attention_mask=(?!None|attention_mask|mask\b|causal_mask)", source
+    ):
+        return "the model makes its own mask"
     return ""
 
 

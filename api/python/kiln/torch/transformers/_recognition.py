@@ -61,7 +61,7 @@ def _trace(module: nn.Module, training: bool, **keywords: Any) -> tuple[str, lis
         def call(hidden_states: Symbol, **others: Any) -> Any:
             calls.append(name)
             passed_on.update(others)
-            return (Symbol(name, hidden_states), None) if others else Symbol(name, hidden_states)
+            return (Symbol(f"{name}[0]", hidden_states), None) if others else Symbol(name, hidden_states)
 
         return call
 
@@ -118,7 +118,7 @@ def decoder_layer(module: nn.Module) -> DecoderLayer | None:
 
     def trace(training: bool, keywords: dict[str, Any]) -> DecoderLayer | None:
         result, (first, attention, second, mlp), passed_on = _trace(module, training, **keywords)
-        h = Symbol("x") + Symbol(attention, Symbol(first, Symbol("x")))
+        h = Symbol("x") + Symbol(f"{attention}[0]", Symbol(first, Symbol("x")))
         is_faithful = all(passed_on.pop(name) is value for name, value in keywords.items())
         is_known = is_faithful and result == repr(h + Symbol(mlp, Symbol(second, h)))
         return DecoderLayer(first, attention, second, mlp, passed_on) if is_known else None
