@@ -6,7 +6,7 @@ from attention import Attention, Fp8Attention, MmaAttention, PaddedAttention, Pa
 from attention_backward import Backward, DeterministicBackward, MmaBackward
 from gemm import DrawnGemm, EagerLinear, Gelu, Gemm, InputGradient, MmaGemm, SwiGlu, WeightGradient
 from grouped import Grouped
-from llama import Llama
+from rows import RmsNorm, RmsNormBackward, Softmax
 from scaled import BlockFp8Gemm, DualQuantize, Fp8Gemm, Mxfp4Gemm
 from workloads import Workload
 
@@ -34,6 +34,8 @@ SETS: dict[str, Callable[[str], Workload]] = {
     "sdpa_bwd": Backward,
     "sdpa_bwd_det": DeterministicBackward,
     "sdpa_bwd_mma": MmaBackward,
-    "llama": Llama,
+    "rms_norm": RmsNorm,
+    "rms_norm_bwd": RmsNormBackward,
+    "softmax": Softmax,
     "host_linear": EagerLinear,
 }

@@ -14,7 +14,6 @@ import kiln
 import kiln.torch
 import measure
 from gemm import EagerLinear
-from llama import STOCK, Llama
 from results import RULE, TUNED, Job, Pace, Result, Timing
 from sets import SETS
 from workloads import Round, Workload
@@ -54,8 +53,6 @@ def build_candidates(
     session: kiln.Session, workload: Workload, pool: ThreadPoolExecutor
 ) -> list[Future[Entry]]:
     """Compiles what tune() will time, so that no case waits for the compiler."""
-    if not workload.graphs:
-        return []
     graph, dims = workload.graphs[""], workload.dims
     with suppress(kiln.Error):  # tune() fails in the same way, and reports it
         ranked = session.explain(graph, dims).plans[:TUNED_CANDIDATES]
@@ -67,8 +64,6 @@ def sides_of(
     session: kiln.Session, job: Job, workload: Workload, top: int
 ) -> dict[str, tuple[kiln.Graph, str | None]]:
     """Each of Kiln's sides, with its graph and the plan that it forces."""
-    if not workload.graphs:
-        return {}
     plain = workload.graphs[""]
     sides: dict[str, tuple[kiln.Graph, str | None]] = {
         label or RULE: (graph, None) for label, graph in workload.graphs.items()
@@ -162,30 +157,9 @@ class CaseRunner:
         self.driver.send("")
         return measure.alternate(timers, pace.seconds)
 
-    def time_models(self, workload: Llama, pace: Pace) -> dict[str, float]:
-        sides = workload.make_sides()
-        result = sides[STOCK]()
-        expected = result.clone()
-        tensors = Round([result], {}, lambda: expected)
-        graphs = {}
-
-        def step(side: str) -> None:
-            result.copy_(sides[side]())
-
-        for side in [side for side in sides if side not in self.job.failed]:
-            with self.trying(Timing(side, is_peer=side != RULE)) as timing:
-                step(side)
-                graph = measure.capture([partial(step, side)])
-                self.check(timing, graph.replay, tensors, expected)
-                graphs[side] = graph
-        self.driver.send("")
-        return measure.time_graphs(graphs, pace)
-
     def run(self, entries: dict[str, Callable[[], Entry]], pace: Pace) -> Result:
         if isinstance(self.workload, EagerLinear):
             times = self.time_host(self.workload.make_round(), pace)
-        elif isinstance(self.workload, Llama):
-            times = self.time_models(self.workload, pace)
         else:
             times = self.time_replays(entries, pace)
         for side, us in times.items():

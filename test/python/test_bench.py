@@ -52,8 +52,6 @@ def test_every_case_has_a_plan_on_an_h100(load):
     session = kiln.Session(gpu="h100")
     fixed = [line.split(",") for line in (BENCH / "cases.csv").read_text().splitlines()[1:]]
     for name, case in fixed + load("draws").draw_cases(0, 3):
-        if name == "llama":
-            continue  # a model, not a graph
         workload = load("sets").SETS[name](case)
         assert session.explain(workload.graphs[""], workload.dims).plans, case
 

@@ -1,0 +1,97 @@
+"""The sets that time the row engine against Inductor, and against a copy of as many bytes."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import kiln
+from workloads import Round, Workload, empty, randn
+
+EPS = 1e-6
+
+
+@cache
+def compiled(function: Callable[..., object]) -> Callable[..., object]:
+    return torch.compile(function, dynamic=False)
+
+
+class Rows(Workload):
+    """Reads "MxN". The inputs are matrices and then rows, and the last output is a matrix."""
+
+    matrices: tuple[str, ...] = ("x",)
+    rows: tuple[str, ...] = ()
+    sums: tuple[str, ...] = ()  # outputs that are rows
+    reference: Callable[..., tuple[Tensor, ...]]
+
+    def __init__(self, case: str) -> None:
+        self.m, self.n = map(int, case.split("x"))
+        self.dims, self.flops, self.bytes = {"m": self.m}, 0, 2 * self.m * self.n * (len(self.matrices) + 1)
+        graph = kiln.Graph(type(self).__name__)
+        inputs = [graph.input(name, "bf16", ["m", self.n]) for name in self.matrices]
+        inputs += [graph.input(name, "bf16", [self.n]) for name in self.rows]
+        for name, value in zip([*self.sums, "y"], self.compute(graph, *inputs), strict=True):
+            graph.output(name, value, "bf16")
+        self.graphs = {"": graph}
+
+    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
+        raise NotImplementedError
+
+    def make_round(self) -> Round:
+        inputs = [randn(self.m, self.n) for _ in self.matrices] + [randn(self.n) for _ in self.rows]
+        source, target = (empty(int(self.bytes) // 4) for _ in range(2))
+        reference = type(self).reference
+        peers = {
+            "inductor": partial(compiled(reference), *inputs),
+            "copy": partial(torch.neg, source, out=target),
+        }
+        tensors = [*inputs, *(empty(self.n) for _ in self.sums), empty(self.m, self.n)]
+        return Round(tensors, peers, lambda: reference(*(x.float() for x in inputs))[-1])
+
+
+def inverse_rms(graph: kiln.Graph, x: kiln.Value) -> kiln.Value:
+    mean = graph.reduce(graph.mul(x, x), "mean", [-1], keepdims=True)
+    return graph.pointwise("rsqrt", [graph.add(mean, graph.constant(EPS))])
+
+
+class RmsNorm(Rows):
+    rows = ("w",)
+
+    @staticmethod
+    def reference(x: Tensor, w: Tensor) -> tuple[Tensor]:
+        return (F.rms_norm(x, w.shape, w, EPS),)
+
+    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
+        x, w = inputs
+        return (graph.mul(graph.mul(x, inverse_rms(graph, x)), w),)
+
+
+class RmsNormBackward(Rows):
+    matrices, rows, sums = ("x", "dy"), ("w",), ("dw",)
+
+    @staticmethod
+    def reference(x: Tensor, dy: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+        scale = (x.float().square().mean(-1, keepdim=True) + EPS).rsqrt()
+        unit, d_unit = x * scale, dy.float() * w
+        dx = (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)) * scale
+        return (dy * unit).sum(0).to(x.dtype), dx.to(x.dtype)
+
+    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
+        x, dy, w = inputs
+        scale, d_unit = inverse_rms(graph, x), graph.mul(dy, w)
+        unit = graph.mul(x, scale)
+        along = graph.mul(unit, graph.reduce(graph.mul(d_unit, unit), "mean", [-1], keepdims=True))
+        return graph.reduce(graph.mul(dy, unit), "sum", [0]), graph.mul(graph.sub(d_unit, along), scale)
+
+
+class Softmax(Rows):
+    @staticmethod
+    def reference(x: Tensor) -> tuple[Tensor]:
+        return (x.softmax(-1),)
+
+    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
+        (x,) = inputs
+        e = graph.pointwise("exp", [graph.sub(x, graph.reduce(x, "max", [-1], keepdims=True))])
+        return (graph.div(e, graph.reduce(e, "sum", [-1], keepdims=True)),)
