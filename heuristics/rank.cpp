@@ -9,6 +9,7 @@
 #include "jit/engines/attention/knobs.h"
 #include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/emit.h"
+#include "jit/engines/gemm/knobs.h"
 #include "jit/fusion/partition.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
@@ -161,20 +162,28 @@ Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<cons
                    Mode mode) {
   Ranking ranking;
   std::vector<std::vector<Choice>> candidates;
+  std::vector<std::map<std::int64_t, std::vector<Choice>>> pieces;
   for (const FusionGroup& fusion : parts.groups) {
     const GpuProfile allowed = within(gpu, fusion.problem->constraints);
     RankingContext own = rank_within_constraints(fusion, allowed, sizes, mode);
     ranking.refusals.insert(ranking.refusals.end(), own.refusals.begin(), own.refusals.end());
     candidates.push_back(std::move(own.candidates));
+    pieces.push_back(std::move(own.pieces));
   }
 
-  // The nth plan takes the nth candidate of every fusion group, or the last of one that has fewer.
+  // The nth plan takes the nth candidate of every fusion group and piece, or the last of one that has fewer.
   const auto [fewest, most] = std::minmax_element(
       candidates.begin(), candidates.end(), [](const auto& a, const auto& b) { return a.size() < b.size(); });
   ranking.plans.resize(fewest->empty() ? 0 : most->size());
   for (std::size_t place = 0; place < ranking.plans.size(); ++place) {
-    for (const std::vector<Choice>& own : candidates)
-      ranking.plans[place].choices.push_back(own[std::min(place, own.size() - 1)]);
+    const auto nth = [&](const std::vector<Choice>& list) { return list[std::min(place, list.size() - 1)]; };
+    PlanSpec& plan = ranking.plans[place];
+    for (std::size_t group = 0; group < candidates.size(); ++group) {
+      plan.choices.push_back(nth(candidates[group]));
+      // A plan that stands in for the others when they fail must not share their kernels.
+      if (plan.choices.back().as<GeneralGemmKnobs>()) continue;
+      for (const auto& [rows, list] : pieces[group]) plan.pieces.push_back({group, rows, nth(list)});
+    }
   }
   return ranking;
 }

@@ -22,6 +22,13 @@ class RankingContext {
   // An extent at the bucket's typical sizes, and at its least.
   std::int64_t typical(const Expr& extent) const { return extent.evaluate(typical_); }
   std::int64_t least(const Expr& extent) const { return extent.evaluate(least_); }
+  // At the typical sizes, but for one of them.
+  std::int64_t with_size(const Expr& extent, int size, std::int64_t value) const {
+    std::vector<std::int64_t> values = typical_;
+    values[size] = value;
+    return extent.evaluate(values);
+  }
+  const SizeRange& range(int size) const { return sizes_[size]; }
 
   // Whether an engine takes the fusion group. If not, its reason is kept.
   bool admits(const Engine& engine);
@@ -43,6 +50,9 @@ class RankingContext {
   const GpuProfile& gpu;
   const Mode mode;
   std::vector<Choice> candidates;  // best first
+  // By their most rows: the candidates, best first, for the parts of the bucket that other kernels suit
+  // better.
+  std::map<std::int64_t, std::vector<Choice>> pieces;
   std::vector<Refusal> refusals;
   std::optional<Choice> standard;  // under batch invariance: the plan whose bits all must give
 

@@ -2,6 +2,7 @@
 #include "api/session/assembler.h"
 
 #include <chrono>
+#include <future>
 
 #include "jit/compile/functions.h"
 #include "jit/launch/tables.h"
@@ -91,13 +92,20 @@ Assembler::Claim Assembler::claim_kernels(PlanRecord& record) {
 }
 
 void Assembler::compile_kernels(const std::vector<KernelSource>& sources, PlanRecord& record) {
-  reuse_kernels(record);
+  std::set<Key> missing = reuse_kernels(record);
+  const auto start = std::chrono::steady_clock::now();
+  // Side by side, so that a miss waits only for its slowest kernel. The first needs no thread.
+  std::vector<std::pair<int, std::future<Compilation>>> compiles;
   for (int index = 0; index < std::ssize(sources); ++index) {
-    if (!record.kernels[index].cubin.empty()) continue;
+    if (missing.erase(record.kernels[index].key) == 0) continue;
     session_.log(LogLevel::info, "{}: compiling {} for {}", subject_, sources[index].entry,
                  record.variant.name);
-    const auto start = std::chrono::steady_clock::now();
-    const Compilation result = compile(sources[index]);
+    const std::launch policy =
+        compiles.empty() ? std::launch::deferred : std::launch::async | std::launch::deferred;
+    compiles.emplace_back(index, std::async(policy, [&source = sources[index]] { return compile(source); }));
+  }
+  for (auto& [index, compiling] : compiles) {
+    const Compilation result = compiling.get();
     const std::chrono::duration<double> duration = std::chrono::steady_clock::now() - start;
     session_.log(LogLevel::info, "{}: compiled kernel {} of plan {} in {:.2f} s", subject_,
                  result.kernel.key.hex(), record.key.hex(), duration.count());

@@ -142,7 +142,10 @@ Explanation Session::explain(const Graph& graph, List<Dim> dims) const {
   Explanation explanation;
   for (const PlanSpec& plan : ranking.plans) {
     const Variant variant = emit_plan(parts, gpu, plan).variant;
-    explanation.plans.push_back({variant.name, static_cast<int>(variant.steps.size())});
+    const std::vector<Step> steps = request.bind(variant).steps;
+    const auto is_taken = [&](const Step& step) { return step.shape.grid[2].evaluate(symbols) != 0; };
+    explanation.plans.push_back(
+        {variant.name, static_cast<int>(std::count_if(steps.begin(), steps.end(), is_taken))});
   }
   for (const Refusal& refusal : ranking.refusals)
     explanation.declined.push_back({refusal.engine, refusal.reason});

@@ -11,17 +11,18 @@
 namespace kiln {
 namespace {
 
-struct Tile {
+struct BackwardTile {
   int resident;
   int streamed;
 };
 
 // In each list, the first that fits a head size is the fastest for it. The tall ones fit heads of up to 64,
 // where a third warpgroup hides the exponentials, and are left out for short sequences.
-constexpr Tile key_tiles[] = {{192, 64}, {128, 128}, {128, 96}, {128, 64}, {128, 48}};
-constexpr Tile query_tiles[] = {{192, 96}, {128, 128}, {128, 96}, {128, 64}};
+constexpr BackwardTile key_tiles[] = {{192, 64}, {128, 128}, {128, 96}, {128, 64}, {128, 48}};
+constexpr BackwardTile query_tiles[] = {{192, 96}, {128, 128}, {128, 96}, {128, 64}};
 // The last fits every head size on every GPU.
-constexpr Tile mma_tiles[] = {{128, 96}, {128, 64}, {128, 32}, {64, 64}, {64, 48}, {64, 32}, {64, 16}};
+constexpr BackwardTile mma_tiles[] = {{128, 96}, {128, 64}, {128, 32}, {64, 64},
+                                      {64, 48},  {64, 32},  {64, 16}};
 constexpr std::size_t most_mma_offers = 2;
 
 struct BackwardShape : AttentionShape {
@@ -44,10 +45,10 @@ struct BackwardShape : AttentionShape {
   std::int64_t all_keys;  // of a typical sequence, whatever its window
 };
 
-void take_first_fit(const RankingContext& context, std::span<const Tile> tiles,
+void take_first_fit(const RankingContext& context, std::span<const BackwardTile> tiles,
                     int HopperBackwardKnobs::*resident, int HopperBackwardKnobs::*streamed,
                     HopperBackwardKnobs& knobs) {
-  for (const Tile& tile : tiles) {
+  for (const BackwardTile& tile : tiles) {
     HopperBackwardKnobs trial = knobs;
     trial.*resident = tile.resident;
     trial.*streamed = tile.streamed;

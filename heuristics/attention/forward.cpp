@@ -10,7 +10,7 @@
 namespace kiln {
 namespace {
 
-struct Tile {
+struct ForwardTile {
   int m;
   int n;
   int stages;
@@ -19,15 +19,15 @@ struct Tile {
 
 // In each list, the first that fits a head size is the fastest for it. A third warpgroup keeps the tensor
 // cores busier, but its taller tile wastes more at the diagonal and at the end of a sequence.
-constexpr Tile tall_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 64, 4, 1}, {192, 64, 3, 1}};
-constexpr Tile tall_fp8_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 80, 4, 1}};
-constexpr Tile square_tiles[] = {{128, 128, 2, 2}, {128, 128, 2, 1}, {128, 96, 2, 1}, {128, 64, 2, 1}};
+constexpr ForwardTile tall_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 64, 4, 1}, {192, 64, 3, 1}};
+constexpr ForwardTile tall_fp8_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 80, 4, 1}};
+constexpr ForwardTile square_tiles[] = {{128, 128, 2, 2}, {128, 128, 2, 1}, {128, 96, 2, 1}, {128, 64, 2, 1}};
 // More loads in flight than two stages make memory slower, most of all over pages.
-constexpr Tile decode_tiles[] = {{64, 128, 2, 1}, {64, 64, 2, 1}};
+constexpr ForwardTile decode_tiles[] = {{64, 128, 2, 1}, {64, 64, 2, 1}};
 
 std::optional<HopperAttentionKnobs> first_fit(const RankingContext& context, const AttentionShape& shape,
-                                              std::span<const Tile> tiles, bool packs_all) {
-  for (const Tile& tile : tiles) {
+                                              std::span<const ForwardTile> tiles, bool packs_all) {
+  for (const ForwardTile& tile : tiles) {
     HopperAttentionKnobs knobs{
         .tile_m = tile.m, .tile_n = tile.n, .stages = tile.stages, .q_stages = tile.q_stages};
     if (packs_all) knobs.pack_gqa = shape.dividing_heads(tile.m);
@@ -53,7 +53,7 @@ void rank_hopper(RankingContext& context, const AttentionShape& shape) {
     // Memory bounds decoding, so a taller tile would only be one more kernel to compile.
     if (shape.is_decoding()) offer_fastest_first(context, shape, choices);
   }
-  using Tiles = std::span<const Tile>;
+  using Tiles = std::span<const ForwardTile>;
   const bool is_fp8 = shape.attention.op.operand_dtype == DType::e4m3;
   for (const Tiles tiles : {Tiles(square_tiles), is_fp8 ? Tiles(tall_fp8_tiles) : tall_tiles}) {
     auto knobs = first_fit(context, shape, tiles, shape.queries < 128);

@@ -1,9 +1,12 @@
 // The rule for Hopper's GEMMs: a fixed list of tiles, ordered by a model of their time.
 #include <algorithm>
+#include <utility>
 
+#include "heuristics/gemm/pieces.h"
 #include "heuristics/gemm/rules.h"
 #include "heuristics/gemm/sm90_costs.h"
 #include "jit/codegen/occupancy.h"
+#include "jit/engines/emit.h"
 #include "jit/engines/gemm/hopper_mainloop.h"
 #include "jit/support/math.h"
 
@@ -20,10 +23,12 @@ struct Tile {
 };
 
 constexpr Tile persistent_tiles[] = {
-    {128, 256},     {256, 128},        {128, 224},    {128, 192},        {128, 192, 64, 1}, {192, 128, 64, 1},
-    {128, 160},     {128, 160, 64, 1}, {128, 128},    {128, 128, 64, 1}, {128, 112},        {128, 96},
-    {128, 80},      {64, 128},         {64, 96},      {64, 64},          {64, 32},          {64, 192, 128},
-    {64, 128, 128}, {64, 112, 128},    {64, 96, 128}, {64, 80, 128},     {64, 64, 128},     {64, 32, 128}};
+    {128, 256},        {256, 160},    {256, 128},        {192, 192},        {192, 128},        {256, 96},
+    {256, 64},         {128, 144},    {128, 176},        {128, 208},        {128, 64},         {64, 256},
+    {64, 192},         {128, 224},    {128, 192},        {128, 192, 64, 1}, {192, 128, 64, 1}, {128, 160},
+    {128, 160, 64, 1}, {128, 128},    {128, 128, 64, 1}, {128, 112},        {128, 96},         {128, 80},
+    {64, 128},         {64, 96},      {64, 64},          {64, 32},          {64, 192, 128},    {64, 128, 128},
+    {64, 112, 128},    {64, 96, 128}, {64, 80, 128},     {64, 64, 128},     {64, 32, 128}};
 
 // L2 feeds the SMs more slowly than they multiply, so tiles share their loads.
 constexpr std::pair<int, int> clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}};
@@ -31,42 +36,53 @@ constexpr std::pair<int, int> clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 
 class HopperRule {
  public:
   HopperRule(RankingContext& context, const Gemm& gemm)
-      : context_(context), packing_(gemm.a.operand.element_bytes() == 1 ? 2 : 1) {
-    Expr moved = gemm.a.operand.bytes() + gemm.b.operand.bytes() * gemm.b.duals();
-    for (const Placement& store : context.fusion.stores) moved = moved + store.operand.bytes();
-    for (const Quantization& one : context.fusion.quantizations) moved = moved + one.data.bytes();
-    sizes_ = {context.typical(gemm.frame.matrices()),
-              context.typical(gemm.m()),
-              context.typical(gemm.n() * gemm.b.duals()),
-              context.typical(gemm.k()) / packing_,
-              context.typical(moved),
-              epilogue_instructions(context.fusion) / gemm.b.duals(),
-              packing_,
-              gemm.has_block_scales()};
+      : context_(context),
+        gemm_(gemm),
+        packing_(gemm.a.operand.element_bytes() == 1 ? 2 : 1),
+        moved_(gemm.a.operand.bytes() + gemm.b.operand.bytes() * gemm.b.duals()) {
+    for (const Placement& store : context.fusion.stores) moved_ = moved_ + store.operand.bytes();
+    for (const Quantization& one : context.fusion.quantizations) moved_ = moved_ + one.data.bytes();
   }
 
   void offer() {
-    // The model underrates ping-pong, which hid bias and GELU whole on an H100, where the best tile without
-    // it lost 6%.
-    const std::int64_t tiles = ceil_div(sizes_.m, 128) * ceil_div(sizes_.n, 160);
-    if (packing_ == 1 && sizes_.instructions >= 8 && most_accumulators(context_.fusion) >= 160 &&
-        sizes_.m > 128 && tiles >= 4 * context_.gpu.sm_count) {
-      context_.offer(HopperGemmKnobs{.tile_m = 128, .tile_n = 160, .pingpong = 1, .cluster_m = 2});
-    }
-    consider_persistent();
-    consider_split();
-    offer_cheapest(context_, estimates_, most_offered);
+    offer_cheapest(context_, estimate([&](const Expr& extent) { return context_.typical(extent); }),
+                   most_offered);
+    const std::optional<int> rows = gemm_.m().as_variable();
+    const bool has_one_size = rows && (gemm_.frame.matrices() * gemm_.n() * gemm_.k()).as_constant();
+    if (!has_one_size || !takes_pieces(context_.fusion)) return;
+    offer_pieces(context_, *rows, [&](std::int64_t count) {
+      return estimate([&](const Expr& extent) { return context_.with_size(extent, *rows, count); });
+    });
   }
 
  private:
+  Shortlist estimate(const std::function<std::int64_t(const Expr&)>& value_of) {
+    sizes_ = {value_of(gemm_.frame.matrices()),
+              value_of(gemm_.m()),
+              value_of(gemm_.n() * gemm_.b.duals()),
+              value_of(gemm_.k()) / packing_,
+              value_of(moved_),
+              epilogue_instructions(context_.fusion) / gemm_.b.duals(),
+              packing_,
+              gemm_.has_block_scales()};
+    consider_persistent();
+    consider_split();
+    return std::exchange(estimates_, {});
+  }
+
   // Whether the operand that spans the other axis is read by one cluster only.
   bool is_read_once(std::int64_t extent, int covered) const {
     return extent <= covered && sizes_.matrices == 1;
   }
 
-  void consider(const auto& knobs) {
-    if (const auto resolved = context_.fitted(knobs))
-      estimates_.emplace(estimate_gemm(sizes_, *resolved, context_.gpu), *resolved);
+  // Resolving knobs takes far longer than an estimate, and does not depend on the sizes.
+  template <class EngineKnobs>
+  void consider(const EngineKnobs& knobs, double factor = 1) {
+    const auto [known, is_new] =
+        resolved_.try_emplace({&EngineKnobs::engine, EngineKnobs::engine.read(knobs)});
+    if (is_new) known->second = context_.fitted(knobs);
+    if (const std::optional<Choice>& choice = known->second)
+      estimates_.emplace(factor * estimate_gemm(sizes_, *choice->as<EngineKnobs>(), context_.gpu), *choice);
   }
 
   void consider_persistent() {
@@ -99,7 +115,11 @@ class HopperRule {
             sizes_.matrices * ceil_div(sizes_.m, m * cluster_m) * ceil_div(sizes_.n, n * cluster_n);
         if (m == 64 && count <= resident_clusters(context_.gpu, cluster_m * cluster_n))
           knobs.deferred_stores = 0;
-        consider(knobs);
+        // The model underrates this tile, which hid bias and GELU whole on an H100, where the best one
+        // without ping-pong lost 6%.
+        const bool hides_epilogue = pingpong != 0 && n == 160 && cluster_m == 2 && cluster_n == 1 &&
+                                    sizes_.instructions >= 8 && 2 * count >= 4 * context_.gpu.sm_count;
+        consider(knobs, hides_epilogue ? 0.9 : 1);
       }
     }
   }
@@ -108,9 +128,12 @@ class HopperRule {
   void consider_split() {
     const bool swap = sizes_.m <= sizes_.n;
     const std::int64_t few = std::min(sizes_.m, sizes_.n);
-    const std::size_t before = estimates_.size();
-    for (const int n : {8, 16, 32, 64, 128}) {
-      if ((n < few && n < 128) || estimates_.size() > before) continue;
+    int widths = 0;
+    for (const int n : {8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256}) {
+      // Between 64 and 256 rows one tile may hold them all, or two tiles half each.
+      const bool holds_all = n >= few && widths++ == 0,
+                 holds_half = few > 64 && 2 * n >= few && 2 * n < few + 32;
+      if (!holds_all && !holds_half && (n != 128 || few <= 128)) continue;
       for (const int m : {64, 128, 192}) {
         for (const int split_k : {1, 2, 3, 4, 6, 8}) {
           for (const int cluster_m : {1, 2, 4}) {
@@ -137,7 +160,10 @@ class HopperRule {
   }
 
   RankingContext& context_;
+  const Gemm& gemm_;
   int packing_;  // elements in 16 bits
+  Expr moved_;   // bytes
+  std::map<std::pair<const Engine*, KnobValues>, std::optional<Choice>> resolved_;
   GemmSizes sizes_{};
   Shortlist estimates_;
 };

@@ -42,6 +42,7 @@ class PlanBuilder {
 
   void add_step(const KernelBuilder& kernel) {
     Step step{nullptr, static_cast<int>(plan_.sources.size()), kernel.table(), kernel.shape};
+    step.shape.grid[2] = step.shape.grid[2] * condition;
     // A kernel that starts early waits on SMs of its own, beside those of the kernel before.
     step.shape.dependent = step.shape.dependent && gpu.has(Feature::pdl) && !is_capped_;
     if (is_capped_ && !kernel.is_single_pass())
@@ -53,7 +54,7 @@ class PlanBuilder {
 
   void add_library_call(const Vendor& vendor, ParamTable table, const Expr& results) {
     plan_.variant.steps.push_back(
-        {&vendor, 0, std::move(table), {.grid = {min(results, 1), 1, 1}, .threads = 1}});
+        {&vendor, 0, std::move(table), {.grid = {min(results, 1), 1, condition}, .threads = 1}});
   }
 
   // The grid of a kernel that loops over its tiles, with so many blocks on each SM, or with 0, a block for
@@ -79,6 +80,7 @@ class PlanBuilder {
 
   const GpuProfile gpu;  // with no more SMs than the problem may use
   WorkspaceLayout workspace;
+  Expr condition = 1;  // the steps that are added now are skipped where this is 0
 
  private:
   const bool is_capped_;

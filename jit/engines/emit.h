@@ -11,18 +11,31 @@
 
 namespace kiln {
 
+// What takes the place of a GEMM's choice up to some number of rows, and from the piece before it.
+struct Piece {
+  std::size_t group;
+  std::int64_t most_rows;
+  Choice choice;
+
+  bool operator==(const Piece&) const = default;
+};
+
 // A choice for each fusion group of a partition.
 struct PlanSpec {
   // Throws Error (invalid_argument) for a malformed name, or an unknown engine or knob.
   static PlanSpec parse(std::string_view name);
-  // The choices' names, joined by "+", as the store and the command line have it.
+  // The choices' names, joined by "+", as the store and the command line have it. A group's pieces come
+  // before its choice, as in "a<=576|b<=640|c".
   std::string name() const;
   bool calls_vendor() const;
 
   bool operator==(const PlanSpec&) const = default;
 
   std::vector<Choice> choices;
+  std::vector<Piece> pieces = {};  // by group, and then by rows
 };
+
+bool takes_pieces(const FusionGroup& fusion);
 
 // Parses a name and resolves its knobs. Throws Error (unsupported), with the reason, if the plan does not
 // serve the partition.

@@ -62,7 +62,8 @@ void Executable::Stage::prepare(const Driver& driver, Values values) {
 
 std::optional<Executable::Grid> Executable::Stage::grid(Values values) const {
   Grid extents;
-  for (std::size_t axis = 0; axis < extents.size(); ++axis) {
+  // The last axis is the one that skips another piece's step.
+  for (std::size_t axis = extents.size(); axis-- > 0;) {
     extents[axis] = grid_[axis](values);
     if (extents[axis] == 0) return std::nullopt;
   }

@@ -49,8 +49,8 @@ Value dequantize(Graph& graph, Value data, Value scales, const std::vector<std::
                           static_cast<ScaleLayout>(choose("layout", layout, {"linear", "swizzled"})));
 }
 
-std::pair<Value, Value> quantize(Graph& graph, Value x, const std::vector<std::int64_t>& block,
-                                 nb::handle dtype, nb::handle scale_dtype) {
+std::pair<Value, Value> add_quantize(Graph& graph, Value x, const std::vector<std::int64_t>& block,
+                                     nb::handle dtype, nb::handle scale_dtype) {
   const Quantized result = graph.quantize(x, block, to_dtype(dtype), to_dtype(scale_dtype));
   return {result.data, result.scales};
 }
@@ -121,7 +121,7 @@ void bind_graph(nb::module_& module) {
       .def("matmul", &Graph::matmul, "a"_a, "b"_a)
       .def("grouped_matmul", &Graph::grouped_matmul, "a"_a, "b"_a, "offsets"_a, "bias"_a = none)
       .def("dequantize", dequantize, "data"_a, "scales"_a, "block"_a = nb::tuple(), "layout"_a = "linear")
-      .def("quantize", quantize, "x"_a, "block"_a, "dtype"_a, "scale_dtype"_a)
+      .def("quantize", add_quantize, "x"_a, "block"_a, "dtype"_a, "scale_dtype"_a)
       .def(
           "pointwise",
           [](Graph& graph, std::string_view op, const std::vector<Value>& operands) {

@@ -32,7 +32,7 @@ constexpr Knob hopper_backward_knobs[] = {
 };
 
 // What a consumer thread needs beside its operands and accumulators.
-constexpr int working_registers = 32;
+constexpr int backward_working_registers = 32;
 
 // One launch of the kernel.
 struct Pass {
@@ -54,7 +54,7 @@ struct Pass {
         (computes_dqk ? head_columns() / 2 : 0) + (computes_dv ? value_columns() / 2 : 0);
     // Over the widest blocks, ptxas keeps many capped scores beside dS.
     const int capped = attention.op.softcap != 0 && columns > 96 ? 24 : 0;
-    return accumulators + (computes_dqk ? columns : columns * 3 / 4) + capped + working_registers;
+    return accumulators + (computes_dqk ? columns : columns * 3 / 4) + capped + backward_working_registers;
   }
   int producer_registers() const { return warpgroups() == 3 ? 32 : needed_registers() > 232 ? 24 : 40; }
   int consumer_registers() const {

@@ -14,7 +14,7 @@
 namespace kiln {
 namespace {
 
-constexpr int threads = 128;
+constexpr int merge_threads = 128;
 
 constexpr Capability merge_capability{
     .kind = FusionKind::merge,
@@ -55,11 +55,11 @@ void add_merge_step(PlanBuilder& plan, const MergeStep& merge) {
   Frame frame{long_axes(merge.shape), {-2, merge.shape.end()[-2]}, {-1, merge.shape.back()}};
   std::erase_if(frame.batch, [](const Axis& axis) { return axis.index >= -2; });
   const auto strips =
-      static_cast<std::uint64_t>(ceil_div(frame.column.extent.as_constant().value_or(threads), 4));
-  const int across = static_cast<int>(std::min<std::uint64_t>(std::bit_ceil(strips), threads));
+      static_cast<std::uint64_t>(ceil_div(frame.column.extent.as_constant().value_or(merge_threads), 4));
+  const int across = static_cast<int>(std::min<std::uint64_t>(std::bit_ceil(strips), merge_threads));
 
   auto kernel = KernelBuilder::single_pass("attention/merge.cuh", "Merge",
-                                           frame.tiles(threads / across, 4 * across), threads);
+                                           frame.tiles(merge_threads / across, 4 * across), merge_threads);
   kernel.constant("across", across);
   kernel.constant("batch_axes", static_cast<int>(frame.batch.size()));
   kernel.member(render_extents(kernel, "", frame));

@@ -34,7 +34,7 @@ constexpr Knob mma_attention_knobs[] = {
 };
 
 // What a thread needs beside its scores, values and queries.
-constexpr int working_registers = 60;
+constexpr int mma_working_registers = 60;
 
 struct MmaAttentionSetup {
   MmaAttentionSetup(const FusionGroup& fusion, const MmaAttentionKnobs& knobs)
@@ -59,7 +59,7 @@ struct MmaAttentionSetup {
     const int for_fp8 = element_bytes == 1 ? n / 2 - 4 : 0;
     // With these, two 16-row tiles that take all the registers were seen to spill.
     const int margin = attention.op.softcap != 0 || attention.head_size > 192 ? 8 * (m_tiles(warps) - 1) : 0;
-    return m_tiles(warps) * (n / 2 + value_columns / 2 + queries) + working_registers + for_fp8 + margin;
+    return m_tiles(warps) * (n / 2 + value_columns / 2 + queries) + mma_working_registers + for_fp8 + margin;
   }
 
   bool fits_registers(int warps, int resident, bool q_in_registers) const {

@@ -27,9 +27,9 @@ constexpr Knob mma_backward_knobs[] = {
     knob(&MmaBackwardKnobs::pdl, "dependent", {0, 1}, changes_bits),
 };
 
-constexpr int threads = 256;
+constexpr int mma_backward_threads = 256;
 // What a thread needs beside its accumulators and their rounded copies.
-constexpr int working_registers = 28;
+constexpr int mma_backward_registers = 28;
 
 struct MmaBackwardSetup {
   MmaBackwardSetup(const FusionGroup& fusion, const MmaBackwardKnobs& knobs)
@@ -52,7 +52,7 @@ struct MmaBackwardSetup {
     const int m_tiles = m / 64;
     const int gradient = m_tiles * padded(std::max(attention.head_size, attention.value_size), 16) / 2;
     const int scores = std::max(m_tiles * n * 3 / 4, adds_dq ? n / dq_query_splits() * 3 / 2 : 0);
-    return gradient + scores + working_registers <= registers_per_thread(threads);
+    return gradient + scores + mma_backward_registers <= registers_per_thread(mma_backward_threads);
   }
 
   AttentionBackward attention;
@@ -90,7 +90,7 @@ void emit(const FusionGroup& fusion, const MmaBackwardKnobs& knobs, PlanBuilder&
     KernelBuilder kernel("attention/sm80/mma_backward.cuh", "MmaBackward");
     const Expr tiles = launches.declare(kernel, {kv_resident, setup.m, knobs.section_tiles});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
-                    .threads = threads,
+                    .threads = mma_backward_threads,
                     .shared_bytes = setup.shared_bytes(adds_dq),
                     .dependent = knobs.pdl != 0};
     kernel.type("Element", dtype_name(attention.op.operand_dtype));

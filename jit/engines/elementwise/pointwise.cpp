@@ -25,7 +25,7 @@ constexpr Knob pointwise_knobs[] = {
 };
 
 // Columns run along the first output's contiguous axis.
-Frame frame_of(const FusionGroup& fusion) {
+Frame pointwise_frame(const FusionGroup& fusion) {
   Frame frame{long_axes(fusion.shape)};
   const auto contiguous = std::find_if(frame.batch.begin(), frame.batch.end(), [&](const Axis& axis) {
     return fusion.stores.front().operand.stride(axis.index) == 1;
@@ -40,7 +40,7 @@ Frame frame_of(const FusionGroup& fusion) {
 }
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, PointwiseKnobs& knobs) {
-  const auto columns = frame_of(fusion).column.extent.as_constant();
+  const auto columns = pointwise_frame(fusion).column.extent.as_constant();
   const bool is_light = fusion.epilogue.size() + fusion.loads.size() + fusion.stores.size() <= 24;
   derive(knobs, knobs.width, columns && *columns % 8 == 0 && is_light ? 8 : 1);
   const auto strips = std::min<std::uint64_t>(ceil_div(columns.value_or(threads), knobs.width), threads);
@@ -50,7 +50,7 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, 
 }
 
 void emit(const FusionGroup& fusion, const PointwiseKnobs& knobs, PlanBuilder& plan) {
-  const Frame frame = frame_of(fusion);
+  const Frame frame = pointwise_frame(fusion);
   const int across = knobs.across;
   auto kernel = KernelBuilder::single_pass("elementwise/pointwise.cuh", "Pointwise",
                                            frame.tiles(threads / across, across * knobs.width), threads);

@@ -59,7 +59,7 @@ constexpr std::int64_t least_tile_columns = 64;
 
 // Columns run along the axis that is contiguous in what is read, which is wider than what is written. Rows
 // run along the data's contiguous axis if that is another, and else along the blocks.
-Frame frame_of(const FusionGroup& fusion) {
+Frame quantize_frame(const FusionGroup& fusion) {
   Frame frame{long_axes(fusion.shape)};
   const auto take = [&](auto merit) {
     if (frame.batch.empty()) return Axis();
@@ -119,7 +119,7 @@ Tile least_tile(const FusionGroup& fusion, const Frame& frame) {
 
 // On an H100, these shapes came within 3% of the best of several for each common block.
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, QuantizeKnobs& knobs) {
-  const Frame frame = frame_of(fusion);
+  const Frame frame = quantize_frame(fusion);
   const Tile least = least_tile(fusion, frame);
   const bool transposes =
       std::any_of(fusion.quantizations.begin(), fusion.quantizations.end(),
@@ -165,7 +165,7 @@ void clear_spread_blocks(const FusionGroup& spread, PlanBuilder& plan) {
 }
 
 void emit(const FusionGroup& fusion, const QuantizeKnobs& knobs, PlanBuilder& plan) {
-  const Frame frame = frame_of(fusion);
+  const Frame frame = quantize_frame(fusion);
   const int threads = knobs.threads;
   const Tile tile{threads / knobs.across * knobs.rows, knobs.across * knobs.width};
   const Expr tiles = frame.tiles(tile.rows, tile.columns);

@@ -32,7 +32,7 @@ constexpr Knob hopper_widen_knobs[] = {
 
 // Beyond its accumulators, a thread needs this many registers for each slab of weights, and this many more.
 constexpr int slab_registers = 32;
-constexpr int working_registers = 32;
+constexpr int widening_registers = 32;
 constexpr int tensor_registers = 4;  // for each that the epilogue reads or writes
 
 Unsupported inspect_hopper_widen(const FusionGroup& fusion) {
@@ -70,7 +70,7 @@ struct HopperWidenSetup {
   int stage_bytes() const { return 2 * tile_m * tile_k + tile_n * weight_bytes(); }
   int shared_bytes() const { return stages * stage_bytes() + 1024; }
   int registers() const {
-    return slabs() * (tile_m / 2 + slab_registers) + working_registers + tensor_registers * tensors;
+    return slabs() * (tile_m / 2 + slab_registers) + widening_registers + tensor_registers * tensors;
   }
   bool has_registers_for(int blocks) const {
     return registers() <= registers_per_thread(blocks * (128 * consumers + 32));

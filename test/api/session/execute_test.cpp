@@ -5,7 +5,6 @@
 namespace kiln {
 namespace {
 
-constexpr Linear layer;
 enum Binding { x, w, bias, y };
 using Views = std::vector<TensorView>;
 

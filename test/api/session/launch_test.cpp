@@ -23,7 +23,6 @@ void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(m
 namespace kiln {
 namespace {
 
-constexpr Linear layer;
 const PlanOptions hopper{"hopper_gemm"};
 
 TEST_CASE_FIXTURE(Rig, "a rebound launch has the bytes, grid and stream of the checked path") {

@@ -16,17 +16,19 @@
 
 namespace kiln {
 
+inline constexpr Linear layer;
+
 inline const void* tensor_address(int tensor) {
   return fake_address(0x10000000 * std::uintptr_t(tensor + 1));
 }
 
 inline Workspace ample_workspace() { return {const_cast<void*>(tensor_address(100)), std::size_t{1} << 40}; }
 
-inline std::vector<TensorView> views_of(const Linear& layer, std::int64_t m) {
-  return {TensorView(tensor_address(0), DType::bf16, {m, layer.k}),
-          TensorView(tensor_address(1), DType::bf16, {layer.k, layer.n}, {1, layer.k}),
-          TensorView(tensor_address(2), DType::bf16, {layer.n}),
-          TensorView(tensor_address(3), DType::bf16, {m, layer.n})};
+inline std::vector<TensorView> views_of(const Linear& sizes, std::int64_t m) {
+  return {TensorView(tensor_address(0), DType::bf16, {m, sizes.k}),
+          TensorView(tensor_address(1), DType::bf16, {sizes.k, sizes.n}, {1, sizes.k}),
+          TensorView(tensor_address(2), DType::bf16, {sizes.n}),
+          TensorView(tensor_address(3), DType::bf16, {m, sizes.n})};
 }
 
 inline std::vector<const void*> addresses_of(const std::vector<TensorView>& views) {
