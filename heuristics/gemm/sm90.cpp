@@ -23,12 +23,11 @@ struct Tile {
 };
 
 constexpr Tile persistent_tiles[] = {
-    {128, 256},        {256, 160},    {256, 128},        {192, 192},        {192, 128},        {256, 96},
-    {256, 64},         {128, 144},    {128, 176},        {128, 208},        {128, 64},         {64, 256},
-    {64, 192},         {128, 224},    {128, 192},        {128, 192, 64, 1}, {192, 128, 64, 1}, {128, 160},
-    {128, 160, 64, 1}, {128, 128},    {128, 128, 64, 1}, {128, 112},        {128, 96},         {128, 80},
-    {64, 128},         {64, 96},      {64, 64},          {64, 32},          {64, 192, 128},    {64, 128, 128},
-    {64, 112, 128},    {64, 96, 128}, {64, 80, 128},     {64, 64, 128},     {64, 32, 128}};
+    {128, 256},     {256, 160},        {256, 128},    {192, 128},        {128, 144},        {128, 208},
+    {128, 64},      {64, 192},         {128, 224},    {128, 192},        {128, 192, 64, 1}, {192, 128, 64, 1},
+    {128, 160},     {128, 160, 64, 1}, {128, 128},    {128, 128, 64, 1}, {128, 112},        {128, 96},
+    {128, 80},      {64, 128},         {64, 96},      {64, 64},          {64, 32},          {64, 192, 128},
+    {64, 128, 128}, {64, 112, 128},    {64, 96, 128}, {64, 80, 128},     {64, 64, 128},     {64, 32, 128}};
 
 // L2 feeds the SMs more slowly than they multiply, so tiles share their loads.
 constexpr std::pair<int, int> clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}};
@@ -88,10 +87,10 @@ class HopperRule {
   void consider_persistent() {
     if (std::min(sizes_.m, sizes_.n) <= 32) return;
     for (const auto& [m, n, k, pingpong] : persistent_tiles) {
+      const int threads = pingpong != 0 || m % 128 != 0 ? 128 : 256;
+      if (m * n / threads > most_accumulators(context_.fusion)) continue;
       // While one warpgroup promotes its FP8 sums, the tensor cores need the other.
-      if (m * n / (pingpong != 0 ? 128 : 256) > most_accumulators(context_.fusion) ||
-          (pingpong != 0 && packing_ > 1))
-        continue;
+      if (pingpong != 0 && packing_ > 1) continue;
       // Deep stages are for weights that stream from memory past few rows.
       if (k > 64 && (sizes_.m > 256 || sizes_.k * packing_ < 768 || sizes_.matrices > 1)) continue;
       // Clusters of four columns leave SMs idle, and stream weights more slowly.
@@ -129,7 +128,7 @@ class HopperRule {
     const bool swap = sizes_.m <= sizes_.n;
     const std::int64_t few = std::min(sizes_.m, sizes_.n);
     int widths = 0;
-    for (const int n : {8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256}) {
+    for (const int n : {8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 176, 192, 256}) {
       // Between 64 and 256 rows one tile may hold them all, or two tiles half each.
       const bool holds_all = n >= few && widths++ == 0,
                  holds_half = few > 64 && 2 * n >= few && 2 * n < few + 32;

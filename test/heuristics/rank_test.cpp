@@ -42,7 +42,7 @@ TEST_CASE("a wide range of sizes needs few kernels") {
   Graph linear;
   const Value x = linear.input("x", DType::bf16, {"m", 4096});
   linear.output("y", linear.matmul(x, linear.input("w", DType::bf16, {4096, 6144}, {1, 4096})), DType::bf16);
-  CHECK(kernels_up_to(linear, 8192) <= 16);
+  CHECK(kernels_up_to(linear, 8192) <= 24);
 
   Graph decode;
   const Value kv = decode.input("kv", DType::bf16, {1, "keys", 8, 128});

@@ -27,10 +27,10 @@ std::vector<Graph> ragged_linears() {
 }
 
 void add_hopper_gemms(std::vector<KernelCase>& cases) {
-  append(
-      cases, ragged_linears(),
-      {"hopper_gemm", "hopper_gemm[m=64,n=64,pingpong=1]", "hopper_gemm[m=128,n=256,cluster_m=2]",
-       "hopper_gemm[n=64,buffers=0,cluster_n=2]", "hopper_split[split=2]", "hopper_split[swap=0,split=3]"});
+  append(cases, ragged_linears(),
+         {"hopper_gemm", "hopper_gemm[m=64,n=64,pingpong=1]", "hopper_gemm[m=128,n=256,cluster_m=2]",
+          "hopper_gemm[n=64,buffers=0,cluster_n=2]", "hopper_split[split=2]", "hopper_split[swap=0,split=3]",
+          "hopper_split[split=2]<=77|hopper_gemm[m=256,n=160]<=130|hopper_gemm"});
   append(cases,
          {gemm_graph({203, 133, 71, "crc", DType::f16, DType::f32, 8}),
           gemm_graph({.m = 200, .n = 328, .k = 136, .constant = true, .epilogue = mixed_epilogue(200, 328)}),

@@ -79,7 +79,7 @@ TEST_CASE_FIXTURE(Cli, "help and version") {
 TEST_CASE_FIXTURE(Cli, "a second process finds what the first compiled, and show describes it") {
   const Words command{"warm", linear, "--gpu", "h100", "--dim", "m=4096"};
   const Json first = json(command);
-  CHECK(first["compiled"] == 1);
+  CHECK(first["compiled"] == first["plans"][0]["kernels"].size());
   CHECK(first["hits"] == 0);
   const Json& plan = first["plans"].at(0);
   CHECK(plan["name"] == "linear");

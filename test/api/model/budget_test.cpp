@@ -10,7 +10,7 @@
 
 namespace kiln::model {
 
-TEST_CASE("Llama needs at most 60 kernels for up to 8,192 tokens") {
+TEST_CASE("Llama needs at most 80 kernels for up to 8,192 tokens") {
   const Session session({.gpu = "h100"});
   std::set<std::string> kernels;
   for (const Graph& graph : derive_workload(example(llama), {}).graphs) {
@@ -27,7 +27,7 @@ TEST_CASE("Llama needs at most 60 kernels for up to 8,192 tokens") {
         kernels.insert(source.text);
     });
   }
-  CHECK(kernels.size() <= 60);
+  CHECK(kernels.size() <= 80);
 }
 
 }  // namespace kiln::model

@@ -68,8 +68,9 @@ TEST_CASE("latent attention") {
         "shared.gate_proj 256x7168, shared.up_proj 256x7168, shared.gate_up_proj 256x7168 silu, "
         "shared.down_proj 7168x256, lm_head 16160x7168");
   CHECK(gemms(example(deepseek), {.fused_qkv = true}).starts_with("qkv_a_proj 2112x7168, q_b_proj"));
-  CHECK(gemms(example(deepseek, R"({"q_lora_rank": null})"))
-            .starts_with("kv_a_proj 576x7168, q_proj 24576x7168"));
+  Json no_rank = Json::parse(example_text(deepseek));
+  no_rank["q_lora_rank"] = nullptr;
+  CHECK(gemms(parse_config(no_rank.dump())).starts_with("kv_a_proj 576x7168, q_proj 24576x7168"));
   const Config stretched = example(deepseek, R"({"rope_scaling": {"factor": 40, "mscale_all_dim": 1.0}})");
   CHECK(stretched.attention.scale.value() == doctest::Approx(0.135234));
 }

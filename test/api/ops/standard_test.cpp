@@ -61,7 +61,7 @@ TEST_CASE("a gated layer activates the product of its first weights") {
   const Value x = by_hand.input("x", DType::bf16, {"m", 64});
   const Value gate = by_hand.matmul(x, by_hand.input("w_gate", DType::bf16, {64, 256}, {1, 64}));
   const Value up = by_hand.matmul(x, by_hand.input("w_up", DType::bf16, {64, 256}));
-  by_hand.output("y", by_hand.mul(by_hand.silu(gate), up), bf16);
+  by_hand.output("y", by_hand.mul(by_hand.silu(gate), up), DType::bf16);
   CHECK(problem_of(layer).text() == problem_of(by_hand).text());
 }
 

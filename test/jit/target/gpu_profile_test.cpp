@@ -31,7 +31,7 @@ TEST_CASE("unknown GPUs are refused") {
   CHECK(arch_name(arch_of(8, 7)) == "sm_87");
   CHECK_THROWS_WITH_AS(arch_of(7, 5), doctest::Contains("compute capability 7.5"), Error);
   CHECK_THROWS_WITH_AS(gpu_named("rtx409"), doctest::Contains("rtx4090, b200"), Error);
-  CHECK_THROWS_WITH_AS(gpu_named("h100\a"), doctest::Contains(R"("h100\u000d" is not a known GPU)"), Error);
+  CHECK_THROWS_WITH_AS(gpu_named("h100\a"), doctest::Contains(R"("h100\u0007" is not a known GPU)"), Error);
 }
 
 TEST_CASE("a common name or a description gives the profile that the GPU itself would") {
