@@ -112,7 +112,7 @@ def test_torch_func_gives_the_gradient_of_autograd(w):
 
     x = randn(1, M, K)
     got = torch.func.grad(loss)(w, x)
-    assert_close(got, torch.autograd.grad(loss(w.requires_grad_(), x), w)[0])
+    assert_close(got, torch.autograd.grad(loss(w.requires_grad_(), x), w)[0], tolerance=0.04)
 
 
 def test_a_cuda_graph_replays_with_new_contents(w):

@@ -118,6 +118,37 @@ def test_a_model_traces_whole_onto_kilns_ops(monkeypatch):
     assert {op: targets.count(f"kiln.{op}.default") for op in counts} == counts
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_a_mask_that_is_passed_into_a_compiled_model_stays_on_kiln(monkeypatch, dynamic):
+    """As in the steps of `generate` with a static cache."""
+    monkeypatch.undo()
+    model = kiln.torch.patch(make("gemma2").to("meta", torch.bfloat16))
+    arguments, targets = batch("left", "meta")[0], []
+    embeddings = model.get_input_embeddings()(arguments["input_ids"])
+    arguments["attention_mask"] = transformers.masking_utils.create_masks_for_generate(
+        model.config, embeddings, arguments["attention_mask"], None
+    )
+
+    def record(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(model, backend=record, fullgraph=True, dynamic=dynamic)(**arguments, use_cache=False)
+    assert targets.count("kiln.attention.default") == 2
+
+
+def test_generate_compiles_whole(monkeypatch):
+    monkeypatch.undo()
+    config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    config._compile_all_devices = True
+    stock = make("llama", num_hidden_layers=1)
+    patched = kiln.torch.patch(copy.deepcopy(stock))
+    got = generate(patched, "left", "static", disable_compile=False, compile_config=config)
+    torch.testing.assert_close(got, generate(stock, "left", "static"), rtol=1e-3, atol=1e-4)
+
+
 def test_a_collators_documents_are_separate_with_a_cache_too():
     stock, ids = make("llama").train(), batch("plain", "cpu")[0]["input_ids"][:1]
     expected = torch.cat([stock(part).logits for part in ids.split([15, 25], 1)], 1)

@@ -1,5 +1,6 @@
 """Turns transformers' description of a mask into a diagonal, a window and lengths."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,14 +23,16 @@ WINDOW = masking_utils.sliding_window_overlay(1).__code__
 TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 SAME_SEQUENCE = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__
 
-# What generation, checkpointing and hooks do with any argument. None of it needs the matrix.
+ATTRIBUTES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "grad_fn", "_base")
+# What generation, checkpointing, hooks and torch.compile do with any argument. None of it needs the matrix.
 PROPERTIES = (
-    Tensor.size,
-    Tensor.dim,
-    Tensor.requires_grad.__set__,
+    *(Tensor.size, Tensor.dim, Tensor.stride, Tensor.storage_offset, Tensor.is_inference),
+    *(Tensor._is_view, Tensor.is_conj, Tensor.is_neg, Tensor.untyped_storage, Tensor.requires_grad.__set__),
     *(
         getattr(Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_cpu")
+        for name in dir(Tensor)
+        if inspect.isgetsetdescriptor(getattr(Tensor, name))
+        and (name.startswith("is_") or name in ATTRIBUTES)
     ),
 )
 KEEPS_VALUES = (Tensor.to, Tensor.detach)
@@ -72,14 +75,12 @@ class Description:
         if "matrix" in self.built:
             return self.built["matrix"]
         if name not in self.built:
-            self.built[name] = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[name](**self.arguments)
+            self.built[name] = (_additive if name == "eager" else masking_utils.sdpa_mask)(**self.arguments)
         return self.built[name]
 
     def matrix(self) -> Tensor | None:
         if "matrix" not in self.built:
-            self.built["matrix"] = masking_utils.eager_mask(
-                **self.arguments | {"allow_is_bidirectional_skip": False}
-            )
+            self.built["matrix"] = _additive(**self.arguments | {"allow_is_bidirectional_skip": False})
             self.layout = "the model computes with its mask"
         return self.built["matrix"]
 
@@ -94,6 +95,16 @@ class Description:
             if isinstance(self.layout, Layout):
                 packing = _split(starts.cumsum(1))
                 self.layout = replace(self.layout, queries=packing, keys=packing)
+
+
+def _additive(dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor | None:
+    """transformers' eager_mask copies a number from the host, which a CUDA graph cannot capture."""
+    seen: Tensor | None = masking_utils.sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+    return (
+        None
+        if seen is None
+        else torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
+    )
 
 
 class Mask(Tensor):
@@ -165,7 +176,7 @@ def _translate(
 
     has_diagonal = layout.causal or layout.left >= 0
     end = q_offset + (q_length - kv_offset) if has_diagonal else kv_length
-    if not isinstance(end, Tensor) and not q_length * has_diagonal <= end <= kv_length:
+    if not isinstance(end, Tensor) and not (q_length if has_diagonal else 0) <= end <= kv_length:
         return "its diagonal leaves the keys"
     kept = _kept_keys(padding, kv_length, kv_offset, end)
     if kept is None:

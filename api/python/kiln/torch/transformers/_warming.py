@@ -24,10 +24,16 @@ def warm_model(
     session = host.warming_session(gpu or "")
     graphs = _record(_meta_copy(model), training)
     config = model.config.get_text_config()
-    tokens = {"grouped_linear": max_tokens * _experts_for_each_token(config)}
-    tokens["grouped_gradient"] = tokens["grouped_linear"]
+    # A token has a row for each of its experts, and in the norms of queries and keys, for each head.
+    rows = {
+        "grouped": _experts_for_each_token(config),
+        "normalize": getattr(config, "num_attention_heads", 1),
+    }
+    rows |= dict.fromkeys(("gate", "weigh"), rows["grouped"])
     for graph in graphs:
-        most = dict.fromkeys(("m", "tokens", "queries", "keys"), tokens.get(graph.name, max_tokens))
+        most = dict.fromkeys(
+            ("m", "tokens", "queries", "keys"), max_tokens * rows.get(graph.name.split("_")[0], 1)
+        )
         # Where offsets cannot be read, each token may start a sequence.
         most |= {
             "batch": max_batch,
