@@ -1,5 +1,4 @@
 cmake_minimum_required(VERSION 3.22)
-# LLVM's package configuration needs C to be enabled.
 project(Kiln VERSION 0.1.0 LANGUAGES C CXX)
 
 option(KILN_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})

@@ -113,7 +113,7 @@ void Store::carry_over() {
     if (const std::error_code error = llvm::sys::fs::rename(earlier.name(), earlier.name() + ".carried-over"))
       fail(ErrorCode::storage, "cannot rename {}: {}", earlier.name(), error.message());
   }
-  earlier.retire();
+  earlier.mark_superseded();
 }
 
 // The pins wait in memory, and in a bundle if some other disk has room.

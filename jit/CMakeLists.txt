@@ -11,6 +11,9 @@ kiln_layer(engines "engines;vendor" USES codegen)
 # The host compiles some of the same headers as NVRTC.
 target_include_directories(kiln_codegen PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
 
-# The last place where NVIDIA's libraries are looked for.
-cmake_path(GET KILN_CUDA_INCLUDE PARENT_PATH toolkit)
+# The last place where NVIDIA's libraries are looked for. A wheel goes to other machines, and has none.
+if(NOT SKBUILD)
+  cmake_path(GET KILN_CUDA_INCLUDE PARENT_PATH toolkit)
+endif()
 set_source_files_properties(support/libraries.cpp PROPERTIES COMPILE_DEFINITIONS KILN_BUILD_TOOLKIT="${toolkit}")
+set_source_files_properties(support/logger.cpp PROPERTIES COMPILE_DEFINITIONS SPDLOG_FMT_EXTERNAL=)

@@ -17,12 +17,12 @@ namespace {
 // A larger cache is printed as several tables, so that memory stays constant.
 constexpr int table_rows = 4096;
 
-void print_sorted(std::vector<PlanInfo> plans) {
+void print_sorted(std::vector<PlanInfo> plans, bool is_wide) {
   std::stable_sort(plans.begin(), plans.end(), [](const PlanInfo& a, const PlanInfo& b) {
     const auto order = std::tie(a.name, a.gpu) <=> std::tie(b.name, b.gpu);
     return std::is_eq(order) ? llvm::StringRef(a.sizes).compare_numeric(b.sizes) < 0 : std::is_lt(order);
   });
-  if (!plans.empty()) print_plans(plans);
+  if (!plans.empty()) print_plans(plans, is_wide);
 }
 
 std::chrono::seconds parse_age(std::string_view text) {
@@ -52,6 +52,7 @@ void print_contents(const Flags& flags, std::string_view verb, const CacheConten
 
 ExitStatus list(const Invocation& invocation) {
   Flags flags;
+  const bool& is_wide = flags.toggle("wide", "Print whole names, however long the lines get");
   flags.parse(invocation, {});
   const Session session = flags.open_session();
   if (flags.json()) {
@@ -63,9 +64,9 @@ ExitStatus list(const Invocation& invocation) {
   std::int64_t count = 0;
   session.list([&](const PlanInfo& plan) {
     plans.push_back(plan);
-    if (++count % table_rows == 0) print_sorted(std::exchange(plans, {}));
+    if (++count % table_rows == 0) print_sorted(std::exchange(plans, {}), is_wide);
   });
-  print_sorted(std::move(plans));
+  print_sorted(std::move(plans), is_wide);
   note("{} in {}", counted(count, "plan"), SessionAccess::store(session).folder());
   return done;
 }

@@ -5,6 +5,8 @@
 #include "api/cli/reports.h"
 #include "api/cli/terminal.h"
 #include "api/session/access.h"
+#include "jit/engines/emit.h"
+#include "jit/fusion/partition.h"
 #include "jit/graph/graph_def.h"
 #include "jit/launch/driver.h"
 #include "jit/support/fail.h"
@@ -12,17 +14,39 @@
 namespace kiln::cli {
 namespace {
 
-void print_explanation(const Explanation& explanation) {
-  Table plans;
-  for (const auto& [plan, launches] : explanation.plans) {
-    plans.push_back({"", fmt::format("{}.", plans.size() + 1), plan,
-                     launches == 1 ? "" : fmt::format("{} launches", launches)});
+// Leaves out each knob that the engine would derive, so the name still means the same plan.
+std::string shorten_plan(const std::string& whole, const Partition& parts, const GpuProfile& gpu) {
+  const auto is_same = [&](const std::string& name) {
+    try {
+      return resolve_plan(parts, gpu, name).name() == whole;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  std::string name = whole;
+  for (std::size_t equals = name.size(); (equals = name.rfind('=', equals)) != std::string::npos;) {
+    if (name[--equals] == '<') continue;
+    const std::size_t before = name.find_last_of("[,", equals), after = name.find_first_of(",]", equals);
+    // A setting goes with one comma, and the last of a list with both brackets.
+    const bool is_first = name[before] == '[', is_last = name[after] == ']';
+    const std::size_t start = is_first && !is_last ? before + 1 : before, end = is_first ? after + 1 : after;
+    const std::string shorter = name.substr(0, start) + name.substr(end);
+    if (is_same(shorter)) name = shorter;
+    equals = before;
   }
-  print_table(plans.empty() ? Table{{"", "no engine serves it"}} : plans);
-  Table refusals;
+  return name;
+}
+
+void print_explanation(const Explanation& explanation, const Partition& parts, const GpuProfile& gpu,
+                       bool is_wide) {
+  for (int place = 0; const auto& [plan, launches] : explanation.plans) {
+    const std::string count = launches == 1 ? "" : fmt::format("  ({} launches)", launches);
+    const std::string name = is_wide ? plan : shorten_plan(plan, parts, gpu);
+    print_wrapped(fmt::format("{:>2}. {}{}", ++place, name, count), "  ", is_wide ? "" : "+|, ");
+  }
+  if (explanation.plans.empty()) print("  no engine serves it");
   for (const auto& [engine, reason] : explanation.declined)
-    refusals.push_back({"", engine + " declines:", reason});
-  print_table(std::move(refusals));
+    print_wrapped(fmt::format("{} declines: {}", engine, reason), "  ", is_wide ? "" : " ");
 }
 
 void require_values(const Graph& graph, const std::string& path) {
@@ -70,6 +94,7 @@ void print_measurement(const Graph& graph, const Measurement& measurement) {
 ExitStatus explain(const Invocation& invocation) {
   Flags flags;
   const GraphFlags graph_flags(flags);
+  const bool& is_wide = flags.toggle("wide", "Print every knob, and each plan on one line");
   const std::vector<std::string> paths = flags.parse(invocation, {"GRAPH", 1, 1});
   const Graph graph = graph_flags.load(paths.front());
   const Session session = flags.open_session();
@@ -79,10 +104,11 @@ ExitStatus explain(const Invocation& invocation) {
   if (flags.json()) {
     print_json(cases);
   } else {
+    const GpuProfile& gpu = SessionAccess::gpu(session);
+    const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
     for (const auto& [sizes, explanation] : cases) {
-      print("{} on {}{}{}", graph.name(), SessionAccess::gpu(session).name, sizes.empty() ? "" : " at ",
-            show_sizes(sizes));
-      print_explanation(explanation);
+      print("{} on {}{}{}", graph.name(), gpu.name, sizes.empty() ? "" : " at ", show_sizes(sizes));
+      print_explanation(explanation, partition(problem), gpu, is_wide);
     }
   }
   const auto is_served = [](const Explained& each) { return !each.explanation.plans.empty(); };

@@ -173,7 +173,7 @@ void print_launch(const PlanDetails::Launch& launch, std::size_t number) {
                                 kernel.registers, kernel.spill_bytes, kernel.dynamic_smem)},
       {"grid", "[" + join(launch.grid) + "]"},
       {"block", fmt::format("{} threads, in clusters of {}", launch.shape.threads, launch.shape.cluster)},
-      {"dependent launch", launch.shape.dependent ? "yes" : "no"}};
+      {"PDL", launch.shape.dependent ? "yes" : "no"}};
   print_section(fmt::format("Launch {}: {}", number, launch.entry),
                 kernel.key.empty() ? Table{{"a call of the library, which chooses the kernels"}} : resources);
 

@@ -1,6 +1,8 @@
 // Text for people. All of it passes through printable(), so no name can send a terminal a command.
 #pragma once
 
+#include <chrono>
+#include <cstdint>
 #include <cstdio>
 #include <optional>
 #include <string>
@@ -31,12 +33,30 @@ void note(fmt::format_string<Args...> line, Args&&... args) {
 
 // Rows of cells, printed in aligned columns. An empty first column indents the rest.
 using Table = std::vector<std::vector<std::string>>;
-void print_table(Table rows, std::FILE* stream = stdout);
+// To keep within `most_width`, the widest columns are cut.
+void print_table(Table rows, std::FILE* stream = stdout, std::size_t most_width = SIZE_MAX);
+
+inline constexpr std::size_t terminal_width = 100;
+
+// Breaks lines after the first character of `break_after` that will do, and indents the later ones further.
+void print_wrapped(std::string_view text, std::string_view indent, std::string_view break_after);
 
 // Enough digits to tell apart the keys of any real cache.
 inline constexpr std::size_t shown_key_digits = 12;
 
-void print_plans(const std::vector<PlanInfo>& plans);
+// Unless it is wide, the table fits a terminal and abbreviates the plans.
+void print_plans(const std::vector<PlanInfo>& plans, bool is_wide = false);
+
+// On a terminal, one line that is drawn over, with the time left. Elsewhere, a line for each step.
+class Progress {
+ public:
+  ~Progress();
+  void show(int done, int total, const std::string& what);
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  bool is_drawn_ = false;
+};
 
 // "1 plan", "2 plans"
 std::string counted(std::int64_t count, std::string_view noun);

@@ -154,10 +154,11 @@ ExitStatus warm(const Invocation& invocation) {
   const std::optional<TuneOptions> tuning = tune.options();
   if (paths.empty() && model.path.empty() && !stale)
     fail(ErrorCode::invalid_argument, "usage: kiln warm GRAPH... | --model CONFIG | --stale [FLAGS]");
-  const auto progress = [](const PlanInfo& plan, int count, int total) {
-    note("[{}/{}] {} {}", count, total, plan.name, plan.sizes);
+  std::optional<Progress> progress;
+  const auto show_progress = [&](const PlanInfo& plan, int count, int total) {
+    progress->show(count, total, plan.name + " " + plan.sizes);
   };
-  const WarmOptions options{.jobs = parse_jobs(jobs), .progress = progress};
+  const WarmOptions options{.jobs = parse_jobs(jobs), .progress = show_progress};
   // An image that forbids its server to compile is still warmed with this command.
   const Session session = flags.open_session(/*compile=*/true);
 
@@ -180,7 +181,9 @@ ExitStatus warm(const Invocation& invocation) {
   if (dry_run) {
     flags.json() ? print_json(graphs, skipped) : print_graphs(graphs);
   } else {
+    progress.emplace();
     const WarmResult result = tuning ? session.tune(graphs, options, *tuning) : session.warm(graphs, options);
+    progress.reset();
     flags.json() ? print_json(result, skipped) : print_result(result, tuning.has_value());
   }
   for (const model::Skipped& part : skipped) note("skipped {}: {}", part.name, part.reason);

@@ -11,13 +11,13 @@
 // Options are one to a line. An output is named as in the library's functions: "CUBIN" for nvrtcGetCUBIN.
 #include <dlfcn.h>
 #include <elf.h>
-#include <llvm/Support/FileUtilities.h>
 #include <malloc.h>
 #include <nvrtc.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <fstream>
 #include <memory>
 
 #include "jit/support/fail.h"
@@ -58,10 +58,11 @@ void keep_ptx(const std::string& cubin, MakePtx make_ptx) {
   const char* folder = std::getenv("KILN_PTX_DIR");
   if (folder == nullptr || *folder == '\0' || !cubin.starts_with(ELFMAG)) return;
   const std::string path = fmt::format("{}/{}.ptx", folder, hash_fields({cubin}).hex());
-  if (llvm::Error error = llvm::writeFileAtomically(path + ".%%%%%%", path, clean_log(make_ptx()) + '\n')) {
-    llvm::consumeError(std::move(error));
+  // Another helper may write the same file, and the simulator must never read half of one.
+  const std::string draft = fmt::format("{}.{}", path, getpid());
+  const bool is_written = (std::ofstream(draft) << clean_log(make_ptx()) << std::endl).good();
+  if (!is_written || std::rename(draft.c_str(), path.c_str()) != 0)
     fail(ErrorCode::compiler, "KILN_PTX_DIR: cannot write {}; the folder must exist", path);
-  }
 }
 
 class Nvrtc {

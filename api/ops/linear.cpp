@@ -8,11 +8,11 @@ namespace kiln::ops {
 Graph Linear::graph() const {
   Graph result(w_up ? "gated_linear" : "linear");
   const Value rows = declare_input(result, "x", x, {"m", k});
-  const auto product = [&](std::string_view name, const Form& weights) {
+  const auto gemm = [&](std::string_view name, const Form& weights) {
     return result.matmul(rows, declare_input(result, name, weights, {k, n}, constant_weights));
   };
-  Value sum = product(w_up ? "w_gate" : "w", w);
-  const std::optional<Value> second = w_up ? std::optional(product("w_up", *w_up)) : std::nullopt;
+  Value sum = gemm(w_up ? "w_gate" : "w", w);
+  const std::optional<Value> second = w_up ? std::optional(gemm("w_up", *w_up)) : std::nullopt;
   if (bias) sum = result.add(sum, declare_input(result, "bias", *bias, {n}));
   Value value = activation.empty() ? sum : result.pointwise(activation, {sum});
   if (second) value = result.mul(value, *second);
@@ -91,8 +91,8 @@ Graph ScaledLinear::graph() const {
       bias =
           declare_input(result, "bias" + suffix, *projection.bias, groups > 0 ? Sizes{groups, n} : Sizes{n});
     if (offsets) return result.grouped_matmul(rows, w, *offsets, bias);
-    const Value product = result.matmul(rows, w);
-    return bias ? result.add(product, *bias) : product;
+    const Value gemm = result.matmul(rows, w);
+    return bias ? result.add(gemm, *bias) : gemm;
   };
   Value value = project(projections.front(), "");
   if (!activation.empty()) value = result.pointwise(activation, {value});

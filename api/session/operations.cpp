@@ -1,4 +1,4 @@
-// Counts the arithmetic of products and attention.
+// Counts the arithmetic of GEMMs and attention.
 #include "api/session/operations.h"
 
 #include <algorithm>

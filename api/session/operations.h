@@ -8,7 +8,7 @@
 
 namespace kiln {
 
-// The multiplications and additions of its products and attention. Nothing if it has neither, or if their
+// The multiplications and additions of its GEMMs and attention. Nothing if it has neither, or if their
 // number depends on lengths or offsets that are data.
 std::optional<double> count_operations(const Problem& problem, Values sizes);
 

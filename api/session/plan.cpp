@@ -88,7 +88,7 @@ std::size_t Plan::State::workspace_bytes(Values symbols, int device) {
     const Resolution found = resolve(*session, request, symbols, {});
     return found.request->bind(found.record->variant).workspace_bytes.evaluate(symbols);
   }
-  // Loading settles which plan will run, should the driver refuse the first.
+  // Loading decides which plan will run, should the driver refuse the first.
   if (known == nullptr) known = &load(symbols, ContextScope(session->machine(), device).device(), request);
   return known->workspace_bytes(symbols);
 }

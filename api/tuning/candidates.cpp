@@ -117,12 +117,12 @@ std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Val
 namespace {
 
 // Returns false, with a warning, if the library is missing.
-bool add_library_plans(SessionState& session, const Field& field, std::vector<PlanSpec>& plans) {
+bool add_library_plans(SessionState& session, const Candidates& bucket, std::vector<PlanSpec>& plans) {
   const RelaxedCapture relaxed(session.machine().driver());
   const ContextScope scope(session.machine(), tuning_device(session));
   try {
     for (PlanSpec& plan :
-         vendor_plans(session.machine(), *field.request, field.symbols, session.gpu(), plans.front())) {
+         vendor_plans(session.machine(), *bucket.request, bucket.symbols, session.gpu(), plans.front())) {
       if (std::count(plans.begin(), plans.end(), plan) == 0) plans.push_back(std::move(plan));
     }
     return true;
@@ -147,7 +147,7 @@ std::vector<PlanSpec> own_plans(SessionState& session, const Target& target, con
 
 }  // namespace
 
-void Field::strike_timed(Store& store) {
+void Candidates::drop_timed(Store& store) {
   for (const Timing& stored : store.timings(request->problem_key())) {
     const bool was_wanted =
         std::erase_if(untimed, [&](const Timing& wanted) { return wanted.repeats(stored); }) != 0;
@@ -155,34 +155,35 @@ void Field::strike_timed(Store& store) {
   }
 }
 
-void Field::pass_over(const Logger& log, const Error& error) const {
+void Candidates::skip(const Logger& log, const Error& error) const {
   log(LogLevel::warning, "{} is not tuned: {}", subject(), error.what());
 }
 
-std::vector<Field> list_fields(SessionState& session, const std::vector<Target>& targets, int candidates) {
-  std::vector<Field> fields;
+std::vector<Candidates> list_candidates(SessionState& session, const std::vector<Target>& targets,
+                                        int candidates) {
+  std::vector<Candidates> buckets;
   bool with_library = session.mode == Mode::best;
   for (const Target& target : targets) {
     const Request& request = *target.request;
-    Field& field = fields.emplace_back(Field{target.request, target.symbols});
+    Candidates& bucket = buckets.emplace_back(Candidates{target.request, target.symbols});
     const Partition parts = partition(request.problem());
     std::vector<PlanSpec> plans = own_plans(session, target, parts, candidates);
     if (plans.size() < (with_library ? 1 : 2)) continue;
     try {
-      field.symbols = sizes_to_tune(target);
+      bucket.symbols = sizes_to_tune(target);
     } catch (const Error& error) {
-      field.pass_over(session.log, error);
+      bucket.skip(session.log, error);
       continue;
     }
-    if (with_library) with_library = add_library_plans(session, field, plans);
+    if (with_library) with_library = add_library_plans(session, bucket, plans);
     if (plans.size() < 2) continue;
     for (const PlanSpec& plan : plans) {
-      field.untimed.push_back({request.problem_key(), candidate_key(parts, session.gpu(), plan), plan.name(),
-                               request.concrete_sizes(field.symbols), session.gpu().name});
+      bucket.untimed.push_back({request.problem_key(), candidate_key(parts, session.gpu(), plan), plan.name(),
+                                request.concrete_sizes(bucket.symbols), session.gpu().name});
     }
-    field.strike_timed(session.store);
+    bucket.drop_timed(session.store);
   }
-  return fields;
+  return buckets;
 }
 
 int tuning_device(SessionState& session) {

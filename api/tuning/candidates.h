@@ -24,7 +24,7 @@ std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Val
                                    const GpuProfile& gpu, const PlanSpec& own);
 
 // The candidates of one bucket.
-struct Field {
+struct Candidates {
   std::shared_ptr<const Request> request;
   std::vector<std::int64_t> symbols = {};
   std::vector<Timing> untimed = {};
@@ -32,14 +32,15 @@ struct Field {
 
   std::string subject() const { return request->subject(request->bucket(symbols)); }
   // Drops the candidates that the store has a timing of.
-  void strike_timed(Store& store);
+  void drop_timed(Store& store);
   // Warns that it is not tuned.
-  void pass_over(const Logger& log, const Error& error) const;
+  void skip(const Logger& log, const Error& error) const;
 };
 
 // One for each target, from the ranking's first `candidates` plans and, in the mode best, the vendors'. A
 // bucket that is empty, is pinned or has no choice gets none to time.
-std::vector<Field> list_fields(SessionState& session, const std::vector<Target>& targets, int candidates);
+std::vector<Candidates> list_candidates(SessionState& session, const std::vector<Target>& targets,
+                                        int candidates);
 
 // The thread's device. Throws Error (unsupported) unless it is the kind of GPU that the plans are for.
 int tuning_device(SessionState& session);

@@ -124,12 +124,12 @@ std::vector<double> Trial::time(List<Plan> plans, double budget_ms_each) {
   state_->tensors.reset();
   const Rotation rotation(state_->gpu, tensors);
   state_->gpu.stream().synchronize();
-  std::vector<Contender> contenders;
-  contenders.reserve(launches.size());
+  std::vector<Candidate> candidates;
+  candidates.reserve(launches.size());
   for (Launch& launch : launches) {
-    contenders.emplace_back([&](int copy) { launch.run(rotation.addresses(copy), stream(), scratch); });
+    candidates.emplace_back([&](int copy) { launch.run(rotation.addresses(copy), stream(), scratch); });
   }
-  return time_in_turns(state_->gpu.stream(), contenders, rotation.copies(), budget_ms_each);
+  return time_interleaved(state_->gpu.stream(), candidates, rotation.copies(), budget_ms_each);
 }
 
 void Trial::reset() {

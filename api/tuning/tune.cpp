@@ -11,23 +11,24 @@
 
 namespace kiln::tuning {
 
-std::vector<Outcome> race_on_gpu(const Race& race) {
+std::vector<Outcome> benchmark_on_gpu(const Benchmark& benchmark) {
   // The rule plans for full sequences too, and one short draw would decide a small batch.
-  Trial trial(race.plans.front().graph(), race.dims, {.full_sequences = true});
-  std::vector<Plan> compared = race.plans;
-  if (race.proven) compared.insert(compared.begin(), *race.proven);
-  // The reference takes far more time and memory, so it only settles disputes.
-  const bool is_disputed = !trial.agree(compared);
+  Trial trial(benchmark.plans.front().graph(), benchmark.dims, {.full_sequences = true});
+  std::vector<Plan> compared = benchmark.plans;
+  if (benchmark.proven) compared.insert(compared.begin(), *benchmark.proven);
+  // The reference takes far more time and memory, so it runs only if the plans disagree.
+  const bool disagree = !trial.agree(compared);
 
   std::vector<Outcome> outcomes;
   std::vector<Plan> right;
-  for (const Plan& plan : race.plans) {
-    const Verdict verdict = is_disputed ? trial.check(plan) : Verdict{.passed = true};
+  for (const Plan& plan : benchmark.plans) {
+    const Verdict verdict = disagree ? trial.check(plan) : Verdict{.passed = true};
     outcomes.push_back({verdict.passed ? 0 : HUGE_VAL, verdict.message});
     if (verdict.passed) right.push_back(plan);
   }
   if (right.empty()) return outcomes;
-  const std::vector<double> times = trial.time(right, race.budget_ms / static_cast<double>(right.size()));
+  const std::vector<double> times =
+      trial.time(right, benchmark.budget_ms / static_cast<double>(right.size()));
   for (auto time = times.begin(); Outcome & outcome : outcomes) {
     if (std::isfinite(outcome.time_us)) outcome.time_us = *time++;
   }
@@ -46,100 +47,100 @@ constexpr std::chrono::seconds longest_budget{10};
 class Tuner {
  public:
   Tuner(const Session& session, List<Graph> graphs, const WarmOptions& options, const TuneOptions& tuning,
-        const Stopwatch& stopwatch)
+        const Timer& timer)
       : session_(session),
         state_(SessionAccess::state(session)),
         warming_(state_, graphs, options),
         tuning_(tuning),
-        stopwatch_(stopwatch) {}
+        timer_(timer) {}
 
   WarmResult run() {
-    std::vector<Field> fields = list_fields(state_, warming_.targets(), tuning_.candidates);
-    build_candidates(fields);
-    for (std::size_t index = 0; index < fields.size(); ++index) {
-      if (!fields[index].untimed.empty()) race(fields[index]);
+    std::vector<Candidates> buckets = list_candidates(state_, warming_.targets(), tuning_.candidates);
+    build_candidates(buckets);
+    for (std::size_t index = 0; index < buckets.size(); ++index) {
+      if (!buckets[index].untimed.empty()) measure(buckets[index]);
       warming_.warm(index, {.stored = true, .reconsidered = true});
     }
     // The winners' kernels stay, since their buckets' plans use them.
-    if (!scaffolding_.empty()) state_.store.remove({.keys = scaffolding_});
+    if (!temporary_.empty()) state_.store.remove({.keys = temporary_});
     return warming_.finish();
   }
 
  private:
   // Each is stored as a plan forced by name, so that buckets, and ranks that tune at once, share its compile.
-  void build_candidates(const std::vector<Field>& fields) {
-    std::vector<std::pair<const Field*, std::string>> wanted;
-    for (const Field& field : fields) {
-      for (const Timing& candidate : field.untimed) wanted.emplace_back(&field, candidate.plan);
-      if (!field.untimed.empty() && !field.proven.empty()) wanted.emplace_back(&field, field.proven);
+  void build_candidates(const std::vector<Candidates>& buckets) {
+    std::vector<std::pair<const Candidates*, std::string>> wanted;
+    for (const Candidates& bucket : buckets) {
+      for (const Timing& candidate : bucket.untimed) wanted.emplace_back(&bucket, candidate.plan);
+      if (!bucket.untimed.empty() && !bucket.proven.empty()) wanted.emplace_back(&bucket, bucket.proven);
     }
     if (wanted.empty()) return;
     // The wrong GPU is refused before anything is compiled.
     tuning_device(state_);
     std::mutex mutex;
     warming_.in_parallel(wanted.size(), [&](std::size_t index) {
-      const auto& [field, name] = wanted[index];
+      const auto& [bucket, name] = wanted[index];
       try {
-        const auto forced = std::make_shared<const Request>(field->request->graph(), name);
-        const Resolution found = resolve(state_, forced, field->symbols, {.stored = true});
+        const auto forced = std::make_shared<const Request>(bucket->request->graph(), name);
+        const Resolution found = resolve(state_, forced, bucket->symbols, {.stored = true});
         const std::lock_guard lock(mutex);
         warming_.result.compiled += found.compiled;
-        if (found.built) scaffolding_.push_back(found.record->key);
+        if (found.built) temporary_.push_back(found.record->key);
       } catch (const FunctionError&) {
         throw;
       } catch (const Error& error) {
-        // Its race meets the same error, and reports it.
+        // Its benchmark meets the same error, and reports it.
         if (error.code() != ErrorCode::compiler) throw;
       }
     });
   }
 
-  void keep(const Field& field, Timing timing, const Outcome& outcome) {
+  void keep(const Candidates& bucket, Timing timing, const Outcome& outcome) {
     timing.time_us = outcome.time_us;
     if (std::isfinite(outcome.time_us)) {
-      state_.log(LogLevel::info, "{}: {} takes {:.2f} us", field.subject(), timing.plan, outcome.time_us);
+      state_.log(LogLevel::info, "{}: {} takes {:.2f} us", bucket.subject(), timing.plan, outcome.time_us);
       ++warming_.result.timed;
     } else {
-      state_.log(LogLevel::warning, "{}: {} is ruled out: {}", field.subject(), timing.plan, outcome.fault);
+      state_.log(LogLevel::warning, "{}: {} is ruled out: {}", bucket.subject(), timing.plan, outcome.fault);
     }
     if (const auto trouble = state_.store.put_timing(timing))
-      fail(ErrorCode::storage, "{}: a timing was not stored: {}", field.subject(), *trouble);
+      fail(ErrorCode::storage, "{}: a timing was not stored: {}", bucket.subject(), *trouble);
   }
 
-  void race(Field& field) {
+  void measure(Candidates& bucket) {
     // Of the ranks that come here together, one times the bucket, and the others find its timings.
-    const Timing& first = field.untimed.front();
+    const Timing& first = bucket.untimed.front();
     const CompileLock lock = state_.store.lock(hash_fields({"tuning", first.problem.hex(), first.sizes}));
-    field.strike_timed(state_.store);
+    bucket.drop_timed(state_.store);
 
     const RelaxedCapture relaxed(state_.machine().driver());
     const ContextScope scope(state_.machine(), tuning_device(state_));
-    const Graph& graph = field.request->graph();
-    Race race{.budget_ms = static_cast<double>(tuning_.budget.count())};
-    for (const std::string& symbol : field.request->def().symbols)
-      race.dims.push_back({symbol, field.symbols[race.dims.size()]});
-    if (!field.proven.empty()) race.proven = session_.plan(graph, {field.proven});
+    const Graph& graph = bucket.request->graph();
+    Benchmark benchmark{.budget_ms = static_cast<double>(tuning_.budget.count())};
+    for (const std::string& symbol : bucket.request->def().symbols)
+      benchmark.dims.push_back({symbol, bucket.symbols[benchmark.dims.size()]});
+    if (!bucket.proven.empty()) benchmark.proven = session_.plan(graph, {bucket.proven});
     try {
-      std::vector<Timing> entrants;
-      for (const Timing& candidate : field.untimed) {
+      std::vector<Timing> loaded;
+      for (const Timing& candidate : bucket.untimed) {
         const Plan plan = session_.plan(graph, {candidate.plan});
-        if (const auto fault = fault_of(plan, race.dims)) {
-          keep(field, candidate, {HUGE_VAL, *fault});
+        if (const auto fault = fault_of(plan, benchmark.dims)) {
+          keep(bucket, candidate, {HUGE_VAL, *fault});
           continue;
         }
-        race.plans.push_back(plan);
-        entrants.push_back(candidate);
+        benchmark.plans.push_back(plan);
+        loaded.push_back(candidate);
       }
-      if (entrants.empty()) return;
-      const std::vector<Outcome> outcomes = stopwatch_(race);
-      for (std::size_t index = 0; index < entrants.size(); ++index)
-        keep(field, entrants[index], outcomes[index]);
+      if (loaded.empty()) return;
+      const std::vector<Outcome> outcomes = timer_(benchmark);
+      for (std::size_t index = 0; index < loaded.size(); ++index)
+        keep(bucket, loaded[index], outcomes[index]);
     } catch (const OutOfDeviceMemory& error) {
-      field.pass_over(state_.log, error);
+      bucket.skip(state_.log, error);
     } catch (const Error& error) {
       // The graph does not allow these sizes together.
       if (error.code() != ErrorCode::invalid_argument) throw;
-      field.pass_over(state_.log, error);
+      bucket.skip(state_.log, error);
     }
   }
 
@@ -160,14 +161,14 @@ class Tuner {
   SessionState& state_;
   Warming warming_;
   const TuneOptions& tuning_;
-  const Stopwatch& stopwatch_;
-  std::vector<Key> scaffolding_;  // the forced plans that this run has added to the cache
+  const Timer& timer_;
+  std::vector<Key> temporary_;  // the forced plans that this run has added to the cache
 };
 
 }  // namespace
 
 WarmResult tune(const Session& session, List<Graph> graphs, const WarmOptions& options,
-                const TuneOptions& tuning, const Stopwatch& stopwatch) {
+                const TuneOptions& tuning, const Timer& timer) {
   if (tuning.candidates < 1 || tuning.candidates > most_candidates) {
     fail(ErrorCode::invalid_argument, "the number of candidates is {}, but must be from 1 to {}",
          tuning.candidates, most_candidates);
@@ -176,13 +177,13 @@ WarmResult tune(const Session& session, List<Graph> graphs, const WarmOptions& o
     fail(ErrorCode::invalid_argument, "the budget is {} ms, but must be from 1 ms to {} s",
          tuning.budget.count(), longest_budget.count());
   }
-  return Tuner(session, graphs, options, tuning, stopwatch).run();
+  return Tuner(session, graphs, options, tuning, timer).run();
 }
 
 }  // namespace tuning
 
 WarmResult Session::tune(List<Graph> graphs, const WarmOptions& options, const TuneOptions& tuning) const {
-  return tuning::tune(*this, graphs, options, tuning, tuning::race_on_gpu);
+  return tuning::tune(*this, graphs, options, tuning, tuning::benchmark_on_gpu);
 }
 
 }  // namespace kiln

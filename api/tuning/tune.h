@@ -10,7 +10,7 @@
 namespace kiln::tuning {
 
 // Some candidates of one graph, at one set of sizes.
-struct Race {
+struct Benchmark {
   std::vector<Dim> dims;
   std::vector<Plan> plans;
   std::optional<Plan> proven;  // one that has passed before: it is compared with, but not timed
@@ -23,12 +23,12 @@ struct Outcome {
 };
 
 // Gives an outcome for each of the plans.
-using Stopwatch = std::function<std::vector<Outcome>(const Race&)>;
+using Timer = std::function<std::vector<Outcome>(const Benchmark&)>;
 
 // Checks and times them on the thread's device, with memory and a stream of its own.
-std::vector<Outcome> race_on_gpu(const Race& race);
+std::vector<Outcome> benchmark_on_gpu(const Benchmark& benchmark);
 
 WarmResult tune(const Session& session, List<Graph> graphs, const WarmOptions& options,
-                const TuneOptions& tuning, const Stopwatch& stopwatch);
+                const TuneOptions& tuning, const Timer& timer);
 
 }  // namespace kiln::tuning

@@ -83,14 +83,14 @@ void Bundle::close() {
   connection_.reset();
 }
 
-void Bundle::retire() {
+void Bundle::mark_superseded() {
   const std::lock_guard lock(sql::global_mutex());
-  is_retired_ = true;
+  is_superseded_ = true;
 }
 
 void Bundle::read(const sql::Work& work) {
   with_sqlite("read", name_, [&] {
-    if (is_retired_) return;
+    if (is_superseded_) return;
     if (connection_) return work(*connection_);
     sql::Connection reopened = open();
     work(reopened);

@@ -30,7 +30,7 @@ class Bundle {
   // Gives its descriptor back. Each read then opens the file anew.
   void close();
   // From now on it reads as if it were empty.
-  void retire();
+  void mark_superseded();
   // Throws unless every entry is intact.
   Tally count_entries();
 
@@ -40,7 +40,7 @@ class Bundle {
   std::string name_;
   FileKind kind_ = FileKind::bundle;
   Migrations migrations_ = store_migrations();
-  bool is_retired_ = false;
+  bool is_superseded_ = false;
   std::optional<sql::Connection> connection_;
 };
 

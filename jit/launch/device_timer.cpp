@@ -1,4 +1,4 @@
-// Captures the contenders in CUDA graphs, and replays them in turns.
+// Captures the candidates in CUDA graphs, and replays them in turns.
 #include "jit/launch/device_timer.h"
 
 #include <algorithm>
@@ -20,17 +20,17 @@ constexpr double least_rounds = 5;
 
 class Replay {
  public:
-  Replay(const DeviceStream& stream, const Contender& contender, int copies) {
-    capture(stream, contender, copies, 1);
+  Replay(const DeviceStream& stream, const Candidate& candidate, int copies) {
+    capture(stream, candidate, copies, 1);
     const DeviceEvent start(stream);
     graph_->replay();
     const DeviceEvent end(stream);
     stream.synchronize();
-    const double lap_us = std::max(end.microseconds_since(start), 1.0);
-    const int laps = std::clamp(static_cast<int>(std::ceil(least_replay_us / lap_us)), 1,
-                                std::max(most_runs_per_replay / copies, 1));
-    if (laps > 1) capture(stream, contender, copies, laps);
-    estimate_us_ = lap_us * laps;
+    const double cycle_us = std::max(end.microseconds_since(start), 1.0);
+    const int cycles = std::clamp(static_cast<int>(std::ceil(least_replay_us / cycle_us)), 1,
+                                  std::max(most_runs_per_replay / copies, 1));
+    if (cycles > 1) capture(stream, candidate, copies, cycles);
+    estimate_us_ = cycle_us * cycles;
   }
 
   void run() const { graph_->replay(); }
@@ -38,10 +38,10 @@ class Replay {
   double estimate_us() const { return estimate_us_; }
 
  private:
-  void capture(const DeviceStream& stream, const Contender& contender, int copies, int laps) {
-    runs_ = copies * laps;
+  void capture(const DeviceStream& stream, const Candidate& candidate, int copies, int cycles) {
+    runs_ = copies * cycles;
     graph_.emplace(stream, [&] {
-      for (int i = 0; i < runs_; ++i) contender(i % copies);
+      for (int i = 0; i < runs_; ++i) candidate(i % copies);
     });
     // The first replay also uploads the graph.
     graph_->replay();
@@ -54,18 +54,18 @@ class Replay {
 
 }  // namespace
 
-std::vector<double> time_in_turns(const DeviceStream& stream, std::span<const Contender> contenders,
-                                  int copies, double budget_ms_each) {
-  if (contenders.empty()) return {};
+std::vector<double> time_interleaved(const DeviceStream& stream, std::span<const Candidate> candidates,
+                                     int copies, double budget_ms_each) {
+  if (candidates.empty()) return {};
   std::vector<Replay> replays;
   double round_us = 0;
-  for (const Contender& contender : contenders) {
-    round_us += replays.emplace_back(stream, contender, copies).estimate_us();
+  for (const Candidate& candidate : candidates) {
+    round_us += replays.emplace_back(stream, candidate, copies).estimate_us();
   }
   const double budget_us = budget_ms_each * 1000 * static_cast<double>(replays.size());
   const int rounds = static_cast<int>(std::clamp(budget_us / round_us, least_rounds, most_rounds));
 
-  // Loads that ask to leave L2 first never displace what another contender left there, and would go on
+  // Loads that ask to leave L2 first never displace what another candidate left there, and would go on
   // hitting it. So L2 is overwritten before each replay. Everything is queued before anything is awaited,
   // behind one replay that is not timed, so that the GPU never waits for the host between two events.
   const DeviceBuffer eraser(stream, eraser_bytes);

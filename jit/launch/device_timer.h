@@ -1,5 +1,5 @@
 // Times work on the GPU fairly. A GPU at its power limit is faster or slower by what ran before, so the
-// contenders take turns.
+// candidates take turns.
 #pragma once
 
 #include <functional>
@@ -11,11 +11,11 @@
 namespace kiln {
 
 // Puts one run on the stream, over the tensors of this copy.
-using Contender = std::function<void(int copy)>;
+using Candidate = std::function<void(int copy)>;
 
-// Microseconds for one run of each contender: the median over replays of a CUDA graph that goes round the
+// Microseconds for one run of each candidate: the median over replays of a CUDA graph that goes round the
 // copies from 0 to copies - 1.
-std::vector<double> time_in_turns(const DeviceStream& stream, std::span<const Contender> contenders,
-                                  int copies, double budget_ms_each);
+std::vector<double> time_interleaved(const DeviceStream& stream, std::span<const Candidate> candidates,
+                                     int copies, double budget_ms_each);
 
 }  // namespace kiln

@@ -1,7 +1,7 @@
-// Text formatting. Only fmt's light header is included; format.cpp compiles the rest once.
+// Text formatting.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 #include <string_view>

@@ -71,12 +71,12 @@ struct GeneralGemm {
     for (int i = 0; i < owned; ++i) {
 #pragma unroll
       for (int j = 0; j < owned / duals; j += 4) {
-        Strip<4> products[duals];
+        Strip<4> accumulators[duals];
 #pragma unroll
         for (int e = 0; e < 4 * duals; ++e)
-          products[e / 4][e % 4] = sum[i][e / 4 * owned / duals + j + e % 4];
+          accumulators[e / 4][e % 4] = sum[i][e / 4 * owned / duals + j + e % 4];
         epilogue.template store<4>(origin.moved(place(threadIdx.x / 16, i), place(threadIdx.x % 16, j)),
-                                   products);
+                                   accumulators);
       }
     }
   }

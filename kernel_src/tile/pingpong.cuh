@@ -1,4 +1,4 @@
-// Warpgroups take turns to issue their products, so that one's other work runs under another's products.
+// Warpgroups take turns to issue their wgmmas, so that one's other work runs under another's wgmmas.
 #pragma once
 
 #include "ptx/thread.cuh"

@@ -110,7 +110,7 @@ class Fp8Attention(Attention):
         return graph.sdpa(q, k, v, causal=self.causal, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)[0]
 
     def make_round(self) -> Round:
-        # The peer's values keep all their bits, since the power that a product draws depends on them.
+        # The peer's values keep all their bits, since the power that a GEMM draws depends on them.
         q, k, v, o = super().make_round().tensors
         narrow = [x.to(torch.float8_e4m3fn) for x in (q, k, v)]
         one = torch.ones(1, device="cuda")

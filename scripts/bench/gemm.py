@@ -36,14 +36,14 @@ class Gemm(Workload):
         graph = kiln.Graph("linear")
         x = graph.input("x", "bf16", ["m", k])
 
-        def product(weights: str) -> kiln.Value:
+        def gemm(weights: str) -> kiln.Value:
             return graph.matmul(x, graph.input(weights, "bf16", [k, n], [1, k], constant=constant))
 
-        graph.output("y", self.result(graph, product), "bf16")
+        graph.output("y", self.result(graph, gemm), "bf16")
         return graph
 
-    def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
-        return product("w")
+    def result(self, graph: kiln.Graph, gemm: Callable[[str], kiln.Value]) -> kiln.Value:
+        return gemm("w")
 
     def operands(self) -> tuple[Tensor, Tensor]:
         m, n, k = self.sizes
@@ -112,8 +112,8 @@ class SwiGlu(Gemm):
         self.flops *= 2
         self.bytes += 2 * n * k
 
-    def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
-        return graph.mul(graph.silu(product("w_gate")), product("w_up"))
+    def result(self, graph: kiln.Graph, gemm: Callable[[str], kiln.Value]) -> kiln.Value:
+        return graph.mul(graph.silu(gemm("w_gate")), gemm("w_up"))
 
     def make_round(self) -> Round:
         m, n, k = self.sizes
@@ -137,10 +137,10 @@ class SwiGlu(Gemm):
 
 
 class Gelu(Gemm):
-    """A bias and the exact GELU. The peer is Kiln's own product without them."""
+    """A bias and the exact GELU. The peer is Kiln's own GEMM without them."""
 
-    def result(self, graph: kiln.Graph, product: Callable[[str], kiln.Value]) -> kiln.Value:
-        return graph.gelu(graph.add(product("w"), graph.input("bias", "bf16", [self.sizes[1]])))
+    def result(self, graph: kiln.Graph, gemm: Callable[[str], kiln.Value]) -> kiln.Value:
+        return graph.gelu(graph.add(gemm("w"), graph.input("bias", "bf16", [self.sizes[1]])))
 
     def make_round(self) -> Round:
         plain = super().make_round()

@@ -90,12 +90,6 @@ double resident_megabytes() {
   return pages * getpagesize() / 1e6;
 }
 
-bool nvrtc_is_mapped() {
-  std::string maps;
-  std::getline(std::ifstream("/proc/self/maps"), maps, '\0');
-  return maps.find("libnvrtc") != std::string::npos;
-}
-
 double page_faults() {
   rusage usage{};
   getrusage(RUSAGE_THREAD, &usage);
@@ -164,8 +158,7 @@ void measure_warm_start(const std::string& cache) {
   }
   report("warm cache, from opening to the first launch", costs[0].total / 1e3, "ms");
   report_further_plan({costs.begin() + 1, costs.end()});
-  report("memory over a bare context", resident_megabytes() - bare_memory, "MB",
-         nvrtc_is_mapped() ? "NVRTC is mapped" : "NVRTC is not mapped");
+  report("memory over a bare context", resident_megabytes() - bare_memory, "MB");
 }
 
 // The arguments that Kiln gave cuLaunchKernelEx, to repeat without Kiln.

@@ -101,6 +101,8 @@ def run_case(name: str, step: str, arguments: argparse.Namespace, all_compiled: 
     runs: dict[str, Any] = {}
     try:
         models = make_models(name, arguments.both)
+        for model in models.values():
+            model.train(step == "train")
         call = make_step(models[KILN].config, step)
 
         def run_side(side: str) -> Tensor:

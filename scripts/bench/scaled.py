@@ -113,7 +113,7 @@ class Mxfp4Gemm(Gemm):
 
 
 class DualQuantize(Gemm):
-    """MXFP8 results by row and by column. The peer is Kiln's bf16 product, and then a plan for each."""
+    """MXFP8 results by row and by column. The peer is Kiln's bf16 GEMM, and then a plan for each."""
 
     tolerance = 0.07  # half a step of e4m3 is 1/16
     blocks = (("by_row", (1, 32)), ("by_column", (32, 1)))

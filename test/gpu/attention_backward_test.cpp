@@ -62,7 +62,7 @@ class BackwardDraws : Draws {
     BackwardCase one{.dtype = pick(DType::bf16, DType::f16), .wide_results = one_in(6)};
     one.kv_heads = up_to(3);
     one.heads = one.kv_heads * pick(1, 1, 2, 4, 5);
-    std::tie(one.depth, one.columns) = head_sizes(8);
+    std::tie(one.qk_size, one.v_size) = head_sizes(8);
     one.packed = one_in(2);
     one.sinks = one_in(4);
     one.deterministic = one_in(2);
@@ -132,7 +132,7 @@ TEST_SUITE("attention_backward" * needs_gpu()) {
   TEST_CASE_TEMPLATE("backward: every plan that the rule offers is right over several waves", Engine, Hopper,
                      Mma) {
     std::vector<KernelCase> cases;
-    for (const auto& [depth, columns] :
+    for (const auto& [qk_size, v_size] :
          {std::array{64, 64}, {96, 96}, {128, 128}, {192, 128}, {192, 192}, {256, 256}}) {
       for (const bool deterministic : {false, true}) {
         const Graph graph =
@@ -141,10 +141,10 @@ TEST_SUITE("attention_backward" * needs_gpu()) {
                          .keys = 1100,
                          .heads = 16,
                          .kv_heads = 8,
-                         .depth = depth,
-                         .columns = columns,
+                         .qk_size = qk_size,
+                         .v_size = v_size,
                          .deterministic = deterministic,
-                         .options = {.causal = deterministic == (depth < 128) ? none : bottom_right}}
+                         .options = {.causal = deterministic == (qk_size < 128) ? none : bottom_right}}
                 .graph();
         for (const std::string& plan : plans_of<Engine>(graph)) cases.push_back({graph, plan});
       }
@@ -157,10 +157,10 @@ TEST_SUITE("attention_backward" * needs_gpu()) {
     std::vector<KernelCase> cases;
     for (const int size : {8, 40, 72, 80, 96, 112}) {
       cases.push_back(on<Engine>(
-          {.queries = 129, .keys = 129, .heads = 3, .kv_heads = 3, .depth = size, .columns = size}));
+          {.queries = 129, .keys = 129, .heads = 3, .kv_heads = 3, .qk_size = size, .v_size = size}));
     }
     cases.push_back(
-        on<Engine>({.queries = 2, .keys = 3, .heads = 70000, .kv_heads = 70000, .depth = 8, .columns = 8}));
+        on<Engine>({.queries = 2, .keys = 3, .heads = 70000, .kv_heads = 70000, .qk_size = 8, .v_size = 8}));
     cases.push_back(on<Engine>({.queries = 2, .keys = 300, .heads = 200}));
     check_on_gpu(cases);
     // Each such tensor spans 10 GB, so they take turns.
@@ -225,7 +225,7 @@ TEST_SUITE("attention_backward" * needs_gpu()) {
     BackwardDraws draws(3);
     for (const char* gpu : other_gpus) {
       std::vector<KernelCase> cases;
-      for (const auto& [depth, columns] :
+      for (const auto& [qk_size, v_size] :
            {std::array{64, 64}, {96, 96}, {128, 128}, {192, 128}, {192, 192}, {256, 256}}) {
         BackwardCase one = draws.features();
         one.batch = 3;
@@ -233,8 +233,8 @@ TEST_SUITE("attention_backward" * needs_gpu()) {
         one.keys = 700;
         one.heads *= 8;
         one.kv_heads *= 8;
-        one.depth = depth;
-        one.columns = columns;
+        one.qk_size = qk_size;
+        one.v_size = v_size;
         cases.push_back({one.graph()});
       }
       check_on_gpu(cases, gpu);
@@ -290,8 +290,8 @@ TEST_SUITE("attention_backward" * needs_gpu()) {
                                        .keys = 2048,
                                        .heads = 8,
                                        .kv_heads = 2,
-                                       .depth = 128,
-                                       .columns = 128,
+                                       .qk_size = 128,
+                                       .v_size = 128,
                                        .deterministic = true,
                                        .options = {.causal = top_left}});
     const Plan plan = Session().plan(one.graph, {one.plan});

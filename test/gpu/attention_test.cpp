@@ -28,7 +28,7 @@ struct ForwardDraws : Draws {
     one.keys = pick(one.queries, up_to(200), up_to(700), up_to(2500));
     one.kv_heads = up_to(3);
     one.heads = one.kv_heads * pick(1, 1, 2, 4, 5, 8);
-    std::tie(one.depth, one.columns) = head_sizes(one.dtype == DType::e4m3 ? 16 : 8);
+    std::tie(one.qk_size, one.v_size) = head_sizes(one.dtype == DType::e4m3 ? 16 : 8);
     one.packed_q = one_in(3);
     if (one_in(3)) {
       one.page_size = pick(1, 16, 16, 64, 256, up_to(50));
@@ -141,8 +141,8 @@ TEST_SUITE("attention" * needs_gpu()) {
                                        .keys = 200,
                                        .heads = 4,
                                        .kv_heads = 2,
-                                       .depth = 80,
-                                       .columns = 48,
+                                       .qk_size = 80,
+                                       .v_size = 48,
                                        .page_size = gap == 2 ? 7 : 0,
                                        .pages = 70,
                                        .head_gap = gap}
@@ -162,7 +162,7 @@ TEST_SUITE("attention" * needs_gpu()) {
   TEST_CASE("every plan that the rule offers is right, over several waves") {
     std::vector<Graph> graphs;
     for (const DType dtype : {DType::bf16, DType::e4m3}) {
-      for (const auto& [depth, columns] :
+      for (const auto& [qk_size, v_size] :
            {std::array{64, 64}, {96, 96}, {128, 128}, {192, 128}, {192, 192}, {256, 256}}) {
         for (const auto& [queries, causal] : {std::pair{1, none}, {1300, none}, {1300, bottom_right}}) {
           graphs.push_back(AttentionCase{.dtype = dtype,
@@ -172,8 +172,8 @@ TEST_SUITE("attention" * needs_gpu()) {
                                          .keys = 2200,
                                          .heads = 16,
                                          .kv_heads = 8,
-                                         .depth = depth,
-                                         .columns = columns,
+                                         .qk_size = qk_size,
+                                         .v_size = v_size,
                                          .options = {.causal = causal},
                                          .amax = false}
                                .graph());
@@ -189,7 +189,7 @@ TEST_SUITE("attention" * needs_gpu()) {
     });
   }
 
-  TEST_CASE("Hopper's softmax may overlap its own product, and FP8 values be widened first") {
+  TEST_CASE("Hopper's softmax may overlap its own GEMM, and FP8 values be widened first") {
     std::vector<KernelCase> cases;
     for (const auto& [is_packed, options] :
          {std::pair{false, AttentionOptions{}},
@@ -202,8 +202,8 @@ TEST_SUITE("attention" * needs_gpu()) {
                                         .keys = 1500,
                                         .heads = 4,
                                         .kv_heads = 2,
-                                        .depth = 128,
-                                        .columns = 112,
+                                        .qk_size = 128,
+                                        .v_size = 112,
                                         .packed_q = is_packed,
                                         .packed_kv = is_packed,
                                         .options = options,
@@ -224,8 +224,8 @@ TEST_SUITE("attention" * needs_gpu()) {
                                      .keys = 129,
                                      .heads = 3,
                                      .kv_heads = 3,
-                                     .depth = size,
-                                     .columns = size}
+                                     .qk_size = size,
+                                     .v_size = size}
                            .graph()});
     }
     cases.push_back({AttentionCase{.queries = 2, .keys = 3, .heads = 70000, .kv_heads = 70000}.graph()});
@@ -237,8 +237,8 @@ TEST_SUITE("attention" * needs_gpu()) {
     check_everywhere({{AttentionCase{.result = DType::bf16,
                                      .queries = 160,
                                      .keys = 160,
-                                     .depth = 64,
-                                     .columns = 64,
+                                     .qk_size = 64,
+                                     .v_size = 64,
                                      .token_gap = (1 << 25) - 64}
                            .graph()}});
   }
@@ -349,7 +349,7 @@ TEST_SUITE("attention" * needs_gpu()) {
         if (dtype == DType::e4m3) options.inputs["v_scale"] = {1};
         Trial trial(one.graph(), {}, options);
         for (const char* plan : {"hopper_attention", "mma_attention"}) {
-CAPTURE(options.inputs["k"][0]);
+          CAPTURE(options.inputs["k"][0]);
           CAPTURE(keys);
           CAPTURE(plan);
           trial.run(Session().plan(one.graph(), {plan}));
@@ -363,7 +363,7 @@ CAPTURE(options.inputs["k"][0]);
     std::vector<KernelCase> cases;
     for (const DType dtype : {DType::f16, DType::bf16}) {
       AttentionCase one{
-          .dtype = dtype, .queries = 192, .keys = 700, .depth = 64, .columns = 64, .amax = false};
+          .dtype = dtype, .queries = 192, .keys = 700, .qk_size = 64, .v_size = 64, .amax = false};
       cases.push_back({one.graph(), "", {.inputs = {{"q", {-5}}, {"k", {3}}}}});
       for (const double scale : {6.0, 1e8}) {
         one.options.scale = scale;
@@ -375,7 +375,7 @@ CAPTURE(options.inputs["k"][0]);
 
   TEST_CASE("FP8 keeps the small terms of a long row") {
     check_output(
-        {.dtype = DType::e4m3, .queries = 256, .keys = 65536, .depth = 128, .columns = 128},
+        {.dtype = DType::e4m3, .queries = 256, .keys = 65536, .qk_size = 128, .v_size = 128},
         {.inputs = {{"q", {0}}, {"v", {1.875}}, {"v_scale", {1}}}},
         [](const std::vector<double>& o) { CHECK(o.front() == doctest::Approx(1.875).epsilon(0.01)); });
   }

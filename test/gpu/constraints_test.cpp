@@ -105,7 +105,7 @@ TEST_SUITE("constraints" * needs_gpu()) {
     check_on_gpu(cases);
   }
 
-  TEST_CASE("constraints: a row of a product has the same bits in every batch") {
+  TEST_CASE("constraints: a row of a GEMM has the same bits in every batch") {
     std::vector<Batch> batches;
     for (const int m : {1, 2, 9, 17, 33, 65, 129, 193, 300, 500, 1000, 2049})
       batches.push_back({{{"m", {m}}}, m, m * 2 / 3});

@@ -19,8 +19,8 @@ struct Draws {
 
   // Of q and of v, in multiples of `unit`.
   std::pair<int, int> head_sizes(int unit) {
-    const int depth = one_in(2) ? pick(64, 128, 192, 256) : unit * up_to(256 / unit);
-    return {depth, one_in(4) ? unit * up_to(256 / unit) : depth == 192 ? 128 : depth};
+    const int qk_size = one_in(2) ? pick(64, 128, 192, 256) : unit * up_to(256 / unit);
+    return {qk_size, one_in(4) ? unit * up_to(256 / unit) : qk_size == 192 ? 128 : qk_size};
   }
 
   AttentionOptions options() {

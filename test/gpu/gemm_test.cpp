@@ -90,7 +90,7 @@ TEST_SUITE("GEMMs" * needs_gpu()) {
 
   TEST_CASE("deferred stores arrive, however short the next tile is") {
     std::vector<Graph> graphs;
-    for (const std::int64_t depth : {64, 200, 1096}) graphs.push_back(gemm_graph({600, 776, depth}));
+    for (const std::int64_t k : {64, 200, 1096}) graphs.push_back(gemm_graph({600, 776, k}));
     graphs.push_back(gemm_graph({.m = 603, .n = 771, .k = 136, .result = DType::f16, .pitch_multiple = 8}));
     graphs.push_back(Graph::from_json(R"({"name": "batched, in place, with a total",
     "inputs": {"a": {"dtype": "f16", "shape": [3, 300, 320]},

@@ -1,4 +1,4 @@
-// Launching on a real GPU: rebinding, resizing, streams, CUDA graphs and dependent launch.
+// Launching on a real GPU: rebinding, resizing, streams, CUDA graphs and PDL.
 #include <doctest/doctest.h>
 
 #include <future>
@@ -219,7 +219,7 @@ bool has_hopper() { return has_gpu() && system_machine().profile(0).arch == Arch
 
 TEST_CASE("the slow kernel compiles") { CHECK(slow_kernel().registers > 0); }
 
-TEST_CASE("a dependent launch waits for a slow kernel that signals early" * needs_gpu(has_hopper())) {
+TEST_CASE("a launch under PDL waits for a slow kernel that signals early" * needs_gpu(has_hopper())) {
   const Driver& driver = system_driver();
   const Kernel slow = slow_kernel();
   for (const bool constant : {false, true}) {

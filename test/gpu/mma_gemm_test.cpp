@@ -83,7 +83,7 @@ TEST_SUITE("mma GEMMs" * needs_gpu()) {
   TEST_CASE("hopper_widen is right in every format") {
     std::vector<Graph> graphs;
     for (const auto& [a, b] : pairs) {
-      if (!b.scales || b.scales->depth != 128) graphs.push_back(scaled_graph({300, 328, 1440, a, b}));
+      if (!b.scales || b.scales->k != 128) graphs.push_back(scaled_graph({300, 328, 1440, a, b}));
     }
     graphs.push_back(
         scaled_graph({.m = 3001, .n = 3001, .k = 150, .b = mxfp4, .epilogue = mixed_epilogue(3001, 3001)}));
@@ -113,7 +113,7 @@ TEST_SUITE("mma GEMMs" * needs_gpu()) {
     check_each_with({graphs[0]}, {"mma_gemm", "mma_stream"}, {.inputs = {{"offsets", {3, 3, 19, 19, 48}}}});
   }
 
-  TEST_CASE("the mma GEMMs are right in batches, over many tiles and with no depth") {
+  TEST_CASE("the mma GEMMs are right in batches, over many tiles and with K = 0") {
     Graph batched("batched");
     const Value a = batched.input("a", DType::bf16, {2, 1, 3, 40, 72});
     batched.output("c",
@@ -123,7 +123,7 @@ TEST_SUITE("mma GEMMs" * needs_gpu()) {
         {batched, gemm_graph({.m = 700, .n = 1000, .k = 136, .epilogue = mixed_epilogue(700, 1000)})},
         {"mma_gemm[m=16,n=32]", "mma_stream"});
 
-    Graph empty("no depth");
+    Graph empty("K = 0");
     const Value x = empty.input("a", DType::bf16, {24, "k"});
     empty.output("c", empty.matmul(x, empty.input("b", DType::bf16, {"k", 24})), DType::bf16);
     empty.set_dims("k", {0});

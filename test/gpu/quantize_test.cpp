@@ -141,7 +141,7 @@ TEST_SUITE("quantising" * needs_gpu()) {
   }
 }
 
-TEST_SUITE("quantised products" * needs_gpu()) {
+TEST_SUITE("quantised GEMMs" * needs_gpu()) {
   TEST_CASE("both directions at once are right on every kernel, width and order") {
     check_on_each({{{2500, 2216}, {by_row, by_column}, 72},
                    {.shape = {203, 133},

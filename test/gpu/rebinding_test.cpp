@@ -1,4 +1,4 @@
-// Every flavour of product has a full parameter table, so the bare path serves it.
+// Every flavour of GEMM has a full parameter table, so the bare path serves it.
 #include <doctest/doctest.h>
 
 #include "api/tuning/trial.h"
@@ -21,7 +21,7 @@ std::vector<std::vector<double>> outputs_of(Trial& trial, const Graph& graph) {
 
 }  // namespace
 
-TEST_CASE("each example product gives the same bits when rebound and resized" * needs_gpu()) {
+TEST_CASE("each example GEMM gives the same bits when rebound and resized" * needs_gpu()) {
   const Session session;
   for (const std::string_view name :
        {"swiglu", "fp8_block", "mxfp4", "dual_quantize", "experts", "device_function"}) {

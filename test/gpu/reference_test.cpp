@@ -89,7 +89,7 @@ Graph narrow_formats() {
   graph.output("z_data", z.data, e5m2);
   graph.output("z_scale", z.scales, f32);
   const Value gradient = graph.grouped_matmul(
-      graph.input("dy", f16, {9, 70}), graph.input("rows", f16, {70, 5}), graph.input("depths", i32, {6}));
+      graph.input("dy", f16, {9, 70}), graph.input("rows", f16, {70, 5}), graph.input("k_offsets", i32, {6}));
   graph.output("dw", gradient, f32);
   return graph;
 }
@@ -124,14 +124,14 @@ TEST_CASE("reference: a write between rows that lie 2^25 elements apart is found
   CHECK(tensors.verify().message.find(fmt::format("written, {} bytes", place)) != std::string::npos);
 }
 
-TEST_CASE("reference: the timer goes round every copy, for each contender" * needs_gpu()) {
+TEST_CASE("reference: the timer goes round every copy, for each candidate" * needs_gpu()) {
   constexpr int copies = 3;
   GpuProcessor gpu;
   const Memory marks = gpu.allocate(2 * copies);
   gpu.fill(marks.get(), 0, 2 * copies);
-  const std::vector<Contender> contenders{[&](int copy) { gpu.fill(marks.get() + copy, 1, 1); },
+  const std::vector<Candidate> candidates{[&](int copy) { gpu.fill(marks.get() + copy, 1, 1); },
                                           [&](int copy) { gpu.fill(marks.get() + copies + copy, 2, 1); }};
-  const std::vector<double> times = time_in_turns(gpu.stream(), contenders, copies, 1);
+  const std::vector<double> times = time_interleaved(gpu.stream(), candidates, copies, 1);
   REQUIRE(times.size() == 2);
   CHECK(std::min(times[0], times[1]) > 0);
   std::vector<u8> seen(2 * copies);

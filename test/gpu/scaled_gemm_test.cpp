@@ -135,13 +135,13 @@ TEST_SUITE("grouped GEMMs" * needs_gpu()) {
 
   TEST_CASE("empty groups, spare rows, and offsets that fall or pass the end") {
     const Graph rows = scaled_graph({.m = 64, .n = 136, .k = 72, .form = Form::packed_rows, .bias = true});
-    const Graph depth = scaled_graph({72, 136, 64, transposed({}), transposed({}), Form::packed_k});
+    const Graph packed_k = scaled_graph({72, 136, 64, transposed({}), transposed({}), Form::packed_k});
     for (const std::vector<double>& offsets : std::vector<std::vector<double>>{{0, 16, 16, 21, 21},
                                                                                {0, 0, 0, 0, 0},
                                                                                {0, 7, 30, 31, 48},
                                                                                {5, 40, 20, 2e9, 50},
                                                                                {-9, -1, 64, 64, 3}}) {
-      check_on_gpu(on_each({rows, depth}, plans, {.inputs = {{"offsets", offsets}}}));
+      check_on_gpu(on_each({rows, packed_k}, plans, {.inputs = {{"offsets", offsets}}}));
     }
   }
 }

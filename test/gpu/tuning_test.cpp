@@ -116,11 +116,11 @@ TEST_SUITE("tuning" * needs_gpu()) {
                  {.alias = "c"});
     const Plan right = open().plan(graph), wrong = open().plan(other);
     CHECK(Trial(graph, {{"m", 64}}).agree({right, open().plan(graph, {"general_gemm"})}));
-    const auto outcomes = tuning::race_on_gpu({{{"m", 64}}, {right, wrong}, std::nullopt, 1});
+    const auto outcomes = tuning::benchmark_on_gpu({{{"m", 64}}, {right, wrong}, std::nullopt, 1});
     CHECK(std::isfinite(outcomes.at(0).time_us));
     CHECK(std::isinf(outcomes.at(1).time_us));
     CHECK(mentions(outcomes.at(1).fault, "should be"));
-    CHECK(std::isfinite(tuning::race_on_gpu({{{"m", 64}}, {right}, wrong, 1}).at(0).time_us));
+    CHECK(std::isfinite(tuning::benchmark_on_gpu({{{"m", 64}}, {right}, wrong, 1}).at(0).time_us));
   }
 }
 

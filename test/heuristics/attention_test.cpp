@@ -16,8 +16,8 @@ AttentionCase prefill(int heads, int length, Causal causal = Causal::none) {
           .keys = length,
           .heads = heads,
           .kv_heads = heads,
-          .depth = 128,
-          .columns = 128,
+          .qk_size = 128,
+          .v_size = 128,
           .options = {.causal = causal},
           .amax = false};
 }
@@ -38,7 +38,7 @@ TEST_CASE("mma attention takes the shorter tile while SMs would idle, and a caus
 
 TEST_CASE("mma attention does not crowd a causal grid's longest tiles into one wave") {
   AttentionCase one = prefill(8, 4096, Causal::top_left);
-  one.depth = 192;
+  one.qk_size = 192;
   // On an H100, three blocks of 64 keys on each SM took 169 us, and two of 128 took 127.
   const Explanation ranking = Session({.gpu = "h100", .mode = Mode::fallback}).explain(one.graph());
   CHECK(ranking.plans.at(0).plan.starts_with("mma_attention[m=64,n=128,"));
@@ -52,7 +52,7 @@ TEST_CASE("at every head size, mma attention is offered only tiles that fit each
         if (dtype == DType::e4m3 && (size % 16 != 0 || gpu.arch == Arch::sm80)) continue;
         AttentionCase one = prefill(32, 4096);
         one.dtype = dtype;
-        one.depth = one.columns = size;
+        one.qk_size = one.v_size = size;
         const Graph graph = one.graph();
         const Problem problem = problem_of(graph);
         const std::vector<std::string> plans = ranked_plans(graph, name);
@@ -68,7 +68,7 @@ TEST_CASE("at every head size, mma attention is offered only tiles that fit each
     }
   }
   AttentionCase widest = prefill(32, 4096);
-  widest.depth = widest.columns = 256;
+  widest.qk_size = widest.v_size = 256;
   CHECK(ranked_plans(widest.graph(), "b200").size() == 4);
   CHECK(ranked_plans(widest.graph(), "rtx5090").size() == 1);
 }

@@ -60,7 +60,7 @@ TEST_CASE("few rows take the narrowest swapped tile, and stream their weights") 
   }
 }
 
-TEST_CASE("few tiles split their depth, and many take the largest tile") {
+TEST_CASE("few tiles split K, and many take the largest tile") {
   CHECK(knob_of(first_choice(gemm_graph({256, 256, 8192})), "split") >= 4);
   const Choice large = first_choice(gemm_graph({8192, 8192, 8192}));
   REQUIRE(large.engine().name == "hopper_gemm");
@@ -91,7 +91,7 @@ TEST_CASE("the general kernel takes what TMA cannot, and the others say why") {
             .plan.starts_with("mma_gemm["));
 }
 
-TEST_CASE("any product that TMA can load is offered a Hopper plan that emits") {
+TEST_CASE("any GEMM that TMA can load is offered a Hopper plan that emits") {
   std::mt19937 random(3);
   const auto extent = [&] { return 2 + static_cast<std::int64_t>(random() % (2U << random() % 17)); };
   const auto order = [&] { return "rc"[random() % 2]; };
@@ -109,8 +109,8 @@ TEST_CASE("decoding packs a key head's query heads, and splits keys only while S
                                       .keys = 32768,
                                       .heads = 40,
                                       .kv_heads = 8,
-                                      .depth = 128,
-                                      .columns = 128,
+                                      .qk_size = 128,
+                                      .v_size = 128,
                                       .amax = false}
                             .graph());
   };
@@ -129,8 +129,8 @@ TEST_CASE("every head size has a plan for prefill and for decoding") {
                                           .keys = 5000,
                                           .heads = 32,
                                           .kv_heads = 32,
-                                          .depth = size,
-                                          .columns = size}
+                                          .qk_size = size,
+                                          .v_size = size}
                                 .graph();
         CHECK_MESSAGE((knob_of(first_choice(graph), "m") == 64) == (queries == 1), graph.name());
       }
@@ -139,17 +139,17 @@ TEST_CASE("every head size has a plan for prefill and for decoding") {
 }
 
 TEST_CASE("Hopper's backward pass takes every head size, and adds to dQ only if any order will do") {
-  for (int depth = 8; depth <= 256; depth += 24) {
-    for (const int columns : {8, depth, 128, 256}) {
+  for (int qk_size = 8; qk_size <= 256; qk_size += 24) {
+    for (const int v_size : {8, qk_size, 128, 256}) {
       for (const bool deterministic : {false, true}) {
         const BackwardCase one{.queries = 2048,
                                .keys = 2048,
-                               .depth = depth,
-                               .columns = columns,
+                               .qk_size = qk_size,
+                               .v_size = v_size,
                                .deterministic = deterministic};
         const Choice choice = first_choice(one.graph());
         REQUIRE(choice.engine().name == "hopper_backward");
-        CHECK(knob_of(choice, "add_dq") == (!deterministic && depth == 128 ? 1 : 0));
+        CHECK(knob_of(choice, "add_dq") == (!deterministic && qk_size == 128 ? 1 : 0));
       }
     }
   }

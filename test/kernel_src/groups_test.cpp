@@ -10,7 +10,7 @@
 namespace kiln {
 namespace {
 
-constexpr int tile_rows = 8, tile_columns = 4, rows = 50, columns = 7, depth = 33, groups = 5;
+constexpr int tile_rows = 8, tile_columns = 4, rows = 50, columns = 7, k = 33, groups = 5;
 
 // Sorted for even seeds. For odd ones they fall, and pass both ends.
 std::vector<int> random_offsets(unsigned seed, int extent) {
@@ -35,7 +35,7 @@ int walk(const std::vector<int>& offsets, Visit visit) {
   int tiles = 0, stored = 0;
   for (unsigned block = 0; block < 3; ++block) {
     GroupSchedule<Form, tile_rows, tile_columns, decltype(offset_at)> schedule(
-        {rows, columns, {groups}, {rows, rows, 0, depth}}, 2, offset_at);
+        {rows, columns, {groups}, {rows, rows, 0, k}}, 2, offset_at);
     for (unsigned tile = block; schedule.reaches(tile); tile += 3, ++tiles) {
       const Position<1> at = schedule[tile];
       REQUIRE((at.row >= 0 && at.bounds.row_end <= rows && at.batch[0] >= 0 && at.batch[0] < groups));
@@ -65,10 +65,10 @@ TEST_CASE("whatever the offsets, each packed row is stored once, as its group's 
 }
 
 TEST_CASE("a pair's blocks cover each element once, and both have rows in every tile") {
-  for (const int band : {1, 2, 8}) {
+  for (const int raster_group : {1, 2, 8}) {
     for (const int across : {1, 2, 5}) {
       for (int height = 0; height < 45; ++height) {
-        const PairSchedule<4, 1> schedule({height, across}, band);
+        const PairSchedule<4, 1> schedule({height, across}, raster_group);
         std::vector<int> visits(static_cast<std::size_t>(height) * across);
         for (unsigned index = 0; index < 2 * schedule.count(); ++index) {
           const Position<0> tile = schedule[index / 2];
@@ -94,9 +94,9 @@ TEST_CASE("masked rows are live up to their group's count") {
   }
 }
 
-TEST_CASE("a packed depth is divided within its extent") {
+TEST_CASE("a packed K is divided within its extent") {
   for (unsigned seed = 0; seed < 40; ++seed) {
-    const std::vector<int> offsets = random_offsets(seed, depth), safe = made_safe(offsets, depth);
+    const std::vector<int> offsets = random_offsets(seed, k), safe = made_safe(offsets, k);
     walk<GroupForm::packed_k>(offsets, [&](const Position<1>& at, int row) {
       REQUIRE((at.bounds.k_begin == safe[at.batch[0]] && at.bounds.k_end == safe[at.batch[0] + 1]));
       REQUIRE((row < at.bounds.live_end) == (at.bounds.k_begin < at.bounds.k_end));

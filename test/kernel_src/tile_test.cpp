@@ -47,9 +47,9 @@ TEST_CASE("a warp's accumulators cover its rows once") {
   CHECK(*elements.rbegin() == std::pair(15, 23));
 }
 
-TEST_CASE("a schedule visits each tile once, whatever the band") {
-  for (const int band : {1, 3, 8, 64}) {
-    const TileSchedule<128, 48, 2> schedule({1300, 200, {2, 3}}, band);
+TEST_CASE("a schedule visits each tile once, whatever the raster group") {
+  for (const int raster_group : {1, 3, 8, 64}) {
+    const TileSchedule<128, 48, 2> schedule({1300, 200, {2, 3}}, raster_group);
     REQUIRE(schedule.count() == 11 * 5 * 6);
     std::set<std::tuple<int, int, int, int>> tiles;
     for (unsigned index = 0; index < schedule.count(); ++index) {

@@ -98,25 +98,35 @@ std::vector<KernelCase> small_attention(const GpuProfile& gpu) {
   for (std::size_t i = 0; i < forward.size(); i += is_hopper ? 1 : 2) {
     if (forward[i].dtype != DType::e4m3 || gpu.has(Feature::fp8_mma)) cases.push_back({forward[i].graph()});
   }
-  for (const auto& [queries, keys] : {std::pair(70, 70), {200, 333}, {300, 90}, {129, 257}}) {
-    const AttentionCase causal{.result = DType::bf16,
-                               .batch = 2,
-                               .queries = queries,
-                               .keys = keys,
-                               .heads = 3,
-                               .kv_heads = 3,
-                               .depth = 64,
-                               .columns = 64,
-                               .options = {.causal = Causal::bottom_right},
-                               .amax = false};
-    cases.push_back({causal.graph(), is_hopper ? "hopper_attention" : "mma_attention"});
-  }
+  const auto causal = [](int queries, int keys) {
+    return AttentionCase{.result = DType::bf16,
+                         .batch = 2,
+                         .queries = queries,
+                         .keys = keys,
+                         .heads = 3,
+                         .kv_heads = 3,
+                         .qk_size = 64,
+                         .v_size = 64,
+                         .options = {.causal = Causal::bottom_right},
+                         .amax = false}
+        .graph();
+  };
+  append(cases, {causal(70, 70), causal(200, 333), causal(300, 90), causal(129, 257)},
+         {is_hopper ? "hopper_attention" : "mma_attention"});
   const std::vector<BackwardCase> backward = varied_backward_cases();
   for (std::size_t i = 0; i < backward.size(); i += is_hopper ? 1 : 3) cases.push_back({backward[i].graph()});
   const Graph several_waves =
       BackwardCase{.batch = 2, .queries = 140, .keys = 270, .heads = 2, .kv_heads = 2}.graph();
   append(cases, {several_waves}, {"mma_backward[add_dq=1]"});
   if (!is_hopper) return cases;
+  // The sizes of a kernel's tensors are parameters, so these cost no compile.
+  for (const int length : {1, 63, 64, 65, 127, 129}) {
+    append(cases, {causal(length + 70, length + 1)}, {"hopper_attention"});
+    append(cases,
+           {BackwardCase{.batch = 2, .queries = length + 1, .keys = 194 - length, .heads = 2, .kv_heads = 2}
+                .graph()},
+           {"hopper_backward[add_dq=1]"});
+  }
   append(cases, {several_waves}, {"hopper_backward[add_dq=1]"});
   append(cases, {forward.front().graph()}, {"mma_attention"});
   return cases;

@@ -1,7 +1,10 @@
 // The cache under many processes and with many plans. It is too slow for every build: scripts/stress runs it.
 #include <doctest/doctest.h>
-#include <llvm/Support/Program.h>
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -120,12 +123,16 @@ struct Filled : ScratchCache {
   }
 
   std::uint64_t list_kilobytes() const {
-    const llvm::Optional<llvm::StringRef> nowhere[] = {llvm::StringRef(), llvm::StringRef(),
-                                                       llvm::StringRef()};
-    llvm::Optional<llvm::sys::ProcessStatistics> used;
-    REQUIRE(llvm::sys::ExecuteAndWait(KILN_PROGRAM, {KILN_PROGRAM, "list", "--cache", folder}, llvm::None,
-                                      nowhere, 0, 0, nullptr, nullptr, &used) == 0);
-    return used->PeakMemory;
+    const pid_t child = fork();
+    if (child == 0) {
+      dup2(open("/dev/null", O_WRONLY), STDOUT_FILENO);
+      _exit(execl(KILN_PROGRAM, KILN_PROGRAM, "list", "--cache", folder.c_str(), nullptr));
+    }
+    int status = -1;
+    rusage used{};
+    REQUIRE(wait4(child, &status, 0, &used) == child);
+    REQUIRE(status == 0);
+    return used.ru_maxrss;
   }
 
   int count;

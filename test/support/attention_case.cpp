@@ -20,14 +20,14 @@ HeadRows::HeadRows(bool packed, int outer, int inner, int heads, int size, Gaps 
 Graph AttentionCase::graph() const {
   Graph graph(fmt::format("{} b{} q{}{} k{}{}{} page{} h{}/{} d{}/{} mask{}[{},{}]", dtype_name(dtype), batch,
                           queries, packed_q ? " packed" : "", keys, packed_kv ? " packed" : "",
-                          lengths ? " lengths" : "", page_size, heads, kv_heads, depth, columns,
+                          lengths ? " lengths" : "", page_size, heads, kv_heads, qk_size, v_size,
                           static_cast<int>(options.causal), options.window_left, options.window_right));
   const HeadRows::Gaps gaps{head_gap, token_gap};
   const bool paged = page_size > 0;
   const int outer = paged ? pages : batch, inner = paged ? page_size : keys;
-  const Value q = HeadRows(packed_q, batch, queries, heads, depth, gaps).declare(graph, "q", dtype);
-  const Value k = HeadRows(packed_kv, outer, inner, kv_heads, depth, gaps).declare(graph, "k", dtype);
-  const Value v = HeadRows(packed_kv, outer, inner, kv_heads, columns, gaps).declare(graph, "v", dtype);
+  const Value q = HeadRows(packed_q, batch, queries, heads, qk_size, gaps).declare(graph, "q", dtype);
+  const Value k = HeadRows(packed_kv, outer, inner, kv_heads, qk_size, gaps).declare(graph, "k", dtype);
+  const Value v = HeadRows(packed_kv, outer, inner, kv_heads, v_size, gaps).declare(graph, "v", dtype);
 
   AttentionOptions all = options;
   if (packed_q) all.cu_seqlens_q = graph.input("cu_q", DType::i32, {batch + 1});
@@ -41,7 +41,7 @@ Graph AttentionCase::graph() const {
     all.v_scale = graph.input("v_scale", DType::f32, {1});
   }
   const AttentionResult attention = graph.sdpa(q, k, v, all);
-  graph.output("o", attention.o, result, {HeadRows(packed_q, batch, queries, heads, columns, gaps).stride});
+  graph.output("o", attention.o, result, {HeadRows(packed_q, batch, queries, heads, v_size, gaps).stride});
   if (lse) graph.output("lse", attention.lse, DType::f32);
   if (amax) graph.output("amax", attention.probability_amax, DType::f32);
   if (o_amax) graph.output("o_amax", graph.reduce(attention.o, Reduction::amax), DType::f32);
@@ -52,7 +52,7 @@ std::vector<AttentionCase> varied_attention_cases() {
   using enum Causal;
   return {
       {.batch = 2, .queries = 70, .keys = 135, .options = {.causal = bottom_right}},
-      {.dtype = DType::f16, .queries = 5, .keys = 66, .depth = 40, .columns = 200},
+      {.dtype = DType::f16, .queries = 5, .keys = 66, .qk_size = 40, .v_size = 200},
       {.queries = 135,
        .keys = 70,
        .heads = 2,
@@ -83,12 +83,12 @@ std::vector<AttentionCase> varied_attention_cases() {
        .page_size = 16,
        .pages = 40,
        .options = {.causal = bottom_right}},
-      {.batch = 2, .keys = 600, .columns = 64, .page_size = 1, .pages = 5},
+      {.batch = 2, .keys = 600, .v_size = 64, .page_size = 1, .pages = 5},
       {.dtype = DType::e4m3,
        .result = DType::f16,
        .queries = 66,
        .keys = 66,
-       .depth = 32,
+       .qk_size = 32,
        .options = {.causal = top_left}},
       {.dtype = DType::e4m3, .queries = 30, .keys = 90, .options = {.scale = 4}},
   };

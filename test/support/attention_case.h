@@ -32,7 +32,7 @@ struct AttentionCase {
   int batch = 1;
   int queries = 1, keys = 1;  // for each sequence, or on average if packed
   int heads = 1, kv_heads = 1;
-  int depth = 16, columns = 16;
+  int qk_size = 16, v_size = 16;
   bool packed_q = false, packed_kv = false, lengths = false, sinks = false;
   int page_size = 0, pages = 0;
   AttentionOptions options = {};

@@ -7,13 +7,13 @@ namespace kiln {
 
 Graph BackwardCase::graph() const {
   Graph graph(fmt::format("backward {} b{} q{} k{} h{}/{} d{}/{} mask{}[{},{}]{}{}{}{}", dtype_name(dtype),
-                          batch, queries, keys, heads, kv_heads, depth, columns,
+                          batch, queries, keys, heads, kv_heads, qk_size, v_size,
                           static_cast<int>(options.causal), options.window_left, options.window_right,
                           packed ? " packed" : "", sinks ? " sinks" : "",
                           options.softcap != 0 ? " softcap" : "", deterministic ? " deterministic" : ""));
   const auto form = [&](Rows rows) {
     const bool of_keys = rows == k || rows == v || rows == dk || rows == dv;
-    const int size = rows == q || rows == k || rows == dq || rows == dk ? depth : columns;
+    const int size = rows == q || rows == k || rows == dq || rows == dk ? qk_size : v_size;
     return HeadRows(packed, batch, of_keys ? keys : queries, of_keys ? kv_heads : heads, size, gaps[rows]);
   };
   std::vector<Value> in;
@@ -45,23 +45,23 @@ std::vector<BackwardCase> varied_backward_cases() {
       {.batch = 2,
        .queries = 70,
        .keys = 135,
-       .depth = 16,
-       .columns = 16,
+       .qk_size = 16,
+       .v_size = 16,
        .options = {.causal = bottom_right}},
-      {.dtype = DType::f16, .wide_results = true, .queries = 5, .keys = 66, .depth = 136, .columns = 200},
+      {.dtype = DType::f16, .wide_results = true, .queries = 5, .keys = 66, .qk_size = 136, .v_size = 200},
       {.queries = 135,
        .keys = 70,
        .heads = 2,
-       .depth = 24,
-       .columns = 8,
+       .qk_size = 24,
+       .v_size = 8,
        .sinks = true,
        .options = {.causal = bottom_right, .window_left = 9, .softcap = 2, .lse_base2 = true}},
       {.queries = 9,
        .keys = 80,
        .heads = 4,
        .kv_heads = 2,
-       .depth = 16,
-       .columns = 16,
+       .qk_size = 16,
+       .v_size = 16,
        .deterministic = true,
        .options = {.window_left = 20, .window_right = 3}},
       {.dtype = DType::f16,
@@ -69,8 +69,8 @@ std::vector<BackwardCase> varied_backward_cases() {
        .queries = 20,
        .keys = 30,
        .heads = 2,
-       .depth = 16,
-       .columns = 16,
+       .qk_size = 16,
+       .v_size = 16,
        .packed = true,
        .sinks = true,
        .options = {.causal = top_left, .scale = 3},

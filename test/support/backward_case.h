@@ -19,7 +19,7 @@ struct BackwardCase {
   int batch = 1;
   int queries = 1, keys = 1;  // for each sequence, or on average if packed
   int heads = 1, kv_heads = 1;
-  int depth = 64, columns = 64;  // the head sizes of q and of v
+  int qk_size = 64, v_size = 64;  // the head sizes of q and of v
   bool packed = false, sinks = false, deterministic = false;
   AttentionOptions options = {};
   std::array<Gaps, tensor_count> gaps = {};

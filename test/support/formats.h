@@ -1,4 +1,4 @@
-// The formats of operands that tests of scaled products use.
+// The formats of operands that tests of scaled GEMMs use.
 #pragma once
 
 #include "test/support/scaled_gemms.h"

@@ -26,7 +26,7 @@ inline auto calling(const DeviceFunction& function) {
   return [function](Graph& graph, Value x) { return graph.call(function, {x, graph.constant(3)}); };
 }
 
-// y = last(... first(x, row) ..., row), with no product.
+// y = last(... first(x, row) ..., row), with no GEMM.
 inline Graph chain_of(List<DeviceFunction> functions) {
   Graph graph("chain");
   Value x = graph.input("x", DType::f32, {"m", 64});

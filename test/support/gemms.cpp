@@ -35,15 +35,15 @@ Graph random_epilogue_graph(unsigned seed) {
   Graph graph(fmt::format("epilogue {}: {}x{}x{}", seed, m, n, k));
   const Value x = graph.input("x", DType::bf16, {m, k});
   const std::vector<Size> layout = below(3) == 0 ? std::vector<Size>{n, 1} : std::vector<Size>{1, k};
-  const auto product = [&](const char* name) {
+  const auto gemm = [&](const char* name) {
     const Value raw = graph.matmul(x, graph.input(name, DType::bf16, {k, n}, layout));
     return graph.mul(raw, graph.constant(1.0 / 32));
   };
 
-  std::vector<Value> values{product("w")};
+  std::vector<Value> values{gemm("w")};
   if (below(2) == 0) {
     const Value gate = graph.silu(values.back());
-    values.push_back(graph.mul(gate, product("dual")));
+    values.push_back(graph.mul(gate, gemm("dual")));
   }
   for (int step = below(6); step > 0; --step) {
     std::vector<Value> operands{values.back()};

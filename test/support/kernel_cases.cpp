@@ -41,11 +41,12 @@ template <class Function>
 void check_each(const std::vector<KernelCase>& cases, Function fault_of) {
   REQUIRE(!cases.empty());
   std::vector<std::string> faults(cases.size());
-  llvm::parallelForEachN(0, cases.size(), [&](std::size_t i) {
+  llvm::parallelForEach(cases, [&](const KernelCase& one) {
+    std::string& fault = faults[&one - cases.data()];
     try {
-      faults[i] = fault_of(cases[i]);
+      fault = fault_of(one);
     } catch (const std::exception& error) {
-      faults[i] = error.what();
+      fault = error.what();
     }
   });
   for (std::size_t i = 0; i < cases.size(); ++i) {

@@ -20,7 +20,7 @@ Key numbered_key(int number) { return hash_fields({std::to_string(number)}); }
 PlanRecord sample_plan(int number, std::size_t cubin_bytes) {
   const Expr m = Expr::variable(0);
   const Expr pitch = Expr::variable(1);
-  const Step product{
+  const Step gemm{
       .kernel = 0,
       .table = {256,
                 {{.kind = SlotKind::tensor_map,
@@ -36,16 +36,16 @@ PlanRecord sample_plan(int number, std::size_t cubin_bytes) {
   const Step sum{.kernel = 1,
                  .table = {8, {{.kind = SlotKind::address, .name = "c", .offset = 0, .location = {2, 0}}}},
                  .shape = {{m, 2, 3}, 128}};
-  return {.key = numbered_key(number),
-          .problem = hash_fields({"problem", std::to_string(number)}),
-          .build = "build",
-          .name = "graph " + std::to_string(number),
-          .graph = R"({"ops": []})",
-          .sizes = "m=65..128",
-          .gpu = "h100",
-          .variant =
-              {"gemm[tile=128x256,stages=4]", 3, 2, {product, sum}, m * 1024, {{"the rows", m, 0, 1 << 30}}},
-          .kernels = {sample_kernel(-1, 6000), sample_kernel(number, cubin_bytes)}};
+  return {
+      .key = numbered_key(number),
+      .problem = hash_fields({"problem", std::to_string(number)}),
+      .build = "build",
+      .name = "graph " + std::to_string(number),
+      .graph = R"({"ops": []})",
+      .sizes = "m=65..128",
+      .gpu = "h100",
+      .variant = {"gemm[tile=128x256,stages=4]", 3, 2, {gemm, sum}, m * 1024, {{"the rows", m, 0, 1 << 30}}},
+      .kernels = {sample_kernel(-1, 6000), sample_kernel(number, cubin_bytes)}};
 }
 
 Timing sample_timing(const PlanRecord& plan, const std::string& sizes, double time_us) {

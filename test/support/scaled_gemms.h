@@ -10,9 +10,9 @@
 
 namespace kiln::test {
 
-// One scale for `outer` rows of a, or columns of b, by `depth`. 0 is the whole axis.
+// One scale for `outer` rows of a, or columns of b, by `k`. 0 is the whole axis.
 struct ScaleSpec {
-  std::int64_t outer, depth;
+  std::int64_t outer, k;
   DType dtype = DType::f32;
   bool outer_major = false;  // the scales are contiguous along the outer axis
   ScaleLayout layout = ScaleLayout::linear;
@@ -21,7 +21,7 @@ struct ScaleSpec {
 struct FactorSpec {
   DType dtype = DType::bf16;
   std::optional<ScaleSpec> scales = {};
-  bool transposed = false;  // not contiguous along the depth
+  bool transposed = false;  // not contiguous along K
 };
 
 struct ScaledSpec {

@@ -72,7 +72,7 @@ class Graph:
         """Each element's index along `axis`, as an integer."""
     def matmul(self, a: Value, b: Value) -> Value: ...
     def grouped_matmul(self, a: Value, b: Value, offsets: Value, bias: Value | None = None) -> Value:
-        """One product for each group. The ranks of `a` and `b` choose the form."""
+        """One GEMM for each group. The ranks of `a` and `b` choose the form."""
     def dequantize(
         self,
         data: Value,

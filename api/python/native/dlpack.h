@@ -43,7 +43,7 @@ TensorView to_view(const DLTensor& tensor, std::string_view name);
 // elements each along `packed_axis`.
 TensorView to_narrow_view(DLTensor tensor, std::string_view name, DType dtype, int packed_axis);
 
-// Borrows the tensors of one launch, and settles its stream.
+// Borrows the tensors of one launch, and chooses its stream.
 class Borrower {
  public:
   // With no stream, the first tensor decides: its library's current stream if it says, else the default.

@@ -35,7 +35,7 @@ struct Attention {
   const RowTile* tiles;
   i64 tile_count;
   Format operands;
-  Format weights;  // what the product with V takes
+  Format weights;  // what the GEMM P V takes
   i64 window_left, window_right;
   bool bottom_right, lse_base2;
   double scale, softcap;
@@ -174,8 +174,8 @@ class AttentionBlock {
       shared_.k_start[key] = op_.key_start(op_.k, sequence_, first + key, head_);
       shared_.v_start[key] = op_.key_start(op_.v, sequence_, first + key, head_);
     });
-    const int depth = static_cast<int>(op_.q.shape[3]);
-    const Accumulation accumulation = Accumulation::of_products(depth, op_.operands);
+    const int head_size = static_cast<int>(op_.q.shape[3]);
+    const Accumulation accumulation = Accumulation::of_products(head_size, op_.operands);
     const auto left = [&](int row, int i) {
       return row < rows_ ? term_of(op_.q.load(row_start(op_.q, row) + i * op_.q.stride[3])) : Term{};
     };
@@ -184,7 +184,7 @@ class AttentionBlock {
       return term_of(op_.k.load(shared_.k_start[key] + i * op_.k.stride[3]), accumulation.of_terms);
     };
     PerThread<Sums> dots;
-    multiply_panels<LeftErrors::linear>(shared_.panels, dots, depth, left, right);
+    multiply_panels<LeftErrors::linear>(shared_.panels, dots, head_size, left, right);
     share(dots);
   }
 

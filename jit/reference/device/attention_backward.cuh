@@ -177,11 +177,11 @@ class GradientBlock {
   template <class Visit>
   void each_dot(const Array& by_query, const Array& by_key, Visit visit) const {
     const Rows left = query_rows(by_query), right = key_rows(by_key);
-    const int depth = static_cast<int>(by_query.shape[3]);
-    const Accumulation accumulation = Accumulation::of_products(depth, forward_.operands);
+    const int head_size = static_cast<int>(by_query.shape[3]);
+    const Accumulation accumulation = Accumulation::of_products(head_size, forward_.operands);
     PerThread<Sums> dots;
     multiply_panels<LeftErrors::linear>(
-        shared_.panels, dots, depth, [&](int row, int i) { return left.term(row, i); },
+        shared_.panels, dots, head_size, [&](int row, int i) { return left.term(row, i); },
         [&](int row, int i) { return right.term(row, i, accumulation.of_terms); });
     each_thread([&](int thread) {
       // A copy that a rolled loop can index.

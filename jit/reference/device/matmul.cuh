@@ -53,7 +53,7 @@ struct Sums {
   Sum at[side * side];
 };
 
-// The extra column spreads the loaders over the banks.
+// The extra column spreads the loading threads over the banks.
 struct Panels {
   Term left[tile_k][tile_size + 1];
   Term right[tile_k][tile_size + 1];

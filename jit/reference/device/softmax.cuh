@@ -70,7 +70,7 @@ struct Softmax {
   }
 };
 
-// What the product of the weights with V loses, where the weights are first rounded.
+// What the GEMM P V loses, where P is first rounded.
 struct WeightedSum {
   double roundoff;   // of a weight
   double underflow;  // the absolute error of a weight too small for the format, when the largest is 1

@@ -129,13 +129,13 @@ class BackwardGemms {
     tma_store_commit();
   }
 
-  float s[count];
-  float dp[count];
+  float s[count] = {};
+  float dp[count] = {};
   // Rounded in pairs, which is the layout of an MMA's A operand.
   u32 p[count / 2];
   u32 ds[count / 2];
-  float dqk[Config::head_columns / 2];  // dQ or dK
-  float dv[Config::value_columns / 2];
+  float dqk[Config::head_columns / 2] = {};  // dQ or dK
+  float dv[Config::value_columns / 2] = {};
 
  private:
   int warpgroup() const { return warp_ / 4; }
@@ -179,7 +179,7 @@ class BackwardGemms {
 
   Shared& shared_;
   int warp_;
-  float dq_[Shared::dq_queries / 2];
+  float dq_[Shared::dq_queries / 2] = {};
   int ds_buffer_ = 0;
   PipelineState<Config::resident_stages> resident_state_;
   PipelineState<Config::qk_stages> qk_state_;

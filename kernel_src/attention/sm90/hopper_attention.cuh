@@ -87,8 +87,8 @@ class AttentionGemms {
     for (int i = 0; i < Config::value_columns / 2; ++i) o[i] *= rescale[i / 2 % 2];
   }
 
-  float s[Config::tile_n / 2];
-  float o[Config::value_columns / 2];
+  float s[Config::tile_n / 2] = {};
+  float o[Config::value_columns / 2] = {};
 
  private:
   Shared& shared_;

@@ -22,10 +22,11 @@ struct alignas(16) PartialSums {
     for (unsigned strip = threadIdx.x; strip < strips; strip += Config::threads) {
       const int row = strip / row_strips;
       const int column = strip % row_strips * 4;
-      Strip<4> products[Epilogue::gemms];
+      Strip<4> accumulators[Epilogue::gemms];
 #pragma unroll
-      for (int dual = 0; dual < Epilogue::gemms; ++dual) products[dual] = sum_at(row, dual * span + column);
-      epilogue.template store<4>(origin.moved(row, column), products);
+      for (int dual = 0; dual < Epilogue::gemms; ++dual)
+        accumulators[dual] = sum_at(row, dual * span + column);
+      epilogue.template store<4>(origin.moved(row, column), accumulators);
     }
     __syncthreads();
   }

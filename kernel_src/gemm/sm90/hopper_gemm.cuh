@@ -133,7 +133,7 @@ struct HopperGemm {
         params, origin, threadIdx.x % warpgroup_threads);
     const Bounds& bounds = origin.bounds;
     const int steps = same_in_warp(steps_of<Config>(bounds));
-    typename Mainloop<Config>::Accumulators sum;
+    typename Mainloop<Config>::Accumulators sum = {};
 
     const ConsumerOrder order(warp / 4);
     order.wait();

@@ -274,11 +274,12 @@ class HopperWiden {
       const int upper = i / 2 * 4 + i % 2;
 #pragma unroll
       for (int slab = 0; slab < slabs; slab += duals) {
-        Strip<2> products[duals];
+        Strip<2> accumulators[duals];
 #pragma unroll
         for (int dual = 0; dual < duals; ++dual)
-          products[dual] = {sums[slab + dual][upper], sums[slab + dual][upper + 2]};
-        epilogue.template store<2>(corner.moved(fragment_column(0, upper), slab * slab_columns), products);
+          accumulators[dual] = {sums[slab + dual][upper], sums[slab + dual][upper + 2]};
+        epilogue.template store<2>(corner.moved(fragment_column(0, upper), slab * slab_columns),
+                                   accumulators);
       }
     }
   }

@@ -76,14 +76,14 @@ class StoreEpilogue {
       float results[result_count][subtile_n / 2];
 #pragma unroll
       for (int i = 0; i < subtile_n / 2; i += 2) {
-        Strip<2> products[Epilogue::gemms];
+        Strip<2> accumulators[Epilogue::gemms];
 #pragma unroll
         for (int dual = 0; dual < Epilogue::gemms; ++dual) {
           const int index = (dual * columns + first) / 2 + i;
-          products[dual] = {sum[index], sum[index + 1]};
+          accumulators[dual] = {sum[index], sum[index + 1]};
         }
         typename ThreadEpilogue<Config>::template Results<2> strips;
-        epilogue_.template compute<2>(element(corner, i), products, strips);
+        epilogue_.template compute<2>(element(corner, i), accumulators, strips);
 #pragma unroll
         for (int output = 0; output < result_count; ++output) {
           results[output][i] = strips[output][0];

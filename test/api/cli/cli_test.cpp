@@ -4,7 +4,10 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
+#include "api/session/access.h"
+#include "jit/engines/emit.h"
 #include "jit/launch/driver.h"
 #include "kiln/session.h"
 #include "test/api/cli/program.h"
@@ -76,6 +79,25 @@ TEST_CASE_FIXTURE(Cli, "help and version") {
   CHECK_FALSE(mentions(text({"list", "--help"}), "--dry-run"));
 }
 
+TEST_CASE_FIXTURE(Cli, "list and explain fit a terminal, and a shortened name is the same plan") {
+  const Graph graph = Graph::from_file(linear);
+  Json named = Json::parse(graph.to_json());
+  named["name"] = std::string(60, 'x') + "éééééééééééééééééééééééééééééé";
+  json({"warm", write("long.json", named.dump()), "--gpu", "rtx-pro-6000", "--dim", "m=1"});
+  const Words explain{"explain", linear, "--gpu", "h100", "--dim", "m=600"};
+  const std::string explained = text(explain);
+  std::istringstream lines(text({"list"}) + explained + text({"explain", linear, "--gpu", "a100"}));
+  for (std::string line; std::getline(lines, line);) CHECK_MESSAGE(line.size() <= 100, line);
+  CHECK(mentions(text({"list", "--wide"}), json({"list"})["plans"][0]["plan"].get<std::string>()));
+
+  const std::string whole = json(explain)["plans"][0]["plan"];
+  const std::size_t start = explained.find(" 1. ") + 4;
+  const std::string pasted = explained.substr(start, explained.find(" 2. ") - start);
+  CHECK(pasted.size() < whole.size() / 2);
+  CHECK(emit_plan(canonicalize(GraphAccess::def(graph)).problem, gpu_named("h100"), pasted).variant.name ==
+        whole);
+}
+
 TEST_CASE_FIXTURE(Cli, "a second process finds what the first compiled, and show describes it") {
   const Words command{"warm", linear, "--gpu", "h100", "--dim", "m=4096"};
   const Json first = json(command);
@@ -131,7 +153,7 @@ TEST_CASE_FIXTURE(Cli, "explain covers every size, and gives reasons") {
   CHECK(explained["dims"] == Json{{"m", 1}});
   CHECK(explained["other_dims"].size() == 2);
   CHECK(explained["plans"][0]["launches"] >= 1);
-  CHECK(mentions(text({"explain", linear, "--gpu", "a100"}),
+  CHECK(mentions(text({"explain", linear, "--gpu", "a100", "--wide"}),
                  explained["declined"].at(0)["reason"].get<std::string>()));
 }
 

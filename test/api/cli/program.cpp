@@ -22,10 +22,9 @@ Outcome Program::kiln(const std::vector<std::string>& arguments) const {
   }
   const std::string out = write("stdout", "");
   const std::string err = write("stderr", "");
-  const llvm::Optional<llvm::StringRef> streams[] = {llvm::StringRef(), llvm::StringRef(out),
-                                                     llvm::StringRef(err)};
   const int status =
-      llvm::sys::ExecuteAndWait(KILN_PROGRAM, words, llvm::ArrayRef<llvm::StringRef>(variables), streams);
+      llvm::sys::ExecuteAndWait(KILN_PROGRAM, words, llvm::ArrayRef<llvm::StringRef>(variables),
+                                {llvm::StringRef(), llvm::StringRef(out), llvm::StringRef(err)});
   return {status, file_bytes(out), file_bytes(err)};
 }
 

@@ -46,7 +46,7 @@ TEST_CASE("a linear layer is the problem of the example file") {
   CHECK(problem_of(layer.graph()).text() == problem_of(file).text());
 }
 
-TEST_CASE("a gated layer activates the product of its first weights") {
+TEST_CASE("a gated layer activates the GEMM of its first weights") {
   const Graph layer = Linear{.n = 256,
                              .k = 64,
                              .x = {DType::bf16, 1},

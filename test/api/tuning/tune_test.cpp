@@ -1,4 +1,4 @@
-// The tuner on the recording driver, with a stopwatch and a cuBLASLt that the tests script.
+// The tuner on the recording driver, with a timer and a cuBLASLt that the tests script.
 #include "api/tuning/tune.h"
 
 #include <cmath>
@@ -43,18 +43,18 @@ struct Tuned : ScriptedLibrary, Rig {
 
   // A plan takes 10 us, unless `times` has the start of its name.
   WarmResult tune(int candidates, const SessionOptions& options = {}) {
-    const auto stopwatch = [&](const tuning::Race& race) {
+    const auto timer = [&](const tuning::Benchmark& benchmark) {
       std::vector<tuning::Outcome> outcomes;
-      for (const Plan& plan : race.plans) {
-        raced.push_back(plan.prepare(race.dims).name());
+      for (const Plan& plan : benchmark.plans) {
+        measured.push_back(plan.prepare(benchmark.dims).name());
         outcomes.push_back({10, "y[0, 0] is wrong"});
         for (const auto& [start, time_us] : times) {
-          if (raced.back().starts_with(start)) outcomes.back().time_us = time_us;
+          if (measured.back().starts_with(start)) outcomes.back().time_us = time_us;
         }
       }
       return outcomes;
     };
-    return tuning::tune(open(options), {graph}, {}, {.candidates = candidates}, stopwatch);
+    return tuning::tune(open(options), {graph}, {}, {.candidates = candidates}, timer);
   }
 
   std::string chosen(const SessionOptions& options = {}, std::int64_t m = 128) {
@@ -63,7 +63,7 @@ struct Tuned : ScriptedLibrary, Rig {
 
   const Linear layer;
   Graph graph = biased(layer);
-  std::vector<std::string> ranked, raced;
+  std::vector<std::string> ranked, measured;
   std::map<std::string, double> times;
 
   static Graph biased(const Linear& sizes) {
@@ -89,7 +89,7 @@ TEST_CASE_FIXTURE(Tuned, "a second tuning times nothing, and a third only the ne
   CHECK(second.timed == 0);
   CHECK(second.hits == 1);
   CHECK(tune(3).timed == 1);
-  CHECK(raced == std::vector(ranked.begin(), ranked.begin() + 3));
+  CHECK(measured == std::vector(ranked.begin(), ranked.begin() + 3));
   CHECK(chosen({.compile = false}) == ranked[2]);
   CHECK(cache.warnings.empty());
 }
@@ -111,7 +111,7 @@ TEST_CASE_FIXTURE(Tuned, "ranks that tune at once time each candidate once, and 
   std::vector<std::future<WarmResult>> ranks(4);
   for (auto& rank : ranks) rank = std::async(std::launch::async, [&] { return tune(3); });
   for (auto& rank : ranks) CHECK(rank.get().plans.at(0).plan == ranked[1]);
-  CHECK(raced.size() == 3);
+  CHECK(measured.size() == 3);
 }
 
 TEST_CASE_FIXTURE(Tuned, "a candidate with wrong results is reported once, and never chosen") {
@@ -134,7 +134,7 @@ TEST_CASE_FIXTURE(Tuned, "a pin comes ahead of timings, and its bucket is not ti
   tune(2);
   open().pin(graph, ranked[0]);
   CHECK(tune(3).plans.at(0).plan == ranked[0]);
-  CHECK(raced.size() == 2);
+  CHECK(measured.size() == 2);
   CHECK(open().explain(graph, {{"m", 65}}).plans.at(0).plan == ranked[0]);
   check_rejects(ErrorCode::invalid_argument, "from 1 to 64", [&] { tune(0); });
 }

@@ -26,7 +26,7 @@ void check_blamed(List<DeviceFunction> functions, std::string_view words) {
   check_rejects(ErrorCode::compiler, words, [&] { compile(source); });
 }
 
-TEST_CASE("both forms are inlined in a product's kernel, to the same registers") {
+TEST_CASE("both forms are inlined in a GEMM's kernel, to the same registers") {
   std::vector<Compilation> results;
   for (const DeviceFunction& function : {soft_cap(), as_lto_ir(soft_cap())}) {
     results.push_back(

@@ -57,7 +57,7 @@ TEST_CASE("backward: every head size has a plan that fits every GPU") {
     for (int size = 8; size <= 256; size += 8) {
       const Graph graph =
           BackwardCase{
-              .queries = 4096, .keys = 4096, .depth = size, .columns = size, .deterministic = size % 16 == 8}
+              .queries = 4096, .keys = 4096, .qk_size = size, .v_size = size, .deterministic = size % 16 == 8}
               .graph();
       for (const Step& step : emit_for(graph, "", gpu).variant.steps)
         CHECK(step.shape.shared_bytes <= gpu_named(gpu).block_shared_bytes);
@@ -82,10 +82,11 @@ TEST_CASE("backward: the mma.sync kernels compile cleanly for each architecture"
     return std::vector<KernelCase>{{one.graph()}};
   };
   check_compiles(
-      large({.depth = 128, .columns = 128, .packed = true, .options = {.causal = Causal::top_left}}), "a100");
-  check_compiles(large({.dtype = DType::f16, .depth = 256, .columns = 256, .options = {.softcap = 30}}),
+      large({.qk_size = 128, .v_size = 128, .packed = true, .options = {.causal = Causal::top_left}}),
+      "a100");
+  check_compiles(large({.dtype = DType::f16, .qk_size = 256, .v_size = 256, .options = {.softcap = 30}}),
                  "l40s");
-  check_compiles(large({.depth = 192, .columns = 128}), "b200");
+  check_compiles(large({.qk_size = 192, .v_size = 128}), "b200");
   check_compiles(large({.sinks = true}), "rtx5090");
 }
 

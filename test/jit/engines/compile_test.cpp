@@ -47,14 +47,14 @@ TEST_CASE(
   check_compiles(cases);
 }
 
-TEST_CASE("twin products and totals compile on every kernel") {
+TEST_CASE("dual GEMMs and reductions compile on every kernel") {
   const Graph graph = Graph::from_file(KILN_SOURCE_DIR "/examples/graphs/swiglu.json");
   check_compiles({{graph, "hopper_gemm[n=256,cluster_m=2]"},
                   {graph, "hopper_split[n=16,split=2]"},
                   {graph, "general_gemm"}});
 }
 
-TEST_CASE("products compile in the other layouts, dtypes and batches") {
+TEST_CASE("GEMMs compile in the other layouts, dtypes and batches") {
   Graph batched("batched");
   const Value a = batched.input("a", DType::f16, {2, 1, 3, "m", 64});
   batched.output("c", batched.matmul(a, batched.input("b", DType::f16, {4, 1, 64, 64})), DType::e4m3);
@@ -93,21 +93,21 @@ TEST_CASE("the plans that are known to spill on Blackwell spill little") {
 
 TEST_CASE("attention compiles cleanly at each common head size, plain and with every feature") {
   std::vector<KernelCase> cases;
-  for (const auto& [depth, columns] : {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
+  for (const auto& [qk_size, v_size] : {std::pair{64, 64}, {128, 128}, {192, 128}, {256, 256}}) {
     AttentionCase one{.result = DType::bf16,
                       .batch = 4,
                       .queries = 4096,
                       .keys = 4096,
                       .heads = 32,
                       .kv_heads = 8,
-                      .depth = depth,
-                      .columns = columns,
+                      .qk_size = qk_size,
+                      .v_size = v_size,
                       .options = {.causal = Causal::bottom_right},
                       .amax = false};
     cases.push_back({one.graph()});
-    one.dtype = depth == 192 ? DType::f16 : DType::e4m3;
+    one.dtype = qk_size == 192 ? DType::f16 : DType::e4m3;
     one.packed_q = one.sinks = one.amax = one.o_amax = true;
-    one.page_size = one.pages = depth % 128 == 0 ? 16 : 3;
+    one.page_size = one.pages = qk_size % 128 == 0 ? 16 : 3;
     one.options = {.causal = Causal::bottom_right, .window_left = 1000, .softcap = 30};
     cases.push_back({one.graph()});
     one.queries = 1;
@@ -120,7 +120,7 @@ TEST_CASE("attention compiles cleanly at each common head size, plain and with e
 
 TEST_CASE("Hopper's backward pass compiles cleanly with every feature, in each of its forms") {
   std::vector<KernelCase> cases;
-  for (const auto& [depth, columns, deterministic] :
+  for (const auto& [qk_size, v_size, deterministic] :
        {std::tuple{64, 64, false}, {64, 64, true}, {128, 128, false}, {192, 128, false}, {256, 256, false}}) {
     cases.push_back(
         {BackwardCase{.batch = 4,
@@ -128,8 +128,8 @@ TEST_CASE("Hopper's backward pass compiles cleanly with every feature, in each o
                       .keys = 4096,
                       .heads = 32,
                       .kv_heads = 8,
-                      .depth = depth,
-                      .columns = columns,
+                      .qk_size = qk_size,
+                      .v_size = v_size,
                       .packed = true,
                       .sinks = true,
                       .deterministic = deterministic,

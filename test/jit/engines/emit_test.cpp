@@ -50,7 +50,7 @@ TEST_CASE("an engine that cannot serve a graph gives its reason") {
   refuses(gemm_graph({64, 64, 64, "rcr", DType::f32}), "hopper_split", "does not take f32 operands");
   refuses(AttentionCase{.heads = 2, .head_gap = 4}.graph(), "hopper_attention",
           "strides of q must be multiples of 16 bytes");
-  refuses(AttentionCase{.depth = 256, .columns = 256}.graph(), "hopper_attention[n=128]", "registers");
+  refuses(AttentionCase{.qk_size = 256, .v_size = 256}.graph(), "hopper_attention[n=128]", "registers");
   refuses(AttentionCase{.heads = 6}.graph(), "hopper_attention[pack=4]",
           "pack must divide the 6 query heads");
 }
@@ -85,7 +85,7 @@ TEST_CASE("an epilogue reads as its graph") {
                                     return in.relu(in.sub(product, in.input("bias", DType::f16, {64})));
                                   }});
   const std::string text = emit_for(graph, "general_gemm").sources[0].text;
-  CHECK(text.find("return View<f16, 8>{params.input0, 0, 1, params.rows, params.columns};") !=
+  CHECK(text.find("return View<f16, 8>{params.input0, 0, 1, params.rows, params.v_size};") !=
         std::string::npos);
   CHECK(text.find(R"(
         const float t0 = ops::sub(accumulators[0][i], in0[i]);

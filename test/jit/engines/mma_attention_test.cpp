@@ -17,21 +17,21 @@ TEST_CASE("mma_attention compiles cleanly for each architecture") {
                               .keys = 4096,
                               .heads = 32,
                               .kv_heads = 8,
-                              .depth = 128,
-                              .columns = 128,
+                              .qk_size = 128,
+                              .v_size = 128,
                               .options = {.causal = Causal::bottom_right},
                               .amax = false};
   for (const std::string gpu : other_gpus) {
     AttentionCase laden = prefill;
     laden.dtype = gpu == "a100" ? DType::f16 : DType::e4m3;
-    laden.depth = laden.columns = gpu == "l40s" ? 128 : 256;
+    laden.qk_size = laden.v_size = gpu == "l40s" ? 128 : 256;
     laden.packed_q = laden.sinks = laden.amax = laden.o_amax = true;
     laden.page_size = laden.pages = 3;
     laden.options = {.causal = Causal::bottom_right, .window_left = 1000, .softcap = 30};
     check_compiles({{prefill.graph()}, {laden.graph()}}, gpu);
   }
   const AttentionCase unaligned{
-      .keys = 4096, .heads = 4, .depth = 40, .columns = 72, .amax = false, .head_gap = 1};
+      .keys = 4096, .heads = 4, .qk_size = 40, .v_size = 72, .amax = false, .head_gap = 1};
   check_compiles({{unaligned.graph()}}, "h100");
 }
 

@@ -66,23 +66,23 @@ class PlainBackward {
   }
 
   void add_row(int token, int head, double lse, int begin, int end) {
-    const int depth = case_.depth, columns = case_.columns, row = token * case_.heads + head;
+    const int qk_size = case_.qk_size, v_size = case_.v_size, row = token * case_.heads + head;
     const auto at = [&](const char* name, int index, int size) { return &tensors[name][index * size]; };
-    const float scale = case_.options.scale.value_or(1 / std::sqrt(depth));
+    const float scale = case_.options.scale.value_or(1 / std::sqrt(qk_size));
     const double cap = case_.options.softcap;
-    const double* d_o = at("do", row, columns);
-    const double mean = dot(d_o, at("o", row, columns), columns);
+    const double* d_o = at("do", row, v_size);
+    const double mean = dot(d_o, at("o", row, v_size), v_size);
     if (case_.sinks) tensors["dsinks"][head] -= narrow(std::exp(tensors["sinks"][head] - lse) * mean);
     for (int key = begin; key < end; ++key) {
       const int key_row = key * case_.kv_heads + head / (case_.heads / case_.kv_heads);
-      const double score = narrow(dot(at("q", row, depth), at("k", key_row, depth), depth) * scale);
+      const double score = narrow(dot(at("q", row, qk_size), at("k", key_row, qk_size), qk_size) * scale);
       const double squashed = cap == 0 ? 0 : exact_ ? std::tanh(score / cap) : worst_tanh(score / cap, key);
       const double p = half(std::exp(narrow((cap == 0 ? score : cap * squashed) - lse)));
       const double slope = 1 - squashed * squashed;
-      const double ds = half(p * slope * (dot(d_o, at("v", key_row, columns), columns) - mean)) * scale;
-      add(at("dq", row, depth), ds, at("k", key_row, depth), depth);
-      add(at("dk", key_row, depth), ds, at("q", row, depth), depth);
-      add(at("dv", key_row, columns), p, d_o, columns);
+      const double ds = half(p * slope * (dot(d_o, at("v", key_row, v_size), v_size) - mean)) * scale;
+      add(at("dq", row, qk_size), ds, at("k", key_row, qk_size), qk_size);
+      add(at("dk", key_row, qk_size), ds, at("q", row, qk_size), qk_size);
+      add(at("dv", key_row, v_size), p, d_o, v_size);
     }
   }
 
@@ -157,7 +157,7 @@ void check_rows_catch(const BackwardCase& shape, int missed, const std::string& 
   int caught = 0;
   for (int row = first_row; row < first_row + rows; ++row) {
     Numbers gradient = right.tensors[name];
-    std::copy_n(&wrong.tensors[name][row * shape.depth], shape.depth, &gradient[row * shape.depth]);
+    std::copy_n(&wrong.tensors[name][row * shape.qk_size], shape.qk_size, &gradient[row * shape.qk_size]);
     caught += trial.judge(name, gradient).passed ? 0 : 1;
   }
   CHECK_MESSAGE(caught >= rows * 3 / 4, name);
@@ -167,16 +167,16 @@ TEST_CASE("one pair too few in a short row of a gradient, or a block too few in 
   const BackwardCase causal{.wide_results = true,
                             .queries = 9,
                             .keys = 9,
-                            .depth = 32,
-                            .columns = 32,
+                            .qk_size = 32,
+                            .v_size = 32,
                             .options = {.causal = Causal::top_left}};
   for (const char* name : {"dq", "dk", "dv"}) check_rows_catch(causal, 1, name, 1, 8);
-  check_rows_catch({.wide_results = true, .queries = 4, .keys = 512, .depth = 16, .columns = 16}, 64, "dq", 0,
-                   4);
+  check_rows_catch({.wide_results = true, .queries = 4, .keys = 512, .qk_size = 16, .v_size = 16}, 64, "dq",
+                   0, 4);
 }
 
 TEST_CASE("rows that meet nothing have gradient 0, and rows outside every sequence are NaN and ignored") {
-  const BackwardCase shape{.batch = 3, .queries = 2, .keys = 4, .depth = 8, .columns = 8, .packed = true};
+  const BackwardCase shape{.batch = 3, .queries = 2, .keys = 4, .qk_size = 8, .v_size = 8, .packed = true};
   CpuTrial trial(shape.graph(), {.inputs = {{"cu_q", {0, 0, 1, 4}}, {"cu_kv", {0, 5, 9, 9}}}});
   for (const char* name : {"q", "k", "v", "do"}) CHECK(std::isnan(trial.get(name).back()));
   const Numbers dq = trial.expected(0), dk = trial.expected(1), dv = trial.expected(2);

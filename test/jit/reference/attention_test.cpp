@@ -72,10 +72,11 @@ class PlainAttention {
   }
 
   double logit(int q_row, int k_row) {
-    const auto q = in_["q"].begin() + q_row * case_.depth, k = in_["k"].begin() + k_row * case_.depth;
-    const std::vector<float> a(q, q + case_.depth), b(k, k + case_.depth);
-    const double dot = exact_ ? std::inner_product(q, q + case_.depth, k, 0.0) : plain_dot(case_.dtype, a, b);
-    const float factor = case_.options.scale.value_or(1 / std::sqrt(case_.depth));
+    const auto q = in_["q"].begin() + q_row * case_.qk_size, k = in_["k"].begin() + k_row * case_.qk_size;
+    const std::vector<float> a(q, q + case_.qk_size), b(k, k + case_.qk_size);
+    const double dot =
+        exact_ ? std::inner_product(q, q + case_.qk_size, k, 0.0) : plain_dot(case_.dtype, a, b);
+    const float factor = case_.options.scale.value_or(1 / std::sqrt(case_.qk_size));
     const double score = narrow(dot * narrow(factor * scale("q_scale") * scale("k_scale")));
     const double cap = case_.options.softcap;
     if (cap == 0) return score;
@@ -90,7 +91,7 @@ class PlainAttention {
     double sum = 0;
     for (std::size_t i = 0; i < rows.size(); ++i) {
       rounded.push_back(round_to(dtype, weights[i] * lift));
-      sum += weights[i] * values.emplace_back(v[rows[i] * case_.columns + column]);
+      sum += weights[i] * values.emplace_back(v[rows[i] * case_.v_size + column]);
     }
     return exact_ ? sum : plain_dot(dtype, rounded, values) / lift;
   }
@@ -110,8 +111,8 @@ class PlainAttention {
     const int place = case_.packed_q ? head * case_.batch * case_.queries + token
                                      : (batch * case_.heads + head) * case_.queries + query;
     lse[place] = narrow(max + std::log(total)) * (case_.options.lse_base2 ? std::numbers::log2e : 1);
-    for (int column = 0; column < case_.columns; ++column) {
-      o[(token * case_.heads + head) * case_.columns + column] =
+    for (int column = 0; column < case_.v_size; ++column) {
+      o[(token * case_.heads + head) * case_.v_size + column] =
           rows.empty() ? 0 : weighted_sum(weights, rows, column) / total * scale("v_scale");
     }
   }
@@ -146,7 +147,7 @@ void check_rows_catch(const AttentionCase& shape, int missed, PlainAttention::Pr
   int caught = 0;
   for (int row = 0; row < shape.queries; ++row) {
     Numbers o = right.o;
-    std::copy_n(wrong.o.begin() + row * shape.columns, shape.columns, o.begin() + row * shape.columns);
+    std::copy_n(wrong.o.begin() + row * shape.v_size, shape.v_size, o.begin() + row * shape.v_size);
     caught += trial.judge("o", o).passed ? 0 : 1;
   }
   CHECK(caught >= shape.queries * 3 / 4);
@@ -163,12 +164,13 @@ TEST_CASE("one key too few or too many in a short row, or a block too few in a l
     const AttentionCase causal{.dtype = dtype,
                                .queries = 8,
                                .keys = 9,
-                               .depth = 64,
-                               .columns = 64,
+                               .qk_size = 64,
+                               .v_size = 64,
                                .options = {.causal = Causal::top_left}};
     check_rows_catch(causal, 1, precision);
     check_rows_catch(causal, -1, precision);
-    check_rows_catch({.dtype = dtype, .queries = 4, .keys = 1024, .depth = 32, .columns = 32}, 64, precision);
+    check_rows_catch({.dtype = dtype, .queries = 4, .keys = 1024, .qk_size = 32, .v_size = 32}, 64,
+                     precision);
   }
 }
 

@@ -15,7 +15,7 @@ Graph gemm(DType operands, DType result, int m, int n, int k) {
 }
 
 // Leaves out the last `dropped` terms.
-Numbers plain_product(DType operands, const Numbers& a, const Numbers& b, std::size_t k, int dropped = 0) {
+Numbers plain_gemm(DType operands, const Numbers& a, const Numbers& b, std::size_t k, int dropped = 0) {
   const std::size_t n = b.size() / k;
   Numbers c;
   std::vector<float> column(k - dropped);
@@ -59,10 +59,10 @@ TEST_CASE("a plain GEMM passes with room to spare, and one dropped term does not
       for (const DType result : {DType::f32, DType::bf16}) {
         CpuTrial trial(gemm(operands, result, side, side, k));
         const Numbers a = trial.get("a"), b = trial.get("b");
-        const Verdict verdict = trial.judge("c", plain_product(operands, a, b, k));
+        const Verdict verdict = trial.judge("c", plain_gemm(operands, a, b, k));
         check_passes(verdict);
         if (result == DType::f32) CHECK(verdict.worst < 0.4);
-        CHECK_FALSE(trial.judge("c", plain_product(operands, a, b, k, 1)).passed);
+        CHECK_FALSE(trial.judge("c", plain_gemm(operands, a, b, k, 1)).passed);
       }
     }
   }
@@ -75,7 +75,7 @@ TEST_CASE("truncation of one sign, where all terms are positive, is within the b
     Numbers positive = CpuTrial(graph).get("a");
     for (double& number : positive) number = std::abs(number);
     CpuTrial trial(graph, {.inputs = {{"a", positive}, {"b", positive}}});
-    check_passes(trial.judge("c", plain_product(operands, positive, positive, k)));
+    check_passes(trial.judge("c", plain_gemm(operands, positive, positive, k)));
   }
 }
 
@@ -86,11 +86,11 @@ TEST_CASE("a computed operand is rounded, and the bound allows for roundings tha
   graph.output("y", graph.matmul(graph.relu(graph.matmul(x, w)), w), DType::f32);
   CpuTrial trial(graph);
   const Numbers weights = trial.get("w");
-  Numbers hidden = plain_product(DType::bf16, trial.get("x"), weights, k);
+  Numbers hidden = plain_gemm(DType::bf16, trial.get("x"), weights, k);
   for (double& number : hidden) number = std::max(number, 0.0);
-  CHECK_FALSE(trial.judge("y", plain_product(DType::f32, hidden, weights, k)).passed);
+  CHECK_FALSE(trial.judge("y", plain_gemm(DType::f32, hidden, weights, k)).passed);
   for (double& number : hidden) number = round_to(DType::bf16, number);
-  check_passes(trial.judge("y", plain_product(DType::bf16, hidden, weights, k)));
+  check_passes(trial.judge("y", plain_gemm(DType::bf16, hidden, weights, k)));
 }
 
 TEST_CASE("a NaN or an infinity in an operand decides its row exactly") {

@@ -140,8 +140,8 @@ TEST_CASE("each form of a grouped GEMM, with offsets that fall or pass the end")
       .inputs = {{"a", {1, 2, 3, 4, 5, 6}}, {"b", {10, 20, 30}}, {"offsets", {9, -1, 1}}}};
   check_close(CpuTrial(grouped({3, 2, 1}, {3, 1, 1}, 3), counts).expected(), {10, 20, 0, 0, 150, 0});
 
-  const TrialOptions depths{.inputs = {{"a", {1, 2, 3, 4}}, {"b", {10}}, {"offsets", {0, 2, 2, 3}}}};
-  CpuTrial gradient(grouped({1, 4}, {4, 1}, 4), depths);
+  const TrialOptions packed_k{.inputs = {{"a", {1, 2, 3, 4}}, {"b", {10}}, {"offsets", {0, 2, 2, 3}}}};
+  CpuTrial gradient(grouped({1, 4}, {4, 1}, 4), packed_k);
   check_close(gradient.expected(), {30, 0, 30});
   check_close(gradient.get("a"), {1, 2, 3, NAN});
   check_close(gradient.get("b"), {10, 10, 10, NAN});

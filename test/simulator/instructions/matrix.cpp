@@ -63,7 +63,7 @@ class Elements {
 };
 
 // A warp's 16 rows of D = A * B + C.
-struct Product {
+struct Mma {
   using Eight = float __attribute__((vector_size(32)));
 
   void set_b(int n, int k, float value) { b[n / 8][k][n % 8] = value; }
@@ -93,11 +93,11 @@ struct Product {
   }
 
   // Each four registers have eight columns: two adjacent ones of the upper row, and then of the lower.
-  void accumulate(Warp& warp, int depth, const std::vector<Register>& d, const std::vector<Register>* c,
+  void accumulate(Warp& warp, int size_k, const std::vector<Register>& d, const std::vector<Register>* c,
                   float sign = 1) const {
     for (std::size_t r = 0; r < d.size(); r += 2) {
       Eight sums[8] = {};
-      for (int k = 0; k < depth; ++k) {
+      for (int k = 0; k < size_k; ++k) {
 #pragma GCC unroll 8
         for (int row = 0; row < 8; ++row) sums[row] += a[r / 2 % 2 * 8 + row][k] * b[r / 4][k];
       }
@@ -143,10 +143,10 @@ Action multiply_in_warp(Decoder& decoder) {
           c = decoder.sources(decoder.operand(3), word), d = decoder.destinations()](Warp& warp, Mask lanes) {
     if (!warp.converge()) return;
     require_whole_warp(lanes);
-    Product product;
-    product.read_a(warp, a, a_elements);
-    product.read_b(warp, b, b_elements);
-    product.accumulate(warp, shape.k, d, &c);
+    Mma mma;
+    mma.read_a(warp, a, a_elements);
+    mma.read_b(warp, b, b_elements);
+    mma.accumulate(warp, shape.k, d, &c);
   };
 }
 
@@ -220,18 +220,18 @@ Action multiply_in_warpgroup(Decoder& decoder) {
     require_whole_warp(lanes);
     if (!warp.has_fenced_wgmma) fault("no wgmma.fence comes before the warp's first wgmma");
     const Epoch epoch = warp.wgmmas.issue();
-    Product product;
+    Mma mma;
     if (a_in_registers) {
-      product.read_a(warp, a, a_elements);
+      mma.read_a(warp, a, a_elements);
     } else {
       MatrixDescriptor(warp.get_uniform(a[0], lanes))
           .read(warp, epoch, warp.index % 4 * 16, 16, a_elements, transposes_a,
-                [&](int row, int k, float x) { product.a[row][k] = x; });
+                [&](int row, int k, float x) { mma.a[row][k] = x; });
     }
     MatrixDescriptor(warp.get_uniform(b, lanes))
         .read(warp, epoch, 0, shape.n, b_elements, transposes_b,
-              [&](int n, int k, float x) { product.set_b(n, k, x); });
-    product.accumulate(warp, shape.k, d, (warp.ballot(accumulates) & 1) != 0 ? &d : nullptr, sign);
+              [&](int n, int k, float x) { mma.set_b(n, k, x); });
+    mma.accumulate(warp, shape.k, d, (warp.ballot(accumulates) & 1) != 0 ? &d : nullptr, sign);
     for (const Register& accumulator : d) warp.expect_accumulator(accumulator, epoch);
   };
 }

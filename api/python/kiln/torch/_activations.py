@@ -1,4 +1,4 @@
-"""The activations that a product's epilogue takes, with what their backward passes need of PyTorch."""
+"""The activations that a GEMM's epilogue takes, with what their backward passes need of PyTorch."""
 
 from collections.abc import Callable
 from functools import partial

@@ -30,7 +30,7 @@ def grouped_linear(
     """Multiplies each group's rows of `x` by that group's weights. `w` is [g, n, k], and `bias` is [g, n].
 
     With `x` of [m, k], `offsets` is int32 [g + 1], and group i has rows offsets[i] to offsets[i + 1].
-    With `x` of [g, m, k], it is [g], and counts the rows in use. The product of any other row is 0. The
+    With `x` of [g, m, k], it is [g], and counts the rows in use. Any other row gives 0. The
     remaining arguments are those of `scaled_linear`. Without FP8 or FP4, the op has a backward pass.
     """
     x_scales, w_scales = as_scales(x_scale), as_scales(w_scale)
@@ -75,7 +75,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, dy = (as_rows(torch.where(used, each, 0)) for each in (x, dy))
         offsets = torch.arange(groups + 1, dtype=torch.int32, device=x.device) * rows
     dw = _grouped_gradient(dy, x, offsets) if needs_w else None
-    # A product with ones sums each group's rows. Eight columns keep it aligned for the fast kernels.
+    # A GEMM with ones sums each group's rows. Eight columns keep it aligned for the fast kernels.
     dbias = _grouped_gradient(dy, x.new_ones(x.shape[0], 8), offsets)[..., 0] if needs_bias else None
     return dx, dw, None, dbias, None
 
