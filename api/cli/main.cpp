@@ -71,9 +71,9 @@ ExitStatus dispatch(std::span<char* const> words) {
 ExitStatus report(const Error& error) {
   // Only a compiler's log has line breaks of its own. Any other came in with a name.
   if (error.code() == ErrorCode::compiler) {
-    print_lines(fmt::format("kiln: {}", error.what()), stderr);
+    print_lines(std::string("kiln: ") + error.what(), stderr);
   } else {
-    note("kiln: {}", error.what());
+    print_line(std::string("kiln: ") + error.what(), stderr);
   }
   return error.code() == ErrorCode::invalid_graph || error.code() == ErrorCode::invalid_argument ? bad_input
                                                                                                  : failed;
@@ -91,7 +91,7 @@ int main(int argc, char** argv) {
   } catch (const kiln::Error& error) {
     return report(error);
   } catch (const std::exception& error) {
-    note("kiln: {}", error.what());
+    print_line(std::string("kiln: ") + error.what(), stderr);
   }
   return failed;
 }

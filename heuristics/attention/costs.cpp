@@ -60,7 +60,7 @@ struct Costs {
   double levelling, crowding;
   double long_neighbours;  // how far those neighbours are as long as it, where the longest tiles fill the
                            // first wave
-  double clumping;  // of the last wave on the SMs that finish the one before first
+  double clumping;         // of the last wave on the SMs that finish the one before first
   double merge, merge_traffic;
   double tie_break;  // a part of the time, for each doubling of a side: in a near tie, the smaller tile has
                      // done better

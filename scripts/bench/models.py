@@ -59,8 +59,8 @@ def make_models(name: str, both: bool) -> dict[str, Any]:
         return copy.deepcopy(stock, {id(x): x for x in chain(stock.parameters(), stock.buffers())})
 
     models = {side: kiln.torch.patch(clone()) for side in (KILN, BOTH)[: 1 + both]}
-    # While it is captured, the stock model builds a mask and repeats its keys for it. These cases need neither,
-    # and an implementation that has no mask function does neither.
+    # While it is captured, the stock model builds a mask and repeats its keys for it. These cases need
+    # neither, and an implementation that has no mask function does neither.
     transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
     stock.set_attn_implementation("unmasked")
     models |= {backend: clone() for backend in BACKENDS}

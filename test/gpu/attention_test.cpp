@@ -342,7 +342,7 @@ TEST_SUITE("attention" * needs_gpu()) {
       // The rows of V are 1 to 4, in one block of keys and in several.
       for (const int keys : {4, 400}) {
         std::vector<double> v;
-        for (int key = 0; key < keys; ++key) v.insert(v.end(), 16, 1 + key * 4 / keys);
+        for (int key = 0; key < keys; ++key) v.insert(v.end(), 16, 1 + std::floor(4.0 * key / keys));
         const AttentionCase one{
             .dtype = dtype, .queries = 130, .keys = keys, .options = {.scale = 77.7}, .amax = false};
         TrialOptions options{.inputs = {{"q", {q}}, {"k", {k}}, {"v", v}}};

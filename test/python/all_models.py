@@ -22,15 +22,16 @@ KINDS = {
 MOST_PARAMETERS = 80_000_000
 
 SIZES = {
-    2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_experts_per_tok depth "
-    "moe_topk moe_k",
+    2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_experts_per_tok "
+    "depth moe_topk moe_k",
     4: "num_attention_heads num_heads n_head n_heads encoder_attention_heads decoder_attention_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts",
     1: "n_group topk_group first_k_dense_replace",
     8: "sliding_window attention_chunk_size local_attention",
-    64: "intermediate_size moe_intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim n_inner d_ff head_dim "
-    "shared_expert_intermediate_size intermediate_size_mlp ffn_hidden_size kv_lora_rank q_lora_rank",
-    256: "hidden_size n_embd d_model embed_dim dim emb_dim embedding_size vocab_size vocab_size_per_layer_input",
+    64: "intermediate_size moe_intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim n_inner d_ff "
+    "head_dim shared_expert_intermediate_size intermediate_size_mlp ffn_hidden_size kv_lora_rank q_lora_rank",
+    256: "hidden_size n_embd d_model embed_dim dim emb_dim embedding_size vocab_size "
+    "vocab_size_per_layer_input",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 # Some default configs leave these empty, and then do not build.

@@ -58,8 +58,8 @@ def test_a_broken_rule_is_a_value_error_with_a_code():
     with pytest.raises(ValueError, match="matmul") as caught:
         graph.matmul(x, x)
     assert caught.value.code == kiln.ErrorCode.INVALID_GRAPH
-    with pytest.raises(kiln.InputError, match='kind: "mean" is not one of sum, max, amax'):
-        graph.reduce(x, "mean")
+    with pytest.raises(kiln.InputError, match='kind: "median" is not one of sum, max, amax'):
+        graph.reduce(x, "median")
     with pytest.raises(kiln.InputError, match="float64"):
         graph.input("wide", "float64", [4])
     with pytest.raises(TypeError):

@@ -113,6 +113,10 @@ def python_names(code, folder):
     if "grouped_linear" in code:
         names |= {"w_gate_up": meta(4, 512, 256), "w_down": meta(4, 256, 256)}
         names |= {"offsets": meta(5, dtype=torch.int32)}
+    if "warm(model" in code:
+        from small_models import make
+
+        names["model"] = make("llama", num_hidden_layers=1).to("meta", torch.bfloat16)
     if "cupy" in code:
         cupy = pytest.importorskip("cupy")
         shapes = {"x_array": (300, 512), "w_array": (512, 1024), "y_array": (300, 1024)}

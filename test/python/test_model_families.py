@@ -11,8 +11,8 @@ from tensors import torch
 FAMILIES = re.findall(r'^    \{"(\w+)",', (ROOT / "api/model/families.cpp").read_text(), re.MULTILINE)
 # No default of transformers can be guessed for these, so a config must give them.
 REQUIRED = (
-    "model_type hidden_size n_embd num_attention_heads n_head intermediate_size vocab_size num_experts_per_tok "
-    "qk_nope_head_dim qk_rope_head_dim v_head_dim num_hidden_layers n_layer"
+    "model_type hidden_size n_embd num_attention_heads n_head intermediate_size vocab_size "
+    "num_experts_per_tok qk_nope_head_dim qk_rope_head_dim v_head_dim num_hidden_layers n_layer"
 )
 # What the defaults leave out or do not divide.
 CHANGES = {

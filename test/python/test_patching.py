@@ -162,7 +162,9 @@ def test_with_fully_shard(host, tmp_path, patch_first):
 
 
 def test_an_old_transformers_is_named():
-    code = "import torch, transformers, kiln.torch as k; transformers.__version__ = '4.57.1'; k.patch(torch.nn.ReLU())"
+    code = (
+        "import torch, transformers as t, kiln.torch as k; t.__version__ = '4.57.1'; k.patch(torch.nn.ELU())"
+    )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "needs transformers 5.17 or later, but this is 4.57.1" in result.stderr
 

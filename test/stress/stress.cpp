@@ -125,7 +125,7 @@ struct Filled : ScratchCache {
   std::uint64_t list_kilobytes() const {
     const pid_t child = fork();
     if (child == 0) {
-      dup2(open("/dev/null", O_WRONLY), STDOUT_FILENO);
+      dup2(::open("/dev/null", O_WRONLY), STDOUT_FILENO);
       _exit(execl(KILN_PROGRAM, KILN_PROGRAM, "list", "--cache", folder.c_str(), nullptr));
     }
     int status = -1;

@@ -135,8 +135,10 @@ TEST_CASE_FIXTURE(ScratchCache, "a child can use a store that another thread was
   {
     const std::jthread busy([&](const std::stop_token& stop) {
       for (int round = 0; !stop.stop_requested(); ++round) {
+        const auto start = std::chrono::steady_clock::now();
         store.put_timing(sample_timing(sample_plan(0), "1", round));
-        std::this_thread::sleep_for(1ms);
+        // SQLite's locks are not fair. On a slow disk, a shorter pause would starve the child.
+        std::this_thread::sleep_for(std::chrono::steady_clock::now() - start);
       }
     });
     for (int number = 1; number <= 10; ++number) {

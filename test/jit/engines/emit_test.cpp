@@ -85,7 +85,7 @@ TEST_CASE("an epilogue reads as its graph") {
                                     return in.relu(in.sub(product, in.input("bias", DType::f16, {64})));
                                   }});
   const std::string text = emit_for(graph, "general_gemm").sources[0].text;
-  CHECK(text.find("return View<f16, 8>{params.input0, 0, 1, params.rows, params.v_size};") !=
+  CHECK(text.find("return View<f16, 8>{params.input0, 0, 1, params.rows, params.columns};") !=
         std::string::npos);
   CHECK(text.find(R"(
         const float t0 = ops::sub(accumulators[0][i], in0[i]);

@@ -85,7 +85,7 @@ class FloatInstruction {
 template <bool IsMax, class T>
 T extremum(T a, T b, bool keeps_nan) {
   const T ordered = a == b ? (std::signbit(a) != IsMax ? a : b) : (a > b) == IsMax ? a : b;
-  return a != a ? (keeps_nan ? a : b) : b != b ? (keeps_nan ? b : a) : ordered;
+  return std::isnan(a) ? (keeps_nan ? a : b) : std::isnan(b) ? (keeps_nan ? b : a) : ordered;
 }
 
 template <bool IsMax>

@@ -54,16 +54,16 @@ inline Action each_lane(Decoder& decoder, std::initializer_list<Type> types,
 template <class Visit>
 Action with_integer(const Decoder& decoder, const Type& type, Visit visit) {
   const bool is_signed = type.kind == Type::signed_integer;
-  if (type.bits == 16) return is_signed ? visit(i16()) : visit(u16());
-  if (type.bits == 32) return is_signed ? visit(i32()) : visit(u32());
-  if (type.bits == 64) return is_signed ? visit(i64()) : visit(u64());
+  if (type.bits == 16) return is_signed ? visit(i16{0}) : visit(u16{0});
+  if (type.bits == 32) return is_signed ? visit(i32{0}) : visit(u32{0});
+  if (type.bits == 64) return is_signed ? visit(i64{0}) : visit(u64{0});
   decoder.unknown();
 }
 
 // For operations whose low bits depend on neither the sign nor higher bits.
 template <class Visit>
 Action with_word(const Type& type, Visit visit) {
-  return type.total_bits() == 64 ? visit(u64()) : visit(u32());
+  return type.total_bits() == 64 ? visit(u64{0}) : visit(u32{0});
 }
 
 }  // namespace kiln::sim

@@ -49,7 +49,7 @@ def warm(
 ) -> WarmResult:
     """Compiles what the patched model will ask for into the session's cache. It needs no GPU and no weights.
 
-    That covers up to `max_batch` sequences, padded or not, and up to `max_tokens` in a step and in a sequence.
+    That covers up to `max_batch` sequences, padded or not, and `max_tokens` in a step and in a sequence.
     The model may be on any device, "meta" included, and is not changed. Call it under any autocast in use.
     """
     _check(model)

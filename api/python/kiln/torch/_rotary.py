@@ -16,7 +16,7 @@ def rotary(
     """Rotates pairs of elements in each head of `q` and `k`, which are [batch, seq, heads, dim].
 
     `cos` and `sin` are [seq, width] or [batch, seq, width]. If `width` is `dim`, they have a number for each
-    element, as in transformers. Otherwise they have one for each pair, as in FlashAttention, and elements past
+    element, as in transformers. Otherwise they have one per pair, as in FlashAttention, and elements past
     `2 * width` stay as they are. A pair is two neighbours if `interleaved`, and else one from each half.
     """
     check_tensor("q", q, FLOATS)

@@ -6,7 +6,8 @@ OLDEST = (5, 17)
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST:
     raise ImportError(
-        f"kiln.torch needs transformers {OLDEST[0]}.{OLDEST[1]} or later, but this is {transformers.__version__}"
+        f"kiln.torch needs transformers {OLDEST[0]}.{OLDEST[1]} or later, "
+        f"but this is {transformers.__version__}"
     )
 
 from ._attention import attend  # noqa: E402

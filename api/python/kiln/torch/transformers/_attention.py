@@ -49,7 +49,7 @@ class StockAttention(NamedTuple):
     @staticmethod
     def of(module: nn.Module) -> "StockAttention | None":
         """None unless the module calls transformers' AttentionInterface."""
-        found = _read_class(type(module))
+        found = _read_class(module.__class__)
         if found is None or not hasattr(module, "config"):
             return None
         implementation = module.config._attn_implementation or "eager"

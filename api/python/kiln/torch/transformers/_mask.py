@@ -258,7 +258,7 @@ def _kept_keys(padding: Tensor | None, kv_length: int, kv_offset: int, end: int 
 
 
 def _has_gaps(kept: Tensor) -> bool:
-    """transformers counts padding in a window's width, which packing would change. What cannot be read may."""
+    """Packing would take gaps out of a window's width. A mask that cannot be read may have some."""
     return not kept.is_meta and (not can_read(kept) or bool(((kept & ~pad(kept, (1, -1))).sum(1) > 1).any()))
 
 

@@ -43,7 +43,7 @@ class Patched:
     _kiln: Part
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[attr-defined]
+        return _blank, type(self).__bases__, self.__getstate__()
 
 
 @cache
@@ -57,7 +57,7 @@ def _blank(patch: type, stock: type) -> Any:
 
 
 def apply_patch(module: nn.Module, patch: type) -> None:
-    _set_class(module, _subclass(patch, type(module)))
+    _set_class(module, _subclass(patch, module.__class__))
 
 
 def remove_patch(module: nn.Module) -> None:

@@ -18,7 +18,7 @@ from . import _layers, _recognition
 from ._attention import StockAttention
 from ._parts import Part, apply_patch, has_accelerate_hook, remove_patch
 
-# The fast kernels need rows that are multiples of 16 bytes. Thinner layers, such as an adapter's, are all launch.
+# The fast kernels need rows that are multiples of 16 bytes. A thinner layer's time is all launch.
 ROW_MULTIPLE, LEAST_SIZE = 8, 32
 
 
@@ -119,7 +119,7 @@ def _attention_refusals(model: nn.Module) -> dict[int, tuple[str, str]]:
     refusals: dict[int, tuple[str, str]] = {}
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and not refusals.get(id(module.config), ("", ""))[1]:
-            refusals[id(module.config)] = (type(module).__name__, _why_attention_stays(type(module)))
+            refusals[id(module.config)] = (type(module).__name__, _why_attention_stays(module.__class__))
     return refusals
 
 
