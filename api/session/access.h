@@ -29,7 +29,7 @@ struct SessionAccess {
 
   static PlanInfo describe(const PlanSummary& summary);
 
-  // For api/session and api/tuning; see session_state.h and plan_state.h.
+  // For api/session and api/tuning; see session.h and plan.h.
   using SessionState = Session::State;
   using PlanState = Plan::State;
   using LaunchState = Launch::State;

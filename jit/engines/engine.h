@@ -23,7 +23,8 @@ struct Vendor;
 template <class Enum>
 class Set {
  public:
-  constexpr Set(std::initializer_list<Enum> members = {}) {
+  constexpr Set() = default;
+  constexpr Set(std::initializer_list<Enum> members) {
     for (const Enum member : members) bits_ |= 1U << static_cast<int>(member);
   }
   constexpr bool contains(Enum member) const { return (bits_ >> static_cast<int>(member) & 1U) != 0; }
