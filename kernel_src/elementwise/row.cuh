@@ -10,9 +10,9 @@
 //   width, strips         each of them holds `strips` strips of `width` columns
 //   is_resident           those cover the row
 //   passes, row_reductions, each_row_reduction(visit)   visit(RowReduction)
-//   inputs, results       the strips that Epilogue::compute(params, at, loaded, reduced, results) takes and
-//   gives amax_of_quantized[]   the row reduction that gives a quantisation's scale, or -1 where a row has
-//   several batch_axes, Epilogue  as in tile/epilogue.cuh; its reductions are sums down the columns
+//   inputs, results       the strips that Epilogue::compute takes and gives
+//   amax_of_quantized[]   the reduction behind a quantisation's scale, or -1 where a row has several scales
+//   batch_axes, Epilogue  as in tile/epilogue.cuh; its reductions are sums down the columns
 #pragma once
 
 #include "ptx/shared.cuh"
