@@ -47,8 +47,7 @@ Buckets::Buckets(const Problem& problem) : bounds_(problem.size_count, whole) {
         const bool is_matrix = axis + (result.end()[-2] == 1 ? 3 : 2) >= result.size();
         divide(result[axis], is_matrix ? std::span<const std::int64_t>(fine) : coarse);
       }
-    } else if (std::holds_alternative<AttentionOp>(node.op) ||
-               std::holds_alternative<AttentionBackwardOp>(node.op)) {
+    } else if (attention_of(node.op) != nullptr) {
       const auto shape_of = [&](AttentionOp::Input which) -> const Shape& {
         return problem.values[node.inputs[which]].shape;
       };

@@ -26,18 +26,19 @@ std::optional<double> count_operations(const Problem& problem, Values sizes) {
     const auto extent = [&](int input, int axis) {
       return problem.values[node.inputs[input]].shape.end()[axis].evaluate(sizes);
     };
-    const auto* backward = std::get_if<AttentionBackwardOp>(&node.op);
-    const auto* attention = backward != nullptr ? &backward->forward : std::get_if<AttentionOp>(&node.op);
+    const AttentionOp* attention = attention_of(node.op);
     if (std::holds_alternative<GroupedMatmulOp>(node.op)) return std::nullopt;
     if (std::holds_alternative<MatmulOp>(node.op)) {
       const std::int64_t results = element_count(problem.values[node.outputs[0]].shape).evaluate(sizes);
       total += 2.0 * static_cast<double>(results) * static_cast<double>(extent(0, -1));
     } else if (attention != nullptr) {
-      for (const int input : {cu_seqlens_q, cu_seqlens_kv, seqlens_kv, page_table}) {
+      for (const int input : {cu_seqlens_q, cu_seqlens_kv, seqlens_q, seqlens_kv, kv_starts, page_table, qv,
+                              mask, mask_function}) {
         if (node.inputs[input] != no_value) return std::nullopt;
       }
-      const std::int64_t per_pair =
-          backward != nullptr ? 3 * extent(q, -1) + 2 * extent(v, -1) : extent(q, -1) + extent(v, -1);
+      const std::int64_t per_pair = std::holds_alternative<AttentionBackwardOp>(node.op)
+                                        ? 3 * extent(q, -1) + 2 * extent(v, -1)
+                                        : extent(q, -1) + extent(v, -1);
       total += visible_pairs(*attention, extent(q, -3), extent(k, -3)) *
                static_cast<double>(2 * per_pair * extent(q, -4) * extent(q, -2));
     }

@@ -6,6 +6,7 @@
 #include "api/session/resolve.h"
 #include "jit/engines/emit.h"
 #include "jit/fusion/partition.h"
+#include "jit/graph/ops/attention_rules.h"
 #include "jit/launch/device_handles.h"
 #include "jit/launch/slots.h"
 #include "jit/support/fail.h"
@@ -21,7 +22,7 @@ class Completion {
     for (const Request::Bucketed& axis : target.request->bucketed())
       symbols[axis.symbol] = std::min(symbols[axis.symbol], 2 * axis.bounds.end()[-2]);
     for (const Node& node : graph_.nodes) {
-      if (std::holds_alternative<AttentionOp>(node.op)) size_sequences(node);
+      if (attention_of(node.op) != nullptr) size_sequences(node);
     }
     for (int tensor = 0; tensor < std::ssize(graph_.tensors); ++tensor) pack(tensor);
   }
@@ -50,9 +51,8 @@ class Completion {
     const std::int64_t sequences =
         has(cu_seqlens_q) ? value_of(shape(cu_seqlens_q)[0]) - 1 : value_of(shape(q)[0]);
     if (has(cu_seqlens_kv)) suggest(shape(cu_seqlens_kv)[0], sequences + 1);
-    if (has(seqlens_kv)) suggest(shape(seqlens_kv)[0], sequences);
+    for (const int input : inputs_by_sequence(graph_, node.inputs)) suggest(shape(input)[0], sequences);
     if (!has(page_table)) return;
-    suggest(shape(page_table)[0], sequences);
     suggest(shape(k)[0], sequences * value_of(shape(page_table)[1]));
   }
 

@@ -18,8 +18,8 @@ struct BackwardTile {
 
 // In each list, the first that fits a head size is the fastest for it. The tall ones fit heads of up to 64,
 // where a third warpgroup hides the exponentials, and are left out for short sequences.
-constexpr BackwardTile key_tiles[] = {{192, 64}, {128, 128}, {128, 96}, {128, 64}, {128, 48}};
-constexpr BackwardTile query_tiles[] = {{192, 96}, {128, 128}, {128, 96}, {128, 64}};
+constexpr BackwardTile key_tiles[] = {{192, 64}, {128, 128}, {128, 96}, {128, 64}, {128, 48}, {128, 32}};
+constexpr BackwardTile query_tiles[] = {{192, 96}, {128, 128}, {128, 96}, {128, 64}, {128, 32}};
 // The last fits every head size on every GPU.
 constexpr BackwardTile mma_tiles[] = {{128, 96}, {128, 64}, {128, 32}, {64, 64},
                                       {64, 48},  {64, 32},  {64, 16}};

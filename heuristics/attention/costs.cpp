@@ -20,7 +20,9 @@ AttentionShape::AttentionShape(const RankingContext& context)
 
 bool AttentionShape::tiles_are_equal() const {
   return attention.op.window_right < 0 && attention.op.window_left < 0 &&
-         !attention.has(AttentionOp::cu_seqlens_q) && !attention.has(AttentionOp::seqlens_kv);
+         !attention.has(AttentionOp::cu_seqlens_q) && !attention.has(AttentionOp::seqlens_q) &&
+         !attention.has(AttentionOp::seqlens_kv) && !attention.has(AttentionOp::kv_starts) &&
+         !attention.has_mask_function();
 }
 
 int AttentionShape::dividing_heads(std::int64_t most) const {

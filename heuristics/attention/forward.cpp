@@ -21,9 +21,15 @@ struct ForwardTile {
 // cores busier, but its taller tile wastes more at the diagonal and at the end of a sequence.
 constexpr ForwardTile tall_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 64, 4, 1}, {192, 64, 3, 1}};
 constexpr ForwardTile tall_fp8_tiles[] = {{192, 128, 2, 2}, {192, 96, 3, 1}, {192, 80, 4, 1}};
-constexpr ForwardTile square_tiles[] = {{128, 128, 2, 2}, {128, 128, 2, 1}, {128, 96, 2, 1}, {128, 64, 2, 1}};
+constexpr ForwardTile square_tiles[] = {
+    {128, 128, 2, 2}, {128, 128, 2, 1}, {128, 96, 2, 1}, {128, 64, 2, 1}, {128, 32, 2, 1}};
 // More loads in flight than two stages make memory slower, most of all over pages.
 constexpr ForwardTile decode_tiles[] = {{64, 128, 2, 1}, {64, 64, 2, 1}};
+
+// As m and n. Wide heads have small tiles, whose warps share their rows.
+constexpr std::pair<int, int> mma_forward_tiles[] = {{128, 128}, {128, 64}, {64, 128}, {64, 64}};
+constexpr std::pair<int, int> wide_mma_forward_tiles[] = {{64, 64}, {64, 32}, {32, 64},
+                                                          {32, 32}, {16, 64}, {16, 32}};
 
 std::optional<HopperAttentionKnobs> first_fit(const RankingContext& context, const AttentionShape& shape,
                                               std::span<const ForwardTile> tiles, bool packs_all) {
@@ -73,12 +79,13 @@ void rank_hopper(RankingContext& context, const AttentionShape& shape) {
   offer_fastest_first(context, shape, choices);
 }
 
-// The same for every dtype and architecture: the engine says which of the four tiles fit, and how many of
+// The same for every dtype and architecture: the engine says which tiles fit, and how many of
 // each share an SM.
 void rank_mma(RankingContext& context, const AttentionShape& shape) {
   std::vector<MmaAttentionKnobs> choices;
   Unsupported reason;
-  for (const auto& [m, n] : {std::pair{128, 128}, {128, 64}, {64, 128}, {64, 64}}) {
+  using Tiles = std::span<const std::pair<int, int>>;
+  for (const auto& [m, n] : shape.attention.is_wide() ? Tiles(wide_mma_forward_tiles) : mma_forward_tiles) {
     MmaAttentionKnobs knobs{.tile_m = m, .tile_n = n};
     if (shape.queries < 128) knobs.pack_gqa = shape.dividing_heads(m);
     Choice choice = knobs;

@@ -1,67 +1,16 @@
-// Renders a group's pointwise ops, loads and stores. Values are numbered within the group, so equal epilogues
-// of different graphs share a kernel, and no name of the user's reaches the source but a function's.
+// Renders a group's pointwise ops, loads and stores.
 #include "jit/codegen/epilogue.h"
 
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <map>
 #include <set>
 
+#include "jit/codegen/expressions.h"
 #include "jit/codegen/reduce_step.h"
 #include "jit/support/format.h"
 
 namespace kiln {
 namespace {
-
-// What generated code calls each value: as a float, and as an int where its exact value is read.
-struct Names {
-  std::map<ValueId, std::string> floats, integers;
-};
-
-// The values whose exact i32 value a group reads.
-std::set<ValueId> exact_values(const FusionGroup& fusion) {
-  std::set<ValueId> exact;
-  for (const Placement& store : fusion.stores) {
-    if (store.operand.dtype == DType::i32) exact.insert(store.value);
-  }
-  for (auto each = fusion.epilogue.rbegin(); each != fusion.epilogue.rend(); ++each) {
-    const Node& node = **each;
-    if (!is_predicate(node) && !exact.contains(node.outputs[0])) continue;
-    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-      if (reads_integer(*fusion.problem, node, i)) exact.insert(node.inputs[i]);
-    }
-  }
-  return exact;
-}
-
-std::string render_op(const FusionGroup& fusion, const Frame& frame, const Node& node, const Names& names,
-                      bool in_integers) {
-  if (const auto* constant = std::get_if<ConstantOp>(&node.op)) {
-    if (in_integers) return std::to_string(static_cast<int>(constant->number));
-    return fmt::format("__uint_as_float({:#x}) /* {} */", std::bit_cast<std::uint32_t>(constant->number),
-                       constant->number);
-  }
-  if (const auto* iota = std::get_if<IotaOp>(&node.op)) {
-    const Shape& shape = fusion.problem->values[node.outputs[0]].shape;
-    if (shape[iota->axis] == 1) return "0";
-    return index_along(frame, iota->axis - static_cast<int>(shape.size()), "at.row", "at.column + i");
-  }
-  std::vector<std::string_view> inputs;
-  for (const ValueId input : node.inputs) {
-    const bool is_exact =
-        (in_integers || is_predicate(node)) && reads_integer(*fusion.problem, node, inputs.size());
-    inputs.push_back((is_exact ? names.integers : names.floats).at(input));
-  }
-  const std::string operands = join(inputs);
-  if (const auto* call = std::get_if<CallOp>(&node.op))
-    return fmt::format("{}({{{}}})", entry_of(call->function), operands);
-  if (const auto* cast = std::get_if<CastOp>(&node.op))
-    return fmt::format("ops::cast<{}>({})", dtype_name(cast->dtype), operands);
-  // C++ reserves "and", "or" and "not".
-  const bool is_logical = traits_of(std::get<PointwiseOp>(node.op).kind).integers == IntegerRule::tests;
-  return fmt::format("ops::{}{}({})", is_logical ? "logical_" : "", op_name(node.op), operands);
-}
 
 // The views that an epilogue loads from, in the order of their names `in0`, `in1`, ...
 using Inputs = std::vector<std::string>;
@@ -114,8 +63,7 @@ void render_grouping(KernelBuilder& kernel, const std::optional<Grouping>& group
 }
 
 // In a row kernel, the operands of the reductions follow all other results.
-std::string render_compute(const FusionGroup& fusion, const Frame& frame, Names names,
-                           const std::set<ValueId>& exact, std::size_t inputs) {
+std::string render_compute(const FusionGroup& fusion, Expressions& names, std::size_t inputs) {
   const bool is_row = fusion.kind == FusionKind::row;
   std::string loads;
   for (std::size_t i = 0; i < inputs; ++i) {
@@ -124,35 +72,27 @@ std::string render_compute(const FusionGroup& fusion, const Frame& frame, Names 
                           "    const auto in{0} = input{0}(params, at).load<Width>(at.row, at.column);\n", i);
   }
   std::string body;
-  for (int index = 0, reduced = 0; const Node* node : fusion.epilogue) {
-    const ValueId value = node->outputs[0];
-    if (kind_of(*node) == FusionKind::reduce) {
-      body += fmt::format("      results[outputs + reductions + quantized + {}][i] = {};\n", reduced,
-                          names.floats.at(node->inputs[0]));
-      names.floats[value] = fmt::format("reduced[{}]", reduced++);
+  for (int reduced = 0; const Node* node : fusion.epilogue) {
+    if (kind_of(*node) != FusionKind::reduce) {
+      body += names.render(*node, "      ");
       continue;
     }
-    body +=
-        fmt::format("      const float t{} = {};\n", index, render_op(fusion, frame, *node, names, false));
-    if (exact.contains(value)) {
-      body += fmt::format("      const int n{} = {};\n", index, render_op(fusion, frame, *node, names, true));
-      names.integers[value] = fmt::format("n{}", index);
-    }
-    names.floats[value] = fmt::format("t{}", index++);
+    body += fmt::format("      results[outputs + reductions + quantized + {}][i] = {};\n", reduced,
+                        names.in_f32(node->inputs[0]));
+    names.bind(node->outputs[0], fmt::format("reduced[{}]", reduced++));
   }
   for (int index = 0; const auto& [value, output] : fusion.stores) {
-    body +=
-        fmt::format("      results[{}][i] = {};\n", index++,
-                    output.dtype == DType::i32 ? fmt::format("__int_as_float({})", names.integers.at(value))
-                                               : names.floats.at(value));
+    body += fmt::format("      results[{}][i] = {};\n", index++,
+                        output.dtype == DType::i32 ? fmt::format("__int_as_float({})", names.in_i32(value))
+                                                   : names.in_f32(value));
   }
   for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
     body +=
-        fmt::format("      results[outputs + {}][i] = {};\n", i, names.floats.at(fusion.reductions[i].value));
+        fmt::format("      results[outputs + {}][i] = {};\n", i, names.in_f32(fusion.reductions[i].value));
   }
   for (std::size_t i = 0; i < fusion.quantizations.size(); ++i) {
     body += fmt::format("      results[Quantized{}::result][i] = {};\n", i,
-                        names.floats.at(fusion.quantizations[i].value));
+                        names.in_f32(fusion.quantizations[i].value));
   }
   return fmt::format(
       R"(  template <int Width>
@@ -247,21 +187,18 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
   code += fmt::format("  static int row_end(const Params& params, const At& at) {{ return {}; }}\n",
                       row_end(fusion));
 
-  Names names;
+  std::set<ValueId> exact;
+  for (const Placement& store : fusion.stores) {
+    if (store.operand.dtype == DType::i32) exact.insert(store.value);
+  }
+  Expressions names(*fusion.problem, frame, "at.column + i", fusion.epilogue, exact);
   Inputs views;
-  for (const ValueId gemm : fusion.accumulators())
-    names.floats.emplace(gemm, render_accumulator(kernel, fusion, frame, names.floats.size(), views));
-  const std::set<ValueId> exact = exact_values(fusion);
-  for (const auto& [value, operand] : fusion.loads) {
-    const std::string view =
-        render_view(kernel, input_name(views), operand, frame, row_end(fusion), "params.columns");
-    if (operand.dtype == DType::i32 && exact.contains(value)) {
-      names.integers[value] = fmt::format("__float_as_int({})", add_input(views, view + ".as_bits()"));
-      names.floats[value] = fmt::format("widen({})", names.integers[value]);
-    } else {
-      names.floats[value] = add_input(views, view);
-      names.integers[value] = fmt::format("static_cast<int>({})", names.floats[value]);
-    }
+  for (std::size_t index = 0; const ValueId gemm : fusion.accumulators())
+    names.bind(gemm, render_accumulator(kernel, fusion, frame, index++, views));
+  for (const Placement& load : fusion.loads) {
+    names.bind_load(
+        load, render_view(kernel, input_name(views), load.operand, frame, row_end(fusion), "params.columns"),
+        [&](std::string view) { return add_input(views, std::move(view)); });
   }
 
   std::string inputs;
@@ -286,10 +223,9 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
     code += render_quantization(kernel, i, fusion, frame, chunk_columns);
     quantized += fmt::format("    visit(Quantized{}{{}});\n", i);
   }
-  kernel.member(code + render_compute(fusion, frame, names, exact, views.size()) +
-                render_visitor("each_input", inputs) + render_visitor("each_output", outputs) +
-                render_visitor("each_reduction", reductions) + render_visitor("each_quantized", quantized) +
-                "};");
+  kernel.member(code + render_compute(fusion, names, views.size()) + render_visitor("each_input", inputs) +
+                render_visitor("each_output", outputs) + render_visitor("each_reduction", reductions) +
+                render_visitor("each_quantized", quantized) + "};");
 }
 
 void add_step_with_reductions(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion,

@@ -22,6 +22,7 @@ void extend(Chain& chain, const Problem& problem, ValueId result, const Shape* r
       (problem.values[result].reduction_depth - 1) / most_chained_reductions * most_chained_reductions;
   const auto is_inline = [&](const ValueDef& value) {
     if (value.producer < 0) return false;
+    if (value.score_use != ScoreUse::none) return true;
     if (value.reduction_depth > 0 && value.reduction_depth <= stored_depth && !value.is_integer) return false;
     const Node& node = problem.nodes[value.producer];
     if (kind_of(node) == FusionKind::pointwise) return !is_dequantize(node);
@@ -71,6 +72,14 @@ Chain chain_of(const Problem& problem, const std::vector<Placement>& results) {
   for (const Placement& result : results) {
     const Shape rows = chain_shape(problem, result.value);
     extend(chain, problem, result.value, &rows);
+  }
+  return chain;
+}
+
+Chain pointwise_chain(const Problem& problem, List<ValueId> values) {
+  Chain chain;
+  for (const ValueId value : values) {
+    if (value != no_value) extend(chain, problem, value, nullptr);
   }
   return chain;
 }

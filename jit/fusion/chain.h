@@ -28,6 +28,9 @@ Shape chain_shape(const Problem& problem, ValueId value);
 
 Chain chain_of(const Problem& problem, const std::vector<Placement>& results);
 
+// The same with no reduction in it. Absent values are skipped.
+Chain pointwise_chain(const Problem& problem, List<ValueId> values);
+
 // Whether a value can be read before any kernel has run.
 bool is_given(const Problem& problem, ValueId value);
 

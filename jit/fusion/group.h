@@ -112,7 +112,7 @@ struct FusionGroup {
   std::vector<ScaleAndBias> scales_and_bias = {};  // for each GEMM
 
   // Pointwise ops in order, evaluated at each element of `shape`, and the values that they load. A row group
-  // has reductions over the last axis among them.
+  // has reductions over the last axis among them. Attention has its score and mask functions here.
   Shape shape = {};
   std::vector<const Node*> epilogue = {};
   std::vector<Placement> loads = {};
@@ -133,7 +133,8 @@ struct FusionGroup {
   // Where a result of an anchor that takes no epilogue goes, if it is used.
   const Operand* destination(int result) const {
     for (const Placement& store : stores) {
-      if (store.value == anchor->outputs[result]) return &store.operand;
+      if (result < std::ssize(anchor->outputs) && store.value == anchor->outputs[result])
+        return &store.operand;
     }
     return nullptr;
   }

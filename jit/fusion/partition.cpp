@@ -28,10 +28,8 @@ std::vector<Item> take_if(std::vector<Item>& items, Predicate wanted) {
 DType operand_dtype(const Node& anchor, ValueId input = no_value) {
   if (const auto* matmul = std::get_if<MatmulOp>(&anchor.op)) return matmul->operand_dtype;
   if (const auto* grouped = std::get_if<GroupedMatmulOp>(&anchor.op)) return grouped->operand_dtype;
-  if (const auto* attention = std::get_if<AttentionOp>(&anchor.op)) return attention->operand_dtype;
-  const auto* backward = std::get_if<AttentionBackwardOp>(&anchor.op);
-  if (backward != nullptr && input != anchor.inputs[AttentionBackwardOp::lse])
-    return backward->forward.operand_dtype;
+  const AttentionOp* attention = attention_of(anchor.op);
+  if (attention != nullptr && input != anchor.inputs[AttentionOp::saved_lse]) return attention->operand_dtype;
   return DType::f32;
 }
 
@@ -121,10 +119,22 @@ int find_dual_gemm(const Problem& problem, BufferAssignment& buffers, int node,
              : -1;
 }
 
-// Sets the group's operands and, for a GEMM, its grouping, scales and bias.
+// Sets the ops that the group evaluates at each element, and what they load.
+void add_chain(FusionGroup& fusion, const Chain& chain, BufferAssignment& buffers) {
+  for (const int node : chain.nodes) fusion.epilogue.push_back(&fusion.problem->nodes[node]);
+  for (const ValueId leaf : chain.leaves)
+    fusion.loads.push_back({leaf, buffers.locate_scaled(leaf, buffers.exact_dtype(leaf))});
+}
+
+// Sets the group's operands; for a GEMM, its grouping, scales and bias; and for attention, its functions.
 void add_operands(FusionGroup& fusion, BufferAssignment& buffers) {
   if (fusion.kind == FusionKind::matmul) return add_gemm_operands(fusion, buffers);
-  for (const ValueId input : fusion.anchor->inputs) {
+  std::span inputs = fusion.anchor->inputs;
+  if (attention_of(fusion.anchor->op) != nullptr) {
+    add_chain(fusion, pointwise_chain(*fusion.problem, inputs.subspan(AttentionOp::bias)), buffers);
+    inputs = inputs.first(AttentionOp::bias);
+  }
+  for (const ValueId input : inputs) {
     fusion.operands.push_back(
         input == no_value ? std::nullopt
                           : std::optional(buffers.locate(input, operand_dtype(*fusion.anchor, input))));
@@ -363,9 +373,7 @@ class Partitioner {
   void add_epilogue(FusionGroup& fusion) {
     Chain chain = chain_of(problem_, results_of(fusion, fusion.stores));
     for (const ValueId gemm : fusion.accumulators()) chain.leaves.erase(gemm);
-    for (const int node : chain.nodes) fusion.epilogue.push_back(&problem_.nodes[node]);
-    for (const ValueId leaf : chain.leaves)
-      fusion.loads.push_back({leaf, buffers_.locate_scaled(leaf, buffers_.exact_dtype(leaf))});
+    add_chain(fusion, chain, buffers_);
   }
 
   const Problem& problem_;

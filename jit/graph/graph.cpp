@@ -5,8 +5,9 @@
 #include <chrono>
 
 #include "jit/graph/layout.h"
-#include "jit/graph/ops/attention.h"
+#include "jit/graph/ops/attention_rules.h"
 #include "jit/graph/ops/rules.h"
+#include "jit/graph/ops/scores.h"
 #include "jit/support/text.h"
 
 namespace kiln {
@@ -158,6 +159,7 @@ class Declaration : public Rules {
   bool has_any_pitch(const TensorDef& output) const {
     return is_result<AttentionOp>(def_, output.value, AttentionOp::lse) ||
            is_result<MergeOp>(def_, output.value, AttentionOp::lse) ||
+           is_result<AttentionBackwardOp>(def_, output.value, AttentionBackwardOp::dbias) ||
            (is_result<QuantizeOp>(def_, output.value, QuantizeOp::scales) && has_free_pitch(output));
   }
 
@@ -296,6 +298,7 @@ Value Graph::input(std::string_view name, DType dtype, List<Size> shape, List<Si
 void Graph::output(std::string_view name, Value value, DType dtype, const OutputOptions& options) {
   Declaration rules(*def_, "output", name);
   const ValueId id = rules.operand(value);
+  check_reads_no_score(rules, id);
   rules.check_stored_dtype(id, dtype);
   const Shape& extents = rules.shape(id);
   std::vector<Expr> strides = rules.read_strides(options.stride, extents);

@@ -28,6 +28,12 @@ inline constexpr int max_align = 4096;
 inline constexpr std::int64_t max_tensor_bytes = std::int64_t{1} << 48;
 inline constexpr std::int64_t max_dim_combinations = 65536;
 
+inline constexpr int max_score_ops = 64;
+
+// What a value reads of the arguments of attention's functions. One that reads any exists only inside
+// attention's kernels.
+enum class ScoreUse { none, indices, score };
+
 struct ValueDef {
   Shape shape;
   int input = -1;     // the tensor that it is read from, or else
@@ -35,6 +41,7 @@ struct ValueDef {
   // It also has an exact value in i32, which comparisons and i32 outputs read. Booleans are 0 and 1.
   bool is_integer = false;
   int reduction_depth = 0;  // the most reductions on a path from an input
+  ScoreUse score_use = ScoreUse::none;
 };
 
 struct Node {
@@ -85,7 +92,9 @@ const Kind* made_by(const Dataflow& graph, ValueId value) {
 // Whether a value is this result of an op of this kind.
 template <class Kind>
 bool is_result(const Dataflow& graph, ValueId value, int position) {
-  return made_by<Kind>(graph, value) != nullptr && producer_of(graph, value)->outputs[position] == value;
+  if (made_by<Kind>(graph, value) == nullptr) return false;
+  const std::vector<ValueId>& results = producer_of(graph, value)->outputs;
+  return position < std::ssize(results) && results[position] == value;
 }
 
 // Whether a node reads the exact value of this one of its inputs, wherever its own exact value is needed.
@@ -94,6 +103,7 @@ inline bool reads_integer(const Dataflow& graph, const Node& node, std::size_t p
   if (op == nullptr) return false;
   const auto is_integer = [&](ValueId value) { return graph.values[value].is_integer; };
   switch (traits_of(op->kind).integers) {
+    case IntegerRule::only:
     case IntegerRule::keeps: return is_integer(node.outputs[0]);
     case IntegerRule::selects: return position > 0 && is_integer(node.outputs[0]);
     case IntegerRule::compares: return is_integer(node.inputs[0]) && is_integer(node.inputs[1]);
@@ -105,6 +115,12 @@ inline bool reads_integer(const Dataflow& graph, const Node& node, std::size_t p
 inline bool is_predicate(const Node& node) {
   const auto* op = std::get_if<PointwiseOp>(&node.op);
   return op != nullptr && traits_of(op->kind).integers >= IntegerRule::compares;
+}
+
+// Whether a node reads exact values for its result in f32 too.
+inline bool always_reads_integers(const Node& node) {
+  const auto* op = std::get_if<PointwiseOp>(&node.op);
+  return is_predicate(node) || (op != nullptr && traits_of(op->kind).integers == IntegerRule::only);
 }
 
 inline bool is_integral(DType dtype) { return dtype == DType::i32 || dtype == DType::boolean; }

@@ -81,10 +81,11 @@ class Reader {
     op.allow_keys(keys);
 
     std::vector<Value> in;
-    if (op.find("in") || !std::holds_alternative<IotaOp>(definition.prototype)) {
+    const bool counts_operands = !definition.operands.empty();
+    if (op.find("in") || !counts_operands || definition.operand_count > 0) {
       for (const JsonField& operand : op.at("in").items()) in.push_back(read_operand(op, operand));
     }
-    if (definition.operand_count != 0 && in.size() != definition.operand_count) {
+    if (counts_operands && in.size() != definition.operand_count) {
       op.refuse("takes {}, but \"in\" lists {}", definition.operands, in.size());
     }
     const std::vector<JsonField> out = op.at("out").items();

@@ -19,6 +19,7 @@ enum class PointwiseKind {
   sub,
   mul,
   div,
+  floor_div,
   max,
   min,
   eq,
@@ -66,6 +67,15 @@ struct IotaOp {
   int axis;
 };
 
+// The arguments of attention's score and mask functions. No inputs; their shape is [].
+struct ScoreOp {
+  static constexpr auto fusion = FusionKind::pointwise;
+};
+struct ScoreIndexOp {
+  static constexpr auto fusion = FusionKind::pointwise;
+  ScoreIndex axis;
+};
+
 struct PointwiseOp {
   static constexpr auto fusion = FusionKind::pointwise;
   PointwiseKind kind;
@@ -75,6 +85,7 @@ struct PointwiseOp {
 enum class IntegerRule {
   none,      // as floats
   keeps,     // integers give an integer
+  only,      // likewise, and it takes nothing else
   selects,   // likewise, whatever its first operand is
   compares,  // it gives 0 or 1, and compares two integers exactly
   tests,     // it gives 0 or 1, by whether its operands are 0
@@ -160,6 +171,7 @@ struct ReduceOp {
 struct AttentionOp {
   static constexpr auto fusion = FusionKind::attention;
   // Positions in Node::inputs and Node::outputs, which always have them all; an absent one is no_value.
+  // Stored keys depend on the positions, so a new input goes last.
   enum Input {
     q,
     k,
@@ -172,34 +184,60 @@ struct AttentionOp {
     q_scale,
     k_scale,
     v_scale,
+    // These three are the backward pass's alone.
+    saved_o,
+    d_o,
+    saved_lse,
+    seqlens_q,
+    kv_starts,
+    qv,
+    seed,
+    // These four are evaluated for each score.
+    bias,
+    score_function,
+    mask,
+    mask_function,
     input_count
   };
   enum Output { o, lse, probability_amax, output_count };
 
-  DType operand_dtype;  // as in MatmulOp
+  DType operand_dtype;  // as in MatmulOp. k and v may be inputs of e4m3 under 16-bit queries
   bool bottom_right;
   std::int64_t window_left;
   std::int64_t window_right;
   float scale;
   float softcap;  // 0: none
   bool lse_base2;
+  float dropout;
 };
 
-// As graph files spell them, in the order of AttentionOp::Input.
-inline constexpr std::array<std::string_view, AttentionOp::input_count> attention_input_names{
-    "q",          "k",     "v",       "cu_seqlens_q", "cu_seqlens_kv", "seqlens_kv",
-    "page_table", "sinks", "q_scale", "k_scale",      "v_scale"};
-// The options that hold the inputs from cu_seqlens_q on.
-inline constexpr std::array attention_side_inputs{
-    &AttentionOptions::cu_seqlens_q, &AttentionOptions::cu_seqlens_kv, &AttentionOptions::seqlens_kv,
-    &AttentionOptions::page_table,   &AttentionOptions::sinks,         &AttentionOptions::q_scale,
-    &AttentionOptions::k_scale,      &AttentionOptions::v_scale};
+// An input that is given by name: in graph files, and in AttentionOptions.
+struct AttentionSideInput {
+  AttentionOp::Input position;
+  std::string_view name;
+  std::optional<Value> AttentionOptions::*option;
+};
 
-// Node::inputs has those of an AttentionOp, and then these.
+#define KILN_SIDE_INPUT(name) \
+  { AttentionOp::name, #name, &AttentionOptions::name }
+inline constexpr AttentionSideInput attention_side_inputs[] = {
+    KILN_SIDE_INPUT(cu_seqlens_q), KILN_SIDE_INPUT(cu_seqlens_kv),
+    KILN_SIDE_INPUT(seqlens_kv),   KILN_SIDE_INPUT(page_table),
+    KILN_SIDE_INPUT(sinks),        KILN_SIDE_INPUT(q_scale),
+    KILN_SIDE_INPUT(k_scale),      KILN_SIDE_INPUT(v_scale),
+    KILN_SIDE_INPUT(seqlens_q),    KILN_SIDE_INPUT(kv_starts),
+    KILN_SIDE_INPUT(qv),           KILN_SIDE_INPUT(seed),
+    KILN_SIDE_INPUT(bias),         KILN_SIDE_INPUT(score_function),
+    KILN_SIDE_INPUT(mask),         KILN_SIDE_INPUT(mask_function)};
+#undef KILN_SIDE_INPUT
+
+// As graph files spell it.
+std::string_view input_name(AttentionOp::Input input);
+
+// Its inputs are those of an AttentionOp. Node::outputs has `dbias` only where AttentionGradients does.
 struct AttentionBackwardOp {
   static constexpr auto fusion = FusionKind::attention_backward;
-  enum Input { o = AttentionOp::input_count, d_o, lse, input_count };
-  enum Output { dq, dk, dv, dsinks, output_count };
+  enum Output { dq, dk, dv, dsinks, dbias };
 
   AttentionOp forward;
   bool deterministic;
@@ -211,8 +249,15 @@ struct MergeOp {
   bool lse_base2;
 };
 
-using Op = std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp,
-                        GroupedMatmulOp, DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp, IotaOp>;
+using Op =
+    std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp, GroupedMatmulOp,
+                 DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp, IotaOp, ScoreOp, ScoreIndexOp>;
+
+// Of attention or of its backward pass; null for any other op.
+inline const AttentionOp* attention_of(const Op& op) {
+  const auto* backward = std::get_if<AttentionBackwardOp>(&op);
+  return backward != nullptr ? &backward->forward : std::get_if<AttentionOp>(&op);
+}
 
 // An op that declares no fusion class fails to compile here.
 inline FusionKind fusion_kind(const Op& op) {

@@ -286,15 +286,15 @@ class Canonicalizer {
   }
 
   ValueId add_value(ValueId like, int input, int producer) {
-    Shape shape = graph_.values[like].shape;
-    for (Expr& extent : shape) {
+    ValueDef& value = problem_.values.emplace_back(graph_.values[like]);
+    value.input = input;
+    value.producer = producer;
+    for (Expr& extent : value.shape) {
       for (const int symbol : extent.variables()) {
         if (sizes_[symbol] == 0) sizes_[symbol] = Expr::variable(add_variable(Expr::variable(symbol)));
       }
       extent = extent.substitute(sizes_);
     }
-    problem_.values.push_back({std::move(shape), input, producer, graph_.values[like].is_integer,
-                               graph_.values[like].reduction_depth});
     return static_cast<ValueId>(problem_.values.size()) - 1;
   }
 
@@ -357,10 +357,13 @@ std::string Problem::text() const {
   }
   for (const Node& node : nodes) {
     text += op_text(node.op);
-    append_values(text, node.inputs);
+    const OpDefinition& definition = definition_of(node.op);
+    std::vector<ValueId> inputs = node.inputs;
+    while (inputs.size() > definition.keyed_inputs && inputs.back() == no_value) inputs.pop_back();
+    append_values(text, inputs);
     text += " ->";
     append_values(text, node.outputs);
-    if (definition_of(node.op).takes_shape) append_sizes(text, values[node.outputs[0]].shape);
+    if (definition.takes_shape) append_sizes(text, values[node.outputs[0]].shape);
     text += '\n';
   }
   if (constraints.max_sms > 0) fmt::format_to(end, "max_sms={}\n", constraints.max_sms);

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "jit/graph/ops/attention.h"
+#include "jit/graph/ops/attention_rules.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
 

@@ -8,6 +8,7 @@
 
 #include "jit/reference/arrays.h"
 #include "jit/reference/device/sequence.cuh"
+#include "jit/reference/score_program.h"
 
 namespace kiln::reference {
 
@@ -28,13 +29,16 @@ class AttentionSequences {
   // Each sequence with all the keys that it has room for. Only the offsets are read. Throws Error
   // (invalid_argument) if they are not valid.
   std::vector<Sequence> at_capacity() const;
-  // Reads and checks the lengths too.
+  // Reads and checks the lengths and the starts too.
   std::vector<Sequence> in_use() const;
-  // The pages that each of these sequences uses, in order. Reads and checks the page table.
+  // The pages of each of these sequences, in order, from before any padding. Reads and checks the page table.
   std::vector<std::vector<int>> pages(std::span<const Sequence> sequences) const;
 
  private:
   std::vector<double> numbers(AttentionOp::Input input) const;
+  // The entry of each sequence, which is from 0 to its `most`.
+  std::vector<int> counts(AttentionOp::Input input, std::span<const Sequence> sequences,
+                          int Sequence::*most) const;
   std::vector<double> offsets(AttentionOp::Input input, std::int64_t tokens) const;
   const std::string& name(AttentionOp::Input input) const {
     return instance_.graph.tensor_names[tensor(input)];
@@ -44,15 +48,22 @@ class AttentionSequences {
   const Node& node_;
 };
 
-// In both, `inputs` and `outputs` stand as in the op's node, and computed operands have been rounded.
+struct AttentionInputs {
+  AttentionSequences sequences;
+  std::vector<Tensor>
+      tensors;  // as in the op's node, up to the functions. Computed operands have been rounded
+  LoadedScoreProgram functions;
+};
+
+// In both, `outputs` stand as in the op's node.
 
 // Gives each row's largest probability, in place of the last output. `p_dtype` is the dtype in which a kernel
 // multiplies the probabilities by V.
 Tensor compute_attention(Processor& processor, const AttentionOp& op, DType p_dtype,
-                         const AttentionSequences& sequences, std::span<const Tensor> inputs,
-                         std::span<const Array> outputs);
+                         const AttentionInputs& inputs, std::span<const Array> outputs);
 
-void compute_gradients(Processor& processor, const AttentionOp& op, const AttentionSequences& sequences,
-                       std::span<const Tensor> inputs, std::span<const Array> outputs);
+// The bias's gradient, if there is one, is [batch, heads, queries, keys].
+void compute_gradients(Processor& processor, const AttentionOp& op, const AttentionInputs& inputs,
+                       std::span<const Array> outputs);
 
 }  // namespace kiln::reference

@@ -2,6 +2,7 @@
 #include "jit/reference/evaluate.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "jit/graph/graph_def.h"
 #include "jit/reference/arrays.h"
@@ -102,6 +103,8 @@ class Evaluation {
     for (std::size_t i = 0; i < instance.inputs.size(); ++i)
       values_[graph_.tensors[i].value] = instance.inputs[i];
     for (const Node& node : graph_.nodes) {
+      // Attention evaluates these for each score.
+      if (graph_.values[node.outputs[0]].score_use != ScoreUse::none) continue;
       for (const ValueId id : node.outputs)
         values_[id] = allocate(processor_, bounded_format, instance.shape(id));
       std::visit([&](const auto& op) { compute(op, node); }, node.op);
@@ -156,12 +159,15 @@ class Evaluation {
     processor_.run(Cast{format_of(DType::f32), exact, output(node)}, exact.count());
   }
 
+  static void compute(const ScoreOp& /*op*/, const Node& /*node*/) {}
+  static void compute(const ScoreIndexOp& /*op*/, const Node& /*node*/) {}
+
   void compute(const PointwiseOp& op, const Node& node) {
     const Extents shape = extents_of(output(node));
     const auto run = [&](bool in_integers, const Array& result) {
       const auto operand = [&](std::size_t i) {
-        const bool is_exact =
-            (in_integers || is_predicate(node)) && i < node.inputs.size() && reads_integer(graph_, node, i);
+        const bool is_exact = (in_integers || always_reads_integers(node)) && i < node.inputs.size() &&
+                              reads_integer(graph_, node, i);
         return broadcast(is_exact ? Array(integer(node.inputs[i])) : input(node, i), shape);
       };
       processor_.run(
@@ -211,13 +217,16 @@ class Evaluation {
   }
 
   void compute(const ReduceOp& op, const Node& node) const {
-    const Array x = input(node, 0);
+    reduce(op.kind, input(node, 0), op.axes, output(node));
+  }
+
+  void reduce(Reduction kind, const Array& x, const std::vector<int>& axes, const Array& result) const {
     std::vector<int> order;
     for (int axis = 0; axis < x.rank; ++axis) {
-      if (!std::binary_search(op.axes.begin(), op.axes.end(), axis)) order.push_back(axis);
+      if (!std::binary_search(axes.begin(), axes.end(), axis)) order.push_back(axis);
     }
-    order.insert(order.end(), op.axes.begin(), op.axes.end());
-    reduce(op.kind, permute(x, order), output(node));
+    order.insert(order.end(), axes.begin(), axes.end());
+    reduce(kind, permute(x, order), result);
   }
 
   // Over the last axes of x, those that the result lacks.
@@ -246,26 +255,39 @@ class Evaluation {
   }
 
   // Only a backward pass's LSE may be computed and yet stay in f32.
-  std::vector<Tensor> attention_inputs(const Node& node, DType dtype) const {
-    std::vector<Tensor> inputs(node.inputs.size());
+  AttentionInputs attention_inputs(const Node& node, DType dtype) const {
+    std::vector<Tensor> inputs(AttentionOp::bias);
     for (int i = 0; i < std::ssize(inputs); ++i) {
       if (node.inputs[i] == no_value) continue;
-      inputs[i] = i == AttentionBackwardOp::lse ? values_[node.inputs[i]] : operand(node, i, dtype);
+      inputs[i] = i == AttentionOp::saved_lse ? values_[node.inputs[i]] : operand(node, i, dtype);
     }
-    return inputs;
+    const auto leaf = [&](ValueId id) { return ScoreLeaf{values_[id], integer(id)}; };
+    return {{instance_, node}, std::move(inputs), {instance_, node, leaf}};
   }
 
   void compute(const AttentionOp& op, const Node& node) const {
     const DType weights = op.operand_dtype == DType::e4m3 && p_in_f16_ ? DType::f16 : op.operand_dtype;
-    const Tensor probabilities =
-        compute_attention(processor_, op, weights, {instance_, node},
-                          attention_inputs(node, op.operand_dtype), arrays(node.outputs));
+    const Tensor probabilities = compute_attention(
+        processor_, op, weights, attention_inputs(node, op.operand_dtype), arrays(node.outputs));
     reduce(Reduction::amax, probabilities, output(node, AttentionOp::probability_amax));
   }
 
   void compute(const AttentionBackwardOp& op, const Node& node) const {
-    compute_gradients(processor_, op.forward, {instance_, node},
-                      attention_inputs(node, op.forward.operand_dtype), arrays(node.outputs));
+    std::vector<Array> results = arrays(node.outputs);
+    const AttentionInputs inputs = attention_inputs(node, op.forward.operand_dtype);
+    if (results.size() <= AttentionBackwardOp::dbias)
+      return compute_gradients(processor_, op.forward, inputs, results);
+
+    const Array &q = inputs.tensors[AttentionOp::q], &k = inputs.tensors[AttentionOp::k];
+    const Tensor each =
+        allocate(processor_, bounded_format, {q.shape[0], q.shape[2], q.shape[1], k.shape[1]});
+    const Array dbias = std::exchange(results.back(), each);
+    compute_gradients(processor_, op.forward, inputs, results);
+    std::vector<int> shared;
+    for (int axis = 0; axis < each.rank; ++axis) {
+      if (with_batch(dbias, each.rank).shape[axis] == 1) shared.push_back(axis);
+    }
+    reduce(Reduction::sum, each, shared, dbias);
   }
 
   void compute(const MergeOp& op, const Node& node) const {

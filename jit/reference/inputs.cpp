@@ -144,9 +144,10 @@ std::vector<Tensor> saved_results(const Instance& instance, const Node& backward
   forward.nodes.resize(&backward - graph.nodes.data());
   forward.tensors.resize(instance.inputs.size());
   Node node{std::get<AttentionBackwardOp>(backward.op).forward, backward.inputs, {}};
-  node.inputs.resize(AttentionOp::input_count);
-  for (const Shape& shape : {graph.values[backward.inputs[AttentionBackwardOp::o]].shape,
-                             graph.values[backward.inputs[AttentionBackwardOp::lse]].shape, Shape()}) {
+  std::fill(node.inputs.begin() + AttentionOp::saved_o, node.inputs.begin() + AttentionOp::seqlens_q,
+            no_value);
+  for (const Shape& shape : {graph.values[backward.inputs[AttentionOp::saved_o]].shape,
+                             graph.values[backward.inputs[AttentionOp::saved_lse]].shape, Shape()}) {
     node.outputs.push_back(static_cast<ValueId>(forward.values.size()));
     forward.values.push_back({.shape = shape, .producer = static_cast<int>(forward.nodes.size())});
   }
@@ -214,18 +215,24 @@ class InputMaker {
   void prepare(const Node& node) {
     const AttentionSequences op(instance_, node);
     for (const AttentionOp::Input scale : {q_scale, k_scale, v_scale}) {
-      if (is_open(op.tensor(scale))) set(op.tensor(scale), std::array{0.5 + up_to(1000) / 1000.0});
+      if (!is_open(op.tensor(scale))) continue;
+      std::vector<double> scales(inputs_.tensors[op.tensor(scale)].count());
+      for (double& each : scales) each = 0.5 + up_to(1000) / 1000.0;
+      set(op.tensor(scale), scales);
     }
     if (is_open(op.tensor(cu_seqlens_q))) set(op.tensor(cu_seqlens_q), offsets(op.batch(), op.shape(q)[0]));
     if (is_open(op.tensor(cu_seqlens_kv))) set(op.tensor(cu_seqlens_kv), offsets(op.batch(), op.shape(k)[0]));
-    if (is_open(op.tensor(seqlens_kv))) set(op.tensor(seqlens_kv), lengths(op));
+    if (is_open(op.tensor(seqlens_q))) set(op.tensor(seqlens_q), lengths(op, &Sequence::queries));
+    if (is_open(op.tensor(seqlens_kv))) set(op.tensor(seqlens_kv), lengths(op, &Sequence::keys));
+    if (is_open(op.tensor(kv_starts))) set(op.tensor(kv_starts), starts(op));
     const std::vector<Sequence> sequences = op.in_use();
     if (is_open(op.tensor(page_table))) {
       const bool junk =
           readers(node.inputs[page_table]) == 1 && !shares_places(instance_, node.inputs[page_table], 1);
       set(op.tensor(page_table), table(op, sequences, junk));
     }
-    if (!op.has(seqlens_kv) && !op.has(cu_seqlens_kv) && !op.has(page_table)) return;
+    if (op.has(seqlens_q)) poison_spare_queries(node, {q, qv});
+    if (!op.has(seqlens_kv) && !op.has(kv_starts) && !op.has(cu_seqlens_kv) && !op.has(page_table)) return;
 
     const std::vector<u8> used = used_slots(op, sequences, std::get_if<AttentionOp>(&node.op));
     const int roles = node.inputs[k] == node.inputs[v] ? 2 : 1;
@@ -236,20 +243,24 @@ class InputMaker {
   void prepare_backward(const Node& node) {
     prepare(node);
     const AttentionSequences op(instance_, node);
-    if (op.has(cu_seqlens_q)) {
-      std::vector<u8> used(op.shape(q)[0]);
-      for (const Sequence& sequence : op.in_use())
-        std::fill_n(used.begin() + sequence.first_query, sequence.queries, 1);
-      for (const ValueId rows : {node.inputs[q], node.inputs[AttentionBackwardOp::d_o]}) {
-        if (readers(rows) == 1) poison(rows, used);
-      }
-    }
-    const std::array saved{graph_.values[node.inputs[AttentionBackwardOp::o]].input,
-                           graph_.values[node.inputs[AttentionBackwardOp::lse]].input};
+    if (op.has(cu_seqlens_q) || op.has(seqlens_q)) poison_spare_queries(node, {q, d_o});
+    const std::array saved{graph_.values[node.inputs[AttentionOp::saved_o]].input,
+                           graph_.values[node.inputs[AttentionOp::saved_lse]].input};
     if (!is_open(saved[0]) && !is_open(saved[1])) return;
     const std::vector<Tensor> results = saved_results(instance_, node);
     for (std::size_t i = 0; i < saved.size(); ++i) {
       if (is_open(saved[i])) processor_.run(Copy{results[i], inputs_.tensors[saved[i]]}, results[i].count());
+    }
+  }
+
+  void poison_spare_queries(const Node& node, List<AttentionOp::Input> inputs) {
+    const AttentionSequences op(instance_, node);
+    const std::int64_t run = op.has(cu_seqlens_q) ? 0 : op.shape(q)[1];
+    std::vector<u8> used(op.shape(q)[0] * (op.has(cu_seqlens_q) ? 1 : run));
+    for (const Sequence& sequence : op.in_use())
+      std::fill_n(used.begin() + sequence.batch * run + sequence.first_query, sequence.queries, 1);
+    for (const AttentionOp::Input input : inputs) {
+      if (op.has(input) && readers(node.inputs[input]) == 1) poison(node.inputs[input], used);
     }
   }
 
@@ -280,12 +291,22 @@ class InputMaker {
   }
 
   // The first sequence is never empty, so that there is always something to check and to time.
-  std::vector<double> lengths(const AttentionSequences& op) {
+  std::vector<double> lengths(const AttentionSequences& op, int Sequence::*side) {
     std::vector<double> result;
     for (const Sequence& room : op.at_capacity()) {
-      const bool empty = room.keys == 0 || (room.batch > 0 && now_and_then());
+      const bool empty = room.*side == 0 || (room.batch > 0 && now_and_then());
       const bool full = full_sequences_ || (!empty && now_and_then());
-      result.push_back(full ? room.keys : empty ? 0 : 1 + up_to(room.keys - 1));
+      result.push_back(full ? room.*side : empty ? 0 : 1 + up_to(room.*side - 1));
+    }
+    return result;
+  }
+
+  std::vector<double> starts(const AttentionSequences& op) {
+    set(op.tensor(kv_starts), std::array{0.0});
+    std::vector<double> result;
+    for (const Sequence& sequence : op.in_use()) {
+      const bool empty = sequence.batch > 0 && now_and_then();
+      result.push_back(full_sequences_ ? 0 : empty ? sequence.keys : up_to(sequence.keys / 2));
     }
     return result;
   }
@@ -301,7 +322,8 @@ class InputMaker {
     std::vector<double> entries;
     std::size_t dealt = 0;
     for (const Sequence& sequence : sequences) {
-      const std::int64_t used = junk || pool.empty() ? ceil_div(sequence.keys, page_size) : width;
+      const std::int64_t used =
+          junk || pool.empty() ? ceil_div(sequence.key_start + sequence.keys, page_size) : width;
       for (std::int64_t i = 0; i < width; ++i) {
         entries.push_back(i < used ? pool[dealt++ % pool.size()] : static_cast<std::int32_t>(random_()));
       }
@@ -320,7 +342,7 @@ class InputMaker {
     };
     if (!op.has(page_table)) {
       for (const Sequence& sequence : sequences) {
-        mark(op.has(cu_seqlens_kv) ? sequence.first_key : sequence.batch * run, sequence.keys);
+        mark(sequence.first_key + (op.has(cu_seqlens_kv) ? 0 : sequence.batch * run), sequence.keys);
       }
       return used;
     }
@@ -330,9 +352,10 @@ class InputMaker {
       const std::int64_t first_seen = forward->window_left < 0 ? 0 : diagonal - forward->window_left;
       const std::int64_t last_seen =
           forward->window_right < 0 ? sequence.keys : diagonal + sequence.queries - 1 + forward->window_right;
-      for (std::int64_t first = 0; const int page : pages[sequence.batch]) {
+      for (std::int64_t first = -sequence.key_start; const int page : pages[sequence.batch]) {
+        const std::int64_t skipped = std::clamp<std::int64_t>(-first, 0, run);
         if (first + run > first_seen && first <= last_seen)
-          mark(page * run, std::min(sequence.keys - first, run));
+          mark(page * run + skipped, std::min(sequence.keys - first, run) - skipped);
         first += run;
       }
     }

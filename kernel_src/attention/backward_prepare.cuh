@@ -22,7 +22,7 @@ struct BackwardPrepare {
     pdl_launch_dependents();
     pdl_wait();
     if (blockIdx.x == 0 && threadIdx.x < params.counter_count) params.counters[threadIdx.x] = 0;
-    if constexpr (Config::packed) zero_spare_rows(params);
+    if constexpr (Config::packed_queries) zero_spare_rows(params);
     if (blockIdx.x >= params.slots) return;
 
     const QuerySlot<Config> slot(params);

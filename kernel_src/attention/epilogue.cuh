@@ -2,7 +2,9 @@
 //
 //   bool has_o, has_lse, has_sinks, has_o_amax, has_probability_amax, exact_row_max;
 //   int o_vector = 8, value_columns = 128;  // elements in a store; value_size padded to 32
-//   auto* o(params, RowIndex), lse(params, RowIndex);  float value_scale(params);
+//   int value_slices = 1;  // warps that share 16 rows. Then value_columns is each one's share
+//   bool columns_in_fours;  // as store_row takes them
+//   auto* o(params, RowIndex), lse(params, RowIndex);  float value_scale(params, sequence, head);
 #pragma once
 
 #include "attention/spare_rows.cuh"
@@ -38,7 +40,7 @@ class AttentionEpilogue {
     }
   }
 
-  void store(const Work& work, const OnlineSoftmax<Config>& softmax, const Accumulator& o) {
+  void store(const Work& work, const OnlineSoftmax<Config>& softmax, const Accumulator& o, int slice = 0) {
     const int lane = fresh_lane_index();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -53,14 +55,17 @@ class AttentionEpilogue {
       float sink = -infinity();
       if constexpr (Config::has_sinks) sink = work.split == 0 ? widen(params_.sinks[head]) * log2_e : sink;
       const auto [inverse_sum, lse] = softmax.finish(row, sink);
-      const float scale = inverse_sum * Config::value_scale(params_);
+      const float scale = inverse_sum * Config::value_scale(params_, work.sequence, head);
 
       if constexpr (Config::has_o) {
-        store_row<Config::value_size, Config::o_vector, OnlineSoftmax<Config>::is_fp8>(
-            Config::o(params_, at), is_live, lane, o, row, scale, params_.o_column_stride);
+        constexpr int size = Config::value_size / Config::value_slices;
+        store_row<size, Config::o_vector, Config::columns_in_fours>(
+            Config::o(params_, at) + slice * size * params_.o_column_stride, is_live, lane, o, row, scale,
+            params_.o_column_stride);
       }
       if constexpr (Config::has_lse) {
-        if (is_live && lane % 4 == 0) set(Config::lse(params_, at), lse * params_.lse_unit);
+        if (is_live && lane % 4 == 0 && slice == 0)
+          set_element(Config::lse(params_, at), lse * params_.lse_unit);
       }
       if constexpr (Config::has_probability_amax) {
         // row_max is exact, so the largest P is known.
@@ -90,11 +95,6 @@ class AttentionEpilogue {
   }
 
  private:
-  template <class Element>
-  static void set(Element* address, float value) {
-    *address = narrow<Element>(value);
-  }
-
   const Params& params_;
   int warp_;
   float o_amax_ = 0;

@@ -1,6 +1,6 @@
-// Applies the softcap and the mask to a warp's 16 rows of S.
+// Takes a warp's 16 rows of S to logits: the softcap, the score function and the masks. And dropout.
 //
-//   bool has_softcap, has_window;  float score_scale(params);
+//   bool has_softcap, has_window, scales_by_head;  float score_scale(params, sequence, head);
 #pragma once
 
 #include "attention/work.cuh"
@@ -18,16 +18,54 @@ void apply_softcap(const typename Config::Params& params, float scale, float (&s
   }
 }
 
-// The factor from S, capped or not, to base-2 logits.
+// The factor from S, capped or not, to scores.
 template <class Config>
-float softmax_scale_log2(const typename Config::Params& params, float scale) {
+float capped_scale(const typename Config::Params& params, float scale) {
   if constexpr (Config::has_softcap) scale = params.softcap;
-  return scale * log2_e;
+  return scale;
 }
 
-// The rows start at `first_row` of the tile.
+// The factor to base-2 logits from S, after its softcap and any score function.
 template <class Config>
-void mask_scores(const Work& work, int block, unsigned first_row, float (&s)[Config::tile_n / 2]) {
+float softmax_scale_log2(const typename Config::Params& params, float scale) {
+  return Config::has_score_function ? log2_e : capped_scale<Config>(params, scale) * log2_e;
+}
+
+// In all of these, the rows start at `first_row` of the tile.
+template <class Config>
+auto forward_fragment(const typename Config::Params& params, const Work& work, int block,
+                      unsigned first_row) {
+  const int lane = fresh_lane_index();
+  int heads[2], queries[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const unsigned tile_row = first_row + fragment_row(lane, 2 * row);
+    heads[row] = work.head + min(tile_row / Config::tile_queries, Config::pack - 1U);
+    queries[row] = work.queries.first + tile_row % Config::tile_queries;
+  }
+  return ScoreFragment<Config, false, Config::tile_queries % 16 == 0>(params, work.sequence, heads, queries,
+                                                                      block * Config::tile_n, lane);
+}
+
+// With no key, the functions' tensors may have no element to read.
+template <class Config>
+void apply_score_function(const typename Config::Params& params, const Work& work, int block,
+                          unsigned first_row, float scale, float (&s)[Config::tile_n / 2]) {
+  if constexpr (Config::has_score_function) {
+    if (work.mask.keys == 0) return;
+    const auto fragment = forward_fragment<Config>(params, work, block, first_row);
+#pragma unroll
+    for (int i = 0; i < Config::tile_n / 2; ++i)
+      s[i] = Config::evaluate(params, fragment.at(i), s[i] * capped_scale<Config>(params, scale)).logit;
+  }
+}
+
+template <class Config>
+void mask_scores(const typename Config::Params& params, const Work& work, int block, unsigned first_row,
+                 float (&s)[Config::tile_n / 2]) {
+  if constexpr (Config::has_mask_function) {
+    if (work.mask.keys > 0) forward_fragment<Config>(params, work, block, first_row).apply_mask(params, s);
+  }
   const int lane = fresh_lane_index();
   const int first_key = block * Config::tile_n + fragment_column(lane, 0);
 #pragma unroll
@@ -41,6 +79,19 @@ void mask_scores(const Work& work, int block, unsigned first_row, float (&s)[Con
       const int column = fragment_column(0, i);
       if (column >= columns.end || (Config::has_window && column < columns.first)) s[i] = -infinity();
     }
+  }
+}
+
+// P is in 16-bit pairs, and already part of row_sum. Config::value_scale makes up for what is dropped.
+template <class Config>
+void drop_probabilities(const typename Config::Params& params, const Work& work, int block,
+                        unsigned first_row, u32 (&p)[Config::tile_n / 4]) {
+  if constexpr (Config::has_dropout) {
+    const auto fragment = forward_fragment<Config>(params, work, block, first_row);
+#pragma unroll
+    for (int i = 0; i < Config::tile_n / 4; ++i)
+      p[i] &= (fragment.is_kept(params, 2 * i) ? 0xffff : 0) |
+              (fragment.is_kept(params, 2 * i + 1) ? 0xffff0000 : 0);
   }
 }
 

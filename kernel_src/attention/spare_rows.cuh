@@ -7,6 +7,24 @@
 
 namespace kiln {
 
+template <class Element>
+void set_element(Element* address, float value) {
+  *address = narrow<Element>(value);
+}
+
+// Fills one token's rows, in every split and head. Used by `Warps` warps. `address` takes a RowIndex.
+template <int Warps, int Columns, class Address>
+void fill_token(float value, int batch, int token, int splits, int heads, i64 column_stride,
+                Address address) {
+#pragma unroll 1
+  for (int row = threadIdx.x / 32; row < splits * heads; row += Warps) {
+    auto* first = address(RowIndex{row / heads, batch, token, row % heads});
+#pragma unroll 1
+    for (int column = lane_index(); column < Columns; column += 32)
+      set_element(first + column * column_stride, value);
+  }
+}
+
 // Used by the first `Warps` warps of every block.
 template <int Warps>
 class SpareRows {
@@ -16,26 +34,15 @@ class SpareRows {
         used_(sequences > 0 ? clamp(offsets[sequences], before_, tokens) - before_ : 0),
         count_(tokens - used_) {}
 
-  // `address` takes a RowIndex.
   template <int Columns, class Address>
   void fill(float value, int splits, int heads, i64 column_stride, Address address) const {
 #pragma unroll 1
-    for (int spare = blockIdx.x; spare < count_; spare += gridDim.x) {
-      const int token = spare < before_ ? spare : spare + used_;
-#pragma unroll 1
-      for (int row = threadIdx.x / 32; row < splits * heads; row += Warps)
-        fill_row<Columns>(address(RowIndex{row / heads, 0, token, row % heads}), column_stride, value);
-    }
+    for (int spare = blockIdx.x; spare < count_; spare += gridDim.x)
+      fill_token<Warps, Columns>(value, 0, spare < before_ ? spare : spare + used_, splits, heads,
+                                 column_stride, address);
   }
 
  private:
-  template <int Columns, class Element>
-  static void fill_row(Element* row, i64 column_stride, float value) {
-#pragma unroll 1
-    for (int column = lane_index(); column < Columns; column += 32)
-      row[column * column_stride] = narrow<Element>(value);
-  }
-
   int before_;  // spare rows ahead of the first sequence
   int used_;
   int count_;

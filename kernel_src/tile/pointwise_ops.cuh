@@ -72,6 +72,11 @@ inline bool logical_not(float x) { return x == 0; }
 inline int add(int a, int b) { return static_cast<u32>(a) + b; }
 inline int sub(int a, int b) { return static_cast<u32>(a) - b; }
 inline int mul(int a, int b) { return static_cast<u32>(a) * b; }
+// Rounds down, as Python's // does. Division by 0 gives 0.
+inline int floor_div(int a, int b) {
+  if (b == 0 || b == -1) return mul(a, b);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
+}
 inline int max(int a, int b) { return a > b ? a : b; }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int neg(int x) { return sub(0, x); }
@@ -84,3 +89,44 @@ float cast(float x) {
 }
 
 }  // namespace kiln::ops
+
+// Their derivatives, from the result y and the operands, for attention's score functions.
+namespace kiln::slopes {
+
+struct Both {
+  float by_a, by_b;
+};
+
+inline Both add(float, float, float) { return {1, 1}; }
+inline Both sub(float, float, float) { return {1, -1}; }
+inline Both mul(float, float a, float b) { return {b, a}; }
+inline Both div(float y, float, float b) { return {fast_divide(1, b), fast_divide(-y, b)}; }
+// A tie is shared evenly, as in PyTorch.
+inline float share(float winner, float other) { return winner > other ? 1 : winner == other ? 0.5f : 0; }
+inline Both max(float, float a, float b) { return {share(a, b), share(b, a)}; }
+inline Both min(float, float a, float b) { return {share(b, a), share(a, b)}; }
+
+inline float identity(float, float) { return 1; }
+inline float neg(float, float) { return -1; }
+inline float abs(float, float x) { return x > 0 ? 1 : x < 0 ? -1 : 0; }
+inline float relu(float, float x) { return x > 0 ? 1 : 0; }
+inline float exp(float y, float) { return y; }
+inline float log(float, float x) { return fast_reciprocal(x); }
+inline float sqrt(float y, float) { return 0.5f * fast_reciprocal(y); }
+inline float rsqrt(float y, float) { return -0.5f * y * y * y; }
+inline float tanh(float y, float) { return fmaf(-y, y, 1); }
+inline float sigmoid(float y, float) { return y * (1 - y); }
+inline float silu(float y, float x) { return y + ops::sigmoid(x) * (1 - y); }
+inline float sin(float, float x) { return ops::cos(x); }
+inline float cos(float, float x) { return -ops::sin(x); }
+
+// Phi(x) + x * phi(x).
+inline float gelu(float, float x) { return normcdff(x) + 0.398942280f * x * ops::exp(-0.5f * x * x); }
+
+// Through a sigmoid, since the error of the hardware's tanh would grow with x.
+inline float gelu_tanh(float, float x) {
+  const float gate = ops::sigmoid(2 * x * fmaf(0.0356774081f, x * x, 0.7978845608f));
+  return gate + 2 * x * gate * (1 - gate) * fmaf(0.107032224f, x * x, 0.7978845608f);
+}
+
+}  // namespace kiln::slopes

@@ -132,6 +132,21 @@ std::vector<KernelCase> small_attention(const GpuProfile& gpu) {
   return cases;
 }
 
+std::vector<KernelCase> extended_attention(const GpuProfile& gpu) {
+  // Ampere and Hopper have one engine each. The others have Ampere's kernels, and least shared memory.
+  const bool takes_all = gpu.arch == Arch::sm80 || gpu.has(Feature::wgmma);
+  std::vector<KernelCase> cases;
+  for (const AttentionCase& one : extended_attention_cases()) {
+    if (one.dtype == DType::e4m3 ? gpu.has(Feature::fp8_mma)
+                                 : takes_all || (gpu.arch == Arch::sm89 && one.v_size > 64))
+      cases.push_back({one.graph()});
+  }
+  for (const BackwardCase& one : extended_backward_cases()) {
+    if (takes_all) cases.push_back({one.graph()});
+  }
+  return cases;
+}
+
 std::vector<KernelCase> small_elementwise(const GpuProfile& gpu) {
   std::vector<KernelCase> cases{{integers_and_reductions()},
                                 {chain_of({soft_cap()})},

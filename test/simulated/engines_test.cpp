@@ -15,7 +15,7 @@ namespace {
 
 std::vector<KernelCase> all_small_cases() {
   std::vector<KernelCase> all;
-  for (const auto family : {small_gemms, small_attention, small_elementwise}) {
+  for (const auto family : {small_gemms, small_attention, extended_attention, small_elementwise}) {
     for (KernelCase& one : family(present_gpu())) all.push_back(std::move(one));
   }
   return all;
@@ -49,6 +49,9 @@ double distance(const std::vector<double>& a, const std::vector<double>& b) {
 TEST_SUITE("small cases" * needs_gpu()) {
   TEST_CASE("the GEMM engines are right") { check_on_gpu(small_gemms(present_gpu())); }
   TEST_CASE("the attention engines are right") { check_on_gpu(small_attention(present_gpu())); }
+  TEST_CASE("attention's functions, padding and features of serving are right") {
+    if (const auto cases = extended_attention(present_gpu()); !cases.empty()) check_on_gpu(cases);
+  }
   TEST_CASE("the elementwise engines are right") { check_on_gpu(small_elementwise(present_gpu())); }
 
   TEST_CASE("each engine that serves the GPU has a case") {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kiln/graph.h"
+#include "test/support/score_case.h"
 
 namespace kiln {
 
@@ -38,6 +39,8 @@ struct AttentionCase {
   AttentionOptions options = {};
   bool lse = true, amax = true, o_amax = false;
   int head_gap = 0, token_gap = 0;  // in elements, in each of q, k, v and o
+  bool qv = false, fp8_cache = false, scales_by_head = false;
+  ScoreCase scores = {};
 
   // Its name describes it.
   Graph graph() const;
@@ -45,5 +48,8 @@ struct AttentionCase {
 
 // Small cases that between them use each feature, and cross the reference's tile edges on every axis.
 std::vector<AttentionCase> varied_attention_cases();
+
+// The same for the functions, padding and the features of serving.
+std::vector<AttentionCase> extended_attention_cases();
 
 }  // namespace kiln

@@ -6,11 +6,12 @@
 namespace kiln {
 
 Graph BackwardCase::graph() const {
-  Graph graph(fmt::format("backward {} b{} q{} k{} h{}/{} d{}/{} mask{}[{},{}]{}{}{}{}", dtype_name(dtype),
-                          batch, queries, keys, heads, kv_heads, qk_size, v_size,
+  Graph graph(fmt::format("backward {} b{} q{} k{} h{}/{} d{}/{} mask{}[{},{}]{}{}{}{}{}{}",
+                          dtype_name(dtype), batch, queries, keys, heads, kv_heads, qk_size, v_size,
                           static_cast<int>(options.causal), options.window_left, options.window_right,
                           packed ? " packed" : "", sinks ? " sinks" : "",
-                          options.softcap != 0 ? " softcap" : "", deterministic ? " deterministic" : ""));
+                          options.softcap != 0 ? " softcap" : "", deterministic ? " deterministic" : "",
+                          lengths ? " lengths" : "", scores.describe()));
   const auto form = [&](Rows rows) {
     const bool of_keys = rows == k || rows == v || rows == dk || rows == dv;
     const int size = rows == q || rows == k || rows == dq || rows == dk ? qk_size : v_size;
@@ -28,6 +29,8 @@ Graph BackwardCase::graph() const {
     all.cu_seqlens_kv = graph.input("cu_kv", DType::i32, {batch + 1});
   }
   if (sinks) all.sinks = graph.input("sinks", DType::f32, {heads});
+  if (lengths) all.seqlens_kv = graph.input("lengths", DType::i32, {batch});
+  scores.add_to(graph, all, {batch, heads, queries, keys});
   const AttentionGradients gradients =
       graph.sdpa_backward(in[q], in[k], in[v], in[o], in[d_o], lse, all, deterministic);
   const DType result = wide_results ? DType::f32 : dtype;
@@ -36,6 +39,7 @@ Graph BackwardCase::graph() const {
   if (wanted(1)) graph.output("dk", gradients.dk, result, {.stride = form(dk).stride});
   if (wanted(2)) graph.output("dv", gradients.dv, result, {.stride = form(dv).stride});
   if (wanted(3) && sinks) graph.output("dsinks", gradients.dsinks, DType::f32);
+  if (wanted(4) && gradients.dbias) graph.output("dbias", *gradients.dbias, result);
   return graph;
 }
 
@@ -75,6 +79,45 @@ std::vector<BackwardCase> varied_backward_cases() {
        .sinks = true,
        .options = {.causal = top_left, .scale = 3},
        .gaps = {{{8, 0}, {0, 16}, {8, 8}, {0, 8}, {16, 0}, {8, 24}, {0, 0}, {0, 8}}}},
+  };
+}
+
+std::vector<BackwardCase> extended_backward_cases() {
+  using S = ScoreCase;
+  return {
+      {.batch = 2,
+       .queries = 70,
+       .keys = 135,
+       .heads = 2,
+       .qk_size = 16,
+       .v_size = 16,
+       .options = {.softcap = 3},
+       .scores = {.starts = true, .bias = S::shared_by_batch, .function = S::curved, .dropout = 0.2}},
+      {.batch = 3,
+       .queries = 200,
+       .keys = 320,
+       .heads = 2,
+       .qk_size = 16,
+       .v_size = 16,
+       .options = {.causal = Causal::bottom_right},
+       .lengths = true,
+       .scores = {.used_queries = true, .mask = S::stripes_by_head}},
+      {.dtype = DType::f16,
+       .batch = 2,
+       .queries = 40,
+       .keys = 90,
+       .qk_size = 16,
+       .v_size = 16,
+       .scores = {.bias = S::of_each_score, .mask = S::documents}},
+      {.batch = 4,
+       .queries = 90,
+       .keys = 110,
+       .heads = 2,
+       .qk_size = 16,
+       .v_size = 16,
+       .packed = true,
+       .lengths = true,
+       .scores = {.used_queries = true, .starts = true, .mask = S::chunks, .function = S::alibi}},
   };
 }
 

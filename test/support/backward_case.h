@@ -9,7 +9,7 @@
 namespace kiln {
 
 // Its inputs are q, k, v, o, do, lse and, as needed, cu_q, cu_kv and sinks. Its outputs are dq, dk, dv and,
-// with sinks, dsinks.
+// with sinks or a bias, dsinks or dbias.
 struct BackwardCase {
   enum Rows { q, k, v, o, d_o, dq, dk, dv, tensor_count };
   using Gaps = HeadRows::Gaps;
@@ -24,6 +24,8 @@ struct BackwardCase {
   AttentionOptions options = {};
   std::array<Gaps, tensor_count> gaps = {};
   int only_output = -1;  // -1: all
+  bool lengths = false;
+  ScoreCase scores = {};
 
   // Its name describes it.
   Graph graph() const;
@@ -31,5 +33,8 @@ struct BackwardCase {
 
 // Small cases that between them use each feature, and cross the reference's tile edges on every axis.
 std::vector<BackwardCase> varied_backward_cases();
+
+// The same for the functions and padding.
+std::vector<BackwardCase> extended_backward_cases();
 
 }  // namespace kiln

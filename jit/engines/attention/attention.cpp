@@ -1,9 +1,12 @@
 // An attention group as its kernels see it, and the parameters that every attention kernel declares.
 #include "jit/engines/attention/attention.h"
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <numbers>
 #include <numeric>
 #include "jit/codegen/reduce_step.h"
+#include "jit/engines/attention/functions.h"
 #include "jit/engines/attention/merge.h"
 #include "jit/support/format.h"
 #include "kernel_src/tile/mask.cuh"
@@ -16,14 +19,9 @@ int fixed(const Operand& operand, int axis) {
   return static_cast<int>(operand.shape.end()[axis].as_constant().value());
 }
 
-const AttentionOp& forward_of(const Op& op) {
-  const auto* backward = std::get_if<AttentionBackwardOp>(&op);
-  return backward != nullptr ? backward->forward : std::get<AttentionOp>(op);
-}
-
 }  // namespace
 
-Attention::Attention(const FusionGroup& source) : fusion(source), op(forward_of(source.anchor->op)) {
+Attention::Attention(const FusionGroup& source) : fusion(source), op(*attention_of(source.anchor->op)) {
   const Operand& q = *input(AttentionOp::q);
   const Operand& k = *input(AttentionOp::k);
   heads = fixed(q, -2);
@@ -39,6 +37,13 @@ Attention::Attention(const FusionGroup& source) : fusion(source), op(forward_of(
     // An empty pool holds no key, whatever the table says.
     keys = input(AttentionOp::page_table)->shape[1] * page_size * min(k.shape[0], 1);
   }
+}
+
+int Attention::function_registers(int scores) const {
+  const bool has_functions = has_score_function() || has_mask_function();
+  // Loads are issued ahead of their use, and each tensor has a pointer for each of two rows.
+  const int for_tensors = fusion.loads.empty() ? 0 : scores / 2 + 4 * static_cast<int>(fusion.loads.size());
+  return (has_functions ? 16 : 0) + for_tensors + (op.dropout > 0 ? 24 : 0);
 }
 
 Expr Attention::batch_heads(int heads_together) const {
@@ -63,30 +68,6 @@ namespace {
 
 using In = AttentionOp::Input;
 
-void declare_sequences(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention) {
-  // `entries` is how many more than one for each sequence the tensor has.
-  const auto declare = [&](In which, std::string_view name, int entries) {
-    const Operand* operand = attention.input(which);
-    if (operand == nullptr) return false;
-    kernel.address(name, operand->dtype, operand->location);
-    if (operand->shape[0] != attention.sequences + entries && which != In::cu_seqlens_q) {
-      plan.limit(fmt::format("the number of sequences in {}, less the number in q,", name),
-                 operand->shape[0] + attention.sequences * -1 + -entries, 0, 0);
-    }
-    return true;
-  };
-  kernel.flag("packed_queries", declare(In::cu_seqlens_q, "cu_seqlens_q", 1));
-  kernel.flag("packed_keys", declare(In::cu_seqlens_kv, "cu_seqlens_kv", 1));
-  kernel.flag("used_keys", declare(In::seqlens_kv, "seqlens_kv", 0));
-  if (declare(In::page_table, "page_table", 0))
-    kernel.stride("page_table_stride", attention.input(In::page_table)->strides[0]);
-  kernel.constant("page_size", attention.page_size);
-  kernel.size("sequences", attention.sequences);
-  kernel.size("queries", attention.queries);
-  kernel.size("keys", attention.keys);
-  limit_lengths(plan, attention);
-}
-
 // Declares the function `name`, from a RowIndex to its address. The axes count from the operand's end.
 void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand* operand, bool has_splits,
                   int token_axis, int head_axis) {
@@ -109,7 +90,23 @@ void declare_rows(KernelBuilder& kernel, const std::string& name, const Operand*
 
 }  // namespace
 
-void declare_scores(KernelBuilder& kernel, const Attention& attention) {
+void declare_sequences(KernelBuilder& kernel, const Attention& attention) {
+  const auto declare = [&](In which) {
+    if (attention.has(which)) kernel.address(input_name(which), DType::i32, attention.input(which)->location);
+    return attention.has(which);
+  };
+  kernel.flag("packed_queries", declare(In::cu_seqlens_q));
+  kernel.flag("packed_keys", declare(In::cu_seqlens_kv));
+  kernel.flag("used_queries", declare(In::seqlens_q));
+  kernel.flag("used_keys", declare(In::seqlens_kv));
+  kernel.flag("has_kv_starts", declare(In::kv_starts));
+  kernel.size("sequences", attention.sequences);
+  kernel.size("queries", attention.queries);
+  kernel.size("keys", attention.keys);
+  kernel.size("heads", attention.heads);
+}
+
+void declare_window(KernelBuilder& kernel, const Attention& attention) {
   const AttentionOp& op = attention.op;
   const auto bound = [](std::int64_t window) {
     return window < 0 ? longest_sequence : std::min<std::int64_t>(window, longest_sequence);
@@ -118,7 +115,11 @@ void declare_scores(KernelBuilder& kernel, const Attention& attention) {
   kernel.size("window_left", bound(op.window_left));
   kernel.size("window_right", bound(op.window_right));
   kernel.size("bottom_right", op.bottom_right ? 1 : 0);
+}
 
+void declare_scores(KernelBuilder& kernel, const Attention& attention) {
+  const AttentionOp& op = attention.op;
+  declare_window(kernel, attention);
   kernel.flag("has_softcap", op.softcap != 0);
   if (op.softcap != 0) {
     kernel.scalar("softcap", op.softcap);
@@ -128,18 +129,36 @@ void declare_scores(KernelBuilder& kernel, const Attention& attention) {
   if (const Operand* sinks = attention.input(In::sinks))
     kernel.address("sinks", sinks->dtype, sinks->location);
 
-  const auto times = [&](In which, std::string_view name) {
+  kernel.flag("has_dropout", op.dropout > 0);
+  std::string value_scale = "1.0f";
+  if (op.dropout > 0) {
+    kernel.address("seed", DType::i32, attention.input(In::seed)->location);
+    kernel.size("least_kept_draw", std::llrint(op.dropout * 65536.0));
+    value_scale = kernel.scalar("kept_scale", 1 / (1 - op.dropout));
+  }
+
+  bool by_head = false;
+  const auto times = [&](In which) {
     const Operand* scale = attention.input(which);
-    return scale == nullptr ? std::string() : " * *" + kernel.address(name, DType::f32, scale->location);
+    if (scale == nullptr) return std::string();
+    const std::string_view name = input_name(which);
+    const std::string address = kernel.address(name, DType::f32, scale->location);
+    if (element_count(scale->shape) == 1) return " * *" + address;
+    by_head = true;
+    const std::string batch =
+        kernel.stride_or_literal(fmt::format("{}_batch_stride", name), scale->strides[0]);
+    const std::string head = kernel.stride_or_literal(fmt::format("{}_head_stride", name), scale->strides[1]);
+    return fmt::format(" * {}[sequence * {} + head / params.heads_per_key_head * {}]", address, batch, head);
   };
   std::string scale = kernel.scalar("scale", op.scale);
-  scale += times(In::q_scale, "q_scale");
-  scale += times(In::k_scale, "k_scale");
+  scale += times(In::q_scale);
+  scale += times(In::k_scale);
+  kernel.flag("scales_by_head", by_head);
+  constexpr std::string_view function =
+      "static float {}(const Params& params, int sequence, int head) {{ return {}; }}";
   // A scale of 0 would turn a masked score into NaN.
-  kernel.member(fmt::format(
-      "static float score_scale(const Params& params) {{ return max_or_nan({}, 1e-30f); }}", scale));
-  kernel.member(fmt::format("static float value_scale(const Params& params) {{ return 1.0f{}; }}",
-                            times(In::v_scale, "v_scale")));
+  kernel.member(fmt::format(function, "score_scale", fmt::format("max_or_nan({}, 1e-30f)", scale)));
+  kernel.member(fmt::format(function, "value_scale", value_scale + times(In::v_scale)));
 }
 
 Shape with_splits(Shape shape, int splits) {
@@ -184,13 +203,48 @@ void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand
 }
 
 void declare_operands(KernelBuilder& kernel, const Attention& attention) {
-  for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}})
+  for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}, {"qv", In::qv}})
     declare_heads(kernel, name, attention.input(which));
 }
 
 void limit_lengths(PlanBuilder& plan, const Attention& attention) {
   plan.limit("the number of queries", attention.queries, 0, longest_sequence);
   plan.limit("the number of keys", attention.keys, 0, longest_sequence);
+  const Problem& problem = *attention.fusion.problem;
+  const std::vector<ValueId>& inputs = attention.fusion.anchor->inputs;
+  for (const In input : inputs_by_sequence(problem, inputs)) {
+    const Expr& batch = problem.values[inputs[input]].shape[0];
+    if (batch == attention.sequences) continue;
+    plan.limit(fmt::format("the number of sequences in {}, less the number in q,", input_name(input)),
+               batch + attention.sequences * -1, 0, 0);
+  }
+}
+
+void add_padding_step(PlanBuilder& plan, const Attention& attention, const Operand* result, bool of_keys,
+                      int splits, bool is_lse) {
+  const bool has_padding =
+      of_keys ? attention.has(In::seqlens_kv) || attention.has(In::kv_starts) : attention.has(In::seqlens_q);
+  if (result == nullptr || !has_padding) return;
+  constexpr int rows = 16;
+  const Expr tiles = attention.tiles(of_keys ? attention.keys : attention.queries, rows);
+  auto kernel = KernelBuilder::single_pass("attention/fill_padding.cuh", "FillPadding",
+                                           attention.batch_heads(attention.heads) * tiles, 256);
+  declare_sequences(kernel, attention);
+  if (is_lse) {
+    declare_rows(kernel, "result", result, splits > 1, -1, -2);
+    kernel.stride("result_column_stride", 0);
+  } else {
+    declare_heads(kernel, "result", result, splits > 1);
+  }
+  kernel.flag("of_keys", of_keys);
+  kernel.constant("rows", rows);
+  kernel.constant("columns", is_lse ? 1 : fixed(*result, -1));
+  kernel.size("tiles", tiles);
+  kernel.size("splits", splits);
+  kernel.size("result_heads", fixed(*result, -2));
+  kernel.scalar("value", is_lse ? -std::numeric_limits<float>::infinity() : 0);
+  plan.limit("the number of tiles of padding", kernel.shape.grid[0]);
+  plan.add_step(kernel);
 }
 
 void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
@@ -200,15 +254,21 @@ void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const At
   kernel.constant("pack", tiling.pack);
   kernel.constant("tile_queries", tiling.tile_queries);
   kernel.flag("split_kv", tiling.splits > 1);
-  kernel.size("heads", attention.heads);
   kernel.size("heads_per_key_head", attention.heads_per_key_head);
   kernel.size("batch_heads", attention.batch_heads(tiling.pack));
   kernel.size("tiles", attention.tiles(attention.queries, tiling.tile_queries));
   kernel.size("splits", tiling.splits);
   kernel.size("section", tiling.section);
   plan.limit("the number of tiles", tiling.count(attention));
-  declare_sequences(kernel, plan, attention);
+  kernel.constant("page_size", attention.page_size);
+  if (const Operand* table = attention.input(In::page_table)) {
+    kernel.address("page_table", DType::i32, table->location);
+    kernel.stride("page_table_stride", table->strides[0]);
+  }
+  limit_lengths(plan, attention);
+  declare_sequences(kernel, attention);
   declare_scores(kernel, attention);
+  declare_functions(kernel, attention, add_mask_spans_step(plan, attention, false));
 }
 
 AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
@@ -222,6 +282,8 @@ AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, con
     o = &partial_o_.emplace(plan.workspace.allocate(DType::f32, with_splits(shape_, splits)));
     lse = &partial_lse_.emplace(plan.workspace.allocate(DType::f32, with_splits(lse_shape(shape_), splits)));
   }
+  add_padding_step(plan, attention, o, false, splits);
+  add_padding_step(plan, attention, lse, false, splits, true);
   declare_heads(kernel, "o", o, splits > 1);
   declare_rows(kernel, "lse", lse, splits > 1, -1, -2);
   kernel.scalar("lse_unit", splits > 1 || attention.op.lse_base2 ? 1 : std::numbers::ln2_v<float>);

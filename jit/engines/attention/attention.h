@@ -1,12 +1,14 @@
 // An attention group as its kernels see it, and the parameters that every attention kernel declares.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <utility>
 #include "jit/codegen/frame.h"
 #include "jit/codegen/plan_builder.h"
 #include "jit/engines/engine.h"
+#include "jit/graph/ops/attention_rules.h"
 #include "jit/support/math.h"
 
 namespace kiln {
@@ -17,10 +19,19 @@ constexpr int padded(int size, int multiple) { return static_cast<int>(round_up(
 struct Attention {
   explicit Attention(const FusionGroup& source);
 
+  // Not for the functions, which are the group's epilogue.
   const Operand* input(AttentionOp::Input which) const {
     return fusion.operands[which] ? &*fusion.operands[which] : nullptr;
   }
-  bool has(AttentionOp::Input which) const { return input(which) != nullptr; }
+  bool has(AttentionOp::Input which) const { return fusion.anchor->inputs[which] != no_value; }
+  bool has_score_function() const { return has(AttentionOp::bias) || has(AttentionOp::score_function); }
+  bool has_mask_function() const { return has(AttentionOp::mask) || has(AttentionOp::mask_function); }
+  bool has_fp8_cache() const { return input(AttentionOp::k)->dtype != op.operand_dtype; }
+  // Whether O or S is too wide for the kernels that prefill was tuned on.
+  bool is_wide() const { return std::max(head_size, value_size) > usual_head_size || has(AttentionOp::qv); }
+
+  // What the functions and dropout take of a thread's registers, beside so many scores.
+  int function_registers(int scores) const;
 
   // How many packs of so many heads the batch has. Packed sequences count as one batch entry.
   Expr batch_heads(int heads_together) const;
@@ -61,7 +72,13 @@ struct AttentionTiling {
 // Names a tensor whose rows cannot be moved 16 bytes at a time. Null ones are skipped.
 Unsupported misaligned_rows(List<std::pair<const char*, const Operand*>> tensors);
 
-// The mask, the scales, the softcap and the sinks.
+// What attention/sequences.cuh reads.
+void declare_sequences(KernelBuilder& kernel, const Attention& attention);
+
+// The built-in mask.
+void declare_window(KernelBuilder& kernel, const Attention& attention);
+
+// That, the scales, the softcap, the sinks and dropout.
 void declare_scores(KernelBuilder& kernel, const Attention& attention);
 
 // The shape of partial results.
@@ -78,10 +95,15 @@ void declare_heads(KernelBuilder& kernel, const std::string& name, const Operand
 // The same for q, k and v, for a kernel that loads them without TMA.
 void declare_operands(KernelBuilder& kernel, const Attention& attention);
 
-// Keeps the queries and the keys to what tile/mask.cuh can count.
+// Keeps the queries and the keys to what tile/mask.cuh can count, and each input to the number of sequences.
 void limit_lengths(PlanBuilder& plan, const Attention& attention);
 
-// Lengths, offsets, the mask and the scales.
+// Adds a launch that gives 0 to the padding of a result like q or k, or -infinity to that of the LSE. It
+// does nothing where the lengths leave no padding.
+void add_padding_step(PlanBuilder& plan, const Attention& attention, const Operand* result, bool of_keys,
+                      int splits, bool is_lse = false);
+
+// Lengths, offsets, the masks, the functions and the scales.
 void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
                               const AttentionTiling& tiling);
 

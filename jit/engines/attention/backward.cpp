@@ -6,6 +6,8 @@
 
 #include "jit/codegen/reduce_step.h"
 #include "jit/engines/attention/attention.h"
+#include "jit/engines/attention/functions.h"
+#include "jit/engines/elementwise/pointwise.h"
 #include "jit/support/format.h"
 
 namespace kiln {
@@ -54,13 +56,14 @@ AttentionBackward::AttentionBackward(const FusionGroup& source)
       deterministic(std::get<Backward>(source.anchor->op).deterministic),
       dq(source.destination(Backward::dq)),
       dk(source.destination(Backward::dk)),
-      dv(source.destination(Backward::dv)) {}
+      dv(source.destination(Backward::dv)),
+      dbias(source.destination(Backward::dbias)) {}
 
 Unsupported AttentionBackward::misaligned() const {
   return misaligned_rows({{"q", input(In::q)},
                           {"k", input(In::k)},
                           {"v", input(In::v)},
-                          {"do", &saved(Backward::d_o)},
+                          {"do", input(AttentionOp::d_o)},
                           {"dq", dq},
                           {"dk", dk},
                           {"dv", dv}});
@@ -87,6 +90,13 @@ BackwardLaunches::BackwardLaunches(PlanBuilder& plan, const AttentionBackward& a
   limit_lengths(plan, attention);
   plan.limit("the number of tiles of queries", slots());
   add_prepare_step(counters);
+  add_padding_step(plan, attention, attention.dq, false, 1);
+  add_padding_step(plan, attention, partial_dk_ ? &*partial_dk_ : attention.dk, true, splits);
+  add_padding_step(plan, attention, partial_dv_ ? &*partial_dv_ : attention.dv, true, splits);
+  if (attention.dbias != nullptr) {
+    dbias_of_each_score_ = add_clear_step(
+        plan, DType::f32, {attention.sequences, attention.heads, attention.queries, attention.keys});
+  }
 }
 
 Location BackwardLaunches::counter(int index) const {
@@ -94,15 +104,7 @@ Location BackwardLaunches::counter(int index) const {
 }
 
 void BackwardLaunches::declare_slots(KernelBuilder& kernel) const {
-  kernel.flag("packed", attention_.packed);
-  if (attention_.packed) {
-    kernel.address("cu_seqlens_q", DType::i32, attention_.input(In::cu_seqlens_q)->location);
-    kernel.address("cu_seqlens_kv", DType::i32, attention_.input(In::cu_seqlens_kv)->location);
-    kernel.size("sequences", attention_.sequences);
-  }
-  kernel.size("queries", attention_.queries);
-  kernel.size("keys", attention_.keys);
-  kernel.size("heads", attention_.heads);
+  declare_sequences(kernel, attention_);
   kernel.size("head_slots", head_slots());
   kernel.constant("head_size", attention_.head_size);
   kernel.constant("value_size", attention_.value_size);
@@ -123,6 +125,12 @@ void BackwardLaunches::declare_gradients(KernelBuilder& kernel) const {
 Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tiling) const {
   declare_slots(kernel);
   declare_scores(kernel, attention_);
+  declare_functions(kernel, attention_, add_mask_spans_step(plan_, attention_, tiling.kv_resident));
+  kernel.flag("writes_dbias", tiling.writes_dbias);
+  if (tiling.writes_dbias) {
+    kernel.address("dbias", DType::f32, dbias_of_each_score_.value().location);
+    kernel.stride("dbias_stride", ceil_div(attention_.keys, 4) * 4);
+  }
   const int tile_heads = tiling.kv_resident ? attention_.heads_per_key_head / splits_ : 1;
   const Expr& tokens = tiling.kv_resident ? attention_.keys : attention_.queries;
   const Expr batch_heads = attention_.batch_heads(tile_heads);
@@ -149,10 +157,10 @@ void BackwardLaunches::add_prepare_step(int counters) const {
   kernel.size("counter_count", counters);
   kernel.constant("across", threads_across(attention_.value_size));
   kernel.scalar("to_base_2", attention_.op.lse_base2 ? 1 : std::numbers::log2e_v<float>);
-  const Frame frame = Attention::frame_of(attention_.saved(Backward::o));
-  declare_view(kernel, "o", attention_.saved(Backward::o), frame);
-  declare_view(kernel, "d_o", attention_.saved(Backward::d_o), frame);
-  declare_view(kernel, "lse", attention_.saved(Backward::lse), {{{-3}, {-2}}, {-1}, {}});
+  const Frame frame = Attention::frame_of(*attention_.input(AttentionOp::saved_o));
+  declare_view(kernel, "o", *attention_.input(AttentionOp::saved_o), frame);
+  declare_view(kernel, "d_o", *attention_.input(AttentionOp::d_o), frame);
+  declare_view(kernel, "lse", *attention_.input(AttentionOp::saved_lse), {{{-3}, {-2}}, {-1}, {}});
   if (attention_.packed) {
     kernel.size("splits", splits_);
     kernel.size("key_heads", attention_.heads / attention_.heads_per_key_head);
@@ -176,7 +184,26 @@ void BackwardLaunches::add_finish_step() const {
   plan_.add_step(kernel);
 }
 
+void BackwardLaunches::add_dbias_step() const {
+  const Operand& each = dbias_of_each_score_.value();
+  const Operand& dbias = *attention_.dbias;
+  std::vector<int> shared;
+  Operand sums{dbias.location, dbias.dtype, {}, {}, dbias.align};
+  for (int axis = -4; axis < 0; ++axis) {
+    const Expr& extent = each.shape.end()[axis];
+    if (extent != 1 && (-axis > std::ssize(dbias.shape) || dbias.shape.end()[axis] == 1)) {
+      shared.push_back(axis + 4);
+    } else {
+      sums.shape.push_back(extent);
+      sums.strides.push_back(dbias.stride(axis));
+    }
+  }
+  if (shared.empty()) return add_copy_step(plan_, attention_.fusion, each, sums);
+  add_reduce_step(plan_, Reduction::sum, each, shared, sums);
+}
+
 void BackwardLaunches::finish() const {
+  if (dbias_of_each_score_) add_dbias_step();
   if (dq_accum_) add_finish_step();
   if (partial_dk_) add_join_step(plan_, *partial_dk_, *attention_.dk);
   if (partial_dv_) add_join_step(plan_, *partial_dv_, *attention_.dv);

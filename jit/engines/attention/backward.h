@@ -14,7 +14,6 @@ namespace kiln {
 struct AttentionBackward : Attention {
   explicit AttentionBackward(const FusionGroup& source);
 
-  const Operand& saved(AttentionBackwardOp::Input which) const { return *fusion.operands[which]; }
   // Names a tensor whose rows cannot be moved 16 bytes at a time.
   Unsupported misaligned() const;
   Unsupported split_misfit(int split_heads) const;
@@ -24,6 +23,7 @@ struct AttentionBackward : Attention {
   const Operand* dq;  // null if it is not used
   const Operand* dk;
   const Operand* dv;
+  const Operand* dbias;
 };
 
 // dQ's f32 accumulator, to which the blocks with resident K and V add atomically.
@@ -37,6 +37,7 @@ struct BackwardTiling {
   bool kv_resident;   // or Q and dO
   int rows;           // of a tile
   int section_tiles;  // that are walked together, rounded up to whole heads
+  bool writes_dbias;  // only with resident Q
 };
 
 class BackwardLaunches {
@@ -46,9 +47,9 @@ class BackwardLaunches {
   BackwardLaunches(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
                    std::optional<DqAccumulator> dq_accum, int splits = 1, int counters = 0);
 
-  // Declares, for a launch of GEMMs: the sequences, the mask and the scale; params.row_stats and
-  // params.dq_accum; and the functions dq, dk and dv, from a RowIndex to an address. Returns the number of
-  // tiles.
+  // Declares, for a launch of GEMMs: the sequences, the masks, the functions and the scale; params.row_stats
+  // and params.dq_accum; and the functions dq, dk and dv, from a RowIndex to an address. Adds the launch that
+  // a mask function needs, and returns the number of tiles.
   Expr declare(KernelBuilder& kernel, const BackwardTiling& tiling) const;
   Location counter(int index) const;
 
@@ -62,6 +63,7 @@ class BackwardLaunches {
   void declare_gradients(KernelBuilder& kernel) const;
   void add_prepare_step(int counters) const;
   void add_finish_step() const;
+  void add_dbias_step() const;
 
   PlanBuilder& plan_;
   const AttentionBackward& attention_;
@@ -70,6 +72,7 @@ class BackwardLaunches {
   int splits_;
   Location counters_, row_stats_, dq_accum_location_;
   std::optional<Operand> partial_dk_, partial_dv_, partial_dsinks_;
+  std::optional<Operand> dbias_of_each_score_;
 };
 
 }  // namespace kiln

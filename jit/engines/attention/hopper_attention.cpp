@@ -53,8 +53,8 @@ struct HopperAttentionSetup {
     const int stage_row =
         key_row + padded(2 * attention.value_size, 128) + (widens_v ? padded(attention.value_size, 128) : 0);
     shared_bytes = knobs.q_stages * knobs.tile_m * key_row + knobs.stages * tile_n * stage_row + 1024;
-    needed_registers =
-        tile_n / 2 + (knobs.overlap == 1 ? 2 : 1) * tile_n / 4 + value_columns / 2 + working_registers;
+    needed_registers = tile_n / 2 + (knobs.overlap == 1 ? 2 : 1) * tile_n / 4 + value_columns / 2 +
+                       working_registers + attention.function_registers(tile_n / 2);
 
     // A lone warpgroup cannot hide its own latencies, so it shares the SM if it can.
     resident_blocks =
@@ -84,6 +84,9 @@ struct HopperAttentionSetup {
 };
 
 Unsupported inspect_hopper_attention(const FusionGroup& fusion) {
+  const Attention attention(fusion);
+  if (attention.is_wide()) return "it takes neither qv nor a head size over 256";
+  if (attention.has_fp8_cache()) return "it takes an FP8 cache only under FP8 queries";
   return misaligned_rows({{"q", &*fusion.operands[In::q]},
                           {"k", &*fusion.operands[In::k]},
                           {"v", &*fusion.operands[In::v]},
@@ -127,7 +130,9 @@ void declare_pool(KernelBuilder& kernel, const std::string& name, const Operand&
 void declare_maps(KernelBuilder& kernel, const HopperAttentionSetup& setup, const AttentionTiling& tiling,
                   const Operand& values, bool reads_once) {
   const Attention& attention = setup.attention;
-  const int piece_rows = std::gcd(setup.tile_n, attention.page_size);
+  // A block that starts anywhere in a page has no longer pieces in common with all others.
+  const bool starts_anywhere = attention.page_size > 0 && attention.has(In::kv_starts);
+  const int piece_rows = starts_anywhere ? 1 : std::gcd(setup.tile_n, attention.page_size);
   kernel.constant("piece_rows", piece_rows);
   // On an H100, TMA was the faster in pieces of 4 rows, and took over twice as long in pieces of 1. A lane of
   // the loading warp copies one piece.
@@ -150,15 +155,6 @@ void declare_maps(KernelBuilder& kernel, const HopperAttentionSetup& setup, cons
       recipe.l2_promotion_bytes = 256;
     kernel.tensor_map(name, operand.location, std::move(recipe));
   }
-}
-
-// Returns the counter's place.
-Location add_clear_counter_step(PlanBuilder& plan) {
-  Location counter = plan.workspace.allocate(DType::i32, {}).location;
-  auto kernel = KernelBuilder::single_pass("elementwise/clear_counter.cuh", "ClearCounter", 1, 1);
-  kernel.address("counter", DType::i32, counter);
-  plan.add_step(kernel);
-  return counter;
 }
 
 void emit(const FusionGroup& fusion, const HopperAttentionKnobs& knobs, PlanBuilder& plan) {
@@ -189,16 +185,18 @@ void emit(const FusionGroup& fusion, const HopperAttentionKnobs& knobs, PlanBuil
                     {"tile_m", knobs.tile_m},
                     {"tile_n", setup.tile_n},
                     {"value_columns", setup.value_columns},
+                    {"value_slices", 1},
                     {"stages", knobs.stages},
                     {"q_stages", knobs.q_stages},
                     {"producer_registers", setup.producer_registers},
                     {"consumer_registers", setup.consumer_registers}});
+  kernel.flag("columns_in_fours", false);
   kernel.flag("overlaps", knobs.overlap != 0);
   kernel.flag("widens_v", setup.widens_v);
   kernel.flag("keys_read_once", knobs.evict_first != 0);
   kernel.flag("dynamic_schedule", knobs.schedule == HopperAttentionKnobs::dynamic);
   if (knobs.schedule == HopperAttentionKnobs::dynamic)
-    kernel.address("tile_counter", DType::i32, add_clear_counter_step(plan));
+    kernel.address("tile_counter", DType::i32, add_clear_step(plan, DType::i32, {}).location);
   declare_maps(kernel, setup, tiling, values, knobs.evict_first != 0);
   declare_attention_inputs(kernel, plan, setup.attention, tiling);
   const AttentionResults results(kernel, plan, setup.attention, tiling.splits,

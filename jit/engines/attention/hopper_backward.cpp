@@ -54,7 +54,8 @@ struct Pass {
         (computes_dqk ? head_columns() / 2 : 0) + (computes_dv ? value_columns() / 2 : 0);
     // Over the widest blocks, ptxas keeps many capped scores beside dS.
     const int capped = attention.op.softcap != 0 && columns > 96 ? 24 : 0;
-    return accumulators + (computes_dqk ? columns : columns * 3 / 4) + capped + backward_working_registers;
+    return accumulators + (computes_dqk ? columns : columns * 3 / 4) + capped + backward_working_registers +
+           attention.function_registers(columns / 2);
   }
   int producer_registers() const { return warpgroups() == 3 ? 32 : needed_registers() > 232 ? 24 : 40; }
   int consumer_registers() const {
@@ -104,7 +105,10 @@ std::vector<Pass> passes_of(const AttentionBackward& attention, const GpuProfile
 }
 
 Unsupported inspect_hopper_backward(const FusionGroup& fusion) {
-  return AttentionBackward(fusion).misaligned();
+  const AttentionBackward attention(fusion);
+  if (attention.dbias != nullptr && attention.dq == nullptr)
+    return "it gives the bias's gradient only beside dQ";
+  return attention.misaligned();
 }
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperBackwardKnobs& knobs) {
@@ -113,6 +117,7 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Hopp
          padded(attention.head_size, 32) + padded(attention.value_size, 32) > 320 ? 1 : 0);
   if (Unsupported reason = attention.split_misfit(knobs.split_heads)) return reason;
   if (knobs.add_dq == 1) {
+    if (attention.dbias != nullptr) return "the bias's gradient comes from dQ's own launch";
     if (attention.deterministic) return "only a launch of its own sums dQ in a fixed order";
     if (attention.dq == nullptr || attention.dk == nullptr || attention.head_size > 128 ||
         knobs.tile_m != 128)
@@ -132,8 +137,7 @@ void declare_maps(KernelBuilder& kernel, const Pass& pass) {
                         map_recipe(operand, Attention::frame_of(operand), rows, 64));
     };
     declare("qk", *pass.attention.input(of_keys ? AttentionOp::k : AttentionOp::q));
-    declare("vdo",
-            of_keys ? *pass.attention.input(AttentionOp::v) : pass.attention.saved(AttentionBackwardOp::d_o));
+    declare("vdo", of_keys ? *pass.attention.input(AttentionOp::v) : *pass.attention.input(AttentionOp::d_o));
   };
   declare_side(pass.kv_resident, "resident_", pass.rows);
   declare_side(!pass.kv_resident, "streamed_", pass.columns);
@@ -171,7 +175,8 @@ void emit(const FusionGroup& fusion, const HopperBackwardKnobs& knobs, PlanBuild
 
   for (int index = 0; const Pass& pass : passes) {
     KernelBuilder kernel("attention/sm90/hopper_backward.cuh", "HopperBackward");
-    const Expr tiles = launches.declare(kernel, {pass.kv_resident, pass.rows, knobs.section_tiles});
+    const Expr tiles = launches.declare(kernel, {pass.kv_resident, pass.rows, knobs.section_tiles,
+                                                 !pass.kv_resident && attention.dbias != nullptr});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 1), 1, 1},
                     .threads = pass.threads(),
                     .shared_bytes = pass.shared_bytes(),

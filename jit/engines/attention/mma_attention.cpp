@@ -1,5 +1,6 @@
 // The engine of attention/sm80/mma_attention.cuh.
 #include <algorithm>
+#include <bit>
 
 #include "jit/codegen/occupancy.h"
 #include "jit/engines/attention/attention.h"
@@ -20,8 +21,8 @@ constexpr Capability mma_attention_capability{
 };
 
 constexpr Knob mma_attention_knobs[] = {
-    knob(&MmaAttentionKnobs::tile_m, "m", {64, 128, 64}, keeps_bits),
-    knob(&MmaAttentionKnobs::tile_n, "n", {64, 128, 64}, changes_bits),
+    knob(&MmaAttentionKnobs::tile_m, "m", {16, 128, 16}, keeps_bits),
+    knob(&MmaAttentionKnobs::tile_n, "n", {32, 128, 32}, changes_bits),
     knob(&MmaAttentionKnobs::warps, "warps", {4, 8, 4}, keeps_bits),
     knob(&MmaAttentionKnobs::blocks_per_sm, "resident", {1, 4}, keeps_bits),
     knob(&MmaAttentionKnobs::stages, "stages", {1, 4}, keeps_bits),
@@ -39,27 +40,44 @@ constexpr int mma_working_registers = 60;
 struct MmaAttentionSetup {
   MmaAttentionSetup(const FusionGroup& fusion, const MmaAttentionKnobs& knobs)
       : attention(fusion),
-        element_bytes(fusion.operands[0]->element_bytes()),
+        element_bytes(fusion.operands[In::q]->element_bytes()),
+        key_bytes(fusion.operands[In::k]->element_bytes()),
         m(knobs.tile_m),
-        n(knobs.tile_n),
-        value_columns(padded(attention.value_size, 32)) {}
+        n(knobs.tile_n) {}
+
+  static int row_bytes(int size, int bytes) { return padded(size * bytes, 64); }
 
   int shared_bytes(int stages) const {
-    const auto row_bytes = [&](int size) { return padded(size * element_bytes, 64); };
-    return (m + stages * n) * row_bytes(attention.head_size) + stages * n * row_bytes(attention.value_size) +
-           1024;
+    const int queries = row_bytes(attention.head_size, element_bytes) +
+                        (attention.has(In::qv) ? row_bytes(attention.value_size, element_bytes) : 0);
+    const int keys = row_bytes(attention.head_size, key_bytes) + row_bytes(attention.value_size, key_bytes);
+    return m * queries + stages * n * keys + 1024;
   }
 
-  int m_tiles(int warps) const { return m / 16 / warps; }
+  // Whether the threads of a copy cover no more rows in one pass than a tile has.
+  bool fills_passes(int warps) const {
+    const auto fills = [&](int rows, int size, int bytes) {
+      return rows >= (row_bytes(size, bytes) % 128 == 0 ? 4 : 8) * warps;
+    };
+    return fills(m, attention.head_size, element_bytes) && fills(n, attention.head_size, key_bytes) &&
+           fills(n, attention.value_size, key_bytes) &&
+           (!attention.has(In::qv) || fills(m, attention.value_size, element_bytes));
+  }
+
+  int m_tiles(int warps) const { return std::max(m / 16 / warps, 1); }
+  int value_slices(int warps) const { return std::max(16 * warps / m, 1); }
+  int value_columns(int warps) const { return padded(attention.value_size / value_slices(warps), 32); }
 
   int registers(int warps, bool q_in_registers) const {
     const int queries = q_in_registers ? padded(attention.head_size * element_bytes, 32) / 8 : 0;
-    // For a block's own sums, and for the operands that sm_90 and sm_100 widen in place of an FP8
-    // instruction.
-    const int for_fp8 = element_bytes == 1 ? n / 2 - 4 : 0;
+    // For a block's own sums, and for the operands that are widened: by Kiln, or by sm_90 and sm_100 in place
+    // of an FP8 instruction.
+    const int for_fp8 = key_bytes == 1 ? n / 2 - 4 : 0;
     // With these, two 16-row tiles that take all the registers were seen to spill.
     const int margin = attention.op.softcap != 0 || attention.head_size > 192 ? 8 * (m_tiles(warps) - 1) : 0;
-    return m_tiles(warps) * (n / 2 + value_columns / 2 + queries) + mma_working_registers + for_fp8 + margin;
+    return m_tiles(warps) *
+               (n / 2 + value_columns(warps) / 2 + queries + attention.function_registers(n / 2)) +
+           mma_working_registers + for_fp8 + margin;
   }
 
   bool fits_registers(int warps, int resident, bool q_in_registers) const {
@@ -67,8 +85,23 @@ struct MmaAttentionSetup {
   }
 
   Attention attention;
-  int element_bytes, m, n, value_columns;
+  int element_bytes, key_bytes, m, n;
 };
+
+Unsupported warps_misfit(const MmaAttentionSetup& setup, int warps) {
+  if (!std::has_single_bit<unsigned>(setup.m) || !std::has_single_bit<unsigned>(setup.n))
+    return "m and n must be powers of two";
+  const Attention& attention = setup.attention;
+  if (const int slices = setup.value_slices(warps); slices > 1) {
+    if (attention.value_size * setup.key_bytes % (128 * slices) != 0)
+      return "warps that share 16 rows each need a multiple of 128 bytes of V's head";
+    if (!attention.fusion.reductions.empty() ||
+        attention.fusion.destination(AttentionOp::probability_amax) != nullptr)
+      return "warps cannot share 16 rows where an amax is wanted";
+  }
+  if (!setup.fills_passes(warps)) return "the tile has too few rows for so many warps";
+  return std::nullopt;
+}
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaAttentionKnobs& knobs) {
   const MmaAttentionSetup setup(fusion, knobs);
@@ -79,9 +112,16 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaA
   derive(knobs, knobs.promote,
          setup.element_bytes == 1 && gpu.arch != Arch::sm90a && gpu.arch != Arch::sm100 ? 1 : 0);
   // Two 16-row tiles to a warp halve the reads of shared memory, which is what limits one.
-  derive(knobs, knobs.warps, setup.m_tiles(4) == 1 || setup.fits_registers(4, 1, false) ? 4 : 8);
+  derive(knobs, knobs.warps,
+         (setup.m_tiles(4) == 1 && setup.value_columns(4) <= usual_head_size) ||
+                 setup.fits_registers(4, 1, false)
+             ? 4
+             : 8);
   const int warps = knobs.warps;
-  if (setup.m_tiles(warps) == 0) return "a warp needs 16 rows";
+  if (Unsupported reason = warps_misfit(setup, warps)) return reason;
+  const Attention& attention = setup.attention;
+  // V is needed for S then, and so cannot load under it.
+  const int least_stages = attention.has(In::qv) ? 2 : 1;
 
   // Blocks that hide each other's latencies come first. Stages and Q take what they leave.
   const auto fits = [&](int resident, int stages, bool q_in_registers) {
@@ -89,10 +129,15 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaA
            setup.fits_registers(warps, resident, q_in_registers);
   };
   int resident = 4;
-  while (resident > 1 && !fits(resident, std::max(knobs.stages, 1), knobs.q_in_registers == 1)) --resident;
+  while (resident > 1 && !fits(resident, std::max(knobs.stages, least_stages), knobs.q_in_registers == 1))
+    --resident;
   derive(knobs, knobs.blocks_per_sm, resident);
-  derive(knobs, knobs.stages, fits(knobs.blocks_per_sm, 2, false) ? 2 : 1);
-  derive(knobs, knobs.q_in_registers, fits(knobs.blocks_per_sm, 1, true) ? 1 : 0);
+  derive(knobs, knobs.stages, fits(knobs.blocks_per_sm, 2, false) ? 2 : least_stages);
+  derive(knobs, knobs.q_in_registers,
+         !attention.has_fp8_cache() && fits(knobs.blocks_per_sm, 1, true) ? 1 : 0);
+  if (knobs.stages < least_stages) return "qv needs two stages";
+  if (attention.has_fp8_cache() && (knobs.q_in_registers == 1 || knobs.promote == 1))
+    return "hold and promote are not for an FP8 cache under 16-bit queries";
 
   if (Unsupported reason = resolve_tiling(setup.attention, knobs.tile_m, knobs.split_kv, knobs.pack_gqa))
     return reason;
@@ -114,13 +159,16 @@ void emit(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder
                   .dependent = knobs.pdl != 0};
   kernel.resident_blocks = knobs.blocks_per_sm;
   kernel.type("Element", dtype_name(element));
+  kernel.type("ElementKv", dtype_name(attention.input(In::k)->dtype));
   kernel.type("ElementP", dtype_name(element));
   kernel.constants({{"tile_m", setup.m},
                     {"m_tiles", setup.m_tiles(knobs.warps)},
                     {"tile_n", setup.n},
-                    {"value_columns", setup.value_columns},
+                    {"value_columns", setup.value_columns(knobs.warps)},
+                    {"value_slices", setup.value_slices(knobs.warps)},
                     {"stages", knobs.stages}});
   kernel.flag("is_capped", kernel.shape.grid[0] != tiling.blocks(attention));
+  kernel.flag("columns_in_fours", setup.key_bytes == 1);
   kernel.flag("promotes", knobs.promote != 0);
   kernel.flag("q_in_registers", knobs.q_in_registers != 0);
   declare_attention_inputs(kernel, plan, attention, tiling);

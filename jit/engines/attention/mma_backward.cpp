@@ -52,7 +52,8 @@ struct MmaBackwardSetup {
     const int m_tiles = m / 64;
     const int gradient = m_tiles * padded(std::max(attention.head_size, attention.value_size), 16) / 2;
     const int scores = std::max(m_tiles * n * 3 / 4, adds_dq ? n / dq_query_splits() * 3 / 2 : 0);
-    return gradient + scores + mma_backward_registers <= registers_per_thread(mma_backward_threads);
+    return gradient + scores + mma_backward_registers + m_tiles * attention.function_registers(n / 2) <=
+           registers_per_thread(mma_backward_threads);
   }
 
   AttentionBackward attention;
@@ -86,29 +87,31 @@ void emit(const FusionGroup& fusion, const MmaBackwardKnobs& knobs, PlanBuilder&
                 setup.dq_columns()};
   const BackwardLaunches launches(plan, attention, setup.n, dq_accum, knobs.split_heads);
 
-  const auto add_gemms = [&](bool kv_resident) {
+  const auto add_gemms = [&](bool kv_resident, bool writes_dbias = false) {
+    const bool adds_here = adds_dq && kv_resident;
     KernelBuilder kernel("attention/sm80/mma_backward.cuh", "MmaBackward");
-    const Expr tiles = launches.declare(kernel, {kv_resident, setup.m, knobs.section_tiles});
+    const Expr tiles = launches.declare(kernel, {kv_resident, setup.m, knobs.section_tiles, writes_dbias});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                     .threads = mma_backward_threads,
-                    .shared_bytes = setup.shared_bytes(adds_dq),
+                    .shared_bytes = setup.shared_bytes(adds_here),
                     .dependent = knobs.pdl != 0};
     kernel.type("Element", dtype_name(attention.op.operand_dtype));
     kernel.constant("m_tiles", setup.m / 64);
     kernel.constant("tile_n", setup.n);
     kernel.flag("is_capped", kernel.shape.grid[0] != tiles);
     kernel.flag("kv_resident", kv_resident);
-    kernel.flag("adds_dq", adds_dq);
-    if (adds_dq) {
+    kernel.flag("adds_dq", adds_here);
+    if (adds_here) {
       kernel.flag("vector_atomics", knobs.add_dq == MmaBackwardKnobs::added_in_fours);
       kernel.constant("dq_query_splits", setup.dq_query_splits());
     }
     declare_operands(kernel, attention);
-    declare_heads(kernel, "d_o", &attention.saved(AttentionBackwardOp::d_o));
+    declare_heads(kernel, "d_o", attention.input(AttentionOp::d_o));
     plan.add_step(kernel);
   };
   if (adds_dq || attention.dk != nullptr || attention.dv != nullptr) add_gemms(true);
   if (!adds_dq && attention.dq != nullptr) add_gemms(false);
+  if (attention.dbias != nullptr) add_gemms(false, true);
   launches.finish();
 }
 

@@ -1,10 +1,12 @@
 // The engine of elementwise/pointwise.cuh, which takes any chain of pointwise ops.
+#include "jit/engines/elementwise/pointwise.h"
 #include <algorithm>
 #include <bit>
 #include "jit/codegen/epilogue.h"
 #include "jit/codegen/plan_builder.h"
 #include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/engine.h"
+#include "jit/fusion/chain.h"
 #include "jit/support/math.h"
 
 namespace kiln {
@@ -62,6 +64,33 @@ void emit(const FusionGroup& fusion, const PointwiseKnobs& knobs, PlanBuilder& p
 }
 
 }  // namespace
+
+void add_copy_step(PlanBuilder& plan, const FusionGroup& fusion, const Operand& source,
+                   const Operand& destination) {
+  Choice(PointwiseKnobs{})
+      .emit(copy_group(*fusion.problem, fusion.anchor->inputs[0], source, destination), plan);
+}
+
+Operand add_conversion_step(PlanBuilder& plan, const FusionGroup& fusion, const Operand& source,
+                            DType dtype) {
+  Operand converted = plan.workspace.allocate(dtype, source.shape);
+  add_copy_step(plan, fusion, source, converted);
+  return converted;
+}
+
+Operand add_clear_step(PlanBuilder& plan, DType dtype, const Shape& shape) {
+  Operand zeros = plan.workspace.allocate(dtype, shape);
+  Shape padded_rows = shape;
+  if (shape.size() > 1) padded_rows.back() = ceil_div(shape.back(), 4) * 4;
+  const Expr words = element_count(padded_rows);
+  auto kernel =
+      KernelBuilder::single_pass("elementwise/clear.cuh", "Clear", ceil_div(words, 4 * threads), threads);
+  kernel.address("words", DType::i32, zeros.location);
+  kernel.stride("count", words);
+  plan.limit("the number of blocks that clear the workspace", kernel.shape.grid[0]);
+  plan.add_step(kernel);
+  return zeros;
+}
 
 constinit const Engine engines::pointwise = make_engine<PointwiseKnobs, emit, resolve_knobs>(
     {.name = "pointwise", .capability = pointwise_capability, .knobs = pointwise_knobs});

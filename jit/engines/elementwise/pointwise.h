@@ -2,18 +2,17 @@
 #pragma once
 
 #include "jit/codegen/plan_builder.h"
-#include "jit/engines/elementwise/knobs.h"
-#include "jit/fusion/chain.h"
 
 namespace kiln {
 
+// Copies a tensor for a group's own use, and may change its dtype.
+void add_copy_step(PlanBuilder& plan, const FusionGroup& fusion, const Operand& source,
+                   const Operand& destination);
+
 // Returns the copy of one of the group's operands, which is row-major and lies in the workspace.
-inline Operand add_conversion_step(PlanBuilder& plan, const FusionGroup& fusion, const Operand& source,
-                                   DType dtype) {
-  Operand converted = plan.workspace.allocate(dtype, source.shape);
-  Choice(PointwiseKnobs{})
-      .emit(copy_group(*fusion.problem, fusion.anchor->inputs[0], source, converted), plan);
-  return converted;
-}
+Operand add_conversion_step(PlanBuilder& plan, const FusionGroup& fusion, const Operand& source, DType dtype);
+
+// Returns a row-major tensor of zeros in the workspace. Its dtype has 32 bits.
+Operand add_clear_step(PlanBuilder& plan, DType dtype, const Shape& shape);
 
 }  // namespace kiln

@@ -1,6 +1,7 @@
 // The one definition of an op, from which graph files are read and written, and the problem's key is made.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
@@ -49,9 +50,9 @@ struct Attribute {
 
 struct OpDefinition {
   std::string_view name;
-  Op prototype;                    // with every attribute at its default
-  std::size_t operand_count = 0;   // 0 where the shape rule counts them
-  std::string_view operands = {};  // for the error
+  Op prototype;  // with every attribute at its default
+  std::size_t operand_count = 0;
+  std::string_view operands = {};  // for the error; empty where the shape rule counts them
   std::vector<Attribute> attributes = {};
   // The inputs that a file gives in attributes and not under "in", with their positions in Node::inputs.
   std::vector<std::pair<std::string_view, int>> named_inputs = {};
@@ -61,11 +62,14 @@ struct OpDefinition {
   std::vector<Value> (*build)(Graph& graph, const OpEntry& entry) = nullptr;
   // Whether a file gives the result's "shape". The op does not hold it, since its symbols get renumbered.
   bool takes_shape = false;
+  // The key lists this many inputs, absent or not, and then only up to the last that is present. So an input
+  // that is added to an op leaves stored keys as they were.
+  std::size_t keyed_inputs = SIZE_MAX;
 };
 
 // One function for each file of this folder.
 std::vector<OpDefinition> pointwise_ops(), reduce_ops(), matmul_ops(), scaling_ops(), function_ops(),
-    attention_ops();
+    attention_ops(), score_ops();
 
 const std::vector<OpDefinition>& op_definitions();
 const OpDefinition& definition_of(const Op& op);

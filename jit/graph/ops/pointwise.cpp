@@ -16,6 +16,7 @@ constexpr PointwiseTraits pointwise_rows[] = {
     {PointwiseKind::sub, "sub", 2, IntegerRule::keeps},
     {PointwiseKind::mul, "mul", 2, IntegerRule::keeps},
     {PointwiseKind::div, "div", 2},
+    {PointwiseKind::floor_div, "floor_div", 2, IntegerRule::only},
     {PointwiseKind::max, "max", 2, IntegerRule::keeps},
     {PointwiseKind::min, "min", 2, IntegerRule::keeps},
     {PointwiseKind::eq, "eq", 2, IntegerRule::compares},
@@ -59,7 +60,6 @@ bool gives_integer(const GraphDef& graph, IntegerRule rule, const std::vector<Va
 }
 
 std::vector<Value> build_iota(Graph& graph, const OpEntry& entry) {
-  if (!entry.in.empty()) entry.field.refuse("takes no operands, but \"in\" lists {}", entry.in.size());
   return {graph.iota(entry.shape, std::get<IotaOp>(entry.op).axis)};
 }
 
@@ -78,7 +78,7 @@ const PointwiseTraits& traits_of(PointwiseKind kind) { return pointwise_rows[sta
 std::vector<OpDefinition> pointwise_ops() {
   // A float prints with the fewest digits that read back as it. Files give constants as numbers.
   const Attribute number{"", [](const Op& op) { return fmt::format("{}", std::get<ConstantOp>(op).number); }};
-  std::vector<OpDefinition> ops{{"constant", ConstantOp{}, 0, "", {number}},
+  std::vector<OpDefinition> ops{{"constant", ConstantOp{}, 0, "no operands", {number}},
                                 {.name = "cast",
                                  .prototype = CastOp{},
                                  .operand_count = 1,
@@ -87,6 +87,8 @@ std::vector<OpDefinition> pointwise_ops() {
                                  .build = build_cast}};
   ops.push_back({.name = "iota",
                  .prototype = IotaOp{},
+                 .operand_count = 0,
+                 .operands = "no operands",
                  .attributes = {attribute("axis", &IotaOp::axis, Attribute::required)},
                  .build = build_iota,
                  .takes_shape = true});
@@ -131,7 +133,11 @@ Value Graph::pointwise(std::string_view op, List<Value> operands) {
                  std::array{"one operand", "two operands", "three operands"}[count - 1], operands.size());
   }
   std::vector<ValueId> inputs;
-  for (const Value operand : operands) inputs.push_back(rules.operand(operand));
+  for (const Value operand : operands) {
+    inputs.push_back(rules.operand(operand));
+    if (integers == IntegerRule::only && !def_->values[inputs.back()].is_integer)
+      rules.refuse("takes integers, but {} is not one", rules.describe(inputs.back()));
+  }
   return rules.add_node(PointwiseOp{kind}, inputs, {rules.broadcast(inputs)},
                         gives_integer(*def_, integers, inputs))[0];
 }

@@ -7,6 +7,7 @@
 
 #include "jit/graph/layout.h"
 #include "jit/graph/ops/definition.h"
+#include "jit/graph/ops/scores.h"
 #include "jit/support/text.h"
 
 namespace kiln {
@@ -152,13 +153,15 @@ std::vector<Value> Rules::add_node(Op op, std::vector<ValueId> inputs, List<Shap
     if (input != no_value) depth = std::max(depth, graph_.values[input].reduction_depth);
   }
   if (std::holds_alternative<ReduceOp>(op)) ++depth;
+  const ScoreUse score_use = score_use_of(*this, op, inputs);
   Node node{std::move(op), std::move(inputs), {}};
   std::vector<Value> values;
   for (const Shape& result : results) {
     node.outputs.push_back(add_value({.shape = result,
                                       .producer = static_cast<int>(graph_.nodes.size()),
                                       .is_integer = is_integer,
-                                      .reduction_depth = depth}));
+                                      .reduction_depth = depth,
+                                      .score_use = score_use}));
     values.push_back(GraphAccess::value(graph_, node.outputs.back()));
   }
   graph_.nodes.push_back(std::move(node));

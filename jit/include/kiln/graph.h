@@ -64,6 +64,10 @@ enum class Reduction { sum, max, amax, min, mean };
 // The corner of the score matrix that the diagonal starts from.
 enum class Causal { none, top_left, bottom_right };
 
+// Where a score lies. `query` and `key` count from the start of the sequence's rows in q and k. `diagonal` is
+// the key that lines up with the query when the last of each do.
+enum class ScoreIndex { batch, head, query, key, diagonal };
+
 struct AttentionOptions {
   Causal causal = Causal::none;
   std::int64_t window_left = -1;  // keys kept on each side of the diagonal; -1 is unbounded
@@ -73,6 +77,14 @@ struct AttentionOptions {
   bool lse_base2 = false;
   std::optional<Value> cu_seqlens_q = {}, cu_seqlens_kv = {}, seqlens_kv = {}, page_table = {}, sinks = {};
   std::optional<Value> q_scale = {}, k_scale = {}, v_scale = {};
+  std::optional<Value> seqlens_q = {}, kv_starts = {};
+  std::optional<Value> qv = {};  // a second part of the queries, whose keys are v
+  // These broadcast to [batch, heads, queries, keys], and may be computed from Graph::score_index. A score is
+  // scaled, capped, added to `bias`, and then replaced by `score_function`, which reads it as Graph::score. A
+  // key is hidden where `mask` or `mask_function` is 0.
+  std::optional<Value> bias = {}, score_function = {}, mask = {}, mask_function = {};
+  double dropout = 0;              // the chance that a probability is dropped
+  std::optional<Value> seed = {};  // for dropout: two i32
 };
 
 // Results that no output depends on are never computed.
@@ -91,7 +103,8 @@ struct AttentionGradients {
   Value dq;
   Value dk;
   Value dv;
-  Value dsinks;  // of no elements where there are no sinks
+  Value dsinks;                // of no elements where there are no sinks
+  std::optional<Value> dbias;  // where there is a bias, and the sequences are not packed
 };
 
 // How a tensor of block scales lies in memory. `swizzled` is the 128 x 4 tiling of Blackwell's libraries.
@@ -179,6 +192,10 @@ class KILN_API Graph {
 
   // No axes means all of them. They are dropped, or with `keepdims` get extent 1.
   Value reduce(Value x, Reduction kind, List<int> axes = {}, bool keepdims = false);
+
+  // The arguments of attention's score and mask functions. Only pointwise ops may read them.
+  Value score();
+  Value score_index(ScoreIndex axis);
 
   AttentionResult sdpa(Value q, Value k, Value v, const AttentionOptions& options = {});
   // `o` and `lse` are what sdpa gave for the same options, and `d_o` is the gradient of `o`.

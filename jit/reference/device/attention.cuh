@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jit/reference/device/array.cuh"
+#include "jit/reference/device/score_function.cuh"
 #include "jit/reference/device/sequence.cuh"
 #include "jit/reference/device/softmax.cuh"
 
@@ -29,16 +30,18 @@ struct Attention {
   };
 
   // [batch or page, position, head, column]. A packed tensor has a batch stride of 0.
-  Array q, k, v, o;
-  Array lse, largest_probability;  // [batch, head, position]
-  Array page_table, sinks, q_scale, k_scale, v_scale;
+  Array q, k, v, qv, o;
+  Array lse, largest_probability;   // [batch, head, position]
+  Array q_scale, k_scale, v_scale;  // [batch, KV head]
+  Array page_table, sinks, seed;
+  ScoreProgram functions;
   const RowTile* tiles;
   i64 tile_count;
   Format operands;
   Format weights;  // what the GEMM P V takes
   i64 window_left, window_right;
   bool bottom_right, lse_base2;
-  double scale, softcap;
+  double scale, softcap, dropout;
 
   // A block's part of a result.
   struct Part {
@@ -76,25 +79,62 @@ struct Attention {
   i64 key_start(const Array& array, const Sequence& sequence, i64 key, i64 head) const {
     i64 outer = sequence.batch, position = sequence.first_key + key;
     if (page_table.data != nullptr) {
-      outer = page_table.bits(outer * page_table.stride[0] + key / array.shape[1] * page_table.stride[1]);
-      position = key % array.shape[1];
+      outer =
+          page_table.bits(outer * page_table.stride[0] + position / array.shape[1] * page_table.stride[1]);
+      position %= array.shape[1];
     }
     const i64 kv_head = head / (q.shape[2] / array.shape[2]);
     return outer * array.stride[0] + position * array.stride[1] + kv_head * array.stride[2];
   }
 
-  static Bounded scaled(Bounded x, const Array& factor) {
-    return factor.data != nullptr ? times(x, factor.load(0)) : x;
+  Bounded scaled(Bounded x, const Array& factor, const Sequence& sequence, i64 head) const {
+    if (factor.data == nullptr) return x;
+    return times(x, factor.load(sequence.batch * factor.stride[0] +
+                                head / (q.shape[2] / k.shape[2]) * factor.stride[1]));
   }
 
-  Bounded logit(Bounded dot, Bounded factor) const {
+  Bounded capped(Bounded dot, Bounded factor) const {
     const Bounded score = times(dot, factor);
     if (softcap == 0) return score;
     return in_f32(softcap * tanh(score.value / softcap), score.error, tanh_relative_error);
   }
+
+  struct Logit {
+    Bounded value;
+    Bounded slope;  // by the capped score
+  };
+
+  // Of a key that the window lets the query see.
+  template <bool HasFunctions>
+  Logit logit(const Sequence& sequence, i64 head, i64 query, i64 key, Bounded score) const {
+    if constexpr (!HasFunctions) return {score, {1, 0}};
+    const i64 start = sequence.key_start;
+    const i64 indices[] = {sequence.batch, head, query, start + key,
+                           start + query + sequence.keys - sequence.queries};
+    ScoreEvaluation evaluation(functions, indices);
+    const Bounded visible = evaluation.is_visible();
+    if (visible.value == 0 && visible.error == 0) return {{-infinity(), 0}, {0, 0}};
+    const ScoreEvaluation::Term result = evaluation.logit(score);
+    return {{result.value.value, visible.error > 0 ? infinity() : result.value.error}, result.slope};
+  }
+
+  // What dropout multiplies a probability by.
+  double kept(const Sequence& sequence, i64 head, i64 query, i64 key) const {
+    if (dropout == 0) return 1;
+    const u32 draw = dropout_draw(seed.bits(0), seed.bits(1), sequence.batch * q.shape[2] + head, query, key);
+    return draw < rint(dropout * 0x10000) ? 0 : 1 / (1 - dropout);
+  }
+};
+
+// A task of its own, since the interpreter's memory is set aside for every thread that a GPU can hold.
+struct AttentionWithFunctions : Attention {
+  static constexpr const char* name = "AttentionWithFunctions";
+
+  void operator()(i64 block, Shared& shared) const;
 };
 
 // The work of one block.
+template <bool HasFunctions>
 class AttentionBlock {
  public:
   AttentionBlock(const Attention& op, Attention::Shared& shared, const Attention::Part& part)
@@ -117,8 +157,8 @@ class AttentionBlock {
       take_dot_products(first, keys);
       take_logits(first, keys);
       take_weights(keys);
-      add_values(low, first_column_, keys, bounds);
-      add_values(high, first_column_ + tile_size, keys, bounds);
+      add_values(low, first_column_, first, keys, bounds);
+      add_values(high, first_column_ + tile_size, first, keys, bounds);
     }
     store_columns(low, first_column_, bounds);
     store_columns(high, first_column_ + tile_size, bounds);
@@ -160,6 +200,8 @@ class AttentionBlock {
            head_ * array.stride[head_axis];
   }
 
+  Bounded scaled(Bounded x, const Array& factor) const { return op_.scaled(x, factor, sequence_, head_); }
+
   void start() const {
     each_row([&](int row, Softmax& softmax) {
       if (row == 0) shared_.largest_value = 0;
@@ -168,34 +210,44 @@ class AttentionBlock {
     });
   }
 
+  int terms() const {
+    return static_cast<int>(op_.q.shape[3] + (op_.qv.data != nullptr ? op_.qv.shape[3] : 0));
+  }
+
   void take_dot_products(int first, int keys) const {
     each_thread([&](int key) {
       if (key >= keys) return;
       shared_.k_start[key] = op_.key_start(op_.k, sequence_, first + key, head_);
       shared_.v_start[key] = op_.key_start(op_.v, sequence_, first + key, head_);
     });
+    // The columns of qv and of v follow those of q and of k.
     const int head_size = static_cast<int>(op_.q.shape[3]);
-    const Accumulation accumulation = Accumulation::of_products(head_size, op_.operands);
+    const Accumulation accumulation = Accumulation::of_products(terms(), op_.operands);
     const auto left = [&](int row, int i) {
-      return row < rows_ ? term_of(op_.q.load(row_start(op_.q, row) + i * op_.q.stride[3])) : Term{};
+      if (row >= rows_) return Term{};
+      const Array& part = i < head_size ? op_.q : op_.qv;
+      return term_of(part.load(row_start(part, row) + (i < head_size ? i : i - head_size) * part.stride[3]));
     };
     const auto right = [&](int key, int i) {
       if (key >= keys) return Term{};
-      return term_of(op_.k.load(shared_.k_start[key] + i * op_.k.stride[3]), accumulation.of_terms);
+      return term_of(i < head_size ? op_.k.load(shared_.k_start[key] + i * op_.k.stride[3])
+                                   : op_.v.load(shared_.v_start[key] + (i - head_size) * op_.v.stride[3]),
+                     accumulation.of_terms);
     };
     PerThread<Sums> dots;
-    multiply_panels<LeftErrors::linear>(shared_.panels, dots, head_size, left, right);
+    multiply_panels<LeftErrors::linear>(shared_.panels, dots, terms(), left, right);
     share(dots);
   }
 
   void take_logits(int first, int keys) const {
-    const Bounded factor = Attention::scaled(Attention::scaled({op_.scale, 0}, op_.q_scale), op_.k_scale);
-    const double drift =
-        Accumulation::of_products(static_cast<double>(op_.q.shape[3]), op_.operands).of_result;
+    const Bounded factor = scaled(scaled({op_.scale, 0}, op_.q_scale), op_.k_scale);
+    const double drift = Accumulation::of_products(terms(), op_.operands).of_result;
     each_cell(keys, [&](int row, int key, Sum& cell) {
-      const Bounded logit = op_.sees(sequence_, first_row_ + row, first + key)
-                                ? op_.logit(cell.bounded(drift), factor)
-                                : Bounded{-infinity(), 0};
+      Bounded logit{-infinity(), 0};
+      if (op_.sees(sequence_, first_row_ + row, first + key)) {
+        const Bounded score = op_.capped(cell.bounded(drift), factor);
+        logit = op_.logit<HasFunctions>(sequence_, head_, first_row_ + row, first + key, score).value;
+      }
       cell = {logit.value, static_cast<float>(weight_error(logit)), 0};
     });
   }
@@ -220,7 +272,8 @@ class AttentionBlock {
     return static_cast<int>(smaller(tile_size, op_.v.shape[3] - first_column));
   }
 
-  void add_values(PerThread<Sums>& sums, int first_column, int keys, const WeightedSum& bounds) const {
+  void add_values(PerThread<Sums>& sums, int first_column, int first, int keys,
+                  const WeightedSum& bounds) const {
     const int columns = columns_from(first_column);
     if (columns <= 0) return;
     each_thread([&](int thread) {
@@ -232,7 +285,9 @@ class AttentionBlock {
     });
     const auto left = [&](int row, int key) {
       if (row >= rows_) return Term{};
-      return term_of({shared_.cells[key][row].value, 0}, shared_.cells[key][row].from_left + bounds.roundoff);
+      const Sum& cell = shared_.cells[key][row];
+      return term_of({cell.value * op_.kept(sequence_, head_, first_row_ + row, first + key), 0},
+                     cell.from_left + bounds.roundoff);
     };
     const auto right = [&](int column, int key) {
       if (column >= columns) return Term{};
@@ -247,9 +302,9 @@ class AttentionBlock {
   void store_columns(PerThread<Sums>& sums, int first_column, const WeightedSum& bounds) const {
     share(sums);
     each_cell(columns_from(first_column), [&](int row, int column, const Sum& sum) {
-      const Bounded mean =
-          bounds.normalize(sum, shared_.softmax[row], same_bits<double>(shared_.largest_value));
-      op_.o.store(row_start(op_.o, row) + first_column + column, Attention::scaled(mean, op_.v_scale));
+      const Bounded mean = bounds.normalize(sum, shared_.softmax[row],
+                                            same_bits<double>(shared_.largest_value) / (1 - op_.dropout));
+      op_.o.store(row_start(op_.o, row) + first_column + column, scaled(mean, op_.v_scale));
     });
   }
 
@@ -268,7 +323,11 @@ class AttentionBlock {
 };
 
 inline void Attention::operator()(i64 block, Shared& shared) const {
-  AttentionBlock(*this, shared, part_of(o, block)).run();
+  AttentionBlock<false>(*this, shared, part_of(o, block)).run();
+}
+
+inline void AttentionWithFunctions::operator()(i64 block, Shared& shared) const {
+  AttentionBlock<true>(*this, shared, part_of(o, block)).run();
 }
 
 }  // namespace kiln::reference

@@ -66,12 +66,12 @@ struct SinkGradient {
   }
 };
 
-// One of dQ, dK and dV. A block owns 64 of its rows, of one head, and up to 128 columns. It goes through the
-// other side of the score matrix 64 at a time: the keys for dQ, and else the queries of each head of the
-// group.
+// One of dQ, dK, dV and the bias's gradient for each score. A block owns 64 of its rows, of one head, and up
+// to 128 columns. It goes through the other side of the score matrix 64 at a time: the keys for dQ, and else
+// the queries of each head of the group.
 struct AttentionGradient {
   static constexpr const char* name = "AttentionGradient";
-  enum Kind { dq, dk, dv };
+  enum Kind { dq, dk, dv, dbias };
 
   struct Shared {
     Panels panels;
@@ -81,14 +81,25 @@ struct AttentionGradient {
 
   Kind kind;
   Attention forward;  // for q, k, v, the mask and the logits. Its tiles are those of the result's rows
-  Array d_o, row_dot, natural_lse, result;
+  Array d_o, row_dot, natural_lse;
+  Array result;  // the bias's is [batch, position, head, key], and starts as 0
 
-  i64 blocks() const { return forward.parts_of(result); }
+  // The bias's gradient is written as it is computed, whatever its width.
+  i64 blocks() const {
+    return kind == dbias ? forward.tile_count * result.shape[2] : forward.parts_of(result);
+  }
+
+  void operator()(i64 block, Shared& shared) const;
+};
+
+struct AttentionGradientWithFunctions : AttentionGradient {
+  static constexpr const char* name = "AttentionGradientWithFunctions";
 
   void operator()(i64 block, Shared& shared) const;
 };
 
 // The work of one block.
+template <bool HasFunctions>
 class GradientBlock {
  public:
   GradientBlock(const AttentionGradient& op, AttentionGradient::Shared& shared, const Attention::Part& part)
@@ -96,7 +107,7 @@ class GradientBlock {
         forward_(op.forward),
         shared_(shared),
         sequence_(part.tile.sequence),
-        owns_queries_(op.kind == AttentionGradient::dq),
+        owns_queries_(op.kind == AttentionGradient::dq || op.kind == AttentionGradient::dbias),
         head_(part.head),
         first_column_(part.first_column),
         own_(span_from(part.tile.first_row, owns_queries_ ? sequence_.queries : sequence_.keys)) {}
@@ -113,10 +124,12 @@ class GradientBlock {
         other_ = span_from(first, end);
         take_probabilities();
         if (op_.kind != AttentionGradient::dv) take_score_gradients();
+        if (op_.kind == AttentionGradient::dbias) continue;
         accumulate(low, first_column_);
         accumulate(high, first_column_ + tile_size);
       }
     }
+    if (op_.kind == AttentionGradient::dbias) return;
     store(low, first_column_);
     store(high, first_column_ + tile_size);
   }
@@ -204,15 +217,22 @@ class GradientBlock {
             0};
   }
 
-  // P for dV, and else P times the slope of the softcap.
+  // P after dropout for dV, and else P times the slope of its logit.
   void take_probabilities() const {
     each_dot(forward_.q, forward_.k, [&](int query, int key, Bounded dot, Sum& cell) {
       cell = {};
       if (!forward_.sees(sequence_, query, key)) return;
-      const Bounded logit = forward_.logit(dot, {forward_.scale, 0});
-      Bounded p = probability_of(logit, of_query(op_.natural_lse, query));
-      if (op_.kind != AttentionGradient::dv && forward_.softcap != 0) {
-        const Bounded squashed{logit.value / forward_.softcap, logit.error / forward_.softcap};
+      const Bounded score = forward_.capped(dot, {forward_.scale, 0});
+      const Attention::Logit logit = forward_.logit<HasFunctions>(sequence_, query_head_, query, key, score);
+      if (logit.value.value == -infinity()) return;
+      Bounded p = probability_of(logit.value, of_query(op_.natural_lse, query));
+      if (op_.kind == AttentionGradient::dv) {
+        cell = cell_of(after_dropout(p, query, key));
+        return;
+      }
+      if constexpr (HasFunctions) p = times(p, logit.slope);
+      if (op_.kind != AttentionGradient::dbias && forward_.softcap != 0) {
+        const Bounded squashed{score.value / forward_.softcap, score.error / forward_.softcap};
         const Bounded square = times(squashed, squashed);
         p = times(p, in_f32(1 - square.value, square.error, f32_roundoff));
       }
@@ -220,12 +240,19 @@ class GradientBlock {
     });
   }
 
+  Bounded after_dropout(Bounded x, int query, int key) const {
+    return forward_.dropout == 0 ? x : times(x, {forward_.kept(sequence_, query_head_, query, key), 0});
+  }
+
   void take_score_gradients() const {
     each_dot(op_.d_o, forward_.v, [&](int query, int key, Bounded dot, Sum& cell) {
       if (!forward_.sees(sequence_, query, key)) return;
-      const Bounded mean = of_query(op_.row_dot, query);
-      const Bounded difference = in_f32(dot.value - mean.value, dot.error + mean.error, f32_roundoff);
+      const Bounded dp = after_dropout(dot, query, key), mean = of_query(op_.row_dot, query);
+      const Bounded difference = in_f32(dp.value - mean.value, dp.error + mean.error, f32_roundoff);
       cell = cell_of(times({cell.value, cell.from_left}, difference));
+      if (op_.kind != AttentionGradient::dbias) return;
+      op_.result.store(rows_of(op_.result, query, 1, head_).start + sequence_.first_key + key,
+                       {cell.value, cell.from_left});
     });
   }
 
@@ -272,7 +299,11 @@ class GradientBlock {
 };
 
 inline void AttentionGradient::operator()(i64 block, Shared& shared) const {
-  GradientBlock(*this, shared, forward.part_of(result, block)).run();
+  GradientBlock<false>(*this, shared, forward.part_of(result, block)).run();
+}
+
+inline void AttentionGradientWithFunctions::operator()(i64 block, Shared& shared) const {
+  GradientBlock<true>(*this, shared, forward.part_of(result, block)).run();
 }
 
 }  // namespace kiln::reference

@@ -8,7 +8,7 @@ namespace kiln::reference {
 // In the order of PointwiseKind, which device code cannot include.
 // clang-format off
 enum class Function {
-  add, sub, mul, div, max, min, eq, ne, lt, le, gt, ge, logical_and, logical_or, select,
+  add, sub, mul, div, floor_div, max, min, eq, ne, lt, le, gt, ge, logical_and, logical_or, select,
   relu, gelu, gelu_tanh, silu, sigmoid, tanh, exp, log, sqrt, rsqrt, abs, neg, sin, cos, logical_not, identity,
 };
 // clang-format on
@@ -21,6 +21,7 @@ inline double exactly(Function function, double x, double y) {
     case Function::sub: return x - y;
     case Function::mul: return x * y;
     case Function::div: return x / y;
+    case Function::floor_div: return y == 0 ? 0 : floor(x / y);
     case Function::max: return max_or_nan(x, y);
     case Function::min: return -max_or_nan(-x, -y);
     case Function::eq: return x == y;
@@ -89,6 +90,7 @@ inline Bounded apply(Function function, Bounded x, Bounded y) {
   switch (function) {
     case Function::add:
     case Function::sub:
+    case Function::floor_div:
     case Function::mul: return adding(2 * f32_roundoff);
     case Function::div:
       if (y.error > 0 && fabs(y.value) <= y.error) return {result.value, infinity()};

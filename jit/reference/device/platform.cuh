@@ -91,7 +91,8 @@ __forceinline__ void run_job(const Job<Task>& job) {
 #define KILN_UNROLLED
 
 using std::cos, std::sin, std::log, std::log1p, std::memcpy, std::rint, std::sqrt, std::tanh;
-using std::erf, std::exp, std::expm1, std::fabs, std::fmax, std::fmin, std::isfinite, std::isinf, std::isnan;
+using std::floor, std::erf, std::exp, std::expm1, std::fabs, std::fmax, std::fmin, std::isfinite, std::isinf,
+    std::isnan;
 
 template <class T>
 struct PerThread {

@@ -85,7 +85,7 @@ class BackwardLoader {
 
   template <bool OfKeys>
   void load_side(auto& side, int head, int token, int count) const {
-    const RowIndex at{0, work_.batch, token, OfKeys ? work_.key_head : work_.head + head};
+    const RowIndex at{0, batch_of<Config>(work_), token, OfKeys ? work_.key_head : work_.head + head};
     if constexpr (OfKeys) {
       load_rows<Config::head_size, Config::k_vector>(side.qk, Config::k(params_, at), params_.k_token_stride,
                                                      params_.k_column_stride, count);

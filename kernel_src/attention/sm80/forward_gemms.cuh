@@ -1,9 +1,13 @@
 // The two GEMMs of attention for one warp, and their accumulators. The warp has Config::m_tiles MMA tiles of
 // 16 rows, which share each fragment of K and V.
+//
+// No thread can hold its part of an O that is 512 wide. Then Config::value_slices warps compute the same S,
+// and each a slice of O.
 #pragma once
 
 #include "attention/sm80/forward_loads.cuh"
 #include "ptx/mma.cuh"
+#include "tile/widen.cuh"
 
 namespace kiln {
 
@@ -14,35 +18,43 @@ class MmaAttentionGemms {
   using Element = typename Config::Element;
   static constexpr int m_tiles = Config::m_tiles;
 
-  MmaAttentionGemms(const Shared& shared, int warp) : shared_(shared), first_row_(16 * m_tiles * warp) {}
+  MmaAttentionGemms(const Shared& shared, int warp)
+      : shared_(shared),
+        first_row_(16 * m_tiles * (warp / Config::value_slices)),
+        slice_(warp % Config::value_slices) {}
 
   void load_q_fragments() {
 #pragma unroll
-    for (int step = 0; step < head_steps; ++step) load_q_step(step);
+    for (int step = 0; step < head_steps; ++step) load_step(shared_.q, step, q_fragments_[step]);
   }
 
-  // S = Q K^T.
+  // S = Q K^T, plus qv V^T.
   void compute_qk(int stage) {
-    const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < m_tiles * Config::tile_n / 2; ++i) s[i % m_tiles][i / m_tiles] = 0;
+    if constexpr (widens) {
+      add_widened_scores<Config::head_size>(shared_.q, shared_.k[stage]);
+      if constexpr (Config::has_qv) add_widened_scores<Config::value_size>(shared_.qv, shared_.v[stage]);
+    } else {
 #pragma unroll
-    for (int step = 0; step < head_steps; ++step) {
-      if constexpr (!Config::q_in_registers) load_q_step(step);
+      for (int step = 0; step < head_steps; ++step) {
+        if constexpr (!Config::q_in_registers) load_step(shared_.q, step, q_fragments_[step]);
+        add_scores(q_fragments_[step], shared_.k[stage], step);
+      }
+      if constexpr (Config::has_qv) {
 #pragma unroll
-      for (int key = 0; key < Config::tile_n; key += 16) {
-        u32 k[4];
-        ldmatrix(place(shared_.k[stage], key, 32 * step, lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16), k);
-#pragma unroll
-        for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
-          mma_pair<Element>(s[m_tile] + key / 2, q_fragments_[step][m_tile], k);
+        for (int step = 0; step < divide_up(Config::value_size, mma_k<Element>); ++step) {
+          Fragments qv;
+          load_step(shared_.qv, step, qv);
+          add_scores(qv, shared_.v[stage], step);
+        }
       }
     }
   }
 
   // O += P V.
   void add_pv(int stage) {
-    if constexpr (sizeof(Element) == 2) {
+    if constexpr (sizeof(typename Config::ElementKv) == 2) {
       add_pv_16bit(shared_.v[stage]);
     } else {
       add_pv_fp8(shared_.v[stage]);
@@ -55,6 +67,10 @@ class MmaAttentionGemms {
 
  private:
   static constexpr int head_steps = divide_up(Config::head_size, mma_k<Element>);
+  static constexpr int slice_size = Config::value_size / Config::value_slices;
+  // An FP8 cache under 16-bit queries.
+  static constexpr bool widens = !is_same<Element, typename Config::ElementKv>;
+  using Fragments = u32[m_tiles][4];
 
   // A lane's address for an ldmatrix at (row, byte). The swizzle repeats every 8 rows, so a few registers
   // serve the whole tile.
@@ -64,12 +80,73 @@ class MmaAttentionGemms {
     return tile.box_address(byte / width, row) + (swizzle<width>(lane_row, lane_byte) ^ byte % width);
   }
 
-  void load_q_step(int step) {
+  // From V's first column to this warp's. A slice is whole boxes.
+  template <class Tile>
+  u32 slice_offset(const Tile&) const {
+    return slice_ * (Tile::boxes / Config::value_slices * Tile::box_bytes);
+  }
+
+  void load_step(const auto& queries, int step, Fragments& fragments) const {
     const int lane = lane_index();
 #pragma unroll
-    for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
-      ldmatrix(place(shared_.q, 16 * m_tile, 32 * step, first_row_ + lane % 16, lane / 16 * 16),
-               q_fragments_[step][m_tile]);
+    for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
+      ldmatrix(place(queries, 16 * m_tile, 32 * step, first_row_ + lane % 16, lane / 16 * 16),
+               fragments[m_tile]);
+  }
+
+  // 32 bytes of 16 keys.
+  static void load_keys(const auto& keys, int key, int step, u32 (&k)[4]) {
+    const int lane = lane_index();
+    ldmatrix(place(keys, key, 32 * step, lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16), k);
+  }
+
+  void add_scores(const Fragments& queries, const auto& keys, int step) {
+#pragma unroll
+    for (int key = 0; key < Config::tile_n; key += 16) {
+      u32 k[4];
+      load_keys(keys, key, step, k);
+#pragma unroll
+      for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
+        mma_pair<Element>(s[m_tile] + key / 2, queries[m_tile], k);
+    }
+  }
+
+  // Two registers of four FP8 elements become the B operands of 16 columns.
+  static void widen_operands(u32 first, u32 second, u32 (&b)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      b[i] = widen_pair<Element, e4m3>((i < 2 ? first : second) >> i % 2 * 16 & 0xffff);
+  }
+
+  // ldmatrix gives a lane four adjacent FP8 elements of every 16. The order of a sum is free, so it reads the
+  // same four of each query.
+  template <int HeadSize>
+  void add_widened_scores(const auto& queries, const auto& keys) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int step = 0; step < divide_up(HeadSize, 32); ++step) {
+      Fragments q[2];
+#pragma unroll
+      for (int i = 0; i < 4 * m_tiles; ++i) {
+        const int m_tile = i / 4, half = i / 2 % 2, lower = i % 2;
+        const uint2 four = queries.template element<uint2>(first_row_ + 16 * m_tile + 8 * lower + lane / 4,
+                                                           32 * step + 16 * half + lane % 4 * 4);
+        q[half][m_tile][lower] = four.x;
+        q[half][m_tile][2 + lower] = four.y;
+      }
+#pragma unroll
+      for (int key = 0; key < Config::tile_n; key += 16) {
+        u32 narrow[4];
+        load_keys(keys, key, step, narrow);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          u32 k[4];
+          widen_operands(narrow[half], narrow[2 + half], k);
+#pragma unroll
+          for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
+            mma_pair<Element>(s[m_tile] + key / 2, q[half][m_tile], k);
+        }
+      }
     }
   }
 
@@ -78,9 +155,9 @@ class MmaAttentionGemms {
 #pragma unroll
     for (int key = 0; key < Config::tile_n; key += 16) {
 #pragma unroll
-      for (int column = 0; column < Config::value_size; column += 16) {
+      for (int column = 0; column < slice_size; column += 16) {
         u32 v[4];
-        ldmatrix<true>(place(tile, key, 2 * column, lane % 16, lane / 16 * 16), v);
+        ldmatrix<true>(place(tile, key, 2 * column, lane % 16, lane / 16 * 16) + slice_offset(tile), v);
 #pragma unroll
         for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
           mma_pair<Element>(o[m_tile] + column / 2, p[m_tile] + key / 4, v);
@@ -93,7 +170,7 @@ class MmaAttentionGemms {
   // two columns at once. So P stays in its lanes, and a lane ends with four adjacent columns.
   void add_pv_fp8(const auto& tile) {
 #pragma unroll
-    for (int column = 0; column < Config::value_size; column += 16) {
+    for (int column = 0; column < slice_size; column += 16) {
       // FP8 tensor cores may add with too few bits for a long row. Then each block has a sum of its own.
       float sums[m_tiles][8];
       const auto o_of = [&](int i) -> float& {
@@ -104,16 +181,12 @@ class MmaAttentionGemms {
 #pragma unroll
       for (int key = 0; key < Config::tile_n; key += 32) {
         u32 v[4];
-        ldmatrix<true>(place(tile, key, column, lane_index(), 0), v);
+        ldmatrix<true>(place(tile, key, column, lane_index(), 0) + slice_offset(tile), v);
         const u32 even_then_odd[4] = {__byte_perm(v[0], v[1], 0x6420), __byte_perm(v[2], v[3], 0x6420),
                                       __byte_perm(v[0], v[1], 0x7531), __byte_perm(v[2], v[3], 0x7531)};
 #pragma unroll
-        for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
-          const u32* pairs = p[m_tile] + key / 4;
-          const u32 a[4] = {pairs[0] | pairs[2] << 16, pairs[1] | pairs[3] << 16, pairs[4] | pairs[6] << 16,
-                            pairs[5] | pairs[7] << 16};
-          mma_pair<Element>(sums[m_tile], a, even_then_odd);
-        }
+        for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
+          add_32_keys(sums[m_tile], p[m_tile] + key / 4, even_then_odd);
       }
 #pragma unroll
       for (int i = 0; i < 8 * m_tiles; ++i)
@@ -121,9 +194,24 @@ class MmaAttentionGemms {
     }
   }
 
+  static void add_32_keys(float* sums, const u32* pairs, const u32 (&even_then_odd)[4]) {
+    if constexpr (widens) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        u32 v[4];
+        widen_operands(even_then_odd[half], even_then_odd[2 + half], v);
+        mma_pair<Element>(sums, pairs + 4 * half, v);
+      }
+    } else {
+      const u32 a[4] = {pairs[0] | pairs[2] << 16, pairs[1] | pairs[3] << 16, pairs[4] | pairs[6] << 16,
+                        pairs[5] | pairs[7] << 16};
+      mma_pair<Element>(sums, a, even_then_odd);
+    }
+  }
+
   const Shared& shared_;
-  int first_row_;
-  u32 q_fragments_[head_steps][m_tiles][4];
+  int first_row_, slice_;
+  Fragments q_fragments_[head_steps];
 };
 
 }  // namespace kiln

@@ -9,37 +9,47 @@ namespace kiln {
 
 template <class Config>
 struct MmaAttentionShared {
-  using Element = typename Config::Element;
+  struct Absent {};
 
   // The columns past a head's size hold zeros.
-  static constexpr int row_bytes(int head_size) { return divide_up(head_size * sizeof(Element), 64) * 64; }
-  template <int Rows, int HeadSize>
-  using Tile = SharedTile<Element, Rows, row_bytes(HeadSize) / sizeof(Element),
-                          row_bytes(HeadSize) % 128 == 0 ? 128 : 64>;
+  static constexpr int padded(int bytes) { return divide_up(bytes, 64) * 64; }
+  template <class Element, int Rows, int HeadSize, int Bytes = padded(HeadSize * sizeof(Element))>
+  using Tile = SharedTile<Element, Rows, Bytes / sizeof(Element), Bytes % 128 == 0 ? 128 : 64>;
+  template <int HeadSize>
+  using QueryTile = Tile<typename Config::Element, Config::tile_m, HeadSize>;
+  template <int HeadSize>
+  using KeyTile = Tile<typename Config::ElementKv, Config::tile_n, HeadSize>;
 
-  alignas(1024) Tile<Config::tile_m, Config::head_size> q;
-  Tile<Config::tile_n, Config::head_size> k[Config::stages];
-  Tile<Config::tile_n, Config::value_size> v[Config::stages];
+  alignas(1024) QueryTile<Config::head_size> q;
+  KeyTile<Config::head_size> k[Config::stages];
+  KeyTile<Config::value_size> v[Config::stages];
+  [[no_unique_address]] Choose<Config::has_qv, QueryTile<Config::value_size>, Absent> qv;
   Work work;  // here, it takes no registers from the main loop
 };
 
-template <class Config, int Rows, int HeadSize, int Vector>
-using RowCopy =
-    TileCopy<typename Config::Element, typename MmaAttentionShared<Config>::template Tile<Rows, HeadSize>,
-             Config::threads, HeadSize, Vector>;
-
-template <class Config>
-void load_q(const typename Config::Params& params, MmaAttentionShared<Config>& shared, const Work& work) {
-  using Copy = RowCopy<Config, Config::tile_m, Config::head_size, Config::q_vector>;
-  Copy::start(shared.q, params.q_column_stride, [&](int pass) -> Copy::Source {
+// `row_of` takes the parameters and a RowIndex.
+template <class Config, int HeadSize, int Vector, class Tile>
+void load_queries(const typename Config::Params& params, Tile& tile, const Work& work, auto row_of,
+                  i64 column_stride) {
+  using Copy = TileCopy<typename Config::Element, Tile, Config::threads, HeadSize, Vector>;
+  Copy::start(tile, column_stride, [&](int pass) -> Copy::Source {
     const unsigned row = Copy::first_row() + pass * Copy::down;
     const int query = work.queries.first + row % Config::tile_queries;
     const int head = row / Config::tile_queries;
-    const auto* start = Config::q(
-        params, {0, Config::packed_queries ? 0 : work.sequence, work.query_base + query, work.head + head});
-    return {Copy::moved(start, Copy::first_column(), params.q_column_stride),
+    const auto* start = row_of(params, RowIndex{0, Config::packed_queries ? 0 : work.sequence,
+                                                work.query_base + query, work.head + head});
+    return {Copy::moved(start, Copy::first_column(), column_stride),
             query < work.queries.end && head < Config::pack};
   });
+}
+
+template <class Config>
+void load_q(const typename Config::Params& params, MmaAttentionShared<Config>& shared, const Work& work) {
+  load_queries<Config, Config::head_size, Config::q_vector>(params, shared.q, work, Config::q,
+                                                            params.q_column_stride);
+  if constexpr (Config::has_qv)
+    load_queries<Config, Config::value_size, Config::qv_vector>(params, shared.qv, work, Config::qv,
+                                                                params.qv_column_stride);
 }
 
 // Loads a tile's blocks of K or of V, which must be asked for in order.
@@ -47,8 +57,10 @@ template <class Config, bool IsV>
 class KvLoader {
  public:
   using Params = typename Config::Params;
-  using Copy = RowCopy<Config, Config::tile_n, IsV ? Config::value_size : Config::head_size,
-                       IsV ? Config::v_vector : Config::k_vector>;
+  static constexpr int size = IsV ? Config::value_size : Config::head_size;
+  using Copy =
+      TileCopy<typename Config::ElementKv, typename MmaAttentionShared<Config>::template KeyTile<size>,
+               Config::threads, size, IsV ? Config::v_vector : Config::k_vector>;
 
   KvLoader(const Params& params, const Work& work) : params_(params) {
     RowIndex at{.head = static_cast<int>(static_cast<unsigned>(work.head) / params.heads_per_key_head)};
@@ -93,11 +105,12 @@ class KvLoader {
   // Absent are a page that is not needed, and one outside the pool.
   i64 offset_in_pool(const Work& work, int key) const {
     if (!needs_page_of<Config>(work, key)) return absent;
+    const unsigned place = paged_place<Config>(work, key);
     const unsigned page =
-        params_.page_table[work.sequence * params_.page_table_stride + key / unsigned{Config::page_size}];
+        params_.page_table[work.sequence * params_.page_table_stride + place / Config::page_size];
     if (page >= static_cast<unsigned>(params_.pages)) return absent;
     return page * (IsV ? params_.v_batch_stride : params_.k_batch_stride) +
-           key % unsigned{Config::page_size} * token_stride();
+           place % Config::page_size * token_stride();
   }
 
   i64 token_stride() const { return IsV ? params_.v_token_stride : params_.k_token_stride; }
@@ -105,7 +118,7 @@ class KvLoader {
 
   const Params& params_;
   // This thread's next piece; with pages, its piece of the pool's first row.
-  const typename Config::Element* next_;
+  const typename Config::ElementKv* next_;
 };
 
 }  // namespace kiln

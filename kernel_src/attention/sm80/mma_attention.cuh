@@ -5,7 +5,8 @@
 // fit, so that one's softmax runs under another's GEMMs.
 //
 // Config has the members that work.cuh, scores.cuh and epilogue.cuh list, and:
-//   using Element = bf16;  using ElementP = bf16;  auto* q(params, RowIndex), k(...), v(...);
+//   using Element = bf16;  using ElementKv = bf16;  using ElementP = bf16;
+//   auto* q(params, RowIndex), k(...), v(...), qv(...);  bool has_qv;  // qv needs two stages
 //   int m_tiles = 2, stages = 2, q_vector = 8, k_vector = 8, v_vector = 8;  // a vector: elements in a copy
 //   bool q_in_registers, promotes, is_capped;  // promotes: FP8 P V is accumulated in f32 between blocks
 #pragma once
@@ -57,7 +58,7 @@ class MmaAttention {
         k_loader_(params, work),
         v_loader_(params, work),
         gemms_(shared, threadIdx.x / 32) {
-    scale_ = Config::score_scale(params);
+    scale_ = Config::score_scale(params, work.sequence, work.head);
   }
 
   void mainloop(const Work& work) {
@@ -104,7 +105,8 @@ class MmaAttention {
 #pragma unroll
     for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
       AttentionEpilogue<Config> epilogue(params_, m_tile_index(m_tile));
-      epilogue.store(shared_.work, softmax_[m_tile], gemms_.o[m_tile]);
+      epilogue.store(shared_.work, softmax_[m_tile], gemms_.o[m_tile],
+                     threadIdx.x / 32 % Config::value_slices);
       epilogue.finish(tile);
     }
   }
@@ -129,24 +131,29 @@ class MmaAttention {
 
   void softmax_step(int block, bool is_first) {
 #pragma unroll
-    for (int m_tile = 0; m_tile < m_tiles; ++m_tile) apply_softcap<Config>(params_, scale_, gemms_.s[m_tile]);
+    for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
+      apply_softcap<Config>(params_, scale_, gemms_.s[m_tile]);
+      apply_score_function<Config>(params_, shared_.work, block, 16 * m_tile_index(m_tile), scale_,
+                                   gemms_.s[m_tile]);
+    }
     if (!shared_.work.unmasked_blocks.contains(block)) {
 #pragma unroll
       for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
-        mask_scores<Config>(shared_.work, block, 16 * m_tile_index(m_tile), gemms_.s[m_tile]);
+        mask_scores<Config>(params_, shared_.work, block, 16 * m_tile_index(m_tile), gemms_.s[m_tile]);
     }
 #pragma unroll
     for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
       float rescale[2];
-      if (!softmax_[m_tile].update(gemms_.s[m_tile], softmax_scale_log2<Config>(params_, scale_), is_first,
-                                   gemms_.p[m_tile], rescale))
-        continue;
+      const bool rescales = softmax_[m_tile].update(
+          gemms_.s[m_tile], softmax_scale_log2<Config>(params_, scale_), is_first, gemms_.p[m_tile], rescale);
+      drop_probabilities<Config>(params_, shared_.work, block, 16 * m_tile_index(m_tile), gemms_.p[m_tile]);
+      if (!rescales) continue;
 #pragma unroll
       for (int i = 0; i < Config::value_columns / 2; ++i) gemms_.o[m_tile][i] *= rescale[i / 2 % 2];
     }
   }
 
-  static int m_tile_index(int m_tile) { return threadIdx.x / 32 * m_tiles + m_tile; }
+  static int m_tile_index(int m_tile) { return threadIdx.x / 32 / Config::value_slices * m_tiles + m_tile; }
 
   const Params& params_;
   Shared& shared_;

@@ -15,9 +15,10 @@
 //   auto* q(params, RowIndex);  int q_vector = 8;  // and likewise k, v, d_o, dq, dk and dv
 //   bool adds_dq, vector_atomics;  int dq_query_splits = 1;
 //   bool kv_resident;  // if not, Q and dO are, and the dK warp computes dQ in a fixed order
+//   bool writes_dbias;  // in place of dQ
 #pragma once
 
-#include "attention/scores.cuh"
+#include "attention/backward_scores.cuh"
 #include "attention/sm80/backward_gemms.cuh"
 #include "attention/store_row.cuh"
 #include "tile/named_barrier.cuh"
@@ -105,15 +106,29 @@ class MmaBackward {
       const auto& streamed = shared_.streamed[step.stage];
       typename Gemms::Scores dp_minus_delta;
       each_score([&](int m_tile, int i) {
-        dp_minus_delta[m_tile][i] = row_stat(shared_.row_stats[step.stage].delta, delta, m_tile, i) * -1;
+        dp_minus_delta[m_tile][i] =
+            Config::has_dropout ? 0 : row_stat(shared_.row_stats[step.stage].delta, delta, m_tile, i) * -1;
       });
       Gemms::template add_scores<Config::value_size>(dp_minus_delta, shared_.resident.vdo, first_row(),
                                                      streamed.vdo);
+      if constexpr (Config::has_dropout) {
+        each_m_tile(step, [&](int m_tile, const BackwardScores<Config>& scores) {
+#pragma unroll
+          for (int i = 0; i < Config::tile_n / 2; ++i) {
+            dp_minus_delta[m_tile][i] = scores.after_dropout(i, dp_minus_delta[m_tile][i]) -
+                                        row_stat(shared_.row_stats[step.stage].delta, delta, m_tile, i);
+          }
+        });
+      }
       // Past it, every dK warp has also read the previous dS.
       barrier_sync(NamedBarrier::backward_p_written, Config::threads);
       typename Gemms::Operand ds;
       compute_ds(dp_minus_delta, ds);
-      Gemms::template add_gradient<Config::head_size>(gradient, ds, streamed.qk);
+      if constexpr (Config::writes_dbias) {
+        store_dbias(step, ds);
+      } else {
+        Gemms::template add_gradient<Config::head_size>(gradient, ds, streamed.qk);
+      }
       barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
       if constexpr (Config::adds_dq)
         Gemms::add_dq(shared_, pair(),
@@ -122,13 +137,24 @@ class MmaBackward {
     if constexpr (kv_resident && Config::has_dk)
       store<Config::head_size, Config::dk_vector>(Config::dk, params_.dk_column_stride, gradient,
                                                   params_.scale);
-    if constexpr (!kv_resident)
+    if constexpr (!kv_resident && !Config::writes_dbias)
       store<Config::head_size, Config::dq_vector>(Config::dq, params_.dq_column_stride, gradient,
                                                   params_.scale);
   }
 
   static int pair() { return threadIdx.x / 32 % 4; }
   static int first_row() { return 16 * m_tiles * pair(); }
+
+  BackwardScores<Config> scores_of(Step step, int m_tile) const {
+    if constexpr (!BackwardScores<Config>::has_places) return BackwardScores<Config>(params_);
+    return {params_, work_, work_.head + step.head, work_.rows.first + first_row() + 16 * m_tile,
+            step.block * Config::tile_n};
+  }
+
+  void each_m_tile(Step step, auto visit) const {
+#pragma unroll
+    for (int m_tile = 0; m_tile < m_tiles; ++m_tile) visit(m_tile, scores_of(step, m_tile));
+  }
 
   static void each_score(auto visit) {
 #pragma unroll
@@ -175,27 +201,33 @@ class MmaBackward {
     return i % 2 == 0 ? both.x : both.y;
   }
 
-  // Also passes P to the dK warp, times the derivative of the softcap.
+  // Also passes P to the dK warp, times the derivative of its logit.
   void compute_p(Step step, typename Gemms::Scores& s, const ThreadRowStats& lse,
                  typename Gemms::Operand& p) const {
 #pragma unroll
     for (int m_tile = 0; m_tile < m_tiles; ++m_tile) apply_softcap<Config>(params_, params_.scale, s[m_tile]);
     const float scale = softmax_scale_log2<Config>(params_, params_.scale);
-    if (!work_.unmasked_blocks.contains(step.block) || work_.rows.end - work_.rows.first < Shared::rows)
+    if (!work_.unmasked_blocks.contains(step.block) || work_.rows.end - work_.rows.first < Shared::rows) {
+      each_m_tile(step,
+                  [&](int m_tile, const BackwardScores<Config>& scores) { scores.apply_mask(s[m_tile]); });
       mask(step.block, s);
+    }
+    const BackwardScores<Config> scores[] = {scores_of(step, 0), scores_of(step, m_tiles - 1)};
     // No load of shared memory can move past a store, so they all come first.
     typename Gemms::Operand passed;
     each_pair([&](int m_tile, int fragment, int word, int i) {
-      float exact[2], p_dtanh[2];
+      float kept[2], sloped[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float score = s[m_tile][i + half];
         const float row_lse = row_stat(shared_.row_stats[step.stage].lse, lse, m_tile, i + half);
-        exact[half] = fast_exp2(fmaf(score, scale, -row_lse));
-        p_dtanh[half] = Config::has_softcap ? exact[half] * __saturatef(fmaf(-score, score, 1)) : exact[half];
+        const auto [exact, slope] = scores[m_tile].probability(i + half, score, scale, row_lse);
+        kept[half] = scores[m_tile].after_dropout(i + half, exact);
+        // The bias comes after the softcap.
+        sloped[half] = exact * slope * (Config::writes_dbias ? 1 : scores[m_tile].cap_slope(score));
       }
-      p[m_tile][fragment][word] = pack<Element>(exact[0], exact[1]);
-      passed[m_tile][fragment][word] = pack<Element>(p_dtanh[0], p_dtanh[1]);
+      p[m_tile][fragment][word] = pack<Element>(kept[0], kept[1]);
+      passed[m_tile][fragment][word] = pack<Element>(sloped[0], sloped[1]);
     });
     each_fragment([&](int m_tile, int fragment) {
       store_shared(fragment_address(0, m_tile, fragment) + 16 * lane_index(), passed[m_tile][fragment]);
@@ -230,6 +262,16 @@ class MmaBackward {
                            widen_high(both) * dp_minus_delta[m_tile][i + 1]);
       if constexpr (Config::adds_dq)
         store_shared(fragment_address(1, m_tile, fragment) + 128 * word + 4 * lane_index(), both);
+    });
+  }
+
+  void store_dbias(Step step, const typename Gemms::Operand& ds) const {
+    each_m_tile(step, [&](int m_tile, const BackwardScores<Config>& scores) {
+#pragma unroll
+      for (int i = 0; i < Config::tile_n / 2; ++i) {
+        const u32 both = ds[m_tile][i / 8][i / 2 % 4];
+        scores.store_dbias(work_, i, i % 2 == 0 ? widen(Element{static_cast<u16>(both)}) : widen_high(both));
+      }
     });
   }
 

@@ -7,7 +7,7 @@
 
 namespace kiln {
 
-// Rows past a packed sequence may hold anything, and P = 0 does not cancel a NaN. So if
+// Rows past a sequence may hold anything, and P = 0 does not cancel a NaN. So if
 // `Clears`, a tile that has such rows lands on a barrier of the warp's own, and they are cleared before it is
 // published.
 template <bool Clears, Reuse Expected>
@@ -80,7 +80,7 @@ void schedule_and_load_resident(const typename Config::Params& params, BackwardS
   const BackwardTileScheduler<Config, Config::kv_resident, Shared::rows, Config::tile_n> scheduler(params);
   WorkWriter<Shared> queue(shared);
   // A resident row reaches another row's result only through dQ.
-  TileLoader<Config::packed && Config::adds_dq, Reuse::once> loader(shared.ragged[0]);
+  TileLoader<has_ragged_tiles<Config> && Config::adds_dq, Reuse::once> loader(shared.ragged[0]);
   PipelineState<Config::resident_stages> state;
   int phase = 0;
 
@@ -123,7 +123,7 @@ void schedule_and_load_resident(const typename Config::Params& params, BackwardS
 // Loads one of the two streamed operands. Q or K brings the block's header and RowStats with it.
 template <class Config, bool IsQK>
 void load_streamed(const typename Config::Params& params, BackwardShared<Config>& shared) {
-  TileLoader<Config::packed, Reuse::normal> loader(shared.ragged[IsQK ? 1 : 2]);
+  TileLoader<has_ragged_tiles<Config>, Reuse::normal> loader(shared.ragged[IsQK ? 1 : 2]);
   PipelineState<IsQK ? Config::qk_stages : Config::vdo_stages> state;
 
   WorkReader<BackwardShared<Config>>(shared).for_each_block([&](const BackwardWork& work, int step) {
@@ -136,7 +136,7 @@ void load_streamed(const typename Config::Params& params, BackwardShared<Config>
 #pragma unroll 1
     for (int head = 0; head < heads; ++head, state.advance()) {
       const Box<4> box{0, work.column_base + column, Config::kv_resident ? work.head + head : work.key_head,
-                       work.batch};
+                       batch_of<Config>(work)};
       if constexpr (IsQK) {
         using Slot = RowStats<Config::tile_n>;
         const BlockHeader header{column, work.first_slot + head * params.head_slots + block,

@@ -118,10 +118,10 @@ class BlockLoader {
     state_.wait_until_empty(pipeline);
     if constexpr (IsV) {
       gather_rows<Config::page_size, unroll>(tiles_[state_.stage], Config::v_pool(params_, head_of(work)),
-                                             first_key, pages);
+                                             paged_place<Config>(work, first_key), pages);
     } else {
       gather_rows<Config::page_size, unroll>(tiles_[state_.stage], Config::k_pool(params_, head_of(work)),
-                                             first_key, pages);
+                                             paged_place<Config>(work, first_key), pages);
     }
     state_.publish_as_warp(pipeline);
   }
@@ -152,7 +152,8 @@ class BlockLoader {
   int page_of(const Work& work, int key) const {
     if constexpr (Config::page_size > 0) {
       if (needs_page_of<Config>(work, key))
-        return params_.page_table[work.sequence * params_.page_table_stride + key / Config::page_size];
+        return params_.page_table[work.sequence * params_.page_table_stride +
+                                  paged_place<Config>(work, key) / Config::page_size];
     }
     return -1;
   }

@@ -149,7 +149,7 @@ class HopperAttention {
         queue_(shared),
         gemms_(shared, warp / 4),
         epilogue_(params, warp) {
-    scale_ = Config::score_scale(params);
+    if constexpr (!Config::scales_by_head) scale_ = Config::score_scale(params, 0, 0);
   }
 
   void consume() {
@@ -174,7 +174,8 @@ class HopperAttention {
     OnlineSoftmax<Config> closed;
     int closed_slot;
     while (true) {
-      if constexpr (Config::overlaps) unmasked_mainloop(p, accumulate);
+      if constexpr (Config::overlaps && !Config::has_score_function && !Config::has_dropout)
+        unmasked_mainloop(p, accumulate);
       const bool closes_tile = is_last_block();
       ++blocks_.first;
       if (closes_tile) {
@@ -201,7 +202,8 @@ class HopperAttention {
   }
 
   // The blocks that need no mask, and neither open nor end a tile. They go in pairs, so that the two buffers
-  // of P swap roles and are not copied.
+  // of P swap roles and are not copied. They do not count their keys, which a score function and dropout
+  // need.
   void unmasked_mainloop(Probabilities& p, bool& accumulate) {
     if (blocks_.first + 1 < unmasked_blocks_.first) return;
     const int end = min(unmasked_blocks_.end, blocks_.end - 1);
@@ -240,6 +242,8 @@ class HopperAttention {
     unmasked_blocks_ = {uniform(queue_.work().unmasked_blocks.first),
                         uniform(queue_.work().unmasked_blocks.end)};
     softmax_ = {};
+    if constexpr (Config::scales_by_head)
+      scale_ = Config::score_scale(params_, queue_.work().sequence, queue_.work().head);
     gemms_.wait_for_q();
     return true;
   }
@@ -249,13 +253,18 @@ class HopperAttention {
   template <bool IsUnmasked>
   void cap_and_mask() {
     apply_softcap<Config>(params_, scale_, gemms_.s);
+    apply_score_function<Config>(params_, queue_.work(), blocks_.first, epilogue_.first_row(), scale_,
+                                 gemms_.s);
     if (!IsUnmasked && !unmasked_blocks_.contains(blocks_.first))
-      mask_scores<Config>(queue_.work(), blocks_.first, epilogue_.first_row(), gemms_.s);
+      mask_scores<Config>(params_, queue_.work(), blocks_.first, epilogue_.first_row(), gemms_.s);
   }
 
   // Returns whether O must be multiplied by `rescale`.
   bool softmax_step(bool opens_tile, Probabilities& p, float (&rescale)[2]) {
-    return softmax_.update(gemms_.s, softmax_scale_log2<Config>(params_, scale_), opens_tile, p, rescale);
+    const bool rescales =
+        softmax_.update(gemms_.s, softmax_scale_log2<Config>(params_, scale_), opens_tile, p, rescale);
+    drop_probabilities<Config>(params_, queue_.work(), blocks_.first, epilogue_.first_row(), p);
+    return rescales;
   }
 
   void store_tile(int slot, const OnlineSoftmax<Config>& softmax) {

@@ -6,6 +6,7 @@
 // turn.
 //
 // Config has the members that backward_work.cuh and scores.cuh list, and:
+//   bool writes_dbias;
 //   using Element = bf16;  auto* dq(params, RowIndex), dk(params, RowIndex), dv(params, RowIndex);
 //   int warpgroups = 2, tile_n = 64, head_columns = 128, value_columns = 128;  // head sizes padded to 32
 //   int resident_stages = 1, qk_stages = 3, vdo_stages = 2;
@@ -15,7 +16,7 @@
 //                  // late, and the ping-pong barrier alone guards the two buffers of dS
 #pragma once
 
-#include "attention/scores.cuh"
+#include "attention/backward_scores.cuh"
 #include "attention/sm90/backward_gemms.cuh"
 #include "attention/sm90/backward_producer.cuh"
 #include "attention/store_row.cuh"
@@ -130,7 +131,11 @@ class HopperBackward {
 
     apply_softcap<Config>(params_, params_.scale, gemms_.s);
     const float scale = softmax_scale_log2<Config>(params_, params_.scale);
-    if (is_masked) mask_scores();
+    const BackwardScores<Config> scores = this_block();
+    if (is_masked) {
+      scores.apply_mask(gemms_.s);
+      mask_scores();
+    }
 
 #pragma unroll
     for (int first = 0; first < count; first += 4) {
@@ -147,10 +152,14 @@ class HopperBackward {
       for (int i = 0; i < 4; ++i) {
         const int query = Config::kv_resident ? i % 2 : i / 2;
         const float score = gemms_.s[first + i];
-        p[i] = fast_exp2(fmaf(score, scale, -lse.of[query]));
-        ds[i] = Config::computes_dqk ? p[i] * (gemms_.dp[first + i] - delta.of[query]) : 0;
-        // The derivative of tanh, and 0 for a masked score.
-        if constexpr (Config::has_softcap) ds[i] *= __saturatef(fmaf(-score, score, 1));
+        const auto [exact, slope] = scores.probability(first + i, score, scale, lse.of[query]);
+        p[i] = scores.after_dropout(first + i, exact);
+        ds[i] =
+            Config::computes_dqk
+                ? exact * slope * (scores.after_dropout(first + i, gemms_.dp[first + i]) - delta.of[query])
+                : 0;
+        scores.store_dbias(queue_.work(), first + i, ds[i]);
+        ds[i] *= scores.cap_slope(score);
       }
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
@@ -162,6 +171,17 @@ class HopperBackward {
     if constexpr (Config::computes_dv) fence_operand(gemms_.p);
     if constexpr (Config::computes_dqk) fence_operand(gemms_.ds);
     return closes_tile;
+  }
+
+  BackwardScores<Config> this_block() const {
+    if constexpr (!BackwardScores<Config>::has_places) return BackwardScores<Config>(params_);
+    const BackwardWork& work = queue_.work();
+    const unsigned head =
+        Config::kv_resident
+            ? static_cast<unsigned>(gemms_.header().slot - work.first_slot) / params_.head_slots
+            : 0;
+    return {params_, work, work.head + static_cast<int>(head), work.rows.first + 16 * warp_,
+            gemms_.header().first_column};
   }
 
   int resident_row(int lane, int row) const {

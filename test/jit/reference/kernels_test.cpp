@@ -9,8 +9,8 @@ namespace kiln::reference {
 // The compiler also holds the size of the host's parameter struct against the cubin's.
 TEST_CASE_TEMPLATE("a task compiles, and fits the shared memory of every GPU", Task, Copy, Randomize,
                    PoisonSlots, Compare, Differ, FindWrite, Pointwise, Cast, Reduce, Matmul, Attention, Merge,
-                   GradientRows, SinkGradient, AttentionGradient, Dequantize, AllowRounding, BlockMaximum,
-                   Quantize) {
+                   GradientRows, SinkGradient, AttentionGradient, AttentionWithFunctions,
+                   AttentionGradientWithFunctions, Dequantize, AllowRounding, BlockMaximum, Quantize) {
   constexpr TaskInfo task = task_info<Task>();
   const Compilation compiled = compile(source_of(task, Arch::sm90a));
   CHECK_MESSAGE(compiled.warnings.empty(), compiled.warnings.front());
