@@ -25,6 +25,47 @@ struct Inputs {
   AttentionOptions options;
 };
 
+Value declare_over_scores(Graph& graph, const Attention& op, std::string_view name,
+                          const OverScores& tensor) {
+  Sizes shape{"batch", op.heads, "queries", "keys"};
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (!tensor.has_axis[axis]) shape[axis] = 1;
+  }
+  return declare_input(graph, name, tensor.form, shape);
+}
+
+void add_functions(Graph& graph, const Attention& op, AttentionOptions& options) {
+  const auto declare = [&](std::string_view name, const std::optional<OverScores>& tensor) {
+    return tensor ? std::optional(declare_over_scores(graph, op, name, *tensor)) : std::nullopt;
+  };
+  const auto apply = [&](std::string_view name, Value a, Value b) { return graph.pointwise(name, {a, b}); };
+  const auto key = [&] { return graph.score_index(ScoreIndex::key); };
+  const auto diagonal = [&] {
+    return graph.score_index(op.causal == Causal::top_left ? ScoreIndex::query : ScoreIndex::diagonal);
+  };
+  const auto require = [&](Value condition) {
+    options.mask_function =
+        options.mask_function ? apply("and", *options.mask_function, condition) : condition;
+  };
+
+  options.bias = declare("bias", op.bias);
+  options.mask = declare("mask", op.mask);
+  if (const auto slopes = declare("alibi_slopes", op.alibi_slopes)) {
+    const Value distance = graph.pointwise("abs", {graph.sub(diagonal(), key())});
+    options.score_function = graph.sub(graph.score(), graph.mul(*slopes, distance));
+  }
+  if (const auto documents = declare("query_documents", op.query_documents))
+    require(apply("eq", *documents, declare("key_documents", op.key_documents).value()));
+  if (const auto prefix = declare("prefix_lengths", op.prefix_lengths)) {
+    options.causal = Causal::none;
+    require(apply("or", apply("le", key(), diagonal()), apply("lt", key(), *prefix)));
+  }
+  if (op.chunk > 0) {
+    const Value chunk = graph.constant(static_cast<double>(op.chunk));
+    require(apply("eq", apply("floor_div", key(), chunk), apply("floor_div", diagonal(), chunk)));
+  }
+}
+
 Inputs declare_inputs(Graph& graph, const Attention& op) {
   const Value q = declare_input(graph, "q", op.q, query_shape(op.packed_queries, op.heads, op.qk_size));
   const Value k = declare_input(graph, "k", op.k, key_shape(op, op.qk_size));
@@ -42,9 +83,20 @@ Inputs declare_inputs(Graph& graph, const Attention& op) {
         declare_input(graph, "page_table", by_element(DType::i32, 1), {"batch", "max_pages"});
   }
   if (op.sinks) options.sinks = vector("sinks", *op.sinks, op.heads);
-  if (op.q_scale) options.q_scale = vector("q_scale", DType::f32, 1);
-  if (op.k_scale) options.k_scale = vector("k_scale", DType::f32, 1);
-  if (op.v_scale) options.v_scale = vector("v_scale", DType::f32, 1);
+  const auto scale = [&](std::string_view name) {
+    if (!op.scales_by_head) return vector(name, DType::f32, 1);
+    return declare_input(graph, name, by_element(DType::f32, Form::no_axis), {"batch", op.kv_heads});
+  };
+  if (op.q_scale) options.q_scale = scale("q_scale");
+  if (op.k_scale) options.k_scale = scale("k_scale");
+  if (op.v_scale) options.v_scale = scale("v_scale");
+  if (op.query_lengths) options.seqlens_q = vector("seqlens_q", DType::i32, "batch");
+  if (op.key_starts) options.kv_starts = vector("kv_starts", DType::i32, "batch");
+  if (op.qv)
+    options.qv = declare_input(graph, "qv", *op.qv, query_shape(op.packed_queries, op.heads, op.v_size));
+  options.dropout = op.dropout;
+  if (op.dropout != 0) options.seed = vector("seed", DType::i32, 2);
+  add_functions(graph, op, options);
   return {q, k, v, options};
 }
 
@@ -76,6 +128,7 @@ Graph AttentionBackward::graph() const {
   result.output("dk", gradients.dk, forward.k.dtype);
   result.output("dv", gradients.dv, forward.v.dtype);
   if (forward.sinks) result.output("dsinks", gradients.dsinks, *forward.sinks);
+  if (dbias) result.output("dbias", gradients.dbias.value(), forward.bias.value().form.dtype);
   return result;
 }
 

@@ -26,10 +26,12 @@ constexpr ForwardTile square_tiles[] = {
 // More loads in flight than two stages make memory slower, most of all over pages.
 constexpr ForwardTile decode_tiles[] = {{64, 128, 2, 1}, {64, 64, 2, 1}};
 
-// As m and n. Wide heads have small tiles, whose warps share their rows.
-constexpr std::pair<int, int> mma_forward_tiles[] = {{128, 128}, {128, 64}, {64, 128}, {64, 64}};
-constexpr std::pair<int, int> wide_mma_forward_tiles[] = {{64, 64}, {64, 32}, {32, 64},
-                                                          {32, 32}, {16, 64}, {16, 32}};
+// As m and n. The small ones are for wide heads, whose warps share their rows, and for functions that take
+// many registers.
+using MmaTiles = std::span<const std::pair<int, int>>;
+constexpr std::pair<int, int> usual_mma_tiles[] = {{128, 128}, {128, 64}, {64, 128}, {64, 64}};
+constexpr std::pair<int, int> small_mma_tiles[] = {{64, 64}, {64, 32}, {32, 64},
+                                                   {32, 32}, {16, 64}, {16, 32}};
 
 std::optional<HopperAttentionKnobs> first_fit(const RankingContext& context, const AttentionShape& shape,
                                               std::span<const ForwardTile> tiles, bool packs_all) {
@@ -81,11 +83,10 @@ void rank_hopper(RankingContext& context, const AttentionShape& shape) {
 
 // The same for every dtype and architecture: the engine says which tiles fit, and how many of
 // each share an SM.
-void rank_mma(RankingContext& context, const AttentionShape& shape) {
+Unsupported rank_mma(RankingContext& context, const AttentionShape& shape, MmaTiles tiles) {
   std::vector<MmaAttentionKnobs> choices;
   Unsupported reason;
-  using Tiles = std::span<const std::pair<int, int>>;
-  for (const auto& [m, n] : shape.attention.is_wide() ? Tiles(wide_mma_forward_tiles) : mma_forward_tiles) {
+  for (const auto& [m, n] : tiles) {
     MmaAttentionKnobs knobs{.tile_m = m, .tile_n = n};
     if (shape.queries < 128) knobs.pack_gqa = shape.dividing_heads(m);
     Choice choice = knobs;
@@ -102,8 +103,8 @@ void rank_mma(RankingContext& context, const AttentionShape& shape) {
     knobs.section = shape.is_decoding() ? AttentionShape::all_heads : section;
     choices.push_back(knobs);
   }
-  if (choices.empty()) context.refuse(engines::mma_attention, *reason);
   offer_fastest_first(context, shape, choices);
+  return choices.empty() ? reason : std::nullopt;
 }
 
 }  // namespace
@@ -115,7 +116,10 @@ void rank_attention(RankingContext& context) {
   } else if (context.admits(engines::hopper_attention)) {
     rank_hopper(context, shape);
   }
-  if (context.candidates.empty() && context.admits(engines::mma_attention)) rank_mma(context, shape);
+  if (!context.candidates.empty() || !context.admits(engines::mma_attention)) return;
+  if (!shape.attention.is_wide() && !rank_mma(context, shape, usual_mma_tiles)) return;
+  if (Unsupported reason = rank_mma(context, shape, small_mma_tiles))
+    context.refuse(engines::mma_attention, *reason);
 }
 
 }  // namespace kiln

@@ -62,8 +62,8 @@ std::string Expressions::render_op(const Node& node, bool in_integers) const {
     return index_along(frame_, iota->axis - static_cast<int>(shape.size()), "at.row", column_);
   }
   if (const auto* index = std::get_if<ScoreIndexOp>(&node.op)) {
-    const auto axis = static_cast<int>(index->axis) - 4;
-    return index->axis == ScoreIndex::diagonal ? "at.diagonal" : index_along(frame_, axis, "at.row", column_);
+    return std::array{"at.batch[0]", "at.batch[1]", "at.row", "at.key", "at.diagonal"}.at(
+        static_cast<int>(index->axis));
   }
   std::vector<std::string_view> inputs;
   for (const ValueId input : node.inputs) {

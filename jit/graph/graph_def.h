@@ -18,7 +18,7 @@ inline constexpr ValueId no_value = -1;
 
 // Limits that let a launch work on the stack.
 inline constexpr int max_tensors = 64;
-inline constexpr int max_symbols = 32;
+inline constexpr int max_symbols = 64;
 // Kernels index each axis with 32 bits. Offsets, which multiply by strides, have 64.
 inline constexpr std::int64_t max_extent = (std::int64_t{1} << 31) - 1024;
 // Limits far above real use, past which a graph is refused at once.

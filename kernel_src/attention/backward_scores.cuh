@@ -39,7 +39,7 @@ class BackwardScores {
       const ScoreResult result =
           Config::evaluate(params_, fragment_.at(i), score * capped_scale<Config>(params_, params_.scale));
       // A bias such as -1e30 leaves a row's LSE so coarse that P could overflow.
-      const float p = fast_exp2(min_or_nan(fmaf(result.logit, scale, -lse), 0));
+      const float p = fast_exp2(min_or_nan(fmaf(within_range(result.logit), scale, -lse), 0));
       return score == -infinity() ? Probability{0, 0} : Probability{p, result.slope};
     } else {
       return {fast_exp2(fmaf(score, scale, -lse)), 1};

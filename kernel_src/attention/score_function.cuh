@@ -13,11 +13,11 @@
 
 namespace kiln {
 
-// As a View of [batch, heads, queries, keys] takes it.
+// As a View of [batch, heads, queries, keys] takes it, and then as ScoreIndex has it.
 struct ScoreAt {
   int batch[2];
   int row, column;
-  int diagonal;
+  int key, diagonal;
 };
 
 // What a kernel leaves unused is never computed.
@@ -35,11 +35,11 @@ class ScoreIndices {
   ScoreIndices(const typename Config::Params& params, int sequence) : sequence_(sequence) {
     const Tokens<Config, true> keys(params, sequence);
     key_start_ = keys.used.first - keys.room.first;
-    diagonal_ = keys.used.end - keys.room.first - Tokens<Config, false>(params, sequence).used.size();
+    diagonal_ = keys.used.size() - Tokens<Config, false>(params, sequence).used.size();
   }
 
   ScoreAt at(int head, int query, int key) const {
-    return {{sequence_, head}, query, key_start_ + key, query + diagonal_};
+    return {{sequence_, head}, query, key_start_ + key, key, query + diagonal_};
   }
   int sequence() const { return sequence_; }
 

@@ -31,6 +31,10 @@ float softmax_scale_log2(const typename Config::Params& params, float scale) {
   return Config::has_score_function ? log2_e : capped_scale<Config>(params, scale) * log2_e;
 }
 
+// Additive masks hold the lowest finite number, which would overflow in base 2. A row of nothing else must
+// still have equal weights, and -infinity must stay.
+inline float within_range(float logit) { return fmaxf(logit, fmaf(logit, 0.25f, -1e38f)); }
+
 // In all of these, the rows start at `first_row` of the tile.
 template <class Config>
 auto forward_fragment(const typename Config::Params& params, const Work& work, int block,
@@ -56,7 +60,8 @@ void apply_score_function(const typename Config::Params& params, const Work& wor
     const auto fragment = forward_fragment<Config>(params, work, block, first_row);
 #pragma unroll
     for (int i = 0; i < Config::tile_n / 2; ++i)
-      s[i] = Config::evaluate(params, fragment.at(i), s[i] * capped_scale<Config>(params, scale)).logit;
+      s[i] = within_range(
+          Config::evaluate(params, fragment.at(i), s[i] * capped_scale<Config>(params, scale)).logit);
   }
 }
 

@@ -5,6 +5,8 @@
 #include <set>
 #include <tuple>
 
+#include "jit/reference/device/score_function.cuh"
+#include "kernel_src/tile/philox.cuh"
 #include "tile/attention_order.cuh"
 #include "tile/dq_layout.cuh"
 #include "tile/mask.cuh"
@@ -152,6 +154,29 @@ TEST_CASE_TEMPLATE("the sums of dQ fill their slot, in patches that all lie alik
   }
   CHECK(places.size() == 48 * 64);
   CHECK(*places.rbegin() == 48 * 64 - 1);
+}
+
+TEST_CASE("both forms of Philox give the known answers of Random123") {
+  constexpr unsigned answers[][5] = {{0, 0, 0, 0x257a3673, 0xcd26be2a},
+                                     {~0U, ~0U, ~0U, 0xab302c4d, 0x3dc9d239},
+                                     {0x243f6a88, 0x85a308d3, 0x13198a2e, 0xbedbbe6b, 0xe4c770b3}};
+  for (const auto& row : answers) {
+    const Philox words = philox(row[0], row[1], row[2]);
+    CHECK((words.first == row[3] && words.second == row[4]));
+    CHECK(reference::philox(std::uint64_t{row[0]} << 32 | row[1], row[2]) ==
+          (std::uint64_t{row[3]} << 32 | row[4]));
+  }
+}
+
+TEST_CASE("a tile visits the blocks that any of its rows sees, and masks those that not all see whole") {
+  MaskSpan span = MaskSpan::of_no_rows();
+  CHECK(span.visible_blocks<64>().empty());
+  span.add(MaskSpan::of_row({70, 400}, 330));
+  span.add(MaskSpan::of_row({128, 450}, 322));
+  CHECK((span.visible_blocks<64>().first == 1 && span.visible_blocks<64>().end == 8));
+  CHECK((span.unmasked_blocks<64>().first == 2 && span.unmasked_blocks<64>().end == 6));
+  span.add(MaskSpan::of_row({128, 450}, 321));
+  CHECK(span.unmasked_blocks<64>().empty());
 }
 
 }  // namespace kiln

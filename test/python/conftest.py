@@ -8,7 +8,18 @@ from checkout import EXAMPLES
 import kiln
 
 LIBRARY_VARIABLES = {"KILN_NVRTC", "KILN_NVJITLINK", "KILN_CUBLASLT"}
+SIMULATOR_VARIABLES = {"KILN_SIMULATED_GPU", "KILN_SIMULATOR_SEED", "KILN_PTX_DIR", "KILN_CACHE_DIR"}
+IS_SIMULATED = "KILN_SIMULATED_GPU" in os.environ
 REQUIRES_GPU = os.environ.get("KILN_REQUIRE_GPU") == "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    """The simulated tests run under scripts/simulate, and nothing else does."""
+    is_wanted = [bool(item.get_closest_marker("simulated")) == IS_SIMULATED for item in items]
+    config.hook.pytest_deselected(
+        items=[item for item, wanted in zip(items, is_wanted, strict=True) if not wanted]
+    )
+    items[:] = [item for item, wanted in zip(items, is_wanted, strict=True) if wanted]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,9 +47,11 @@ def fail_if_skipped(report):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """The tests and their children never touch the user's cache, or follow the user's settings."""
-    for name in os.environ.keys() - LIBRARY_VARIABLES:
+    for name in os.environ.keys() - LIBRARY_VARIABLES - (SIMULATOR_VARIABLES if IS_SIMULATED else set()):
         if name.startswith("KILN_"):
             del os.environ[name]
+    if IS_SIMULATED:
+        return
     # The workers of pytest-xdist share one, so that each kernel is compiled once.
     folder = tmp_path_factory.getbasetemp()
     os.environ["KILN_CACHE_DIR"] = str(
@@ -62,6 +75,23 @@ def gpu(request):
     yield
     ops.set_constraints()
     ops.set_session(session)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.simulated, id="simulated"),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def device(request, monkeypatch):
+    """Where kernels run: on the GPU, or in the simulator on tensors of the CPU."""
+    torch = pytest.importorskip("torch")
+    if request.param == "cpu":
+        import simulated
+
+        simulated.install(monkeypatch)
+    torch.manual_seed(0)
+    return request.param
 
 
 @pytest.fixture

@@ -82,19 +82,35 @@ def layer(x, w, multiply, activation, gated, out_dtype, **scales):
     return (activate(activation, gate) * up).to(out_dtype)
 
 
-def sequence(q, k, v, causal=False, window=(-1, -1), scale=None, softcap=None, sinks=None):
-    """Takes [..., seq, heads, dim], with the diagonal at the bottom right, and returns (o, lse) in f32."""
+def sequence(
+    q, k, v, causal=False, window=(-1, -1), scale=None, softcap=None, sinks=None, bias=0, seen=True, kept=1
+):
+    """Takes [..., seq, heads, dim], with the diagonal at the bottom right, and returns (o, lse) in f32.
+
+    `bias`, `seen`, and `kept`, which multiplies the probabilities, broadcast to [..., heads, queries, keys].
+    """
     (queries, heads), (keys, kv_heads) = q.shape[-3:-1], k.shape[-3:-1]
     k, v = (x.float().repeat_interleave(heads // kv_heads, -2) for x in (k, v))
     scores = torch.einsum("...qhd,...khd->...hqk", q.float(), k) * (scale or q.shape[-1] ** -0.5)
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    scores = (softcap * (scores / softcap).tanh() if softcap else scores) + bias
     left, right = (torch.inf if side < 0 else side for side in window)
-    hidden = (behind > left) | (-behind > (0 if causal else right))
-    scores = scores.masked_fill(hidden.to(q.device), -torch.inf)
+    behind = distances(queries, keys, q.device)
+    seen = seen & (behind <= left) & (-behind <= (0 if causal else right))
+    # A row that sees nothing stays finite, so that its gradients are 0 and not NaN.
+    is_empty = ~seen.any(-1, keepdim=True)
+    scores = scores.masked_fill(~seen, -torch.inf).masked_fill(is_empty, 0)
     lse = scores.logsumexp(-1)
+    weights = scores.softmax(-1).masked_fill(is_empty, 0)
+    if sinks is not None:
+        weights = weights * (lse - sinks.float()[:, None]).sigmoid()[..., None]
+    lse = lse.masked_fill(is_empty[..., 0], -torch.inf)
     lse = lse if sinks is None else lse.logaddexp(sinks.float()[:, None])
-    return torch.einsum("...hqk,...khd->...qhd", (scores - lse[..., None]).exp().nan_to_num(0), v), lse
+    return torch.einsum("...hqk,...khd->...qhd", weights * kept, v), lse
+
+
+def distances(queries, keys, device):
+    """How far each key lies behind each query's diagonal."""
+    return torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
 
 
 def split(x, offsets):
@@ -104,17 +120,39 @@ def split(x, offsets):
     return x.tensor_split(offsets.tolist())[1:-1]
 
 
-def attention(q, k, v, causal, window, scale, softcap, sinks=None, return_lse=False, **sides):
+def attention(q, k, v, causal, window, scale, softcap, sinks=None, return_lse=False, dropout=0, **sides):
+    """What a patched model asks of it. Its dropout is F.dropout's."""
     assert causal in (None, "bottom_right")
-    table, lengths, offsets = (sides.get(name) for name in ("page_table", "seqlens_kv", "cu_seqlens_q"))
-    if table is not None:
-        k, v = k[table].flatten(1, 2), v[table].flatten(1, 2)
+    offsets = sides.get("cu_seqlens_q")
     queries, keys, values = split(q, offsets), *(split(x, sides.get("cu_seqlens_kv")) for x in (k, v))
-    lengths = [None] * len(keys) if lengths is None else lengths.tolist()
-    results = [
-        sequence(each, key[:length], value[:length], causal, window, scale, softcap, sinks)
-        for each, key, value, length in zip(queries, keys, values, lengths, strict=True)
-    ]
+    kept = F.dropout(q.new_ones(len(q), q.shape[-2], q.shape[1], k.shape[1]), dropout) if dropout else None
+
+    def row(index):
+        used = slice(
+            *(
+                None if sides.get(name) is None else int(sides[name][index])
+                for name in ("kv_starts", "seqlens_kv")
+            )
+        )
+        over_scores = {"bias": sides.get("bias"), "seen": sides.get("mask"), "kept": kept}
+        given = {
+            name: x.expand(len(q), -1, -1, k.shape[1])[index, ..., used]
+            for name, x in over_scores.items()
+            if x is not None
+        }
+        return sequence(
+            queries[index],
+            keys[index][used],
+            values[index][used],
+            causal,
+            window,
+            scale,
+            softcap,
+            sinks,
+            **given,
+        )
+
+    results = [row(index) for index in range(len(queries))]
     o, lse = zip(*results, strict=True)
     if offsets is None:
         o, lse = torch.stack(o), torch.stack(lse)

@@ -133,8 +133,8 @@ def test_attention_has_a_gradient_for_each_operand_and_the_sinks(lead, compiled)
 
 def test_what_has_no_backward_says_so():
     q = meta(1, 5, 2, 64, grad=True)
-    with pytest.raises(NotImplementedError, match="seqlens_kv has no backward pass"):
-        attention(q, q, q, seqlens_kv=meta(1, dtype=torch.int32)).sum().backward()
+    with pytest.raises(NotImplementedError, match="qv has no backward pass"):
+        attention(q, q, q, qv=q).sum().backward()
     with pytest.raises(NotImplementedError, match="unpacked keys has no backward pass"):
         attention(q[0], q, q, cu_seqlens_q=meta(2, dtype=torch.int32)).sum().backward()
     o, lse = attention(q, q, q, return_lse=True)

@@ -162,10 +162,7 @@ def test_a_collators_documents_are_separate_with_a_cache_too():
 @pytest.mark.parametrize(
     ("reason", "changes", "arguments"),
     [
-        ("dropout", {"attention_dropout": 0.1}, {}),
-        ("position_bias", {}, {"position_bias": torch.ones(3, 4, LENGTH, LENGTH).tril()}),
-        ("matrix", {}, {"attention_mask": torch.ones(3, 1, LENGTH, LENGTH).triu()}),
-        ("within a row", {}, batch("gaps", "cpu")[0]),
+        ("drops everything", {"attention_dropout": 1.0}, {}),
         ("cu_seq_lens_k", {}, {"cu_seq_lens_q": torch.tensor([0, LENGTH])}),
         ("head size", {"head_dim": 36}, {}),
     ],
@@ -174,17 +171,104 @@ def test_attention_goes_back_to_pytorch(reason, changes, arguments, implementati
     stock = make("gemma2", **changes, attn_logit_softcapping=None).train()
     stock.set_attn_implementation(implementation)
     arguments = batch("plain", "cpu")[0] | arguments
-    real = arguments["attention_mask"].bool() if reason == "within a row" else ...
 
     def run(model):
         torch.manual_seed(0)
-        return model(**arguments).logits[real]
+        return model(**arguments).logits
 
     patched = kiln.torch.patch(copy.deepcopy(stock))
     torch.testing.assert_close(run(patched), run(stock), rtol=1e-3, atol=1e-4)
     assert reason in str(kiln.torch.report(patched))
     with pytest.raises(NotImplementedError, match=reason):
         run(kiln.torch.patch(stock, strict=True))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("changes", "arguments", "is_eagers_own"),
+    [
+        ({"attention_dropout": 0.1}, {}, False),
+        ({}, {"position_bias": torch.ones(3, 4, LENGTH, LENGTH).tril(-9)}, True),
+        ({}, {"attention_mask": torch.ones(3, 1, LENGTH, LENGTH).triu()}, False),
+        ({}, {"attention_mask": torch.ones(1, 1, LENGTH, LENGTH).triu().bool()}, True),
+        ({}, batch("gaps", "cpu")[0], False),
+    ],
+    ids=["dropout", "position_bias", "additive mask", "boolean mask", "a window over gaps"],
+)
+def test_dropout_biases_and_any_mask_stay_on_kiln(changes, arguments, is_eagers_own, implementation):
+    stock = make("gemma2", **changes, attn_logit_softcapping=None).train()
+    stock.set_attn_implementation(implementation)
+    arguments = batch("plain", "cpu")[0] | arguments
+    mask = arguments.get("attention_mask")
+    real = mask.bool() if mask is not None and mask.dim() == 2 else ...
+
+    def run(model):
+        torch.manual_seed(0)
+        return model(**arguments).logits[real]
+
+    assert_same(run, stock, strict=not (is_eagers_own and implementation == "eager"))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        (
+            "llama4_text",
+            {
+                "attention_chunk_size": 16,
+                "num_local_experts": 2,
+                "num_key_value_heads": 2,
+                "intermediate_size_mlp": 64,
+            },
+        ),
+        ("t5", {"d_kv": 16, "d_ff": 64}),
+    ],
+)
+@torch.no_grad()
+def test_chunks_and_relative_biases_stay_on_kiln(name, changes, host):
+    config = transformers.AutoConfig.for_model(
+        name, **SIZES | {"num_attention_heads": 4, "vocab_size": 256} | changes
+    )
+    stock = transformers.AutoModel.from_config(config).eval()
+    arguments, real = batch("left", "cpu")
+    if config.is_encoder_decoder:
+        arguments |= {"decoder_input_ids": arguments["input_ids"]}
+    patched = kiln.torch.patch(copy.deepcopy(stock))
+    got, expected = (model(**arguments).last_hidden_state[real] for model in (patched, stock))
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4)
+    assert {entry.reason for entry in kiln.torch.report(patched) if entry.part == "attention"} == {""}
+    assert "attention" in host.launches
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_padded_cache_is_read_where_it_lies(monkeypatch, cache):
+    calls = []
+
+    def attend(q, k, v, **options):
+        calls.append((k.dim(), options["kv_starts"] is not None, k._base is not None))
+        return plain.attention(q, k, v, **options)
+
+    monkeypatch.setattr(_attention, "attention", attend)
+    generate(kiln.torch.patch(make("llama", num_hidden_layers=1)), "left", cache, prompt=36)
+    assert set(calls) == {(4, True, True)}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["on Kiln", "on PyTorch"])
+def test_continuous_batching(dtype, host):
+    stock = make("gemma2", attn_logit_softcapping=None).to(dtype)
+    prompts = [list(range(3, 3 + length)) for length in (30, 4, 19)]
+    options = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    sizes = {"num_blocks": 32, "block_size": 16, "max_batch_tokens": 64}
+
+    def run(model):
+        results = model.generate_batch(
+            prompts, options, transformers.ContinuousBatchingConfig(**sizes), progress_bar=False
+        )
+        return [result.generated_tokens for result in results.values()]
+
+    expected = run(stock)
+    assert run(kiln.torch.patch(stock)) == expected and [len(tokens) for tokens in expected] == [6] * 3
+    assert ("attention" in host.launches) == (dtype == torch.float32)
 
 
 def test_a_model_may_compute_with_its_mask():

@@ -65,7 +65,8 @@ Graph integers_and_reductions() {
                                 graph.input("n", DType::i32, {13}));
   const Value is_kept = graph.pointwise("and", {graph.input("mask", DType::boolean, {90, 1}),
                                                 graph.pointwise("gt", {large, graph.constant(1 << 24)})});
-  graph.output("large", large, DType::i32);
+  graph.output("large", graph.pointwise("floor_div", {large, graph.input("divisor", DType::i32, {90, 1})}),
+               DType::i32);
   graph.output("mean",
                graph.reduce(graph.select(is_kept, graph.pointwise("sin", {x}), x), Reduction::mean, {0, 1}),
                DType::f32);

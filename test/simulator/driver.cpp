@@ -463,6 +463,11 @@ extern "C" {
 // What tells Kiln that this driver is the simulator.
 [[gnu::visibility("default")]] extern const bool kiln_simulator = true;
 
+// For tests that hand kernels the tensors of a PyTorch that has no CUDA.
+[[gnu::visibility("default")]] void kiln_simulator_adopt(std::uintptr_t address, std::size_t bytes) {
+  kiln::sim::adopt_host_memory(address, bytes);
+}
+
 [[gnu::visibility("default")]] CUresult cuDriverGetVersion(int* version) {
   return kiln::sim::guarded<kiln::sim::calls::driver_version>(version);
 }

@@ -45,6 +45,15 @@ Allocation::~Allocation() {
   ::operator delete(data_, allocation_align);
 }
 
+void adopt_host_memory(u64 address, u64 bytes) {
+  const std::lock_guard lock(heap().mutex);
+  std::map<u64, u64>& sizes = heap().sizes;
+  auto first = sizes.lower_bound(address);
+  if (first != sizes.begin() && std::prev(first)->first + std::prev(first)->second > address) --first;
+  sizes.erase(first, sizes.lower_bound(address + bytes));
+  sizes[address] = bytes;
+}
+
 Range allocation_around(u64 address, u64 bytes) {
   const std::lock_guard lock(heap().mutex);
   const auto after = heap().sizes.upper_bound(address);

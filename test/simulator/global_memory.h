@@ -30,6 +30,9 @@ class Allocation {
   u8* data_;
 };
 
+// Lets kernels use memory that is the host's to free. Earlier such ranges that it overlaps are forgotten.
+void adopt_host_memory(u64 address, u64 bytes);
+
 // The allocation that holds all of these bytes. Otherwise it faults, and says where the nearest one lies.
 Range allocation_around(u64 address, u64 bytes);
 

@@ -85,6 +85,14 @@ std::vector<BackwardCase> varied_backward_cases() {
 std::vector<BackwardCase> extended_backward_cases() {
   using S = ScoreCase;
   return {
+      {.dtype = DType::f16,
+       .wide_results = true,
+       .queries = 30,
+       .keys = 20,
+       .qk_size = 16,
+       .v_size = 16,
+       .only_output = 0,
+       .scores = {.function = S::every_op}},
       {.batch = 2,
        .queries = 70,
        .keys = 135,

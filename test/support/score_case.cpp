@@ -29,8 +29,26 @@ Value mask_function(Graph& graph, ScoreCase::Mask kind, const ScoreCase::Extents
       "ne", {run_of(key, 130), graph.sub(place, run_of(graph.score_index(ScoreIndex::query), 140))});
 }
 
+// The sum of all ops that have a derivative, each of which changes it by about as much.
+Value sum_of_every_op(Graph& graph, Value score) {
+  const Value positive = graph.add(graph.mul(score, score), graph.constant(1));
+  Value sum = graph.pointwise("div", {score, positive});
+  const auto add = [&](const char* op, List<Value> operands) {
+    sum = graph.sub(graph.pointwise(op, operands), sum);
+  };
+  for (const char* op :
+       {"relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "abs", "neg", "sin", "cos", "identity"})
+    add(op, {score});
+  for (const char* op : {"log", "sqrt", "rsqrt"}) add(op, {positive});
+  for (const char* op : {"max", "min"})
+    add(op, {score, graph.mul(positive, graph.constant(op[1] == 'a' ? 0.3 : -0.2))});
+  add("exp", {graph.pointwise("neg", {positive})});
+  return graph.cast(sum, DType::f32);
+}
+
 Value score_function(Graph& graph, ScoreCase::Function kind, int heads) {
   const Value score = graph.score();
+  if (kind == ScoreCase::every_op) return sum_of_every_op(graph, score);
   const Value distance =
       graph.sub(graph.score_index(ScoreIndex::diagonal), graph.score_index(ScoreIndex::key));
   if (kind == ScoreCase::alibi) {

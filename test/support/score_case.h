@@ -10,7 +10,7 @@ namespace kiln {
 struct ScoreCase {
   enum Bias { no_bias, of_each_score, shared_by_batch, of_each_key };
   enum Mask { no_mask, matrix, documents, chunks, prefix, stripes_by_head };
-  enum Function { no_function, alibi, curved };
+  enum Function { no_function, alibi, curved, every_op };
 
   struct Extents {
     int batch, heads, queries, keys;

@@ -2,7 +2,9 @@ import builtins
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, Protocol, TypeAlias, final
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, final
+
+from typing_extensions import Unpack
 
 class _DLPack(Protocol):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -17,6 +19,30 @@ version: str
 @final
 class Value:
     """An input, a constant or the result of an op. It belongs to the graph that returned it."""
+
+class _AttentionOptions(TypedDict, total=False):
+    causal: str | None
+    window: tuple[int, int]
+    scale: float | None
+    softcap: float
+    lse_base2: bool
+    dropout: float
+    cu_seqlens_q: Value | None
+    cu_seqlens_kv: Value | None
+    seqlens_q: Value | None
+    seqlens_kv: Value | None
+    kv_starts: Value | None
+    page_table: Value | None
+    sinks: Value | None
+    q_scale: Value | None
+    k_scale: Value | None
+    v_scale: Value | None
+    qv: Value | None
+    seed: Value | None
+    bias: Value | None
+    score_function: Value | None
+    mask: Value | None
+    mask_function: Value | None
 
 @final
 class Graph:
@@ -107,25 +133,11 @@ class Graph:
         keepdims: bool = False,
     ) -> Value:
         """No axes means all of them. They are dropped, or with `keepdims` get extent 1."""
+    def score(self) -> Value:
+        """The argument of a score function."""
+    def score_index(self, axis: Literal["batch", "head", "query", "key", "diagonal"]) -> Value: ...
     def sdpa(
-        self,
-        q: Value,
-        k: Value,
-        v: Value,
-        *,
-        causal: str | None = None,
-        window: tuple[int, int] = (-1, -1),
-        scale: float | None = None,
-        softcap: float = 0.0,
-        lse_base2: bool = False,
-        cu_seqlens_q: Value | None = None,
-        cu_seqlens_kv: Value | None = None,
-        seqlens_kv: Value | None = None,
-        page_table: Value | None = None,
-        sinks: Value | None = None,
-        q_scale: Value | None = None,
-        k_scale: Value | None = None,
-        v_scale: Value | None = None,
+        self, q: Value, k: Value, v: Value, **options: Unpack[_AttentionOptions]
     ) -> tuple[Value, Value, Value]:
         """Returns (o, lse, probability_amax). What no output depends on is never computed."""
     def sdpa_backward(
@@ -137,17 +149,10 @@ class Graph:
         do: Value,
         lse: Value,
         *,
-        causal: str | None = None,
-        window: tuple[int, int] = (-1, -1),
-        scale: float | None = None,
-        softcap: float = 0.0,
-        lse_base2: bool = False,
-        cu_seqlens_q: Value | None = None,
-        cu_seqlens_kv: Value | None = None,
-        sinks: Value | None = None,
         deterministic: bool = False,
-    ) -> tuple[Value, Value, Value, Value]:
-        """Returns (dq, dk, dv, dsinks). `o` and `lse` are what sdpa gave for the same options."""
+        **options: Unpack[_AttentionOptions],
+    ) -> tuple[Value, ...]:
+        """Returns (dq, dk, dv, dsinks), and with a bias dbias. `o` and `lse` are what sdpa gave for the same options."""
     def sdpa_merge(
         self, a: tuple[Value, Value], b: tuple[Value, Value], *, lse_base2: bool = False
     ) -> tuple[Value, Value]:

@@ -5,12 +5,12 @@
 
 #include "api/python/native/bindings.h"
 #include "jit/graph/graph_def.h"
+#include "jit/support/format.h"
 
 namespace kiln::python {
 namespace {
 
 using Sizes = std::vector<std::variant<std::int64_t, std::string>>;
-using MaybeValue = std::optional<Value>;
 
 std::vector<Size> to_sizes(const Sizes& items) {
   std::vector<Size> sizes;
@@ -55,30 +55,48 @@ std::pair<Value, Value> add_quantize(Graph& graph, Value x, const std::vector<st
   return {result.data, result.scales};
 }
 
-std::tuple<Value, Value, Value> sdpa(Graph& graph, Value q, Value k, Value v,
-                                     const std::optional<std::string>& causal,
-                                     std::pair<std::int64_t, std::int64_t> window,
-                                     std::optional<double> scale, double softcap, bool lse_base2,
-                                     MaybeValue cu_seqlens_q, MaybeValue cu_seqlens_kv, MaybeValue seqlens_kv,
-                                     MaybeValue page_table, MaybeValue sinks, MaybeValue q_scale,
-                                     MaybeValue k_scale, MaybeValue v_scale) {
-  const AttentionResult result =
-      graph.sdpa(q, k, v,
-                 {to_causal(causal), window.first, window.second, scale, softcap, lse_base2, cu_seqlens_q,
-                  cu_seqlens_kv, seqlens_kv, page_table, sinks, q_scale, k_scale, v_scale});
+Value score_index(Graph& graph, std::string_view axis) {
+  return graph.score_index(
+      static_cast<ScoreIndex>(choose("axis", axis, {"batch", "head", "query", "key", "diagonal"})));
+}
+
+// The keywords that sdpa and sdpa_backward share.
+AttentionOptions attention_options(const nb::kwargs& keywords) {
+  nb::dict unread;
+  unread.update(keywords);
+  const auto read = [&]<class Type>(std::string_view name, Type otherwise) {
+    const nb::str key(name.data(), name.size());
+    if (!unread.contains(key)) return otherwise;
+    const nb::object value = unread.attr("pop")(key);
+    if (nb::try_cast(value, otherwise)) return otherwise;
+    throw nb::type_error(fmt::format("{}: it cannot be a {}", name, nb::inst_name(value).c_str()).c_str());
+  };
+  const auto [left, right] = read("window", std::pair<std::int64_t, std::int64_t>(-1, -1));
+  AttentionOptions options{.causal = to_causal(read("causal", std::optional<std::string>())),
+                           .window_left = left,
+                           .window_right = right,
+                           .scale = read("scale", std::optional<double>()),
+                           .softcap = read("softcap", 0.0),
+                           .lse_base2 = read("lse_base2", false),
+                           .dropout = read("dropout", 0.0)};
+  for (const AttentionSideInput& side : attention_side_inputs)
+    options.*side.option = read(side.name, std::optional<Value>());
+  if (unread.size() > 0)
+    throw nb::type_error(
+        fmt::format("{}: attention has no such keyword", nb::str(unread.keys()[0]).c_str()).c_str());
+  return options;
+}
+
+std::tuple<Value, Value, Value> sdpa(Graph& graph, Value q, Value k, Value v, const nb::kwargs& keywords) {
+  const AttentionResult result = graph.sdpa(q, k, v, attention_options(keywords));
   return {result.o, result.lse, result.probability_amax};
 }
 
-std::tuple<Value, Value, Value, Value> sdpa_backward(
-    Graph& graph, Value q, Value k, Value v, Value o, Value d_o, Value lse,
-    const std::optional<std::string>& causal, std::pair<std::int64_t, std::int64_t> window,
-    std::optional<double> scale, double softcap, bool lse_base2, MaybeValue cu_seqlens_q,
-    MaybeValue cu_seqlens_kv, MaybeValue sinks, bool deterministic) {
-  AttentionOptions options{to_causal(causal), window.first, window.second, scale,
-                           softcap,           lse_base2,    cu_seqlens_q,  cu_seqlens_kv};
-  options.sinks = sinks;
-  const AttentionGradients result = graph.sdpa_backward(q, k, v, o, d_o, lse, options, deterministic);
-  return {result.dq, result.dk, result.dv, result.dsinks};
+nb::tuple sdpa_backward(Graph& graph, Value q, Value k, Value v, Value o, Value d_o, Value lse,
+                        bool deterministic, const nb::kwargs& keywords) {
+  const auto [dq, dk, dv, dsinks, dbias] =
+      graph.sdpa_backward(q, k, v, o, d_o, lse, attention_options(keywords), deterministic);
+  return dbias ? nb::make_tuple(dq, dk, dv, dsinks, *dbias) : nb::make_tuple(dq, dk, dv, dsinks);
 }
 
 std::pair<Value, Value> sdpa_merge(Graph& graph, std::pair<Value, Value> a, std::pair<Value, Value> b,
@@ -142,14 +160,11 @@ void bind_graph(nb::module_& module) {
           "x"_a, "dtype"_a)
       .def("call", call, "name"_a, "operands"_a, nb::kw_only(), "source"_a = "", "lto_ir"_a = nb::bytes(""))
       .def("reduce", reduce, "x"_a, "kind"_a, "axes"_a = nb::tuple(), nb::kw_only(), "keepdims"_a = false)
-      .def("sdpa", sdpa, "q"_a, "k"_a, "v"_a, nb::kw_only(), "causal"_a = none,
-           "window"_a = nb::make_tuple(-1, -1), "scale"_a = none, "softcap"_a = 0.0, "lse_base2"_a = false,
-           "cu_seqlens_q"_a = none, "cu_seqlens_kv"_a = none, "seqlens_kv"_a = none, "page_table"_a = none,
-           "sinks"_a = none, "q_scale"_a = none, "k_scale"_a = none, "v_scale"_a = none)
+      .def("score", &Graph::score)
+      .def("score_index", score_index, "axis"_a)
+      .def("sdpa", sdpa, "q"_a, "k"_a, "v"_a, "options"_a)
       .def("sdpa_backward", sdpa_backward, "q"_a, "k"_a, "v"_a, "o"_a, "do"_a, "lse"_a, nb::kw_only(),
-           "causal"_a = none, "window"_a = nb::make_tuple(-1, -1), "scale"_a = none, "softcap"_a = 0.0,
-           "lse_base2"_a = false, "cu_seqlens_q"_a = none, "cu_seqlens_kv"_a = none, "sinks"_a = none,
-           "deterministic"_a = false)
+           "deterministic"_a = false, "options"_a)
       .def("sdpa_merge", sdpa_merge, "a"_a, "b"_a, nb::kw_only(), "lse_base2"_a = false);
 }
 

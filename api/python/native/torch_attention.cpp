@@ -29,7 +29,7 @@ bool is_token_major(const TensorView& view) {
 class Operands {
  public:
   explicit Operands(TorchHost& host, bool backward = false) : host_(host), backward_(backward) {
-    views_.reserve(16);
+    views_.reserve(28);
   }
 
   TensorView add(nb::handle tensor, std::string_view name) {
@@ -49,11 +49,25 @@ class Operands {
     return strided ? replace_with_copy(tensor, name) : view;
   }
 
-  bool add_scale(nb::handle tensor, std::string_view name) {
+  // `by_head` is set if it has more than one element.
+  bool add_scale(nb::handle tensor, std::string_view name, bool& by_head) {
     if (tensor.is_none()) return false;
     const TensorView view = add(tensor, name);
     if (view.rank == 0) views_.back() = TensorView(view.data, view.dtype, {1}, {}, view.device);
+    by_head = view.rank == 2;
     return true;
+  }
+
+  // Python has given it four axes. One of a single batch entry or key shares the plan of those of several.
+  std::optional<ops::OverScores> add_over_scores(nb::handle tensor, std::string_view name,
+                                                 std::int64_t keys) {
+    if (tensor.is_none()) return std::nullopt;
+    const TensorView view = add(tensor, name);
+    const bool has_keys = view.shape[3] != 1 || keys == 1;
+    const bool has_batch = view.shape[0] != 1 || (views_[0].rank == 4 && views_[0].shape[0] == 1);
+    const int unit_axis = has_keys && (view.stride[3] == 1 || view.shape[3] <= 1) ? 3 : Form::no_axis;
+    return {{ops::by_element(view.dtype, unit_axis),
+             {has_batch, view.shape[1] != 1, view.shape[2] != 1, has_keys}}};
   }
 
   List<TensorView> views() const { return views_; }
@@ -71,7 +85,7 @@ class Operands {
 };
 
 ops::Attention add_inputs(Operands& operands, const nb::list& inputs, const AttentionSettings& settings) {
-  const auto& [causal, window_left, window_right, scale, softcap, lse_base2] = settings;
+  const auto& [causal, window_left, window_right, scale, softcap, lse_base2, chunk, dropout] = settings;
   const TensorView queries = operands.add_heads(inputs[0], "q");
   const TensorView keys = operands.add_heads(inputs[1], "k");
   const TensorView values = operands.add_heads(inputs[2], "v");
@@ -87,16 +101,29 @@ ops::Attention add_inputs(Operands& operands, const nb::list& inputs, const Atte
                     .window_right = window_right,
                     .scale = scale,
                     .softcap = softcap,
-                    .lse_base2 = lse_base2};
+                    .lse_base2 = lse_base2,
+                    .chunk = chunk,
+                    .dropout = dropout};
 
   op.packed_queries = operands.add_side(inputs[3], "cu_seqlens_q").has_value();
   op.packed_keys = operands.add_side(inputs[4], "cu_seqlens_kv").has_value();
   op.key_lengths = operands.add_side(inputs[5], "seqlens_kv").has_value();
   if (operands.add_side(inputs[6], "page_table")) op.page_size = keys.shape[1];
   if (const auto sinks = operands.add_side(inputs[7], "sinks")) op.sinks = sinks->dtype;
-  op.q_scale = operands.add_scale(inputs[8], "q_scale");
-  op.k_scale = operands.add_scale(inputs[9], "k_scale");
-  op.v_scale = operands.add_scale(inputs[10], "v_scale");
+  op.q_scale = operands.add_scale(inputs[8], "q_scale", op.scales_by_head);
+  op.k_scale = operands.add_scale(inputs[9], "k_scale", op.scales_by_head);
+  op.v_scale = operands.add_scale(inputs[10], "v_scale", op.scales_by_head);
+  op.query_lengths = operands.add_side(inputs[11], "seqlens_q").has_value();
+  op.key_starts = operands.add_side(inputs[12], "kv_starts").has_value();
+  if (!inputs[13].is_none()) op.qv = form_of(operands.add_heads(inputs[13], "qv"));
+  operands.add_side(inputs[14], "seed");
+  const std::int64_t key_count = op.packed_keys || op.page_size ? 0 : keys.shape[1];
+  op.bias = operands.add_over_scores(inputs[15], "bias", key_count);
+  op.mask = operands.add_over_scores(inputs[16], "mask", key_count);
+  op.alibi_slopes = operands.add_over_scores(inputs[17], "alibi_slopes", 0);
+  op.query_documents = operands.add_over_scores(inputs[18], "documents", 0);
+  op.key_documents = operands.add_over_scores(inputs[19], "documents", key_count);
+  op.prefix_lengths = operands.add_over_scores(inputs[20], "prefix_lengths", 0);
   return op;
 }
 
@@ -121,6 +148,7 @@ void attention_backward(TorchHost& host, const nb::list& inputs, const Attention
                         const nb::list& gradients) {
   Operands operands(host, true);
   ops::AttentionBackward op{add_inputs(operands, inputs, settings), deterministic};
+  op.dbias = gradients.size() > (op.forward.sinks ? 4U : 3U);
   op.forward.o = form_of(operands.add_heads(o, "out"));
   operands.add_heads(d_o, "the gradient of out");
   operands.add(lse, "lse");

@@ -39,15 +39,16 @@ void grouped_gradient(TorchHost& host, nb::handle dy_transposed, nb::handle x, n
 void quantize(TorchHost& host, nb::handle x, const std::vector<std::int64_t>& block, nb::handle data,
               nb::handle scales);
 
-// causal, the window's two sides, scale, softcap and lse_base2.
-using AttentionSettings =
-    std::tuple<std::optional<std::string>, std::int64_t, std::int64_t, std::optional<double>, double, bool>;
+// causal, the window's two sides, scale, softcap, lse_base2, chunk and dropout.
+using AttentionSettings = std::tuple<std::optional<std::string>, std::int64_t, std::int64_t,
+                                     std::optional<double>, double, bool, std::int64_t, double>;
 
 // `inputs` and `results` have a tensor or None for each input and each output of ops::Attention.
 // Returns false, having done nothing, if the first result is the caller's and the kernels cannot write it.
 bool attention(TorchHost& host, const nb::list& inputs, const AttentionSettings& settings,
                const nb::list& results, bool callers_out);
-// `gradients` are fresh, and have one for the sinks only if there are any.
+// `gradients` are fresh. They have one for the sinks only if there are any, and then may have one for the
+// bias.
 void attention_backward(TorchHost& host, const nb::list& inputs, const AttentionSettings& settings,
                         nb::handle o, nb::handle d_o, nb::handle lse, bool deterministic,
                         const nb::list& gradients);

@@ -42,8 +42,8 @@ Attention::Attention(const FusionGroup& source) : fusion(source), op(*attention_
 int Attention::function_registers(int scores) const {
   const bool has_functions = has_score_function() || has_mask_function();
   // Loads are issued ahead of their use, and each tensor has a pointer for each of two rows.
-  const int for_tensors = fusion.loads.empty() ? 0 : scores / 2 + 4 * static_cast<int>(fusion.loads.size());
-  return (has_functions ? 16 : 0) + for_tensors + (op.dropout > 0 ? 24 : 0);
+  const int for_tensors = fusion.loads.empty() ? 0 : scores / 4 + 4 * static_cast<int>(fusion.loads.size());
+  return (has_functions ? 16 + scores / 2 : 0) + for_tensors + (op.dropout > 0 ? 24 : 0);
 }
 
 Expr Attention::batch_heads(int heads_together) const {

@@ -72,7 +72,7 @@ struct MmaAttentionSetup {
     const int queries = q_in_registers ? padded(attention.head_size * element_bytes, 32) / 8 : 0;
     // For a block's own sums, and for the operands that are widened: by Kiln, or by sm_90 and sm_100 in place
     // of an FP8 instruction.
-    const int for_fp8 = key_bytes == 1 ? n / 2 - 4 : 0;
+    const int for_fp8 = key_bytes == 1 ? n / 2 - 4 + (attention.has_fp8_cache() ? 24 : 0) : 0;
     // With these, two 16-row tiles that take all the registers were seen to spill.
     const int margin = attention.op.softcap != 0 || attention.head_size > 192 ? 8 * (m_tiles(warps) - 1) : 0;
     return m_tiles(warps) *

@@ -64,8 +64,8 @@ enum class Reduction { sum, max, amax, min, mean };
 // The corner of the score matrix that the diagonal starts from.
 enum class Causal { none, top_left, bottom_right };
 
-// Where a score lies. `query` and `key` count from the start of the sequence's rows in q and k. `diagonal` is
-// the key that lines up with the query when the last of each do.
+// Where a score lies. `query` and `key` count from the first that the sequence uses, past any padding.
+// `diagonal` is the key that lines up with the query when the last of each do.
 enum class ScoreIndex { batch, head, query, key, diagonal };
 
 struct AttentionOptions {

@@ -108,10 +108,8 @@ struct Attention {
   template <bool HasFunctions>
   Logit logit(const Sequence& sequence, i64 head, i64 query, i64 key, Bounded score) const {
     if constexpr (!HasFunctions) return {score, {1, 0}};
-    const i64 start = sequence.key_start;
-    const i64 indices[] = {sequence.batch, head, query, start + key,
-                           start + query + sequence.keys - sequence.queries};
-    ScoreEvaluation evaluation(functions, indices);
+    const i64 indices[] = {sequence.batch, head, query, key, query + sequence.keys - sequence.queries};
+    ScoreEvaluation evaluation(functions, indices, sequence.key_start);
     const Bounded visible = evaluation.is_visible();
     if (visible.value == 0 && visible.error == 0) return {{-infinity(), 0}, {0, 0}};
     const ScoreEvaluation::Term result = evaluation.logit(score);

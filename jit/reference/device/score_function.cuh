@@ -62,8 +62,8 @@ inline Bounded slope_of(Function function, bool by_y, Bounded x, Bounded y) {
 class ScoreEvaluation {
  public:
   // `indices` are in the order of ScoreIndex.
-  ScoreEvaluation(const ScoreProgram& program, const i64 (&indices)[5])
-      : program_(program), indices_(indices) {
+  ScoreEvaluation(const ScoreProgram& program, const i64 (&indices)[5], i64 key_start)
+      : program_(program), indices_(indices), key_start_(key_start) {
     run(0, program.first_with_score);
   }
 
@@ -92,7 +92,7 @@ class ScoreEvaluation {
   Term term(ScoreOperand operand) const {
     if (operand >= 0) return terms_[operand];
     const auto load = [&](const Array& array) {
-      i64 place = 0;
+      i64 place = key_start_ * array.stride[3];
       for (int axis = 0; axis < 4; ++axis) place += indices_[axis] * array.stride[axis];
       return array.load(place);
     };
@@ -138,6 +138,7 @@ class ScoreEvaluation {
 
   const ScoreProgram& program_;
   const i64 (&indices_)[5];
+  i64 key_start_;
   Term score_{};
   Term terms_[ScoreProgram::most_steps];
 };

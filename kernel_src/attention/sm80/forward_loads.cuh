@@ -27,17 +27,16 @@ struct MmaAttentionShared {
   Work work;  // here, it takes no registers from the main loop
 };
 
-// `row_of` takes the parameters and a RowIndex.
+// `row_of` takes a RowIndex.
 template <class Config, int HeadSize, int Vector, class Tile>
-void load_queries(const typename Config::Params& params, Tile& tile, const Work& work, auto row_of,
-                  i64 column_stride) {
+void load_queries(Tile& tile, const Work& work, auto row_of, i64 column_stride) {
   using Copy = TileCopy<typename Config::Element, Tile, Config::threads, HeadSize, Vector>;
   Copy::start(tile, column_stride, [&](int pass) -> Copy::Source {
     const unsigned row = Copy::first_row() + pass * Copy::down;
     const int query = work.queries.first + row % Config::tile_queries;
     const int head = row / Config::tile_queries;
-    const auto* start = row_of(params, RowIndex{0, Config::packed_queries ? 0 : work.sequence,
-                                                work.query_base + query, work.head + head});
+    const auto* start = row_of(
+        RowIndex{0, Config::packed_queries ? 0 : work.sequence, work.query_base + query, work.head + head});
     return {Copy::moved(start, Copy::first_column(), column_stride),
             query < work.queries.end && head < Config::pack};
   });
@@ -45,11 +44,11 @@ void load_queries(const typename Config::Params& params, Tile& tile, const Work&
 
 template <class Config>
 void load_q(const typename Config::Params& params, MmaAttentionShared<Config>& shared, const Work& work) {
-  load_queries<Config, Config::head_size, Config::q_vector>(params, shared.q, work, Config::q,
-                                                            params.q_column_stride);
+  load_queries<Config, Config::head_size, Config::q_vector>(
+      shared.q, work, [&](const RowIndex& at) { return Config::q(params, at); }, params.q_column_stride);
   if constexpr (Config::has_qv)
-    load_queries<Config, Config::value_size, Config::qv_vector>(params, shared.qv, work, Config::qv,
-                                                                params.qv_column_stride);
+    load_queries<Config, Config::value_size, Config::qv_vector>(
+        shared.qv, work, [&](const RowIndex& at) { return Config::qv(params, at); }, params.qv_column_stride);
 }
 
 // Loads a tile's blocks of K or of V, which must be asked for in order.

@@ -113,7 +113,7 @@ TEST_CASE("what has no builder is reported, with its sizes") {
       skipped(example(deepseek, R"({"quantization_config": {"weight_block_size": [64, 64]}})"));
   CHECK(has(quantised, "o_proj (n=7168 k=16384): unsupported: weights in fp8 in blocks of 64x64"));
   CHECK_FALSE(has(quantised, "lm_head"));
-  CHECK(has(skipped(example(llama, R"({"head_dim": 512})")), "attention: sdpa: the head size"));
+  CHECK(has(skipped(example(llama, R"({"head_dim": 384})")), "attention: sdpa: the head size"));
   CHECK(has(skipped(example(llama), {.dtype = DType::f32}), "attention: sdpa"));
   CHECK(has(skipped(example(llama, R"({"layer_types": ["mamba"]})")), "layers of type \"mamba\""));
   CHECK(has(skipped(example(llama, R"({"vision_config": {}})")), "vision_config"));

@@ -41,7 +41,7 @@ TEST_CASE_FIXTURE(Backward, "what has no backward pass, or is not the forward's,
   const Value lengths = graph.tensor(i32, {"b"});
   CHECK_REFUSED(dense({.seqlens_kv = lengths, .page_table = graph.tensor(i32, {"b", 4})}),
                 "paged keys have no");
-  CHECK_REFUSED(dense({.seqlens_kv = lengths}), "seqlens_kv has no");
+  CHECK_REFUSED(dense({.qv = o}), "qv has no");
   CHECK_REFUSED(dense({.cu_seqlens_q = offsets}), "or neither");
   const Value narrow = graph.tensor(e4m3, {"b", "s", 8, 128});
   CHECK_REFUSED(graph.sdpa_backward(narrow, narrow, narrow, narrow, narrow, lse), "FP8 attention has no");

@@ -169,11 +169,11 @@ TEST_CASE("limits") {
 
   for (int count = 0; count < max_ops; ++count) value = graph.relu(value);
   CHECK_REFUSED(graph.relu(value), "at most 1024 ops");
-  for (int count = 2; count < max_symbols; ++count) {
+  for (int count = 2; count < max_symbols; count += 2) {
     const std::string name = "s" + std::to_string(count);
-    graph.input(name, f32, {name});
+    graph.input(name, f32, {name, name + "b"});
   }
-  CHECK_REFUSED(graph.input("more", f32, {"more"}), "at most 32 symbols");
+  CHECK_REFUSED(graph.input("more", f32, {"more"}), "at most 64 symbols");
   while (graph.tensor_names().size() < max_tensors)
     graph.input(std::to_string(graph.tensor_names().size()), f32, {});
   CHECK_REFUSED(graph.output("y", value, f32), "at most 64");

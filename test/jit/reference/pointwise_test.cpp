@@ -51,7 +51,8 @@ constexpr PlainOp plain_ops[] = {
     {"not", 1, [](float x, float) -> float { return x == 0; }},
     {"identity", 1, [](float x, float) { return x; }},
 };
-static_assert(std::size(plain_ops) == static_cast<int>(PointwiseKind::identity) + 1);
+// All but floor_div, which takes only integers.
+static_assert(std::size(plain_ops) == static_cast<int>(PointwiseKind::identity));
 
 TEST_CASE("each pointwise op passes in plain f32, on small and large operands, and fails when 0.2% off") {
   constexpr int rows = 40, columns = 50;
@@ -150,6 +151,16 @@ TEST_CASE("over no elements, max is -inf and the other reductions are 0") {
   check_close(trial.expected(0), {0});
   check_close(trial.expected(1), {-INFINITY});
   check_close(trial.expected(2), {0});
+}
+
+TEST_CASE("floor_div rounds down, and gives 0 for a divisor of 0") {
+  Graph graph;
+  const Value a = graph.input("a", DType::i32, {7}), b = graph.input("b", DType::i32, {7});
+  graph.output("q", graph.pointwise("floor_div", {a, b}), DType::i32);
+  CpuTrial trial(graph, {.inputs = {{"a", {7, -7, 7, -8, 5, 2147483647, -2147483648.0}},
+                                    {"b", {2, 2, -2, 2, 0, 3, -1}}}});
+  CHECK(trial.judge("q", {3, -4, -4, -4, 0, 715827882, -2147483648.0}).passed);
+  CHECK_FALSE(trial.judge("q", {3, -3, -4, -4, 0, 715827882, -2147483648.0}).passed);
 }
 
 }  // namespace

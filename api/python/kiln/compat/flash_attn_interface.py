@@ -1,7 +1,7 @@
-"""FlashAttention 3's functions, on kiln.torch.attention.
+"""FlashAttention 3's functions, with the keywords that vLLM and SGLang add, on kiln.torch.attention.
 
-`num_splits`, `pack_gqa` and the `max_seqlen` arguments only guide FlashAttention's scheduling, and have no
-effect here. Any other argument is honoured, or raises NotImplementedError.
+`num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata`, `fa_version`, `ver` and the `max_seqlen` arguments only
+guide FlashAttention's scheduling, and have no effect here. Any other argument is honoured, or raises.
 """
 
 from collections.abc import Sequence
@@ -10,10 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch import attention
-from ..torch._arguments import check_tensor
+from ._flash import Cache, Rotation, attend, is_local
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "fa_version_unsupported_reason",
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+    "is_fa_version_supported",
+]
 
 
 def flash_attn_func(
@@ -36,9 +44,38 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over [batch, seq, heads, dim]. With `return_attn_probs`, returns `(out, lse)`."""
-    _refuse(qv=qv, attention_chunk=attention_chunk, sm_margin=sm_margin)
-    options = _options(softmax_scale, causal, window_size, softcap, q_descale, k_descale, v_descale)
-    return attention(q, k, v, return_lse=return_attn_probs, deterministic=deterministic, **options)
+    shared = (softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale), attention_chunk)
+    return attend(q, k, v, *shared, qv=qv, deterministic=deterministic, return_lse=return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`qkv` is [batch, seq, 3, heads, dim], or with `num_heads_q`, [batch, seq, heads + 2 * kv_heads, dim]."""
+    spare = 0 if num_heads_q is None else qkv.shape[2] - num_heads_q
+    if qkv.dim() == 5 and qkv.shape[2] == 3:
+        q, k, v = qkv.unbind(2)
+    elif qkv.dim() == 4 and num_heads_q is not None and spare > 0 and spare % 2 == 0:
+        q, k, v = qkv.split_with_sizes([num_heads_q, spare // 2, spare // 2], 2)
+    else:
+        raise ValueError(
+            f"qkv: the shape is {list(qkv.shape)}, but must be [batch, seq, 3, heads, dim], "
+            "or [batch, seq, num_heads_q + 2 * kv_heads, dim]"
+        )
+    shared = (softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale), attention_chunk)
+    return attend(q, k, v, *shared, deterministic=deterministic, return_lse=return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -46,9 +83,9 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     softmax_scale: float | None = None,
@@ -57,7 +94,7 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | None = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
     num_splits: int = 1,
@@ -65,12 +102,46 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    ver: int = 3,
+    return_softmax_lse: bool = False,
+    out: Tensor | None = None,
+    block_table: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    q_v: Tensor | None = None,
+    dropout_p: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    scheduler_metadata: Tensor | None = None,
+    fa_version: int = 3,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
 ) -> Any:
-    """Attention over [tokens, heads, dim]. With `return_attn_probs`, returns `(out, lse)`."""
-    _refuse(seqused_q=seqused_q, qv=qv, attention_chunk=attention_chunk, sm_margin=sm_margin)
-    options = _options(softmax_scale, causal, window_size, softcap, q_descale, k_descale, v_descale)
-    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_k, "seqlens_kv": seqused_k}
-    return attention(q, k, v, return_lse=return_attn_probs, deterministic=deterministic, **options)
+    """Attention over [tokens, heads, dim], or with `block_table` over pages. If asked, returns `(out, lse)`."""
+    if cp_world_size != 1:
+        raise NotImplementedError(
+            "cp_world_size: Kiln has no causal mask over keys that are dealt out to ranks"
+        )
+    shared = (softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale), attention_chunk)
+    return attend(
+        q,
+        k,
+        v,
+        *shared,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_kv=cu_seqlens_k,
+        seqlens_q=seqused_q,
+        seqlens_kv=seqused_k,
+        page_table=block_table,
+        qv=_either(qv=qv, q_v=q_v),
+        sinks=_either(sinks=sinks, s_aux=s_aux),
+        dropout=dropout_p,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        return_lse=return_attn_probs or return_softmax_lse,
+        out=out,
+    )
 
 
 def flash_attn_with_kvcache(
@@ -104,84 +175,81 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    ver: int = 3,
+    s_aux: Tensor | None = None,
+    block_table: Tensor | None = None,
+    out: Tensor | None = None,
+    fa_version: int = 3,
 ) -> Any:
     """Writes `k` and `v`, if given, into the caches at `cache_seqlens`, and attends to the caches.
 
     `cache_seqlens` is left as it was. With `return_softmax_lse`, returns `(out, lse)`.
     """
-    _refuse(qv=qv, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens)
-    _refuse(cache_leftpad=cache_leftpad, cu_seqlens_k_new=cu_seqlens_k_new, attention_chunk=attention_chunk)
-    _refuse(scheduler_metadata=scheduler_metadata, sm_margin=sm_margin)
-    options = _options(softmax_scale, causal, window_size, softcap, q_descale, k_descale, v_descale)
-    if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
-        raise ValueError("k, v: appending needs both of them, and cache_seqlens")
-
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-    if cache_batch_idx is not None:
-        check_tensor("cache_batch_idx", cache_batch_idx, [torch.int32], q.device, [batch])
-        # A row of a dense cache is one long page.
-        page_table = cache_batch_idx[:, None] if page_table is None else page_table[cache_batch_idx]
-    elif page_table is None:
-        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-
-    added = 0 if k is None else k.shape[1]
-    capacity = k_cache.shape[1] * (1 if page_table is None else page_table.shape[1])
-    lengths = capacity if cache_seqlens is None else cache_seqlens
-    if isinstance(lengths, int):
-        if not 0 <= lengths <= capacity - added:
-            raise ValueError(f"cache_seqlens: {lengths} keys and {added} new ones do not fit in {capacity}")
-        lengths = q.new_full((batch,), lengths, dtype=torch.int32)
-    check_tensor("cache_seqlens", lengths, [torch.int32], q.device, [batch])
-    if k is not None and v is not None:
-        _append(k_cache, v_cache, k, v, lengths, page_table)
-        lengths = lengths + added
-
-    options |= {"cu_seqlens_q": cu_seqlens_q, "seqlens_kv": lengths, "page_table": page_table}
-    return attention(q, k_cache, v_cache, return_lse=return_softmax_lse, **options)
-
-
-def _append(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Tensor, page_table: Tensor | None
-) -> None:
-    batch, added = lengths.shape[0], k.shape[1]
-    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        check_tensor(name, new, [cache.dtype], cache.device, (batch, added, *cache.shape[2:]))
-    places = lengths[:, None] + torch.arange(added, device=k.device)
-    if page_table is None:
-        rows = torch.arange(batch, device=k.device)[:, None]
-    else:
-        page_size = k_cache.shape[1]
-        rows, places = page_table.gather(1, places // page_size), places % page_size
-    k_cache[rows, places] = k.detach()
-    v_cache[rows, places] = v.detach()
+    table = _either(page_table=page_table, block_table=block_table)
+    cache = Cache(k_cache, v_cache, batch, cache_seqlens, cache_batch_idx, table)
+    queries_advance = causal or is_local(window_size) or attention_chunk > 0
+    rotation = Rotation.of(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, queries_advance)
+    q = cache.append(q, cu_seqlens_q, (k, v), cu_seqlens_k_new, rotation, (k_descale, v_descale))
+    shared = (softmax_scale, causal, window_size, softcap, (q_descale, k_descale, v_descale), attention_chunk)
+    return attend(
+        q,
+        cache.k,
+        cache.v,
+        *shared,
+        cu_seqlens_q=cu_seqlens_q,
+        seqlens_kv=cache.lengths,
+        kv_starts=cache_leftpad,
+        page_table=cache.page_table,
+        qv=qv,
+        sinks=_either(sinks=sinks, s_aux=s_aux),
+        return_lse=return_softmax_lse,
+        out=out,
+    )
 
 
-def _refuse(**arguments: Tensor | int | None) -> None:
-    for name, value in arguments.items():
-        if isinstance(value, Tensor) or value:
-            raise NotImplementedError(f"{name}: Kiln does not support this argument of FlashAttention")
-
-
-def _options(
-    scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, *descales: Tensor | None
-) -> dict[str, Any]:
-    left, right = (max(side, -1) for side in window_size)
-    return {
-        "scale": scale,
-        "causal": "bottom_right" if causal else None,
-        "window": (left, -1 if causal else right),
-        "softcap": max(softcap, 0.0),
-        **{f"{x}_scale": _one_scale(f"{x}_descale", each) for x, each in zip("qkv", descales, strict=True)},
-    }
-
-
-def _one_scale(name: str, descale: Tensor | None) -> Tensor | None:
-    """Only the strides can show, with no read from the device, that all its elements are equal."""
-    if descale is None:
-        return None
-    if any(size > 1 and stride != 0 for size, stride in zip(descale.shape, descale.stride(), strict=True)):
-        raise NotImplementedError(
-            f"{name}: Kiln has one scale for a tensor, not one for each sequence and head; "
-            "pass one element, or one that is expanded"
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Joins [splits, batch, seq, heads, dim] by their [splits, batch, seq, heads]. Returns `(out, lse)`."""
+    if out_partial.shape[:-1] != lse_partial.shape:
+        raise ValueError(
+            f"lse_partial: the shape is {list(lse_partial.shape)}, but must be {list(out_partial.shape[:-1])}"
         )
-    return descale[(0,) * descale.dim()]
+    lse = lse_partial.logsumexp(0)
+    weights = (lse_partial - lse).exp()[..., None]
+    # A split that saw no key counts for nothing, whatever it holds.
+    joined = torch.where(lse_partial[..., None] == -torch.inf, 0, weights * out_partial).sum(0)
+    return joined.to(out_dtype or out_partial.dtype) if out is None else out.copy_(joined), lse
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    *_: object,
+    **__: object,
+) -> Tensor:
+    """Kiln schedules on the device, so this is a placeholder that callers can store and pass on."""
+    return cache_seqlens.new_zeros(1)
+
+
+def is_fa_version_supported(fa_version: int, device: object = None) -> bool:
+    return fa_version_unsupported_reason(fa_version) is None
+
+
+def fa_version_unsupported_reason(fa_version: int, device: object = None) -> str | None:
+    return None if fa_version in (2, 3) else "Kiln has the interfaces of FlashAttention 2 and 3"
+
+
+def _either(**synonyms: Tensor | None) -> Tensor | None:
+    first, second = synonyms.values()
+    if first is not None and second is not None:
+        raise ValueError(f"{', '.join(synonyms)}: they are the same argument, so give one")
+    return second if first is None else first

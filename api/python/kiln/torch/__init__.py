@@ -10,6 +10,7 @@ from ._norms import layer_norm, rms_norm
 from ._patch import patch, report, unpatch, warm
 from ._rotary import rotary
 from ._scaled import quantize, scaled_linear
+from ._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "attention",
@@ -25,6 +26,7 @@ __all__ = [
     "report",
     "rms_norm",
     "rotary",
+    "scaled_dot_product_attention",
     "scaled_linear",
     "session",
     "set_constraints",

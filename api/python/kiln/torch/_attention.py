@@ -9,26 +9,13 @@ from torch import Tensor
 
 from . import _attention_backward
 from ._arguments import FLOATS, check_choice, check_tensor, needs_gradient
+from ._attention_inputs import E4M3, Options, Sides, check_inputs, shape_inputs
 from ._host import host, is_eager
 from ._op import define_op, refuse_backward
 
-E4M3 = torch.float8_e4m3fn
-OPERANDS = (torch.float16, torch.bfloat16, E4M3)
-INDICES = (torch.int32,)
-SCALES = (torch.float32,)
 LONGEST = 2**31 - 1  # of any sequence, so a window this wide hides nothing
-
-# The optional inputs, in the order of the op's `sides`.
-SIDES = {
-    "cu_seqlens_q": INDICES,
-    "cu_seqlens_kv": INDICES,
-    "seqlens_kv": INDICES,
-    "page_table": INDICES,
-    "sinks": FLOATS,
-    "q_scale": SCALES,
-    "k_scale": SCALES,
-    "v_scale": SCALES,
-}
+LONGEST_CHUNK = 2**24  # that f32 holds exactly
+LATENT_SIZE = 512
 
 
 def attention(
@@ -42,7 +29,18 @@ def attention(
     *,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    chunk: int | None = None,
+    documents: Tensor | tuple[Tensor, Tensor] | None = None,
+    prefix_lengths: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: Tensor | None = None,
+    qv: Tensor | None = None,
+    seqlens_q: Tensor | None = None,
     seqlens_kv: Tensor | None = None,
+    kv_starts: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_kv: Tensor | None = None,
     page_table: Tensor | None = None,
@@ -59,18 +57,37 @@ def attention(
 
     `q`, `k` and `v` are [batch, seq, heads, dim]. With their `cu_seqlens` they are [tokens, heads, dim], and
     with `page_table`, `k` and `v` are [pages, page_size, heads, dim]. `causal` is "top_left" or
-    "bottom_right"; `window` is the keys kept (left, right) of the diagonal, with -1 for all.
+    "bottom_right"; `window` is the keys kept (left, right) of the diagonal, with -1 for all. `bias`, which
+    is added to the scores, and `mask`, which is true where a key is seen, broadcast to [batch, heads, queries,
+    keys].
 
     Returns the result alone, or else a tuple of it, the log-sum-exp if `return_lse`, and the largest
     magnitudes of the result and of the probabilities if `return_amax`. Gradients flow through the result
     alone; with `deterministic`, they have the same bits on every run.
     """
-    sides = [cu_seqlens_q, cu_seqlens_kv, seqlens_kv, page_table, sinks, q_scale, k_scale, v_scale]
-    _check_operands(q, k, v, sides)
+    dropout = _number("dropout", dropout) or 0.0
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout: it is {dropout}, but must be at least 0 and under 1")
+    if dropout and seed is None and isinstance(q, Tensor):
+        seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device)
+    query_documents, key_documents = (
+        documents if isinstance(documents, tuple | list) else (documents, documents)
+    )
+    sides = Sides(
+        *(cu_seqlens_q, cu_seqlens_kv, seqlens_kv, page_table, sinks, q_scale, k_scale, v_scale),
+        *(seqlens_q, kv_starts, qv, seed if dropout else None),
+        *(bias, mask, alibi_slopes, query_documents, key_documents, prefix_lengths),
+    )
+    check_inputs(q, k, v, sides)
+    sides = shape_inputs(q, k, sides)
     check_choice("causal", causal, (None, "top_left", "bottom_right"))
     check_choice("lse_base", lse_base, ("e", 2))
     check_choice("deterministic", deterministic, (False, True))
     left, right = _read_window(window)
+    if prefix_lengths is not None and (causal is None or window is not None):
+        raise ValueError("prefix_lengths: it widens a causal mask, so it needs `causal` and no `window`")
+    if chunk is not None and not (isinstance(chunk, int) and 0 < chunk <= LONGEST_CHUNK):
+        raise ValueError(f"chunk: it is {chunk!r}, but must be an integer from 1 to {LONGEST_CHUNK}")
     if out_dtype is None and q.dtype == E4M3:
         out_dtype = out.dtype if isinstance(out, Tensor) else torch.bfloat16
     elif out_dtype is None:
@@ -86,13 +103,21 @@ def attention(
         _number("scale", scale),
         _number("softcap", softcap) or 0.0,
         lse_base == 2,
+        chunk or 0,
+        dropout,
     )
     if is_eager(q, k, v, out, *sides):
         results = _run(q, k, v, sides, options, (out_dtype, return_lse, return_amax), out)
     else:
-        saves_lse = needs_gradient(q, k, v, sinks)
+        if needs_gradient(alibi_slopes):
+            raise NotImplementedError(
+                "alibi_slopes: attention has no gradient for them; detach them, or use `bias`"
+            )
+        saves_lse = needs_gradient(q, k, v, sinks, bias)
         wanted = (out_dtype, return_lse or saves_lse, return_amax)
-        results = _attention(q, k, v, sinks, sides, *options, deterministic, *wanted)
+        results = _attention(
+            q, k, v, sinks, sides.bias, sides.qv, _without_gradients(sides), *options, deterministic, *wanted
+        )
         if saves_lse and not return_lse:
             results = [results[0], *results[2:]]
     if out is not None and results[0] is not out:
@@ -100,25 +125,9 @@ def attention(
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _check_operands(q: Tensor, k: Tensor, v: Tensor, sides: Sequence[Tensor | None]) -> None:
-    """What the results' shapes rest on. The graph checks its other rules when it is planned."""
-    check_tensor("q", q, OPERANDS)
-    dtypes, device = [q.dtype], q.device
-    check_tensor("k", k, dtypes, device)
-    check_tensor("v", v, dtypes, device)
-    for (name, allowed), side in zip(SIDES.items(), sides, strict=True):
-        if side is not None:
-            check_tensor(name, side, allowed, device)
-    for name, tensor, offsets in (("q", q, 0), ("k", k, 1), ("v", v, 1)):
-        if tensor.dim() != (4 if sides[offsets] is None else 3):
-            raise ValueError(
-                f"{name}: the shape is {list(tensor.shape)}, but must be [batch, seq, heads, dim] without "
-                f"{list(SIDES)[offsets]}, and [tokens, heads, dim] with it"
-            )
-    if k.shape[-1] != q.shape[-1]:
-        raise ValueError(f"k: the head size is {k.shape[-1]}, but that of q is {q.shape[-1]}")
-    if v.shape[:-1] != k.shape[:-1]:
-        raise ValueError(f"v: the shape is {list(v.shape)}, but must start like that of k, {list(k.shape)}")
+def _without_gradients(sides: Sides) -> list[Tensor | None]:
+    """Autograd does not look into a list that holds a None, so the op takes these three apart."""
+    return list(sides._replace(sinks=None, bias=None, qv=None))
 
 
 def _read_window(window: Any) -> tuple[int, int]:
@@ -152,17 +161,26 @@ def _allocate(
     ]
 
 
+def _is_start_of(v: Tensor, k: Tensor) -> bool:
+    places = [(x.untyped_storage()._cdata, x.storage_offset(), x.stride()) for x in (v, k)]
+    return v.shape[-1] == LATENT_SIZE and places[0] == places[1]
+
+
 def _run(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    sides: list[Tensor | None],
-    options: tuple[str | None, int, int, float | None, float, bool],
+    sides: Sides,
+    options: Options,
     wanted: tuple[torch.dtype, bool, bool],
     out: Tensor | None = None,
 ) -> list[Tensor]:
     """The first result is `out` only if the kernels could write it there."""
     results = _allocate(q, v, *wanted, out)
+    if q.shape[-1] > LATENT_SIZE and sides.qv is None and q.dtype != E4M3 and _is_start_of(v, k):
+        # In this form, a kernel loads the latent vectors once.
+        sides = sides._replace(qv=q[..., :LATENT_SIZE])
+        q, k = q[..., LATENT_SIZE:], k[..., LATENT_SIZE:]
     if not host.attention([q, k, v, *sides], options, results, out is not None):
         return _run(q, k, v, sides, options, wanted)
     return [result for result in results if result is not None]
@@ -177,7 +195,9 @@ def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    sinks: Tensor | None,  # also in `sides`, but autograd does not look into a list that holds a None
+    sinks: Tensor | None,
+    bias: Tensor | None,
+    qv: Tensor | None,
     sides: list[Tensor | None],
     causal: str | None,
     left: int,
@@ -185,13 +205,16 @@ def _attention(
     scale: float | None,
     softcap: float,
     lse_base2: bool,
+    chunk: int,
+    dropout: float,
     deterministic: bool,
     out_dtype: torch.dtype,
     lse: bool,
     amax: bool,
 ) -> list[Tensor]:
+    options = (causal, left, right, scale, softcap, lse_base2, chunk, dropout)
     return _run(
-        q, k, v, list(sides), (causal, left, right, scale, softcap, lse_base2), (out_dtype, lse, amax)
+        q, k, v, Sides(*sides)._replace(sinks=sinks, bias=bias, qv=qv), options, (out_dtype, lse, amax)
     )
 
 

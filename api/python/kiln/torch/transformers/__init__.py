@@ -10,11 +10,12 @@ if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST:
         f"but this is {transformers.__version__}"
     )
 
-from ._attention import attend  # noqa: E402
+from ._attention import attend, attend_paged  # noqa: E402
 from ._mask import make_mask  # noqa: E402
 
 __all__: list[str] = []
 
 transformers.AttentionInterface.register("kiln", attend)
+transformers.AttentionInterface.register("paged|kiln", attend_paged)
 # Without a mask function of the same name, transformers drops the mask.
 transformers.AttentionMaskInterface.register("kiln", make_mask)

@@ -1,8 +1,8 @@
-"""The function that transformers calls for attn_implementation="kiln"."""
+"""The functions that transformers calls for attn_implementation="kiln", and in continuous batching."""
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from .._arguments import autocast, needs_gradient
+from .._arguments import FLOATS, autocast, needs_gradient
 from .._attention import attention
-from ._mask import Description, Layout, Mask, Packing, can_read
-from ._parts import Part, why_not_gemm
+from ._mask import Description, Layout, Mask, can_read
+from ._parts import PLAIN_TYPES, Part, why_not_gemm
 
-# Models hand on whatever they were called with. Any other tensor may be meant to change the scores.
-BYSTANDERS = frozenset(
+# Models hand on whatever they were called with. Any other tensor than these, which are honoured or have no part
+# in attention, may be meant to change the scores.
+KNOWN_TENSORS = frozenset(
     {
         "cache_position",
         "cu_seq_lens_k",
@@ -28,6 +29,7 @@ BYSTANDERS = frozenset(
         "max_length_k",
         "max_length_q",
         "num_items_in_batch",
+        "position_bias",
         "position_ids",
         "s_aux",
         "seq_idx",
@@ -36,6 +38,8 @@ BYSTANDERS = frozenset(
     }
 )
 MOST_HEAD_SIZE, HEAD_MULTIPLE = 256, 8
+# Without a backward pass, as in latent attention.
+WIDE_HEAD_SIZES = ((512, 512), (576, 512))
 
 
 class StockAttention(NamedTuple):
@@ -97,6 +101,12 @@ def attend(
         part.go_back(layout)
         return _attend_as_before(part.details, module, query, key, value, attention_mask, keywords)
 
+    return _attend_on_kiln(query, key, value, layout, keywords), None
+
+
+def _attend_on_kiln(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, keywords: dict[str, Any]
+) -> Any:
     q, k, v = autocast(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     options: dict[str, Any] = {
         "causal": "bottom_right" if layout.causal else None,
@@ -104,16 +114,67 @@ def attend(
         "scale": keywords.get("scaling"),
         "softcap": keywords.get("softcap"),
         "sinks": keywords.get("s_aux"),
+        "bias": keywords.get("position_bias"),
+        "dropout": keywords.get("dropout") or 0.0,
         "deterministic": bool(keywords.get("deterministic")),
     }
-    if layout.queries is None or layout.keys is None:
-        if layout.key_count is not None:
-            k, v = k[:, : layout.key_count], v[:, : layout.key_count]
-        return attention(q, k, v, seqlens_kv=layout.key_counts, **options), None
+    if layout.matrix is not None and layout.matrix.dtype == torch.bool:
+        options["mask"] = layout.matrix
+    elif layout.matrix is not None:
+        options["bias"] = layout.matrix if options["bias"] is None else layout.matrix + options["bias"]
+    if layout.query_offsets is not None:
+        offsets = {"cu_seqlens_q": layout.query_offsets, "cu_seqlens_kv": layout.key_offsets}
+        o = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options | offsets)
+        return o.unflatten(0, q.shape[:2])
+    if layout.key_count is not None:
+        k, v = k[:, : layout.key_count], v[:, : layout.key_count]
+        if options["bias"] is not None:
+            options["bias"] = options["bias"][..., : layout.key_count]
+    return attention(q, k, v, seqlens_kv=layout.key_counts, kv_starts=layout.key_starts, **options)
 
-    options |= {"cu_seqlens_q": layout.queries.offsets, "cu_seqlens_kv": layout.keys.offsets}
-    o = attention(_pack(q, layout.queries), _pack(k, layout.keys), _pack(v, layout.keys), **options)
-    return _unpack(o, layout.queries, q.shape[:2]), None
+
+def attend_paged(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    cache: Any,
+    cu_seq_lens_q: Tensor,
+    cu_seq_lens_k: Tensor | dict[str, Tensor],
+    read_index: list[Tensor],
+    write_index: list[Tensor],
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """For `generate_batch`, whose one row holds the new tokens of all its requests."""
+    window = getattr(module, "sliding_window", None)
+    if isinstance(cu_seq_lens_k, dict):
+        cu_seq_lens_k = cu_seq_lens_k["sliding_attention" if window else "full_attention"]
+    k, v = cache.update(key, value, module.layer_idx, read_index, write_index)
+    k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+    keywords = {name: keywords[name] for name in ("scaling", "softcap", "s_aux") if name in keywords}
+    offsets = cu_seq_lens_q.int(), cu_seq_lens_k.int()
+    layout = Layout(True, window - 1 if window else -1, query_offsets=offsets[0], key_offsets=offsets[1])
+    part = getattr(module, "_kiln", None) or Part("attention", details=StockAttention.of(module))
+    if reason := _why_not(query, k, v, keywords):
+        part.go_back(reason)
+        seen = _packed_causal_matrix(*offsets, query.shape[2], k.shape[2], window)
+        additive = torch.zeros_like(seen, dtype=query.dtype).masked_fill(~seen, torch.finfo(query.dtype).min)
+        return _attend_as_before(part.details, module, query, k, v, additive, keywords)[0], None
+    return _attend_on_kiln(query, k, v, layout, keywords), None
+
+
+def _packed_causal_matrix(
+    query_offsets: Tensor, key_offsets: Tensor, queries: int, keys: int, window: int | None
+) -> Tensor:
+    rows, columns = (
+        torch.arange(count, dtype=torch.int32, device=key_offsets.device) for count in (queries, keys)
+    )
+    sequences = torch.searchsorted(query_offsets, rows, right=True).clamp(max=len(query_offsets) - 1)
+    behind = (rows + (key_offsets - query_offsets)[sequences])[:, None] - columns
+    return ((columns >= key_offsets[sequences - 1, None]) & (behind >= 0) & (behind < (window or keys)))[
+        None, None
+    ]
 
 
 def _attend_as_before(
@@ -126,25 +187,27 @@ def _attend_as_before(
     keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
     """Other implementations than these two look themselves up in the config, and so cannot be called."""
-    needs_eager = (
-        keywords.get("softcap") or keywords.get("s_aux") is not None or keywords.get("output_attentions")
-    )
-    is_eager = (
-        stock is not None
-        and stock.implementation != "sdpa"
-        and (stock.implementation == "eager" or needs_eager or not stock.supports_sdpa)
-    )
+    is_eager = stock is not None and _runs_eagerly(stock, keywords)
     if isinstance(mask, Mask):
         mask = mask.description.for_implementation("eager" if is_eager else "sdpa")
     return (stock.eager if stock and is_eager else sdpa_attention_forward)(module, q, k, v, mask, **keywords)
+
+
+def _runs_eagerly(stock: StockAttention, keywords: dict[str, Any]) -> bool:
+    needs_eager = (
+        keywords.get("softcap") or keywords.get("s_aux") is not None or keywords.get("output_attentions")
+    )
+    return stock.implementation != "sdpa" and bool(
+        stock.implementation == "eager" or needs_eager or not stock.supports_sdpa
+    )
 
 
 def _why_not(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> str:
     if reason := why_not_gemm(q, k, v):
         return reason
     for name, value in keywords.items():
-        is_asked_for = name in ("dropout", "output_attentions", "cache") and value
-        if is_asked_for or (isinstance(value, Tensor) and name not in BYSTANDERS):
+        is_asked_for = name in ("output_attentions", "cache") and value
+        if is_asked_for or (isinstance(value, Tensor) and name not in KNOWN_TENSORS):
             return f"it is given {name}"
     if (
         not q.dim() == k.dim() == v.dim() == 4
@@ -153,9 +216,23 @@ def _why_not(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> str:
         or q.shape[1] % k.shape[1] != 0
     ):
         return "its operands broadcast"
-    if any(x.shape[3] % HEAD_MULTIPLE != 0 or x.shape[3] > MOST_HEAD_SIZE for x in (q, v)):
+    is_wide = (q.shape[3], v.shape[3]) in WIDE_HEAD_SIZES and not needs_gradient(q, k, v)
+    if not is_wide and any(x.shape[3] % HEAD_MULTIPLE != 0 or x.shape[3] > MOST_HEAD_SIZE for x in (q, v)):
         return f"its head size is not a multiple of {HEAD_MULTIPLE} up to {MOST_HEAD_SIZE}"
+    if not 0 <= (keywords.get("dropout") or 0) < 1:
+        return "it drops everything"
+    if not _broadcasts_to_scores(keywords.get("position_bias"), q, k, FLOATS):
+        return "its position_bias does not broadcast to its scores"
     return "" if keywords.get("scaling") is None or keywords["scaling"] > 0 else "its scale is not positive"
+
+
+def _broadcasts_to_scores(x: Tensor | None, q: Tensor, k: Tensor, dtypes: Collection[torch.dtype]) -> bool:
+    if x is None:
+        return True
+    is_plain = type(x) in PLAIN_TYPES and x.dim() == 4 and x.dtype in dtypes and x.device == q.device
+    return is_plain and all(
+        size == 1 or size == full for size, full in zip(x.shape, (*q.shape[:3], k.shape[2]), strict=True)
+    )
 
 
 def _find_documents(module: nn.Module, mask: Description, position_ids: Tensor | None) -> None:
@@ -190,7 +267,7 @@ def _layout_of(
     if mask is None:
         layout = _without_mask(module, stock, q.shape[2], k.shape[2], keywords)
     elif not isinstance(mask, Mask):
-        return "its mask is a matrix"
+        layout = Layout(matrix=mask)
     elif tuple(mask.description.arguments[size] for size in ("batch_size", "q_length", "kv_length")) != (
         q.shape[0],
         q.shape[2],
@@ -198,18 +275,31 @@ def _layout_of(
     ):
         return "its mask is for other keys"
     else:
-        layout = mask.description.layout
+        layout = mask.description.as_layout()
     if isinstance(layout, str):
         return layout
-    if layout.key_counts is not None and needs_gradient(q, k, v):
-        return "a backward pass would go through a static cache"
+    has_bias = keywords.get("position_bias") is not None
+    if stock is not None and _runs_eagerly(stock, keywords):
+        # Eager attention adds whatever mask it is given, and may know nothing of a bias.
+        if not isinstance(mask, Mask) and mask is not None and mask.dtype == torch.bool:
+            return "its eager attention is given a boolean mask"
+        if has_bias and "position_bias" not in stock.eager.__code__.co_varnames:
+            return "its eager attention takes no position_bias"
+    if not _broadcasts_to_scores(layout.matrix, q, k[:, :, : layout.key_count], (torch.bool, *FLOATS)):
+        return "its mask does not broadcast to its scores"
     queries, keys = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
-    if queries is None and keys is None:
-        return layout
-    is_padded = layout.keys is not None and layout.keys.kept is not None
-    if queries is None or keys is None or is_padded or layout.key_count or layout.key_counts is not None:
-        return "only one of cu_seq_lens_q and cu_seq_lens_k is given, or both with padding or a static cache"
-    return replace(layout, queries=Packing(queries.int()), keys=Packing(keys.int()))
+    if queries is not None or keys is not None:
+        others = (layout.key_count, layout.key_counts, layout.key_starts, layout.matrix)
+        if queries is None or keys is None or any(other is not None for other in others):
+            return (
+                "only one of cu_seq_lens_q and cu_seq_lens_k is given, or both with padding or a static cache"
+            )
+        layout = replace(layout, query_offsets=queries.int(), key_offsets=keys.int())
+    return (
+        "it has a position_bias over packed sequences"
+        if has_bias and layout.query_offsets is not None
+        else layout
+    )
 
 
 def _without_mask(
@@ -225,14 +315,3 @@ def _without_mask(
         return Layout(causal) if not causal or queries in (1, keys) else "its diagonal starts at the top left"
     reach = -1 if keywords.get("sliding_window") is None else keywords["sliding_window"] - 1
     return Layout(causal, reach, -1 if causal else reach)
-
-
-def _pack(x: Tensor, packing: Packing) -> Tensor:
-    return x.flatten(0, 1) if packing.order is None else x[packing.order]
-
-
-def _unpack(o: Tensor, packing: Packing, shape: torch.Size) -> Tensor:
-    """Attention gives 0 in the rows past the last offset, which are the padding."""
-    if packing.order is None:
-        return o.unflatten(0, shape)
-    return o.new_empty((*shape, *o.shape[1:])).index_put_(packing.order, o)

@@ -1,4 +1,4 @@
-"""Turns transformers' description of a mask into a diagonal, a window and lengths."""
+"""Turns transformers' description of a mask into a diagonal, a window, lengths and starts."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -38,13 +38,8 @@ PROPERTIES = (
 KEEPS_VALUES = (Tensor.to, Tensor.detach)
 
 
-@dataclass
-class Packing:
-    """How [batch, seq] tokens become packed sequences."""
-
-    offsets: Tensor
-    kept: Tensor | None = None  # [batch, seq]; None if all are
-    order: tuple[Tensor, Tensor] | None = None  # the row and place of each packed token, the kept ones first
+# A meta tensor has no values, so warming says which kind of padding it stands for.
+meta_is_left_padded = False
 
 
 @dataclass
@@ -57,8 +52,12 @@ class Layout:
     # The part of a static cache in use: as a number, or else for each row, on the device.
     key_count: int | None = None
     key_counts: Tensor | None = None
-    queries: Packing | None = None
-    keys: Packing | None = None
+    key_starts: Tensor | None = None  # past each row's padding
+    # For what else a mask says: either true where a key is seen, or added to the scores. It has four axes.
+    matrix: Tensor | None = None
+    # Where the rows hold several sequences, these divide all tokens.
+    query_offsets: Tensor | None = None
+    key_offsets: Tensor | None = None
 
 
 @dataclass
@@ -66,7 +65,7 @@ class Description:
     """All that is known of a mask."""
 
     arguments: dict[str, Any]  # of transformers' mask functions
-    layout: Layout | str  # or why there is none
+    layout: Layout | None  # None where only the whole matrix says it
     built: dict[str, Tensor | None]  # by implementation
     has_documents: bool | None = None  # until position_ids have been searched for them
 
@@ -81,8 +80,15 @@ class Description:
     def matrix(self) -> Tensor | None:
         if "matrix" not in self.built:
             self.built["matrix"] = _additive(**self.arguments | {"allow_is_bidirectional_skip": False})
-            self.layout = "the model computes with its mask"
         return self.built["matrix"]
+
+    def as_layout(self) -> Layout:
+        if "matrix" in self.built:
+            return Layout(matrix=self.built["matrix"])
+        if self.layout is None:
+            whole = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+            self.layout = Layout(matrix=masking_utils.sdpa_mask(**self.arguments | whole))
+        return self.layout
 
     def separate_documents(self, position_ids: Tensor) -> None:
         """With a cache, transformers does not look for positions that restart. FlashAttention does."""
@@ -92,9 +98,11 @@ class Description:
             same_document = masking_utils.packed_sequence_mask_function(starts.cumsum(1))
             rule = masking_utils.and_masks(self.arguments["mask_function"], same_document)
             self.arguments = self.arguments | {"mask_function": rule, "allow_is_causal_skip": False}
-            if isinstance(self.layout, Layout):
-                packing = _split(starts.cumsum(1))
-                self.layout = replace(self.layout, queries=packing, keys=packing)
+            if self.layout is not None and self.layout.matrix is None:
+                offsets = _split(starts.cumsum(1))
+                self.layout = replace(self.layout, query_offsets=offsets, key_offsets=offsets)
+            else:
+                self.layout = None
 
 
 def _additive(dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor | None:
@@ -159,50 +167,41 @@ def _translate(
     kv_offset: int = 0,
     device: torch.device | str = "cpu",
     **_: object,
-) -> Layout | str:
+) -> Layout | None:
     """The offsets are the positions of the first query and key. `padding` is true at real tokens."""
     layout, sequence_ids = _read_rules(mask_function)
-    if isinstance(layout, str):
-        return layout
+    if layout is None:
+        return None
     if padding is not None and (
         padding.dim() != 2 or padding.dtype != torch.bool or sequence_ids is not None
     ):
-        return "its padding is no boolean [batch, keys], or comes with packed sequences"
+        return None
     if layout.causal and layout.left >= kv_length - 1:
         layout.left = -1
     if sequence_ids is not None:
-        layout.queries = layout.keys = _split(sequence_ids)
+        layout.query_offsets = layout.key_offsets = _split(sequence_ids)
         return layout
 
     has_diagonal = layout.causal or layout.left >= 0
     end = q_offset + (q_length - kv_offset) if has_diagonal else kv_length
-    if not isinstance(end, Tensor) and not (q_length if has_diagonal else 0) <= end <= kv_length:
-        return "its diagonal leaves the keys"
-    kept = _kept_keys(padding, kv_length, kv_offset, end)
-    if kept is None:
-        if isinstance(end, Tensor):
-            layout.key_counts = end.to(torch.int32).expand(batch_size).contiguous()
-        elif q_length == 1 and end > 1 and not torch.is_grad_enabled():
-            # `generate` compiles its steps into CUDA graphs, and would record one for each value of a number.
-            layout.key_counts = torch.full((batch_size,), end, dtype=torch.int32, device=device)
-        elif end < kv_length:
-            layout.key_count = end
-        return layout
-
-    if layout.left >= 0 and _has_gaps(kept):
-        return "a sliding window spans padding within a row"
-    layout.keys = _drop_padding(kept)
-    if layout.left >= 0 or (layout.causal and q_length > 1):
-        layout.queries = _drop_padding(kept[:, torch.arange(-q_length, 0, device=device) + end])
-    else:
-        layout.queries = Packing(torch.arange(batch_size + 1, dtype=torch.int32, device=device) * q_length)
+    if isinstance(end, Tensor):
+        layout.key_counts = end.to(torch.int32).expand(batch_size).contiguous()
+    elif not (q_length if has_diagonal else 0) <= end <= kv_length:
+        return None
+    elif q_length == 1 and end > 1 and not torch.is_grad_enabled():
+        # `generate` compiles its steps into CUDA graphs, and would record one for each value of a number.
+        layout.key_counts = torch.full((batch_size,), end, dtype=torch.int32, device=device)
+    elif end < kv_length:
+        layout.key_count = end
+    if padding is not None:
+        _add_padding(layout, pad(padding, (-kv_offset, kv_offset + kv_length - padding.shape[1])), end)
     return layout
 
 
 _translate_untraced = torch.compiler.disable(_translate, reason="Kiln reads this mask's rule from closures")
 
 
-def _read_rules(mask_function: Rule) -> tuple[Layout | str, Tensor | None]:
+def _read_rules(mask_function: Rule) -> tuple[Layout | None, Tensor | None]:
     """Also returns the number of each token's sequence within its row, if rows hold several."""
     layout, sequence_ids = Layout(), None
     for rule in _rules(mask_function):
@@ -217,7 +216,7 @@ def _read_rules(mask_function: Rule) -> tuple[Layout | str, Tensor | None]:
         elif _is(rule, SAME_SEQUENCE) and sequence_ids is None:
             sequence_ids = _parameter(rule)
         else:
-            return f"its mask has the rule {getattr(rule, '__qualname__', type(rule).__name__)}", None
+            return None, None
     if layout.causal:
         layout.right = -1
     return layout, sequence_ids
@@ -247,31 +246,33 @@ def can_read(tensor: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or tensor.is_meta or is_captured)
 
 
-def _kept_keys(padding: Tensor | None, kv_length: int, kv_offset: int, end: int | Tensor) -> Tensor | None:
-    """[batch, kv_length], or None if no key before `end` is known to be padding."""
-    if padding is None:
-        return None
-    padding = pad(padding, (-kv_offset, kv_offset + kv_length - padding.shape[1]))
-    in_use = torch.arange(kv_length, device=padding.device) < end
-    kept = padding & in_use
-    return None if can_read(kept) and (kept == in_use).all() else kept
+def _add_padding(layout: Layout, kept: Tensor, end: int | Tensor) -> None:
+    """`kept` is [batch, keys], and counts only before `end`."""
+    places = torch.arange(kept.shape[1], device=kept.device)
+    in_use = places < end
+    kept = kept & in_use
+    counts = kept.sum(1, keepdim=True)
+    starts = end - counts
+    if can_read(kept):
+        forms = (in_use, places < counts, in_use & (places >= starts))
+        is_whole, is_right_padded, is_left_padded = torch.stack(
+            [(kept == form).all() for form in forms]
+        ).tolist()
+    else:
+        is_whole, is_right_padded, is_left_padded = False, False, kept.is_meta and meta_is_left_padded
+    # Under a causal mask, no real token sees the padding after it.
+    if is_whole or (is_right_padded and layout.causal):
+        return
+    if is_left_padded:
+        layout.key_starts = starts.flatten().int()
+    else:
+        layout.matrix = kept[:, None, None, : layout.key_count]
 
 
-def _has_gaps(kept: Tensor) -> bool:
-    """Packing would take gaps out of a window's width. A mask that cannot be read may have some."""
-    return not kept.is_meta and (not can_read(kept) or bool(((kept & ~pad(kept, (1, -1))).sum(1) > 1).any()))
-
-
-def _drop_padding(kept: Tensor) -> Packing:
-    order = (~kept).flatten().argsort(stable=True)
-    offsets = pad(kept.sum(1).cumsum(0, dtype=torch.int32), (1, 0))
-    return Packing(offsets, kept, (order // kept.shape[1], order % kept.shape[1]))
-
-
-def _split(sequence_ids: Tensor) -> Packing:
+def _split(sequence_ids: Tensor) -> Tensor:
     starts = pad(sequence_ids.diff() != 0, (1, 0), value=True)
     numbers = starts.flatten().cumsum(0)
     # Where the count cannot be read, there is room for a sequence of each token, and the spare are empty.
     count = int(numbers[-1]) if can_read(numbers) else numbers.shape[0]
     bounds = torch.arange(count + 1, device=numbers.device)
-    return Packing(torch.searchsorted(numbers, bounds, right=True, out_int32=True))
+    return torch.searchsorted(numbers, bounds, right=True, out_int32=True)

@@ -12,6 +12,7 @@ from transformers import DynamicCache, StaticCache
 
 from ..._native import Graph, WarmResult
 from .._host import host
+from . import _mask
 from ._patching import patch_modules
 
 # A tensor's layout, and so its plan, can differ where an axis has length 1.
@@ -93,6 +94,7 @@ def _record(model: Any, training: bool) -> list[Graph]:
                         _train(model.train(), batch)
     finally:
         graphs = host.stop_recording()
+        _mask.meta_is_left_padded = False
     if not graphs:
         raise ValueError(
             "model: none of its calls would run on Kiln; it must be in f16 or bf16, or under autocast"
@@ -101,10 +103,11 @@ def _record(model: Any, training: bool) -> list[Graph]:
 
 
 def _inputs(batch: int, length: int, seen: int = 0) -> Iterator[dict[str, Tensor]]:
-    """Without a mask, and with one. A mask that cannot be read counts as having padding."""
+    """Without a mask, with padding on the left, and with padding anywhere."""
     ids = torch.zeros(batch, length, dtype=torch.long, device="meta")
     yield {"input_ids": ids}
-    yield {"input_ids": ids, "attention_mask": ids.new_ones(batch, seen + length)}
+    for _mask.meta_is_left_padded in (True, False):
+        yield {"input_ids": ids, "attention_mask": ids.new_ones(batch, seen + length)}
 
 
 def _infer(model: Any, batch: int) -> None:
