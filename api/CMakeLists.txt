@@ -11,6 +11,7 @@ add_executable(kiln_cli ${cli_sources})
 target_link_libraries(kiln_cli PRIVATE kiln_tuning kiln_model)
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln)
 kiln_unity_build(kiln_cli)
+add_dependencies(kiln_cli kiln_checker)
 
 option(KILN_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)
 if(KILN_BUILD_PYTHON)

@@ -115,6 +115,11 @@ RankingContext rank_within_constraints(const FusionGroup& fusion, const GpuProfi
     if (competes && context.admits(*engine))
       context.refuse(*engine, "it has not been timed here; `kiln warm --tune` does that");
   }
+  if (!context.unproven.empty()) {
+    context.refuse(
+        context.unproven.front().engine(),
+        "it has run only in a simulator; `kiln warm --tune` checks it on this GPU, and then times it");
+  }
   if (is_invariant && !context.standard) context.candidates.clear();
   if (context.candidates.empty() && constraints.max_sms > 0) {
     context.refusals.push_back(
@@ -124,6 +129,18 @@ RankingContext rank_within_constraints(const FusionGroup& fusion, const GpuProfi
 }
 
 }  // namespace
+
+std::vector<PlanSpec> with_rivals(const PlanSpec& plan, const std::vector<std::vector<Choice>>& rivals) {
+  std::vector<PlanSpec> plans;
+  for (std::size_t group = 0; group < rivals.size(); ++group) {
+    if (plans.size() < rivals[group].size()) plans.resize(rivals[group].size(), plan);
+    for (std::size_t place = 0; place < rivals[group].size(); ++place) {
+      plans[place].choices[group] = rivals[group][place];
+      std::erase_if(plans[place].pieces, [&](const auto& piece) { return piece.group == group; });
+    }
+  }
+  return plans;
+}
 
 RankingContext::RankingContext(const FusionGroup& subject, const GpuProfile& target,
                                std::span<const SizeRange> sizes, Mode chosen)
@@ -155,19 +172,21 @@ bool RankingContext::fits(Choice& choice) const {
 void RankingContext::offer(Choice choice) {
   if (standard && !round_like(*standard, choice)) return;
   if (!fits(choice)) return;
-  if (std::count(candidates.begin(), candidates.end(), choice) == 0) candidates.push_back(std::move(choice));
+  std::vector<Choice>& list = choice.engine().is_unproven ? unproven : candidates;
+  if (std::count(list.begin(), list.end(), choice) == 0) list.push_back(std::move(choice));
 }
 
 Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<const SizeRange> sizes,
                    Mode mode) {
   Ranking ranking;
-  std::vector<std::vector<Choice>> candidates;
+  std::vector<std::vector<Choice>> candidates, unproven;
   std::vector<std::map<std::int64_t, std::vector<Choice>>> pieces;
   for (const FusionGroup& fusion : parts.groups) {
     const GpuProfile allowed = within(gpu, fusion.problem->constraints);
     RankingContext own = rank_within_constraints(fusion, allowed, sizes, mode);
     ranking.refusals.insert(ranking.refusals.end(), own.refusals.begin(), own.refusals.end());
     candidates.push_back(std::move(own.candidates));
+    unproven.push_back(std::move(own.unproven));
     pieces.push_back(std::move(own.pieces));
   }
 
@@ -185,6 +204,7 @@ Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<cons
       for (const auto& [rows, list] : pieces[group]) plan.pieces.push_back({group, rows, nth(list)});
     }
   }
+  if (!ranking.plans.empty()) ranking.unproven = with_rivals(ranking.plans.front(), unproven);
   return ranking;
 }
 

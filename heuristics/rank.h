@@ -21,12 +21,16 @@ struct Refusal {
 struct Ranking {
   std::vector<PlanSpec> plans;  // best first, with resolved knobs; empty if nothing serves the problem
   std::vector<Refusal> refusals;
+  std::vector<PlanSpec> unproven;  // with an engine that only the tuner may pick
 };
 
 // A pure function. Every plan in the result is correct over the whole of `sizes`, up to its limits on tile
 // counts and the like.
 Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<const SizeRange> sizes,
                    Mode mode);
+
+// The nth is `plan` with the nth rival of each fusion group that has so many.
+std::vector<PlanSpec> with_rivals(const PlanSpec& plan, const std::vector<std::vector<Choice>>& rivals);
 
 // Throws Error (unsupported) if the plan would break the problem's cap on SMs at any of these sizes.
 void check_cap(const Partition& parts, const GpuProfile& gpu, std::span<const SizeRange> sizes,

@@ -50,6 +50,7 @@ class RankingContext {
   const GpuProfile& gpu;
   const Mode mode;
   std::vector<Choice> candidates;  // best first
+  std::vector<Choice> unproven;    // those of engines that only the tuner may pick
   // By their most rows: the candidates, best first, for the parts of the bucket that other kernels suit
   // better.
   std::map<std::int64_t, std::vector<Choice>> pieces;

@@ -27,7 +27,7 @@ foreach(folder IN LISTS folders)
 endforeach()
 
 # Each GPU has so few SMs that small cases take several waves, and a seed of its own for the order of warps.
-add_dependencies(test_simulated kiln_simulator)
+add_dependencies(test_simulated kiln_simulator kiln_checker)
 foreach(arch 90 80 86 89 100 120)
   add_test(NAME simulated_sm${arch}
     COMMAND ${PROJECT_SOURCE_DIR}/scripts/simulate sm_${arch}:4 $<TARGET_FILE:test_simulated>)

@@ -40,6 +40,8 @@ void SessionAccess::record_timing(const Plan& plan, List<Dim> dims, double time_
   const PlanState& inside = state(plan);
   const SymbolValues symbols = inside.signature.rules().read(dims);
   const Resolution found = resolve(*inside.session, inside.request, symbols, {});
+  // A timing would let it compete, and it may not have been checked.
+  if (PlanSpec::parse(found.record->variant.name).is_unproven()) return;
   const Timing timing{.problem = found.record->problem,
                       .candidate = candidate_key(*found.record),
                       .plan = found.record->variant.name,

@@ -1,6 +1,7 @@
 // Finds the plan for one bucket: in memory, then in the store, and otherwise by ranking and building it.
 #include "api/session/resolve.h"
 
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringRef.h>
 
 #include <algorithm>
@@ -21,11 +22,12 @@ namespace {
 // an engine or a knob that is gone, no NVRTC to say which kernels are meant, and a vendor's library that is
 // missing or of another version.
 std::optional<PlanSpec> timed_plan(const Timing& timing, SessionState& session, const Partition& parts,
-                                   const GpuProfile& gpu, const std::vector<PlanSpec>& ranked) {
+                                   const GpuProfile& gpu, const Ranking& ranking) {
   try {
     PlanSpec plan = resolve_plan(parts, gpu, timing.plan);
     const bool competes = plan.calls_vendor() ? session.mode == Mode::best
-                                              : std::count(ranked.begin(), ranked.end(), plan) != 0;
+                                              : llvm::is_contained(ranking.plans, plan) ||
+                                                    llvm::is_contained(ranking.unproven, plan);
     if (!competes) return std::nullopt;
     if (plan.calls_vendor()) check_libraries(session, emit_plan(parts, gpu, plan).variant);
     if (timing.candidate == candidate_key(parts, gpu, plan)) return plan;
@@ -52,7 +54,7 @@ Ranking rank_with_timings(SessionState& session, const Request& request, const P
   std::vector<Measured> timings;
   for (const Timing& timing : session.store.find_timings(request.problem_key())) {
     if (!timing.lies_in(gpu.name, bounds)) continue;
-    if (auto plan = timed_plan(timing, session, parts, gpu, ranking.plans))
+    if (auto plan = timed_plan(timing, session, parts, gpu, ranking))
       timings.push_back({std::move(*plan), timing.sizes, timing.time_us});
   }
   const bool was_served = !ranking.plans.empty();
@@ -61,7 +63,7 @@ Ranking rank_with_timings(SessionState& session, const Request& request, const P
     ranking.refusals.push_back({"the tuner", "every plan failed to build or gave wrong results"});
   for (const PlanSpec& plan : ranking.plans) {
     for (const Choice& choice : plan.choices) {
-      if (choice.engine().vendor != nullptr)
+      if (choice.engine().vendor != nullptr || choice.engine().is_unproven)
         std::erase_if(ranking.refusals,
                       [&](auto& refusal) { return refusal.engine == choice.engine().name; });
     }

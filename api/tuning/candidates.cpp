@@ -102,16 +102,15 @@ std::vector<KnobValues> suggestions(Machine& machine, const Request& request, Va
 std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Values symbols,
                                    const GpuProfile& gpu, const PlanSpec& own) {
   const Partition parts = partition(request.problem());
-  std::vector<PlanSpec> plans;
-  for (std::size_t group = 0; group < parts.groups.size(); ++group) {
+  std::vector<std::vector<Choice>> rivals;
+  for (const FusionGroup& fusion : parts.groups) {
+    std::vector<Choice>& choices = rivals.emplace_back();
     for (const Engine* engine : all_engines()) {
-      const auto algorithms = suggestions(machine, request, symbols, gpu, *engine, parts.groups[group]);
-      if (plans.size() < algorithms.size()) plans.resize(algorithms.size(), own);
-      for (std::size_t place = 0; place < algorithms.size(); ++place)
-        plans[place].choices[group] = Choice(*engine, algorithms[place]);
+      for (KnobValues& algorithm : suggestions(machine, request, symbols, gpu, *engine, fusion))
+        choices.emplace_back(*engine, std::move(algorithm));
     }
   }
-  return plans;
+  return with_rivals(own, rivals);
 }
 
 namespace {
@@ -139,9 +138,11 @@ std::vector<PlanSpec> own_plans(SessionState& session, const Target& target, con
   const auto is_empty = [&](const Request::Bucketed& axis) { return target.symbols[axis.symbol] == 0; };
   if (std::any_of(request.bucketed().begin(), request.bucketed().end(), is_empty)) return {};
   if (session.pins.find(request, target.symbols, session.gpu()) != nullptr) return {};
-  std::vector<PlanSpec> plans =
-      rank_plans(parts, session.gpu(), request.ranges(request.bucket(target.symbols)), session.mode).plans;
+  Ranking ranking =
+      rank_plans(parts, session.gpu(), request.ranges(request.bucket(target.symbols)), session.mode);
+  std::vector<PlanSpec> plans = std::move(ranking.plans);
   plans.resize(std::min(plans.size(), most));
+  std::copy_n(ranking.unproven.begin(), std::min(ranking.unproven.size(), most), std::back_inserter(plans));
   return plans;
 }
 

@@ -37,8 +37,8 @@ struct Candidates {
   void skip(const Logger& log, const Error& error) const;
 };
 
-// One for each target, from the ranking's first `candidates` plans and, in the mode best, the vendors'. A
-// bucket that is empty, is pinned or has no choice gets none to time.
+// One for each target, from the ranking's first `candidates` plans, as many unproven ones and, in the mode
+// best, the vendors'. A bucket that is empty, is pinned or has no choice gets none to time.
 std::vector<Candidates> list_candidates(SessionState& session, const std::vector<Target>& targets,
                                         int candidates);
 

@@ -4,6 +4,7 @@
 #include <mutex>
 #include "api/session/warm.h"
 #include "api/tuning/candidates.h"
+#include "api/tuning/checker.h"
 #include "api/tuning/trial.h"
 #include "jit/compile/functions.h"
 #include "jit/launch/device_handles.h"
@@ -107,6 +108,27 @@ class Tuner {
       fail(ErrorCode::storage, "{}: a timing was not stored: {}", bucket.subject(), *trouble);
   }
 
+  // Leaves only the candidates that may run in this process.
+  void check_unproven(Candidates& bucket, List<Dim> dims) {
+    const Graph& graph = bucket.request->graph();
+    Checker checker(state_.store.folder(), tuning_device(state_), graph, dims);
+    std::erase_if(bucket.untimed, [&](const Timing& candidate) {
+      if (!PlanSpec::parse(candidate.plan).is_unproven()) return false;
+      // One that does not even load is ruled out with the others.
+      if (fault_of(session_.plan(graph, {candidate.plan}), dims)) return false;
+      try {
+        const std::optional<std::string> fault = checker.fault_of(candidate.plan);
+        if (fault) keep(bucket, candidate, {HUGE_VAL, *fault});
+        return fault.has_value();
+      } catch (const Error& error) {
+        if (error.code() == ErrorCode::storage) throw;
+        state_.log(LogLevel::warning, "{}: {} could not be checked, and so is not timed: {}",
+                   bucket.subject(), candidate.plan, error.what());
+        return true;
+      }
+    });
+  }
+
   void measure(Candidates& bucket) {
     // Of the ranks that come here together, one times the bucket, and the others find its timings.
     const Timing& first = bucket.untimed.front();
@@ -121,6 +143,7 @@ class Tuner {
       benchmark.dims.push_back({symbol, bucket.symbols[benchmark.dims.size()]});
     if (!bucket.proven.empty()) benchmark.proven = session_.plan(graph, {bucket.proven});
     try {
+      check_unproven(bucket, benchmark.dims);
       std::vector<Timing> loaded;
       for (const Timing& candidate : bucket.untimed) {
         const Plan plan = session_.plan(graph, {candidate.plan});

@@ -107,6 +107,27 @@ Unsupported rank_mma(RankingContext& context, const AttentionShape& shape, MmaTi
   return choices.empty() ? reason : std::nullopt;
 }
 
+// For the tuner. Nothing was measured, so they follow the first choice on mma.sync where they can.
+void offer_blackwell(RankingContext& context, const AttentionShape& shape, const MmaAttentionKnobs& first) {
+  if (context.gpu.has(Feature::block_scaled_mma) && context.admits(engines::sm120_attention)) {
+    for (const int transposes_bytes : {1, 0}) context.offer(Sm120AttentionKnobs{first, transposes_bytes});
+  }
+  if (!context.gpu.has(Feature::tcgen05) || !context.admits(engines::sm100_attention)) return;
+  for (const int m : {256, 128}) {
+    if (m == 256 && shape.rows() <= 128) continue;
+    auto knobs =
+        context.fitted(Sm100AttentionKnobs{.tile_m = m,
+                                           .pack_gqa = shape.queries < m ? shape.dividing_heads(m) : derived,
+                                           .split_kv = first.split_kv});
+    if (!knobs) continue;
+    knobs->section =
+        shape.is_decoding() ? AttentionShape::all_heads : shape.section(knobs->pack_gqa, context.gpu);
+    context.offer(*knobs);
+    knobs->schedule = shape.tiles_are_equal() ? HopperAttentionKnobs::strided : HopperAttentionKnobs::dynamic;
+    if (shape.tiles(m, knobs->pack_gqa) > context.gpu.sm_count) context.offer(*knobs);
+  }
+}
+
 }  // namespace
 
 void rank_attention(RankingContext& context) {
@@ -117,9 +138,12 @@ void rank_attention(RankingContext& context) {
     rank_hopper(context, shape);
   }
   if (!context.candidates.empty() || !context.admits(engines::mma_attention)) return;
-  if (!shape.attention.is_wide() && !rank_mma(context, shape, usual_mma_tiles)) return;
-  if (Unsupported reason = rank_mma(context, shape, small_mma_tiles))
-    context.refuse(engines::mma_attention, *reason);
+  if (shape.attention.is_wide() || rank_mma(context, shape, usual_mma_tiles)) {
+    if (Unsupported reason = rank_mma(context, shape, small_mma_tiles))
+      context.refuse(engines::mma_attention, *reason);
+  }
+  if (context.mode != Mode::fallback && !context.candidates.empty())
+    offer_blackwell(context, shape, context.candidates.front().as<MmaAttentionKnobs>().value());
 }
 
 }  // namespace kiln

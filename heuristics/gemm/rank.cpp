@@ -71,6 +71,7 @@ void rank_gemm(RankingContext& context) {
     offer_hopper_grouped(context, gemm);
   }
   if (context.candidates.empty()) offer_mma_gemms(context);
+  offer_blackwell_gemms(context, gemm);
   if (context.admits(engines::general_gemm)) offer_general_gemm(context, gemm);
 }
 

@@ -59,6 +59,9 @@ void offer_hopper_dense(RankingContext& context, const Gemm& gemm);
 void offer_hopper_grouped(RankingContext& context, const Gemm& gemm);
 void offer_hopper_widen(RankingContext& context, const GemmShape& sizes);
 
+// blackwell.cpp
+void offer_blackwell_gemms(RankingContext& context, const Gemm& gemm);
+
 // How many accumulators a thread can hold beside this epilogue without spilling.
 int most_accumulators(const FusionGroup& fusion);
 

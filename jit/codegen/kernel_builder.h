@@ -46,7 +46,8 @@ class KernelBuilder {
   void preamble(std::string_view code);
 
   LaunchShape shape;
-  int resident_blocks = 1;  // per SM; limits the registers of a thread
+  int resident_blocks = 1;           // per SM; limits the registers of a thread
+  bool needs_family_target = false;  // see family_target
 
   bool is_single_pass() const { return is_single_pass_; }
   std::string entry() const;

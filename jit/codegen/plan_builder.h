@@ -47,7 +47,8 @@ class PlanBuilder {
     step.shape.dependent = step.shape.dependent && gpu.has(Feature::pdl) && !is_capped_;
     if (is_capped_ && !kernel.is_single_pass())
       limit(std::string(capped_blocks), element_count(step.shape.grid), 0, gpu.sm_count);
-    plan_.sources.push_back({kernel.entry(), kernel.source(), gpu.arch, step.table.bytes});
+    const Arch target = kernel.needs_family_target ? family_target(gpu.arch) : gpu.arch;
+    plan_.sources.push_back({kernel.entry(), kernel.source(), target, step.table.bytes});
     plan_.sources.back().functions = functions_called_by(plan_.sources.back().text, functions_);
     plan_.variant.steps.push_back(std::move(step));
   }

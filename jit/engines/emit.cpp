@@ -66,6 +66,13 @@ bool PlanSpec::calls_vendor() const {
                      [](const Choice& choice) { return choice.engine().vendor != nullptr; });
 }
 
+bool PlanSpec::is_unproven() const {
+  return std::any_of(choices.begin(), choices.end(),
+                     [](const Choice& one) { return one.engine().is_unproven; }) ||
+         std::any_of(pieces.begin(), pieces.end(),
+                     [](const Piece& one) { return one.choice.engine().is_unproven; });
+}
+
 PlanSpec resolve_plan(const Partition& parts, const GpuProfile& gpu, std::string_view name) {
   PlanSpec spec = PlanSpec::parse(name);
   if (spec.choices.size() != parts.groups.size()) {

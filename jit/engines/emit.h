@@ -28,6 +28,7 @@ struct PlanSpec {
   // before its choice, as in "a<=576|b<=640|c".
   std::string name() const;
   bool calls_vendor() const;
+  bool is_unproven() const;
 
   bool operator==(const PlanSpec&) const = default;
 

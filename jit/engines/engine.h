@@ -63,6 +63,8 @@ struct Engine {
   const Engine* rounds_like = nullptr;
   // The library that it calls in place of a kernel. Its knobs are then the library's to suggest.
   const Vendor* vendor = nullptr;
+  // It has run only in the simulator. No rule picks it: the tuner does, once it has checked it on the GPU.
+  bool is_unproven = false;
 
   // Filled in by make_engine.
   const Knobs* defaults = nullptr;

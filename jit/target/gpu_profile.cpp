@@ -18,8 +18,8 @@ constexpr std::int64_t mib = 1 << 20;
 
 struct Architecture {
   std::string_view name;
-  int block_shared_bytes;
-  unsigned features;
+  int block_shared_bytes = 0;
+  unsigned features = 0;
   bool is_measured = false;
 };
 
@@ -35,6 +35,8 @@ const Architecture& architecture(Arch arch) {
       {"sm_90a", 227 * kib, from_sm90 | feature_bits(wgmma), /*is_measured=*/true},
       {"sm_100", 227 * kib, from_sm90 | feature_bits(tcgen05)},
       {"sm_120", 99 * kib, from_sm90 | feature_bits(native_fp8_mma, block_scaled_mma)},
+      {"sm_100f"},
+      {"sm_120f"},
   };
   return all[static_cast<int>(arch)];
 }

@@ -8,7 +8,13 @@
 
 namespace kiln {
 
-enum class Arch { sm80, sm86, sm87, sm89, sm90a, sm100, sm120 };
+// The last two are targets to compile for, and no GPU's.
+enum class Arch { sm80, sm86, sm87, sm89, sm90a, sm100, sm120, sm100f, sm120f };
+
+// The target that has Blackwell's own tensor-core instructions. It needs NVRTC 12.9.
+constexpr Arch family_target(Arch arch) {
+  return arch == Arch::sm100 ? Arch::sm100f : arch == Arch::sm120 ? Arch::sm120f : arch;
+}
 
 // As NVRTC spells it: "sm_90a".
 std::string_view arch_name(Arch arch);

@@ -43,6 +43,12 @@ inline void store_shared(u32 address, const u32 (&x)[4]) {
                : "memory");
 }
 
+inline u32 load_shared(u32 address) {
+  u32 x;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+  return x;
+}
+
 inline void load_shared(u32 address, u32 (&x)[4]) {
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])

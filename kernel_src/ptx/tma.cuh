@@ -41,10 +41,17 @@ u64 cache_policy() {
   KILN_BOX_ASM(4, "%1, %2, %3, %4", __VA_ARGS__); \
   KILN_BOX_ASM(5, "%1, %2, %3, %4, %5", __VA_ARGS__)
 
+// On SM120, ptxas makes a function call of a copy that may go to another block.
+#if __CUDA_ARCH__ >= 1200
+#define KILN_OWN_SHARED "shared::cta"
+#else
+#define KILN_OWN_SHARED "shared::cluster"
+#endif
+
 template <Reuse Expected = Reuse::normal, int Rank>
 void tma_load(u32 destination, const TensorMap& map, const Box<Rank>& box, Mbarrier& full) {
   KILN_BOX_INSTRUCTION("cp.async.bulk.tensor.",
-                       "d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%6], ",
+                       "d." KILN_OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%6], ",
                        ", [%7], %8;", "r"(destination), "r"(full.address()), "l"(cache_policy<Expected>()));
 }
 
@@ -73,6 +80,7 @@ void tma_store(const TensorMap& map, const Box<Rank>& box, u32 source) {
 
 #undef KILN_BOX_INSTRUCTION
 #undef KILN_BOX_ASM
+#undef KILN_OWN_SHARED
 
 // Without a tensor map. Addresses and sizes are multiples of 16 bytes.
 inline void bulk_load(u32 destination, const void* source, int bytes, Mbarrier& full) {

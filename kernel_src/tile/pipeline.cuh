@@ -55,6 +55,14 @@ struct PipelineState {
   // In the first phase every stage is empty.
   void wait_until_empty(const Pipeline<Stages>& pipeline) const { pipeline.empty[stage].wait(phase ^ 1); }
 
+  // Waits until every stage that was filled has been released.
+  void drain(const Pipeline<Stages>& pipeline) {
+    for (int i = 0; i < Stages; ++i) {
+      wait_until_empty(pipeline);
+      advance();
+    }
+  }
+
   // A whole warp counts as one consumer or producer.
   void release_as_warp(Pipeline<Stages>& pipeline) const { arrive_as_warp(pipeline.empty[stage]); }
   void publish_as_warp(Pipeline<Stages>& pipeline) const { arrive_as_warp(pipeline.full[stage]); }

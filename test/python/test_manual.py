@@ -90,7 +90,8 @@ def test_graph_files_are_served(code):
         graph = json.loads((EXAMPLES / "graphs/linear.json").read_text()) | json.loads(f"{{{code}}}")
     else:
         graph = json.loads(code)
-    assert kiln.Session(gpu="h100").explain(kiln.Graph.from_json(json.dumps(graph)), {"m": 128}).plans
+    sizes = dict.fromkeys(graph.get("dims", ["m"]), 128)
+    assert kiln.Session(gpu="h100").explain(kiln.Graph.from_json(json.dumps(graph)), sizes).plans
 
 
 def needs_device(code):

@@ -1,6 +1,8 @@
 // Small cases for every engine. Compiling costs more than simulating, so many share their kernels.
 #include "test/simulated/cases.h"
 
+#include "jit/engines/attention/knobs.h"
+#include "jit/fusion/partition.h"
 #include "jit/launch/machine.h"
 #include "test/support/attention_case.h"
 #include "test/support/backward_case.h"
@@ -47,6 +49,52 @@ void add_hopper_gemms(std::vector<KernelCase>& cases) {
          {"hopper_widen"});
 }
 
+// Every format, with scales that move 16 bytes, 4 bytes and one at a time, and with each kind of group.
+std::vector<Graph> block_scaled_graphs() {
+  return {scaled_graph({300, 264, 512, swizzled(mxfp8), swizzled(mxfp8)}),
+          scaled_graph({133, 136, 400, outer_major(mxfp8), swizzled(mxfp8)}),
+          scaled_graph({133, 264, 640, mxfp4, swizzled(mxfp4)}),
+          scaled_graph({133, 136, 352, mxfp4, mxfp4, Form::masked_rows, 3}),
+          scaled_graph({300, 136, 320, swizzled(nvfp4), swizzled(nvfp4), Form::packed_rows, 5, true}),
+          scaled_graph({.m = 133, .n = 264, .k = 144, .a = fp8, .b = wide_fp8, .dual = true})};
+}
+
+void add_sm100_gemms(std::vector<KernelCase>& cases) {
+  const std::vector<std::string> alone_and_paired{"sm100_gemm", "sm100_gemm[n=256,blocks=2]"};
+  append(cases, ragged_linears(),
+         {"sm100_gemm[n=32,stages=2]", "sm100_gemm[n=256]", "sm100_gemm[n=64,blocks=2]"});
+  append(cases, block_scaled_graphs(), alone_and_paired);
+  append(cases,
+         {gemm_graph({203, 133, 71, "crc", DType::f16, DType::f32, 8}),
+          gemm_graph({.m = 200, .n = 328, .k = 136, .constant = true, .epilogue = mixed_epilogue(200, 328)}),
+          scaled_graph({144, 272, 300, transposed(fp8), transposed(fp8)}),
+          scaled_graph({300, 136, 72, {}, {}, Form::packed_rows, 5, true}),
+          scaled_graph({72, 136, 300, transposed({}), transposed({}), Form::packed_k, 3})},
+         alone_and_paired);
+  append(cases, {quantized_graph({{200, 160}, {by_row, by_column}, 72})},
+         {"sm100_gemm[drain=32]", "sm100_gemm[n=256,blocks=2,drain=64]"});
+}
+
+void add_sm120_gemms(std::vector<KernelCase>& cases) {
+  append(cases, block_scaled_graphs(), {"sm120_gemm[drain=32]", "sm120_gemm[n=64,pingpong=1,buffers=0]"});
+  append(cases, {scaled_graph({1, 8, 16, fp8, fp8}), scaled_graph({300, 520, 848, fp8, fp8})},
+         {"sm120_gemm[m=64,n=96,pingpong=1]"});
+}
+
+void add_blackwell_attention(std::vector<KernelCase>& cases, const AttentionCase& one,
+                             const GpuProfile& gpu) {
+  const Graph graph = one.graph();
+  const Problem problem = problem_of(graph);
+  const Partition parts = partition(problem);
+  const auto serves = [&](const Engine& engine) {
+    return parts.groups.size() == 1 && !engine.declines(parts.groups[0], gpu);
+  };
+  if (serves(engines::sm100_attention))
+    cases.push_back({graph, one.v_size > 128 ? "sm100_attention[m=128]" : "sm100_attention[schedule=1]"});
+  if (serves(engines::sm120_attention))
+    append(cases, {graph}, {"sm120_attention", "sm120_attention[transpose=0]"});
+}
+
 Graph merged_attention() {
   Graph graph("merge");
   const auto part = [&](const std::string& name) -> MergedAttention {
@@ -80,6 +128,8 @@ GpuProfile present_gpu() { return system_machine().profile(0); }
 std::vector<KernelCase> small_gemms(const GpuProfile& gpu) {
   std::vector<KernelCase> cases;
   if (gpu.has(Feature::wgmma)) add_hopper_gemms(cases);
+  if (gpu.has(Feature::tcgen05)) add_sm100_gemms(cases);
+  if (gpu.has(Feature::block_scaled_mma)) add_sm120_gemms(cases);
   append(cases, ragged_linears(), {"mma_gemm", "general_gemm[tile=64]"});
   append(cases,
          {gemm_graph({19, 200, 1480}), gemm_graph({1, 72, 8}), scaled_graph({19, 200, 352, {}, mxfp4})},
@@ -114,6 +164,12 @@ std::vector<KernelCase> small_attention(const GpuProfile& gpu) {
   };
   append(cases, {causal(70, 70), causal(200, 333), causal(300, 90), causal(129, 257)},
          {is_hopper ? "hopper_attention" : "mma_attention"});
+  if (gpu.has(Feature::tcgen05)) {
+    // Tiles with no key, with one block of them, and with many.
+    append(cases, {causal(70, 70), causal(200, 333), causal(700, 90), causal(129, 257)},
+           {"sm100_attention[schedule=1]", "sm100_attention[m=128,n=32,schedule=2]"});
+  }
+  for (const AttentionCase& one : forward) add_blackwell_attention(cases, one, gpu);
   const std::vector<BackwardCase> backward = varied_backward_cases();
   for (std::size_t i = 0; i < backward.size(); i += is_hopper ? 1 : 3) cases.push_back({backward[i].graph()});
   const Graph several_waves =
@@ -141,6 +197,7 @@ std::vector<KernelCase> extended_attention(const GpuProfile& gpu) {
     if (one.dtype == DType::e4m3 ? gpu.has(Feature::fp8_mma)
                                  : takes_all || (gpu.arch == Arch::sm89 && one.v_size > 64))
       cases.push_back({one.graph()});
+    add_blackwell_attention(cases, one, gpu);
   }
   for (const BackwardCase& one : extended_backward_cases()) {
     if (takes_all) cases.push_back({one.graph()});

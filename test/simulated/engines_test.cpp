@@ -54,6 +54,15 @@ TEST_SUITE("small cases" * needs_gpu()) {
   }
   TEST_CASE("the elementwise engines are right") { check_on_gpu(small_elementwise(present_gpu())); }
 
+  TEST_CASE("the unproven engines spill nothing") {
+    for (const KernelCase& one : all_small_cases()) {
+      if (one.plan.empty() || !PlanSpec::parse(one.plan).is_unproven()) continue;
+      const auto record = SessionAccess::record(Session().plan(one.graph, {one.plan}), first_dims(one.graph));
+      for (const Kernel& kernel : record->kernels)
+        CHECK_MESSAGE(kernel.spill_bytes == 0, one.graph.name(), " ", one.plan);
+    }
+  }
+
   TEST_CASE("each engine that serves the GPU has a case") {
     std::set<const Engine*> used;
     for (const KernelCase& one : all_small_cases()) {

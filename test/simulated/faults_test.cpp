@@ -1,13 +1,15 @@
 // Faults that are planted in the kernels' source, each of which the simulator must catch.
 #include <doctest/doctest.h>
+#include <llvm/Support/Parallel.h>
 
-#include "api/session/access.h"
+#include <regex>
+
 #include "jit/launch/machine.h"
-#include "kernel_src/embedded.h"
-#include "test/simulated/cases.h"
+#include "test/simulated/planted.h"
+#include "test/support/attention_case.h"
+#include "test/support/formats.h"
 #include "test/support/gemms.h"
 #include "test/support/rows.h"
-#include "test/support/scratch_cache.h"
 
 namespace kiln::test {
 namespace {
@@ -49,38 +51,33 @@ constexpr Fault faults[] = {
      "a race"},
 };
 
-// The message of the check or of the simulator; empty if the plan passes.
 std::string run_with(const Fault& fault) {
   const Graph graph =
       fault.plan == std::string_view("row") ? rms_norm_graph(3, 4096) : gemm_graph({130, 136, 392});
-  std::vector<EmbeddedHeader> headers(embedded_headers().begin(), embedded_headers().end());
-  const auto header = std::find_if(headers.begin(), headers.end(),
-                                   [&](const auto& each) { return each.path == fault.header; });
-  std::string text(header->text);
-  header->text = text.replace(text.find(fault.right), fault.right.size(), fault.wrong).c_str();
-
-  // The faulty kernel takes the place of the right one, in a cache of its own.
-  PlanRecord record = *SessionAccess::record(Session().plan(graph, {fault.plan}), first_dims(graph));
-  record.kernels.at(0) =
-      compile(emit_for(graph, fault.plan, present_gpu().description()).sources.at(0), headers).kernel;
-  ScratchCache cache;
-  REQUIRE_FALSE(cache.open().put_plan(record));
-  try {
-    return Trial(graph, first_dims(graph))
-        .check(Session({.cache_dir = cache.folder}).plan(graph, {fault.plan}))
-        .message;
-  } catch (const Error& error) {
-    return error.what();
-  }
+  return report_on({graph, fault.plan}, Mutation::replacing(fault.header, fault.right, fault.wrong));
 }
 
-bool simulates_hopper() {
-  return has_gpu() && system_driver().is_simulated && present_gpu().has(Feature::wgmma);
+// Deletes each of the header's waits, fences and barriers in turn. One of the cases must then fail. The lanes
+// of a warp share a clock in the simulator, so it cannot miss a __syncwarp. Nor does a kernel of these cases
+// write the offsets that a pdl_wait guards.
+void check_every_wait_is_needed(std::string_view header, const std::vector<KernelCase>& cases) {
+  const std::regex statement(
+      R"(\b(?!pdl_)[\w.\[\]]*(wait|fence|drain|cluster_sync|__syncthreads)\w*(<\w+>)?\([^;{]*\);)");
+  const std::string whole = Mutation::replacing(header, "", "").text;
+  std::vector<std::smatch> places(std::sregex_iterator(whole.begin(), whole.end(), statement), {});
+  REQUIRE_FALSE(places.empty());
+  llvm::parallelForEach(places, [&](const std::smatch& place) {
+    const Mutation without{header, std::string(whole).replace(place.position(), place.length(), ";")};
+    const bool is_caught = std::any_of(
+        cases.begin(), cases.end(), [&](const KernelCase& one) { return !report_on(one, without).empty(); });
+    CHECK_MESSAGE(is_caught, header, ":", std::count(whole.begin(), place[0].first, '\n') + 1, ": ",
+                  place.str());
+  });
 }
 
 }  // namespace
 
-TEST_SUITE("the simulator" * doctest::skip(!simulates_hopper())) {
+TEST_SUITE("the simulator" * doctest::skip(!simulates(Feature::wgmma))) {
   TEST_CASE("each planted fault is caught") {
     for (const Fault& fault : faults) {
       const std::string report = run_with(fault);
@@ -95,6 +92,38 @@ TEST_SUITE("the simulator" * doctest::skip(!simulates_hopper())) {
     CHECK_THROWS_WITH(system_machine().load(kernel, {.table = {.bytes = sizeof(int)}}, 0),
                       doctest::Contains("pmevent"));
   }
+}
+
+TEST_SUITE("SM100's kernels" * doctest::skip(!simulates(Feature::tcgen05))) {
+  TEST_CASE("the GEMM needs each of its waits and fences") {
+    using namespace formats;
+    using Form = GroupedMatmulOp::Form;
+    check_every_wait_is_needed(
+        "gemm/sm100/sm100_gemm.cuh",
+        {{scaled_graph({133, 136, 384, mxfp8, mxfp8, Form::masked_rows, 3}),
+          "sm100_gemm[n=64,blocks=2,stages=2]"},
+         {scaled_graph({300, 136, 384, mxfp8, mxfp8, Form::packed_rows, 5}), "sm100_gemm[n=64,stages=2]"}});
+  }
+
+  TEST_CASE("attention needs each of its waits and fences") {
+    // The exact maximum, which the amax of P asks for, rescales O in most blocks.
+    const AttentionCase causal{.batch = 2,
+                               .queries = 300,
+                               .keys = 150,
+                               .heads = 2,
+                               .kv_heads = 2,
+                               .qk_size = 64,
+                               .v_size = 64,
+                               .options = {.causal = Causal::top_left}};
+    for (const char* header : {"attention/sm100/sm100_attention.cuh", "attention/sm100/forward_products.cuh"})
+      check_every_wait_is_needed(header, {{causal.graph(), "sm100_attention[n=32,schedule=1]"}});
+  }
+}
+
+TEST_CASE("SM120's GEMM needs each of its waits" * doctest::skip(!simulates(Feature::block_scaled_mma))) {
+  for (const char* header : {"gemm/sm120/sm120_gemm.cuh", "gemm/scale_chunks.cuh"})
+    check_every_wait_is_needed(header, {{scaled_graph({133, 72, 512, formats::mxfp8, formats::mxfp8}),
+                                         "sm120_gemm[n=64,stages=2]"}});
 }
 
 }  // namespace kiln::test

@@ -46,7 +46,7 @@ class Mbarrier : public Phases {
   void arrive(i64 count);
   void add_pending_arrival() { ++pending_; }
   void expect_bytes(i64 bytes);
-  // The time at which a copy that signals the current phase has completed.
+  // The time at which a copy or a tcgen05.commit that signals the current phase has completed.
   Epoch start_copy();
   void finish_copy(Epoch epoch, i64 bytes);
   // Whether the phase of this parity is complete. If so, `clock` acquires it.

@@ -121,7 +121,7 @@ void Decoder::decode(const Statement& statement) {
     modifiers_.push_back(rest.substr(1, rest.find('.', 1) - 1));
 
   for (const auto chapter :
-       {decode_control, decode_conversion, decode_memory, decode_async_copy, decode_matrix,
+       {decode_control, decode_conversion, decode_memory, decode_async_copy, decode_matrix, decode_tcgen05,
         decode_synchronization, decode_warp_collective, decode_floating, decode_integer}) {
     if (!chapter(*this)) continue;
     if (!modifiers_.empty()) unknown();

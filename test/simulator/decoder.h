@@ -99,5 +99,6 @@ bool decode_async_copy(Decoder& decoder);
 bool decode_synchronization(Decoder& decoder);
 bool decode_warp_collective(Decoder& decoder);
 bool decode_matrix(Decoder& decoder);
+bool decode_tcgen05(Decoder& decoder);
 
 }  // namespace kiln::sim

@@ -62,9 +62,10 @@ void Block::on_warp_exit() {
   for (WarpBarrier& each : barriers) each.complete_if_full(live_warps);
   cluster.barrier.complete_if_full(--cluster.live_warps);
   if (live_warps != 0) return;
+  if (tensor_memory.is_in_use()) fault("the block exits without freeing its tensor memory");
   for (const auto& [offset, mbarrier] : mbarriers) {
     if (mbarrier.has_unawaited_copy())
-      fault("the block exits while a copy to it may be in flight, on {}", mbarrier.describe());
+      fault("the block exits while a copy or a commit to it may be in flight, on {}", mbarrier.describe());
   }
   grid.drop_completions(*this);
 }

@@ -4,6 +4,7 @@
 #include <list>
 #include <random>
 
+#include "test/simulator/tensor_memory.h"
 #include "test/simulator/warp.h"
 
 namespace kiln::sim {
@@ -55,6 +56,7 @@ struct Block {
   std::vector<u8> shared;
   AccessHistory history;
   Clock strong_accesses;
+  TensorMemory tensor_memory;
   std::array<WarpBarrier, 16> barriers;
   std::map<u32, Mbarrier> mbarriers;  // by offset
   int free_registers = 0;             // for each thread of a warp

@@ -33,6 +33,9 @@ Warp::Warp(Block& owner, int index_in_block, Mask lanes)
       copies(block.cluster.add_actor("cp.async", this)),
       bulk_copies(block.cluster.add_actor("bulk copy", this)),
       wgmmas(block.cluster.add_actor("wgmma", this)),
+      tensor{AsyncQueue(block.cluster.add_actor("tcgen05.mma or tcgen05.cp", this)),
+             AsyncQueue(block.cluster.add_actor("tcgen05.ld", this)),
+             AsyncQueue(block.cluster.add_actor("tcgen05.st", this))},
       register_count(grid.launch.registers_at_start()),
       actor_(block.cluster.add_actor("thread", this)),
       registers_(grid.take_registers()),
@@ -157,6 +160,7 @@ void Warp::exit(Mask lanes) {
   if (live_ != 0) return;
   if (!clock.has_seen(bulk_copies.last_issue()))
     fault("it exits without waiting for a bulk copy, which may still be reading shared memory");
+  if (!clock.has_seen(copies.last_issue())) fault("it exits without waiting for a cp.async");
   block.on_warp_exit();
 }
 
@@ -266,10 +270,11 @@ Mbarrier& Warp::mbarrier(SharedPlace place) {
   return found->second;
 }
 
-u8* Warp::access_shared(SharedPlace place, u32 bytes, Epoch epoch, bool writes, bool by_async_proxy) {
+u8* Warp::access_shared(SharedPlace place, u32 bytes, Epoch epoch, bool writes, bool by_async_proxy,
+                        const Clock* known) {
   u8* data = place.block.shared_bytes(place.offset, bytes);
-  const auto race =
-      place.block.history.record(place.offset, bytes, {epoch, pc_, writes, by_async_proxy}, clock);
+  const auto race = place.block.history.record(place.offset, bytes, {epoch, pc_, writes, by_async_proxy},
+                                               known != nullptr ? *known : clock);
   if (!race) return data;
   fault("a race on shared memory at {:#x} of {}: {} this {} after the {} by {}, at {}", race->offset,
         place.block.name(), race->lacks_only_proxy_fence ? "no fence.proxy.async orders" : "nothing orders",

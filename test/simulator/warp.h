@@ -67,6 +67,14 @@ class AsyncQueue {
   std::vector<std::pair<u32, Mask>> groups_;
 };
 
+// A warp's tcgen05 operations.
+struct TensorWork {
+  AsyncQueue products, loads, stores;  // the first has tcgen05.mma and tcgen05.cp
+  Clock clock = {};                    // what is ordered before the next of them
+  std::optional<int> issuer = {};      // the lane that has issued products
+  bool awaits_peer = false;
+};
+
 class Warp {
  public:
   // Says what a stalled warp waits for.
@@ -125,7 +133,9 @@ class Warp {
   // A strong access (volatile, relaxed or atomic) may race, and synchronises.
   u8* access(const Address& operand, int lane, u32 bytes, bool writes, bool is_strong = false);
   u8* access_global(u64 address, u64 bytes, bool writes);
-  u8* access_shared(SharedPlace place, u32 bytes, Epoch epoch, bool writes, bool by_async_proxy = false);
+  // `known` is what is ordered before the access, if that is not the warp's clock.
+  u8* access_shared(SharedPlace place, u32 bytes, Epoch epoch, bool writes, bool by_async_proxy = false,
+                    const Clock* known = nullptr);
   u8* local_memory(int lane) { return local_memory_.data() + local_memory_.size() / warp_size * lane; }
   Mbarrier& mbarrier(SharedPlace place);
   SharedPlace locate_shared(Space space, u64 address, u32 align) const;
@@ -152,6 +162,7 @@ class Warp {
   Clock clock;
   Clock clock_at_fence;  // what a relaxed arrival publishes
   AsyncQueue copies, bulk_copies, wgmmas;
+  TensorWork tensor;
   bool has_fenced_wgmma = false;
   std::optional<BarrierWait> barrier_wait;
   u32 cluster_arrivals = 0;

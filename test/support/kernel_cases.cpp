@@ -8,6 +8,8 @@
 #include <future>
 
 #include "api/session/access.h"
+#include "api/session/request.h"
+#include "heuristics/rank.h"
 #include "jit/launch/driver.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
@@ -109,8 +111,18 @@ void check_compiles(const std::vector<KernelCase>& cases, const std::string& gpu
 
 std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu) {
   std::vector<std::string> names;
-  for (const auto& candidate : Session({.gpu = gpu}).explain(graph, first_dims(graph)).plans)
+  for (const auto& candidate :
+       Session({.gpu = gpu, .mode = Mode::own}).explain(graph, first_dims(graph)).plans)
     names.push_back(candidate.plan);
+  return names;
+}
+
+std::vector<std::string> unproven_plans(const Graph& graph, const std::string& gpu) {
+  const Request request(graph, "");
+  std::vector<std::string> names;
+  for (const PlanSpec& plan :
+       rank_plans(partition(request.problem()), gpu_named(gpu), request.ranges(0), Mode::own).unproven)
+    names.push_back(plan.name());
   return names;
 }
 

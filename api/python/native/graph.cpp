@@ -81,7 +81,7 @@ AttentionOptions attention_options(const nb::kwargs& keywords) {
                            .dropout = read("dropout", 0.0)};
   for (const AttentionSideInput& side : attention_side_inputs)
     options.*side.option = read(side.name, std::optional<Value>());
-  if (unread.size() > 0)
+  if (!unread.empty())
     throw nb::type_error(
         fmt::format("{}: attention has no such keyword", nb::str(unread.keys()[0]).c_str()).c_str());
   return options;

@@ -79,7 +79,7 @@ std::optional<Location> add_mask_spans_step(PlanBuilder& plan, const Attention& 
   const int heads = mask_reads_head(attention) ? attention.heads : 1;
   const Expr batch_heads = attention.batch_heads(attention.heads / heads);
   const Expr& tokens = keys_are_rows ? attention.keys : attention.queries;
-  const Location spans = plan.workspace.allocate(DType::i32, {batch_heads * tokens, 4}).location;
+  Location spans = plan.workspace.allocate(DType::i32, {batch_heads * tokens, 4}).location;
 
   const int rows = keys_are_rows ? 32 : 1;
   const Expr tiles = attention.tiles(tokens, rows);

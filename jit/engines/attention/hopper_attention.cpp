@@ -1,14 +1,13 @@
 // The engine of attention/sm90/hopper_attention.cuh.
 #include <algorithm>
-#include <numeric>
 
 #include "jit/codegen/occupancy.h"
 #include "jit/codegen/wgmma.h"
 #include "jit/engines/attention/attention.h"
 #include "jit/engines/attention/knobs.h"
+#include "jit/engines/attention/producers.h"
 #include "jit/engines/elementwise/pointwise.h"
 #include "jit/engines/engine.h"
-#include "jit/support/format.h"
 
 namespace kiln {
 namespace {
@@ -83,16 +82,6 @@ struct HopperAttentionSetup {
   int consumer_registers;  // 0: there are enough at launch
 };
 
-Unsupported inspect_hopper_attention(const FusionGroup& fusion) {
-  const Attention attention(fusion);
-  if (attention.is_wide()) return "it takes neither qv nor a head size over 256";
-  if (attention.has_fp8_cache()) return "it takes an FP8 cache only under FP8 queries";
-  return misaligned_rows({{"q", &*fusion.operands[In::q]},
-                          {"k", &*fusion.operands[In::k]},
-                          {"v", &*fusion.operands[In::v]},
-                          {"o", fusion.destination(AttentionOp::o)}});
-}
-
 // On an H100 it gained up to 13% with two warpgroups. Three hide each other's softmax, and so do the longer
 // GEMMs of heads over 128.
 bool gains_from_overlap(const FusionGroup& fusion, const GpuProfile& gpu, HopperAttentionKnobs knobs) {
@@ -111,50 +100,6 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Hopp
     return reason;
   if (setup.spare_registers() < 0) return "the tile does not fit in registers";
   return shared_memory_misfit(setup.shared_bytes, gpu);
-}
-
-void declare_pool(KernelBuilder& kernel, const std::string& name, const Operand& pool) {
-  const auto stride = [&](std::string_view axis, int index) {
-    return kernel.stride(fmt::format("{}_{}_stride", name, axis), pool.strides[index]);
-  };
-  const std::string address = kernel.address(name + "_pool", pool.dtype, pool.location);
-  const std::string page = stride("page", 0);
-  const std::string token = stride("token", 1);
-  const std::string head = stride("head", 2);
-  kernel.member(
-      fmt::format("static PagePool<Element, {}> {}_pool(const Params& params, int head) {{\n"
-                  "  return {{{} + head * {}, {}, {}, static_cast<unsigned>(params.pages)}};\n}}",
-                  pool.shape.back().to_string(), name, address, head, page, token));
-}
-
-void declare_maps(KernelBuilder& kernel, const HopperAttentionSetup& setup, const AttentionTiling& tiling,
-                  const Operand& values, bool reads_once) {
-  const Attention& attention = setup.attention;
-  // A block that starts anywhere in a page has no longer pieces in common with all others.
-  const bool starts_anywhere = attention.page_size > 0 && attention.has(In::kv_starts);
-  const int piece_rows = starts_anywhere ? 1 : std::gcd(setup.tile_n, attention.page_size);
-  kernel.constant("piece_rows", piece_rows);
-  // On an H100, TMA was the faster in pieces of 4 rows, and took over twice as long in pieces of 1. A lane of
-  // the loading warp copies one piece.
-  const bool gathers = piece_rows < 4 || setup.tile_n > 32 * piece_rows;
-  kernel.flag("gathers", gathers);
-  if (gathers) {
-    kernel.size("pages", attention.input(In::k)->shape[0]);
-    declare_pool(kernel, "k", *attention.input(In::k));
-    declare_pool(kernel, "v", *attention.input(In::v));
-  }
-  kernel.flag("stale_values", attention.has(In::seqlens_kv) || attention.has(In::cu_seqlens_kv));
-  for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}}) {
-    const Operand& operand = which == In::v ? values : *attention.input(which);
-    TensorMapRecipe recipe =
-        map_recipe(operand, Attention::frame_of(operand), which == In::q ? tiling.tile_queries : piece_rows,
-                   128 / operand.element_bytes());
-    if (which == In::q) recipe.box[2] = tiling.pack;
-    // A stream from memory was 3% faster in whole heads of 256 bytes on an H100, and prefill as much slower.
-    if (reads_once && operand.shape.back().as_constant().value() * operand.element_bytes() % 256 == 0)
-      recipe.l2_promotion_bytes = 256;
-    kernel.tensor_map(name, operand.location, std::move(recipe));
-  }
 }
 
 void emit(const FusionGroup& fusion, const HopperAttentionKnobs& knobs, PlanBuilder& plan) {
@@ -179,25 +124,18 @@ void emit(const FusionGroup& fusion, const HopperAttentionKnobs& knobs, PlanBuil
   const DType element_p = setup.is_fp8 ? DType::f16 : element;
   declare_wgmma(kernel, element_p, setup.value_columns);
   kernel.type("ElementP", dtype_name(element_p));
-  kernel.type("ElementV", dtype_name(values.dtype));
   kernel.type("Element", dtype_name(element));
   kernel.constants({{"warpgroups", setup.warpgroups},
                     {"tile_m", knobs.tile_m},
-                    {"tile_n", setup.tile_n},
                     {"value_columns", setup.value_columns},
                     {"value_slices", 1},
-                    {"stages", knobs.stages},
-                    {"q_stages", knobs.q_stages},
                     {"producer_registers", setup.producer_registers},
                     {"consumer_registers", setup.consumer_registers}});
   kernel.flag("columns_in_fours", false);
   kernel.flag("overlaps", knobs.overlap != 0);
-  kernel.flag("widens_v", setup.widens_v);
-  kernel.flag("keys_read_once", knobs.evict_first != 0);
-  kernel.flag("dynamic_schedule", knobs.schedule == HopperAttentionKnobs::dynamic);
-  if (knobs.schedule == HopperAttentionKnobs::dynamic)
-    kernel.address("tile_counter", DType::i32, add_clear_step(plan, DType::i32, {}).location);
-  declare_maps(kernel, setup, tiling, values, knobs.evict_first != 0);
+  declare_producers(kernel, plan, setup.attention, tiling,
+                    {setup.tile_n, knobs.stages, knobs.q_stages, values, setup.widens_v,
+                     knobs.evict_first != 0, knobs.schedule == HopperAttentionKnobs::dynamic});
   declare_attention_inputs(kernel, plan, setup.attention, tiling);
   const AttentionResults results(kernel, plan, setup.attention, tiling.splits,
                                  kernel.shape.grid[0] * 4 * setup.warpgroups);
@@ -211,6 +149,6 @@ constinit const Engine engines::hopper_attention =
     make_engine<HopperAttentionKnobs, emit, resolve_knobs>({.name = "hopper_attention",
                                                             .capability = hopper_attention_capability,
                                                             .knobs = hopper_attention_knobs,
-                                                            .inspect = inspect_hopper_attention});
+                                                            .inspect = inspect_tma_attention});
 
 }  // namespace kiln

@@ -6,7 +6,8 @@
 namespace kiln {
 
 namespace engines {
-extern const Engine hopper_attention, mma_attention, hopper_backward, mma_backward, merge;
+extern const Engine hopper_attention, sm100_attention, mma_attention, sm120_attention, hopper_backward,
+    mma_backward, merge;
 }  // namespace engines
 
 struct HopperAttentionKnobs : Knobs {
@@ -28,6 +29,19 @@ struct HopperAttentionKnobs : Knobs {
   int pdl = 1;          // programmatic dependent launch (PDL)
 };
 
+struct Sm100AttentionKnobs : Knobs {
+  static constexpr const Engine& engine = engines::sm100_attention;
+
+  int tile_m = 256;
+  int tile_n = derived;  // the most that fit
+  int stages = 2;
+  int pack_gqa = derived;
+  int split_kv = 1;
+  int schedule = HopperAttentionKnobs::one_tile;
+  int section = 1;
+  int pdl = 1;
+};
+
 struct MmaAttentionKnobs : Knobs {
   static constexpr const Engine& engine = engines::mma_attention;
 
@@ -42,6 +56,12 @@ struct MmaAttentionKnobs : Knobs {
   int split_kv = 1;
   int section = 1;
   int pdl = 0;  // early blocks crowd onto the SMs that fall idle first, which cost up to 40% on an H100
+};
+
+struct Sm120AttentionKnobs : MmaAttentionKnobs {
+  static constexpr const Engine& engine = engines::sm120_attention;
+
+  int transposes_bytes = 1;  // ldmatrix transposes V's bytes; or else pairs of them, which are then shuffled
 };
 
 struct HopperBackwardKnobs : Knobs {

@@ -1,4 +1,4 @@
-// The engine of attention/sm80/mma_attention.cuh.
+// The engines of attention/sm80/mma_attention.cuh: for any GPU, and for FP8 with the instructions of SM120.
 #include <algorithm>
 #include <bit>
 
@@ -20,7 +20,7 @@ constexpr Capability mma_attention_capability{
     .output_dtypes = {DType::f16, DType::bf16, DType::f32},
 };
 
-constexpr Knob mma_attention_knobs[] = {
+constexpr Knob sm120_attention_knobs[] = {
     knob(&MmaAttentionKnobs::tile_m, "m", {16, 128, 16}, keeps_bits),
     knob(&MmaAttentionKnobs::tile_n, "n", {32, 128, 32}, changes_bits),
     knob(&MmaAttentionKnobs::warps, "warps", {4, 8, 4}, keeps_bits),
@@ -32,7 +32,10 @@ constexpr Knob mma_attention_knobs[] = {
     knob(&MmaAttentionKnobs::split_kv, "split", {1, 256}, splits_sum),
     knob(&MmaAttentionKnobs::section, "section", {1, 1 << 20}, keeps_bits),
     knob(&MmaAttentionKnobs::pdl, "dependent", {0, 1}, keeps_bits),
+    knob(&Sm120AttentionKnobs::transposes_bytes, "transpose", {0, 1}, keeps_bits),
 };
+constexpr auto mma_attention_knobs =
+    std::span(sm120_attention_knobs).first<std::size(sm120_attention_knobs) - 1>();
 
 // What a thread needs beside its scores, values and queries.
 constexpr int mma_working_registers = 60;
@@ -105,12 +108,11 @@ Unsupported warps_misfit(const MmaAttentionSetup& setup, int warps) {
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaAttentionKnobs& knobs) {
   const MmaAttentionSetup setup(fusion, knobs);
-  if (setup.element_bytes == 1 && gpu.arch < Arch::sm89)
+  if (setup.element_bytes == 1 && !gpu.has(Feature::fp8_mma))
     return fmt::format("FP8 needs the tensor cores of sm_89 or later, and this is {}", arch_name(gpu.arch));
   // sm_90 and sm_100 have no FP8 instruction of this kind, and ptxas makes it of f16 ones and additions in
   // f32.
-  derive(knobs, knobs.promote,
-         setup.element_bytes == 1 && gpu.arch != Arch::sm90a && gpu.arch != Arch::sm100 ? 1 : 0);
+  derive(knobs, knobs.promote, setup.element_bytes == 1 && gpu.has(Feature::native_fp8_mma) ? 1 : 0);
   // Two 16-row tiles to a warp halve the reads of shared memory, which is what limits one.
   derive(knobs, knobs.warps,
          (setup.m_tiles(4) == 1 && setup.value_columns(4) <= usual_head_size) ||
@@ -146,7 +148,8 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaA
   return shared_memory_misfit(setup.shared_bytes(knobs.stages), gpu);
 }
 
-void emit(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder& plan) {
+void add_attention_steps(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder& plan,
+                         bool uses_scaled_mma, bool transposes_bytes) {
   const MmaAttentionSetup setup(fusion, knobs);
   const Attention& attention = setup.attention;
   const AttentionTiling tiling{knobs.pack_gqa, setup.m / knobs.pack_gqa, knobs.split_kv, knobs.section};
@@ -168,7 +171,9 @@ void emit(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder
                     {"value_slices", setup.value_slices(knobs.warps)},
                     {"stages", knobs.stages}});
   kernel.flag("is_capped", kernel.shape.grid[0] != tiling.blocks(attention));
-  kernel.flag("columns_in_fours", setup.key_bytes == 1);
+  kernel.flag("columns_in_fours", setup.key_bytes == 1 && !transposes_bytes);
+  kernel.flag("scaled_mma", uses_scaled_mma);
+  kernel.needs_family_target = uses_scaled_mma;
   kernel.flag("promotes", knobs.promote != 0);
   kernel.flag("q_in_registers", knobs.q_in_registers != 0);
   declare_attention_inputs(kernel, plan, attention, tiling);
@@ -180,9 +185,29 @@ void emit(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder
   results.finish(plan);
 }
 
+void emit(const FusionGroup& fusion, const MmaAttentionKnobs& knobs, PlanBuilder& plan) {
+  add_attention_steps(fusion, knobs, plan, false, false);
+}
+
+Unsupported resolve_for_sm120(const FusionGroup& fusion, const GpuProfile& gpu, Sm120AttentionKnobs& knobs) {
+  return resolve_knobs(fusion, gpu, static_cast<MmaAttentionKnobs&>(knobs));
+}
+
+void emit_for_sm120(const FusionGroup& fusion, const Sm120AttentionKnobs& knobs, PlanBuilder& plan) {
+  add_attention_steps(fusion, knobs, plan, true, knobs.transposes_bytes != 0);
+}
+
 }  // namespace
 
 constinit const Engine engines::mma_attention = make_engine<MmaAttentionKnobs, emit, resolve_knobs>(
     {.name = "mma_attention", .capability = mma_attention_capability, .knobs = mma_attention_knobs});
+
+constinit const Engine engines::sm120_attention =
+    make_engine<Sm120AttentionKnobs, emit_for_sm120, resolve_for_sm120>(
+        {.name = "sm120_attention",
+         .capability =
+             {FusionKind::attention, {Arch::sm120}, {DType::e4m3}, mma_attention_capability.output_dtypes},
+         .knobs = sm120_attention_knobs,
+         .is_unproven = true});
 
 }  // namespace kiln

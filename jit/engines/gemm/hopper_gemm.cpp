@@ -31,7 +31,8 @@ constexpr int working_registers = 64;
 
 struct HopperGemmSetup {
   HopperGemmSetup(const FusionGroup& fusion, const HopperGemmKnobs& knobs)
-      : loop(Gemm(fusion), knobs, knobs.pingpong != 0, 1), epilogue(fusion, knobs) {}
+      : loop(Gemm(fusion), knobs, knobs.pingpong != 0, 1),
+        epilogue(fusion, StoreSettings::of(knobs, knobs.deferred_stores)) {}
 
   int staging_bytes() const { return std::max(4 * loop.consumers * epilogue.warp_bytes(), 8); }
   int shared_bytes() const {
@@ -54,7 +55,7 @@ struct HopperGemmSetup {
 
 // With ping-pong, the other warpgroup hides the stores.
 int most_deferred_stores(const FusionGroup& fusion, const HopperGemmKnobs& knobs, int span) {
-  if (knobs.pingpong != 0 || !StoreEpilogue::can_defer(fusion, knobs)) return 0;
+  if (knobs.pingpong != 0 || !StoreEpilogue::can_defer(fusion, StoreSettings::of(knobs))) return 0;
   const HopperMainloop loop(Gemm(fusion), knobs, false, 1);
   // FP8's scales, each tensor of an epilogue and a group's range of K keep a few registers through the main
   // loop.

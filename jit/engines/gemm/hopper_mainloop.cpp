@@ -6,17 +6,15 @@
 #include <utility>
 
 #include "jit/codegen/wgmma.h"
+#include "jit/engines/gemm/tma_operand.h"
 #include "jit/support/format.h"
 #include "jit/support/math.h"
 
 namespace kiln {
 namespace {
 
-constexpr int swizzle_bytes = 128;
 constexpr int promotion_k = 128;
 constexpr int largest_cluster = 8;
-
-int box_columns(const Operand& operand) { return swizzle_bytes / operand.element_bytes(); }
 
 Unsupported inspect_fp8_operand(const GemmOperand& factor) {
   if (factor.transposed())
@@ -28,15 +26,9 @@ Unsupported inspect_fp8_operand(const GemmOperand& factor) {
   return std::nullopt;
 }
 
-Unsupported inspect_wgmma_operand(const Gemm& gemm, const GemmOperand& factor) {
-  if (factor.operand.element_bytes() == 1) {
-    if (Unsupported reason = inspect_fp8_operand(factor)) return reason;
-  } else if (!factor.operand.scales.empty()) {
-    return "only FP8 operands take block scales";
-  }
-  if (gemm.has_form(GroupedMatmulOp::Form::packed_k) && !factor.transposed())
-    return fmt::format("TMA cannot start a group within a row, and the {} operand is contiguous along k",
-                       factor.ordinal());
+Unsupported inspect_wgmma_operand(const GemmOperand& factor) {
+  if (factor.operand.element_bytes() == 1) return inspect_fp8_operand(factor);
+  if (!factor.operand.scales.empty()) return "only FP8 operands take block scales";
   return std::nullopt;
 }
 
@@ -62,56 +54,6 @@ bool has_f32_scales(const GemmOperand& factor) {
   return factor.operand.scales.empty() || factor.operand.scales[0].operand.dtype == DType::f32;
 }
 
-// A function that points to the scale of an element.
-std::string render_scale_address(KernelBuilder& kernel, const std::string& name, const GemmOperand& factor,
-                                 const std::vector<Axis>& batch, std::string_view extent) {
-  if (factor.operand.scales.empty()) return "";
-  const auto address = [&](const std::string& prefix, const Operand& operand) {
-    return render_scales(kernel, prefix + "_scales", operand.scales[0], {batch, factor.outer, factor.k},
-                         extent, "params.k") +
-           ".at(outer, k)";
-  };
-  std::string addresses = address(name, factor.operand);
-  if (factor.dual) addresses = fmt::format("dual == 0 ? {} : {}", addresses, address("dual", *factor.dual));
-  return fmt::format(
-      "  template <class At>\n  static auto scale(const Params& params, const At& at, int dual, int outer, "
-      "int k) {{\n    return {};\n  }}\n",
-      addresses);
-}
-
-Unsupported operand_misfit(const GemmOperand& factor, int extent, int sharers) {
-  const int box = box_columns(factor.operand);
-  if (factor.transposed() && extent % box != 0) {
-    return fmt::format(
-        "a tile of {} is not a multiple of {}, which an operand needs if it is not contiguous along k",
-        extent, box);
-  }
-  if ((factor.transposed() ? box : extent) % (8 * sharers) != 0) {
-    return fmt::format("a tile of {} cannot be fetched by {} blocks in slices of 8 rows", extent, sharers);
-  }
-  return std::nullopt;
-}
-
-// A or B, as the main loop takes it.
-struct Side {
-  const GemmOperand& factor;
-  std::string_view type, map, whole_extent;
-  int extent;   // in a tile
-  int sharers;  // the blocks that fetch it together
-  int scale_run;
-  int overlap_unit;
-  bool evict_first;  // no other tile needs its data, so it should not push anything out of L2
-  int pieces = 1;    // of a tile's rows, which are fetched only if they are live
-};
-
-// The rows that each of the sharers fetches. The swizzle repeats every 8.
-Expr slice_rows(const Side& side, int tile_k) {
-  if (side.factor.transposed()) return tile_k / side.sharers;
-  const Expr needed = max(side.factor.outer.extent, 1);
-  return min(side.extent / side.factor.duals() / side.sharers / side.pieces,
-             side.sharers == 1 ? needed : ceil_div(needed, 8 * side.sharers) * 8);
-}
-
 // Whether the epilogue may run twice for an element.
 bool can_repeat(const FusionGroup& fusion) {
   const auto is_in_place = [&](const Placement& store) {
@@ -133,43 +75,6 @@ int overlap_unit(const FusionGroup& fusion, const GemmOperand& factor, int scale
   return std::max(scale_run, is_row && !factor.transposed() ? 1 : has_bytes ? 16 : 8);
 }
 
-// `is_resident`: the other side is read once, so this one stays in L2.
-void declare_side(KernelBuilder& kernel, const Side& side, const std::vector<Axis>& batch, int tile_k,
-                  bool is_resident) {
-  const Expr rows = slice_rows(side, tile_k);
-  const GemmOperand& factor = side.factor;
-  const int box = box_columns(factor.operand);
-  const bool transposed = factor.transposed();
-  const Frame frame{batch, transposed ? factor.k : factor.outer, transposed ? factor.outer : factor.k};
-  const int span = side.extent / factor.duals();
-  const auto declare_map = [&](std::string_view name, const Operand& operand) {
-    TensorMapRecipe recipe = map_recipe(operand, frame, rows, box);
-    // Memory is read fastest 256 bytes of a row at a time. Where a stage takes only 128, L2 fetches the next
-    // stage's with them; elsewhere that cost up to 5% on an H100.
-    if (!transposed && tile_k == box) recipe.l2_promotion_bytes = is_resident ? 0 : 256;
-
-    // Rows that straddle L2's lines took 4% less time in halves of them.
-    if (!transposed && factor.k.extent.as_constant().value_or(0) % box != 0) recipe.l2_promotion_bytes = 64;
-    return kernel.tensor_map(name, operand.location, std::move(recipe));
-  };
-  std::string maps = declare_map(side.map, factor.operand);
-  if (factor.dual) maps = fmt::format("dual == 0 ? {} : {}", maps, declare_map("dual", *factor.dual));
-
-  kernel.member(fmt::format(
-      R"(struct {} {{
-  using Element = {};
-  static constexpr int extent = {}, span = {}, pieces = {}, sharers = {}, batched = {:#b}, scale_run = {}, overlap_unit = {};
-  static constexpr bool transposed = {}, constant = {}, evict_first = {};
-  static const TensorMap& map(const Params& params, int dual) {{ return {}; }}
-  static int slice_rows(const Params& params) {{ return {}; }}
-{}}};)",
-      side.type, dtype_name(factor.operand.dtype), side.extent, span, side.pieces, side.sharers,
-      batch_mask(factor.operand, batch), side.scale_run, side.overlap_unit, transposed,
-      factor.operand.constant && (!factor.dual || factor.dual->constant), side.evict_first, maps,
-      rows.as_constant() ? rows.to_string() : kernel.size(fmt::format("{}_slice_rows", side.map), rows),
-      render_scale_address(kernel, std::string(side.map), factor, batch, side.whole_extent)));
-}
-
 }  // namespace
 
 Unsupported inspect_hopper_gemm(const FusionGroup& fusion) {
@@ -179,13 +84,12 @@ Unsupported inspect_hopper_gemm(const FusionGroup& fusion) {
   const DType b = gemm.b.operand.dtype;
   if (a != b && (dtype_bits(a) != 8 || dtype_bits(b) != 8))
     return fmt::format("wgmma does not multiply {} by {}", dtype_name(a), dtype_name(b));
-  if (gemm.has_form(GroupedMatmulOp::Form::packed_rows) && gemm.a.transposed())
-    return "TMA cannot start a group within a row, and the first operand is contiguous along m";
-  if (Unsupported reason = inspect_wgmma_operand(gemm, gemm.a)) return reason;
-  return inspect_wgmma_operand(gemm, gemm.b);
+  if (Unsupported reason = splits_rows_into_groups(gemm)) return reason;
+  if (Unsupported reason = inspect_wgmma_operand(gemm.a)) return reason;
+  return inspect_wgmma_operand(gemm.b);
 }
 
-int least_tile_k(const FusionGroup& fusion) { return box_columns(*fusion.operands[0]); }
+int least_tile_k(const FusionGroup& fusion) { return swizzle_columns(*fusion.operands[0]); }
 
 int HopperMainloop::stage_extras() const {
   const auto count = [](int extent, int run) { return run == 0 ? 0 : extent / run; };
@@ -195,7 +99,7 @@ int HopperMainloop::stage_extras() const {
 }
 
 Unsupported HopperMainloop::misfit() const {
-  if (tile_k % box_columns(gemm.a.operand) != 0) return "a stage of FP8 is a multiple of 128 along k";
+  if (tile_k % swizzle_columns(gemm.a.operand) != 0) return "a stage of FP8 is a multiple of 128 along k";
   if (wgmma_n() % 8 != 0) return "a tile of FP8 wider than 208 is a multiple of 16";
   if (consumer_rows % 64 != 0)
     return fmt::format("{} warpgroups cannot share {} rows in slabs of 64", consumers, tile_m);
@@ -226,15 +130,18 @@ void HopperMainloop::declare(KernelBuilder& kernel, const FusionGroup& fusion, P
                     {"split_k", split_k}});
 
   const bool is_piecewise = gemm.has_grouped_rows() && cluster_n == 1 && !gemm.a.transposed();
-  declare_side(
+  const int a_run = scale_run_of_a(*this), b_run = scale_run_of_b(*this);
+  declare_tma_operand(
       kernel,
-      {gemm.a, "A", "a", "params.gemm_rows", tile_m, cluster_n, scale_run_of_a(*this),
-       overlap_unit(fusion, gemm.a, scale_run_of_a(*this)), evict_first == 1, is_piecewise ? tile_m / 32 : 1},
+      {gemm.a, "A", "a", tile_m, cluster_n, a_run, overlap_unit(fusion, gemm.a, a_run), evict_first == 1,
+       is_piecewise ? tile_m / 32 : 1,
+       render_scale_address(kernel, "a", gemm.a, gemm.frame.batch, "params.gemm_rows", "params.k")},
       gemm.frame.batch, tile_k, evict_first == 2);
-  declare_side(kernel,
-               {gemm.b, "B", "b", "params.gemm_columns", tile_n, cluster_m, scale_run_of_b(*this),
-                overlap_unit(fusion, gemm.b, scale_run_of_b(*this)), evict_first == 2},
-               gemm.frame.batch, tile_k, evict_first == 1);
+  declare_tma_operand(
+      kernel,
+      {gemm.b, "B", "b", tile_n, cluster_m, b_run, overlap_unit(fusion, gemm.b, b_run), evict_first == 2, 1,
+       render_scale_address(kernel, "b", gemm.b, gemm.frame.batch, "params.gemm_columns", "params.k")},
+      gemm.frame.batch, tile_k, evict_first == 1);
   kernel.member(render_extents(kernel, "gemm_", gemm.frame));
   kernel.size("k", gemm.k());
   kernel.size("raster_group", raster_group);

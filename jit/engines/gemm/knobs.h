@@ -6,7 +6,8 @@
 namespace kiln {
 
 namespace engines {
-extern const Engine hopper_gemm, hopper_split, hopper_widen, mma_gemm, mma_stream, general_gemm;
+extern const Engine hopper_gemm, hopper_split, hopper_widen, sm100_gemm, sm120_gemm, mma_gemm, mma_stream,
+    general_gemm;
 }  // namespace engines
 
 struct HopperGemmKnobs : Knobs {
@@ -55,6 +56,34 @@ struct HopperWidenKnobs : Knobs {
   int stages = derived;  // as many as fit in half an SM, or else in a whole one
   int consumers = derived;
   int raster_group = 8;
+  int pdl = 1;
+};
+
+struct Sm100GemmKnobs : Knobs {
+  static constexpr const Engine& engine = engines::sm100_gemm;
+
+  int tile_n = 128;  // by 128 rows in each block
+  int blocks = 1;    // 2: a CTA pair
+  int stages = derived;
+  int accumulators = derived;  // two where tensor memory has room
+  int raster_group = 8;
+  int store_buffers = derived;
+  int subtile_n = derived;
+  int store_order = derived;
+  int pdl = 1;
+};
+
+struct Sm120GemmKnobs : Knobs {
+  static constexpr const Engine& engine = engines::sm120_gemm;
+
+  int tile_m = 128;
+  int tile_n = 128;
+  int stages = derived;
+  int pingpong = 0;
+  int raster_group = 8;
+  int store_buffers = derived;
+  int subtile_n = derived;
+  int store_order = derived;
   int pdl = 1;
 };
 

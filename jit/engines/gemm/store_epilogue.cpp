@@ -85,24 +85,23 @@ bool can_quantize(const FusionGroup& fusion, const Quantization& one) {
   return is_within(frame.column, 1, 1) && is_within(frame.row, 16, widest_block) && is_first;
 }
 
-void StoreEpilogue::derive(const FusionGroup& fusion, int span, HopperGemmKnobs& knobs) {
-  const Frame frame = Gemm(fusion).frame;
-  kiln::derive(knobs, knobs.subtile_n,
-               std::max(std::gcd(span, wanted_columns(fusion)), least_columns(fusion, frame)));
-  // The two orders came within 1.5% of each other on an H100.
-  kiln::derive(knobs, knobs.store_order, 0);
-  // Beside four stages of the largest tile, a warp has 4 KiB.
-  const bool is_tight =
-      longest_block(fusion, frame.row) > 1 && buffer_bytes(fusion, frame, knobs.subtile_n) > 1024;
-  kiln::derive(knobs, knobs.store_buffers, boxed_outputs(fusion, frame).empty() ? 0 : is_tight ? 1 : 2);
+int StoreEpilogue::usual_subtile(const FusionGroup& fusion, int span) {
+  return std::max(std::gcd(span, wanted_columns(fusion)), least_columns(fusion, Gemm(fusion).frame));
 }
 
-bool StoreEpilogue::can_defer(const FusionGroup& fusion, const HopperGemmKnobs& knobs) {
+int StoreEpilogue::usual_buffers(const FusionGroup& fusion, int subtile_n) {
+  const Frame frame = Gemm(fusion).frame;
+  // Beside four stages of the largest tile, a warp has 4 KiB.
+  const bool is_tight = longest_block(fusion, frame.row) > 1 && buffer_bytes(fusion, frame, subtile_n) > 1024;
+  return boxed_outputs(fusion, frame).empty() ? 0 : is_tight ? 1 : 2;
+}
+
+bool StoreEpilogue::can_defer(const FusionGroup& fusion, const StoreSettings& knobs) {
   return knobs.store_buffers > 0 && knobs.subtile_n <= 64 && fusion.quantizations.empty() &&
          fusion.stores.size() == 1 && fusion.stores[0].operand.element_bytes() == 2;
 }
 
-StoreEpilogue::StoreEpilogue(const FusionGroup& fusion, const HopperGemmKnobs& knobs)
+StoreEpilogue::StoreEpilogue(const FusionGroup& fusion, const StoreSettings& knobs)
     : fusion_(fusion),
       frame_(Gemm(fusion).frame),
       buffers_(knobs.store_buffers),

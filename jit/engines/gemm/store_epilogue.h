@@ -5,24 +5,36 @@
 
 #include "jit/codegen/epilogue.h"
 #include "jit/engines/engine.h"
-#include "jit/engines/gemm/knobs.h"
+#include "jit/engines/gemm/gemm.h"
 
 namespace kiln {
 
 // Whether it can apply one of a GEMM's quantisations.
 bool can_quantize(const FusionGroup& fusion, const Quantization& one);
 
-// Every size and swizzle follows from the knobs for the subtile, the store order, the buffers and the
-// deferred stores.
+// The knobs that every size and swizzle follows from. An engine's own have these names too.
+struct StoreSettings {
+  static StoreSettings of(const auto& knobs, int deferred = 0) {
+    return {knobs.store_buffers, knobs.subtile_n, knobs.store_order, deferred};
+  }
+
+  int store_buffers, subtile_n, store_order, deferred_stores;
+};
+
 class StoreEpilogue {
  public:
   // Fills in the first three for tiles of `span` columns of the result.
-  static void derive(const FusionGroup& fusion, int span, HopperGemmKnobs& knobs);
+  static void derive(const FusionGroup& fusion, int span, auto& knobs) {
+    kiln::derive(knobs, knobs.subtile_n, usual_subtile(fusion, span));
+    // The two orders came within 1.5% of each other on an H100.
+    kiln::derive(knobs, knobs.store_order, 0);
+    kiln::derive(knobs, knobs.store_buffers, usual_buffers(fusion, knobs.subtile_n));
+  }
 
   // Whether stores can be deferred: the subtiles must be all that is stored, 16 bits wide, and one box each.
-  static bool can_defer(const FusionGroup& fusion, const HopperGemmKnobs& knobs);
+  static bool can_defer(const FusionGroup& fusion, const StoreSettings& knobs);
 
-  StoreEpilogue(const FusionGroup& fusion, const HopperGemmKnobs& knobs);
+  StoreEpilogue(const FusionGroup& fusion, const StoreSettings& knobs);
 
   // The columns that are computed and stored at a time.
   int columns() const { return columns_; }
@@ -38,6 +50,8 @@ class StoreEpilogue {
   void declare(KernelBuilder& kernel) const;
 
  private:
+  static int usual_subtile(const FusionGroup& fusion, int span);
+  static int usual_buffers(const FusionGroup& fusion, int subtile_n);
   int exchange_bytes() const;
 
   const FusionGroup& fusion_;

@@ -7,6 +7,7 @@
 
 #include "attention/sm80/forward_loads.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/scaled_mma.cuh"
 #include "tile/widen.cuh"
 
 namespace kiln {
@@ -94,6 +95,15 @@ class MmaAttentionGemms {
                fragments[m_tile]);
   }
 
+  static void multiply(float* sum, const u32* a, const u32 (&b)[4]) {
+    if constexpr (Config::scaled_mma) {
+      scaled_mma<Element, Element>(sum, a, b[0], b[1]);
+      scaled_mma<Element, Element>(sum + 4, a, b[2], b[3]);
+    } else {
+      mma_pair<Element>(sum, a, b);
+    }
+  }
+
   // 32 bytes of 16 keys.
   static void load_keys(const auto& keys, int key, int step, u32 (&k)[4]) {
     const int lane = lane_index();
@@ -106,8 +116,7 @@ class MmaAttentionGemms {
       u32 k[4];
       load_keys(keys, key, step, k);
 #pragma unroll
-      for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
-        mma_pair<Element>(s[m_tile] + key / 2, queries[m_tile], k);
+      for (int m_tile = 0; m_tile < m_tiles; ++m_tile) multiply(s[m_tile] + key / 2, queries[m_tile], k);
     }
   }
 
@@ -165,28 +174,41 @@ class MmaAttentionGemms {
     }
   }
 
-  // An FP8 operand has four adjacent keys in a register, where a lane has P for keys 2i, 2i + 1,
-  // 2i + 8 and 2i + 9. But the order of a sum is free, and ldmatrix transposes V into just that order, for
-  // two columns at once. So P stays in its lanes, and a lane ends with four adjacent columns.
+  // An FP8 operand has four adjacent keys in a register, where a lane has P for keys 2i, 2i + 1, 2i + 8 and
+  // 2i + 9. But the order of a sum is free, so P stays in its lanes, and 32 keys of V are loaded in that
+  // order. The ldmatrix of 16-bit elements gives it for two columns at once: a lane ends with four adjacent
+  // columns.
+  void load_fp8_values(const auto& tile, int key, int column, u32 (&b)[4]) const {
+    const int lane = lane_index();
+    u32 v[4];
+    if constexpr (Config::columns_in_fours) {
+      ldmatrix<true>(place(tile, key, column, lane, 0) + slice_offset(tile), v);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) b[i] = __byte_perm(v[i % 2 * 2], v[i % 2 * 2 + 1], i < 2 ? 0x6420 : 0x7531);
+    } else {
+      const int row = lane / 16 * 16 + lane / 2 % 2 * 8 + lane / 4 % 4 * 2 + lane % 2;
+      ldmatrix_transposed_bytes(place(tile, key, column, row, 0) + slice_offset(tile), v);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) b[i] = v[i % 2 * 2 + i / 2];
+    }
+  }
+
   void add_pv_fp8(const auto& tile) {
 #pragma unroll
     for (int column = 0; column < slice_size; column += 16) {
       // FP8 tensor cores may add with too few bits for a long row. Then each block has a sum of its own.
       float sums[m_tiles][8];
       const auto o_of = [&](int i) -> float& {
-        return o[i / 8][column / 2 + i % 2 * 4 + (i & 2) + i / 4 % 2];
+        return o[i / 8][column / 2 + (Config::columns_in_fours ? i % 2 * 4 + (i & 2) + i / 4 % 2 : i % 8)];
       };
 #pragma unroll
       for (int i = 0; i < 8 * m_tiles; ++i) sums[i / 8][i % 8] = Config::promotes ? 0 : o_of(i);
 #pragma unroll
       for (int key = 0; key < Config::tile_n; key += 32) {
         u32 v[4];
-        ldmatrix<true>(place(tile, key, column, lane_index(), 0) + slice_offset(tile), v);
-        const u32 even_then_odd[4] = {__byte_perm(v[0], v[1], 0x6420), __byte_perm(v[2], v[3], 0x6420),
-                                      __byte_perm(v[0], v[1], 0x7531), __byte_perm(v[2], v[3], 0x7531)};
+        load_fp8_values(tile, key, column, v);
 #pragma unroll
-        for (int m_tile = 0; m_tile < m_tiles; ++m_tile)
-          add_32_keys(sums[m_tile], p[m_tile] + key / 4, even_then_odd);
+        for (int m_tile = 0; m_tile < m_tiles; ++m_tile) add_32_keys(sums[m_tile], p[m_tile] + key / 4, v);
       }
 #pragma unroll
       for (int i = 0; i < 8 * m_tiles; ++i)
@@ -194,18 +216,18 @@ class MmaAttentionGemms {
     }
   }
 
-  static void add_32_keys(float* sums, const u32* pairs, const u32 (&even_then_odd)[4]) {
+  static void add_32_keys(float* sums, const u32* pairs, const u32 (&values)[4]) {
     if constexpr (widens) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         u32 v[4];
-        widen_operands(even_then_odd[half], even_then_odd[2 + half], v);
+        widen_operands(values[half], values[2 + half], v);
         mma_pair<Element>(sums, pairs + 4 * half, v);
       }
     } else {
       const u32 a[4] = {pairs[0] | pairs[2] << 16, pairs[1] | pairs[3] << 16, pairs[4] | pairs[6] << 16,
                         pairs[5] | pairs[7] << 16};
-      mma_pair<Element>(sums, a, even_then_odd);
+      multiply(sums, a, values);
     }
   }
 

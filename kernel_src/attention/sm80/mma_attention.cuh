@@ -9,6 +9,7 @@
 //   auto* q(params, RowIndex), k(...), v(...), qv(...);  bool has_qv;  // qv needs two stages
 //   int m_tiles = 2, stages = 2, q_vector = 8, k_vector = 8, v_vector = 8;  // a vector: elements in a copy
 //   bool q_in_registers, promotes, is_capped;  // promotes: FP8 P V is accumulated in f32 between blocks
+//   bool scaled_mma;  // SM120's instruction for FP8
 #pragma once
 
 #include "attention/epilogue.cuh"

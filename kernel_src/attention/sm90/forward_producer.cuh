@@ -244,4 +244,18 @@ void widen_v(AttentionShared<Config>& shared, int half) {
   });
 }
 
+// The job of each of AttentionShared::producer_warps.
+template <class Config>
+void produce(const typename Config::Params& params, AttentionShared<Config>& shared, int producer) {
+  if (producer == 0) {
+    schedule_and_load_q<Config>(params, shared);
+  } else if (producer == 1) {
+    load_blocks<Config, true, Config::widens_v>(params, shared);
+  } else if constexpr (Config::widens_v) {
+    widen_v<Config>(shared, producer - 2);
+  } else if (producer == 2) {
+    load_blocks<Config, false, true>(params, shared);
+  }
+}
+
 }  // namespace kiln

@@ -22,19 +22,20 @@ struct AttentionShared {
   // TMA fills the columns past a head's size with zeros.
   template <class Type, int Rows, int HeadSize>
   using Heads = SharedTile<Type, Rows, divide_up(HeadSize, 128 / sizeof(Type)) * 128 / sizeof(Type)>;
-  using QTile = Heads<Element, 64 * Config::warpgroups, Config::head_size>;
+  using QTile = Heads<Element, Config::tile_m, Config::head_size>;
   using KTile = Heads<Element, Config::tile_n, Config::head_size>;
   using VTile = Heads<ElementV, Config::tile_n, Config::value_size>;
   // FP8 V is widened to f16. An FP8 wgmma would need V transposed and P in FP8, and accumulates with too few
   // bits for a long row; mending that costs more than the faster GEMM gains.
   using WideVTile = Heads<f16, Config::tile_n, Config::value_size>;
 
-  void init() {
-    queue.init(1, consumer_warps + producer_warps - 1);
-    q_pipeline.init(1, Config::warpgroups);
-    k_pipeline.init(1, Config::warpgroups);
-    v_pipeline.init(1, Config::widens_v ? 2 : Config::warpgroups);
-    wide_v_pipeline.init(2, Config::warpgroups);
+  // So many `readers` release each stage. Any `other_warps` follow the queue too.
+  void init(int readers = Config::warpgroups, int other_warps = 0) {
+    queue.init(1, consumer_warps + producer_warps - 1 + other_warps);
+    q_pipeline.init(1, readers);
+    k_pipeline.init(1, readers);
+    v_pipeline.init(1, Config::widens_v ? 2 : readers);
+    wide_v_pipeline.init(2, readers);
     ragged_v.init(1);
     fence_mbarrier_init();
   }

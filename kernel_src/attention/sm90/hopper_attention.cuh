@@ -119,7 +119,7 @@ class HopperAttention {
     const int warp = warp_index();
     if (warp >= Shared::consumer_warps) {
       if constexpr (Config::consumer_registers > 0) setmaxnreg_dec<Config::producer_registers>();
-      produce(params, shared, warp - Shared::consumer_warps);
+      produce<Config>(params, shared, warp - Shared::consumer_warps);
     } else {
       if constexpr (Config::consumer_registers > 0) setmaxnreg_inc<Config::consumer_registers>();
       AttentionEpilogue<Config>::template fill_spare_rows<Shared::consumer_warps>(params);
@@ -129,18 +129,6 @@ class HopperAttention {
 
  private:
   using Probabilities = typename OnlineSoftmax<Config>::Probabilities;
-
-  static void produce(const Params& params, Shared& shared, int producer) {
-    if (producer == 0) {
-      schedule_and_load_q<Config>(params, shared);
-    } else if (producer == 1) {
-      load_blocks<Config, true, Config::widens_v>(params, shared);
-    } else if constexpr (Config::widens_v) {
-      widen_v<Config>(shared, producer - 2);
-    } else if (producer == 2) {
-      load_blocks<Config, false, true>(params, shared);
-    }
-  }
 
   HopperAttention(const Params& params, Shared& shared, int warp)
       : params_(params),

@@ -28,7 +28,7 @@ void share_out_maxima(float* maxima) {
   }
 }
 
-template <class Config>
+template <class Config, class Rows>
 class FragmentQuantizer {
  public:
   using Params = typename Config::Params;
@@ -62,7 +62,7 @@ class FragmentQuantizer {
   void store_scales(const Origin& origin) const {
     const auto view = Quantized::scales(params_, origin);
     const int lane = lane_index();
-    const bool leads = threadIdx.x / 32 % divide_up(Quantized::rows, 16) == 0;
+    const bool leads = Rows::place_of(threadIdx.x / 32) % divide_up(Quantized::rows, 16) == 0;
 #pragma unroll
     for (int first = 0; first < Config::B::span; first += subtile_n) {
 #pragma unroll
@@ -146,7 +146,7 @@ class FragmentQuantizer {
     static_assert(Quantized::columns == 1 && Quantized::rows % 16 == 0 && subtile_n % 32 == 0);
     constexpr int team = Quantized::rows / 16, columns = shared<Quantized>;
     const int lane = lane_index();
-    const int warp = threadIdx.x / 32;
+    const int warp = Rows::place_of(threadIdx.x / 32);
     const auto column_of = [](int i) { return i / 4 * 2 + i % 2; };
     // Where a lane's nth column lies in an Exchange. It reads four at once, free of bank conflicts.
     const auto place = [&](int nth) { return nth / 4 * 16 + lane % 4 * 4 + nth % 4; };

@@ -20,7 +20,7 @@
 
 namespace kiln {
 
-template <class Config>
+template <class Config, class Loop = Mainloop<Config>>
 struct HopperGemm {
   using Params = typename Config::Params;
   using Origin = Position<Config::batch_axes>;
@@ -35,7 +35,7 @@ struct HopperGemm {
   struct Shared {
     Stage<Config> stages[Config::stages];
     u8 staging[greater(consumer_warps * warp_staging, 8)];
-    GemmPipeline<Config> pipeline;
+    typename Loop::StagePipeline pipeline;
   };
 
   static void run(const Params& params) {
@@ -47,7 +47,8 @@ struct HopperGemm {
       if constexpr (Config::setmaxnreg) setmaxnreg_dec<40>();
       if (warp == consumer_warps && elect_one()) load_tiles(params, shared);
       if constexpr (Config::block_scales) {
-        if (warp == consumer_warps + 1) load_scales(params, shared);
+        if (warp == consumer_warps + 1)
+          load_all_scales<Config, Place>(params, typename Loop::ScaleLoader(params, shared.pipeline));
       }
     } else {
       if constexpr (Config::setmaxnreg) setmaxnreg_inc<232>();
@@ -57,34 +58,8 @@ struct HopperGemm {
 
   static void load_tiles(const Params& params, Shared& shared) {
     Producer<Config> producer(params, shared.stages, shared.pipeline);
-    auto schedule = Place::schedule(params);
-    unsigned tile = Place::index();
-    if constexpr (is_grouped) {
-      pdl_wait();
-    } else {
-      const auto origin = Place::own_tile(params, schedule, tile);
-      producer.load_first(origin, 0, steps_of<Config>(origin.bounds));
-      tile += Place::count();
-    }
-    load_from(params, tile, schedule, producer);
-    pdl_launch_dependents();
+    load_all_tiles<Config, Place>(params, producer);
     producer.finish();
-  }
-
-  static void load_scales(const Params& params, Shared& shared) {
-    ScaleProducer<Config> producer(params, shared.pipeline);
-    auto schedule = Place::schedule(params);
-    pdl_wait();
-    load_from(params, Place::index(), schedule, producer);
-    producer.finish();
-  }
-
-  template <class Schedule, class AnyProducer>
-  static void load_from(const Params& params, unsigned tile, Schedule& schedule, AnyProducer& producer) {
-    for (; schedule.reaches(tile); tile += Place::count()) {
-      const auto origin = Place::own_tile(params, schedule, tile);
-      producer.load(origin, 0, steps_of<Config>(origin.bounds));
-    }
   }
 
   // Finds a warpgroup's part of the block's next tile, early enough to hide the scheduler's divisions and
@@ -107,7 +82,7 @@ struct HopperGemm {
   static void multiply_tiles(const Params& params, Shared& shared, int warp) {
     const int consumer = warp / 4;
     const int first_row = Config::pingpong ? 0 : consumer * Config::consumer_rows;
-    Mainloop<Config> mainloop(shared.stages, shared.pipeline, first_row);
+    Loop mainloop(shared.stages, shared.pipeline, first_row);
     StoreEpilogue<Config> writer(params, shared.staging + warp * warp_staging);
 
     bool is_own = !Config::pingpong || consumer == 0;
@@ -128,12 +103,12 @@ struct HopperGemm {
   }
 
   static void compute_tile(const Params& params, const Origin& origin, int warp, TilePrefetch& next_tile,
-                           Mainloop<Config>& mainloop, StoreEpilogue<Config>& writer) {
+                           Loop& mainloop, StoreEpilogue<Config>& writer) {
     prefetch_inputs<typename Config::Epilogue, Config::consumer_rows, Config::B::span, warpgroup_threads>(
         params, origin, threadIdx.x % warpgroup_threads);
     const Bounds& bounds = origin.bounds;
     const int steps = same_in_warp(steps_of<Config>(bounds));
-    typename Mainloop<Config>::Accumulators sum = {};
+    typename Loop::Accumulators sum = {};
 
     const ConsumerOrder order(warp / 4);
     order.wait();

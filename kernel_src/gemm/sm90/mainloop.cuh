@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/sm90/piece_scales.cuh"
-#include "gemm/sm90/stage.cuh"
+#include "gemm/sm90/producer.cuh"
 #include "tile/named_barrier.cuh"
 
 namespace kiln {
@@ -14,6 +14,8 @@ class Mainloop {
   static constexpr int slabs = Config::consumer_rows / 64;
   using Accumulators = float[slabs][Config::tile_n / 2];
   using Place = ClusterPlace<Config>;
+  using StagePipeline = GemmPipeline<Config>;
+  using ScaleLoader = ScaleProducer<Config>;
 
   Mainloop(Stage<Config>* stages, GemmPipeline<Config>& pipeline, int first_row)
       : stages_(stages),

@@ -50,13 +50,10 @@ class Producer {
 
   // A block must outlive the arrivals that the rest of its cluster makes on its barriers.
   void finish() {
-    if constexpr (Place::tiles > 1) {
-      for (int stage = 0; stage < Config::stages; ++stage) {
-        state_.wait_until_empty(pipeline_);
-        state_.advance();
-      }
-    }
+    if constexpr (Place::tiles > 1) drain();
   }
+
+  void drain() { state_.drain(pipeline_); }
 
  private:
   using A = typename Config::A;
@@ -209,5 +206,38 @@ class ScaleProducer {
   GemmPipeline<Config>& pipeline_;
   PipelineState<Config::stages> state_;
 };
+
+// The producers of a persistent kernel. Place deals out the tiles, as ClusterPlace does.
+template <class Config, class Place, class Schedule, class AnyProducer>
+void load_tiles_from(const typename Config::Params& params, unsigned tile, Schedule& schedule,
+                     AnyProducer& producer) {
+  for (; schedule.reaches(tile); tile += Place::count()) {
+    const auto origin = Place::own_tile(params, schedule, tile);
+    producer.load(origin, 0, steps_of<Config>(origin.bounds));
+  }
+}
+
+template <class Config, class Place, class AnyProducer>
+void load_all_tiles(const typename Config::Params& params, AnyProducer& producer) {
+  auto schedule = Place::schedule(params);
+  unsigned tile = Place::index();
+  if constexpr (Config::group_form != GroupForm::none) {
+    pdl_wait();
+  } else {
+    const auto origin = Place::own_tile(params, schedule, tile);
+    producer.load_first(origin, 0, steps_of<Config>(origin.bounds));
+    tile += Place::count();
+  }
+  load_tiles_from<Config, Place>(params, tile, schedule, producer);
+  pdl_launch_dependents();
+}
+
+template <class Config, class Place, class AnyProducer>
+void load_all_scales(const typename Config::Params& params, AnyProducer producer) {
+  auto schedule = Place::schedule(params);
+  pdl_wait();
+  load_tiles_from<Config, Place>(params, Place::index(), schedule, producer);
+  producer.finish();
+}
 
 }  // namespace kiln

@@ -148,8 +148,8 @@ int steps_of(const Bounds& bounds) {
 }
 
 // Every thread of the block calls this first.
-template <class Config>
-void init_pipeline(const typename Config::Params& params, GemmPipeline<Config>& pipeline) {
+template <class Config, class StagePipeline>
+void init_pipeline(const typename Config::Params& params, StagePipeline& pipeline) {
   using Place = ClusterPlace<Config>;
 
   if (threadIdx.x == 0) {
@@ -157,7 +157,7 @@ void init_pipeline(const typename Config::Params& params, GemmPipeline<Config>& 
     prefetch_tensor_map(params.b);
     if constexpr (Config::Epilogue::gemms > 1) prefetch_tensor_map(params.dual);
     constexpr int readers =
-        Config::tile_m / Config::consumer_rows * warpgroup_threads / GemmPipeline<Config>::reader_threads;
+        Config::tile_m / Config::consumer_rows * warpgroup_threads / StagePipeline::reader_threads;
     pipeline.init(Config::block_scales ? 1 + 32 : 1, readers * Place::tiles);
     fence_mbarrier_init();
   }

@@ -14,7 +14,12 @@
 
 namespace kiln {
 
-template <class Config>
+struct RowsInOrder {
+  static int place_of(int warp) { return warp; }
+};
+
+// Rows::place_of numbers the warps by their rows, and by their staging in shared memory.
+template <class Config, class Rows = RowsInOrder>
 class StoreEpilogue {
  public:
   using Params = typename Config::Params;
@@ -172,7 +177,7 @@ class StoreEpilogue {
 
   const Params& params_;
   ThreadEpilogue<Config> epilogue_;
-  FragmentQuantizer<Config> quantizer_;
+  FragmentQuantizer<Config, Rows> quantizer_;
   TmaStores<Config> stores_;
 
   u32 deferred_[greater(deferred_stores, 1)][pairs];

@@ -6,6 +6,7 @@
 #include "test/support/formats.h"
 #include "test/support/gemms.h"
 #include "test/support/kernel_cases.h"
+#include "test/support/quantized.h"
 
 namespace kiln::test {
 
@@ -137,6 +138,43 @@ TEST_CASE("Hopper's backward pass compiles cleanly with every feature, in each o
              .graph()});
   }
   check_compiles(cases);
+}
+
+TEST_CASE("Blackwell's own engines are left to the tuner, and compile cleanly at the sizes of real models") {
+  using namespace formats;
+  const auto attention = [](DType dtype, int qk_size) {
+    return AttentionCase{.dtype = dtype,
+                         .result = DType::bf16,
+                         .queries = 4096,
+                         .keys = 4096,
+                         .heads = 32,
+                         .kv_heads = 8,
+                         .qk_size = qk_size,
+                         .v_size = 128,
+                         .options = {.causal = Causal::bottom_right}}
+        .graph();
+  };
+  const Graph fp4_swiglu = scaled_graph(
+      {.m = 4096, .n = 4096, .k = 4096, .a = swizzled(nvfp4), .b = swizzled(nvfp4), .dual = true});
+  const Graph experts =
+      scaled_graph({8192, 4096, 4096, mxfp8, mxfp8, GroupedMatmulOp::Form::packed_rows, 8, true});
+  const std::pair<const char*, std::vector<Graph>> targets[] = {
+      {"b200",
+       {gemm_graph({.m = 4096, .n = 4096, .k = 4096, .epilogue = mixed_epilogue(4096, 4096)}),
+        quantized_graph({{4096, 4096}, {by_row, by_column}, 4096}), fp4_swiglu, experts,
+        attention(DType::bf16, 128), attention(DType::bf16, 192)}},
+      {"rtx5090", {fp4_swiglu, experts, attention(DType::e4m3, 128)}}};
+  for (const auto& [gpu, graphs] : targets) {
+    std::vector<KernelCase> cases;
+    for (const Graph& graph : graphs) {
+      for (const std::string& plan : ranked_plans(graph, gpu))
+        CHECK_FALSE(PlanSpec::parse(plan).is_unproven());
+      const std::vector<std::string> plans = unproven_plans(graph, gpu);
+      REQUIRE(plans.size() >= 2);
+      for (const std::string& plan : {plans[0], plans[1]}) cases.push_back({graph, plan});
+    }
+    check_compiles(cases, gpu);
+  }
 }
 
 }  // namespace kiln::test

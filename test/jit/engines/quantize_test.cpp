@@ -1,6 +1,7 @@
 // Which kernel applies a quantisation, and the epilogue subtile that it takes.
 #include <doctest/doctest.h>
 
+#include "jit/engines/gemm/knobs.h"
 #include "jit/engines/gemm/store_epilogue.h"
 #include "jit/fusion/partition.h"
 #include "jit/support/format.h"
@@ -24,7 +25,7 @@ std::string subtile_of(const QuantizedSpec& spec, const std::string& plan = "hop
   const FusionGroup group = partition(problem).groups.at(0);
   Choice choice = Choice::parse(plan);
   if (const Unsupported reason = choice.resolve_knobs(group, gpu_named("h100"))) return *reason;
-  const StoreEpilogue epilogue(group, *choice.as<HopperGemmKnobs>());
+  const StoreEpilogue epilogue(group, StoreSettings::of(*choice.as<HopperGemmKnobs>()));
   return fmt::format("{}:{}", epilogue.columns(),
                      join(epilogue.quantizations(), "", [](const Quantization& one) {
                        return fmt::format(" {}", join(one.scales.block, "x"));

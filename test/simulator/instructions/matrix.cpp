@@ -5,19 +5,39 @@
 #include <cstdio>
 
 #include "test/simulator/grid.h"
-#include "test/simulator/tensor_map.h"
+#include "test/simulator/instructions/matrix_operands.h"
 
 namespace kiln::sim {
 namespace {
 
-constexpr int most_k = 64, most_n = 256, row_bytes = 16;
+constexpr int row_bytes = MatrixDescriptor::chunk_bytes;
 
-void require_whole_warp(Mask lanes) {
-  if (lanes != all_lanes) fault("only the lanes {:#010x} execute an instruction of the whole warp", lanes);
+// Lane 16 m + r gives the address of row r of matrix m, which fills two registers.
+Action load_transposed_bytes(Decoder& decoder) {
+  decoder.require({"sync", "aligned", "trans", "b8"});
+  decoder.ignore({"x1", "x2"});
+  return [address = decoder.address(1, decoder.space()), words = decoder.destinations()](Warp& warp,
+                                                                                         Mask lanes) {
+    if (!warp.converge()) return;
+    require_whole_warp(lanes);
+    Lanes<const u8*> rows;
+    for (int lane = 0; lane < 8 * std::ssize(words); ++lane)
+      rows[lane] =
+          warp.access_shared(warp.locate_shared(address, lane, row_bytes), row_bytes, warp.now(), false);
+    for (int r = 0; r < std::ssize(words); ++r) {
+      std::array<u8, sizeof(Lanes<u32>)> bytes;
+      for (int i = 0; i < std::ssize(bytes); ++i) {
+        const Cell cell = transposed_byte_cell(i / 4, r, i % 4);
+        bytes[i] = rows[cell.row][cell.column];
+      }
+      warp.write(words[r], all_lanes, std::bit_cast<Lanes<u32>>(bytes));
+    }
+  };
 }
 
 // Lane 8 m + r gives the address of row r of matrix m, which is in register m.
 Action move_matrices(Decoder& decoder) {
+  if (decoder.name() == "ldmatrix" && decoder.take("m16n16")) return load_transposed_bytes(decoder);
   const bool stores = decoder.name() == "stmatrix", transposes = decoder.take("trans");
   decoder.require({"sync", "aligned", "m8n8", "b16"});
   decoder.ignore({"x1", "x2", "x4"});
@@ -43,51 +63,30 @@ Action move_matrices(Decoder& decoder) {
   };
 }
 
-// The elements of one type that an operand is packed from.
-class Elements {
- public:
-  explicit Elements(const Type& type)
-      : bits_(type.bits), values_(type.bits <= 16 ? type.values() : nullptr) {}
-
-  int per_word() const { return 32 / bits_; }
-  int bytes() const { return bits_ / 8; }
-  // Tensor cores ignore the low 13 bits of a tf32.
-  float at(u32 word, int index) const {
-    return values_ != nullptr ? values_[word >> index * bits_ & ((1U << bits_) - 1)]
-                              : std::bit_cast<float>(word >> 13 << 13);
-  }
-
- private:
-  int bits_;
-  const float* values_;
-};
-
 // A warp's 16 rows of D = A * B + C.
 struct Mma {
   using Eight = float __attribute__((vector_size(32)));
 
   void set_b(int n, int k, float value) { b[n / 8][k][n % 8] = value; }
 
-  // Register r has the rows' lower half if r is odd, and the second part of K if r is 2 or 3.
   void read_a(const Warp& warp, const std::vector<Register>& fragment, const Elements& elements) {
-    const int count = elements.per_word();
-    for (int r = 0; r < std::ssize(fragment); ++r) {
-      const Lanes<u32> words = warp.read<u32>(fragment[r]);
-      for (int lane = 0; lane < warp_size; ++lane) {
-        for (int i = 0; i < count; ++i)
-          a[lane / 4 + r % 2 * 8][(r / 2 * 4 + lane % 4) * count + i] = elements.at(words[lane], i);
-      }
-    }
+    read<a_fragment_cell>(warp, fragment, elements, [&](int row, int k, float x) { a[row][k] = x; });
+  }
+  void read_b(const Warp& warp, const std::vector<Register>& fragment, const Elements& elements) {
+    read<b_fragment_cell>(warp, fragment, elements, [&](int n, int k, float x) { set_b(n, k, x); });
   }
 
-  // Lane l has column l / 4.
-  void read_b(const Warp& warp, const std::vector<Register>& fragment, const Elements& elements) {
+  template <auto CellOf, class Set>
+  static void read(const Warp& warp, const std::vector<Register>& fragment, const Elements& elements,
+                   Set set) {
     const int count = elements.per_word();
     for (int r = 0; r < std::ssize(fragment); ++r) {
       const Lanes<u32> words = warp.read<u32>(fragment[r]);
       for (int lane = 0; lane < warp_size; ++lane) {
-        for (int i = 0; i < count; ++i)
-          set_b(lane / 4, (r * 4 + lane % 4) * count + i, elements.at(words[lane], i));
+        for (int i = 0; i < count; ++i) {
+          const Cell cell = CellOf(lane, r, i, count);
+          set(cell.row, cell.column, elements.at(words[lane], i));
+        }
       }
     }
   }
@@ -128,16 +127,61 @@ MatrixShape take_shape(Decoder& decoder, std::string_view prefix) {
   return shape;
 }
 
-Elements take_elements(Decoder& decoder) {
+// In a shape of this depth. An e2m1 that takes a whole byte is not known.
+Elements take_elements(Decoder& decoder, const MatrixShape& shape) {
   const Type type = decoder.type();
-  if (!type.is_float() || type.bits > 32 || type.bits < 8) decoder.unknown();
+  if (!type.is_float() || type.bits > 32 || (type.bits < 8 && shape.k != most_k)) decoder.unknown();
   return Elements(type);
 }
+
+// The operands "sa, {byte, thread}, sb, {byte, thread}" of a block-scaled mma.sync.
+class WarpScales {
+ public:
+  WarpScales(Decoder& decoder, int size_k) : size_k_(size_k) {
+    const int kind = decoder.take_one_of({"kind::mxf8f6f4", "kind::mxf4", "kind::mxf4nvf4"});
+    if (kind < 0 || kind != decoder.take_one_of({"scale_vec::1X", "scale_vec::2X", "scale_vec::4X"}))
+      decoder.unknown();
+    blocks_ = 1 << kind;
+    decoder.require({blocks_ == 4 ? "ue4m3" : "ue8m0"});
+    for (std::size_t side = 0; side < 2; ++side) {
+      words_[side] = decoder.source(4 + 2 * side);
+      selectors_[side] = decoder.sources(decoder.operand(5 + 2 * side), type_named("u16"));
+    }
+  }
+
+  void apply(const Warp& warp, Mma& mma) const {
+    each_scale(warp, 0, [&](int row, int k, float scale) { mma.a[row][k] *= scale; });
+    each_scale(warp, 1, [&](int n, int k, float scale) { mma.b[0][k][n] *= scale; });
+  }
+
+ private:
+  template <class Visit>
+  void each_scale(const Warp& warp, int side, Visit visit) const {
+    const int byte = static_cast<u16>(warp.get_uniform(selectors_[side].at(0), all_lanes));
+    const int thread = static_cast<u16>(warp.get_uniform(selectors_[side].at(1), all_lanes));
+    if (byte % blocks_ != 0 || byte > 3 || thread > (side == 0 ? 1 : 3))
+      fault("{{{}, {}}} selects no scales", byte, thread);
+    const int block = size_k_ / blocks_;
+    for (int outer = 0; outer < (side == 0 ? 16 : 8); ++outer) {
+      const u32 word = warp.get(words_[side], (side == 0 ? a_scale_lane : b_scale_lane)(outer, thread));
+      for (int first = 0; first < size_k_; first += block) {
+        const float scale = block_scale(word, byte + first / block, blocks_ != 4);
+        for (int k = first; k < first + block; ++k) visit(outer, k, scale);
+      }
+    }
+  }
+
+  int size_k_, blocks_;
+  Register words_[2];
+  std::vector<Register> selectors_[2];
+};
 
 Action multiply_in_warp(Decoder& decoder) {
   decoder.require({"sync", "aligned", "row", "col", "f32", "f32"});
   const MatrixShape shape = take_shape(decoder, "m16n");
-  const Elements a_elements = take_elements(decoder), b_elements = take_elements(decoder);
+  const Elements a_elements = take_elements(decoder, shape), b_elements = take_elements(decoder, shape);
+  std::optional<WarpScales> scales;
+  if (decoder.take("block_scale")) scales.emplace(decoder, shape.k);
   const Type word = type_named("b32");
   return [=, a = decoder.sources(decoder.operand(1), word), b = decoder.sources(decoder.operand(2), word),
           c = decoder.sources(decoder.operand(3), word), d = decoder.destinations()](Warp& warp, Mask lanes) {
@@ -146,69 +190,17 @@ Action multiply_in_warp(Decoder& decoder) {
     Mma mma;
     mma.read_a(warp, a, a_elements);
     mma.read_b(warp, b, b_elements);
+    if (scales) scales->apply(warp, mma);
     mma.accumulate(warp, shape.k, d, &c);
   };
 }
-
-// An operand of wgmma in shared memory, by the ISA's canonical layouts.
-class MatrixDescriptor {
- public:
-  explicit MatrixDescriptor(u64 bits)
-      : start_(field(bits)),
-        leading_(field(bits >> 16)),
-        stride_(field(bits >> 32)),
-        span_(std::array{16, 128, 64, 32}[bits >> 62]) {
-    if ((bits >> 49 & 7) != 0) fault("the simulator does not know a matrix descriptor's base offset");
-  }
-
-  // Calls set(row, k, value) for the 32 bytes of K of `rows` rows from `first`. A row is one of M or of N.
-  template <class Set>
-  void read(Warp& warp, Epoch epoch, int first, int rows, const Elements& elements, bool is_transposed,
-            Set set) const {
-    const int per_word = elements.per_word(), per_chunk = 4 * per_word;
-    const auto each_in_chunk = [&](u32 offset, auto visit) {
-      const SharedPlace place{warp.block, swizzle(start_ + offset, span_)};
-      u32 words[4];
-      std::memcpy(words, warp.access_shared(place, row_bytes, epoch, false, true), row_bytes);
-      for (int word = 0, i = 0; word < 4; ++word) {
-        for (int part = 0; part < per_word; ++part) visit(i++, elements.at(words[word], part));
-      }
-    };
-    for (int row = 0; row < rows; row += is_transposed ? per_chunk : 1) {
-      if (is_transposed) {
-        for (int k = 0; k < 2 * per_chunk; ++k)
-          each_in_chunk(mn_major((first + row) * elements.bytes(), k),
-                        [&](int i, float x) { set(row + i, k, x); });
-      } else {
-        for (int half = 0; half < 2; ++half)
-          each_in_chunk(k_major(first + row, half),
-                        [&](int i, float x) { set(row, half * per_chunk + i, x); });
-      }
-    }
-  }
-
- private:
-  static u32 field(u64 bits) { return low_bits(bits, 14) << 4; }
-
-  u32 k_major(u32 row, u32 chunk) const {
-    return row / 8 * stride_ + row % 8 * span_ + chunk * (span_ == row_bytes ? leading_ : row_bytes);
-  }
-
-  u32 mn_major(u32 byte, u32 k) const {
-    const auto [along_mn, along_k] =
-        span_ == row_bytes ? std::pair(stride_, leading_) : std::pair(leading_, stride_);
-    return byte / span_ * along_mn + byte % span_ + k / 8 * along_k + k % 8 * span_;
-  }
-
-  u32 start_, leading_, stride_, span_;
-};
 
 // wgmma.mma_async d, a, b, accumulate, sign of a, sign of b, transpose a, transpose b. Each warp of the
 // warpgroup computes its own 16 rows.
 Action multiply_in_warpgroup(Decoder& decoder) {
   decoder.require({"f32"});
   const MatrixShape shape = take_shape(decoder, "m64n");
-  const Elements a_elements = take_elements(decoder), b_elements = take_elements(decoder);
+  const Elements a_elements = take_elements(decoder, shape), b_elements = take_elements(decoder, shape);
   const bool a_in_registers = decoder.operand(1).kind == Operand::group,
              can_transpose = decoder.operand_count() > 6;
   const bool transposes_a = can_transpose && !a_in_registers && decoder.immediate(6) != 0;
@@ -220,17 +212,18 @@ Action multiply_in_warpgroup(Decoder& decoder) {
     require_whole_warp(lanes);
     if (!warp.has_fenced_wgmma) fault("no wgmma.fence comes before the warp's first wgmma");
     const Epoch epoch = warp.wgmmas.issue();
+    const auto fetch = [&](u32 address) {
+      return warp.access_shared({warp.block, address}, row_bytes, epoch, false, true);
+    };
     Mma mma;
     if (a_in_registers) {
       mma.read_a(warp, a, a_elements);
     } else {
-      MatrixDescriptor(warp.get_uniform(a[0], lanes))
-          .read(warp, epoch, warp.index % 4 * 16, 16, a_elements, transposes_a,
-                [&](int row, int k, float x) { mma.a[row][k] = x; });
+      read_shared_operand(warp.get_uniform(a[0], lanes), warp.index % 4 * 16, 16, a_elements, transposes_a,
+                          fetch, [&](int row, int k, float x) { mma.a[row][k] = x; });
     }
-    MatrixDescriptor(warp.get_uniform(b, lanes))
-        .read(warp, epoch, 0, shape.n, b_elements, transposes_b,
-              [&](int n, int k, float x) { mma.set_b(n, k, x); });
+    read_shared_operand(warp.get_uniform(b, lanes), 0, shape.n, b_elements, transposes_b, fetch,
+                        [&](int n, int k, float x) { mma.set_b(n, k, x); });
     mma.accumulate(warp, shape.k, d, (warp.ballot(accumulates) & 1) != 0 ? &d : nullptr, sign);
     for (const Register& accumulator : d) warp.expect_accumulator(accumulator, epoch);
   };

@@ -101,7 +101,7 @@ class Cache:
             self._check_room(0)
             lengths = k.new_full((batch,), self.capacity if lengths is None else lengths, dtype=torch.int32)
         check_tensor("cache_seqlens", lengths, INDICES, k.device, [batch])
-        self.lengths = lengths
+        self.lengths: Tensor = lengths
 
     def append(
         self,
@@ -112,7 +112,7 @@ class Cache:
         rotation: Rotation | None,
         descales: Sequence[Tensor | None] = (None, None),
     ) -> Tensor:
-        """Writes the new keys and values, if there are any. Returns the queries, which are rotated with them."""
+        """Writes the new keys and values, if any. Returns the queries, which are rotated with them."""
         k, v = new
         if k is None and v is None and rotation is None and cu_seqlens_new is None:
             return q
@@ -161,7 +161,7 @@ class Cache:
 
 
 def _places(x: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each token's sequence, and its place in that. Packed tokens past the last offset repeat the one before it."""
+    """Each token's sequence, and its place in that. Packed tokens past the last offset repeat the last."""
     if offsets is None:
         return torch.arange(x.shape[0], device=x.device)[:, None], torch.arange(x.shape[1], device=x.device)
     tokens = torch.arange(x.shape[0], dtype=torch.int32, device=x.device).clamp(

@@ -1,7 +1,7 @@
 """FlashAttention 2's functions, on kiln.torch.attention.
 
-`num_splits` and the `max_seqlen` arguments only guide FlashAttention's scheduling, and have no effect here. Any
-other argument is honoured, or raises.
+`num_splits` and the `max_seqlen` arguments only guide FlashAttention's scheduling, and have no effect here.
+Any other argument is honoured, or raises.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ __all__ = [
 
 
 def flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **keywords: Any) -> Any:
-    """Attention over [batch, seq, heads, dim]. The other arguments are flash_attn_varlen_func's, from `dropout_p` on."""
+    """Over [batch, seq, heads, dim]. The other arguments are flash_attn_varlen_func's from `dropout_p` on."""
     return flash_attn_varlen_func(q, k, v, None, None, 0, 0, *arguments, **keywords)
 
 
@@ -57,7 +57,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """Attention over [tokens, heads, dim]. With `return_attn_probs`, returns `(out, lse, an empty tensor)`."""
+    """Over [tokens, heads, dim]. With `return_attn_probs`, returns `(out, lse, an empty tensor)`."""
     if return_attn_probs and dropout_p > 0:
         raise NotImplementedError(
             "return_attn_probs: with dropout it asks for every probability, which Kiln never stores"

@@ -1,7 +1,8 @@
 """FlashAttention 3's functions, with the keywords that vLLM and SGLang add, on kiln.torch.attention.
 
-`num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata`, `fa_version`, `ver` and the `max_seqlen` arguments only
-guide FlashAttention's scheduling, and have no effect here. Any other argument is honoured, or raises.
+`num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata`, `fa_version`, `ver` and the `max_seqlen`
+arguments only guide FlashAttention's scheduling, and have no effect here. Any other argument is honoured, or
+raises.
 """
 
 from collections.abc import Sequence
@@ -63,7 +64,7 @@ def flash_attn_qkvpacked_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`qkv` is [batch, seq, 3, heads, dim], or with `num_heads_q`, [batch, seq, heads + 2 * kv_heads, dim]."""
+    """`qkv` is [batch, seq, 3, heads, dim], or with `num_heads_q` [batch, seq, heads + 2 * kv_heads, dim]."""
     spare = 0 if num_heads_q is None else qkv.shape[2] - num_heads_q
     if qkv.dim() == 5 and qkv.shape[2] == 3:
         q, k, v = qkv.unbind(2)
@@ -118,7 +119,7 @@ def flash_attn_varlen_func(
     cp_rank: int = 0,
     cp_tot_seqused_k: Tensor | None = None,
 ) -> Any:
-    """Attention over [tokens, heads, dim], or with `block_table` over pages. If asked, returns `(out, lse)`."""
+    """Over [tokens, heads, dim], or with `block_table` over pages. If asked, returns `(out, lse)`."""
     if cp_world_size != 1:
         raise NotImplementedError(
             "cp_world_size: Kiln has no causal mask over keys that are dealt out to ranks"

@@ -58,8 +58,8 @@ def attention(
     `q`, `k` and `v` are [batch, seq, heads, dim]. With their `cu_seqlens` they are [tokens, heads, dim], and
     with `page_table`, `k` and `v` are [pages, page_size, heads, dim]. `causal` is "top_left" or
     "bottom_right"; `window` is the keys kept (left, right) of the diagonal, with -1 for all. `bias`, which
-    is added to the scores, and `mask`, which is true where a key is seen, broadcast to [batch, heads, queries,
-    keys].
+    is added to the scores, and `mask`, which is true where a key is seen, broadcast to [batch, heads,
+    queries, keys].
 
     Returns the result alone, or else a tuple of it, the log-sum-exp if `return_lse`, and the largest
     magnitudes of the result and of the probabilities if `return_amax`. Gradients flow through the result

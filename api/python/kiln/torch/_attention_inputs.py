@@ -40,18 +40,15 @@ class Sides(NamedTuple):
     prefix_lengths: Any
 
 
-DTYPES = Sides(
-    *4 * [INDICES],
-    FLOATS,
-    *3 * [SCALES],
-    INDICES,
-    INDICES,
-    HALVES,
-    INDICES,
-    FLOATS,
-    (torch.bool,),
-    FLOATS,
-    *3 * [INDICES],
+DTYPES = Sides._make(INDICES for _ in Sides._fields)._replace(
+    sinks=FLOATS,
+    q_scale=SCALES,
+    k_scale=SCALES,
+    v_scale=SCALES,
+    qv=HALVES,
+    bias=FLOATS,
+    mask=(torch.bool,),
+    alibi_slopes=FLOATS,
 )
 NAMES = Sides(*Sides._fields)._replace(query_documents="documents", key_documents="documents")
 FIRST_OVER_SCORES = Sides._fields.index("bias")

@@ -16,8 +16,8 @@ from .._attention import attention
 from ._mask import Description, Layout, Mask, can_read
 from ._parts import PLAIN_TYPES, Part, why_not_gemm
 
-# Models hand on whatever they were called with. Any other tensor than these, which are honoured or have no part
-# in attention, may be meant to change the scores.
+# Models hand on whatever they were called with. Any other tensor than these, which are honoured or have no
+# part in attention, may be meant to change the scores.
 KNOWN_TENSORS = frozenset(
     {
         "cache_position",
