@@ -11,6 +11,7 @@
 #include "jit/engines/emit.h"
 #include "jit/engines/gemm/knobs.h"
 #include "jit/fusion/partition.h"
+#include "jit/launch/vendor.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
 
@@ -98,6 +99,25 @@ std::optional<Choice> standard_choice(const FusionGroup& fusion, const GpuProfil
   return std::nullopt;
 }
 
+void consider_vendors(RankingContext& context) {
+  for (const Engine* engine : all_engines()) {
+    if (engine->vendor == nullptr || engine->capability.kind != context.fusion.kind ||
+        !context.admits(*engine))
+      continue;
+    const std::optional<Choice> leader =
+        context.gpu.is_measured() ? std::nullopt : engine->leading_choice(context.fusion, context.gpu);
+    if (!leader) {
+      context.refuse(*engine, "it has not been timed here; `kiln warm --tune` does that");
+      continue;
+    }
+    context.leaders.push_back(*leader);
+    context.refusals.push_back(
+        {std::string(own_kernels), fmt::format("Kiln's kernels have never been timed on {}, so {} leads "
+                                               "where it is installed; `kiln warm --tune` times both",
+                                               arch_name(context.gpu.arch), engine->vendor->title)});
+  }
+}
+
 RankingContext rank_within_constraints(const FusionGroup& fusion, const GpuProfile& gpu,
                                        std::span<const SizeRange> sizes, Mode mode) {
   const Constraints& constraints = fusion.problem->constraints;
@@ -109,12 +129,7 @@ RankingContext rank_within_constraints(const FusionGroup& fusion, const GpuProfi
   if (is_invariant) context.standard = standard_choice(fusion, gpu, mode);
   rank_group(context);
   if (context.standard) context.offer(*context.standard);
-  for (const Engine* engine : all_engines()) {
-    const bool competes =
-        mode == Mode::best && engine->vendor != nullptr && engine->capability.kind == fusion.kind;
-    if (competes && context.admits(*engine))
-      context.refuse(*engine, "it has not been timed here; `kiln warm --tune` does that");
-  }
+  if (mode == Mode::best) consider_vendors(context);
   if (!context.unproven.empty()) {
     context.refuse(
         context.unproven.front().engine(),
@@ -179,7 +194,7 @@ void RankingContext::offer(Choice choice) {
 Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<const SizeRange> sizes,
                    Mode mode) {
   Ranking ranking;
-  std::vector<std::vector<Choice>> candidates, unproven;
+  std::vector<std::vector<Choice>> candidates, unproven, leaders;
   std::vector<std::map<std::int64_t, std::vector<Choice>>> pieces;
   for (const FusionGroup& fusion : parts.groups) {
     const GpuProfile allowed = within(gpu, fusion.problem->constraints);
@@ -187,6 +202,7 @@ Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<cons
     ranking.refusals.insert(ranking.refusals.end(), own.refusals.begin(), own.refusals.end());
     candidates.push_back(std::move(own.candidates));
     unproven.push_back(std::move(own.unproven));
+    leaders.push_back(std::move(own.leaders));
     pieces.push_back(std::move(own.pieces));
   }
 
@@ -204,7 +220,10 @@ Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<cons
       for (const auto& [rows, list] : pieces[group]) plan.pieces.push_back({group, rows, nth(list)});
     }
   }
-  if (!ranking.plans.empty()) ranking.unproven = with_rivals(ranking.plans.front(), unproven);
+  if (ranking.plans.empty()) return ranking;
+  ranking.unproven = with_rivals(ranking.plans.front(), unproven);
+  const std::vector<PlanSpec> led = with_rivals(ranking.plans.front(), leaders);
+  ranking.plans.insert(ranking.plans.begin(), led.begin(), led.end());
   return ranking;
 }
 

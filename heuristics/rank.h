@@ -13,6 +13,9 @@
 
 namespace kiln {
 
+// Stands for an engine, in the refusal that says why a vendor leads.
+inline constexpr std::string_view own_kernels = "own";
+
 struct Refusal {
   std::string engine;
   std::string reason;

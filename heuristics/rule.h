@@ -51,6 +51,7 @@ class RankingContext {
   const Mode mode;
   std::vector<Choice> candidates;  // best first
   std::vector<Choice> unproven;    // those of engines that only the tuner may pick
+  std::vector<Choice> leaders;     // those of vendors, which come before all others
   // By their most rows: the candidates, best first, for the parts of the bucket that other kernels suit
   // better.
   std::map<std::int64_t, std::vector<Choice>> pieces;

@@ -86,7 +86,7 @@ Flags::Flags()
       cache_(text("cache", "DIR",
                   "The cache folder (default: KILN_CACHE_DIR, else kiln in the user's cache folder)")),
       gpu_(text("gpu", "NAME", "The GPU to plan for, such as h100 or sm_86:72 (default: the one present)")),
-      mode_(text("mode", "MODE", "own, best or fallback (default: KILN_MODE, else own)")),
+      mode_(text("mode", "MODE", "own, best or fallback (default: KILN_MODE, else best)")),
       json_(toggle("json", "Print the results as one JSON object")) {}
 
 Flags::~Flags() = default;

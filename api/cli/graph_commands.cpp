@@ -5,6 +5,7 @@
 #include "api/cli/reports.h"
 #include "api/cli/terminal.h"
 #include "api/session/access.h"
+#include "heuristics/rank.h"
 #include "jit/engines/emit.h"
 #include "jit/fusion/partition.h"
 #include "jit/graph/graph_def.h"
@@ -46,7 +47,8 @@ void print_explanation(const Explanation& explanation, const Partition& parts, c
   }
   if (explanation.plans.empty()) print("  no engine serves it");
   for (const auto& [engine, reason] : explanation.declined)
-    print_wrapped(fmt::format("{} declines: {}", engine, reason), "  ", is_wide ? "" : " ");
+    print_wrapped(engine == own_kernels ? reason : fmt::format("{} declines: {}", engine, reason), "  ",
+                  is_wide ? "" : " ");
 }
 
 void require_values(const Graph& graph, const std::string& path) {

@@ -68,6 +68,7 @@ const Executable& Plan::State::replace(const Executable& refused, const ClusterR
     if (mode != session->mode && problem.constraints.batch_invariant) break;
     for (const PlanSpec& plan :
          rank_plans(parts, session->gpu(), request->ranges(request->bucket(symbols)), mode).plans) {
+      if (plan.calls_vendor()) continue;
       const Variant variant = request->bind(emit_plan(parts, session->gpu(), plan).variant);
       const bool fits = std::all_of(variant.steps.begin(), variant.steps.end(),
                                     [&](const Step& step) { return step.shape.cluster < refusal.blocks; });

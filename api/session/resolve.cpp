@@ -22,10 +22,10 @@ namespace {
 // an engine or a knob that is gone, no NVRTC to say which kernels are meant, and a vendor's library that is
 // missing or of another version.
 std::optional<PlanSpec> timed_plan(const Timing& timing, SessionState& session, const Partition& parts,
-                                   const GpuProfile& gpu, const Ranking& ranking) {
+                                   const GpuProfile& gpu, Mode mode, const Ranking& ranking) {
   try {
     PlanSpec plan = resolve_plan(parts, gpu, timing.plan);
-    const bool competes = plan.calls_vendor() ? session.mode == Mode::best
+    const bool competes = plan.calls_vendor() ? mode == Mode::best
                                               : llvm::is_contained(ranking.plans, plan) ||
                                                     llvm::is_contained(ranking.unproven, plan);
     if (!competes) return std::nullopt;
@@ -48,15 +48,17 @@ PlanSpec pinned_choice(const Pin& pin, const Partition& parts, std::span<const S
 }
 
 Ranking rank_with_timings(SessionState& session, const Request& request, const Partition& parts,
-                          BucketId bucket, const GpuProfile& gpu) {
-  Ranking ranking = rank_plans(parts, gpu, request.ranges(bucket), session.mode);
+                          BucketId bucket, const GpuProfile& gpu, Mode mode) {
+  Ranking ranking = rank_plans(parts, gpu, request.ranges(bucket), mode);
   const std::string bounds = request.bounds(bucket);
   std::vector<Measured> timings;
   for (const Timing& timing : session.store.find_timings(request.problem_key())) {
     if (!timing.lies_in(gpu.name, bounds)) continue;
-    if (auto plan = timed_plan(timing, session, parts, gpu, ranking))
+    if (auto plan = timed_plan(timing, session, parts, gpu, mode, ranking))
       timings.push_back({std::move(*plan), timing.sizes, timing.time_us});
   }
+  if (timings.size() > 1)
+    std::erase_if(ranking.refusals, [](auto& refusal) { return refusal.engine == own_kernels; });
   const bool was_served = !ranking.plans.empty();
   ranking.plans = order_by_timings(std::move(ranking.plans), timings);
   if (was_served && ranking.plans.empty())
@@ -97,25 +99,44 @@ bool is_too_new_for_driver(const PlanRecord& record) {
 class Search {
  public:
   Search(SessionState& session, std::shared_ptr<const Request> request, Values symbols, const Need& need,
-         const ParsedPin* pin)
+         const ParsedPin* pin, Mode mode)
       : session_(session),
         request_(std::move(request)),
         need_(need),
         pin_(pin),
+        mode_(mode),
         gpu_(session.gpu(need.device.value_or(current_device))),
         bucket_(request_->bucket(symbols)),
         key_(pin == nullptr
-                 ? request_->plan_key(bucket_, gpu_, session.mode)
+                 ? request_->plan_key(bucket_, gpu_, mode)
                  : hash_fields({request_->plan_key(bucket_, gpu_, Mode::own).hex(), pin->key.hex()})),
         subject_(request_->subject(bucket_)),
         assembler_(session, request_->problem(), subject_, need.device) {}
 
+  bool is_ranked() const { return pin_ == nullptr && request_->forced_name().empty(); }
+
+  // Whether the ranking's first choice calls a library that is missing.
+  bool lacks_library() {
+    if (!session_.may_compile || !need_.device || !is_ranked() || mode_ != Mode::best || gpu_.is_measured())
+      return false;
+    const std::vector<Choice> choices = candidates().front().choices;
+    return std::any_of(choices.begin(), choices.end(),
+                       [&](const Choice& one) { return is_missing(one.engine().vendor); });
+  }
+
   // Unless the plan is reconsidered, it calls no engine, no ranking rule and no compiler.
-  std::optional<Resolution> find() {
+  std::optional<Resolution> find(bool allows_vendors = true) {
+    const auto is_usable = [&](const PlanRecord& found) {
+      const auto is_barred = [&](const Step& step) {
+        return step.vendor != nullptr && is_ranked() && (!allows_vendors || is_missing(step.vendor));
+      };
+      return std::none_of(found.variant.steps.begin(), found.variant.steps.end(), is_barred) &&
+             assembler_.is_usable(found);
+    };
     auto record = need_.stored ? nullptr : session_.recent.find_plan(key_);
-    if (record == nullptr || !assembler_.is_usable(*record)) {
+    if (record == nullptr || !is_usable(*record)) {
       auto stored = session_.store.find_plan(key_);
-      if (!stored || !assembler_.is_usable(*stored)) return std::nullopt;
+      if (!stored || !is_usable(*stored)) return std::nullopt;
       if (need_.stored && is_too_new_for_driver(*stored)) return std::nullopt;
       if (need_.reconsidered && stored->variant.name != candidates().front().name()) return std::nullopt;
       record = std::make_shared<PlanRecord>(std::move(*stored));
@@ -152,6 +173,16 @@ class Search {
   }
 
  private:
+  bool is_missing(const Vendor* vendor) const {
+    try {
+      if (vendor != nullptr && need_.device) session_.machine().library(*vendor);
+      return false;
+    } catch (const KernelRefused& error) {
+      session_.log(LogLevel::info, "{}: Kiln's own kernels serve: {}", subject_, error.what());
+      return true;
+    }
+  }
+
   void require_compiler() const {
     const std::optional<Error>& fault = assembler_.cached_fault();
     const std::string miss =
@@ -183,7 +214,7 @@ class Search {
       check_invariance(parts(), gpu_, session_.mode, forced);
       return {forced};
     }
-    Ranking ranking = rank_with_timings(session_, *request_, parts(), bucket_, gpu_);
+    Ranking ranking = rank_with_timings(session_, *request_, parts(), bucket_, gpu_, mode_);
     if (ranking.plans.empty()) {
       fail(
           ErrorCode::unsupported, "{}: no engine serves this graph on {} ({})", subject_, gpu_.name,
@@ -230,6 +261,7 @@ class Search {
   const std::shared_ptr<const Request> request_;
   const Need need_;
   const ParsedPin* const pin_;
+  const Mode mode_;
   const GpuProfile& gpu_;
   const BucketId bucket_;
   const Key key_;
@@ -240,13 +272,24 @@ class Search {
 
 Resolution find_or_build(SessionState& session, const std::shared_ptr<const Request>& request, Values symbols,
                          const Need& need, const ParsedPin* pin) {
-  Search exact(session, request, symbols, need, pin);
+  const Mode mode = need.without_vendors ? Mode::own : session.mode;
+  Search exact(session, request, symbols, need, pin, mode);
   if (auto found = exact.find()) return *found;
-  // `constant` only permits early loads, so a plan that makes none is as right.
-  if (const auto plain = need.stored ? nullptr : request->without_constants()) {
-    if (auto found = Search(session, plain, symbols, need, pin).find()) return *found;
+  if (need.stored) return exact.build();
+
+  // `constant` only permits early loads, so a plan that makes none is as right. And the modes own and best
+  // can use each other's plans of Kiln's kernels.
+  for (const auto& form : {request, request->without_constants()}) {
+    if (form == nullptr) continue;
+    if (form != request) {
+      if (auto found = Search(session, form, symbols, need, pin, mode).find()) return *found;
+    }
+    if (mode == Mode::fallback || !exact.is_ranked()) continue;
+    Search other(session, form, symbols, need, pin, mode == Mode::own ? Mode::best : Mode::own);
+    if (auto found = other.find(/*allows_vendors=*/false)) return *found;
   }
-  return exact.build();
+  return exact.lacks_library() ? Search(session, request, symbols, need, pin, Mode::own).build()
+                               : exact.build();
 }
 
 }  // namespace

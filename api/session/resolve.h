@@ -18,7 +18,7 @@ PlanSpec pinned_choice(const Pin& pin, const Partition& parts, std::span<const S
 // It opens NVRTC only if the bucket has timings, and a vendor's library only if one of them is its own and
 // the mode is `best`.
 Ranking rank_with_timings(SessionState& session, const Request& request, const Partition& parts,
-                          BucketId bucket, const GpuProfile& gpu);
+                          BucketId bucket, const GpuProfile& gpu, Mode mode);
 
 // What a timing of this plan is filed under, with no compile. Throws Error if the plan does not serve the
 // problem, or NVRTC is missing.
@@ -31,6 +31,8 @@ struct Need {
   bool stored = false;
   // A cached plan will do only if it is still the first choice. Otherwise that one replaces it.
   bool reconsidered = false;
+  // In the mode best: the plan that serves where a vendor's library is missing.
+  bool without_vendors = false;
 };
 
 struct Resolution {

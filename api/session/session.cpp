@@ -39,7 +39,7 @@ Session::State::State(const SessionOptions& options)
       log(setting(options.log_level, "KILN_LOG", parse_log_level,
                   options.log_sink ? LogLevel::warning : LogLevel::off),
           options.log_sink),
-      mode(setting(options.mode, "KILN_MODE", parse_mode, Mode::own)),
+      mode(setting(options.mode, "KILN_MODE", parse_mode, Mode::best)),
       may_compile(setting(options.compile, "KILN_COMPILE", parse_compile, true)),
       gpu_is_named(!options.gpu.empty()),
       store(options.cache_dir.empty() ? default_cache_dir() : options.cache_dir, log) {
@@ -129,7 +129,7 @@ Explanation Session::explain(const Graph& graph, List<Dim> dims) const {
   const GpuProfile& gpu = state_->gpu();
   const BucketId bucket = request.bucket(symbols);
   const Partition parts = partition(request.problem());
-  Ranking ranking = rank_with_timings(*state_, request, parts, bucket, gpu);
+  Ranking ranking = rank_with_timings(*state_, request, parts, bucket, gpu, state_->mode);
   if (const auto pinned = state_->pins.find(request, symbols, gpu)) {
     try {
       const PlanSpec plan = pinned_choice(pinned->pin, parts, request.ranges(bucket), gpu, state_->mode);

@@ -136,7 +136,20 @@ void Warming::warm(std::size_t target, const Need& need) {
   std::optional<PlanSummary> summary = session_.store.summary(found.record->key);
   if (!summary) summary = summarize(*found.record, candidate_key(*found.record));
 
+  // The machine that runs it may lack the library.
+  std::optional<Resolution> stand_in;
+  const std::vector<Step>& steps = found.record->variant.steps;
+  if (found.record->pin.empty() &&
+      std::any_of(steps.begin(), steps.end(), [](const Step& step) { return step.vendor != nullptr; })) {
+    stand_in = resolve(session_, targets_[target].request, targets_[target].symbols,
+                       {.stored = true, .reconsidered = need.reconsidered, .without_vendors = true});
+  }
+
   const std::lock_guard lock(mutex_);
+  if (stand_in) {
+    stand_ins_.push_back(stand_in->record->key);
+    result.compiled += stand_in->compiled;
+  }
   result.plans[target] = SessionAccess::describe(*summary);
   result.compiled += found.compiled;
   result.hits += found.built ? 0 : 1;
@@ -144,8 +157,7 @@ void Warming::warm(std::size_t target, const Need& need) {
 }
 
 WarmResult Warming::finish() {
-  std::vector<Key> keys;
-  keys.reserve(result.plans.size());
+  std::vector<Key> keys = stand_ins_;
   for (const PlanInfo& plan : result.plans) keys.push_back(Key::from_hex(plan.key).value());
   session_.store.require_kept(keys);
   return std::move(result);

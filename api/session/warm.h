@@ -48,6 +48,7 @@ class Warming {
   SessionState& session_;
   const WarmOptions& options_;
   std::vector<Target> targets_;
+  std::vector<Key> stand_ins_;  // Kiln's own plans, for buckets whose first choice is a vendor's
   std::mutex mutex_;
   int done_ = 0;
 };

@@ -115,18 +115,24 @@ std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Val
 
 namespace {
 
-// Returns false, with a warning, if the library is missing.
+// Returns false if the library is missing.
 bool add_library_plans(SessionState& session, const Candidates& bucket, std::vector<PlanSpec>& plans) {
   const RelaxedCapture relaxed(session.machine().driver());
   const ContextScope scope(session.machine(), tuning_device(session));
   try {
-    for (PlanSpec& plan :
-         vendor_plans(session.machine(), *bucket.request, bucket.symbols, session.gpu(), plans.front())) {
+    const Request& request = *bucket.request;
+    std::vector<PlanSpec> rivals =
+        vendor_plans(session.machine(), request, bucket.symbols, session.gpu(), plans.front());
+    // Timings decide only if the rule's first choice is among them.
+    rivals.push_back(rank_plans(partition(request.problem()), session.gpu(),
+                                request.ranges(request.bucket(bucket.symbols)), Mode::best)
+                         .plans.front());
+    for (PlanSpec& plan : rivals) {
       if (std::count(plans.begin(), plans.end(), plan) == 0) plans.push_back(std::move(plan));
     }
     return true;
   } catch (const KernelRefused& error) {
-    session.log(LogLevel::warning, "only Kiln's own kernels are tuned: {}", error.what());
+    session.log(LogLevel::info, "only Kiln's own kernels are tuned: {}", error.what());
     return false;
   }
 }
@@ -138,8 +144,8 @@ std::vector<PlanSpec> own_plans(SessionState& session, const Target& target, con
   const auto is_empty = [&](const Request::Bucketed& axis) { return target.symbols[axis.symbol] == 0; };
   if (std::any_of(request.bucketed().begin(), request.bucketed().end(), is_empty)) return {};
   if (session.pins.find(request, target.symbols, session.gpu()) != nullptr) return {};
-  Ranking ranking =
-      rank_plans(parts, session.gpu(), request.ranges(request.bucket(target.symbols)), session.mode);
+  Ranking ranking = rank_plans(parts, session.gpu(), request.ranges(request.bucket(target.symbols)),
+                               session.mode == Mode::best ? Mode::own : session.mode);
   std::vector<PlanSpec> plans = std::move(ranking.plans);
   plans.resize(std::min(plans.size(), most));
   std::copy_n(ranking.unproven.begin(), std::min(ranking.unproven.size(), most), std::back_inserter(plans));

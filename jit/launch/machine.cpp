@@ -138,7 +138,7 @@ const VendorLibrary& Machine::library_for(const Step& step) const {
   const auto is_version = [](const Slot& slot) { return slot.name == version_setting; };
   const auto slot = std::find_if(step.table.slots.begin(), step.table.slots.end(), is_version);
   const std::int64_t wanted = slot != step.table.slots.end() ? slot->value.as_constant().value_or(0) : 0;
-  if (wanted == opened.version()) return opened;
+  if (wanted == any_version || wanted == opened.version()) return opened;
   throw KernelRefused(fmt::format("its algorithm belongs to {} {}, but version {} is here",
                                   step.vendor->title, wanted, opened.version()));
 }

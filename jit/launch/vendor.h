@@ -11,6 +11,8 @@ namespace kiln {
 
 // The knob and the scalar slot that hold the version of the library that an algorithm belongs to.
 inline constexpr std::string_view version_setting = "version";
+// As that version: the plan names no algorithm, and the library chooses.
+inline constexpr int any_version = 0;
 
 // A `call` is the struct that a step's table fills, as it would a kernel's parameters. Safe to share between
 // threads. Its methods work on the thread's device, and throw Error (device).

@@ -136,12 +136,14 @@ TEST_SUITE("cublaslt" * doctest::skip(!has_cublaslt())) {
       return graph.add(product, graph.input("bias", DType::bf16, {1024}));
     };
     for (const int m : {1, 16, 700}) specs.push_back({.m = m, .n = 1024, .k = 4096, .epilogue = add_bias});
+    specs.push_back({.m = 200, .n = 328, .k = 264, .epilogue = mixed_epilogue(200, 328)});
     std::vector<KernelCase> cases;
     for (const GemmSpec& spec : specs) {
       const Graph graph = gemm_graph(spec);
       const std::vector<std::string> plans = library_plans(graph);
       CHECK_MESSAGE(!plans.empty(), graph.name());
       for (const std::string& plan : plans) cases.push_back({graph, plan});
+      cases.push_back({graph, "cublaslt[workspace=0]"});
     }
     check_on_gpu(cases);
   }

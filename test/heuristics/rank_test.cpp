@@ -79,7 +79,7 @@ TEST_CASE("the general kernel takes what TMA cannot, and the others say why") {
   const Explanation odd = session.explain(gemm_graph({64, 64, 63}));
   REQUIRE(odd.plans.size() == 1);
   CHECK(odd.plans[0].plan.starts_with("general_gemm["));
-  REQUIRE(odd.declined.size() == 4);
+  REQUIRE(odd.declined.size() == 5);
   for (const auto& declined : odd.declined)
     CHECK(declined.reason.find("multiples of 16 bytes") != std::string::npos);
 

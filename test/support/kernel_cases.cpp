@@ -82,7 +82,7 @@ std::vector<Dim> first_dims(const Graph& graph) {
 
 void check_on_gpu(const std::vector<KernelCase>& cases, const std::string& profile) {
   const bool runs = has_gpu();
-  const Session session({.gpu = runs ? "" : "h100"});
+  const Session session({.gpu = runs ? "" : "h100", .mode = Mode::own});
   check_each(cases, [&](const KernelCase& one) {
     // The full name holds the knobs that the engine derived for the profile.
     const Plan plan = session.plan(

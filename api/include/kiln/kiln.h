@@ -43,7 +43,7 @@ typedef struct kiln_session_options {
   size_t size;           /* sizeof(kiln_session_options), so that later versions can add fields */
   const char* cache_dir; /* else KILN_CACHE_DIR, else "kiln" in the user's cache folder */
   const char* gpu;       /* a name such as "h100"; else the GPU present */
-  const char* mode;      /* "own", "best" or "fallback"; else KILN_MODE, else "own" */
+  const char* mode;      /* "own", "best" or "fallback"; else KILN_MODE, else "best" */
   int never_compile;     /* a miss is KILN_NOT_CACHED, as with KILN_COMPILE=never */
   /* Receives warnings, or what KILN_LOG asks for: from any thread that uses the session, one at a time. */
   void (*log)(void* context, int level, const char* message);

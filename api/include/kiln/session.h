@@ -27,7 +27,7 @@ KILN_API std::string_view version();
 struct SessionOptions {
   std::string cache_dir = {};              // else KILN_CACHE_DIR, else "kiln" in the user's cache folder
   std::string gpu = {};                    // a name such as "h100"; else the GPU present
-  std::optional<Mode> mode = {};           // else KILN_MODE, else Mode::own
+  std::optional<Mode> mode = {};           // else KILN_MODE, else Mode::best
   std::optional<bool> compile = {};        // whether a miss may compile; else not if KILN_COMPILE=never
   std::optional<LogLevel> log_level = {};  // else KILN_LOG, else warnings if there is a sink, else nothing
   LogSink log_sink = {};                   // else standard error

@@ -5,7 +5,7 @@ namespace kiln {
 
 enum class Mode {
   own,       // the fastest of Kiln's kernels
-  best,      // as `own`, and also a vendor library where one was measured to be faster
+  best,      // also a vendor's library, where it was timed faster or Kiln's kernels were never timed
   fallback,  // the most general engine, which is the quickest to build
 };
 

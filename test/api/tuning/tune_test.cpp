@@ -42,7 +42,7 @@ struct Tuned : ScriptedLibrary, Rig {
   ~Tuned() override { unsetenv("KILN_CACHE_PATH"); }
 
   // A plan takes 10 us, unless `times` has the start of its name.
-  WarmResult tune(int candidates, const SessionOptions& options = {}) {
+  WarmResult tune(int candidates, const SessionOptions& options = {.mode = Mode::own}) {
     const auto timer = [&](const tuning::Benchmark& benchmark) {
       std::vector<tuning::Outcome> outcomes;
       for (const Plan& plan : benchmark.plans) {
@@ -57,7 +57,7 @@ struct Tuned : ScriptedLibrary, Rig {
     return tuning::tune(open(options), {graph}, {}, {.candidates = candidates}, timer);
   }
 
-  std::string chosen(const SessionOptions& options = {}, std::int64_t m = 128) {
+  std::string chosen(const SessionOptions& options = {.mode = Mode::own}, std::int64_t m = 128) {
     return open(options).plan(graph).prepare({{"m", m}}).name();
   }
 
@@ -139,7 +139,8 @@ TEST_CASE_FIXTURE(Tuned, "a pin comes ahead of timings, and its bucket is not ti
   check_rejects(ErrorCode::invalid_argument, "from 1 to 64", [&] { tune(0); });
 }
 
-TEST_CASE_FIXTURE(Tuned, "cuBLASLt leads only in the mode best, and only where it was measured faster") {
+TEST_CASE_FIXTURE(Tuned,
+                  "on Hopper, cuBLASLt leads only in the mode best, and only where it was measured faster") {
   const SessionOptions best{.mode = Mode::best};
   CHECK(chosen(best) == ranked[0]);
   SUBCASE("slower") {
@@ -192,9 +193,6 @@ TEST_CASE_FIXTURE(Tuned, "a cuBLASLt step gets the caller's tensors, stream and 
     CHECK(call.algorithm == cublaslt::Settings{0, 20, 0, 0, 0, 0, 0, 0, 3});
   }
   CHECK(recorder.launches.empty());
-  check_rejects(ErrorCode::unsupported, "only adds a bias", [&] {
-    open().plan(Linear().graph(), {"cublaslt"}).prepare({{"m", 1}});
-  });
 }
 
 TEST_CASE("sizes that decide no bucket are filled in: strides, the batch and the pool of pages") {

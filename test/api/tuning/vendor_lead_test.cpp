@@ -1,0 +1,95 @@
+// Which side leads by default on a GPU where Kiln's kernels have never been timed.
+#include <cstdlib>
+
+#include "api/tuning/tune.h"
+#include "test/api/session/rig.h"
+#include "test/support/gemms.h"
+
+namespace kiln {
+namespace {
+
+struct CountingLibrary : VendorLibrary {
+  int version() const override { return 130100; }
+  std::vector<std::vector<int>> suggest(const void* /*call*/, int /*most*/) const override { return {}; }
+  void run(const void* /*call*/, CUstream /*stream*/) const override { ++calls; }
+
+  mutable int calls = 0;
+};
+
+struct Ampere : Rig {
+  explicit Ampere(const VendorLibrary* library) : Rig(library) { recorder.major_version = {8, 8}; }
+
+  std::string chosen(const SessionOptions& options = {}) {
+    return open(options).plan(graph).prepare({}).name();
+  }
+
+  const Graph graph = test::gemm_graph({64, 64, 64});
+};
+
+struct WithLibrary : CountingLibrary, Ampere {
+  WithLibrary() : Ampere(this) {}
+};
+
+struct WithoutLibrary : Ampere {
+  WithoutLibrary() : Ampere(nullptr) { setenv("KILN_CUBLASLT", "/nowhere", 1); }
+  ~WithoutLibrary() { unsetenv("KILN_CUBLASLT"); }
+};
+
+constexpr const char* library_chooses = "cublaslt[version=0,workspace=0,";
+
+TEST_CASE("the rule puts the library first only off Hopper, and before an epilogue only on SM100") {
+  const Graph plain = test::gemm_graph({512, 512, 512});
+  const Graph fused =
+      test::gemm_graph({.m = 512, .n = 512, .k = 512, .epilogue = test::mixed_epilogue(512, 512)});
+  const auto leads = [](const Graph& graph, const char* gpu, std::optional<Mode> mode = {}) {
+    const Explanation found = Session({.gpu = gpu, .mode = mode}).explain(graph, {});
+    const bool is_first = found.plans.at(0).plan.starts_with(library_chooses);
+    CHECK(is_first == std::any_of(found.declined.begin(), found.declined.end(),
+                                  [](const auto& one) { return mentions(one.reason, "so cuBLASLt leads"); }));
+    return is_first;
+  };
+  for (const std::string gpu : {"a100", "l40s", "h100", "b200", "rtx5090"}) {
+    CAPTURE(gpu);
+    CHECK(leads(plain, gpu.c_str()) == (gpu != "h100"));
+    CHECK(leads(fused, gpu.c_str()) == (gpu == "b200"));
+    CHECK_FALSE(leads(plain, gpu.c_str(), Mode::own));
+  }
+}
+
+TEST_CASE_FIXTURE(WithLibrary, "the library leads with no workspace, until timings say otherwise") {
+  const Plan plan = open().plan(graph);
+  plan.prepare({}).run({tensor_address(0), tensor_address(1), tensor_address(2)}, nullptr);
+  CHECK(calls == 1);
+  CHECK(recorder.launches.empty());
+
+  const auto timer = [](const tuning::Benchmark& benchmark) {
+    std::vector<tuning::Outcome> outcomes;
+    for (const Plan& one : benchmark.plans)
+      outcomes.push_back({one.prepare({}).name().starts_with("mma_gemm") ? 1.0 : 2.0});
+    return outcomes;
+  };
+  CHECK(tuning::tune(open(), {graph}, {}, {.candidates = 1}, timer).timed == 2);
+  CHECK(chosen({.compile = false}).starts_with("mma_gemm"));
+  CHECK(cache.warnings.empty());
+}
+
+TEST_CASE_FIXTURE(WithoutLibrary, "without the library Kiln's kernels serve, and warming has built them") {
+  SUBCASE("cold") { CHECK(chosen().starts_with("mma_gemm")); }
+  SUBCASE("warm") { CHECK(open().warm({graph}).plans.at(0).plan.starts_with(library_chooses)); }
+  for (const Mode mode : {Mode::best, Mode::own})
+    CHECK(chosen({.mode = mode, .compile = false}).starts_with("mma_gemm"));
+  CHECK(cache.warnings.empty());
+}
+
+TEST_CASE_FIXTURE(Rig, "the modes own and best use each other's plans of Kiln's kernels") {
+  for (const auto& [warmed, served, m] :
+       {std::tuple(Mode::own, Mode::best, 1), {Mode::best, Mode::own, 200}}) {
+    Graph graph = rectifier(64 + 8 * m);
+    graph.set_dims("m", {m});
+    open({.mode = warmed}).warm({graph});
+    CHECK_NOTHROW(open({.mode = served, .compile = false}).plan(graph).prepare({{"m", m}}));
+  }
+}
+
+}  // namespace
+}  // namespace kiln
