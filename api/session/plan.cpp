@@ -46,7 +46,7 @@ Plan::State::State(std::shared_ptr<SessionState> owner, const Graph& graph, cons
 
 const Executable& Plan::State::load(Values symbols, int device, const std::shared_ptr<const Request>& wanted,
                                     const Executable* replaced) {
-  const Resolution found = resolve(*session, wanted, symbols, {.device = device});
+  const Resolution found = resolve(*session, wanted, symbols, {.device = device, .without_vendors = replaced != nullptr});
   auto loaded = std::make_unique<Executable>(session->machine(), found.request->bind(found.record->variant),
                                              found.record->kernels, session->gpu(), device,
                                              request->def().symbols, symbols);
@@ -81,6 +81,13 @@ const Executable& Plan::State::replace(const Executable& refused, const ClusterR
     }
   }
   throw refusal;
+}
+
+const Executable* Plan::State::replace_vendor(const Executable& chosen, Values symbols, int device) {
+  const std::vector<Step>& steps = chosen.variant().steps;
+  if (std::none_of(steps.begin(), steps.end(), [](const Step& step) { return step.vendor != nullptr; })) return nullptr;
+  if (!request->forced_name().empty() || session->pins.find(*request, symbols, session->gpu()) != nullptr) return nullptr;
+  return &load(symbols, device, request, &chosen);
 }
 
 std::size_t Plan::State::workspace_bytes(Values symbols, int device) {
@@ -118,7 +125,10 @@ void Plan::State::execute(Signature::Views views, Stream stream, Workspace works
   const Executable& chosen = executable(symbols, scope.device());
   chosen.make_ready(scope.device());
   chosen.check_limits(symbols);
-  check_workspace(workspace, chosen.workspace_bytes(symbols));
+  const std::size_t needed = chosen.workspace_bytes(symbols);
+  if (needed > 0 && workspace.data == nullptr && replace_vendor(chosen, symbols, scope.device()) != nullptr)
+    return execute(views, stream, workspace);
+  check_workspace(workspace, needed);
   try {
     chosen.launch(symbols, addresses, stream);
   } catch (const ClusterRefused& refusal) {
@@ -185,6 +195,10 @@ Launch::~Launch() = default;
 void Launch::run(List<const void*> addresses, Stream stream, Workspace workspace) {
   LaunchBlock& block = state_->block;
   state_->plan->signature.check_addresses(addresses, block.values());
+  if (block.workspace_bytes() > 0 && workspace.data == nullptr) {
+    if (const Executable* own = state_->plan->replace_vendor(block.executable(), block.values(), block.device()))
+      block = LaunchBlock(*own, block.values(), block.device());
+  }
   check_workspace(workspace, block.workspace_bytes());
   try {
     block.run({addresses, workspace.data}, stream);

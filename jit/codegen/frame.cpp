@@ -100,6 +100,23 @@ std::string render_view(KernelBuilder& kernel, const std::string& name, const Op
   } else {
     view = render_stored(kernel, name, operand, frame, rows, columns);
   }
+  for (std::size_t i = 0; i < operand.continuations.size(); ++i) {
+    const auto& [part, axis, start] = operand.continuations[i];
+    const std::string part_name = fmt::format("{}_part{}", name, i + 1);
+    const std::int64_t total = frame.column.extent.as_constant().value_or(1);
+    const std::int64_t run = axis == frame.column.index ? std::gcd(std::gcd(start.coefficient(), total), 128) : 128;
+    const std::string second = render_stored(kernel, part_name, part, frame, rows, columns);
+    const std::string shift = kernel.stride(part_name + "_shift", start * part.stride(axis));
+    view = fmt::format("joined<{}>({}, {}.moved(-{}), [&params, at](int row, int column) {{ return {} >= {}; }})", run, view,
+                       second, shift, index_along(frame, axis), kernel.size(part_name + "_start", start));
+  }
+  for (const auto& [indices, extent, stride] : operand.indices) {
+    const std::string places = render_stored(kernel, name + "_indices", indices, frame, rows, columns);
+    const std::string step = kernel.stride_or_literal(name + "_gathered_stride", stride);
+    view = fmt::format("gathered<{}>({}, {}, {}, {}, {})", indices.stride(frame.column.index) == 0 ? 128 : 1, view, places,
+                       kernel.size(name + "_gathered_extent", extent), step,
+                       is_integral(operand.dtype) ? "-1.0f" : "__int_as_float(-1)");
+  }
   for (std::size_t i = 0; i < operand.scales.size(); ++i) {
     view = fmt::format(
         "scaled({}, {})", view,

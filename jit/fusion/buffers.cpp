@@ -8,6 +8,7 @@
 #include "jit/fusion/chain.h"
 #include "jit/graph/ops/scaling.h"
 #include "jit/support/format.h"
+#include "jit/fusion/views.h"
 
 namespace kiln {
 namespace {
@@ -36,6 +37,23 @@ bool is_right_operand(const Problem& problem, ValueId value) {
   });
 }
 
+// Whether the kernel that computes a value can write it with any strides.
+bool can_store_as_view(const Problem& problem, ValueId value) {
+  return producer_of(problem, value) != nullptr && !made_by<AttentionBackwardOp>(problem, value) &&
+         !made_by<QuantizeOp>(problem, value);
+}
+
+// How BufferAssignment::locate will lay a value out. To ask it would be to have the value stored.
+Operand layout_of(const Problem& problem, ValueId value, DType dtype) {
+  const Node* node = producer_of(problem, value);
+  const Shape& shape = problem.values[value].shape;
+  if (node == nullptr) return operand_of(problem, problem.values[value].input);
+  if (!is_strided_view(node->op)) return WorkspaceLayout().allocate(dtype, shape);
+  const Operand source = layout_of(problem, node->inputs[0], dtype);
+  const std::optional<Operand> folded = view_of(problem, *node, source);
+  return folded ? *folded : reshaped(WorkspaceLayout().allocate(source.dtype, {element_count(shape)}), shape).value();
+}
+
 }  // namespace
 
 BufferAssignment::BufferAssignment(const Problem& problem, Partition& result)
@@ -46,22 +64,44 @@ BufferAssignment::BufferAssignment(const Problem& problem, Partition& result)
     // A quantize op writes straight to an output, where later kernels read it too.
     const bool is_written_directly =
         quantized_dtype(problem_, output.value) && output.alias < 0 &&
-        intermediates_.emplace(std::pair(output.value, output.dtype), operand_of(tensor)).second;
-    if (!is_written_directly) demand({output.value, operand_of(tensor)});
+        intermediates_.emplace(std::pair(output.value, output.dtype), operand_of(problem_, tensor)).second;
+    if (!is_written_directly) demand({output.value, operand_of(problem_, tensor)});
   }
 }
 
-Operand BufferAssignment::operand_of(int index) const {
-  const TensorDef& tensor = problem_.tensors[index];
-  return {{index, 0}, tensor.dtype, problem_.shape_of(index), tensor.strides, tensor.align, tensor.constant};
-}
-
+// A view is stored by storing its input the other way round. An output that overwrites an input must keep each
+// element in the thread that has read it.
 void BufferAssignment::demand(const Placement& store) {
+  const Node* node = producer_of(problem_, store.value);
+  const int tensor = store.operand.location.tensor;
+  if (node != nullptr && is_strided_view(node->op) && (tensor == Location::workspace || problem_.tensors[tensor].alias < 0) &&
+      can_store_as_view(problem_, under_views(problem_, store.value))) {
+    if (const std::optional<Operand> source = source_of(problem_, *node, store.operand)) return demand({node->inputs[0], *source});
+  }
   stages_[last_anchor(problem_, store) + 1].push_back(store);
 }
 
+Operand BufferAssignment::copy_of(ValueId value, DType dtype, const Shape& shape) {
+  const Operand row = result_.workspace.allocate(dtype, {element_count(shape)});
+  demand({value, reshaped(row, problem_.values[value].shape).value()});
+  return reshaped(row, shape).value();
+}
+
+// A reshape that cannot fold has its input stored anew, with no gaps.
+Operand BufferAssignment::locate_view(ValueId value, DType dtype) {
+  const Node& node = *producer_of(problem_, value);
+  const Operand source = layout_of(problem_, node.inputs[0], dtype);
+  // A quantize op chooses the layout of its results.
+  const bool is_known = !std::holds_alternative<ReshapeOp>(node.op) || dtype != quantized_dtype(problem_, under_views(problem_, value));
+  if (is_known && view_of(problem_, node, source)) return view_of(problem_, node, locate(node.inputs[0], dtype)).value();
+  const std::pair key(value, source.dtype);
+  if (!intermediates_.contains(key)) intermediates_.emplace(key, copy_of(node.inputs[0], source.dtype, problem_.values[value].shape));
+  return intermediates_.at(key);
+}
+
 Operand BufferAssignment::locate(ValueId value, DType dtype) {
-  if (problem_.values[value].input >= 0) return operand_of(problem_.values[value].input);
+  if (const std::optional<Operand> given = given_operand(problem_, value)) return *given;
+  if (is_strided_view(producer_of(problem_, value)->op)) return locate_view(value, dtype);
   auto found = intermediates_.find({value, dtype});
   if (found == intermediates_.end()) {
     const bool is_written_directly = dtype == quantized_dtype(problem_, value);
@@ -77,7 +117,31 @@ Operand BufferAssignment::locate(ValueId value, DType dtype) {
 }
 
 DType BufferAssignment::exact_dtype(ValueId value) const {
+  const Node* node = producer_of(problem_, value);
+  if (node != nullptr && is_view(*node) && problem_.values[value].is_integer) return DType::i32;
   return quantized_dtype(problem_, value).value_or(DType::f32);
+}
+
+Operand BufferAssignment::locate_load(ValueId value) {
+  const Node* node = producer_of(problem_, value);
+  if (node == nullptr || !is_indexed_view(node->op)) return locate_scaled(value, exact_dtype(value));
+  const bool is_integer = problem_.values[value].is_integer;
+  std::vector<Operand> inputs;
+  for (const ValueId input : node->inputs) {
+    const bool is_index = std::holds_alternative<GatherOp>(node->op) && !inputs.empty();
+    inputs.push_back(locate(input, is_integer || is_index ? DType::i32 : exact_dtype(input)));
+    // Exact integers travel as their bits, which the parts must agree on.
+    if (is_integer && std::holds_alternative<ConcatOp>(node->op) && inputs.back().dtype == DType::boolean)
+      inputs.back() = copy_of(input, DType::i32, inputs.back().shape);
+  }
+  return indexed_view_of(problem_, *node, inputs);
+}
+
+bool BufferAssignment::is_unrounded_intermediate(const Placement& store) const {
+  const auto found = intermediates_.find({store.value, DType::f32});
+  return found != intermediates_.end() && found->second.location == store.operand.location &&
+         store.operand.location.tensor == Location::workspace && store.operand.dtype == DType::f32 &&
+         found->second.strides == store.operand.strides;
 }
 
 Operand BufferAssignment::locate_scaled(ValueId value, DType dtype) {

@@ -21,8 +21,13 @@ class BufferAssignment {
   Operand locate(ValueId value, DType dtype);
   // The same for a kernel that can apply scales.
   Operand locate_scaled(ValueId value, DType dtype);
+  // The same for pointwise ops, which also read through a concat or a gather.
+  Operand locate_load(ValueId value);
   // The dtype in which a computed value loses nothing.
   DType exact_dtype(ValueId value) const;
+
+  // Whether this is where other groups load its value from, in f32.
+  bool is_unrounded_intermediate(const Placement& store) const;
 
   // What has been demanded of a node's stage. Stage -1 comes before all nodes.
   const std::vector<Placement>& demands(int node) const { return stages_[node + 1]; }
@@ -30,7 +35,9 @@ class BufferAssignment {
   void take_demands(int node, std::vector<Placement>& stores);
 
  private:
-  Operand operand_of(int index) const;
+  Operand locate_view(ValueId value, DType dtype);
+  // A copy with no gaps, in another shape.
+  Operand copy_of(ValueId value, DType dtype, const Shape& shape);
   void demand(const Placement& store);
 
   const Problem& problem_;

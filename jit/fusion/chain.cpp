@@ -1,5 +1,6 @@
 // Follows values back through pointwise ops.
 #include "jit/fusion/chain.h"
+#include "jit/fusion/views.h"
 
 #include <algorithm>
 
@@ -25,7 +26,7 @@ void extend(Chain& chain, const Problem& problem, ValueId result, const Shape* r
     if (value.score_use != ScoreUse::none) return true;
     if (value.reduction_depth > 0 && value.reduction_depth <= stored_depth && !value.is_integer) return false;
     const Node& node = problem.nodes[value.producer];
-    if (kind_of(node) == FusionKind::pointwise) return !is_dequantize(node);
+    if (kind_of(node) == FusionKind::pointwise) return !is_dequantize(node) && !is_view(node);
     return rows != nullptr && is_row_reduction(problem, node) &&
            problem.values[node.inputs[0]].shape == *rows;
   };
@@ -88,13 +89,20 @@ bool is_given(const Problem& problem, ValueId value) {
   const int producer = problem.values[value].producer;
   if (producer < 0) return true;
   const Node& node = problem.nodes[producer];
+  if (is_strided_view(node.op)) return given_operand(problem, value).has_value();
   return is_dequantize(node) && is_given(problem, node.inputs[0]) && is_given(problem, node.inputs[1]);
 }
 
 int last_anchor(const Problem& problem, const Placement& result) {
   int last = -1;
   for (const ValueId leaf : chain_of(problem, {result}).leaves) {
-    if (!is_given(problem, leaf)) last = std::max(last, problem.values[leaf].producer);
+    const Node* node = producer_of(problem, leaf);
+    const auto is_in_memory = [&](ValueId input) { return given_operand(problem, input).has_value(); };
+    // A concat of booleans and other integers reads a copy of the booleans.
+    const bool indexes_inputs = node != nullptr && is_indexed_view(node->op) &&
+                                !(problem.values[leaf].is_integer && std::holds_alternative<ConcatOp>(node->op)) &&
+                                std::all_of(node->inputs.begin(), node->inputs.end(), is_in_memory);
+    if (!is_given(problem, leaf) && !indexes_inputs) last = std::max(last, problem.values[leaf].producer);
   }
   return last;
 }

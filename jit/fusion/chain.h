@@ -12,6 +12,8 @@ namespace kiln {
 // No kernel computes this op for others: whichever reads its result multiplies the data by the scales.
 inline bool is_dequantize(const Node& node) { return std::holds_alternative<DequantizeOp>(node.op); }
 
+inline bool is_view(const Node& node) { return is_strided_view(node.op) || is_indexed_view(node.op); }
+
 // Whether the row engine computes a node: a reduction that keeps the last axis, and reduces no other.
 bool is_row_reduction(const Problem& problem, const Node& node);
 

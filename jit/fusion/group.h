@@ -12,6 +12,8 @@
 namespace kiln {
 
 struct Scales;
+struct Continuation;
+struct Indices;
 
 // A tensor that a kernel reads or writes: the caller's, or an intermediate one in the workspace. As in a
 // Problem, a stride is the constant 0 on an axis of fixed extent 1, and the constant 1 on the contiguous
@@ -24,11 +26,29 @@ struct Operand {
   int align;
   bool constant = false;
   std::vector<Scales> scales;  // its real value is the stored one times all of these
+  // Only what pointwise ops load has these: the further parts of a concat, or one gather's indices.
+  std::vector<Continuation> continuations;
+  std::vector<Indices> indices;
+
+  bool is_strided() const;
 
   int element_bytes() const { return dtype_bits(dtype) / 8; }
   Expr bytes() const { return ceil_div(element_count(shape) * dtype_bits(dtype), 8); }
   // Axes count from the end, as broadcasting aligns them: -1 is the last. A missing axis has stride 0.
   Expr stride(int axis) const { return -axis > std::ssize(strides) ? 0 : strides.end()[axis]; }
+};
+
+// From index `start` on along an axis, which counts from the end, the elements are those of another operand.
+struct Continuation {
+  Operand operand;
+  int axis;
+  Expr start;
+};
+
+// Each element lies `stride` further for each unit of its index, which must be under `extent`.
+struct Indices {
+  Operand operand;
+  Expr extent, stride;
 };
 
 // As in a DequantizeOp.
@@ -42,6 +62,8 @@ struct Scales {
   // Of swizzled scales: the one of the last two axes that has a scale for each index.
   int line_axis() const { return block_along(-2) == 1 ? -2 : -1; }
 };
+
+inline bool Operand::is_strided() const { return scales.empty() && continuations.empty() && indices.empty(); }
 
 // A reduction's result as it would be without `keepdims`.
 inline Operand without_reduced_axes(Operand result, const ReduceOp& op) {
@@ -143,7 +165,7 @@ struct FusionGroup {
 // Shares out the caller's workspace.
 class WorkspaceLayout {
  public:
-  // A row-major tensor whose rows start on 16-byte boundaries.
+  // A row-major tensor whose rows start on 16-byte boundaries. It has no gaps if it is one row.
   Operand allocate(DType dtype, const Shape& shape) {
     Operand operand{{Location::workspace, bytes_}, dtype, shape, {}, 16};
     Shape padded = shape;

@@ -97,7 +97,7 @@ int find_dual_gemm(const Problem& problem, BufferAssignment& buffers, int node,
                    const std::vector<Placement>& results) {
   int before = node - 1;
   const auto needs_no_kernel = [&](const Node& between) {
-    return is_dequantize(between) ? is_given(problem, between.outputs[0])
+    return is_dequantize(between) || is_view(between) ? is_given(problem, between.outputs[0])
                                   : kind_of(between) == FusionKind::pointwise;
   };
   while (before >= 0 && needs_no_kernel(problem.nodes[before])) --before;
@@ -122,8 +122,10 @@ int find_dual_gemm(const Problem& problem, BufferAssignment& buffers, int node,
 // Sets the ops that the group evaluates at each element, and what they load.
 void add_chain(FusionGroup& fusion, const Chain& chain, BufferAssignment& buffers) {
   for (const int node : chain.nodes) fusion.epilogue.push_back(&fusion.problem->nodes[node]);
-  for (const ValueId leaf : chain.leaves)
-    fusion.loads.push_back({leaf, buffers.locate_scaled(leaf, buffers.exact_dtype(leaf))});
+  const bool is_in_attention = fusion.anchor != nullptr && attention_of(fusion.anchor->op) != nullptr;
+  for (const ValueId leaf : chain.leaves) {
+    fusion.loads.push_back({leaf, is_in_attention ? buffers.locate_scaled(leaf, buffers.exact_dtype(leaf)) : buffers.locate_load(leaf)});
+  }
 }
 
 // Sets the group's operands; for a GEMM, its grouping, scales and bias; and for attention, its functions.
@@ -142,9 +144,8 @@ void add_operands(FusionGroup& fusion, BufferAssignment& buffers) {
 }
 
 // A result that other groups load, unrounded.
-bool is_intermediate(const Placement& store, const std::vector<ValueId>& results) {
-  return store.operand.location.tensor == Location::workspace && store.operand.dtype == DType::f32 &&
-         std::count(results.begin(), results.end(), store.value) > 0;
+bool is_intermediate(const Placement& store, const std::vector<ValueId>& results, const BufferAssignment& buffers) {
+  return buffers.is_unrounded_intermediate(store) && std::count(results.begin(), results.end(), store.value) > 0;
 }
 
 // These stores, and the values that these quantisations read.
@@ -162,7 +163,7 @@ std::vector<Placement> results_of(const FusionGroup& fusion, std::vector<Placeme
 
 // A GEMM takes as many as its epilogue has room for.
 void fuse_epilogue(FusionGroup& fusion, std::vector<Placement>& stores,
-                   std::vector<Quantization>& quantizations) {
+                   std::vector<Quantization>& quantizations, const BufferAssignment& buffers) {
   const std::vector<ValueId> accumulators = fusion.accumulators();
   const auto try_adding = [&](auto& list, const auto& item, const Shape& shape) {
     list.push_back(item);
@@ -172,7 +173,7 @@ void fuse_epilogue(FusionGroup& fusion, std::vector<Placement>& stores,
     return fits;
   };
   fusion.stores =
-      take_if(stores, [&](const Placement& store) { return is_intermediate(store, accumulators); });
+      take_if(stores, [&](const Placement& store) { return is_intermediate(store, accumulators, buffers); });
   take_if(stores,
           [&](const Placement& store) { return try_adding(fusion.stores, store, store.operand.shape); });
   take_if(quantizations,
@@ -181,7 +182,7 @@ void fuse_epilogue(FusionGroup& fusion, std::vector<Placement>& stores,
 
 // The other anchors write each result once. One with several uses goes through the workspace in f32.
 void take_results(FusionGroup& fusion, std::vector<Placement>& stores,
-                  const std::vector<Quantization>& quantizations) {
+                  const std::vector<Quantization>& quantizations, const BufferAssignment& buffers) {
   const std::vector<ValueId>& results = fusion.anchor->outputs;
   const std::vector<Placement> all = with_operands(stores, quantizations);
   fusion.stores = take_if(stores, [&](const Placement& store) {
@@ -189,7 +190,7 @@ void take_results(FusionGroup& fusion, std::vector<Placement>& stores,
       return chain_of(*fusion.problem, {other}).leaves.contains(store.value);
     };
     const bool is_result = std::count(results.begin(), results.end(), store.value) > 0;
-    return is_intermediate(store, results) || (is_result && store.operand.element_bytes() > 1 &&
+    return is_intermediate(store, results, buffers) || (is_result && store.operand.element_bytes() > 1 &&
                                                std::count_if(all.begin(), all.end(), uses) == 1);
   });
 }
@@ -249,9 +250,9 @@ class Partitioner {
           column_reductions_.push_back(std::move(one));
         for (Quantization& one : std::exchange(quantizations_[dual], {})) unapplied.push_back(std::move(one));
       }
-      fuse_epilogue(fusion, rest, unapplied);
+      fuse_epilogue(fusion, rest, unapplied, buffers_);
     } else {
-      take_results(fusion, rest, unapplied);
+      take_results(fusion, rest, unapplied, buffers_);
     }
     add_later_groups(std::move(rest), std::move(unapplied));
     // Those groups ask for the anchors' results in turn.

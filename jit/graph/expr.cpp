@@ -102,6 +102,37 @@ std::vector<int> Expr::variables() const {
   return used;
 }
 
+std::vector<Expr> Expr::factors() const {
+  if (terms_.back().op != Op::multiply) return {*this};
+  auto right = terms_.end() - 1;
+  for (int missing = 1; missing > 0;) missing += (--right)->op <= Op::variable ? -1 : 1;
+  Expr a, b;
+  a.terms_.assign(terms_.begin(), right);
+  b.terms_.assign(right, terms_.end() - 1);
+  std::vector<Expr> all = a.factors();
+  for (Expr& factor : b.factors()) all.push_back(std::move(factor));
+  return all;
+}
+
+std::int64_t Expr::coefficient() const {
+  std::int64_t product = 1;
+  for (const Expr& factor : factors()) product = apply(Op::multiply, product, factor.as_constant().value_or(1));
+  return product;
+}
+
+std::optional<Expr> Expr::exact_quotient(const Expr& divisor) const {
+  if (divisor.coefficient() <= 0 || coefficient() % divisor.coefficient() != 0) return std::nullopt;
+  std::vector<Expr> left = factors();
+  for (const Expr& factor : divisor.factors()) {
+    if (factor.as_constant()) continue;
+    const auto found = std::find(left.begin(), left.end(), factor);
+    if (found == left.end()) return std::nullopt;
+    left.erase(found);
+  }
+  std::erase_if(left, [](const Expr& factor) { return factor.as_constant().has_value(); });
+  return element_count(left) * (coefficient() / divisor.coefficient());
+}
+
 std::int64_t Expr::evaluate_terms(std::span<const std::int64_t> values) const noexcept {
   const auto is_leaf = [](const Term* term) { return term->op <= Op::variable; };
   const auto read = [&](const Term* term) {

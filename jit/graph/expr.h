@@ -31,6 +31,11 @@ class Expr {
   // The variables that it reads, in ascending order.
   std::vector<int> variables() const;
 
+  // This over `divisor`, if it is a product that has all of the divisor's factors.
+  std::optional<Expr> exact_quotient(const Expr& divisor) const;
+  // The number that it is written as a multiple of.
+  std::int64_t coefficient() const;
+
   // Saturates instead of overflowing, so that a limit on the result catches it. Division by 0 gives 0.
   std::int64_t evaluate(std::span<const std::int64_t> values) const noexcept {
     if (terms_.size() > 1) return evaluate_terms(values);
@@ -58,6 +63,7 @@ class Expr {
   static Expr combine(Op op, const Expr& a, const Expr& b);
   std::int64_t evaluate_terms(std::span<const std::int64_t> values) const noexcept;
   int depth() const;
+  std::vector<Expr> factors() const;
 
   std::vector<Term> terms_;  // in postfix order
 };

@@ -82,6 +82,13 @@ inline const Node* producer_of(const Dataflow& graph, ValueId value) {
   return node < 0 ? nullptr : &graph.nodes[node];
 }
 
+// The value whose elements a chain of strided views shows.
+inline ValueId under_views(const Dataflow& graph, ValueId value) {
+  while (producer_of(graph, value) != nullptr && is_strided_view(producer_of(graph, value)->op))
+    value = producer_of(graph, value)->inputs[0];
+  return value;
+}
+
 // The op that computes a value, if it is of this kind; else null.
 template <class Kind>
 const Kind* made_by(const Dataflow& graph, ValueId value) {

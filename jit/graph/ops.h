@@ -106,6 +106,30 @@ struct CastOp {
   DType dtype;
 };
 
+// Views move no data: whichever kernel reads one finds the elements where they are. The first three are strided,
+// and so serve any operand. Axes count from 0.
+struct ReshapeOp {
+  static constexpr auto fusion = FusionKind::pointwise;
+};
+struct TransposeOp {
+  static constexpr auto fusion = FusionKind::pointwise;
+  std::vector<int> axes;  // axis i of the result is axis axes[i] of the input
+};
+struct SliceOp {
+  static constexpr auto fusion = FusionKind::pointwise;
+  int axis;
+  std::int64_t start, stop, step;  // 0 <= start <= stop <= the extent
+};
+struct ConcatOp {
+  static constexpr auto fusion = FusionKind::pointwise;
+  int axis;
+};
+// Inputs data and indices, whose axes take the place of `axis`.
+struct GatherOp {
+  static constexpr auto fusion = FusionKind::pointwise;
+  int axis;
+};
+
 // [..., m, k] x [..., k, n]; the leading axes broadcast. Both operands are read as `operand_dtype`: an
 // operand that is a declared input has that dtype, and a computed one is rounded to it. A dequantized operand
 // is not rounded; where both are, `operand_dtype` is FP8 if both hold FP8, and else bf16.
@@ -251,7 +275,14 @@ struct MergeOp {
 
 using Op =
     std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp, GroupedMatmulOp,
-                 DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp, IotaOp, ScoreOp, ScoreIndexOp>;
+                 DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp, IotaOp, ScoreOp, ScoreIndexOp, ReshapeOp, TransposeOp, SliceOp, ConcatOp, GatherOp>;
+
+inline bool is_strided_view(const Op& op) {
+  return std::holds_alternative<ReshapeOp>(op) || std::holds_alternative<TransposeOp>(op) || std::holds_alternative<SliceOp>(op);
+}
+inline bool is_indexed_view(const Op& op) {
+  return std::holds_alternative<ConcatOp>(op) || std::holds_alternative<GatherOp>(op);
+}
 
 // Of attention or of its backward pass; null for any other op.
 inline const AttentionOp* attention_of(const Op& op) {

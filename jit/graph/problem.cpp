@@ -225,7 +225,7 @@ class Canonicalizer {
     problem_.constraints = graph_.constraints;
     problem_.size_count = static_cast<int>(result_.variables.size());
     for (std::size_t index = 0; index < problem_.tensors.size(); ++index) {
-      problem_.tensors[index].strides = stride_variables(result_.bindings[index]);
+      problem_.tensors[index].strides = stride_variables(static_cast<int>(index));
     }
     problem_.variable_count = static_cast<int>(result_.variables.size());
     return std::move(result_);
@@ -312,18 +312,26 @@ class Canonicalizer {
     result_.bindings.push_back(binding);
   }
 
-  std::vector<Expr> stride_variables(int binding) {
+  // A reshape can join two axes in place only if it knows that one steps over the whole of the other.
+  std::vector<Expr> stride_variables(int index) {
+    const int binding = result_.bindings[index];
     const TensorDef& tensor = graph_.tensors[binding];
     const Shape& shape = graph_.shape_of(binding);
     const int unit_axis = Layout{shape, tensor.strides, tensor.dtype}.unit_axis();
-    std::vector<Expr> strides;
-    for (int axis = 0; axis < std::ssize(shape); ++axis) {
-      if (axis == unit_axis || shape[axis].as_constant() == 1) {
-        strides.emplace_back(axis == unit_axis ? 1 : 0);
-      } else {
-        strides.push_back(Expr::variable(add_variable(tensor.strides[axis])));
+    const bool reshapes = std::any_of(problem_.nodes.begin(), problem_.nodes.end(),
+                                      [](const Node& node) { return std::holds_alternative<ReshapeOp>(node.op); });
+    std::vector<std::optional<Expr>> known(shape.size());
+    const auto stride_of = [&](const auto& self, int axis) -> Expr {
+      if (axis == unit_axis || shape[axis] == 1) return axis == unit_axis ? 1 : 0;
+      for (int inner = 0; reshapes && !known[axis] && inner < std::ssize(shape); ++inner) {
+        if (shape[inner] != 1 && tensor.strides[axis].exact_quotient(tensor.strides[inner] * shape[inner]) == 1)
+          known[axis] = self(self, inner) * problem_.shape_of(index)[inner];
       }
-    }
+      if (!known[axis]) known[axis] = Expr::variable(add_variable(tensor.strides[axis]));
+      return *known[axis];
+    };
+    std::vector<Expr> strides(shape.size());
+    for (int axis = 0; axis < std::ssize(shape); ++axis) strides[axis] = stride_of(stride_of, axis);
     return strides;
   }
 

@@ -1,6 +1,8 @@
 // Turns each op into tasks.
 #include "jit/reference/evaluate.h"
 
+#include <llvm/ADT/STLExtras.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -12,6 +14,7 @@
 #include "jit/reference/device/tasks.cuh"
 #include "jit/reference/groups.h"
 #include "jit/support/math.h"
+#include "jit/reference/views.h"
 
 namespace kiln::reference {
 
@@ -91,6 +94,9 @@ constexpr i64 reduction_fan_in = 64;
 // [..., head, position] as [..., position, head].
 Array by_position(const Array& lse) { return lse.rank == 2 ? permute(lse, {1, 0}) : permute(lse, {0, 2, 1}); }
 
+template <class Kind>
+constexpr bool is_view_op = llvm::is_one_of<Kind, ReshapeOp, TransposeOp, SliceOp, ConcatOp, GatherOp>::value;
+
 class Evaluation {
  public:
   Evaluation(const Instance& instance, bool p_in_f16)
@@ -107,7 +113,13 @@ class Evaluation {
       if (graph_.values[node.outputs[0]].score_use != ScoreUse::none) continue;
       for (const ValueId id : node.outputs)
         values_[id] = allocate(processor_, bounded_format, instance.shape(id));
-      std::visit([&](const auto& op) { compute(op, node); }, node.op);
+      std::visit([&](const auto& op) {
+        if constexpr (is_view_op<std::decay_t<decltype(op)>>) {
+          compute_view(node);
+        } else {
+          compute(op, node);
+        }
+      }, node.op);
     }
   }
 
@@ -177,6 +189,21 @@ class Evaluation {
     run(false, output(node));
     if (graph_.values[node.outputs[0]].is_integer && !is_predicate(node))
       run(true, integers_[node.outputs[0]] = allocate(processor_, bounded_format, shape));
+  }
+
+  // An integer's value in f32 is then that of its exact one.
+  void compute_view(const Node& node) {
+    const ValueId id = node.outputs[0];
+    const bool is_integer = graph_.values[id].is_integer;
+    std::vector<Tensor> inputs;
+    for (const ValueId input : node.inputs) {
+      const bool is_index = std::holds_alternative<GatherOp>(node.op) && !inputs.empty();
+      inputs.push_back(is_integer || is_index ? integer(input) : values_[input]);
+    }
+    const Tensor result = evaluate_view(instance_, node, inputs);
+    if (!is_integer || result.format.kind != Format::bounded) return static_cast<void>(values_[id] = result);
+    integers_[id] = result;
+    processor_.run(Cast{format_of(DType::f32), result, output(node)}, result.count());
   }
 
   void compute(const CastOp& op, const Node& node) const {

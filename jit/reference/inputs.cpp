@@ -196,6 +196,7 @@ class InputMaker {
       if (std::holds_alternative<AttentionOp>(node.op)) prepare(node);
       if (std::holds_alternative<AttentionBackwardOp>(node.op)) prepare_backward(node);
       if (std::holds_alternative<GroupedMatmulOp>(node.op)) prepare_groups(node, groups);
+      if (std::holds_alternative<GatherOp>(node.op)) prepare_indices(node);
     }
     return std::move(inputs_);
   }
@@ -262,6 +263,16 @@ class InputMaker {
     for (const AttentionOp::Input input : inputs) {
       if (op.has(input) && readers(node.inputs[input]) == 1) poison(node.inputs[input], used);
     }
+  }
+
+  void prepare_indices(const Node& node) {
+    const ValueId indices = under_views(graph_, node.inputs[1]);
+    const int tensor = graph_.values[indices].input;
+    const std::int64_t extent = instance_.shape(node.inputs[0])[std::get<GatherOp>(node.op).axis];
+    if (tensor < 0 || extent == 0 || !is_open(tensor)) return;
+    std::vector<double> drawn(instance_.input(indices).count());
+    for (double& index : drawn) index = static_cast<double>(random_() % extent);
+    set(tensor, drawn);
   }
 
   void prepare_groups(const Node& node, GroupSizes sizes) {

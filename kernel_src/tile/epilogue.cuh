@@ -14,7 +14,7 @@
 #include "tile/pointwise_ops.cuh"
 #include "tile/quantize.cuh"
 #include "tile/reduction.cuh"
-#include "tile/view.cuh"
+#include "tile/indexed_view.cuh"
 
 namespace kiln {
 

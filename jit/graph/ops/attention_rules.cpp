@@ -95,7 +95,7 @@ std::string_view input_name(AttentionOp::Input input) {
 
 bool AttentionRules::has_fp8_cache() const {
   const auto is_fp8 = [&](Input input) {
-    return declared(inputs_[input]) != nullptr && declared(inputs_[input])->dtype == DType::e4m3;
+    return viewed(inputs_[input]) != nullptr && viewed(inputs_[input])->dtype == DType::e4m3;
   };
   return is_fp8(Input::k) && is_fp8(Input::v);
 }
@@ -104,7 +104,7 @@ std::optional<DType> AttentionRules::gemm_dtype() const {
   std::vector<ValueId> operands{inputs_[Input::q]};
   if (has(Input::qv)) operands.push_back(inputs_[Input::qv]);
   // Computed queries are rounded to the dtype of the keys.
-  if (!has_fp8_cache() || declared(operands[0]) == nullptr)
+  if (!has_fp8_cache() || viewed(operands[0]) == nullptr)
     operands.insert(operands.end(), {inputs_[Input::k], inputs_[Input::v]});
   return operand_dtype(operands, attention_dtypes);
 }

@@ -69,7 +69,7 @@ struct OpDefinition {
 
 // One function for each file of this folder.
 std::vector<OpDefinition> pointwise_ops(), reduce_ops(), matmul_ops(), scaling_ops(), function_ops(),
-    attention_ops(), score_ops();
+    attention_ops(), score_ops(), view_ops();
 
 const std::vector<OpDefinition>& op_definitions();
 const OpDefinition& definition_of(const Op& op);

@@ -80,7 +80,7 @@ class MatmulRules : public Rules {
   bool is_dequantized(ValueId value) const { return made_by<DequantizeOp>(graph(), value) != nullptr; }
 
   std::optional<DType> cast_of(ValueId value) const {
-    const auto* cast = made_by<CastOp>(graph(), value);
+    const auto* cast = made_by<CastOp>(graph(), under_views(graph(), value));
     return cast == nullptr ? std::nullopt : std::optional(cast->dtype);
   }
 

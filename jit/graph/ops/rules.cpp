@@ -42,7 +42,7 @@ std::set<DType> source_dtypes(const GraphDef& graph, List<ValueId> values) {
 }  // namespace
 
 std::optional<DType> Rules::stored_dtype(ValueId value) const {
-  if (const TensorDef* tensor = declared(value)) return tensor->dtype;
+  if (const TensorDef* tensor = viewed(value)) return tensor->dtype;
   if (made_by<DequantizeOp>(graph_, value)) return stored_dtype(producer_of(graph_, value)->inputs[0]);
   if (is_result<QuantizeOp>(graph_, value, QuantizeOp::data)) return quantized_dtype(graph_, value);
   return std::nullopt;
@@ -99,7 +99,7 @@ int Rules::axis(int index, const Shape& extents, std::string_view owner) const {
 
 ValueId Rules::operand(Value value, List<DType> allowed) const {
   const ValueId id = GraphAccess::id(graph_, value);
-  if (const TensorDef* tensor = declared(id)) check_dtype(describe(id), tensor->dtype, allowed);
+  if (const TensorDef* tensor = viewed(id)) check_dtype(describe(id), tensor->dtype, allowed);
   return id;
 }
 
@@ -107,16 +107,16 @@ std::optional<DType> Rules::operand_dtype(List<ValueId> operands, List<DType> al
   ValueId first = no_value;
   std::set<DType> casts;
   for (const ValueId id : operands) {
-    if (declared(id) == nullptr) {
-      if (const auto* cast = made_by<CastOp>(graph_, id)) casts.insert(cast->dtype);
+    if (viewed(id) == nullptr) {
+      if (const auto* cast = made_by<CastOp>(graph_, under_views(graph_, id))) casts.insert(cast->dtype);
     } else if (first == no_value) {
       first = id;
-    } else if (declared(id)->dtype != declared(first)->dtype) {
+    } else if (viewed(id)->dtype != viewed(first)->dtype) {
       refuse("{} is {} and {} is {}, but operands share one dtype; cast one of them", describe(first),
-             dtype_name(declared(first)->dtype), describe(id), dtype_name(declared(id)->dtype));
+             dtype_name(viewed(first)->dtype), describe(id), dtype_name(viewed(id)->dtype));
     }
   }
-  if (first != no_value) return declared(first)->dtype;
+  if (first != no_value) return viewed(first)->dtype;
   for (const std::set<DType>& dtypes : {casts, source_dtypes(graph_, operands)}) {
     if (dtypes.size() == 1 && contains(allowed, *dtypes.begin())) return *dtypes.begin();
   }

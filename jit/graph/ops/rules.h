@@ -30,6 +30,8 @@ class Rules {
   const GraphDef& graph() const { return graph_; }
   const Shape& shape(ValueId value) const { return graph_.values[value].shape; }
   const TensorDef* declared(ValueId value) const { return input_of(graph_, value); }
+  // The same under any strided views.
+  const TensorDef* viewed(ValueId value) const { return declared(under_views(graph_, value)); }
 
   // The dtype that a value's elements have in memory, under any dequantize: that of an input, or of the data
   // of a quantize. Nothing for other computed values.

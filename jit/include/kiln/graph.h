@@ -162,6 +162,14 @@ class KILN_API Graph {
   // Each element's index along `axis`, as an integer. The symbols of `shape` are those of inputs.
   Value iota(List<Size> shape, int axis);
 
+  // Views, as in NumPy. One extent of `shape` may be -1. A sliced axis has a fixed extent.
+  Value reshape(Value x, List<Size> shape);
+  Value transpose(Value x, List<int> axes);
+  Value slice(Value x, int axis, std::int64_t start, std::int64_t stop, std::int64_t step = 1);
+  Value concat(List<Value> parts, int axis);
+  // As numpy.take, but an index outside the axis gives NaN, or -1 among integers.
+  Value gather(Value x, Value indices, int axis);
+
   Value matmul(Value a, Value b);
   // One GEMM for each group. The ranks choose the form, and rows of no group are 0:
   //   a [m, k],    b [g, k, n], offsets [g + 1] -> [m, n]     group i has rows offsets[i] to offsets[i + 1]

@@ -91,5 +91,19 @@ TEST_CASE_FIXTURE(Rig, "the modes own and best use each other's plans of Kiln's 
   }
 }
 
+TEST_CASE_FIXTURE(WithLibrary, "a caller who gives no workspace gets Kiln's own plan, if the library's needs one") {
+  recorder.major_version = {10, 10};
+  const Graph fused = layer.graph();
+  const std::vector<TensorView> views = views_of(layer, 100);
+  open().plan(fused).execute(views, nullptr, ample_workspace());
+  CHECK(calls == 1);
+  open().plan(fused).execute(views, nullptr);
+  Launch launch = open().plan(fused).prepare({{"m", 100}});
+  CHECK(launch.name().starts_with(library_chooses));
+  launch.run(addresses_of(views), nullptr);
+  CHECK(launch.name().starts_with("mma_gemm"));
+  CHECK(calls == 1);
+}
+
 }  // namespace
 }  // namespace kiln

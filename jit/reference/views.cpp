@@ -1,0 +1,44 @@
+// Evaluates views, by copying.
+#include "jit/reference/views.h"
+
+#include <cmath>
+
+#include "jit/reference/device/tasks.cuh"
+
+namespace kiln::reference {
+namespace {
+
+Array part_of(Array array, int axis, i64 start, i64 count, i64 step = 1) {
+  array.data += array.format.bytes_for(start * array.stride[axis]);
+  array.shape[axis] = count;
+  array.stride[axis] *= step;
+  return array;
+}
+
+}  // namespace
+
+Tensor evaluate_view(const Instance& instance, const Node& view, const std::vector<Tensor>& inputs) {
+  Processor& processor = instance.processor;
+  const Tensor& x = inputs[0];
+  Tensor result = allocate(processor, is_strided_view(view.op) ? x.format : bounded_format, instance.shape(view.outputs[0]));
+  if (result.count() == 0) return result;
+  if (const auto* concat = std::get_if<ConcatOp>(&view.op)) {
+    for (i64 start = 0; const Tensor& part : inputs) {
+      processor.run(Copy{part, part_of(result, concat->axis, start, part.shape[concat->axis])}, part.count());
+      start += part.shape[concat->axis];
+    }
+  } else if (const auto* gather = std::get_if<GatherOp>(&view.op)) {
+    i64 inner = 1;
+    for (int axis = gather->axis + 1; axis < x.rank; ++axis) inner *= x.shape[axis];
+    const double missing = instance.graph.values[view.outputs[0]].is_integer ? -1 : NAN;
+    processor.run(Gather{x.shape[gather->axis], inner, missing, x, inputs[1], result}, result.count());
+  } else {
+    Array source = x;
+    if (const auto* op = std::get_if<TransposeOp>(&view.op)) source = permute(x, op->axes);
+    if (const auto* op = std::get_if<SliceOp>(&view.op)) source = part_of(x, op->axis, op->start, result.shape[op->axis], op->step);
+    processor.run(Copy{source, result}, result.count());
+  }
+  return result;
+}
+
+}  // namespace kiln::reference
