@@ -9,7 +9,7 @@ Graph Linear::graph() const {
   Graph result(w_up ? "gated_linear" : "linear");
   const Value rows = declare_input(result, "x", x, {"m", k});
   const auto gemm = [&](std::string_view name, const Form& weights) {
-    return result.matmul(rows, declare_input(result, name, weights, {k, n}, constant_weights));
+    return result.matmul(rows, declare_input(result, name, weights, {k, n}, constant_weights), precision);
   };
   Value sum = gemm(w_up ? "w_gate" : "w", w);
   const std::optional<Value> second = w_up ? std::optional(gemm("w_up", *w_up)) : std::nullopt;
@@ -32,7 +32,7 @@ Graph WeightGradient::graph() const {
   Graph result("weight_gradient");
   const Value left = declare_input(result, "dy", dy, {n, "m"});
   const Value right = declare_input(result, "x", x, {"m", k});
-  declare_output(result, "dw", result.matmul(left, right), dw, {n, k});
+  declare_output(result, "dw", result.matmul(left, right, precision), dw, {n, k});
   return result;
 }
 

@@ -24,6 +24,7 @@ struct Linear {
   std::string activation = {};             // a pointwise op, or empty
   bool constant_weights = false;
   bool in_place = false;  // y is the residual
+  Precision precision = Precision::f32;
 
   Graph graph() const;
   auto operator<=>(const Linear&) const = default;
@@ -36,6 +37,7 @@ struct WeightGradient {
   Form dy;  // [n, m]
   Form x;   // [m, k]
   Form dw;  // [n, k]
+  Precision precision = Precision::f32;
 
   Graph graph() const;
   auto operator<=>(const WeightGradient&) const = default;

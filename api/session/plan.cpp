@@ -46,7 +46,8 @@ Plan::State::State(std::shared_ptr<SessionState> owner, const Graph& graph, cons
 
 const Executable& Plan::State::load(Values symbols, int device, const std::shared_ptr<const Request>& wanted,
                                     const Executable* replaced) {
-  const Resolution found = resolve(*session, wanted, symbols, {.device = device, .without_vendors = replaced != nullptr});
+  const Resolution found =
+      resolve(*session, wanted, symbols, {.device = device, .without_vendors = replaced != nullptr});
   auto loaded = std::make_unique<Executable>(session->machine(), found.request->bind(found.record->variant),
                                              found.record->kernels, session->gpu(), device,
                                              request->def().symbols, symbols);
@@ -83,11 +84,22 @@ const Executable& Plan::State::replace(const Executable& refused, const ClusterR
   throw refusal;
 }
 
-const Executable* Plan::State::replace_vendor(const Executable& chosen, Values symbols, int device) {
-  const std::vector<Step>& steps = chosen.variant().steps;
-  if (std::none_of(steps.begin(), steps.end(), [](const Step& step) { return step.vendor != nullptr; })) return nullptr;
-  if (!request->forced_name().empty() || session->pins.find(*request, symbols, session->gpu()) != nullptr) return nullptr;
-  return &load(symbols, device, request, &chosen);
+const Executable* Plan::State::without_workspace(const Executable& chosen, Values symbols, int device) {
+  if (!request->forced_name().empty() || session->pins.find(*request, symbols, session->gpu()) != nullptr ||
+      request->problem().constraints.batch_invariant)
+    return nullptr;
+  const PlanSpec spec = PlanSpec::parse(chosen.variant().name);
+  if (spec.calls_vendor()) return &load(symbols, device, request, &chosen);
+
+  const std::string general = "general_gemm";
+  const Partition parts = partition(request->problem());
+  if (!session->may_compile || parts.groups.size() != 1 || parts.groups[0].kind != FusionKind::matmul ||
+      request->bind(emit_plan(request->problem(), session->gpu(), general).variant)
+              .workspace_bytes.evaluate(symbols) > 0)
+    return nullptr;
+  session->log(LogLevel::warning, "{}: with no workspace, {} runs in place of the faster {}",
+               request->def().name, general, chosen.variant().name);
+  return &load(symbols, device, std::make_shared<Request>(request->graph(), general), &chosen);
 }
 
 std::size_t Plan::State::workspace_bytes(Values symbols, int device) {
@@ -126,7 +138,8 @@ void Plan::State::execute(Signature::Views views, Stream stream, Workspace works
   chosen.make_ready(scope.device());
   chosen.check_limits(symbols);
   const std::size_t needed = chosen.workspace_bytes(symbols);
-  if (needed > 0 && workspace.data == nullptr && replace_vendor(chosen, symbols, scope.device()) != nullptr)
+  if (needed > 0 && workspace.data == nullptr &&
+      without_workspace(chosen, symbols, scope.device()) != nullptr)
     return execute(views, stream, workspace);
   check_workspace(workspace, needed);
   try {
@@ -196,8 +209,11 @@ void Launch::run(List<const void*> addresses, Stream stream, Workspace workspace
   LaunchBlock& block = state_->block;
   state_->plan->signature.check_addresses(addresses, block.values());
   if (block.workspace_bytes() > 0 && workspace.data == nullptr) {
-    if (const Executable* own = state_->plan->replace_vendor(block.executable(), block.values(), block.device()))
-      block = LaunchBlock(*own, block.values(), block.device());
+    if (const Executable* next =
+            state_->plan->without_workspace(block.executable(), block.values(), block.device())) {
+      block = LaunchBlock(*next, block.values(), block.device());
+      return run(addresses, stream, workspace);
+    }
   }
   check_workspace(workspace, block.workspace_bytes());
   try {

@@ -67,9 +67,10 @@ struct Plan::State {
   const Executable& replace(const Executable& refused, const ClusterRefused& refusal, Values symbols,
                             int device);
 
-  // For a caller who gives no workspace: puts Kiln's own plan in the place of one that calls a vendor's
-  // library. Null if `chosen` calls none, or was asked for.
-  const Executable* replace_vendor(const Executable& chosen, Values symbols, int device);
+  // For a caller who gives none. Puts Kiln's own plan in the place of one that calls a vendor's library, or
+  // the general GEMM in the place of one that splits K or copies its operands. Null if there is no such plan,
+  // or `chosen` was asked for.
+  const Executable* without_workspace(const Executable& chosen, Values symbols, int device);
 
   // Needs no GPU if the session names one.
   std::size_t workspace_bytes(Values symbols, int device);

@@ -1,5 +1,6 @@
 // Orders the GEMM engines: wgmma where the GPU and the operands allow it, then mma.sync, then SIMT.
 #include "heuristics/gemm/rules.h"
+#include "jit/engines/gemm/unfused.h"
 
 namespace kiln {
 namespace {
@@ -36,6 +37,13 @@ void offer_general_gemm(RankingContext& context, const Gemm& gemm) {
   const bool fills_gpu = ceil_div(m, 128) * ceil_div(n, 128) >= ceil_div(context.gpu.sm_count, matrices);
   const bool is_large = fills_gpu && std::min(m, n) > 64 && most_accumulators(context.fusion) > 128 &&
                         context.mode != Mode::fallback;
+  // Where nothing faster serves, parts of K fill the SMs that few tiles would leave idle.
+  constexpr std::int64_t least_part_k = 256;
+  const std::int64_t tiles = std::max<std::int64_t>(matrices * ceil_div(m, 64) * ceil_div(n, 64), 1);
+  const std::int64_t parts = std::min(
+      {2 * context.gpu.sm_count / tiles, context.typical(gemm.k()) / least_part_k, std::int64_t{64}});
+  if (context.candidates.empty() && parts >= 4 && context.mode != Mode::fallback)
+    context.offer(GeneralGemmKnobs{.split_k = static_cast<int>(parts)});
   context.offer(GeneralGemmKnobs{.tile = is_large ? 128 : derived});
 }
 
@@ -56,6 +64,14 @@ int most_accumulators(const FusionGroup& fusion) {
 
 void rank_gemm(RankingContext& context) {
   const Gemm gemm(context.fusion);
+  // For a short K or a small result, the copies' launches would take longer than the general kernel does.
+  const bool is_small =
+      context.typical(gemm.k()) < 512 || std::max(context.typical(gemm.m()), context.typical(gemm.n())) < 256;
+  if (needs_aligned_copies(context.fusion) && (is_small || context.mode == Mode::fallback)) {
+    context.refuse(context.gpu.has(Feature::wgmma) ? engines::hopper_gemm : engines::mma_gemm,
+                   gemm.misaligned().value());
+    return offer_general_gemm(context, gemm);
+  }
   const auto takes = [&](const Engine& engine) {
     if (!context.admits(engine)) return false;
     const bool is_fallback = context.mode == Mode::fallback;

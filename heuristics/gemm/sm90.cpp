@@ -59,7 +59,7 @@ class HopperRule {
     sizes_ = {value_of(gemm_.frame.matrices()),
               value_of(gemm_.m()),
               value_of(gemm_.n() * gemm_.b.duals()),
-              value_of(gemm_.k()) / packing_,
+              value_of(gemm_.k()) * gemm_.a.operand.element_bytes() / 2,
               value_of(moved_),
               epilogue_instructions(context_.fusion) / gemm_.b.duals(),
               packing_,
@@ -68,6 +68,9 @@ class HopperRule {
     consider_split();
     return std::exchange(estimates_, {});
   }
+
+  // Of a K that counts 16-bit elements.
+  int in_elements(int k) const { return 2 * k / gemm_.a.operand.element_bytes(); }
 
   // Whether the operand that spans the other axis is read by one cluster only.
   bool is_read_once(std::int64_t extent, int covered) const {
@@ -80,8 +83,12 @@ class HopperRule {
     const auto [known, is_new] =
         resolved_.try_emplace({&EngineKnobs::engine, EngineKnobs::engine.read(knobs)});
     if (is_new) known->second = context_.fitted(knobs);
-    if (const std::optional<Choice>& choice = known->second)
-      estimates_.emplace(factor * estimate_gemm(sizes_, *choice->as<EngineKnobs>(), context_.gpu), *choice);
+    const std::optional<Choice>& choice = known->second;
+    if (!choice) return;
+    EngineKnobs estimated = *choice->as<EngineKnobs>();
+    // TF32 costs what twice as many 16-bit elements do.
+    if (gemm_.is_tf32) estimated.tile_k *= 2;
+    estimates_.emplace(factor * estimate_gemm(sizes_, estimated, context_.gpu), *choice);
   }
 
   void consider_persistent() {
@@ -102,7 +109,7 @@ class HopperRule {
           continue;
         HopperGemmKnobs knobs{.tile_m = m,
                               .tile_n = n,
-                              .tile_k = k * packing_,
+                              .tile_k = in_elements(k),
                               .pingpong = pingpong,
                               .cluster_m = cluster_m,
                               .cluster_n = cluster_n,
@@ -147,7 +154,7 @@ class HopperRule {
             const int stage_k = is_alone ? 256 : m + n <= 192 && n <= 64 ? 128 : 64;
             consider(HopperSplitKnobs{.tile_m = m,
                                       .tile_n = n,
-                                      .tile_k = stage_k * packing_,
+                                      .tile_k = in_elements(stage_k),
                                       .swap_ab = swap ? 1 : 0,
                                       .split_k = split_k,
                                       .cluster_m = cluster_m,

@@ -9,6 +9,7 @@ namespace kiln {
 
 void declare_wgmma(KernelBuilder& kernel, DType element, int n, std::optional<DType> element_b) {
   const std::string_view type_b = dtype_name(element_b.value_or(element));
+  const auto in_ptx = [](std::string_view type) { return type == "f32" ? "tf32" : type; };
   std::vector<int> indices(n / 2);
   std::iota(indices.begin(), indices.end(), 0);
   const std::string registers = join(indices, ",", [](int i) { return fmt::format("%{}", i); });
@@ -28,9 +29,10 @@ void declare_wgmma(KernelBuilder& kernel, DType element, int n, std::optional<DT
   }}
 )",
                        fmt::arg("signature", signature), fmt::arg("flag", next), fmt::arg("n", n),
-                       fmt::arg("k", 256 / dtype_bits(element)), fmt::arg("type", dtype_name(element)),
-                       fmt::arg("type_b", type_b), fmt::arg("registers", registers), fmt::arg("a", a),
-                       fmt::arg("b", next + 1), fmt::arg("transposes", transposes), fmt::arg("sums", sums),
+                       fmt::arg("k", 256 / dtype_bits(element)),
+                       fmt::arg("type", in_ptx(dtype_name(element))), fmt::arg("type_b", in_ptx(type_b)),
+                       fmt::arg("registers", registers), fmt::arg("a", a), fmt::arg("b", next + 1),
+                       fmt::arg("transposes", transposes), fmt::arg("sums", sums),
                        fmt::arg("a_operands", a_operands));
   };
   const std::string from_shared = render(

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "jit/engines/gemm/gemm.h"
+#include "jit/engines/gemm/unfused.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
 
@@ -28,7 +29,8 @@ Expr is_between(const Expr& rows, std::int64_t least, std::int64_t most) {
 
 bool takes_pieces(const FusionGroup& fusion) {
   const Constraints& constraints = fusion.problem->constraints;
-  return fusion.kind == FusionKind::matmul && constraints.max_sms == 0 && !constraints.batch_invariant;
+  return fusion.kind == FusionKind::matmul && constraints.max_sms == 0 && !constraints.batch_invariant &&
+         !needs_aligned_copies(fusion);
 }
 
 PlanSpec PlanSpec::parse(std::string_view name) {

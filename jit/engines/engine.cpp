@@ -12,6 +12,7 @@
 #include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/elementwise/quantize.h"
 #include "jit/engines/gemm/knobs.h"
+#include "jit/engines/gemm/unfused.h"
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
 #include "jit/vendor/cublaslt/engine.h"
@@ -45,9 +46,11 @@ Unsupported out_of_range(const Knob& entry, int value) {
 // Asks a question of the part of a group that an engine's own functions see.
 template <class Question>
 Unsupported ask_of_kept(const Engine& engine, const FusionGroup& fusion, Question question) {
-  if (fusion.quantizations.empty()) return question(fusion);
+  const bool copies = engine.aligns_operands && needs_aligned_copies(fusion);
+  if (fusion.quantizations.empty() && !copies) return question(fusion);
   WorkspaceLayout unused;
-  return question(hand_over_quantizations(engine, fusion, unused).kept);
+  const FusionGroup kept = hand_over_quantizations(engine, fusion, unused).kept;
+  return question(copies ? on_aligned_copies(kept) : kept);
 }
 
 }  // namespace
@@ -136,7 +139,7 @@ Unsupported Choice::emit(const FusionGroup& fusion, PlanBuilder& plan) {
   if (Unsupported reason = engine_->declines(fusion, plan.gpu)) return reason;
   if (Unsupported reason = resolve_knobs(fusion, plan.gpu)) return reason;
   const Handover parts = hand_over_quantizations(*engine_, fusion, plan.workspace);
-  engine_->emit(parts.kept, values_, plan);
+  engine_->emit(engine_->aligns_operands ? on_aligned_copies(parts.kept, &plan) : parts.kept, values_, plan);
   for (const FusionGroup& later : parts.later) {
     if (Unsupported reason = Choice(QuantizeKnobs{}).emit(later, plan)) return reason;
   }

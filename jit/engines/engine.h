@@ -60,6 +60,8 @@ struct Engine {
   // Whether its kernel applies one of the group's quantisations. Its other functions never see the others,
   // which a later launch takes. Null: it applies none.
   bool (*applies)(const FusionGroup& fusion, const Quantization& one) = nullptr;
+  // Whether operands that are not aligned are copied for it. Its other functions see only the copies.
+  bool aligns_operands = false;
   // An engine whose main loop it shares, so that equal knobs give equal bits.
   const Engine* rounds_like = nullptr;
   // The library that it calls in place of a kernel. Its knobs are then the library's to suggest.

@@ -106,8 +106,8 @@ struct CastOp {
   DType dtype;
 };
 
-// Views move no data: whichever kernel reads one finds the elements where they are. The first three are strided,
-// and so serve any operand. Axes count from 0.
+// Views move no data: whichever kernel reads one finds the elements where they are. The first three are
+// strided, and so serve any operand. Axes count from 0.
 struct ReshapeOp {
   static constexpr auto fusion = FusionKind::pointwise;
 };
@@ -136,6 +136,7 @@ struct GatherOp {
 struct MatmulOp {
   static constexpr auto fusion = FusionKind::matmul;
   DType operand_dtype;
+  Precision precision = Precision::f32;  // f32 unless `operand_dtype` is
 };
 
 // As Graph::grouped_matmul describes it. Kernels make offsets safe: each is raised to the one before it, or
@@ -273,12 +274,13 @@ struct MergeOp {
   bool lse_base2;
 };
 
-using Op =
-    std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp, GroupedMatmulOp,
-                 DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp, IotaOp, ScoreOp, ScoreIndexOp, ReshapeOp, TransposeOp, SliceOp, ConcatOp, GatherOp>;
+using Op = std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp,
+                        GroupedMatmulOp, DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp, IotaOp,
+                        ScoreOp, ScoreIndexOp, ReshapeOp, TransposeOp, SliceOp, ConcatOp, GatherOp>;
 
 inline bool is_strided_view(const Op& op) {
-  return std::holds_alternative<ReshapeOp>(op) || std::holds_alternative<TransposeOp>(op) || std::holds_alternative<SliceOp>(op);
+  return std::holds_alternative<ReshapeOp>(op) || std::holds_alternative<TransposeOp>(op) ||
+         std::holds_alternative<SliceOp>(op);
 }
 inline bool is_indexed_view(const Op& op) {
   return std::holds_alternative<ConcatOp>(op) || std::holds_alternative<GatherOp>(op);

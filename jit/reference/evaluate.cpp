@@ -13,8 +13,8 @@
 #include "jit/reference/device/scaling.cuh"
 #include "jit/reference/device/tasks.cuh"
 #include "jit/reference/groups.h"
-#include "jit/support/math.h"
 #include "jit/reference/views.h"
+#include "jit/support/math.h"
 
 namespace kiln::reference {
 
@@ -113,13 +113,15 @@ class Evaluation {
       if (graph_.values[node.outputs[0]].score_use != ScoreUse::none) continue;
       for (const ValueId id : node.outputs)
         values_[id] = allocate(processor_, bounded_format, instance.shape(id));
-      std::visit([&](const auto& op) {
-        if constexpr (is_view_op<std::decay_t<decltype(op)>>) {
-          compute_view(node);
-        } else {
-          compute(op, node);
-        }
-      }, node.op);
+      std::visit(
+          [&](const auto& op) {
+            if constexpr (is_view_op<std::decay_t<decltype(op)>>) {
+              compute_view(node);
+            } else {
+              compute(op, node);
+            }
+          },
+          node.op);
     }
   }
 
@@ -223,8 +225,9 @@ class Evaluation {
     const i64 k = a.shape[a.rank - 1];
     Extents a_shape = extents_of(output(node)), b_shape = a_shape;
     a_shape.end()[-1] = b_shape.end()[-2] = k;
-    const Matmul task{Accumulation::of_products(k, format_of(op.operand_dtype)), broadcast(a, a_shape),
-                      broadcast(b, b_shape), output(node)};
+    Accumulation accumulation = Accumulation::of_products(k, format_of(op.operand_dtype));
+    if (op.precision == Precision::tf32) accumulation.of_terms += 2 * Accumulation::tf32_truncation;
+    const Matmul task{accumulation, broadcast(a, a_shape), broadcast(b, b_shape), output(node)};
     processor_.run(task, task.blocks());
   }
 

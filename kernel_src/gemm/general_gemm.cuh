@@ -4,6 +4,7 @@
 //
 //   static constexpr int tile = 128;
 //   static constexpr bool a_transposed = false, b_transposed = false;  // K is not the contiguous axis
+//   static constexpr bool split_k = false;  // the first batch axis counts parts of K, of Params::part_k each
 //   static View a(params, at), b(params, at), dual(params, at);        // rows or columns, by K
 #pragma once
 
@@ -39,8 +40,16 @@ struct GeneralGemm {
     pdl_wait();
     // Only the offsets of groups say how many tiles there are.
     for (unsigned index = blockIdx.x; schedule.reaches(index); index += gridDim.x)
-      compute_tile(params, shared, schedule[index], epilogue);
+      compute_tile(params, shared, own_part(params, schedule[index]), epilogue);
     epilogue.template store_partials<Config::threads / 32>();
+  }
+
+  static Origin own_part(const Params& params, Origin origin) {
+    if constexpr (Config::split_k) {
+      origin.bounds.k_begin = lesser<i64>(origin.batch[0] * params.part_k, params.k);
+      origin.bounds.k_end = lesser<i64>(origin.bounds.k_begin + params.part_k, params.k);
+    }
+    return origin;
   }
 
   static void compute_tile(const Params& params, Shared& shared, const Origin& origin,

@@ -22,10 +22,12 @@ constexpr int mma_k = 32 / sizeof(Element);
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_first), "r"(b_second))
 
-// Adds a * b to four floats. The two FP8 types, which need sm_89, may be mixed.
+// Adds a * b to four floats. The two FP8 types, which need sm_89, may be mixed. f32 is truncated to TF32.
 template <class A, class B = A>
 void mma(float* sum, const u32* a, u32 b_first, u32 b_second) {
-  static_assert(sizeof(A) == 2 ? is_same<A, B> : sizeof(A) == 1 && sizeof(B) == 1);
+  static_assert(is_same<A, B> || (sizeof(A) == 1 && sizeof(B) == 1));
+  using tf32 = f32;
+  KILN_MMA(tf32, tf32, "m16n8k8");
   KILN_MMA(f16, f16, "m16n8k16");
   KILN_MMA(bf16, bf16, "m16n8k16");
   KILN_MMA(e4m3, e4m3, "m16n8k32");

@@ -6,6 +6,7 @@
 #include "heuristics/rank.h"
 #include "jit/engines/emit.h"
 #include "jit/engines/engine.h"
+#include "jit/engines/gemm/knobs.h"
 #include "kiln/session.h"
 #include "test/support/attention_case.h"
 #include "test/support/backward_case.h"
@@ -79,7 +80,7 @@ TEST_CASE("the general kernel takes what TMA cannot, and the others say why") {
   const Explanation odd = session.explain(gemm_graph({64, 64, 63}));
   REQUIRE(odd.plans.size() == 1);
   CHECK(odd.plans[0].plan.starts_with("general_gemm["));
-  REQUIRE(odd.declined.size() == 5);
+  REQUIRE(odd.declined.size() == 2);
   for (const auto& declined : odd.declined)
     CHECK(declined.reason.find("multiples of 16 bytes") != std::string::npos);
 
@@ -164,6 +165,20 @@ TEST_CASE("the backward pass splits the query heads of a key head only to fill t
   CHECK(parts(1) == 12);
   CHECK(parts(8) == 4);
   CHECK(parts(64) == 1);
+}
+
+TEST_CASE("no large GEMM is left to the general kernel for its alignment, or to a few of its blocks") {
+  CHECK(first_choice(gemm_graph({4096, 4096, 4099}), "h100").engine().name == "hopper_gemm");
+  CHECK(first_choice(gemm_graph({4096, 4096, 4099}), "a100").engine().name == "mma_gemm");
+
+  GemmSpec spec{256, 256, 7168, "rcr", DType::f32, DType::f32};
+  CHECK(first_choice(gemm_graph(spec), "h100").as<GeneralGemmKnobs>().value().split_k == 16);
+  spec.m = spec.n = spec.k = 4096;
+  CHECK(first_choice(gemm_graph(spec), "h100").as<GeneralGemmKnobs>().value().split_k == 1);
+  spec.precision = Precision::tf32;
+  CHECK(first_choice(gemm_graph(spec), "h100").engine().name == "hopper_gemm");
+  spec.layout = "rrr";
+  CHECK(first_choice(gemm_graph(spec), "h100").engine().name == "mma_gemm");
 }
 
 }  // namespace kiln::test

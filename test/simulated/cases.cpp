@@ -131,6 +131,26 @@ std::vector<KernelCase> small_gemms(const GpuProfile& gpu) {
   if (gpu.has(Feature::tcgen05)) add_sm100_gemms(cases);
   if (gpu.has(Feature::block_scaled_mma)) add_sm120_gemms(cases);
   append(cases, ragged_linears(), {"mma_gemm", "general_gemm[tile=64]"});
+  // Rows that are not aligned, and TF32.
+  const auto tf32 = [](const char* layout) {
+    return gemm_graph({.m = 70,
+                       .n = 76,
+                       .k = 100,
+                       .layout = layout,
+                       .operands = DType::f32,
+                       .result = DType::f32,
+                       .precision = Precision::tf32});
+  };
+  append(cases, {gemm_graph({70, 75, 131}), gemm_graph({71, 75, 130, "crc"}), tf32("rcr"), tf32("crr")},
+         {"mma_gemm[m=64,n=64]"});
+  if (gpu.has(Feature::wgmma)) {
+    append(cases, {gemm_graph({70, 75, 131}), tf32("rcr")}, {"hopper_gemm", "hopper_split[split=2]"});
+    append(cases,
+           {gemm_graph({1, 75, 131, "rcr", DType::f32}), gemm_graph({70, 1, 33, "rrc", DType::f32}),
+            gemm_graph({.m = 70, .n = 75, .k = 131, .layout = "rrc", .epilogue = mixed_epilogue(70, 75)}),
+            scaled_graph({70, 72, 400, fp8, fp8_blocks})},
+           {"general_gemm[split=4]"});
+  }
   append(cases,
          {gemm_graph({19, 200, 1480}), gemm_graph({1, 72, 8}), scaled_graph({19, 200, 352, {}, mxfp4})},
          {"mma_stream"});

@@ -19,7 +19,7 @@ Graph gemm_graph(const GemmSpec& spec) {
   const Value a = graph.input("a", spec.operands, {spec.m, spec.k}, strides(0, spec.m, spec.k));
   const Value b = graph.input("b", spec.operands, {spec.k, spec.n}, strides(1, spec.k, spec.n),
                               {.constant = spec.constant});
-  const Value product = graph.matmul(a, b);
+  const Value product = graph.matmul(a, b, spec.precision);
   graph.output("c", spec.epilogue ? spec.epilogue(graph, product) : product, spec.result,
                {.stride = strides(2, spec.m, spec.n)});
   return graph;

@@ -19,6 +19,7 @@ struct GemmSpec {
   std::int64_t pitch_multiple = 1;  // rows are padded to this many elements
   bool constant = false;            // of b
   std::function<Value(Graph&, Value)> epilogue = {};
+  Precision precision = Precision::f32;
 };
 
 // Its name describes it.

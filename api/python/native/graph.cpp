@@ -38,6 +38,10 @@ Value call(Graph& graph, const std::string& name, const std::vector<Value>& oper
   return graph.call({name, source, {lto_ir.c_str(), lto_ir.size()}}, operands);
 }
 
+Value matmul(Graph& graph, Value a, Value b, std::string_view precision) {
+  return graph.matmul(a, b, static_cast<Precision>(choose("precision", precision, {"f32", "tf32"})));
+}
+
 Value reduce(Graph& graph, Value x, std::string_view kind, const std::vector<int>& axes, bool keepdims) {
   return graph.reduce(x, static_cast<Reduction>(choose("kind", kind, {"sum", "max", "amax", "min", "mean"})),
                       axes, keepdims);
@@ -136,12 +140,21 @@ void bind_graph(nb::module_& module) {
           "iota",
           [](Graph& graph, const Sizes& shape, int axis) { return graph.iota(to_sizes(shape), axis); },
           "shape"_a, "axis"_a)
-      .def("reshape", [](Graph& graph, Value x, const Sizes& shape) { return graph.reshape(x, to_sizes(shape)); }, "x"_a, "shape"_a)
-      .def("transpose", [](Graph& graph, Value x, const std::vector<int>& axes) { return graph.transpose(x, axes); }, "x"_a, "axes"_a)
+      .def(
+          "reshape",
+          [](Graph& graph, Value x, const Sizes& shape) { return graph.reshape(x, to_sizes(shape)); }, "x"_a,
+          "shape"_a)
+      .def(
+          "transpose",
+          [](Graph& graph, Value x, const std::vector<int>& axes) { return graph.transpose(x, axes); }, "x"_a,
+          "axes"_a)
       .def("slice", &Graph::slice, "x"_a, "axis"_a, "start"_a = 0, "stop"_a = INT64_MAX, "step"_a = 1)
-      .def("concat", [](Graph& graph, const std::vector<Value>& parts, int axis) { return graph.concat(parts, axis); }, "parts"_a, "axis"_a)
+      .def(
+          "concat",
+          [](Graph& graph, const std::vector<Value>& parts, int axis) { return graph.concat(parts, axis); },
+          "parts"_a, "axis"_a)
       .def("gather", &Graph::gather, "x"_a, "indices"_a, "axis"_a)
-      .def("matmul", &Graph::matmul, "a"_a, "b"_a)
+      .def("matmul", matmul, "a"_a, "b"_a, nb::kw_only(), "precision"_a = "f32")
       .def("grouped_matmul", &Graph::grouped_matmul, "a"_a, "b"_a, "offsets"_a, "bias"_a = none)
       .def("dequantize", dequantize, "data"_a, "scales"_a, "block"_a = nb::tuple(), "layout"_a = "linear")
       .def("quantize", add_quantize, "x"_a, "block"_a, "dtype"_a, "scale_dtype"_a)

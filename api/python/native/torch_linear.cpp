@@ -31,6 +31,14 @@ bool flatten(TensorView& view) {
   return true;
 }
 
+// Follows PyTorch's setting, which `allow_tf32` and set_float32_matmul_precision() change too.
+Precision precision_of(const TensorView& operand) {
+  if (operand.dtype != DType::f32) return Precision::f32;
+  const nb::object setting =
+      nb::module_::import_("torch.backends.cuda").attr("matmul").attr("fp32_precision");
+  return setting.equal(nb::str("tf32")) ? Precision::tf32 : Precision::f32;
+}
+
 // Gathers one launch's tensors in binding order, without the heap.
 class LinearCall {
  public:
@@ -41,6 +49,7 @@ class LinearCall {
     op_.w = add(transposed(w));
     op_.activation = activation.value_or("");
     op_.constant_weights = constant;
+    op_.precision = precision_of(w);
   }
 
   void add_up_weights(const TensorView& w_up) { op_.w_up = add(transposed(w_up)); }
@@ -131,8 +140,8 @@ void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::ha
 
 void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw) {
   const TensorView views[] = {transposed(host.view(dy, "dy")), host.view(x, "x"), host.view(dw, "dw")};
-  const ops::WeightGradient op{views[2].shape[0], views[2].shape[1], form_of(views[0]), form_of(views[1]),
-                               form_of(views[2])};
+  const ops::WeightGradient op{views[2].shape[0], views[2].shape[1], form_of(views[0]),
+                               form_of(views[1]), form_of(views[2]), precision_of(views[0])};
   host.launch(op, views, x);
 }
 

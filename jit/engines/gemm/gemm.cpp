@@ -30,8 +30,6 @@ bool has_scales_of(const GemmOperand& factor, DType dtype) {
 
 Unsupported inspect_tensor_core_operand(const GemmOperand& factor) {
   const Operand& operand = factor.operand;
-  if (!tensor_core_dtypes.contains(operand.dtype))
-    return fmt::format("it does not take {} operands", dtype_name(operand.dtype));
   if (factor.transposed() && operand.dtype == DType::e2m1) return "it needs a stride of 1 along k for e2m1";
   if (operand.scales.empty()) return std::nullopt;
   if (operand.scales.size() > 1) return "it takes one set of scales along an operand's k";
@@ -60,6 +58,9 @@ Gemm::Gemm(const FusionGroup& fusion) : grouping(fusion.grouping) {
   }
   a = {left, frame.row, {-1, left.shape.back()}};
   b = {right, frame.column, {-2, left.shape.back()}};
+  const auto* op = std::get_if<MatmulOp>(&fusion.anchor->op);
+  is_tf32 = op != nullptr && op->precision == Precision::tf32 && left.dtype == DType::f32 &&
+            right.dtype == DType::f32;
   if (fusion.dual != nullptr) {
     b.dual = fusion.operands[2];
   } else if (!has_grouped_rows() && is_column_major(fusion, frame)) {
@@ -87,6 +88,11 @@ Unsupported Gemm::misaligned() const {
   return std::nullopt;
 }
 
+Unsupported Gemm::beyond_tensor_cores() const {
+  if (is_tf32 || (a.operand.dtype != DType::f32 && b.operand.dtype != DType::f32)) return std::nullopt;
+  return "it takes f32 operands only as a pair, in a matmul whose precision is tf32";
+}
+
 Unsupported Gemm::beyond_tma() const {
   constexpr int most_batch_axes = 3;  // a tensor map has five axes
   if (frame.batch.size() > most_batch_axes)
@@ -104,6 +110,7 @@ Gemm Gemm::transposed() const {
 
 Unsupported inspect_tensor_core_operands(const FusionGroup& fusion) {
   const Gemm gemm(fusion);
+  if (Unsupported reason = gemm.beyond_tensor_cores()) return reason;
   if (Unsupported reason = gemm.misaligned()) return reason;
   for (const GemmOperand* factor : {&gemm.a, &gemm.b}) {
     if (Unsupported reason = inspect_tensor_core_operand(*factor)) return reason;
@@ -128,6 +135,7 @@ bool multiplies_fp8(const Gemm& gemm, const GpuProfile& gpu) {
 }
 
 DType widened_dtype(const Gemm& gemm) {
+  if (gemm.is_tf32) return DType::f32;
   for (const DType dtype : {gemm.a.operand.dtype, gemm.b.operand.dtype}) {
     if (is_16_bit(dtype)) return dtype;
   }

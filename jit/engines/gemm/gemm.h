@@ -44,6 +44,7 @@ struct Gemm {
 
   // Why an operand cannot be moved 16 bytes at a time.
   Unsupported misaligned() const;
+  Unsupported beyond_tensor_cores() const;
   // Why TMA cannot load the operands.
   Unsupported beyond_tma() const;
 
@@ -51,6 +52,7 @@ struct Gemm {
   GemmOperand a;
   GemmOperand b;
   std::optional<Grouping> grouping;
+  bool is_tf32 = false;  // both operands are plain f32, and tensor cores may truncate them
 };
 
 inline constexpr Set<DType> tensor_core_dtypes{DType::f16, DType::bf16, DType::e4m3, DType::e5m2,
@@ -65,7 +67,7 @@ Unsupported inspect_tensor_core_operands(const FusionGroup& fusion);
 // Whether mma.sync can multiply both operands as the FP8 that they are.
 bool multiplies_fp8(const Gemm& gemm, const GpuProfile& gpu);
 
-// The 16-bit type that both operands widen to.
+// The 16-bit type that both operands widen to; or f32, for TF32.
 DType widened_dtype(const Gemm& gemm);
 
 inline bool is_narrow(const GemmOperand& factor) { return dtype_bits(factor.operand.dtype) < 16; }

@@ -11,7 +11,7 @@ namespace {
 constexpr Knob hopper_gemm_knobs[] = {
     knob(&HopperGemmKnobs::tile_m, "m", {64, 256, 64}, keeps_bits),
     knob(&HopperGemmKnobs::tile_n, "n", {16, 256, 16}, keeps_bits),
-    knob(&HopperGemmKnobs::tile_k, "k", {64, 256, 64}, keeps_bits),
+    knob(&HopperGemmKnobs::tile_k, "k", {32, 256, 32}, keeps_bits),
     knob(&HopperGemmKnobs::stages, "stages", {2, 16}, keeps_bits),
     knob(&HopperGemmKnobs::consumers, "groups", {1, 2}, keeps_bits),
     knob(&HopperGemmKnobs::pingpong, "pingpong", {0, 1}, keeps_bits),
@@ -120,6 +120,7 @@ constinit const Engine engines::hopper_gemm =
                                                        .capability = hopper_capability,
                                                        .knobs = hopper_gemm_knobs,
                                                        .inspect = inspect_hopper_gemm,
-                                                       .applies = can_quantize});
+                                                       .applies = can_quantize,
+                                                       .aligns_operands = true});
 
 }  // namespace kiln

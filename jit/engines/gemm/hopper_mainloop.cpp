@@ -28,6 +28,8 @@ Unsupported inspect_fp8_operand(const GemmOperand& factor) {
 
 Unsupported inspect_wgmma_operand(const GemmOperand& factor) {
   if (factor.operand.element_bytes() == 1) return inspect_fp8_operand(factor);
+  if (factor.operand.element_bytes() == 4 && factor.transposed())
+    return fmt::format("wgmma needs the {} TF32 operand to be contiguous along k", factor.ordinal());
   if (!factor.operand.scales.empty()) return "only FP8 operands take block scales";
   return std::nullopt;
 }
@@ -79,6 +81,7 @@ int overlap_unit(const FusionGroup& fusion, const GemmOperand& factor, int scale
 
 Unsupported inspect_hopper_gemm(const FusionGroup& fusion) {
   const Gemm gemm(fusion);
+  if (Unsupported reason = gemm.beyond_tensor_cores()) return reason;
   if (Unsupported reason = gemm.beyond_tma()) return reason;
   const DType a = gemm.a.operand.dtype;
   const DType b = gemm.b.operand.dtype;
@@ -99,7 +102,9 @@ int HopperMainloop::stage_extras() const {
 }
 
 Unsupported HopperMainloop::misfit() const {
-  if (tile_k % swizzle_columns(gemm.a.operand) != 0) return "a stage of FP8 is a multiple of 128 along k";
+  if (tile_k % swizzle_columns(gemm.a.operand) != 0)
+    return fmt::format("a stage of {} is a multiple of {} along k", promotes() ? "FP8" : "16-bit operands",
+                       swizzle_columns(gemm.a.operand));
   if (wgmma_n() % 8 != 0) return "a tile of FP8 wider than 208 is a multiple of 16";
   if (consumer_rows % 64 != 0)
     return fmt::format("{} warpgroups cannot share {} rows in slabs of 64", consumers, tile_m);

@@ -10,7 +10,7 @@ namespace kiln {
 inline constexpr Capability hopper_capability{
     .kind = FusionKind::matmul,
     .architectures = {Arch::sm90a},
-    .input_dtypes = {DType::f16, DType::bf16, DType::e4m3, DType::e5m2},
+    .input_dtypes = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2},
     .output_dtypes = scalar_dtypes,
 };
 

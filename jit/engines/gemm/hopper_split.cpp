@@ -10,7 +10,7 @@ namespace {
 constexpr Knob hopper_split_knobs[] = {
     knob(&HopperSplitKnobs::tile_m, "m", {64, 256, 64}, keeps_bits),
     knob(&HopperSplitKnobs::tile_n, "n", {8, 256, 8}, keeps_bits),
-    knob(&HopperSplitKnobs::tile_k, "k", {64, 512, 64}, keeps_bits),
+    knob(&HopperSplitKnobs::tile_k, "k", {32, 512, 32}, keeps_bits),
     knob(&HopperSplitKnobs::stages, "stages", {2, 16}, keeps_bits),
     knob(&HopperSplitKnobs::consumers, "groups", {1, 3}, keeps_bits),
     knob(&HopperSplitKnobs::swap_ab, "swap", {0, 1}, keeps_bits),
@@ -82,6 +82,7 @@ constinit const Engine engines::hopper_split =
                                                         .capability = hopper_capability,
                                                         .knobs = hopper_split_knobs,
                                                         .inspect = inspect_hopper_split,
+                                                        .aligns_operands = true,
                                                         .rounds_like = &engines::hopper_gemm});
 
 }  // namespace kiln

@@ -119,6 +119,7 @@ struct GeneralGemmKnobs : Knobs {
 
   int tile = derived;
   int pdl = 1;
+  int split_k = 1;  // parts of K, whose sums further launches add
 };
 
 }  // namespace kiln

@@ -16,7 +16,7 @@ namespace {
 constexpr Capability mma_capability{
     .kind = FusionKind::matmul,
     .architectures = every_architecture,
-    .input_dtypes = tensor_core_dtypes,
+    .input_dtypes = {DType::f32, DType::f16, DType::bf16, DType::e4m3, DType::e5m2, DType::e2m1},
     .output_dtypes = scalar_dtypes,
 };
 
@@ -247,6 +247,7 @@ int run_k(const Gemm& gemm) {
 Unsupported inspect_mma_stream(const FusionGroup& fusion) {
   if (Unsupported reason = inspect_tensor_core_operands(fusion)) return reason;
   const Gemm gemm(fusion);
+  if (gemm.is_tf32) return "it does not take f32 operands";
   if (gemm.a.transposed() || gemm.b.transposed()) return "it needs operands that are contiguous along k";
   if (gemm.k().as_constant().value_or(1) % run_k(gemm) != 0)
     return fmt::format("it needs a fixed k that is a multiple of {}", run_k(gemm));
@@ -313,7 +314,8 @@ constinit const Engine engines::mma_gemm =
     make_engine<MmaGemmKnobs, emit, resolve_knobs>({.name = "mma_gemm",
                                                     .capability = mma_capability,
                                                     .knobs = mma_gemm_knobs,
-                                                    .inspect = inspect_tensor_core_operands});
+                                                    .inspect = inspect_tensor_core_operands,
+                                                    .aligns_operands = true});
 
 constinit const Engine engines::mma_stream =
     make_engine<MmaStreamKnobs, emit, resolve_knobs>({.name = "mma_stream",

@@ -92,6 +92,7 @@ constinit const Engine engines::sm100_gemm = make_engine<Sm100GemmKnobs, emit, r
      .knobs = sm100_gemm_knobs,
      .inspect = inspect_blackwell_operands,
      .applies = can_quantize,
+     .aligns_operands = true,
      .is_unproven = true});
 
 }  // namespace kiln

@@ -103,7 +103,7 @@ class MatmulRules : public Rules {
 };
 
 std::vector<Value> build_matmul(Graph& graph, const OpEntry& entry) {
-  return {graph.matmul(entry.in[0], entry.in[1])};
+  return {graph.matmul(entry.in[0], entry.in[1], std::get<MatmulOp>(entry.op).precision)};
 }
 
 std::vector<Value> build_grouped_matmul(Graph& graph, const OpEntry& entry) {
@@ -116,23 +116,32 @@ std::vector<OpDefinition> matmul_ops() {
   const Attribute form{"", [](const Op& op) {
                          return fmt::format("form={}", static_cast<int>(std::get<GroupedMatmulOp>(op).form));
                        }};
-  return {
-      {"matmul", MatmulOp{}, 2, "a and b", {attribute("", &MatmulOp::operand_dtype)}, {}, 0, build_matmul},
-      {.name = "grouped_matmul",
-       .prototype = GroupedMatmulOp{},
-       .operand_count = 3,
-       .operands = "a, b and offsets",
-       .attributes = {attribute("", &GroupedMatmulOp::operand_dtype), form},
-       .named_inputs = {{"bias", GroupedMatmulOp::bias}},
-       .side_inputs = ~0U << GroupedMatmulOp::offsets,
-       .build = build_grouped_matmul}};
+  return {{.name = "matmul",
+           .prototype = MatmulOp{},
+           .operand_count = 2,
+           .operands = "a and b",
+           .attributes = {attribute("", &MatmulOp::operand_dtype),
+                          choice("precision", &MatmulOp::precision, {"f32", "tf32"})},
+           .build = build_matmul},
+          {.name = "grouped_matmul",
+           .prototype = GroupedMatmulOp{},
+           .operand_count = 3,
+           .operands = "a, b and offsets",
+           .attributes = {attribute("", &GroupedMatmulOp::operand_dtype), form},
+           .named_inputs = {{"bias", GroupedMatmulOp::bias}},
+           .side_inputs = ~0U << GroupedMatmulOp::offsets,
+           .build = build_grouped_matmul}};
 }
 
-Value Graph::matmul(Value a, Value b) {
+Value Graph::matmul(Value a, Value b, Precision precision) {
   MatmulRules rules(*def_, "matmul", a, b);
+  if (precision != Precision::f32 && precision != Precision::tf32)
+    rules.refuse("{} is not a precision", static_cast<int>(precision));
+  const DType dtype = rules.dtype();
   Shape shape = rules.broadcast({rules.a, rules.b}, 2);
   shape.insert(shape.end(), {rules.rows(), rules.columns()});
-  return rules.add_node(MatmulOp{rules.dtype()}, {rules.a, rules.b}, {shape})[0];
+  return rules.add_node(MatmulOp{dtype, dtype == DType::f32 ? precision : Precision::f32}, {rules.a, rules.b},
+                        {shape})[0];
 }
 
 Value Graph::grouped_matmul(Value a, Value b, Value offsets, std::optional<Value> bias) {

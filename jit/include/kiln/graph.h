@@ -122,6 +122,9 @@ struct DeviceFunction {
   std::string lto_ir = {};
 };
 
+// How many bits of its f32 operands a GEMM must use. TF32 has 11, and runs on tensor cores.
+enum class Precision { f32, tf32 };
+
 // What a graph's kernels must keep to. Constraints are part of the plan key.
 struct Constraints {
   int max_sms = 0;               // 0: all of them
@@ -170,7 +173,7 @@ class KILN_API Graph {
   // As numpy.take, but an index outside the axis gives NaN, or -1 among integers.
   Value gather(Value x, Value indices, int axis);
 
-  Value matmul(Value a, Value b);
+  Value matmul(Value a, Value b, Precision precision = Precision::f32);
   // One GEMM for each group. The ranks choose the form, and rows of no group are 0:
   //   a [m, k],    b [g, k, n], offsets [g + 1] -> [m, n]     group i has rows offsets[i] to offsets[i + 1]
   //   a [g, m, k], b [g, k, n], counts [g]      -> [g, m, n]  group i has its first counts[i] rows

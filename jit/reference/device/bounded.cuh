@@ -85,6 +85,9 @@ struct Accumulation {
   // A reduction adds in a tree, in which no chain is longer than this.
   static Accumulation tree(double terms) { return serial(fmin(terms, 4096)); }
 
+  // Of each operand: tensor cores drop all but 10 bits of its mantissa.
+  static constexpr double tf32_truncation = 0x1p-10;
+
   // FP8 tensor cores keep 13 bits below the largest term. Terms of one sign lose a quarter of that on
   // average, so the charge for 128 covers the longest head.
   static constexpr double fp8_truncation = 0x1p-13;

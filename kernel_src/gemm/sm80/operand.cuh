@@ -94,7 +94,9 @@ class Fragments {
     }
 #pragma unroll
     for (int unit = 0; unit < Units; ++unit) {
-      if constexpr (is_same<Stored, Element>) {
+      if constexpr (is_same<Stored, f32> && Side::transposed) {
+        load_words(operand.data, outer, first_k, unit, k);
+      } else if constexpr (is_same<Stored, Element>) {
         load_whole(operand.data, outer, first_k, unit, k);
       } else {
         load_narrow(operand.data, outer, first_k, unit, k);
@@ -139,6 +141,16 @@ class Fragments {
             ? Data::offset(first_k + 8 * k_half(matrix) + line, k, 2 * outer + 32 * unit)
             : Data::offset(outer + line, 16 * unit, (first_k + k) * sizeof(Element) + 16 * k_half(matrix));
     ldmatrix<Side::transposed>(shared_address(&data) + place, registers[unit]);
+  }
+
+  // ldmatrix cannot transpose 32 bits.
+  void load_words(const Data& data, int outer, int first_k, int unit, int k) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int across = outer + 16 * unit + 8 * outer_half(i) + lane_index() / 4;
+      registers[unit][i] = load_shared(
+          shared_address(&data) + Data::offset(first_k + lane_index() % 4 + 4 * k_half(i), k, 4 * across));
+    }
   }
 
   // ldmatrix deals out four bytes to a lane, which here needs one or two.

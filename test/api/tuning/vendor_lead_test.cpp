@@ -91,7 +91,8 @@ TEST_CASE_FIXTURE(Rig, "the modes own and best use each other's plans of Kiln's 
   }
 }
 
-TEST_CASE_FIXTURE(WithLibrary, "a caller who gives no workspace gets Kiln's own plan, if the library's needs one") {
+TEST_CASE_FIXTURE(WithLibrary,
+                  "a caller who gives no workspace gets Kiln's own plan, if the library's needs one") {
   recorder.major_version = {10, 10};
   const Graph fused = layer.graph();
   const std::vector<TensorView> views = views_of(layer, 100);
@@ -103,6 +104,18 @@ TEST_CASE_FIXTURE(WithLibrary, "a caller who gives no workspace gets Kiln's own 
   launch.run(addresses_of(views), nullptr);
   CHECK(launch.name().starts_with("mma_gemm"));
   CHECK(calls == 1);
+}
+
+TEST_CASE_FIXTURE(
+    Rig, "a GEMM that would split K or copy its operands runs without a workspace too, and says so") {
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    Launch launch = open().plan(test::gemm_graph({256, 256, 4099, "rcr", dtype})).prepare({});
+    CHECK(launch.workspace_bytes() > 0);
+    launch.run({tensor_address(0), tensor_address(1), tensor_address(2)}, nullptr);
+    CHECK(launch.workspace_bytes() == 0);
+    CHECK(mentions(cache.warnings.back(), "with no workspace, general_gemm runs"));
+  }
+  CHECK(recorder.launches.size() == 2);
 }
 
 }  // namespace

@@ -44,10 +44,10 @@ TEST_CASE("an engine that cannot serve a graph gives its reason") {
   refuses(plain, "hopper_split[split=8,cluster_m=2]", "at most 8 blocks");
   refuses(plain, "hopper_gemm+pointwise", "the graph needs 1");
   refuses(plain, "pointwise", "another kind of op");
-  refuses(gemm_graph({64, 64, 63}), "hopper_gemm", "the first operand's alignment is 2");
+  refuses(gemm_graph({64, 64, 63, "rcr", DType::e4m3}), "hopper_gemm", "the first operand's alignment is 1");
   refuses(gemm_graph({64, 63, 64}), "hopper_gemm[buffers=2]", "use buffers=0");
   refuses(gemm_graph({64, 64, 64, "rrr"}), "hopper_gemm[n=96]", "not a multiple of 64");
-  refuses(gemm_graph({64, 64, 64, "rcr", DType::f32}), "hopper_split", "does not take f32 operands");
+  refuses(gemm_graph({64, 64, 64, "rcr", DType::f32}), "hopper_split", "whose precision is tf32");
   refuses(AttentionCase{.heads = 2, .head_gap = 4}.graph(), "hopper_attention",
           "strides of q must be multiples of 16 bytes");
   refuses(AttentionCase{.qk_size = 256, .v_size = 256}.graph(), "hopper_attention[n=128]", "registers");
