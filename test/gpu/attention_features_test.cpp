@@ -71,11 +71,6 @@ struct FeatureDraws : Draws {
   }
 };
 
-int number_in(const char* variable, int otherwise) {
-  const char* text = std::getenv(variable);
-  return text != nullptr ? std::atoi(text) : otherwise;
-}
-
 }  // namespace
 
 TEST_SUITE("attention features" * needs_gpu()) {
@@ -91,7 +86,11 @@ TEST_SUITE("attention features" * needs_gpu()) {
       const std::vector<std::string> plans = ranked_plans(graph, gpu);
       REQUIRE_MESSAGE(!plans.empty(), graph.name(), " on ", gpu);
       const std::string& plan = plans[draws.one_in(2) ? 0 : draws.random() % plans.size()];
-      cases.push_back({graph, plan, {.p_in_f16 = plan.starts_with("hopper")}});
+      // On Blackwell, its own engines take all that they can.
+      const std::vector<std::string> own = unproven_plans(graph, present.description());
+      cases.push_back({graph,
+                       own.empty() ? plan : own[cases.size() % own.size()],
+                       {.p_in_f16 = plan.starts_with("hopper")}});
     }
     check_on_gpu(cases);
   }

@@ -90,4 +90,17 @@ TEST_CASE("Hopper's attention takes the tile that saves a wave") {
   CHECK(knob_of(first_choice(prefill(32, 512), "h100"), "m") == 128);
 }
 
+TEST_CASE(
+    "every head size has a plan with an FP8 cache and all the functions, on the GPU with least shared "
+    "memory") {
+  for (int size = 16; size <= 256; size += 16) {
+    AttentionCase crowded = prefill(1, 300);
+    crowded.qk_size = crowded.v_size = size;
+    crowded.fp8_cache = true;
+    crowded.scores = {
+        .bias = ScoreCase::of_each_score, .mask = ScoreCase::documents, .function = ScoreCase::alibi};
+    CHECK_MESSAGE(!ranked_plans(crowded.graph(), "l40s").empty(), size);
+  }
+}
+
 }  // namespace kiln::test

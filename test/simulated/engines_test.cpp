@@ -8,6 +8,7 @@
 #include "api/session/access.h"
 #include "jit/support/format.h"
 #include "test/simulated/cases.h"
+#include "test/support/gemms.h"
 #include "test/support/needs_gpu.h"
 
 namespace kiln::test {
@@ -53,6 +54,17 @@ TEST_SUITE("small cases" * needs_gpu()) {
     if (const auto cases = extended_attention(present_gpu()); !cases.empty()) check_on_gpu(cases);
   }
   TEST_CASE("the elementwise engines are right") { check_on_gpu(small_elementwise(present_gpu())); }
+
+  TEST_CASE("random epilogues are right on the engines that the rule leaves to the tuner") {
+    std::vector<KernelCase> cases;
+    for (int seed = 0; seed < number_in("KILN_SWEEP_DRAWS", 4); ++seed) {
+      const Graph graph = random_epilogue_graph(seed);
+      const std::vector<std::string> plans = unproven_plans(graph, present_gpu().description());
+      if (!plans.empty()) cases.push_back({graph, plans[seed % plans.size()]});
+    }
+    CHECK(cases.empty() != present_gpu().has(Feature::tcgen05));
+    if (!cases.empty()) check_on_gpu(cases);
+  }
 
   TEST_CASE("the unproven engines spill nothing") {
     for (const KernelCase& one : all_small_cases()) {

@@ -80,6 +80,11 @@ std::vector<Dim> first_dims(const Graph& graph) {
   return dims;
 }
 
+int number_in(const char* variable, int otherwise) {
+  const char* text = std::getenv(variable);
+  return text != nullptr ? std::atoi(text) : otherwise;
+}
+
 void check_on_gpu(const std::vector<KernelCase>& cases, const std::string& profile) {
   const bool runs = has_gpu();
   const Session session({.gpu = runs ? "" : "h100", .mode = Mode::own});

@@ -29,6 +29,9 @@ EmittedPlan emit_for(const Graph& graph, const std::string& plan, const std::str
 // The first value of each of the graph's dims.
 std::vector<Dim> first_dims(const Graph& graph);
 
+// The number in an environment variable, such as KILN_SWEEP_DRAWS.
+int number_in(const char* variable, int otherwise);
+
 // One profile of each architecture that has no wgmma.
 inline constexpr const char* other_gpus[] = {"a100", "l40s", "b200", "rtx5090"};
 

@@ -143,7 +143,10 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaA
 
   if (Unsupported reason = resolve_tiling(setup.attention, knobs.tile_m, knobs.split_kv, knobs.pack_gqa))
     return reason;
-  if (!setup.fits_registers(warps, knobs.blocks_per_sm, knobs.q_in_registers == 1))
+  // A head up to 256 wide has no smaller tile than this, so a few spills are better than no plan.
+  const bool is_last_resort = setup.m == 64 && setup.n == 32 && knobs.blocks_per_sm == 1 &&
+                              knobs.q_in_registers == 0 && !attention.is_wide();
+  if (!is_last_resort && !setup.fits_registers(warps, knobs.blocks_per_sm, knobs.q_in_registers == 1))
     return "the tile does not fit in registers";
   return shared_memory_misfit(setup.shared_bytes(knobs.stages), gpu);
 }

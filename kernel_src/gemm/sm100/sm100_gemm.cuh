@@ -29,10 +29,10 @@ class Sm100Gemm {
     const int warp = warp_index();
     set_up(params, shared, warp);
     if (warp < store_warps) {
-      setmaxnreg_inc<224>();
+      setmaxnreg_inc<232>();
       store_tiles(params, shared, warp);
     } else {
-      setmaxnreg_dec<56>();
+      setmaxnreg_dec<40>();
       if (warp == load_warp && elect_one()) load_operands(params, shared);
       if constexpr (Config::block_scales) {
         if (warp == scale_warp)
