@@ -108,9 +108,10 @@ ExitStatus explain(const Invocation& invocation) {
   } else {
     const GpuProfile& gpu = SessionAccess::gpu(session);
     const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+    const Partition parts = partition(problem);
     for (const auto& [sizes, explanation] : cases) {
       print("{} on {}{}{}", graph.name(), gpu.name, sizes.empty() ? "" : " at ", show_sizes(sizes));
-      print_explanation(explanation, partition(problem), gpu, is_wide);
+      print_explanation(explanation, parts, gpu, is_wide);
     }
   }
   const auto is_served = [](const Explained& each) { return !each.explanation.plans.empty(); };

@@ -64,6 +64,7 @@ TEST_CASE_FIXTURE(WithLibrary, "the library leads with no workspace, until timin
 
   const auto timer = [](const tuning::Benchmark& benchmark) {
     std::vector<tuning::Outcome> outcomes;
+    outcomes.reserve(benchmark.plans.size());
     for (const Plan& one : benchmark.plans)
       outcomes.push_back({one.prepare({}).name().starts_with("mma_gemm") ? 1.0 : 2.0});
     return outcomes;
