@@ -48,6 +48,35 @@ std::string render_lookup(std::int64_t run, std::string_view rows, std::string_v
                      columns, place);
 }
 
+// No strip is wider.
+constexpr std::int64_t whole_strip = 128;
+
+std::string render_joined(KernelBuilder& kernel, const std::string& name, const std::string& first,
+                          const Continuation& continuation, const Frame& frame, std::string_view rows,
+                          std::string_view columns) {
+  const auto& [part, axis, start] = continuation;
+  const std::int64_t total = frame.column.extent.as_constant().value_or(1);
+  const std::int64_t run =
+      axis == frame.column.index ? std::gcd(std::gcd(start.coefficient(), total), whole_strip) : whole_strip;
+  const std::string second = render_stored(kernel, name, part, frame, rows, columns);
+  const std::string shift = kernel.stride(name + "_shift", start * part.stride(axis));
+  return fmt::format(
+      "joined<{}>({}, {}.moved(-{}), [&params, at](int row, int column) {{ return {} >= {}; }})", run, first,
+      second, shift, index_along(frame, axis), kernel.size(name + "_start", start));
+}
+
+std::string render_gathered(KernelBuilder& kernel, const std::string& name, const std::string& data,
+                            const Operand& operand, const Frame& frame, std::string_view rows,
+                            std::string_view columns) {
+  const auto& [indices, extent, stride] = operand.indices.front();
+  const std::string places = render_stored(kernel, name + "_indices", indices, frame, rows, columns);
+  const std::string step = kernel.stride_or_literal(name + "_gathered_stride", stride);
+  return fmt::format("gathered<{}>({}, {}, {}, {}, {})",
+                     indices.stride(frame.column.index) == 0 ? whole_strip : 1, data, places,
+                     kernel.size(name + "_gathered_extent", extent), step,
+                     is_integral(operand.dtype) ? "-1.0f" : "__int_as_float(-1)");
+}
+
 }  // namespace
 
 Expr Frame::matrices() const {
@@ -100,23 +129,10 @@ std::string render_view(KernelBuilder& kernel, const std::string& name, const Op
   } else {
     view = render_stored(kernel, name, operand, frame, rows, columns);
   }
-  for (std::size_t i = 0; i < operand.continuations.size(); ++i) {
-    const auto& [part, axis, start] = operand.continuations[i];
-    const std::string part_name = fmt::format("{}_part{}", name, i + 1);
-    const std::int64_t total = frame.column.extent.as_constant().value_or(1);
-    const std::int64_t run = axis == frame.column.index ? std::gcd(std::gcd(start.coefficient(), total), 128) : 128;
-    const std::string second = render_stored(kernel, part_name, part, frame, rows, columns);
-    const std::string shift = kernel.stride(part_name + "_shift", start * part.stride(axis));
-    view = fmt::format("joined<{}>({}, {}.moved(-{}), [&params, at](int row, int column) {{ return {} >= {}; }})", run, view,
-                       second, shift, index_along(frame, axis), kernel.size(part_name + "_start", start));
-  }
-  for (const auto& [indices, extent, stride] : operand.indices) {
-    const std::string places = render_stored(kernel, name + "_indices", indices, frame, rows, columns);
-    const std::string step = kernel.stride_or_literal(name + "_gathered_stride", stride);
-    view = fmt::format("gathered<{}>({}, {}, {}, {}, {})", indices.stride(frame.column.index) == 0 ? 128 : 1, view, places,
-                       kernel.size(name + "_gathered_extent", extent), step,
-                       is_integral(operand.dtype) ? "-1.0f" : "__int_as_float(-1)");
-  }
+  for (std::size_t i = 0; i < operand.continuations.size(); ++i)
+    view = render_joined(kernel, fmt::format("{}_part{}", name, i + 1), view, operand.continuations[i], frame,
+                         rows, columns);
+  if (!operand.indices.empty()) view = render_gathered(kernel, name, view, operand, frame, rows, columns);
   for (std::size_t i = 0; i < operand.scales.size(); ++i) {
     view = fmt::format(
         "scaled({}, {})", view,

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "jit/fusion/chain.h"
+#include "jit/fusion/views.h"
 #include "jit/graph/ops/scaling.h"
 #include "jit/support/format.h"
-#include "jit/fusion/views.h"
 
 namespace kiln {
 namespace {
@@ -51,7 +51,8 @@ Operand layout_of(const Problem& problem, ValueId value, DType dtype) {
   if (!is_strided_view(node->op)) return WorkspaceLayout().allocate(dtype, shape);
   const Operand source = layout_of(problem, node->inputs[0], dtype);
   const std::optional<Operand> folded = view_of(problem, *node, source);
-  return folded ? *folded : reshaped(WorkspaceLayout().allocate(source.dtype, {element_count(shape)}), shape).value();
+  return folded ? *folded
+                : reshaped(WorkspaceLayout().allocate(source.dtype, {element_count(shape)}), shape).value();
 }
 
 }  // namespace
@@ -69,14 +70,16 @@ BufferAssignment::BufferAssignment(const Problem& problem, Partition& result)
   }
 }
 
-// A view is stored by storing its input the other way round. An output that overwrites an input must keep each
-// element in the thread that has read it.
+// A view is stored by storing its input the other way round. An output that overwrites an input must keep
+// each element in the thread that has read it.
 void BufferAssignment::demand(const Placement& store) {
   const Node* node = producer_of(problem_, store.value);
   const int tensor = store.operand.location.tensor;
-  if (node != nullptr && is_strided_view(node->op) && (tensor == Location::workspace || problem_.tensors[tensor].alias < 0) &&
+  if (node != nullptr && is_strided_view(node->op) &&
+      (tensor == Location::workspace || problem_.tensors[tensor].alias < 0) &&
       can_store_as_view(problem_, under_views(problem_, store.value))) {
-    if (const std::optional<Operand> source = source_of(problem_, *node, store.operand)) return demand({node->inputs[0], *source});
+    if (const std::optional<Operand> source = source_of(problem_, *node, store.operand))
+      return demand({node->inputs[0], *source});
   }
   stages_[last_anchor(problem_, store) + 1].push_back(store);
 }
@@ -92,10 +95,13 @@ Operand BufferAssignment::locate_view(ValueId value, DType dtype) {
   const Node& node = *producer_of(problem_, value);
   const Operand source = layout_of(problem_, node.inputs[0], dtype);
   // A quantize op chooses the layout of its results.
-  const bool is_known = !std::holds_alternative<ReshapeOp>(node.op) || dtype != quantized_dtype(problem_, under_views(problem_, value));
-  if (is_known && view_of(problem_, node, source)) return view_of(problem_, node, locate(node.inputs[0], dtype)).value();
+  const bool is_known = !std::holds_alternative<ReshapeOp>(node.op) ||
+                        dtype != quantized_dtype(problem_, under_views(problem_, value));
+  if (is_known && view_of(problem_, node, source))
+    return view_of(problem_, node, locate(node.inputs[0], dtype)).value();
   const std::pair key(value, source.dtype);
-  if (!intermediates_.contains(key)) intermediates_.emplace(key, copy_of(node.inputs[0], source.dtype, problem_.values[value].shape));
+  if (!intermediates_.contains(key))
+    intermediates_.emplace(key, copy_of(node.inputs[0], source.dtype, problem_.values[value].shape));
   return intermediates_.at(key);
 }
 

@@ -99,9 +99,10 @@ int last_anchor(const Problem& problem, const Placement& result) {
     const Node* node = producer_of(problem, leaf);
     const auto is_in_memory = [&](ValueId input) { return given_operand(problem, input).has_value(); };
     // A concat of booleans and other integers reads a copy of the booleans.
-    const bool indexes_inputs = node != nullptr && is_indexed_view(node->op) &&
-                                !(problem.values[leaf].is_integer && std::holds_alternative<ConcatOp>(node->op)) &&
-                                std::all_of(node->inputs.begin(), node->inputs.end(), is_in_memory);
+    const bool indexes_inputs =
+        node != nullptr && is_indexed_view(node->op) &&
+        !(problem.values[leaf].is_integer && std::holds_alternative<ConcatOp>(node->op)) &&
+        std::all_of(node->inputs.begin(), node->inputs.end(), is_in_memory);
     if (!is_given(problem, leaf) && !indexes_inputs) last = std::max(last, problem.values[leaf].producer);
   }
   return last;

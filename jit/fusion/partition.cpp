@@ -98,7 +98,7 @@ int find_dual_gemm(const Problem& problem, BufferAssignment& buffers, int node,
   int before = node - 1;
   const auto needs_no_kernel = [&](const Node& between) {
     return is_dequantize(between) || is_view(between) ? is_given(problem, between.outputs[0])
-                                  : kind_of(between) == FusionKind::pointwise;
+                                                      : kind_of(between) == FusionKind::pointwise;
   };
   while (before >= 0 && needs_no_kernel(problem.nodes[before])) --before;
   if (before < 0) return -1;
@@ -124,7 +124,8 @@ void add_chain(FusionGroup& fusion, const Chain& chain, BufferAssignment& buffer
   for (const int node : chain.nodes) fusion.epilogue.push_back(&fusion.problem->nodes[node]);
   const bool is_in_attention = fusion.anchor != nullptr && attention_of(fusion.anchor->op) != nullptr;
   for (const ValueId leaf : chain.leaves) {
-    fusion.loads.push_back({leaf, is_in_attention ? buffers.locate_scaled(leaf, buffers.exact_dtype(leaf)) : buffers.locate_load(leaf)});
+    fusion.loads.push_back({leaf, is_in_attention ? buffers.locate_scaled(leaf, buffers.exact_dtype(leaf))
+                                                  : buffers.locate_load(leaf)});
   }
 }
 
@@ -144,8 +145,10 @@ void add_operands(FusionGroup& fusion, BufferAssignment& buffers) {
 }
 
 // A result that other groups load, unrounded.
-bool is_intermediate(const Placement& store, const std::vector<ValueId>& results, const BufferAssignment& buffers) {
-  return buffers.is_unrounded_intermediate(store) && std::count(results.begin(), results.end(), store.value) > 0;
+bool is_intermediate(const Placement& store, const std::vector<ValueId>& results,
+                     const BufferAssignment& buffers) {
+  return buffers.is_unrounded_intermediate(store) &&
+         std::count(results.begin(), results.end(), store.value) > 0;
 }
 
 // These stores, and the values that these quantisations read.
@@ -191,7 +194,7 @@ void take_results(FusionGroup& fusion, std::vector<Placement>& stores,
     };
     const bool is_result = std::count(results.begin(), results.end(), store.value) > 0;
     return is_intermediate(store, results, buffers) || (is_result && store.operand.element_bytes() > 1 &&
-                                               std::count_if(all.begin(), all.end(), uses) == 1);
+                                                        std::count_if(all.begin(), all.end(), uses) == 1);
   });
 }
 

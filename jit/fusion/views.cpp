@@ -1,8 +1,8 @@
 // Works out the strides, offsets and alignments of views.
 #include "jit/fusion/views.h"
 
-#include <numeric>
 #include <algorithm>
+#include <numeric>
 
 namespace kiln {
 namespace {
@@ -99,7 +99,8 @@ std::optional<Operand> source_of(const Problem& problem, const Node& view, const
 std::optional<Operand> given_operand(const Problem& problem, ValueId value) {
   const Node* node = producer_of(problem, value);
   if (node == nullptr) return operand_of(problem, problem.values[value].input);
-  const std::optional<Operand> source = is_strided_view(node->op) ? given_operand(problem, node->inputs[0]) : std::nullopt;
+  const std::optional<Operand> source =
+      is_strided_view(node->op) ? given_operand(problem, node->inputs[0]) : std::nullopt;
   return source ? view_of(problem, *node, *source) : std::nullopt;
 }
 

@@ -116,7 +116,8 @@ std::vector<Expr> Expr::factors() const {
 
 std::int64_t Expr::coefficient() const {
   std::int64_t product = 1;
-  for (const Expr& factor : factors()) product = apply(Op::multiply, product, factor.as_constant().value_or(1));
+  for (const Expr& factor : factors())
+    product = apply(Op::multiply, product, factor.as_constant().value_or(1));
   return product;
 }
 

@@ -252,7 +252,8 @@ class Writer {
   std::string sizes(const std::vector<Expr>& list) const {
     const auto size = [&](const Expr& each) {
       // Only a reshape has any other extent, which it infers.
-      return each.as_variable() ? quote(each.to_string(graph_.symbols)) : std::to_string(each.as_constant().value_or(-1));
+      return each.as_variable() ? quote(each.to_string(graph_.symbols))
+                                : std::to_string(each.as_constant().value_or(-1));
     };
     return "[" + join(list, ", ", size) + "]";
   }

@@ -318,13 +318,15 @@ class Canonicalizer {
     const TensorDef& tensor = graph_.tensors[binding];
     const Shape& shape = graph_.shape_of(binding);
     const int unit_axis = Layout{shape, tensor.strides, tensor.dtype}.unit_axis();
-    const bool reshapes = std::any_of(problem_.nodes.begin(), problem_.nodes.end(),
-                                      [](const Node& node) { return std::holds_alternative<ReshapeOp>(node.op); });
+    const bool reshapes = std::any_of(problem_.nodes.begin(), problem_.nodes.end(), [](const Node& node) {
+      return std::holds_alternative<ReshapeOp>(node.op);
+    });
     std::vector<std::optional<Expr>> known(shape.size());
     const auto stride_of = [&](const auto& self, int axis) -> Expr {
       if (axis == unit_axis || shape[axis] == 1) return axis == unit_axis ? 1 : 0;
       for (int inner = 0; reshapes && !known[axis] && inner < std::ssize(shape); ++inner) {
-        if (shape[inner] != 1 && tensor.strides[axis].exact_quotient(tensor.strides[inner] * shape[inner]) == 1)
+        if (shape[inner] != 1 &&
+            tensor.strides[axis].exact_quotient(tensor.strides[inner] * shape[inner]) == 1)
           known[axis] = self(self, inner) * problem_.shape_of(index)[inner];
       }
       if (!known[axis]) known[axis] = Expr::variable(add_variable(tensor.strides[axis]));

@@ -15,7 +15,8 @@ inline constexpr int max_variables = max_symbols + max_tensors * max_rank;
 //
 // Variables 0 to size_count - 1 are the symbols that occur in shapes, and the others are strides. A tensor's
 // stride is the constant 0 on an axis of fixed extent 1, the constant 1 on its unit-stride axis (it has at
-// most one), and otherwise a variable of its own; or in a graph that reshapes, the span of the axis that it is declared to step over. `align` is at most 16.
+// most one), and otherwise a variable of its own; or in a graph that reshapes, the span of the axis that it
+// is declared to step over. `align` is at most 16.
 struct Problem : Dataflow {
   int size_count = 0;
   int variable_count = 0;

@@ -20,7 +20,8 @@ Array part_of(Array array, int axis, i64 start, i64 count, i64 step = 1) {
 Tensor evaluate_view(const Instance& instance, const Node& view, const std::vector<Tensor>& inputs) {
   Processor& processor = instance.processor;
   const Tensor& x = inputs[0];
-  Tensor result = allocate(processor, is_strided_view(view.op) ? x.format : bounded_format, instance.shape(view.outputs[0]));
+  Tensor result = allocate(processor, is_strided_view(view.op) ? x.format : bounded_format,
+                           instance.shape(view.outputs[0]));
   if (result.count() == 0) return result;
   if (const auto* concat = std::get_if<ConcatOp>(&view.op)) {
     for (i64 start = 0; const Tensor& part : inputs) {
@@ -35,7 +36,8 @@ Tensor evaluate_view(const Instance& instance, const Node& view, const std::vect
   } else {
     Array source = x;
     if (const auto* op = std::get_if<TransposeOp>(&view.op)) source = permute(x, op->axes);
-    if (const auto* op = std::get_if<SliceOp>(&view.op)) source = part_of(x, op->axis, op->start, result.shape[op->axis], op->step);
+    if (const auto* op = std::get_if<SliceOp>(&view.op))
+      source = part_of(x, op->axis, op->start, result.shape[op->axis], op->step);
     processor.run(Copy{source, result}, result.count());
   }
   return result;

@@ -11,10 +11,10 @@
 #pragma once
 
 #include "tile/groups.cuh"
+#include "tile/indexed_view.cuh"
 #include "tile/pointwise_ops.cuh"
 #include "tile/quantize.cuh"
 #include "tile/reduction.cuh"
-#include "tile/indexed_view.cuh"
 
 namespace kiln {
 

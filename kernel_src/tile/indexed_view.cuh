@@ -55,7 +55,8 @@ Joined<Run, First, Second, IsSecond> joined(const First& first, const Second& se
 template <int Run, class Data, class Indices>
 struct Gathered {
   auto as_bits() const {
-    return Gathered<Run, decltype(data.as_bits()), Indices>{data.as_bits(), indices, extent, stride, __int_as_float(-1)};
+    return Gathered<Run, decltype(data.as_bits()), Indices>{data.as_bits(), indices, extent, stride,
+                                                            __int_as_float(-1)};
   }
 
   template <int Width>
@@ -79,7 +80,8 @@ struct Gathered {
 };
 
 template <int Run, class Data, class Indices>
-Gathered<Run, Data, Indices> gathered(const Data& data, const Indices& indices, u32 extent, i64 stride, float missing) {
+Gathered<Run, Data, Indices> gathered(const Data& data, const Indices& indices, u32 extent, i64 stride,
+                                      float missing) {
   return {data, indices, extent, stride, missing};
 }
 

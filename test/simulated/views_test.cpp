@@ -8,9 +8,48 @@
 
 namespace kiln::test {
 
+namespace {
+
+// A GEMM's epilogue and a quantisation read a concat and a gather.
+Graph views_in_an_epilogue(bool is_column_major) {
+  Graph graph("views in an epilogue");
+  const Value product =
+      graph.matmul(graph.input("x", DType::bf16, {72, 64}), graph.input("w", DType::bf16, {64, 96}));
+  const Value residual = graph.concat(
+      {graph.input("left", DType::bf16, {72, 40}), graph.input("right", DType::f32, {72, 56})}, 1);
+  const Value bias =
+      graph.gather(graph.input("biases", DType::bf16, {5, 96}), graph.input("kinds", DType::i32, {72}), 0);
+  const Value y = graph.add(graph.add(product, residual), bias);
+  graph.output("y", is_column_major ? graph.transpose(y, {1, 0}) : y, DType::bf16);
+  const Quantized narrow = graph.quantize(graph.add(residual, bias), {1, 32}, DType::e4m3, DType::e8m0);
+  graph.output("data", narrow.data, DType::e4m3);
+  graph.output("scales", narrow.scales, DType::e8m0);
+  return graph;
+}
+
+// Keys that are joined along a symbolic axis, and a bias that is gathered.
+Graph views_into_attention() {
+  Graph graph("views into attention");
+  const auto heads = [&](const char* name, const Size& tokens) {
+    return graph.input(name, DType::bf16, {2, tokens, 2, 32});
+  };
+  const Value q = graph.transpose(graph.input("q", DType::bf16, {2, 2, 9, 32}), {0, 2, 1, 3});
+  const Value keys = graph.concat({heads("past", "p"), heads("fresh", 9)}, 1);
+  const Value bias =
+      graph.gather(graph.input("table", DType::f32, {16}), graph.input("entries", DType::i32, {9, 1}), 0);
+  graph.output("o", graph.transpose(graph.sdpa(q, keys, keys, {.bias = bias}).o, {0, 2, 1, 3}), DType::bf16);
+  graph.set_dims("p", {70});
+  return graph;
+}
+
+}  // namespace
+
 TEST_CASE("graphs with views are right" * needs_gpu()) {
   const unsigned draws = number_in("KILN_SWEEP_DRAWS", present_gpu().has(Feature::wgmma) ? 24 : 0);
-  std::vector<KernelCase> cases{{attention_layer_graph()}};
+  std::vector<KernelCase> cases{{attention_layer_graph()},
+                                {views_in_an_epilogue(false)},
+                                {views_in_an_epilogue(true)},
+                                {views_into_attention()}};
   for (unsigned seed = 0; seed < draws; ++seed) cases.push_back({random_view_graph(seed)});
   check_on_gpu(cases);
 }

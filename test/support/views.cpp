@@ -41,7 +41,8 @@ class RandomViews {
   Value input(DType dtype, std::vector<Size> shape) {
     const bool flips = shape.size() > 1 && below(4) == 0;
     if (flips) std::swap(shape.back(), shape.end()[-2]);
-    const Value x = graph.input(fmt::format("x{}", tensors_++), dtype, shape, {}, {.align = below(4) == 0 ? dtype_bits(dtype) / 8 : 0});
+    const Value x = graph.input(fmt::format("x{}", tensors_++), dtype, shape, {},
+                                {.align = below(4) == 0 ? dtype_bits(dtype) / 8 : 0});
     std::vector<int> axes = all_axes(x);
     if (flips) std::swap(axes.back(), axes.end()[-2]);
     return flips ? graph.transpose(x, axes) : x;
@@ -73,15 +74,22 @@ class RandomViews {
   Value next(Value x) {
     const Shape shape = def(x).shape;
     const int axis = below(shape.size());
-    const std::int64_t extent = shape[axis].as_constant().value_or(0), last = shape.back().as_constant().value_or(0);
+    const std::int64_t extent = shape[axis].as_constant().value_or(0),
+                       last = shape.back().as_constant().value_or(0);
     std::vector<int> axes = all_axes(x);
     switch (below(9)) {
       case 0: return reshape(x);
       case 1: std::shuffle(axes.begin(), axes.end(), random_); return graph.transpose(x, axes);
-      case 2: return extent == 0 ? reshape(x) : graph.slice(x, axis, pick<int>({0, 1, 4, -8}) % extent, extent, pick({1, 1, 2}));
-      case 3: return graph.concat({extent > 1 ? graph.slice(x, axis, 0, extent / 2) : x, below(2) == 0 ? x : graph.pointwise("neg", {x})}, axis);
+      case 2:
+        return extent == 0 ? reshape(x)
+                           : graph.slice(x, axis, pick<int>({0, 1, 4, -8}) % extent, extent, pick({1, 1, 2}));
+      case 3:
+        return graph.concat({extent > 1 ? graph.slice(x, axis, 0, extent / 2) : x,
+                             below(2) == 0 ? x : graph.pointwise("neg", {x})},
+                            axis);
       case 4: {
-        const Value indices = input(DType::i32, shape.size() < 4 && below(2) == 0 ? std::vector<Size>{2, 4} : std::vector<Size>{5});
+        const Value indices = input(
+            DType::i32, shape.size() < 4 && below(2) == 0 ? std::vector<Size>{2, 4} : std::vector<Size>{5});
         // Some then lie outside the axis.
         return graph.gather(x, below(3) == 0 ? graph.sub(indices, graph.constant(1)) : indices, axis);
       }
@@ -89,7 +97,9 @@ class RandomViews {
       case 6: return graph.sub(x, graph.reduce(x, Reduction::max, {below(2) == 0 ? -1 : axis}, true));
       default:
         if (def(x).is_integer || shape.size() < 2 || last == 0) return reshape(x);
-        const TensorDef* viewed = input_of(GraphAccess::def(graph), under_views(GraphAccess::def(graph), GraphAccess::id(GraphAccess::def(graph), x)));
+        const TensorDef* viewed =
+            input_of(GraphAccess::def(graph),
+                     under_views(GraphAccess::def(graph), GraphAccess::id(GraphAccess::def(graph), x)));
         return graph.matmul(x, input(viewed != nullptr ? viewed->dtype : DType::bf16, {last, pick({8, 12})}));
     }
   }
@@ -103,21 +113,28 @@ class RandomViews {
 Graph attention_layer_graph() {
   constexpr int heads = 4, kv_heads = 2, size = 32, width = heads * size;
   Graph graph("attention layer");
-  const Value x = graph.gather(graph.input("embedding", DType::bf16, {50, width}), graph.input("tokens", DType::i32, {"b", "s"}, {}, {.align = 4}), 0);
+  const Value x = graph.gather(graph.input("embedding", DType::bf16, {50, width}),
+                               graph.input("tokens", DType::i32, {"b", "s"}, {}, {.align = 4}), 0);
   const Value weights = graph.input("qkv", DType::bf16, {(heads + 2 * kv_heads) * size, width});
-  const Value projected = graph.matmul(graph.reshape(graph.mul(x, graph.constant(0.0625)), {-1, width}), graph.transpose(weights, {1, 0}));
+  const Value projected = graph.matmul(graph.reshape(graph.mul(x, graph.constant(0.0625)), {-1, width}),
+                                       graph.transpose(weights, {1, 0}));
   const Value qkv = graph.reshape(projected, {"b", "s", -1, size});
 
   const Value positions = graph.input("positions", DType::i32, {"s", 1}, {}, {.align = 4});
   const Value cos = graph.gather(graph.input("cos", DType::f32, {64, size}), positions, 0);
   const Value sin = graph.gather(graph.input("signed_sin", DType::f32, {64, size}), positions, 0);
   const Value qk = graph.slice(qkv, 2, 0, heads + kv_heads);
-  const Value swapped = graph.concat({graph.slice(qk, -1, size / 2, size), graph.slice(qk, -1, 0, size / 2)}, -1);
+  const Value swapped =
+      graph.concat({graph.slice(qk, -1, size / 2, size), graph.slice(qk, -1, 0, size / 2)}, -1);
   const Value rotated = graph.cast(graph.add(graph.mul(qk, cos), graph.mul(swapped, sin)), DType::bf16);
 
-  const Value o = graph.sdpa(graph.slice(rotated, 2, 0, heads), graph.slice(rotated, 2, heads, heads + kv_heads),
-                             graph.slice(qkv, 2, -kv_heads, heads + 2 * kv_heads), {.causal = Causal::top_left}).o;
-  const Value y = graph.matmul(graph.reshape(o, {-1, width}), graph.transpose(graph.input("out", DType::bf16, {width, width}), {1, 0}));
+  const Value o =
+      graph
+          .sdpa(graph.slice(rotated, 2, 0, heads), graph.slice(rotated, 2, heads, heads + kv_heads),
+                graph.slice(qkv, 2, -kv_heads, heads + 2 * kv_heads), {.causal = Causal::top_left})
+          .o;
+  const Value y = graph.matmul(graph.reshape(o, {-1, width}),
+                               graph.transpose(graph.input("out", DType::bf16, {width, width}), {1, 0}));
   graph.output("y", graph.reshape(y, {"b", "s", width}), DType::bf16);
   graph.set_dims("b", {2});
   graph.set_dims("s", {19});

@@ -10,8 +10,8 @@ namespace kiln {
 const std::vector<OpDefinition>& op_definitions() {
   static const std::vector<OpDefinition> all = [] {
     std::vector<OpDefinition> list;
-    for (const auto family :
-         {matmul_ops, scaling_ops, function_ops, reduce_ops, attention_ops, score_ops, view_ops, pointwise_ops}) {
+    for (const auto family : {matmul_ops, scaling_ops, function_ops, reduce_ops, attention_ops, score_ops,
+                              view_ops, pointwise_ops}) {
       for (OpDefinition& definition : family()) list.push_back(std::move(definition));
     }
     return list;

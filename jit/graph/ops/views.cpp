@@ -18,17 +18,21 @@ bool is_inferred(const Size& size) {
 }
 
 Value add_view(Rules& rules, Op op, std::vector<ValueId> inputs, const Shape& shape, bool is_integer) {
-  if (shape.size() > max_rank) rules.refuse("the result's rank is {}, over the limit of {}", shape.size(), max_rank);
+  if (shape.size() > max_rank)
+    rules.refuse("the result's rank is {}, over the limit of {}", shape.size(), max_rank);
   for (const Expr& extent : shape) {
     if (extent.encode().size() > longest_formula)
-      rules.refuse("an extent of the result is too long a formula of the symbols; join fewer symbolic extents");
+      rules.refuse(
+          "an extent of the result is too long a formula of the symbols; join fewer symbolic extents");
     if (extent.as_constant() > max_extent)
       rules.refuse("the result {} has an extent over the limit of {}", rules.show(shape), max_extent);
   }
   return rules.add_node(std::move(op), std::move(inputs), {shape}, is_integer)[0];
 }
 
-std::vector<Value> build_reshape(Graph& graph, const OpEntry& entry) { return {graph.reshape(entry.in[0], entry.shape)}; }
+std::vector<Value> build_reshape(Graph& graph, const OpEntry& entry) {
+  return {graph.reshape(entry.in[0], entry.shape)};
+}
 
 std::vector<Value> build_transpose(Graph& graph, const OpEntry& entry) {
   return {graph.transpose(entry.in[0], std::get<TransposeOp>(entry.op).axes)};
@@ -50,18 +54,36 @@ std::vector<Value> build_gather(Graph& graph, const OpEntry& entry) {
 }  // namespace
 
 std::vector<OpDefinition> view_ops() {
-  return {{.name = "reshape", .prototype = ReshapeOp{}, .operand_count = 1, .operands = "one operand",
-           .build = build_reshape, .takes_shape = true},
-          {.name = "transpose", .prototype = TransposeOp{}, .operand_count = 1, .operands = "one operand",
-           .attributes = {attribute("axes", &TransposeOp::axes, Attribute::required)}, .build = build_transpose},
-          {.name = "slice", .prototype = SliceOp{0, 0, INT64_MAX, 1}, .operand_count = 1, .operands = "one operand",
-           .attributes = {attribute("axis", &SliceOp::axis, Attribute::required), attribute("start", &SliceOp::start),
-                          attribute("stop", &SliceOp::stop), attribute("step", &SliceOp::step)},
+  return {{.name = "reshape",
+           .prototype = ReshapeOp{},
+           .operand_count = 1,
+           .operands = "one operand",
+           .build = build_reshape,
+           .takes_shape = true},
+          {.name = "transpose",
+           .prototype = TransposeOp{},
+           .operand_count = 1,
+           .operands = "one operand",
+           .attributes = {attribute("axes", &TransposeOp::axes, Attribute::required)},
+           .build = build_transpose},
+          {.name = "slice",
+           .prototype = SliceOp{0, 0, INT64_MAX, 1},
+           .operand_count = 1,
+           .operands = "one operand",
+           .attributes = {attribute("axis", &SliceOp::axis, Attribute::required),
+                          attribute("start", &SliceOp::start), attribute("stop", &SliceOp::stop),
+                          attribute("step", &SliceOp::step)},
            .build = build_slice},
-          {.name = "concat", .prototype = ConcatOp{},
-           .attributes = {attribute("axis", &ConcatOp::axis, Attribute::required)}, .build = build_concat},
-          {.name = "gather", .prototype = GatherOp{}, .operand_count = 2, .operands = "data and indices",
-           .attributes = {attribute("axis", &GatherOp::axis, Attribute::required)}, .side_inputs = 0b10,
+          {.name = "concat",
+           .prototype = ConcatOp{},
+           .attributes = {attribute("axis", &ConcatOp::axis, Attribute::required)},
+           .build = build_concat},
+          {.name = "gather",
+           .prototype = GatherOp{},
+           .operand_count = 2,
+           .operands = "data and indices",
+           .attributes = {attribute("axis", &GatherOp::axis, Attribute::required)},
+           .side_inputs = 0b10,
            .build = build_gather}};
 }
 
@@ -77,7 +99,8 @@ Value Graph::reshape(Value x, List<Size> shape) {
   const Expr count = element_count(rules.shape(input)), known = element_count(extents);
   const std::optional<Expr> rest = count.exact_quotient(known);
   if (inferred != given.end() && !rest)
-    rules.refuse("{} has {} elements, which is no multiple of {}", rules.describe(input), rules.show(count), rules.show(known));
+    rules.refuse("{} has {} elements, which is no multiple of {}", rules.describe(input), rules.show(count),
+                 rules.show(known));
   if (inferred != given.end()) {
     extents[inferred - given.begin()] = *rest;
   } else if (rest != 1 && count != known) {
@@ -91,7 +114,8 @@ Value Graph::transpose(Value x, List<int> axes) {
   Rules rules(*def_, "transpose");
   const ValueId input = rules.operand(x);
   if (axes.size() != rules.shape(input).size())
-    rules.refuse("{} has {} axes, but {} are listed", rules.describe(input), rules.shape(input).size(), axes.size());
+    rules.refuse("{} has {} axes, but {} are listed", rules.describe(input), rules.shape(input).size(),
+                 axes.size());
   TransposeOp op;
   Shape shape;
   for (const int listed : axes) {
@@ -110,8 +134,11 @@ Value Graph::slice(Value x, int axis, std::int64_t start, std::int64_t stop, std
   Shape shape = rules.shape(input);
   const std::int64_t extent = shape[axis].as_constant().value_or(-1);
   if (extent < 0) rules.refuse("axis {} of {} must have a fixed extent", axis, rules.describe(input));
-  if (step < 1 || step > max_extent) rules.refuse("the step is {}, but must be from 1 to {}", step, max_extent);
-  const auto inside = [&](std::int64_t index) { return std::clamp<std::int64_t>(index < 0 ? index + extent : index, 0, extent); };
+  if (step < 1 || step > max_extent)
+    rules.refuse("the step is {}, but must be from 1 to {}", step, max_extent);
+  const auto inside = [&](std::int64_t index) {
+    return std::clamp<std::int64_t>(index < 0 ? index + extent : index, 0, extent);
+  };
   const SliceOp op{axis, inside(start), std::max(inside(stop), inside(start)), step};
   shape[axis] = ceil_div(Expr(op.stop - op.start), step);
   return add_view(rules, op, {input}, shape, def_->values[input].is_integer);
@@ -130,7 +157,8 @@ Value Graph::concat(List<Value> parts, int axis) {
   for (const ValueId input : inputs) {
     if (rules.shape(input).size() == shape.size()) shape[axis] = rules.shape(input)[axis];
     if (rules.shape(input) != shape)
-      rules.refuse("{} and {} may differ only along axis {}", rules.describe(inputs[0]), rules.describe(input), axis);
+      rules.refuse("{} and {} may differ only along axis {}", rules.describe(inputs[0]),
+                   rules.describe(input), axis);
     total = total + shape[axis];
     is_integer = is_integer && def_->values[input].is_integer;
   }
@@ -141,7 +169,8 @@ Value Graph::concat(List<Value> parts, int axis) {
 Value Graph::gather(Value x, Value indices, int axis) {
   Rules rules(*def_, "gather");
   const ValueId data = rules.operand(x), places = rules.operand(indices, {DType::i32});
-  if (!def_->values[places].is_integer) rules.refuse("the indices, {}, are not integers", rules.describe(places));
+  if (!def_->values[places].is_integer)
+    rules.refuse("the indices, {}, are not integers", rules.describe(places));
   axis = rules.axis(axis, data);
   Shape shape = rules.shape(data);
   shape.insert(shape.erase(shape.begin() + axis), rules.shape(places).begin(), rules.shape(places).end());

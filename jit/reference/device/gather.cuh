@@ -18,7 +18,9 @@ struct Gather {
     const Bounded place = indices.load(index / inner % count);
     const bool is_inside = place.value >= 0 && place.value < static_cast<double>(extent);
     Bounded element{missing, 0};
-    if (is_inside) element = data.load((index / inner / count * extent + static_cast<i64>(place.value)) * inner + index % inner);
+    if (is_inside)
+      element =
+          data.load((index / inner / count * extent + static_cast<i64>(place.value)) * inner + index % inner);
     result.store(index, {element.value, place.error > 0 ? infinity() : element.error});
   }
 };

@@ -28,7 +28,8 @@ TEST_CASE("halves of one weight are a dual GEMM, which writes through a transpos
   const Value x = graph.input("x", DType::bf16, {"m", 64});
   const Value w = graph.transpose(graph.input("gate_up", DType::bf16, {256, 64}), {1, 0});
   const Value gate = graph.silu(graph.matmul(x, graph.slice(w, 1, 0, 128)));
-  graph.output("y", graph.transpose(graph.mul(gate, graph.matmul(x, graph.slice(w, 1, 128, 256))), {1, 0}), DType::bf16);
+  graph.output("y", graph.transpose(graph.mul(gate, graph.matmul(x, graph.slice(w, 1, 128, 256))), {1, 0}),
+               DType::bf16);
   CHECK(kernels_of(graph) == std::vector{gemm});
 }
 
@@ -36,7 +37,8 @@ TEST_CASE("axes join in place only where their strides are declared to allow it"
   for (const Size& pitch : {Size(32), Size(40), Size("pitch")}) {
     Graph graph;
     const Value x = graph.input("x", DType::bf16, {"m", 2, 32}, {128, pitch, 1});
-    graph.output("y", graph.matmul(graph.reshape(x, {"m", 64}), graph.input("w", DType::bf16, {64, 8})), DType::f32);
+    graph.output("y", graph.matmul(graph.reshape(x, {"m", 64}), graph.input("w", DType::bf16, {64, 8})),
+                 DType::f32);
     CHECK(kernels_of(graph) == (pitch.value == Size(32).value ? std::vector{gemm} : std::vector{map, gemm}));
   }
 }
@@ -44,7 +46,8 @@ TEST_CASE("axes join in place only where their strides are declared to allow it"
 TEST_CASE("a slice keeps the alignment that its start allows") {
   for (const auto& [start, align] : {std::pair(0, 16), {8, 16}, {4, 8}, {3, 2}}) {
     Graph graph;
-    graph.output("y", graph.relu(graph.slice(graph.input("x", DType::bf16, {"m", 64}), 1, start, 40)), DType::f32);
+    graph.output("y", graph.relu(graph.slice(graph.input("x", DType::bf16, {"m", 64}), 1, start, 40)),
+                 DType::f32);
     const Problem problem = problem_of(graph);
     const Operand load = partition(problem).groups.at(0).loads.at(0).operand;
     CHECK(load.align == align);
@@ -62,8 +65,12 @@ TEST_CASE("a graph with views survives its file") {
 TEST_CASE("a view that does not fit is refused with the op and the rule") {
   Graph graph;
   const Value x = graph.input("x", DType::bf16, {"m", 12}), other = graph.input("other", DType::bf16, {3, 5});
-  const auto refuses = [](const char* words, const auto& build) { check_rejects(ErrorCode::invalid_graph, words, build); };
-  refuses("reshape: \"x\" [m, 12] has m * 12 elements, but the shape [m, 10] has m * 10", [&] { graph.reshape(x, {"m", 10}); });
+  const auto refuses = [](const char* words, const auto& build) {
+    check_rejects(ErrorCode::invalid_graph, words, build);
+  };
+  refuses("reshape: \"x\" [m, 12] has m * 12 elements, but the shape [m, 10] has m * 10", [&] {
+    graph.reshape(x, {"m", 10});
+  });
   refuses("which is no multiple of 5", [&] { graph.reshape(x, {-1, 5}); });
   refuses("only one extent can be -1", [&] { graph.reshape(x, {-1, -1}); });
   refuses("transpose: axis 1 is listed twice", [&] { graph.transpose(x, {1, -1}); });
@@ -71,7 +78,8 @@ TEST_CASE("a view that does not fit is refused with the op and the rule") {
   refuses("slice: axis 0 of \"x\" [m, 12] must have a fixed extent", [&] { graph.slice(x, 0, 0, 1); });
   refuses("the step is 0", [&] { graph.slice(x, 1, 0, 4, 0); });
   refuses("may differ only along axis 0", [&] { graph.concat({x, other}, 0); });
-  refuses("gather: the indices, a computed [3, 5], are not integers", [&] { graph.gather(x, graph.relu(other), 0); });
+  refuses("gather: the indices, a computed [3, 5], are not integers",
+          [&] { graph.gather(x, graph.relu(other), 0); });
   refuses("too long a formula", [&] {
     for (Value doubled = x;;) doubled = graph.concat({doubled, doubled}, 0);
   });
