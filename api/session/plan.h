@@ -25,11 +25,12 @@ class BucketTable {
     return nullptr;
   }
 
-  // Hides `replaced`. If another thread was first, its executable stays.
+  // Hides `replaced`, which is another bucket's if a launch was resized. If another thread was first, its
+  // executable stays.
   const Executable& insert(BucketId bucket, std::unique_ptr<Executable> executable,
                            const Executable* replaced = nullptr) {
     const std::lock_guard lock(mutex_);
-    if (const Executable* first = find(bucket); first != replaced) return *first;
+    if (const Executable* first = find(bucket); first != nullptr && first != replaced) return *first;
     std::atomic<const Node*>& head = heads_[slot(bucket)];
     nodes_.push_back(std::make_unique<Node>(Node{bucket, std::move(executable), head.load()}));
     head.store(nodes_.back().get(), std::memory_order_release);

@@ -119,5 +119,15 @@ TEST_CASE_FIXTURE(
   CHECK(recorder.launches.size() == 2);
 }
 
+TEST_CASE_FIXTURE(WithLibrary,
+                  "a launch that was resized into another bucket can still have its plan replaced") {
+  recorder.major_version = {10, 10};
+  Launch launch = open().plan(layer.graph()).prepare({{"m", 100}});
+  launch.resize({{"m", 1000}});
+  launch.run(addresses_of(views_of(layer, 1000)), nullptr);
+  CHECK(launch.name().starts_with("mma_gemm"));
+  CHECK(recorder.launches.size() == 1);
+}
+
 }  // namespace
 }  // namespace kiln
