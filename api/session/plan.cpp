@@ -88,15 +88,15 @@ const Executable* Plan::State::without_workspace(const Executable& chosen, Value
   if (!request->forced_name().empty() || session->pins.find(*request, symbols, session->gpu()) != nullptr ||
       request->problem().constraints.batch_invariant)
     return nullptr;
-  const PlanSpec spec = PlanSpec::parse(chosen.variant().name);
-  if (spec.calls_vendor()) return &load(symbols, device, request, &chosen);
+  if (PlanSpec::parse(chosen.variant().name).calls_vendor()) return &load(symbols, device, request, &chosen);
 
   const std::string general = "general_gemm";
   const Partition parts = partition(request->problem());
-  if (!session->may_compile || parts.groups.size() != 1 || parts.groups[0].kind != FusionKind::matmul ||
-      request->bind(emit_plan(request->problem(), session->gpu(), general).variant)
-              .workspace_bytes.evaluate(symbols) > 0)
+  if (!session->may_compile || parts.groups.size() != 1 || parts.groups[0].kind != FusionKind::matmul)
     return nullptr;
+  const Variant variant =
+      emit_plan(parts, session->gpu(), resolve_plan(parts, session->gpu(), general)).variant;
+  if (request->bind(variant).workspace_bytes.evaluate(symbols) > 0) return nullptr;
   session->log(LogLevel::warning, "{}: with no workspace, {} runs in place of the faster {}",
                request->def().name, general, chosen.variant().name);
   return &load(symbols, device, std::make_shared<Request>(request->graph(), general), &chosen);
@@ -208,14 +208,15 @@ Launch::~Launch() = default;
 void Launch::run(List<const void*> addresses, Stream stream, Workspace workspace) {
   LaunchBlock& block = state_->block;
   state_->plan->signature.check_addresses(addresses, block.values());
-  if (block.workspace_bytes() > 0 && workspace.data == nullptr) {
+  const std::size_t needed = block.workspace_bytes();
+  if (needed > 0 && workspace.data == nullptr) {
     if (const Executable* next =
             state_->plan->without_workspace(block.executable(), block.values(), block.device())) {
       block = LaunchBlock(*next, block.values(), block.device());
       return run(addresses, stream, workspace);
     }
   }
-  check_workspace(workspace, block.workspace_bytes());
+  check_workspace(workspace, needed);
   try {
     block.run({addresses, workspace.data}, stream);
   } catch (const ClusterRefused& refusal) {

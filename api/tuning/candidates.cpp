@@ -116,7 +116,8 @@ std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Val
 namespace {
 
 // Returns false if the library is missing.
-bool add_library_plans(SessionState& session, const Candidates& bucket, std::vector<PlanSpec>& plans) {
+bool add_library_plans(SessionState& session, const Candidates& bucket, const Partition& parts,
+                       std::vector<PlanSpec>& plans) {
   const RelaxedCapture relaxed(session.machine().driver());
   const ContextScope scope(session.machine(), tuning_device(session));
   try {
@@ -124,9 +125,9 @@ bool add_library_plans(SessionState& session, const Candidates& bucket, std::vec
     std::vector<PlanSpec> rivals =
         vendor_plans(session.machine(), request, bucket.symbols, session.gpu(), plans.front());
     // Timings decide only if the rule's first choice is among them.
-    rivals.push_back(rank_plans(partition(request.problem()), session.gpu(),
-                                request.ranges(request.bucket(bucket.symbols)), Mode::best)
-                         .plans.front());
+    rivals.push_back(
+        rank_plans(parts, session.gpu(), request.ranges(request.bucket(bucket.symbols)), Mode::best)
+            .plans.front());
     for (PlanSpec& plan : rivals) {
       if (std::count(plans.begin(), plans.end(), plan) == 0) plans.push_back(std::move(plan));
     }
@@ -182,7 +183,7 @@ std::vector<Candidates> list_candidates(SessionState& session, const std::vector
       bucket.skip(session.log, error);
       continue;
     }
-    if (with_library) with_library = add_library_plans(session, bucket, plans);
+    if (with_library) with_library = add_library_plans(session, bucket, parts, plans);
     if (plans.size() < 2) continue;
     for (const PlanSpec& plan : plans) {
       bucket.untimed.push_back({request.problem_key(), candidate_key(parts, session.gpu(), plan), plan.name(),
