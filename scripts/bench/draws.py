@@ -1,4 +1,4 @@
-"""GEMM cases drawn from a seed, so that no figure rests on sizes that a rule was fitted to."""
+"""Cases drawn from a seed, so that no figure rests on sizes that a rule was fitted to."""
 
 import math
 import random
@@ -19,8 +19,36 @@ WEIGHTS = {
 DRAWN_SETS = {"gemm_drawn": (1, 1.0), "gemm_dgrad": (512, 0.1), "gemm_wgrad": (512, 0.1)}
 
 
+HEAD_SIZES = (64, 72, 80, 96, 128, 128, 192, 256)
+LEAST_LENGTH, MOST_LENGTH = 100, 16384
+ATTENTION_SHARE = 0.4
+
+
 def draw_cases(seed: int, count: int) -> list[tuple[str, str]]:
-    """Sets and cases. M is log-uniform, and each weight shape is as likely as another."""
+    """Sets and cases, with `count` of gemm_drawn."""
+    attention = draw_attention(random.Random(f"attention {seed}"), math.ceil(count * ATTENTION_SHARE))
+    return [
+        *draw_gemms(seed, count),
+        *(("sdpa_fwd_drawn", case) for case in attention),
+        *(("sdpa_bwd_drawn", f"{case} backward") for case in attention),
+    ]
+
+
+def draw_attention(draw: random.Random, count: int) -> list[str]:
+    """The length is log-uniform, and a batch has 4,096 to 16,384 tokens."""
+    cases = []
+    for _ in range(count):
+        length = round(LEAST_LENGTH * (MOST_LENGTH / LEAST_LENGTH) ** draw.random())
+        batch = max(draw.randint(4096, 16384) // length, 1)
+        group, size = draw.randint(1, 8), draw.choice(HEAD_SIZES)
+        kv_heads = math.ceil(draw.randint(8, 32) / group)
+        mask = draw.choice(["causal", "full"])
+        cases.append(f"b{batch} h{group * kv_heads}/{kv_heads} s{length} d{size} {mask}")
+    return cases
+
+
+def draw_gemms(seed: int, count: int) -> list[tuple[str, str]]:
+    """M is log-uniform, and each weight shape is as likely as another."""
     shapes = [shape for model in WEIGHTS.values() for shape in model]
     cases = []
     for name, (least, share) in DRAWN_SETS.items():

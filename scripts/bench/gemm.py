@@ -1,6 +1,5 @@
 """The sets that time GEMMs without scales."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 
@@ -22,7 +21,7 @@ class Gemm(Workload):
     most_few_rows = 128
 
     def __init__(self, case: str) -> None:
-        m, n, k = self.sizes = [int(size) for size in re.findall(r"\d+", case)]
+        m, n, k = self.sizes = [int(size) for size in case.split()[0].split("x")]
         self.dims = {"m": m}
         self.flops = 2 * m * n * k
         self.bytes = 2 * (m * k + n * k + m * n)
@@ -52,13 +51,12 @@ class Gemm(Workload):
     def make_round(self) -> Round:
         x, w = self.operands()
         y = empty(len(x), w.shape[1], dtype=x.dtype)
-
-        def multiply(library: str) -> None:
-            torch.backends.cuda.preferred_blas_library(library)
-            torch.mm(x, w, out=y)
-
-        peers = {library: partial(multiply, library) for library in LIBRARIES}
+        peers = {library: partial(self.multiply, library, x, w, y) for library in LIBRARIES}
         return Round([x, w, y], peers, lambda: x.float() @ w.float())
+
+    def multiply(self, library: str, x: Tensor, w: Tensor, y: Tensor) -> None:
+        torch.backends.cuda.preferred_blas_library(library)
+        torch.mm(x, w, out=y)
 
 
 class DrawnGemm(Gemm):
@@ -95,6 +93,33 @@ class WeightGradient(DrawnGemm):
     def operands(self) -> tuple[Tensor, Tensor]:
         m, n, k = self.sizes
         return randn(m, n).t(), randn(m, k, deviation=m**-0.5)
+
+
+class F32Gemm(DrawnGemm):
+    """Reads "MxNxK f32", or "MxNxK tf32" to allow that on both sides."""
+
+    def __init__(self, case: str) -> None:
+        self.is_tf32 = "tf32" in case
+        super().__init__(case)
+        self.bytes *= 2
+        self.flops_rate = 400e12 if self.is_tf32 else 50e12
+
+    def graph(self, constant: bool) -> kiln.Graph:
+        _, n, k = self.sizes
+        graph = kiln.Graph("linear")
+        x, w = graph.input("x", "f32", ["m", k]), graph.input("w", "f32", [k, n], [1, k])
+        graph.output("y", graph.matmul(x, w, precision="tf32" if self.is_tf32 else "f32"), "f32")
+        return graph
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        x, w = (each.float() for each in super().operands())
+        # All their bits are in use, since the power that a GEMM draws depends on them.
+        return x.normal_(), w.normal_(std=len(w) ** -0.5)
+
+    def multiply(self, library: str, x: Tensor, w: Tensor, y: Tensor) -> None:
+        torch.backends.cuda.matmul.allow_tf32 = self.is_tf32
+        super().multiply(library, x, w, y)
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 class MmaGemm(Gemm):

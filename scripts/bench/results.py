@@ -18,6 +18,8 @@ class Job:
     failed: dict[str, str] = field(default_factory=dict)
     # With --tune, the tuner's own cache: in any other, its timings would overrule the rule's side.
     tuning_cache: str = ""
+    # With --baseline, another build's library and a cache for it. It is then the only peer.
+    baseline: tuple[str, str] | None = None
 
 
 @dataclass

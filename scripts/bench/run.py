@@ -29,8 +29,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--top", type=int, default=1, metavar="N", help="time the first N plans of the ranking")
     add("--plans", type=Path, metavar="FILE", help='time these too: JSON, {"CASE": ["PLAN", ...]}')
     add("--tune", action="store_true", help="also time the plan that the tuner picks, in KILN_MODE")
+    add("--baseline", type=Path, metavar="LIBRARY", help="another build's libkiln.so, as the only peer")
     add("--seed", type=int, default=0, help="of the drawn cases (%(default)s)")
-    add("--draws", type=int, default=100, metavar="N", help="cases of gemm_drawn (%(default)s)")
+    add(
+        "--draws",
+        type=int,
+        default=100,
+        metavar="N",
+        help="cases of gemm_drawn, to which others are in proportion",
+    )
     add(
         "--settle", type=float, default=0.25, help="seconds that a side runs before it is timed (%(default)s)"
     )
@@ -57,8 +64,9 @@ def parse_arguments() -> argparse.Namespace:
     arguments.jobs = [job for job in jobs if pattern.search(f"{job.set} {job.case}")]
     if not arguments.jobs:
         parser.error(f"no case matches {arguments.filter!r}")
-    for job in arguments.jobs if arguments.tune else []:
-        job.tuning_cache = str(arguments.out / "tuning")
+    for job in arguments.jobs:
+        job.tuning_cache = str(arguments.out / "tuning") if arguments.tune else ""
+        job.baseline = arguments.baseline and (str(arguments.baseline), str(arguments.out / "baseline"))
     return arguments
 
 

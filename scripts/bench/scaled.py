@@ -112,6 +112,34 @@ class Mxfp4Gemm(Gemm):
         return Round([x, packed.t(), exponents.t(), y], plain.peers, plain.expected)
 
 
+class Fp8WeightsGemm(Gemm):
+    """bf16 rows against FP8 weights in blocks of 128x128. The peer is cuBLAS on the same weights in bf16."""
+
+    block = (128, 128)
+
+    def __init__(self, case: str) -> None:
+        super().__init__(case)
+        m, n, k = self.sizes
+        self.bytes = 2 * m * k + n * k + 2 * m * n
+
+    def graph(self, constant: bool) -> kiln.Graph:
+        _, n, k = self.sizes
+        graph = kiln.Graph("scaled_linear")
+        x = graph.input("x", "bf16", ["m", k])
+        w = graph.input("w", "e4m3", [k, n], [1, k], constant=constant)
+        scales = graph.input("w_scale", "f32", [k // 128, n // 128], [1, k // 128], constant=constant)
+        graph.output("y", graph.matmul(x, graph.dequantize(w, scales, self.block)), "bf16")
+        return graph
+
+    def make_round(self) -> Round:
+        _, n, k = self.sizes
+        plain = super().make_round()
+        x, wide, y = plain.tensors
+        w, scales = randn(n, k).to(FP8).t(), column_major_scales(k // 128, n // 128, k**-0.5)
+        wide.copy_(widen(w, scales, self.block))
+        return Round([x, w, scales, y], plain.peers, lambda: x.float() @ widen(w, scales, self.block))
+
+
 class DualQuantize(Gemm):
     """MXFP8 results by row and by column. The peer is Kiln's bf16 GEMM, and then a plan for each."""
 

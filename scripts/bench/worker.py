@@ -13,6 +13,7 @@ import torch
 import kiln
 import kiln.torch
 import measure
+from baseline import Baseline, BaselineLaunch
 from gemm import EagerLinear
 from results import RULE, TUNED, Job, Pace, Result, Timing
 from sets import SETS
@@ -86,8 +87,10 @@ def sides_of(
 class CaseRunner:
     """Measures one case. It tells the driver before each side first runs, so that a hang has a culprit."""
 
-    def __init__(self, job: Job, workload: Workload, driver: Connection) -> None:
-        self.job, self.workload, self.driver = job, workload, driver
+    def __init__(
+        self, job: Job, workload: Workload, baseline: BaselineLaunch | None, driver: Connection
+    ) -> None:
+        self.job, self.workload, self.baseline, self.driver = job, workload, baseline, driver
         self.timings = {side: Timing(side, failure=why) for side, why in job.failed.items()}
 
     @contextmanager
@@ -114,7 +117,10 @@ class CaseRunner:
         workload = self.workload
         sets = max(min(ROTATION_BYTES / workload.bytes, MANY_SETS), SMALL_ROTATION_BYTES / workload.bytes)
         rounds = [workload.make_round() for _ in range(math.ceil(sets))]
-        estimate = max(workload.flops / 800e12, workload.bytes / 3e12, 2e-6)
+        if self.baseline:
+            for each in rounds:
+                each.peers = {"baseline": partial(self.baseline.run, each.tensors)}
+        estimate = max(workload.flops / workload.flops_rate, workload.bytes / 3e12, 2e-6)
         schedule = rounds * math.ceil(REPLAY_SECONDS / (estimate * len(rounds)))
         first = rounds[0]
         expected = first.expected()
@@ -186,14 +192,18 @@ def work(jobs: list[Job], top: int, pace: Pace, driver: Connection) -> None:
             futures += [
                 future for workload in workloads for future in build_candidates(tuner, workload, pool)
             ]
+        baseline = Baseline(*jobs[0].baseline) if jobs[0].baseline else None
+        launches = pool.map(
+            lambda each: baseline and BaselineLaunch(baseline, each.graphs[""], each.dims), workloads
+        )
         torch.cuda.set_stream(torch.cuda.Stream())
         for _ in as_completed(futures):
             driver.send(None)
 
     torch.manual_seed(0)
-    for job, workload, sides in zip(jobs, workloads, entries, strict=True):
+    for job, workload, sides, launch in zip(jobs, workloads, entries, launches, strict=True):
         driver.send("")
         makers: dict[str, Callable[[], Entry]] = {side: future.result for side, future in sides.items()}
         if tuner and TUNED not in job.failed:
             makers[TUNED] = partial(tune, tuner, workload, pace)
-        driver.send(CaseRunner(job, workload, driver).run(makers, pace))
+        driver.send(CaseRunner(job, workload, launch, driver).run(makers, pace))

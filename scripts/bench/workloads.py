@@ -24,6 +24,7 @@ class Workload:
     dims: dict[str, int]
     flops: float
     bytes: float
+    flops_rate = 800e12  # roughly, for the length of a replay
     engine = ""  # takes the place of the rule's first choice, with the best plan that the rule gives it
     few_rows = False  # whether the gain from PDL is timed too
     tolerance = 0.03  # of measure.largest_error
