@@ -81,6 +81,25 @@ void rank_hopper(RankingContext& context, const AttentionShape& shape) {
   offer_fastest_first(context, shape, choices);
 }
 
+// A block fills an SM, so the keys are split until each SM has one.
+void rank_hopper_wide(RankingContext& context, const AttentionShape& shape) {
+  constexpr int tile_m = 64, least_split = 256;
+  const int pack_gqa = shape.dividing_heads(tile_m);
+  const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(tile_m, pack_gqa), 1);
+  const auto splits =
+      std::clamp<std::int64_t>(std::min(context.gpu.sm_count / tiles, shape.keys / least_split), 1, 256);
+  for (const int split_kv : {static_cast<int>(splits), 1}) {
+    for (const int tile_n : {64, 32}) {
+      context.offer(HopperWideAttentionKnobs{
+          .tile_n = tile_n,
+          .pack_gqa = pack_gqa,
+          .split_kv = split_kv,
+          .section = shape.is_decoding() ? AttentionShape::all_heads : shape.section(pack_gqa, context.gpu),
+          .evict_first = shape.rows() <= tile_m ? 1 : 0});
+    }
+  }
+}
+
 // The same for every dtype and architecture: the engine says which tiles fit, and how many of
 // each share an SM.
 Unsupported rank_mma(RankingContext& context, const AttentionShape& shape, MmaTiles tiles) {
@@ -136,6 +155,8 @@ void rank_attention(RankingContext& context) {
     context.refuse(engines::hopper_attention, "the mode is fallback");
   } else if (context.admits(engines::hopper_attention)) {
     rank_hopper(context, shape);
+  } else if (shape.attention.is_wide() && context.admits(engines::hopper_wide_attention)) {
+    rank_hopper_wide(context, shape);
   }
   if (!context.candidates.empty() || !context.admits(engines::mma_attention)) return;
   if (shape.attention.is_wide() || rank_mma(context, shape, usual_mma_tiles)) {

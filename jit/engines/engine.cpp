@@ -57,11 +57,12 @@ Unsupported ask_of_kept(const Engine& engine, const FusionGroup& fusion, Questio
 
 std::span<const Engine* const> all_engines() {
   using namespace engines;
-  static constexpr std::array all{
-      &hopper_gemm,  &hopper_split,     &hopper_widen,    &mma_gemm,        &mma_stream,
-      &general_gemm, &hopper_attention, &mma_attention,   &hopper_backward, &mma_backward,
-      &merge,        &pointwise,        &reduce,          &quantize,        &row,
-      &sm100_gemm,   &sm120_gemm,       &sm100_attention, &sm120_attention, &cublaslt};
+  static constexpr std::array all{&hopper_gemm,   &hopper_split,    &hopper_widen,     &mma_gemm,
+                                  &mma_stream,    &general_gemm,    &hopper_attention, &hopper_wide_attention,
+                                  &mma_attention, &hopper_backward, &mma_backward,     &merge,
+                                  &pointwise,     &reduce,          &quantize,         &row,
+                                  &sm100_gemm,    &sm120_gemm,      &sm100_attention,  &sm120_attention,
+                                  &cublaslt};
   return all;
 }
 

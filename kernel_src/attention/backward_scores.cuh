@@ -28,19 +28,32 @@ class BackwardScores {
     if constexpr (Config::has_mask_function) fragment_.apply_mask(params_, s);
   }
 
+  // A function whose slope is 1 needs nothing kept for dS, so it can be applied before the masks, in place.
+  template <int Count>
+  void apply_additive_function(float (&s)[Count]) const {
+    const float factor = Config::stages_bias ? 1 : params_.scale;
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      s[i] = within_range(Config::evaluate(params_, fragment_.at(i), s[i] * factor).logit);
+  }
+
   struct Probability {
     float p;
     float slope;  // of the score function
   };
 
   // `score` is capped, or -infinity where it is masked. `scale` is softmax_scale_log2().
+  template <bool IsFunctionApplied = false>
   Probability probability(int i, float score, float scale, float lse) const {
-    if constexpr (Config::has_score_function) {
+    // A bias such as -1e30 leaves a row's LSE so coarse that P could overflow.
+    const auto at_most_1 = [&](float logit) { return fast_exp2(min_or_nan(fmaf(logit, scale, -lse), 0)); };
+    if constexpr (IsFunctionApplied) {
+      return {at_most_1(score), 1};
+    } else if constexpr (Config::has_score_function) {
       const ScoreResult result =
           Config::evaluate(params_, fragment_.at(i), score * capped_scale<Config>(params_, params_.scale));
-      // A bias such as -1e30 leaves a row's LSE so coarse that P could overflow.
-      const float p = fast_exp2(min_or_nan(fmaf(within_range(result.logit), scale, -lse), 0));
-      return score == -infinity() ? Probability{0, 0} : Probability{p, result.slope};
+      return score == -infinity() ? Probability{0, 0}
+                                  : Probability{at_most_1(within_range(result.logit)), result.slope};
     } else {
       return {fast_exp2(fmaf(score, scale, -lse)), 1};
     }

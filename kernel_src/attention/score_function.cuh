@@ -3,6 +3,7 @@
 //
 //   bool has_score_function, has_mask_function, has_dropout;  // the first is also set by a bias
 //   ScoreResult evaluate(params, ScoreAt, float score);        // if either of the first two is
+//   bool stages_bias;  // evaluate() leaves the bias to sm90/staged_bias.cuh
 #pragma once
 
 #include "attention/sequences.cuh"

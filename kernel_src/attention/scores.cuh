@@ -5,6 +5,7 @@
 
 #include "attention/work.cuh"
 #include "ptx/math.cuh"
+#include "tile/softmax.cuh"
 
 namespace kiln {
 
@@ -31,10 +32,6 @@ float softmax_scale_log2(const typename Config::Params& params, float scale) {
   return Config::has_score_function ? log2_e : capped_scale<Config>(params, scale) * log2_e;
 }
 
-// Additive masks hold the lowest finite number, which would overflow in base 2. A row of nothing else must
-// still have equal weights, and -infinity must stay.
-inline float within_range(float logit) { return fmaxf(logit, fmaf(logit, 0.25f, -1e38f)); }
-
 // In all of these, the rows start at `first_row` of the tile.
 template <class Config>
 auto forward_fragment(const typename Config::Params& params, const Work& work, int block,
@@ -51,17 +48,18 @@ auto forward_fragment(const typename Config::Params& params, const Work& work, i
                                                                       block * Config::tile_n, lane);
 }
 
-// With no key, the functions' tensors may have no element to read.
+// With no key, the functions' tensors may have no element to read. A staged bias has been added already, to
+// scaled scores.
 template <class Config>
 void apply_score_function(const typename Config::Params& params, const Work& work, int block,
                           unsigned first_row, float scale, float (&s)[Config::tile_n / 2]) {
   if constexpr (Config::has_score_function) {
     if (work.mask.keys == 0) return;
     const auto fragment = forward_fragment<Config>(params, work, block, first_row);
+    const float factor = Config::stages_bias ? 1 : capped_scale<Config>(params, scale);
 #pragma unroll
     for (int i = 0; i < Config::tile_n / 2; ++i)
-      s[i] = within_range(
-          Config::evaluate(params, fragment.at(i), s[i] * capped_scale<Config>(params, scale)).logit);
+      s[i] = Config::evaluate(params, fragment.at(i), s[i] * factor).logit;
   }
 }
 

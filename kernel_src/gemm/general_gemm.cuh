@@ -4,8 +4,9 @@
 //
 //   static constexpr int tile = 128;
 //   static constexpr bool a_transposed = false, b_transposed = false;  // K is not the contiguous axis
-//   static constexpr bool split_k = false;  // the first batch axis counts parts of K, of Params::part_k each
-//   static View a(params, at), b(params, at), dual(params, at);        // rows or columns, by K
+//   static constexpr bool split_k = false;  // see own_part_of_k
+//   static View a(params, at), b(params, at), dual(params, at);  // rows or columns by K; if transposed, K by
+//   them
 #pragma once
 
 #include "ptx/shared.cuh"
@@ -28,9 +29,10 @@ struct GeneralGemm {
   static_assert(Config::threads == 256 && tile % (64 * duals) == 0);
 
   using Panel = float[tile_k][tile + 4];
+  struct alignas(16) Four : Strip<4> {};
   struct alignas(16) Shared {
-    Panel a;
-    Panel b;
+    Panel a[2];
+    Panel b[2];
   };
 
   static void run(const Params& params) {
@@ -40,16 +42,8 @@ struct GeneralGemm {
     pdl_wait();
     // Only the offsets of groups say how many tiles there are.
     for (unsigned index = blockIdx.x; schedule.reaches(index); index += gridDim.x)
-      compute_tile(params, shared, own_part(params, schedule[index]), epilogue);
+      compute_tile(params, shared, own_part_of_k<Config>(params, schedule[index]), epilogue);
     epilogue.template store_partials<Config::threads / 32>();
-  }
-
-  static Origin own_part(const Params& params, Origin origin) {
-    if constexpr (Config::split_k) {
-      origin.bounds.k_begin = lesser<i64>(origin.batch[0] * params.part_k, params.k);
-      origin.bounds.k_end = lesser<i64>(origin.bounds.k_begin + params.part_k, params.k);
-    }
-    return origin;
   }
 
   static void compute_tile(const Params& params, Shared& shared, const Origin& origin,
@@ -59,21 +53,23 @@ struct GeneralGemm {
     PanelCopy<Config::a_transposed, tile> a;
     PanelCopy<Config::b_transposed, tile / duals> b[duals];
     const auto fetch = [&](int k) {
-      if (k >= bounds.k_end) return;
       a.fetch(Config::a(params, origin), origin.row, k);
       b[0].fetch(Config::b(params, origin), origin.column, k);
       if constexpr (duals > 1) b[1].fetch(Config::dual(params, origin), origin.column, k);
     };
-    fetch(bounds.k_begin);
-    for (int k = bounds.k_begin; k < bounds.k_end; k += tile_k) {
-      a.put(shared.a, 0);
+    if (bounds.k_begin < bounds.k_end) fetch(bounds.k_begin);
+#pragma unroll 1
+    for (int k = bounds.k_begin, buffer = 0; k < bounds.k_end; k += tile_k, buffer ^= 1) {
+      const int live_k = bounds.k_end - k;
+      a.put(shared.a[buffer], 0, live_k);
 #pragma unroll
-      for (int dual = 0; dual < duals; ++dual) b[dual].put(shared.b, dual * tile / duals);
+      for (int dual = 0; dual < duals; ++dual) b[dual].put(shared.b[buffer], dual * tile / duals, live_k);
       __syncthreads();
-      fetch(k + tile_k);
-      multiply_panels(shared, sum);
-      __syncthreads();
+      if (live_k > tile_k) fetch(k + tile_k);
+      multiply_panels(shared.a[buffer], shared.b[buffer], sum);
     }
+    // The next tile starts in the first buffer.
+    __syncthreads();
     pdl_launch_dependents();
 
 #pragma unroll
@@ -84,53 +80,79 @@ struct GeneralGemm {
 #pragma unroll
         for (int e = 0; e < 4 * duals; ++e)
           accumulators[e / 4][e % 4] = sum[i][e / 4 * owned / duals + j + e % 4];
-        epilogue.template store<4>(origin.moved(place(threadIdx.x / 16, i), place(threadIdx.x % 16, j)),
+        epilogue.template store<4>(origin.moved(place(thread_row(), i), place(thread_column(), j)),
                                    accumulators);
       }
     }
   }
 
+  // A warp stands 4 x 8, so that each of its reads of a panel takes one pass over the banks.
+  static int thread_row() { return threadIdx.x / 64 * 4 + threadIdx.x % 32 / 8; }
+  static int thread_column() { return threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8; }
   static int place(int thread, int index) { return index / 4 * 64 + thread * 4 + index % 4; }
 
-  static void multiply_panels(const Shared& shared, float (&sum)[owned][owned]) {
-#pragma unroll 4
+  static void multiply_panels(const Panel& a, const Panel& b, float (&sum)[owned][owned]) {
+#pragma unroll
     for (int k = 0; k < tile_k; ++k) {
+      Four rows[owned / 4], columns[owned / 4];
+#pragma unroll
+      for (int i = 0; i < owned; i += 4) {
+        rows[i / 4] = reinterpret_cast<const Four&>(a[k][place(thread_row(), i)]);
+        columns[i / 4] = reinterpret_cast<const Four&>(b[k][place(thread_column(), i)]);
+      }
 #pragma unroll
       for (int i = 0; i < owned; ++i) {
 #pragma unroll
-        for (int j = 0; j < owned; ++j) {
-          sum[i][j] = fmaf(shared.a[k][place(threadIdx.x / 16, i)], shared.b[k][place(threadIdx.x % 16, j)],
-                           sum[i][j]);
-        }
+        for (int j = 0; j < owned; ++j)
+          sum[i][j] = fmaf(rows[i / 4][i % 4], columns[j / 4][j % 4], sum[i][j]);
       }
     }
   }
 
-  // A thread's part of the next panel, held in registers while the present one is multiplied. Neighbouring
-  // threads take neighbouring elements of the operand's contiguous axis.
+  // A thread's part of the next panel, held in registers while the present one is multiplied: strips of four
+  // along the operand's contiguous axis.
   template <bool Transposed, int Extent>
   struct PanelCopy {
-    static constexpr int fetched = Extent * tile_k / Config::threads;
+    static constexpr int strips = Extent * tile_k / 4 / Config::threads;
 
-    static int index(int i) { return threadIdx.x + i * Config::threads; }
+    static int index(int i) { return 4 * (threadIdx.x + i * Config::threads); }
     static int outer(int i) { return Transposed ? index(i) % Extent : index(i) / tile_k; }
     static int k(int i) { return Transposed ? index(i) / Extent : index(i) % tile_k; }
 
     template <class View>
     void fetch(const View& operand, int first_outer, int first_k) {
 #pragma unroll
-      for (int i = 0; i < fetched; ++i) {
-        const float value = operand.template load<1>(first_outer + outer(i), first_k + k(i))[0];
-        values[i] = first_k + k(i) < operand.columns ? value : 0;
+      for (int i = 0; i < strips; ++i) {
+        const int at_outer = first_outer + outer(i), at_k = first_k + k(i);
+        const int row = Transposed ? at_k : at_outer, column = Transposed ? at_outer : at_k;
+        // A group may start anywhere, and a strip only at a multiple of its width.
+        if constexpr (Config::group_form == (Transposed ? GroupForm::packed_rows : GroupForm::packed_k)) {
+#pragma unroll
+          for (int j = 0; j < 4; ++j) values[i][j] = operand.template load<1>(row, column + j)[0];
+        } else {
+          values[i] = operand.template load<4>(row, column);
+        }
       }
     }
 
-    void put(Panel& panel, int first) const {
+    // What lies past the end of K repeats the edge, and may be infinite.
+    void put(Panel& panel, int first, int live_k) {
 #pragma unroll
-      for (int i = 0; i < fetched; ++i) panel[k(i)][first + outer(i)] = values[i];
+      for (int i = 0; i < strips; ++i) {
+        if (live_k < tile_k) {
+#pragma unroll
+          for (int j = 0; j < 4; ++j) values[i][j] = k(i) + (Transposed ? 0 : j) < live_k ? values[i][j] : 0;
+        }
+        if constexpr (Transposed) {
+          reinterpret_cast<Four&>(panel[k(i)][first + outer(i)]) = {values[i]};
+        } else {
+#pragma unroll
+          for (int j = 0; j < 4; ++j) panel[k(i) + j][first + outer(i)] = values[i][j];
+        }
+      }
     }
 
-    float values[fetched];
+    Strip<4> values[strips];
   };
 };
 

@@ -30,7 +30,7 @@ struct alignas(16) ScaleChunks {
 
 template <class Config, bool HasScales = Config::block_scales>
 struct ChunkPipeline : Pipeline<Config::stages> {
-  static constexpr int reader_threads = 32;
+  static constexpr int reader_threads = 32, scale_warps = 1, scale_arrivals = 32;
 };
 
 template <class Config>

@@ -25,6 +25,14 @@ class Mbarrier {
                  : "memory");
   }
 
+  void arrive_remote_if(bool condition, int rank) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+            map_to_rank(address(), rank)),
+        "r"(int{condition})
+        : "memory");
+  }
+
   // Arrives once this thread's cp.async copies so far have landed.
   void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");

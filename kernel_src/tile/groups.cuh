@@ -112,4 +112,14 @@ constexpr auto gemm_schedule(const typename Config::Params& params, Position<Con
   }
 }
 
+// With Config::split_k, the first batch axis counts parts of K, of Params::part_k each.
+template <class Config>
+constexpr auto own_part_of_k(const typename Config::Params& params, Position<Config::batch_axes> origin) {
+  if constexpr (Config::split_k) {
+    origin.bounds.k_begin = lesser<long long>(origin.batch[0] * params.part_k, params.k);
+    origin.bounds.k_end = lesser<long long>(origin.bounds.k_begin + params.part_k, params.k);
+  }
+  return origin;
+}
+
 }  // namespace kiln

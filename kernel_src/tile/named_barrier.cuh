@@ -6,9 +6,10 @@ namespace kiln {
 
 struct NamedBarrier {
   enum : int {
-    pingpong = 1,        // plus the consumer warpgroup
-    column_maxima = 3,   // plus the team of warps that quantises a block, up to 8 teams
-    k_tail_zeroed = 14,  // plus, in ping-pong, the consumer warpgroup
+    pingpong = 1,           // plus the consumer warpgroup
+    column_maxima = 3,      // plus the team of warps that quantises a block, up to 8 teams
+    tile_passed_over = 11,  // plus the consumer warpgroup
+    k_tail_zeroed = 14,     // plus, in ping-pong, the consumer warpgroup
 
     split_k_stages_free = 1,
 

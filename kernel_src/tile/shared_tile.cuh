@@ -19,7 +19,7 @@ struct alignas(8 * SwizzleBytes) SharedTile {
   static_assert(Rows % 8 == 0, "the swizzle repeats every 8 rows");
   static_assert(Columns % box_columns == 0);
 
-  // For TMA; `row` is a multiple of 8.
+  // For TMA.
   u32 box_address(int box, int row = 0) const {
     return shared_address(this) + box * box_bytes + row * SwizzleBytes;
   }

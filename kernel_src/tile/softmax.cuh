@@ -8,6 +8,10 @@
 
 namespace kiln {
 
+// Additive masks hold the lowest finite number, which would overflow in base 2. A row of nothing else must
+// still have equal weights, and -infinity must stay.
+inline float within_range(float logit) { return fmaxf(logit, fmaf(logit, 0.25f, -1e38f)); }
+
 // P = 2^(S * scale - row_max), and any row_max that keeps P in range gives the same softmax. So rescaling is
 // lazy: a block first uses the stale row_max, with no maximum taken. Only if P comes out too large is row_max
 // updated and the block exponentiated again.
@@ -80,9 +84,13 @@ struct OnlineSoftmax {
   // A row that has seen no key counts as huge, which costs it only time.
   bool is_huge(int row) const { return fabsf(row_max[row]) > largest_fused_logit; }
 
+  static float rounded_logit(float score, float scale) {
+    return __fmul_rn(Config::has_score_function ? within_range(score) : score, scale);
+  }
+
   template <bool MayBeHuge>
   float exponent(float score, float scale, int row) const {
-    if (MayBeHuge && is_huge(row)) return __fmul_rn(score, scale) - row_max[row] + p_shift;
+    if (MayBeHuge && is_huge(row)) return rounded_logit(score, scale) - row_max[row] + p_shift;
     return fmaf(score, scale, is_fp8 ? p_shift - row_max[row] : -row_max[row]);
   }
 
@@ -92,7 +100,7 @@ struct OnlineSoftmax {
       float top[2] = {s[2 * row], s[2 * row + 1]};
 #pragma unroll
       for (int i = 2; i < count / 2; ++i) top[i % 2] = fmaxf(top[i % 2], s[i / 2 * 4 + 2 * row + i % 2]);
-      const float maximum = __fmul_rn(fold_lanes<Max, 4>(fmaxf(top[0], top[1])), scale);
+      const float maximum = rounded_logit(fold_lanes<Max, 4>(fmaxf(top[0], top[1])), scale);
       const bool updates = (__ballot_sync(full_mask, wanted[row]) >> (fresh_lane_index() & ~3) & 0xf) != 0;
       const float new_max = updates ? fmaxf(maximum, row_max[row]) : row_max[row];
       rescale[row] = fast_exp2(row_max[row] - new_max);

@@ -28,7 +28,7 @@ def largest_error(got: Tensor, expected: Tensor) -> float:
     """Each element's error over its own size plus that of its row. NaN if any element is."""
     expected = expected.float()
     size = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt()
-    return ((got - expected).abs() / size).max().item()
+    return ((got - expected).abs() / size.clamp(min=1e-30)).max().item()
 
 
 def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:

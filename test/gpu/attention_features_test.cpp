@@ -19,7 +19,7 @@ struct FeatureDraws : Draws {
   void draw_common(Case& one, bool is_dense) {
     one.batch = up_to(3);
     one.queries = pick(1, up_to(8), up_to(100), up_to(300));
-    one.keys = pick(one.queries, up_to(100), up_to(400));
+    one.keys = pick(one.queries, up_to(100), up_to(400), 8 * up_to(50));
     one.kv_heads = up_to(2);
     one.heads = one.kv_heads * pick(1, 1, 2, 3);
     one.lengths = one_in(3);

@@ -32,6 +32,8 @@ void add_hopper_gemms(std::vector<KernelCase>& cases) {
   append(cases, ragged_linears(),
          {"hopper_gemm", "hopper_gemm[m=64,n=64,pingpong=1]", "hopper_gemm[m=128,n=256,cluster_m=2]",
           "hopper_gemm[n=64,buffers=0,cluster_n=2]", "hopper_split[split=2]", "hopper_split[swap=0,split=3]",
+          "hopper_split[m=128,n=96,flex=40,cluster_m=2,cluster_n=2]",
+          "hopper_gemm[m=192,n=64,groups=3,cluster_m=2]",
           "hopper_split[split=2]<=77|hopper_gemm[m=256,n=160]<=130|hopper_gemm"});
   append(cases,
          {gemm_graph({203, 133, 71, "crc", DType::f16, DType::f32, 8}),
@@ -42,7 +44,15 @@ void add_hopper_gemms(std::vector<KernelCase>& cases) {
           scaled_graph({72, 136, 300, transposed({}), transposed({}), Form::packed_k, 3}),
           quantized_graph({{200, 160}, {by_row, by_column}, 72})},
          {"hopper_gemm"});
-  append(cases, {scaled_graph({20, 264, 1040, fp8_rows, fp8_blocks})}, {"hopper_split[split=2]"});
+  // With a K that is a multiple of 512, the rows' scales are loaded in fours.
+  append(cases,
+         {scaled_graph({20, 264, 1040, fp8_rows, fp8_blocks}),
+          scaled_graph({20, 72, 1536, fp8_rows, fp8_blocks})},
+         {"hopper_split[split=2]"});
+  append(cases, {scaled_graph({300, 264, 1024, fp8_rows, fp8_blocks})},
+         {"hopper_gemm[m=256,n=128,cluster_n=2]", "hopper_gemm[m=64,n=32,k=256]"});
+  append(cases, {scaled_graph({100, 264, 400, {}, fp8_blocks}), scaled_graph({100, 200, 352, {}, mxfp4})},
+         {"hopper_widen[m=48,n=128,cluster_n=2,split=2]"});
   append(cases,
          {scaled_graph({100, 200, 352, {}, mxfp4}),
           scaled_graph({100, 136, 352, mxfp8, swizzled(mxfp4), Form::masked_rows, 3})},

@@ -121,6 +121,13 @@ std::vector<AttentionCase> extended_attention_cases() {
        .heads = 5,
        .lengths = true,
        .scores = {.used_queries = true, .mask = S::stripes_by_head, .function = S::alibi, .dropout = 0.1}},
+      // Its rows are aligned, so Hopper's kernel stages it.
+      {.batch = 2,
+       .queries = 140,
+       .keys = 296,
+       .heads = 4,
+       .kv_heads = 2,
+       .scores = {.bias = S::of_each_score}},
       {.batch = 2, .queries = 40, .keys = 90, .scores = {.bias = S::of_each_key, .mask = S::matrix}},
       {.batch = 4,
        .queries = 50,

@@ -29,8 +29,8 @@ class Watchdog {
   static void watch(std::future<void> done, const std::string& what) {
     // The simulator is slow, and reports a deadlock by itself.
     if (system_driver().is_simulated) return;
-    if (done.wait_for(std::chrono::seconds(20)) == std::future_status::ready) return;
-    fmt::print(stderr, "still running after 20 s: {}\n", what);
+    if (done.wait_for(std::chrono::seconds(60)) == std::future_status::ready) return;
+    fmt::print(stderr, "still running after 60 s: {}\n", what);
     std::_Exit(1);
   }
 

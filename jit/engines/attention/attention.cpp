@@ -46,6 +46,47 @@ int Attention::function_registers(int scores) const {
   return (has_functions ? 16 + scores / 2 : 0) + for_tensors + (op.dropout > 0 ? 24 : 0);
 }
 
+int Attention::in_place_function_registers(int scores) const {
+  constexpr std::size_t most_cheap_ops = 12;
+  if (fusion.epilogue.size() > most_cheap_ops) return function_registers(scores);
+  int registers = (has_score_function() || has_mask_function() ? 8 : 0) + (op.dropout > 0 ? 8 : 0);
+  for (const Placement& load : fusion.loads) {
+    const Operand& tensor = load.operand;
+    if (&tensor == stageable_bias()) continue;
+    const int axes = (tensor.stride(-1) != 0 ? 1 : 0) + (tensor.stride(-2) != 0 ? 1 : 0);
+    registers += axes == 2 ? 8 + scores : axes * 4;
+  }
+  return registers;
+}
+
+bool Attention::has_additive_function() const {
+  const Problem& problem = *fusion.problem;
+  const auto reads_score = [&](ValueId value) { return problem.values[value].score_use == ScoreUse::score; };
+  ValueId logit = fusion.anchor->inputs[AttentionOp::score_function];
+  while (logit != no_value) {
+    if (!reads_score(logit)) return false;
+    const Node& node = problem.nodes[problem.values[logit].producer];
+    if (std::holds_alternative<ScoreOp>(node.op)) break;
+    const auto* step = std::get_if<PointwiseOp>(&node.op);
+    if (step == nullptr || (step->kind != PointwiseKind::add && step->kind != PointwiseKind::sub))
+      return false;
+    const int side = step->kind == PointwiseKind::add && reads_score(node.inputs[1]) ? 1 : 0;
+    if (reads_score(node.inputs[1 - side])) return false;
+    logit = node.inputs[side];
+  }
+  return has_score_function() && op.softcap == 0;
+}
+
+const Operand* Attention::stageable_bias() const {
+  for (const auto& [value, operand] : fusion.loads) {
+    const bool is_16_bit = operand.dtype == DType::f16 || operand.dtype == DType::bf16;
+    if (value == fusion.anchor->inputs[AttentionOp::bias] && is_16_bit && operand.is_strided() &&
+        operand.stride(-1) == 1 && operand.align >= 16 && !has(AttentionOp::kv_starts))
+      return &operand;
+  }
+  return nullptr;
+}
+
 Expr Attention::batch_heads(int heads_together) const {
   // With no sequence there is nothing to do.
   return (has(AttentionOp::cu_seqlens_q) ? min(sequences, 1) : sequences) * (heads / heads_together);
@@ -248,7 +289,7 @@ void add_padding_step(PlanBuilder& plan, const Attention& attention, const Opera
 }
 
 void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
-                              const AttentionTiling& tiling) {
+                              const AttentionTiling& tiling, bool stages_bias) {
   kernel.constant("head_size", attention.head_size);
   kernel.constant("value_size", attention.value_size);
   kernel.constant("pack", tiling.pack);
@@ -268,7 +309,7 @@ void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const At
   limit_lengths(plan, attention);
   declare_sequences(kernel, attention);
   declare_scores(kernel, attention);
-  declare_functions(kernel, attention, add_mask_spans_step(plan, attention, false));
+  declare_functions(kernel, attention, add_mask_spans_step(plan, attention, false), stages_bias);
 }
 
 AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,

@@ -30,8 +30,15 @@ struct Attention {
   // Whether O or S is too wide for the kernels that prefill was tuned on.
   bool is_wide() const { return std::max(head_size, value_size) > usual_head_size || has(AttentionOp::qv); }
 
+  // Whether there is a bias or a score function, and the logit's slope by the uncapped score is 1.
+  bool has_additive_function() const;
+  // The bias, if it can be copied in pieces of 16 bytes along the keys.
+  const Operand* stageable_bias() const;
+
   // What the functions and dropout take of a thread's registers, beside so many scores.
   int function_registers(int scores) const;
+  // The same on Hopper, for functions that are applied to S in place.
+  int in_place_function_registers(int scores) const;
 
   // How many packs of so many heads the batch has. Packed sequences count as one batch entry.
   Expr batch_heads(int heads_together) const;
@@ -105,7 +112,7 @@ void add_padding_step(PlanBuilder& plan, const Attention& attention, const Opera
 
 // Lengths, offsets, the masks, the functions and the scales.
 void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const Attention& attention,
-                              const AttentionTiling& tiling);
+                              const AttentionTiling& tiling, bool stages_bias = false);
 
 // Where the kernel writes. Split keys and maxima leave partial results in the workspace.
 class AttentionResults {

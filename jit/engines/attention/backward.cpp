@@ -125,7 +125,8 @@ void BackwardLaunches::declare_gradients(KernelBuilder& kernel) const {
 Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tiling) const {
   declare_slots(kernel);
   declare_scores(kernel, attention_);
-  declare_functions(kernel, attention_, add_mask_spans_step(plan_, attention_, tiling.kv_resident));
+  declare_functions(kernel, attention_, add_mask_spans_step(plan_, attention_, tiling.kv_resident),
+                    tiling.stages_bias);
   kernel.flag("writes_dbias", tiling.writes_dbias);
   if (tiling.writes_dbias) {
     kernel.address("dbias", DType::f32, dbias_of_each_score_.value().location);

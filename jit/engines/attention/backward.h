@@ -38,6 +38,7 @@ struct BackwardTiling {
   int rows;           // of a tile
   int section_tiles;  // that are walked together, rounded up to whole heads
   bool writes_dbias;  // only with resident Q
+  bool stages_bias = false;
 };
 
 class BackwardLaunches {

@@ -30,13 +30,18 @@ bool mask_reads_head(const Attention& attention) {
          });
 }
 
-std::string render_evaluate(KernelBuilder& kernel, const Attention& attention) {
+std::string render_evaluate(KernelBuilder& kernel, const Attention& attention, bool stages_bias) {
   const FusionGroup& fusion = attention.fusion;
   const Frame frame{{{-4}, {-3}}, {-2}, {-1}};
   Expressions names(*fusion.problem, frame, "at.column", fusion.epilogue, {});
   for (int index = 0; const Placement& load : fusion.loads) {
     const std::string view = render_view(kernel, fmt::format("function_input{}", index++), load.operand,
                                          frame, "params.queries", "params.keys");
+    if (stages_bias && &load.operand == attention.stageable_bias()) {
+      kernel.type("Bias", dtype_name(load.operand.dtype));
+      kernel.member(
+          fmt::format("static auto bias(const Params& params, const ScoreAt& at) {{ return {}; }}", view));
+    }
     names.bind_load(load, view,
                     [](const std::string& source) { return source + ".load<1>(at.row, at.column)[0]"; });
   }
@@ -55,7 +60,7 @@ std::string render_evaluate(KernelBuilder& kernel, const Attention& attention) {
     }
   };
   render_those(false);
-  if (attention.has(AttentionOp::bias))
+  if (attention.has(AttentionOp::bias) && !stages_bias)
     body += fmt::format("  score += {};\n", names.in_f32(function_of(attention, AttentionOp::bias)));
   render_those(true);
 
@@ -99,7 +104,8 @@ std::optional<Location> add_mask_spans_step(PlanBuilder& plan, const Attention& 
 }
 
 void declare_functions(KernelBuilder& kernel, const Attention& attention,
-                       const std::optional<Location>& mask_spans) {
+                       const std::optional<Location>& mask_spans, bool stages_bias) {
+  kernel.flag("stages_bias", stages_bias);
   kernel.flag("has_score_function", attention.has_score_function());
   kernel.flag("has_mask_function", attention.has_mask_function());
   if (mask_spans) {
@@ -107,7 +113,7 @@ void declare_functions(KernelBuilder& kernel, const Attention& attention,
     kernel.flag("mask_reads_head", mask_reads_head(attention));
   }
   if (attention.has_score_function() || attention.has_mask_function())
-    kernel.member(render_evaluate(kernel, attention));
+    kernel.member(render_evaluate(kernel, attention, stages_bias));
 }
 
 }  // namespace kiln

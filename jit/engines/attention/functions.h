@@ -14,6 +14,9 @@ std::optional<Location> add_mask_spans_step(PlanBuilder& plan, const Attention& 
 
 // What attention/score_function.cuh reads.
 void declare_functions(KernelBuilder& kernel, const Attention& attention,
-                       const std::optional<Location>& mask_spans);
+                       const std::optional<Location>& mask_spans, bool stages_bias = false);
+
+// Of attention/sm90/staged_bias.cuh, for one warp.
+constexpr int staged_bias_bytes(int queries, int keys) { return queries * (2 * keys + 16); }
 
 }  // namespace kiln

@@ -4,6 +4,7 @@
 #include "jit/codegen/occupancy.h"
 #include "jit/codegen/wgmma.h"
 #include "jit/engines/attention/attention.h"
+#include "jit/engines/attention/functions.h"
 #include "jit/engines/attention/knobs.h"
 #include "jit/engines/attention/producers.h"
 #include "jit/engines/elementwise/pointwise.h"
@@ -51,9 +52,10 @@ struct HopperAttentionSetup {
     const int key_row = padded(attention.head_size * (is_fp8 ? 1 : 2), 128);
     const int stage_row =
         key_row + padded(2 * attention.value_size, 128) + (widens_v ? padded(attention.value_size, 128) : 0);
-    shared_bytes = knobs.q_stages * knobs.tile_m * key_row + knobs.stages * tile_n * stage_row + 1024;
+    shared_bytes = knobs.q_stages * knobs.tile_m * key_row + knobs.stages * tile_n * stage_row +
+                   padded(4 * warpgroups * (stages_bias() ? staged_bias_bytes(16, tile_n) : 0) + 512, 1024);
     needed_registers = tile_n / 2 + (knobs.overlap == 1 ? 2 : 1) * tile_n / 4 + value_columns / 2 +
-                       working_registers + attention.function_registers(tile_n / 2);
+                       working_registers + attention.in_place_function_registers(tile_n / 2);
 
     // A lone warpgroup cannot hide its own latencies, so it shares the SM if it can.
     resident_blocks =
@@ -68,6 +70,7 @@ struct HopperAttentionSetup {
         at_launch == 255 ? 0 : (at_launch * (warpgroups + 1) - producer_registers) / warpgroups / 8 * 8;
   }
 
+  bool stages_bias() const { return attention.stageable_bias() != nullptr; }
   int threads() const { return 128 * (warpgroups + 1); }
   int spare_registers() const {
     return (consumer_registers == 0 ? 255 : consumer_registers) - needed_registers;
@@ -136,7 +139,7 @@ void emit(const FusionGroup& fusion, const HopperAttentionKnobs& knobs, PlanBuil
   declare_producers(kernel, plan, setup.attention, tiling,
                     {setup.tile_n, knobs.stages, knobs.q_stages, values, setup.widens_v,
                      knobs.evict_first != 0, knobs.schedule == HopperAttentionKnobs::dynamic});
-  declare_attention_inputs(kernel, plan, setup.attention, tiling);
+  declare_attention_inputs(kernel, plan, setup.attention, tiling, setup.stages_bias());
   const AttentionResults results(kernel, plan, setup.attention, tiling.splits,
                                  kernel.shape.grid[0] * 4 * setup.warpgroups);
   plan.add_step(kernel);

@@ -4,6 +4,7 @@
 #include "jit/codegen/occupancy.h"
 #include "jit/codegen/wgmma.h"
 #include "jit/engines/attention/backward.h"
+#include "jit/engines/attention/functions.h"
 #include "jit/engines/attention/knobs.h"
 #include "jit/engines/engine.h"
 
@@ -49,13 +50,19 @@ struct Pass {
   int head_columns() const { return padded(attention.head_size, 32); }
   int value_columns() const { return padded(attention.value_size, 32); }
 
+  bool stages_bias() const {
+    return attention.has_additive_function() && attention.stageable_bias() != nullptr;
+  }
+
   int needed_registers() const {
     const int accumulators =
         (computes_dqk ? head_columns() / 2 : 0) + (computes_dv ? value_columns() / 2 : 0);
     // Over the widest blocks, ptxas keeps many capped scores beside dS.
     const int capped = attention.op.softcap != 0 && columns > 96 ? 24 : 0;
+    const bool is_in_place = !attention.has_score_function() || attention.has_additive_function();
     return accumulators + (computes_dqk ? columns : columns * 3 / 4) + capped + backward_working_registers +
-           attention.function_registers(columns / 2);
+           (is_in_place ? attention.in_place_function_registers(columns / 2)
+                        : attention.function_registers(columns / 2));
   }
   int producer_registers() const { return warpgroups() == 3 ? 32 : needed_registers() > 232 ? 24 : 40; }
   int consumer_registers() const {
@@ -71,7 +78,8 @@ struct Pass {
         columns * (qk_stages * qk_row + vdo_stages * vdo_row + (adds_dq ? 4 * rows + 2 * qk_row : 0));
     const int row_stats = kv_resident ? qk_stages * 8 * columns : 0;
     const int bookkeeping = 288 + 32 * qk_stages + 16 * (vdo_stages + resident_stages);
-    return padded(tiles + row_stats + bookkeeping, 1024);
+    const int bias = kv_resident ? staged_bias_bytes(columns, 16) : staged_bias_bytes(16, columns);
+    return padded(tiles + row_stats + (stages_bias() ? rows / 16 * bias : 0) + bookkeeping, 1024);
   }
 
   // The streamed Q or K is needed for longer, so it gets each further stage first.
@@ -162,6 +170,7 @@ void declare_gemms(KernelBuilder& kernel, const Pass& pass) {
   kernel.flag("kv_resident", pass.kv_resident);
   kernel.flag("computes_dqk", pass.computes_dqk);
   kernel.flag("computes_dv", pass.computes_dv);
+  kernel.flag("has_additive_function", pass.attention.has_additive_function());
   kernel.flag("adds_dq", pass.adds_dq);
 }
 
@@ -175,8 +184,9 @@ void emit(const FusionGroup& fusion, const HopperBackwardKnobs& knobs, PlanBuild
 
   for (int index = 0; const Pass& pass : passes) {
     KernelBuilder kernel("attention/sm90/hopper_backward.cuh", "HopperBackward");
-    const Expr tiles = launches.declare(kernel, {pass.kv_resident, pass.rows, knobs.section_tiles,
-                                                 !pass.kv_resident && attention.dbias != nullptr});
+    const Expr tiles =
+        launches.declare(kernel, {pass.kv_resident, pass.rows, knobs.section_tiles,
+                                  !pass.kv_resident && attention.dbias != nullptr, pass.stages_bias()});
     kernel.shape = {.grid = {plan.blocks_for(tiles, 1), 1, 1},
                     .threads = pass.threads(),
                     .shared_bytes = pass.shared_bytes(),

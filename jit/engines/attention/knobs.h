@@ -6,8 +6,8 @@
 namespace kiln {
 
 namespace engines {
-extern const Engine hopper_attention, sm100_attention, mma_attention, sm120_attention, hopper_backward,
-    mma_backward, merge;
+extern const Engine hopper_attention, hopper_wide_attention, sm100_attention, mma_attention, sm120_attention,
+    hopper_backward, mma_backward, merge;
 }  // namespace engines
 
 struct HopperAttentionKnobs : Knobs {
@@ -27,6 +27,17 @@ struct HopperAttentionKnobs : Knobs {
   int section = 1;      // heads or packs whose tiles are walked together, for L2
   int evict_first = 0;  // K and V are read once, and should leave L2 first
   int pdl = 1;          // programmatic dependent launch (PDL)
+};
+
+struct HopperWideAttentionKnobs : Knobs {
+  static constexpr const Engine& engine = engines::hopper_wide_attention;
+
+  int tile_n = 64;
+  int pack_gqa = derived;
+  int split_kv = 1;
+  int section = 1;
+  int evict_first = 0;
+  int pdl = 1;
 };
 
 struct Sm100AttentionKnobs : Knobs {

@@ -41,12 +41,14 @@ void declare_maps(KernelBuilder& kernel, const Attention& attention, const Atten
     declare_pool(kernel, "v", *attention.input(In::v));
   }
   kernel.flag("stale_values", attention.has(In::seqlens_kv) || attention.has(In::cu_seqlens_kv));
-  for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}}) {
+  for (const auto& [name, which] : {std::pair("q", In::q), {"k", In::k}, {"v", In::v}, {"qv", In::qv}}) {
+    if (!attention.has(which)) continue;
+    const bool is_query = which == In::q || which == In::qv;
     const Operand& operand = which == In::v ? values : *attention.input(which);
     TensorMapRecipe recipe =
-        map_recipe(operand, Attention::frame_of(operand), which == In::q ? tiling.tile_queries : piece_rows,
+        map_recipe(operand, Attention::frame_of(operand), is_query ? tiling.tile_queries : piece_rows,
                    128 / operand.element_bytes());
-    if (which == In::q) recipe.box[2] = tiling.pack;
+    if (is_query) recipe.box[2] = tiling.pack;
     // A stream from memory was 3% faster in whole heads of 256 bytes on an H100, and prefill as much slower.
     if (reads_once && operand.shape.back().as_constant().value() * operand.element_bytes() % 256 == 0)
       recipe.l2_promotion_bytes = 256;
@@ -57,12 +59,17 @@ void declare_maps(KernelBuilder& kernel, const Attention& attention, const Atten
 }  // namespace
 
 Unsupported inspect_tma_attention(const FusionGroup& fusion) {
+  if (Attention(fusion).is_wide()) return "it takes neither qv nor a head size over 256";
+  return beyond_producers(fusion);
+}
+
+Unsupported beyond_producers(const FusionGroup& fusion) {
   const Attention attention(fusion);
-  if (attention.is_wide()) return "it takes neither qv nor a head size over 256";
   if (attention.has_fp8_cache()) return "it takes an FP8 cache only under FP8 queries";
   return misaligned_rows({{"q", &*fusion.operands[In::q]},
                           {"k", &*fusion.operands[In::k]},
                           {"v", &*fusion.operands[In::v]},
+                          {"qv", attention.input(In::qv)},
                           {"o", fusion.destination(AttentionOp::o)}});
 }
 
@@ -71,6 +78,7 @@ void declare_producers(KernelBuilder& kernel, PlanBuilder& plan, const Attention
   kernel.type("ElementV", dtype_name(producers.values.dtype));
   kernel.constants(
       {{"tile_n", producers.tile_n}, {"stages", producers.stages}, {"q_stages", producers.q_stages}});
+  kernel.flag("has_qv", attention.has(In::qv));
   kernel.flag("widens_v", producers.widens_v);
   kernel.flag("keys_read_once", producers.reads_once);
   kernel.flag("dynamic_schedule", producers.dynamic_schedule);

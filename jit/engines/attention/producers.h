@@ -7,6 +7,8 @@
 namespace kiln {
 
 // Why they cannot load this attention.
+Unsupported beyond_producers(const FusionGroup& fusion);
+// The same, for an engine that takes no wide heads.
 Unsupported inspect_tma_attention(const FusionGroup& fusion);
 
 struct Producers {

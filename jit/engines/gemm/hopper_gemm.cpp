@@ -13,7 +13,7 @@ constexpr Knob hopper_gemm_knobs[] = {
     knob(&HopperGemmKnobs::tile_n, "n", {16, 256, 16}, keeps_bits),
     knob(&HopperGemmKnobs::tile_k, "k", {32, 256, 32}, keeps_bits),
     knob(&HopperGemmKnobs::stages, "stages", {2, 16}, keeps_bits),
-    knob(&HopperGemmKnobs::consumers, "groups", {1, 2}, keeps_bits),
+    knob(&HopperGemmKnobs::consumers, "groups", {1, 3}, keeps_bits),
     knob(&HopperGemmKnobs::pingpong, "pingpong", {0, 1}, keeps_bits),
     knob(&HopperGemmKnobs::cluster_m, "cluster_m", {1, 4}, keeps_bits),
     knob(&HopperGemmKnobs::cluster_n, "cluster_n", {1, 4}, keeps_bits),
@@ -24,6 +24,7 @@ constexpr Knob hopper_gemm_knobs[] = {
     knob(&HopperGemmKnobs::store_order, "retire", {0, 1}, keeps_bits),
     knob(&HopperGemmKnobs::evict_first, "once", {0, 2}, keeps_bits),
     knob(&HopperGemmKnobs::pdl, "dependent", {0, 1}, keeps_bits),
+    knob(&HopperGemmKnobs::unroll, "unroll", {1, 8}, keeps_bits),
 };
 
 // Beyond its accumulators, a thread needs this many registers for one subtile of a simple epilogue.
@@ -45,7 +46,8 @@ struct HopperGemmSetup {
   }
   // The producers are a warp each, unless a whole warpgroup must give up its registers to the others.
   bool uses_setmaxnreg() const {
-    return loop.consumers == 2 && registers() > registers_per_thread(2 * 128 + loop.producer_threads());
+    return loop.consumers > 1 &&
+           registers() > registers_per_thread(128 * loop.consumers + loop.producer_threads());
   }
   int threads() const { return 128 * loop.consumers + (uses_setmaxnreg() ? 128 : loop.producer_threads()); }
 
@@ -61,7 +63,8 @@ int most_deferred_stores(const FusionGroup& fusion, const HopperGemmKnobs& knobs
   // loop.
   const auto others = std::ssize(fusion.loads) + std::ssize(fusion.reductions) +
                       (loop.gemm.has_form(GroupedMatmulOp::Form::packed_k) ? 1 : 0);
-  const int spare = (loop.promotes() ? std::min(240 - loop.registers(), 16) : 224 - loop.registers()) -
+  const int free = (knobs.consumers == 3 ? 152 : 224) - loop.registers();
+  const int spare = (loop.promotes() ? std::min(free + (knobs.consumers == 3 ? 0 : 16), 16) : free) -
                     8 * static_cast<int>(others);
   return std::clamp(spare / (knobs.subtile_n / 4), 0, loop.consumer_rows / 64 * (span / knobs.subtile_n));
 }
@@ -87,6 +90,8 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Hopp
     return fmt::format("this tile and epilogue can defer at most {} stores (the knob hold)", most_deferred);
   if (setup.loop.accumulators() > 192) return "a thread holds at most 192 accumulators";
   if (setup.loop.registers() > 240) return "the partial accumulators of FP8 do not fit beside the others";
+  if (knobs.consumers == 3 && (setup.registers() > 160 || !fusion.quantizations.empty()))
+    return "three warpgroups have 160 registers each, and do not quantise";
   if (Unsupported reason = setup.loop.misfit()) return reason;
   return shared_memory_misfit(setup.shared_bytes(), gpu);
 }
@@ -106,6 +111,7 @@ void emit(const FusionGroup& fusion, const HopperGemmKnobs& knobs, PlanBuilder& 
   }
   loop.declare(kernel, fusion, plan);
 
+  kernel.constant("unroll", knobs.unroll);
   kernel.flag("pingpong", knobs.pingpong != 0);
   kernel.flag("setmaxnreg", setup.uses_setmaxnreg());
   setup.epilogue.declare(kernel);

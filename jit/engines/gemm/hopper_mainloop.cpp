@@ -56,6 +56,15 @@ bool has_f32_scales(const GemmOperand& factor) {
   return factor.operand.scales.empty() || factor.operand.scales[0].operand.dtype == DType::f32;
 }
 
+// Whether each row or column has its own scale for every promotion, in aligned runs of four along K.
+bool has_scales_in_fours(const Gemm& gemm, const GemmOperand& factor, int scale_run) {
+  if (scale_run != 1 || !has_f32_scales(gemm.a) || !has_f32_scales(gemm.b)) return false;
+  const Scales& scales = factor.operand.scales[0];
+  return scales.layout == ScaleLayout::linear && scales.block_along(factor.k.index) == promotion_k &&
+         scales.operand.stride(factor.k.index) == 1 && scales.operand.align >= 16 && !factor.dual &&
+         gemm.k().as_constant().value_or(1) % (4 * promotion_k) == 0;
+}
+
 // Whether the epilogue may run twice for an element.
 bool can_repeat(const FusionGroup& fusion) {
   const auto is_in_place = [&](const Placement& store) {
@@ -101,6 +110,19 @@ int HopperMainloop::stage_extras() const {
   return static_cast<int>(16 + tile_k / promotion_k * scales * 4);
 }
 
+// A warp has the registers for 128 rows' scales.
+int HopperMainloop::scale_warps() const {
+  if (!gemm.has_block_scales()) return 0;
+  const int held = (has_scales_in_fours(gemm, gemm.a, scale_run_of_a(*this)) ? tile_m : 0) +
+                   (has_scales_in_fours(gemm, gemm.b, scale_run_of_b(*this)) ? tile_n : 0);
+  return held > 128 && consumers > 1 ? 2 : 1;
+}
+
+Expr HopperMainloop::width() const {
+  const Expr tiles = ceil_div(gemm.n(), tile_n * cluster_n) * cluster_n;
+  return max(ceil_div(gemm.n(), tiles * 8) * 8, tile_n - flex);
+}
+
 Unsupported HopperMainloop::misfit() const {
   if (tile_k % swizzle_columns(gemm.a.operand) != 0)
     return fmt::format("a stage of {} is a multiple of {} along k", promotes() ? "FP8" : "16-bit operands",
@@ -111,13 +133,16 @@ Unsupported HopperMainloop::misfit() const {
   if (cluster_blocks() > largest_cluster)
     return fmt::format("a cluster has at most {} blocks", largest_cluster);
   if (Unsupported reason = operand_misfit(gemm.a, tile_m / gemm.a.duals(), cluster_n)) return reason;
+  if (flex > 0) return 8 % cluster_m == 0 ? Unsupported() : "a flexible tile needs a cluster_m of 1, 2 or 4";
   return operand_misfit(gemm.b, tile_n / gemm.b.duals(), cluster_m);
 }
 
 void HopperMainloop::declare(KernelBuilder& kernel, const FusionGroup& fusion, PlanBuilder& plan) const {
   kernel.shape.cluster = cluster_blocks();
   kernel.shape.dependent = pdl;
-  declare_wgmma(kernel, gemm.a.operand.dtype, wgmma_n(), gemm.b.operand.dtype);
+  for (int n = wgmma_n() - flex; n <= wgmma_n(); n += 8)
+    declare_wgmma(kernel, gemm.a.operand.dtype, n, gemm.b.operand.dtype);
+  if (flex > 0) kernel.size("width", width());
 
   kernel.flag("promotes", promotes());
   kernel.flag("block_scales", gemm.has_block_scales());
@@ -132,21 +157,34 @@ void HopperMainloop::declare(KernelBuilder& kernel, const FusionGroup& fusion, P
                     {"consumer_rows", consumer_rows},
                     {"cluster_m", cluster_m},
                     {"cluster_n", cluster_n},
-                    {"split_k", split_k}});
+                    {"split_k", split_k},
+                    {"scale_warps", scale_warps()}});
 
   const bool is_piecewise = gemm.has_grouped_rows() && cluster_n == 1 && !gemm.a.transposed();
   const int a_run = scale_run_of_a(*this), b_run = scale_run_of_b(*this);
+  const auto scales_of = [&](const std::string& name, const GemmOperand& factor, int run,
+                             std::string_view extent) {
+    return fmt::format("  static constexpr bool scales_in_fours = {};\n",
+                       has_scales_in_fours(gemm, factor, run)) +
+           render_scale_address(kernel, name, factor, gemm.frame.batch, extent, "params.k");
+  };
   declare_tma_operand(
       kernel,
       {gemm.a, "A", "a", tile_m, cluster_n, a_run, overlap_unit(fusion, gemm.a, a_run), evict_first == 1,
-       is_piecewise ? tile_m / 32 : 1,
-       render_scale_address(kernel, "a", gemm.a, gemm.frame.batch, "params.gemm_rows", "params.k")},
+       is_piecewise ? tile_m / 32 : 1, scales_of("a", gemm.a, a_run, "params.gemm_rows")},
       gemm.frame.batch, tile_k, evict_first == 2);
-  declare_tma_operand(
-      kernel,
-      {gemm.b, "B", "b", tile_n, cluster_m, b_run, overlap_unit(fusion, gemm.b, b_run), evict_first == 2, 1,
-       render_scale_address(kernel, "b", gemm.b, gemm.frame.batch, "params.gemm_columns", "params.k")},
-      gemm.frame.batch, tile_k, evict_first == 1);
+  TmaOperand b{gemm.b,
+               "B",
+               "b",
+               tile_n,
+               cluster_m,
+               b_run,
+               overlap_unit(fusion, gemm.b, b_run),
+               evict_first == 2,
+               1,
+               scales_of("b", gemm.b, b_run, "params.gemm_columns")};
+  if (flex > 0) b.width = width();
+  declare_tma_operand(kernel, b, gemm.frame.batch, tile_k, evict_first == 1);
   kernel.member(render_extents(kernel, "gemm_", gemm.frame));
   kernel.size("k", gemm.k());
   kernel.size("raster_group", raster_group);

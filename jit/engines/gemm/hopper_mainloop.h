@@ -40,7 +40,8 @@ struct HopperMainloop {
   // Its barriers and scales, for each stage.
   int stage_extras() const;
   int pipeline_bytes() const { return stages * stage_extras() + (gemm.has_block_scales() ? 0 : 8); }
-  int producer_threads() const { return gemm.has_block_scales() ? 64 : 32; }
+  int scale_warps() const;
+  int producer_threads() const { return 32 * (1 + scale_warps()); }
 
   bool promotes() const { return gemm.a.operand.element_bytes() == 1; }
   // A tile too wide for two sets of accumulators is promoted in halves.
@@ -59,6 +60,9 @@ struct HopperMainloop {
     return gemm.tiles(tile_m / gemm.a.duals() * cluster_m, tile_n / gemm.b.duals() * cluster_n);
   }
 
+  // The columns that a flexible tile takes.
+  Expr width() const;
+
   Unsupported misfit() const;
   void declare(KernelBuilder& kernel, const FusionGroup& fusion, PlanBuilder& plan) const;
 
@@ -69,6 +73,7 @@ struct HopperMainloop {
   int cluster_m, cluster_n, split_k;
   int raster_group, evict_first;
   bool pdl;
+  int flex = 0;
 };
 
 }  // namespace kiln

@@ -20,12 +20,15 @@ constexpr Knob hopper_split_knobs[] = {
     knob(&HopperSplitKnobs::raster_group, "band", {1, 64}, keeps_bits),
     knob(&HopperSplitKnobs::evict_first, "once", {0, 2}, keeps_bits),
     knob(&HopperSplitKnobs::pdl, "dependent", {0, 1}, keeps_bits),
+    knob(&HopperSplitKnobs::flex, "flex", {0, 128, 8}, keeps_bits),
 };
 
 struct HopperSplitSetup {
   HopperSplitSetup(const FusionGroup& fusion, const HopperSplitKnobs& knobs)
       : swap_ab(knobs.swap_ab != 0),
-        loop(swap_ab ? Gemm(fusion).transposed() : Gemm(fusion), knobs, false, knobs.split_k) {}
+        loop(swap_ab ? Gemm(fusion).transposed() : Gemm(fusion), knobs, false, knobs.split_k) {
+    loop.flex = knobs.flex;
+  }
 
   int shared_bytes() const {
     const int partial = 4 * (swap_ab ? loop.tile_n * (loop.tile_m + 4) : loop.tile_m * (loop.tile_n + 8));
@@ -55,6 +58,10 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Hopp
       stages_that_fit(gpu, setup.loop.stage_bytes() + setup.loop.stage_extras(), setup.has_registers_for(2)));
   setup.loop.stages = knobs.stages;
 
+  const Gemm& gemm = setup.loop.gemm;
+  if (knobs.flex > 0 &&
+      (!setup.swap_ab || setup.loop.promotes() || gemm.b.transposed() || knobs.flex >= knobs.tile_n))
+    return "flex must be under n, and needs swap=1 and rows of 16 bits or more that are contiguous along k";
   if (Unsupported reason = setup.loop.misfit()) return reason;
   if (!setup.has_registers_for(1)) return "the accumulators do not fit in registers";
   return shared_memory_misfit(setup.shared_bytes(), gpu);
@@ -70,6 +77,8 @@ void emit(const FusionGroup& fusion, const HopperSplitKnobs& knobs, PlanBuilder&
     kernel.resident_blocks = 2;
   setup.loop.declare(kernel, fusion, plan);
 
+  kernel.constant("unroll", 1);
+  kernel.constant("least_n", knobs.tile_n - knobs.flex);
   kernel.flag("swap_ab", setup.swap_ab);
   render_epilogue(kernel, fusion, Gemm(fusion).frame);
   add_step_with_reductions(plan, kernel, fusion, {kernel.shape.grid[0] * (4 * setup.loop.consumers)});

@@ -9,6 +9,7 @@
 #include "jit/engines/elementwise/pointwise.h"
 #include "jit/engines/gemm/gemm.h"
 #include "jit/engines/gemm/knobs.h"
+#include "jit/engines/gemm/unfused.h"
 
 namespace kiln {
 namespace {
@@ -28,12 +29,16 @@ constexpr Knob hopper_widen_knobs[] = {
     knob(&HopperWidenKnobs::consumers, "groups", {1, 2}, keeps_bits),
     knob(&HopperWidenKnobs::raster_group, "band", {1, 64}, keeps_bits),
     knob(&HopperWidenKnobs::pdl, "dependent", {0, 1}, keeps_bits),
+    knob(&HopperWidenKnobs::cluster_n, "cluster_n", {1, 4}, keeps_bits),
+    knob(&HopperWidenKnobs::split_k, "split", {1, 8}, splits_sum),
 };
 
 // Beyond its accumulators, a thread needs this many registers for each slab of weights, and this many more.
 constexpr int slab_registers = 32;
 constexpr int widening_registers = 32;
 constexpr int tensor_registers = 4;  // for each that the epilogue reads or writes
+
+constexpr int promoted_k = 128;
 
 Unsupported inspect_hopper_widen(const FusionGroup& fusion) {
   if (Unsupported reason = inspect_tensor_core_operands(fusion)) return reason;
@@ -43,16 +48,18 @@ Unsupported inspect_hopper_widen(const FusionGroup& fusion) {
     return "of dual or grouped GEMMs, it widens only the second operand";
   if (gemm.a.transposed() || gemm.b.transposed()) return "it needs operands that are contiguous along k";
   if (Unsupported reason = gemm.beyond_tma()) return reason;
-  for (const GemmOperand* factor : {&gemm.a, &gemm.b}) {
-    if (OperandFormat(*factor, widened_dtype(gemm)).scaling == OperandFormat::Scaling::sums)
-      return "it needs scales that can be applied exactly in 16 bits";
-  }
+  if (OperandFormat(gemm.a, widened_dtype(gemm)).scaling == OperandFormat::Scaling::sums)
+    return "the rows need scales that can be applied exactly in 16 bits";
+  const OperandFormat weights(gemm.b, widened_dtype(gemm));
+  if (weights.scaling == OperandFormat::Scaling::sums && weights.block < promoted_k)
+    return "the weights need scales that can be applied exactly in 16 bits, or blocks of at least 128 along "
+           "k";
   return std::nullopt;
 }
 
 struct HopperWidenSetup {
   HopperWidenSetup(const FusionGroup& fusion, const HopperWidenKnobs& knobs)
-      : gemm(weights_last(Gemm(fusion))),
+      : gemm(with_parts_of_k(weights_last(Gemm(fusion)), fusion, knobs.split_k)),
         weights(gemm.b, widened_dtype(gemm)),
         tile_m(knobs.tile_m),
         tile_n(knobs.tile_n),
@@ -69,8 +76,10 @@ struct HopperWidenSetup {
   int weight_bytes() const { return tile_k * weights.bits() / 8; }
   int stage_bytes() const { return 2 * tile_m * tile_k + tile_n * weight_bytes(); }
   int shared_bytes() const { return stages * stage_bytes() + 1024; }
+  bool promotes() const { return weights.scaling == OperandFormat::Scaling::sums; }
   int registers() const {
-    return slabs() * (tile_m / 2 + slab_registers) + widening_registers + tensor_registers * tensors;
+    return slabs() * ((promotes() ? tile_m : tile_m / 2) + slab_registers) + widening_registers +
+           tensor_registers * tensors;
   }
   bool has_registers_for(int blocks) const {
     return registers() <= registers_per_thread(blocks * (128 * consumers + 32));
@@ -84,14 +93,19 @@ struct HopperWidenSetup {
 };
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, HopperWidenKnobs& knobs) {
-  derive(knobs, knobs.tile_k, knobs.tile_m > 128 ? 64 : 128);
+  const bool promotes = HopperWidenSetup(fusion, knobs).promotes();
+  derive(knobs, knobs.tile_k, knobs.tile_m > 128 && !promotes ? 64 : promoted_k);
   derive(knobs, knobs.consumers, knobs.tile_n / (fusion.dual != nullptr ? 128 : 64));
   HopperWidenSetup setup(fusion, knobs);
   if (setup.tile_n % (64 * setup.consumers) != 0 || setup.slabs() > 2)
     return "each warpgroup takes 64 or 128 of n";
   if (fusion.dual != nullptr && setup.slabs() != 2) return "for a dual GEMM, each warpgroup takes 128 of n";
   if (setup.slabs() * setup.tile_m > 256) return "a thread holds at most 128 accumulators";
-  derive(knobs, knobs.stages, stages_that_fit(gpu, setup.stage_bytes(), setup.has_registers_for(2)));
+  if (promotes && setup.registers() > 240) return "the partial accumulators do not fit beside the others";
+  if (Unsupported reason = split_k_misfit(fusion, knobs.split_k)) return reason;
+  if (Unsupported reason = setup.gemm.beyond_tma()) return reason;
+  derive(knobs, knobs.stages,
+         stages_that_fit(gpu, setup.stage_bytes(), setup.has_registers_for(2) && knobs.cluster_n == 1));
   setup.stages = knobs.stages;
   return shared_memory_misfit(setup.shared_bytes(), gpu);
 }
@@ -109,7 +123,7 @@ void declare_weights(KernelBuilder& kernel, const HopperWidenSetup& setup, std::
                             setup.weights.render(kernel, name, operand, frame, "params.columns")));
 }
 
-void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder& plan) {
+void add_widening_step(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder& plan) {
   const HopperWidenSetup setup(fusion, knobs);
   const Gemm& gemm = setup.gemm;
   const DType element = setup.weights.element;
@@ -118,11 +132,16 @@ void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder&
       is_narrow(gemm.a) ? add_conversion_step(plan, fusion, gemm.a.operand, element) : gemm.a.operand;
 
   KernelBuilder kernel("gemm/sm90/hopper_widen.cuh", "HopperWiden");
-  if (setup.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && setup.has_registers_for(2))
+  const int cluster = knobs.cluster_n;
+  if (setup.shared_bytes() <= shared_bytes_per_block(plan.gpu, 2) && setup.has_registers_for(2) &&
+      cluster == 1)
     kernel.resident_blocks = 2;
-  const Expr tiles = gemm.tiles(setup.tile_m, setup.tile_n / gemm.b.duals());
-  kernel.shape = {.grid = {plan.blocks_for(tiles, kernel.resident_blocks), 1, 1},
+  const Expr tiles = gemm.tiles(setup.tile_m, setup.tile_n / gemm.b.duals() * cluster) * cluster;
+  kernel.shape = {.grid = {cluster == 1 ? plan.blocks_for(tiles, kernel.resident_blocks)
+                                        : min(tiles, resident_clusters(plan.gpu, cluster) * cluster),
+                           1, 1},
                   .threads = 128 * setup.consumers + (setup.uses_setmaxnreg() ? 128 : 32),
+                  .cluster = cluster,
                   .shared_bytes = setup.shared_bytes(),
                   .dependent = knobs.pdl != 0};
   declare_wgmma(kernel, element, setup.tile_m);
@@ -131,11 +150,13 @@ void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder&
                     {"tile_k", setup.tile_k},
                     {"stages", setup.stages},
                     {"consumers", setup.consumers},
+                    {"cluster", cluster},
                     {"a_box", setup.a_box()},
                     {"b_box", setup.b_box()},
                     {"a_batched", batch_mask(a, gemm.frame.batch)}});
   kernel.flag("setmaxnreg", setup.uses_setmaxnreg());
   kernel.size("k", gemm.k());
+  declare_parts_of_k(kernel, gemm, knobs.split_k, setup.tile_k);
   kernel.size("raster_group", knobs.raster_group);
   kernel.tensor_map("a", a.location,
                     map_recipe(a, {gemm.frame.batch, gemm.a.outer, gemm.a.k}, setup.a_box(), 64));
@@ -149,6 +170,11 @@ void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder&
   plan.limit("the GEMM's k", gemm.k(), 1, most_k);
   plan.limit("the number of tiles", tiles);
   add_step_with_reductions(plan, kernel, fusion, {kernel.shape.grid[0] * (4 * setup.consumers)});
+}
+
+void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder& plan) {
+  add_split_k_steps(plan, fusion, knobs.split_k,
+                    [&](const FusionGroup& part) { add_widening_step(part, knobs, plan); });
 }
 
 }  // namespace

@@ -28,6 +28,7 @@ struct HopperGemmKnobs : Knobs {
   int store_order = derived;      // 0: what is quantised by column is stored first; 1: by row
   int evict_first = 0;  // the operand that is read once, and should leave L2 first: 1 for A, 2 for B
   int pdl = 1;          // programmatic dependent launch (PDL)
+  int unroll = 1;
 };
 
 struct HopperSplitKnobs : Knobs {
@@ -45,6 +46,7 @@ struct HopperSplitKnobs : Knobs {
   int raster_group = 8;
   int evict_first = 0;
   int pdl = 1;
+  int flex = 0;  // with swap_ab: how much narrower than tile_n the tiles may get, to share the rows evenly
 };
 
 struct HopperWidenKnobs : Knobs {
@@ -57,6 +59,8 @@ struct HopperWidenKnobs : Knobs {
   int consumers = derived;
   int raster_group = 8;
   int pdl = 1;
+  int cluster_n = 1;
+  int split_k = 1;
 };
 
 struct Sm100GemmKnobs : Knobs {
@@ -119,7 +123,8 @@ struct GeneralGemmKnobs : Knobs {
 
   int tile = derived;
   int pdl = 1;
-  int split_k = 1;  // parts of K, whose sums further launches add
+  int split_k = 1;        // parts of K, whose sums further launches add
+  int blocks_per_sm = 1;  // that its registers must leave room for
 };
 
 }  // namespace kiln

@@ -8,10 +8,12 @@
 namespace kiln {
 namespace {
 
-// The rows that each of the sharers fetches. The swizzle repeats every 8.
+// The rows that each of the sharers fetches.
 Expr slice_rows(const TmaOperand& side, int tile_k) {
   if (side.factor.transposed()) return tile_k / side.sharers;
   const Expr needed = max(side.factor.outer.extent, 1);
+  // The swizzle follows the address, so these slices may start at any row.
+  if (side.width) return ceil_div(min(*side.width, needed), side.sharers);
   return min(side.extent / std::max(side.factor.duals(), side.holders) / side.sharers / side.pieces,
              side.sharers == 1 ? needed : ceil_div(needed, 8 * side.sharers) * 8);
 }

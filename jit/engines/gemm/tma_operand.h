@@ -29,6 +29,7 @@ struct TmaOperand {
   std::string more_members = {};
   int holders = 1;                    // the blocks that each hold a part of it
   std::optional<DType> element = {};  // if it is not the factor's dtype
+  std::optional<Expr> width = {};     // of a flexible tile
 };
 
 // `is_resident`: the other side is read once, so this one stays in L2.

@@ -1,6 +1,7 @@
 // Takes a GEMM's fusion group apart.
 #include "jit/engines/gemm/unfused.h"
 
+#include "jit/codegen/reduce_step.h"
 #include "jit/engines/elementwise/knobs.h"
 #include "jit/engines/elementwise/pointwise.h"
 #include "jit/engines/gemm/gemm.h"
@@ -35,6 +36,38 @@ void add_epilogue_step(PlanBuilder& plan, const FusionGroup& fusion, const std::
   for (auto place = sums.begin(); const ValueId product : fusion.accumulators())
     epilogue.loads.push_back({product, *place++});
   Choice(PointwiseKnobs{}).emit(epilogue, plan);
+}
+
+Unsupported split_k_misfit(const FusionGroup& fusion, int parts) {
+  if (parts > 1 && (fusion.dual != nullptr || fusion.grouping || !fusion.reductions.empty() ||
+                    fusion.shape.size() == max_rank))
+    return "K cannot be split in a dual or grouped GEMM, or before a reduction";
+  return std::nullopt;
+}
+
+Gemm with_parts_of_k(Gemm gemm, const FusionGroup& fusion, int parts) {
+  if (parts > 1)
+    gemm.frame.batch.insert(gemm.frame.batch.begin(), {-1 - static_cast<int>(fusion.shape.size()), parts});
+  return gemm;
+}
+
+void declare_parts_of_k(KernelBuilder& kernel, const Gemm& gemm, int parts, int tile_k) {
+  kernel.flag("split_k", parts > 1);
+  if (parts > 1) kernel.stride("part_k", ceil_div(gemm.k(), tile_k * parts) * tile_k);
+}
+
+void add_split_k_steps(PlanBuilder& plan, const FusionGroup& fusion, int parts,
+                       const std::function<void(const FusionGroup&)>& add_gemm) {
+  if (parts == 1) return add_gemm(fusion);
+  Shape shape = fusion.shape;
+  shape.insert(shape.begin(), parts);
+  const Operand partial_sums = plan.workspace.allocate(DType::f32, shape);
+  add_gemm(bare_gemm(fusion, 0, partial_sums));
+  if (fusion.epilogue.empty() && fusion.stores.size() == 1)
+    return add_reduce_step(plan, Reduction::sum, partial_sums, {0}, fusion.stores.front().operand);
+  const Operand sums = plan.workspace.allocate(DType::f32, fusion.shape);
+  add_reduce_step(plan, Reduction::sum, partial_sums, {0}, sums);
+  add_epilogue_step(plan, fusion, {sums});
 }
 
 // A grouped GEMM may read little of its weights. A batch-invariant one must keep the bits that its pins have.

@@ -38,6 +38,7 @@ struct Job {
 #ifdef __CUDACC_RTC__
 
 // A loop with a heavy body stays rolled, to compile quickly. One that indexes registers must be unrolled.
+#define KILN_NOT_INLINED __noinline__
 #define KILN_ROLLED _Pragma("unroll 1")
 #define KILN_UNROLLED _Pragma("unroll")
 
@@ -87,6 +88,7 @@ __forceinline__ void run_job(const Job<Task>& job) {
 
 #else
 
+#define KILN_NOT_INLINED
 #define KILN_ROLLED
 #define KILN_UNROLLED
 

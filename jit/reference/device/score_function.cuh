@@ -99,7 +99,8 @@ class ScoreEvaluation {
     return {load(program_.leaves[~operand].values), load(program_.leaves[~operand].integers), {0, 0}};
   }
 
-  void run(int first, int end) {
+  // Its copies would take seconds to compile.
+  KILN_NOT_INLINED void run(int first, int end) {
     KILN_ROLLED
     for (int i = first; i < end; ++i) terms_[i] = result_of(program_.steps[i]);
   }

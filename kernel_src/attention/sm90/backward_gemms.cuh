@@ -21,6 +21,10 @@ class BackwardGemms {
 
   // Of the block whose S was issued last, once the one before it has been released.
   const BlockHeader& header() const { return shared_.headers[qk_state_.stage]; }
+  const BlockHeader& next_header() const {
+    qk_state_.next().wait_until_full(shared_.qk_pipeline);
+    return shared_.headers[qk_state_.next().stage];
+  }
   const auto& row_stats() const { return shared_.row_stats[qk_state_.stage]; }
 
   // S = Q K^T, or its transpose. `Ahead`: the previous block has not been released yet.

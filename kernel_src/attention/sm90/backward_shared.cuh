@@ -3,7 +3,9 @@
 #pragma once
 
 #include "attention/backward_work.cuh"
+#include "attention/sm90/staged_bias.cuh"
 #include "attention/sm90/work_queue.cuh"
+#include "tile/several.cuh"
 #include "tile/shared_tile.cuh"
 
 namespace kiln {
@@ -38,14 +40,6 @@ struct BackwardShared {
   static constexpr int dq_queries = splits_dq_columns ? Config::tile_n : Config::tile_n / 2;
   static_assert(!Config::adds_dq || (Config::warpgroups == 2 && Config::head_size <= 128));
 
-  template <class T, int Count>
-  struct Several {
-    T& operator[](int i) { return items[i]; }
-    T items[Count];
-  };
-  template <class T>
-  struct Several<T, 0> {};
-
   void init() {
     queue.init(1, consumer_warps + 2);
     resident_pipeline.init(Config::computes_dqk ? 2 : 1, Config::warpgroups);
@@ -65,6 +59,9 @@ struct BackwardShared {
   [[no_unique_address]] Several<float[16 * dq_queries], Config::adds_dq ? consumer_warps : 0> dq_staging;
   [[no_unique_address]] Several<RowStats<Config::tile_n>, Config::kv_resident ? Config::qk_stages : 0>
       row_stats;
+  [[no_unique_address]] Several<StagedBias<Config, Config::kv_resident>,
+                                Config::stages_bias ? consumer_warps : 0>
+      bias;
 
   BlockHeader headers[Config::qk_stages];
   BackwardWork work[queue_slots];

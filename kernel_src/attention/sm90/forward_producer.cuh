@@ -61,18 +61,25 @@ void schedule_and_load_q(const typename Config::Params& params, AttentionShared<
       queue.push(work);
       Box<4> box{0, work.query_base + work.queries.first, work.head,
                  Config::packed_queries ? 0 : work.sequence};
+      const auto each_box = [&](auto visit) {
+        constexpr int q_boxes = Shared::KTile::boxes;
+        for (int i = 0; i < q_boxes; ++i) visit(i, params.q, box.moved(i * Tile::box_columns));
+        if constexpr (Config::has_qv) {
+          for (int i = q_boxes; i < Tile::boxes; ++i)
+            visit(i, params.qv, box.moved((i - q_boxes) * Tile::box_columns));
+        }
+      };
       // With one stage, the load can start only just before it is needed, so it should come from L2.
       if (Config::q_stages == 1 && index != blockIdx.x && elect_one()) {
-        for (int i = 0; i < Tile::boxes; ++i) tma_prefetch(params.q, box.moved(i * Tile::box_columns));
+        each_box([](int, const TensorMap& map, const Box<4>& place) { tma_prefetch(map, place); });
       }
       state.wait_until_empty(shared.q_pipeline);
       if (elect_one()) {
         Mbarrier& landed = shared.q_pipeline.full[state.stage];
         landed.arrive_expect_tx(Tile::boxes * Config::tile_queries * Config::pack * 128);
-        for (int i = 0; i < Tile::boxes; ++i) {
-          tma_load<Reuse::once>(shared.q[state.stage].box_address(i), params.q,
-                                box.moved(i * Tile::box_columns), landed);
-        }
+        each_box([&](int i, const TensorMap& map, const Box<4>& place) {
+          tma_load<Reuse::once>(shared.q[state.stage].box_address(i), map, place, landed);
+        });
       }
       state.advance();
     }

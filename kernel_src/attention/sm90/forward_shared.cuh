@@ -1,8 +1,10 @@
 // The shared memory of Hopper's attention kernel, through which its warps pass everything.
 #pragma once
 
+#include "attention/sm90/staged_bias.cuh"
 #include "attention/sm90/work_queue.cuh"
 #include "attention/work.cuh"
+#include "tile/several.cuh"
 #include "tile/shared_tile.cuh"
 
 namespace kiln {
@@ -22,8 +24,10 @@ struct AttentionShared {
   // TMA fills the columns past a head's size with zeros.
   template <class Type, int Rows, int HeadSize>
   using Heads = SharedTile<Type, Rows, divide_up(HeadSize, 128 / sizeof(Type)) * 128 / sizeof(Type)>;
-  using QTile = Heads<Element, Config::tile_m, Config::head_size>;
   using KTile = Heads<Element, Config::tile_n, Config::head_size>;
+  // Any qv follows Q's boxes.
+  using QTile = Heads<Element, Config::tile_m,
+                      KTile::boxes * KTile::box_columns + (Config::has_qv ? Config::value_size : 0)>;
   using VTile = Heads<ElementV, Config::tile_n, Config::value_size>;
   // FP8 V is widened to f16. An FP8 wgmma would need V transposed and P in FP8, and accumulates with too few
   // bits for a long row; mending that costs more than the faster GEMM gains.
@@ -54,6 +58,7 @@ struct AttentionShared {
   KTile k[Config::stages];
   VTile v[Config::stages];
   Choose<Config::widens_v, WideVTile, u8> wide_v[Config::stages];
+  [[no_unique_address]] Several<StagedBias<Config, false>, Config::stages_bias ? consumer_warps : 0> bias;
 
   Work work[queue_slots];
   Pipeline<queue_slots> queue;

@@ -232,8 +232,22 @@ class HopperAttention {
     softmax_ = {};
     if constexpr (Config::scales_by_head)
       scale_ = Config::score_scale(params_, queue_.work().sequence, queue_.work().head);
+    fetch_bias(blocks_.first);
     gemms_.wait_for_q();
     return true;
+  }
+
+  void fetch_bias(int block) {
+    if constexpr (Config::stages_bias) {
+      const Work& work = queue_.work();
+      shared_.bias[epilogue_.first_row() / 16].fetch(params_, [&](int row) {
+        const unsigned tile_row = epilogue_.first_row() + row;
+        return ScoreAt{{work.sequence, work.head + static_cast<int>(min(tile_row / Config::tile_queries,
+                                                                        Config::pack - 1U))},
+                       work.queries.first + static_cast<int>(tile_row % Config::tile_queries),
+                       block * Config::tile_n};
+      });
+    }
   }
 
   bool is_last_block() const { return blocks_.first + 1 == blocks_.end; }
@@ -241,6 +255,10 @@ class HopperAttention {
   template <bool IsUnmasked>
   void cap_and_mask() {
     apply_softcap<Config>(params_, scale_, gemms_.s);
+    if constexpr (Config::stages_bias) {
+      shared_.bias[epilogue_.first_row() / 16].add_to(gemms_.s, capped_scale<Config>(params_, scale_));
+      if (!is_last_block()) fetch_bias(blocks_.first + 1);
+    }
     apply_score_function<Config>(params_, queue_.work(), blocks_.first, epilogue_.first_row(), scale_,
                                  gemms_.s);
     if (!IsUnmasked && !unmasked_blocks_.contains(blocks_.first))

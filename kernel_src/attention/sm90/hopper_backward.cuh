@@ -6,7 +6,7 @@
 // turn.
 //
 // Config has the members that backward_work.cuh and scores.cuh list, and:
-//   bool writes_dbias;
+//   bool writes_dbias, has_additive_function;  // the score function's slope is 1, and there is no softcap
 //   using Element = bf16;  auto* dq(params, RowIndex), dk(params, RowIndex), dv(params, RowIndex);
 //   int warpgroups = 2, tile_n = 64, head_columns = 128, value_columns = 128;  // head sizes padded to 32
 //   int resident_stages = 1, qk_stages = 3, vdo_stages = 2;
@@ -63,7 +63,12 @@ class HopperBackward {
   static constexpr int count = Config::tile_n / 2;
 
   HopperBackward(const Params& params, Shared& shared, int warp)
-      : params_(params), warp_(warp), queue_(shared), pingpong_(warp / 4), gemms_(shared, warp) {}
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        queue_(shared),
+        pingpong_(warp / 4),
+        gemms_(shared, warp) {}
 
   void consume() {
     pingpong_.begin();
@@ -83,6 +88,7 @@ class HopperBackward {
     gemms_.template issue_s<false>();
     gemms_.issue_dp();
     pingpong_.pass();
+    if constexpr (Config::stages_bias) fetch_bias(gemms_.header());
     bool is_first = true;
     while (!softmax_backward()) {
       pingpong_.wait();
@@ -132,6 +138,11 @@ class HopperBackward {
     apply_softcap<Config>(params_, params_.scale, gemms_.s);
     const float scale = softmax_scale_log2<Config>(params_, params_.scale);
     const BackwardScores<Config> scores = this_block();
+    if constexpr (Config::stages_bias) {
+      shared_.bias[warp_].add_to(gemms_.s, params_.scale);
+      if (!closes_tile) fetch_bias(gemms_.next_header());
+    }
+    if constexpr (Config::has_additive_function) scores.apply_additive_function(gemms_.s);
     if (is_masked) {
       scores.apply_mask(gemms_.s);
       mask_scores();
@@ -152,7 +163,8 @@ class HopperBackward {
       for (int i = 0; i < 4; ++i) {
         const int query = Config::kv_resident ? i % 2 : i / 2;
         const float score = gemms_.s[first + i];
-        const auto [exact, slope] = scores.probability(first + i, score, scale, lse.of[query]);
+        const auto [exact, slope] = scores.template probability<Config::has_additive_function>(
+            first + i, score, scale, lse.of[query]);
         p[i] = scores.after_dropout(first + i, exact);
         ds[i] =
             Config::computes_dqk
@@ -176,12 +188,26 @@ class HopperBackward {
   BackwardScores<Config> this_block() const {
     if constexpr (!BackwardScores<Config>::has_places) return BackwardScores<Config>(params_);
     const BackwardWork& work = queue_.work();
-    const unsigned head =
-        Config::kv_resident
-            ? static_cast<unsigned>(gemms_.header().slot - work.first_slot) / params_.head_slots
-            : 0;
-    return {params_, work, work.head + static_cast<int>(head), work.rows.first + 16 * warp_,
+    return {params_, work, head_of(gemms_.header()), work.rows.first + 16 * warp_,
             gemms_.header().first_column};
+  }
+
+  int head_of(const BlockHeader& header) const {
+    const BackwardWork& work = queue_.work();
+    const unsigned slots = header.slot - work.first_slot;
+    return work.head + (Config::kv_resident ? slots / params_.head_slots : 0);
+  }
+
+  void fetch_bias(const BlockHeader& header) {
+    const int row = queue_.work().rows.first + 16 * warp_, column = header.first_column;
+    const ScoreAt first{{queue_.work().sequence, head_of(header)},
+                        Config::kv_resident ? column : row,
+                        Config::kv_resident ? row : column};
+    shared_.bias[warp_].fetch(params_, [&](int query) {
+      ScoreAt at = first;
+      at.row += query;
+      return at;
+    });
   }
 
   int resident_row(int lane, int row) const {
@@ -237,6 +263,7 @@ class HopperBackward {
   };
 
   const Params& params_;
+  Shared& shared_;
   int warp_;
   WorkReader<Shared> queue_;
   PingPongBarrier<Config::warpgroups> pingpong_;

@@ -31,7 +31,7 @@ class ScaledMmaMainloop {
     });
   }
   void finish(Accumulators& /*sum*/) {}
-  void discard(Accumulators& /*sum*/, int steps) {
+  void discard(int steps) {
     take(steps, [](int) {});
   }
   void skip(int steps) { state_.skip(steps); }

@@ -30,6 +30,9 @@ struct HopperGemm {
   using ConsumerOrder = PingPongBarrier<Config::pingpong ? 2 : 1>;
   static constexpr bool is_grouped = Config::group_form != GroupForm::none;
   static constexpr int consumer_warps = 4 * Config::consumers;
+  // At the power limit, a GEMM's time follows its energy, so a consumer multiplies no rows in vain. Warps
+  // that quantise may wait for each other.
+  static constexpr bool skips_tiles = !is_grouped && Config::Epilogue::quantized == 0;
   static constexpr int warp_staging = Config::warp_staging;
 
   struct Shared {
@@ -44,14 +47,14 @@ struct HopperGemm {
 
     const int warp = warp_index();
     if (warp >= consumer_warps) {
-      if constexpr (Config::setmaxnreg) setmaxnreg_dec<40>();
+      if constexpr (Config::setmaxnreg) setmaxnreg_dec<Config::consumers == 3 ? 32 : 40>();
       if (warp == consumer_warps && elect_one()) load_tiles(params, shared);
       if constexpr (Config::block_scales) {
-        if (warp == consumer_warps + 1)
+        if (warp > consumer_warps && warp <= consumer_warps + Loop::StagePipeline::scale_warps)
           load_all_scales<Config, Place>(params, typename Loop::ScaleLoader(params, shared.pipeline));
       }
     } else {
-      if constexpr (Config::setmaxnreg) setmaxnreg_inc<232>();
+      if constexpr (Config::setmaxnreg) setmaxnreg_inc<Config::consumers == 3 ? 160 : 232>();
       multiply_tiles(params, shared, warp);
     }
   }
@@ -68,6 +71,7 @@ struct HopperGemm {
     void advance() {
       has_next = same_in_warp(schedule.reaches(tile));
       if (has_next) next = Place::own_tile(params, schedule, tile).moved(first_row, 0);
+      if (skips_tiles && has_next) has_results = Place::has_own_results(params, schedule, tile, first_row);
       tile += Place::count();
     }
 
@@ -75,7 +79,7 @@ struct HopperGemm {
     decltype(Place::schedule(params)) schedule;
     int first_row;
     unsigned tile = Place::index();
-    bool has_next;
+    bool has_next, has_results;
     Origin next;
   };
 
@@ -91,7 +95,10 @@ struct HopperGemm {
     TilePrefetch next_tile{params, Place::schedule(params), first_row};
     for (next_tile.advance(); next_tile.has_next;) {
       const Origin origin = next_tile.next;
-      if (is_own) {
+      if (is_own && skips_tiles && !next_tile.has_results) {
+        pass_over(steps_of<Config>(origin.bounds), warp, mainloop, writer);
+        next_tile.advance();
+      } else if (is_own) {
         compute_tile(params, origin, warp, next_tile, mainloop, writer);
       } else {
         mainloop.skip(same_in_warp(steps_of<Config>(origin.bounds)));
@@ -100,6 +107,17 @@ struct HopperGemm {
       if constexpr (Config::pingpong) is_own = !is_own;
     }
     writer.finish();
+  }
+
+  static void pass_over(int steps, int warp, Loop& mainloop, StoreEpilogue<Config>& writer) {
+    writer.store_all_deferred();
+    const ConsumerOrder order(warp / 4);
+    order.wait();
+    // A warp that releases no stage could miss a phase while it waits for one.
+    const bool releases = warp % 4 * 32 % Loop::StagePipeline::reader_threads == 0;
+    releases ? mainloop.discard(steps) : mainloop.skip(steps);
+    barrier_sync(NamedBarrier::tile_passed_over + warp / 4, warpgroup_threads);
+    order.pass();
   }
 
   static void compute_tile(const Params& params, const Origin& origin, int warp, TilePrefetch& next_tile,
@@ -124,7 +142,8 @@ struct HopperGemm {
       next_tile.advance();
       mainloop.finish(sum);
     } else {
-      mainloop.discard(sum, steps);
+      mainloop.discard(steps);
+      clear(sum);
       order.pass();
       next_tile.advance();
     }

@@ -2,7 +2,8 @@
 // the blocks of a cluster add their parts in a fixed order through distributed shared memory.
 // Config has the members that gemm/sm90/stage.cuh lists, and `bool swap_ab`. With it, the kernel computes the
 // transposed GEMM, so that the weights take wgmma's 64-row side and a tile can be as few as 8 tokens wide.
-// The way through shared memory transposes it back.
+// The way through shared memory transposes it back. With `int least_n` under tile_n, the tile is flexible: it
+// has a main loop for each width from there on, in steps of 8.
 #pragma once
 
 #include "gemm/sm90/mainloop.cuh"
@@ -53,12 +54,14 @@ struct HopperSplit {
     if (is_consumer) {
       pdl_wait();
       prefetch_inputs<typename Config::Epilogue, rows, span, consumer_threads>(params, corner, threadIdx.x);
-      multiply_part(shared, end_step - first_step, warp);
+      multiply_part(shared, Place::width(params), end_step - first_step, warp);
     } else if (Config::block_scales && warp > consumer_threads / 32) {
-      ScaleProducer<Config> producer(params, shared.pipeline);
-      pdl_wait();
-      producer.load(origin, first_step, end_step);
-      producer.finish();
+      if constexpr (Config::block_scales) {
+        ScaleProducer<Config> producer(params, shared.pipeline);
+        pdl_wait();
+        producer.load(origin, first_step, end_step);
+        producer.finish();
+      }
     } else if (elect_one()) {
       Producer<Config> producer(params, shared.stages, shared.pipeline);
       producer.load_first(origin, first_step, end_step);
@@ -71,14 +74,11 @@ struct HopperSplit {
     if constexpr (Config::split_k > 1) cluster_sync_relaxed<Place::blocks>();
   }
 
-  static void multiply_part(Shared& shared, int steps, int warp) {
+  static void multiply_part(Shared& shared, int width, int steps, int warp) {
     const int first_row = warp / 4 * Config::consumer_rows;
     typename Loop::Accumulators sum = {};
-    if (steps > 0) {
-      Loop mainloop(shared.stages, shared.pipeline, first_row);
-      mainloop.multiply(sum, steps, Config::tile_k, [](int) {});
-      mainloop.finish(sum);
-    }
+    if (steps > 0)
+      multiply<Config::tile_n>(Loop(shared.stages, shared.pipeline, first_row), sum, width, steps);
     // The partial sums overwrite the stages, which another warpgroup may still be reading.
     barrier_sync(NamedBarrier::split_k_stages_free, consumer_threads);
 #pragma unroll
@@ -92,13 +92,23 @@ struct HopperSplit {
     }
   }
 
+  template <int Width>
+  static void multiply(Loop mainloop, typename Loop::Accumulators& sum, int width, int steps) {
+    if constexpr (Width > Config::least_n) {
+      if (width < Width) return multiply<Width - 8>(mainloop, sum, width, steps);
+    }
+    mainloop.template multiply<Width>(sum, steps, Config::tile_k, [](int) {});
+    mainloop.finish(sum);
+  }
+
   // The blocks that split a tile share out its strips. Each thread has several strips' loads in flight.
   static void add_parts(const Params& params, const Shared& shared, const Origin& corner) {
     constexpr int row_strips = span / 4;
     constexpr int share = divide_up(rows * row_strips, Config::split_k);
 
     constexpr int batch = lesser(divide_up(share, consumer_threads), greater(8 / Config::split_k, 2) / duals);
-    const int live_rows = min(rows, Config::Epilogue::extents(params).row - corner.row);
+    const int live_rows = min(Config::swap_ab ? Place::width(params) : rows,
+                              Config::Epilogue::extents(params).row - corner.row);
     const int end = min((Place::part() + 1) * share, live_rows * row_strips);
 
     ThreadEpilogue<Config> epilogue(params);

@@ -6,13 +6,15 @@
 //
 //   static constexpr int tile_m = 128, tile_n = 256, tile_k = 128, stages = 4, consumers = 2;
 //   static constexpr int a_box = 32, b_box = 32, a_batched = 0b0;  // rows of a TMA box; as in tile/box.cuh
-//   static constexpr bool setmaxnreg = true;
+//   static constexpr int cluster = 2;  // neighbouring tiles that share the loads of their rows
+//   static constexpr bool setmaxnreg = true, split_k = false;
 //   struct B;     // an operand as tile/widen.cuh declares it, and `int batched`
 //   struct Dual;  // the second weights of a dual GEMM, or else B
 //
 // Params has the tensor maps `a`, `b` and any `dual`, and the sizes `k` and `raster_group`.
 #pragma once
 
+#include "gemm/sm90/weight_scales.cuh"
 #include "tile/box.cuh"
 #include "tile/epilogue.cuh"
 #include "tile/pipeline.cuh"
@@ -35,10 +37,11 @@ class HopperWiden {
     if (threadIdx.x == 0) {
       prefetch_tensor_map(params.a);
       prefetch_tensor_map(params.b);
-      shared.pipeline.init(1, consumer_warps);
+      shared.pipeline.init(1, consumer_warps * cluster);
       fence_mbarrier_init();
     }
     __syncthreads();
+    cluster_sync_relaxed<cluster>();
     pdl_wait();
 
     const int warp = warp_index();
@@ -52,7 +55,7 @@ class HopperWiden {
   }
 
  private:
-  static constexpr int consumer_warps = 4 * Config::consumers;
+  static constexpr int consumer_warps = 4 * Config::consumers, cluster = Config::cluster;
   static constexpr int slab_columns = 16 * consumer_warps;
   // The two weights of a dual GEMM take a slab each.
   static constexpr int slabs = Config::tile_n / slab_columns;
@@ -60,7 +63,9 @@ class HopperWiden {
   static constexpr int span = Config::tile_n / duals;
   static constexpr int bits = bits_of<typename B::Stored>;
   static constexpr int weight_bytes = Config::tile_k * bits / 8;
-  static constexpr int blocks = divide_up(Config::tile_k, greater(B::block, 16));  // of scales, in a stage
+  // Scales that would round the elements are applied to each stage's own sums.
+  static constexpr bool promotes = B::scaling == Scaling::sums;
+  using Scales = WeightScales<Config, slabs, slab_columns>;
   // This much of K is widened while the tensor cores multiply the batch before.
   static constexpr int batch = 32;
 
@@ -79,24 +84,33 @@ class HopperWiden {
   };
   using Widened = u32[slabs][batch / 16][4];
 
-  static auto schedule_of(const Params& params) {
-    return gemm_schedule<Config, Config::tile_m, span>(params, Epilogue::extents(params),
-                                                       params.raster_group);
+  static int rank() { return blockIdx.x % cluster; }
+
+  // Unless the compiler knows that a consumer's warp stays together, it serialises wgmma.
+  template <bool IsWholeWarp>
+  static void each_tile(const Params& params, auto visit) {
+    auto schedule = gemm_schedule<Config, Config::tile_m, span * cluster>(params, Epilogue::extents(params),
+                                                                          params.raster_group);
+    const auto reaches = [&](unsigned tile) {
+      return IsWholeWarp ? uniform(schedule.reaches(tile)) : schedule.reaches(tile);
+    };
+    for (unsigned tile = blockIdx.x / cluster; reaches(tile); tile += gridDim.x / cluster)
+      visit(own_part_of_k<Config>(params, schedule[tile]).moved(0, rank() * span));
   }
 
   static void load_tiles(const Params& params, Shared& shared) {
     PipelineState<Config::stages> state;
-    auto schedule = schedule_of(params);
-    for (unsigned tile = blockIdx.x; schedule.reaches(tile); tile += gridDim.x) {
-      const Origin origin = schedule[tile];
+    each_tile<false>(params, [&](const Origin& origin) {
 #pragma unroll 1
-      for (unsigned k = 0; k < origin.bounds.k_end; k += Config::tile_k) {
+      for (unsigned k = origin.bounds.k_begin; k < origin.bounds.k_end; k += Config::tile_k) {
         state.wait_until_empty(shared.pipeline);
         load_stage(params, origin, k, shared.stages[state.stage], shared.pipeline.full[state.stage]);
         state.advance();
       }
-    }
+    });
     pdl_launch_dependents();
+    // A block must outlive the arrivals that the rest of its cluster makes on its barriers.
+    if constexpr (cluster > 1) state.drain(shared.pipeline);
   }
 
   // TMA is slow to fill rows that lie outside a tensor. So a tile comes in several boxes, and those past the
@@ -110,123 +124,98 @@ class HopperWiden {
     for (int i = 0; i < span; i += Config::b_box) {
       if (i >= columns) break;
       const auto box = box_at<B::batched>(origin, origin.column + i, k / (8 / bits));
-      load_boxes(stage.b, i, params.b, box, full);
-      if constexpr (duals > 1) load_boxes(stage.b, span + i, params.dual, box, full);
+      load_boxes<1>(stage.b, i, params.b, box, full);
+      if constexpr (duals > 1) load_boxes<1>(stage.b, span + i, params.dual, box, full);
     }
 #pragma unroll
     for (int i = 0; i < Config::tile_m; i += Config::a_box) {
       if (i < rows)
-        load_boxes(stage.a, i, params.a, box_at<Config::a_batched>(origin, origin.row + i, k), full);
+        load_boxes<cluster>(stage.a, i, params.a, box_at<Config::a_batched>(origin, origin.row + i, k), full);
     }
   }
 
   template <int Box>
   static int boxed(int live, int most) {
-    return divide_up<unsigned>(min(live, most), Box) * Box;
+    return divide_up<unsigned>(min(max(live, 0), most), Box) * Box;
   }
 
-  template <class Tile, class Box>
+  template <int Sharers, class Tile, class Box>
   static void load_boxes(Tile& tile, int first_row, const TensorMap& map, const Box& box, Mbarrier& full) {
 #pragma unroll
-    for (int i = 0; i < Tile::boxes; ++i)
-      tma_load(tile.box_address(i, first_row), map, box.moved(i * Tile::box_columns), full);
+    for (int i = 0; i < Tile::boxes; ++i) {
+      const u32 address = tile.box_address(i, first_row);
+      if constexpr (Sharers == 1) {
+        tma_load(address, map, box.moved(i * Tile::box_columns), full);
+      } else if ((first_row / Config::a_box * Tile::boxes + i) % Sharers == rank()) {
+        tma_load_multicast<Reuse::normal>(address, map, box.moved(i * Tile::box_columns), full,
+                                          (1 << Sharers) - 1);
+      }
+    }
   }
 
   static void multiply_tiles(const Params& params, Shared& shared) {
     PipelineState<Config::stages> state;
     ThreadEpilogue<Config> epilogue(params);
-    auto schedule = schedule_of(params);
-    // Unless the compiler knows that the warp stays together, it serialises wgmma.
-    for (unsigned tile = blockIdx.x; uniform(schedule.reaches(tile)); tile += gridDim.x) {
-      const Origin origin = schedule[tile];
+    each_tile<true>(params, [&](const Origin& origin) {
       prefetch_inputs<Epilogue, Config::tile_m, span, 32 * consumer_warps>(params, origin, threadIdx.x);
       Sums sums = {};
       multiply(params, origin, shared, state, sums);
       store(origin, sums, epilogue);
-    }
+    });
     epilogue.template store_partials<consumer_warps>();
   }
 
   // A lane's two rows of wgmma are neighbouring columns, so that it can store pairs.
   static int first_column() { return threadIdx.x / 4 * 2; }
 
-  // The scales of a stage come from global memory while the stage before is multiplied. The four lanes that
-  // have the same columns share out the blocks.
-  class StageScales {
-   public:
-    void fetch(const Params& params, const Origin& origin, int k) {
-      if constexpr (B::scaling != Scaling::none) {
-#pragma unroll
-        for (int i = 0; i < 2 * slabs * loads; ++i) {
-          const int slab = i / 2 % slabs;
-          const int column = origin.column + slab * slab_columns % span + first_column() + i % 2;
-          const int first = k + (i / (2 * slabs) * 4 + lane_index() % 4) % blocks * B::block;
-          fetched_[i] = (duals > 1 && slab > 0 ? Config::Dual::scales(params, origin).at(column, first)
-                                               : B::scales(params, origin).at(column, first))
-                            ->bits;
-        }
-      }
-    }
-
-    void advance() {
-      if constexpr (B::scaling != Scaling::none) {
-#pragma unroll
-        for (int i = 0; i < 2 * slabs * loads; ++i)
-          present_[i] = prepare_scale<B>(typename B::Scale{static_cast<u8>(fetched_[i])});
-      }
-    }
-
-    void apply(u32 (&pairs)[4], int slab, int half, int k) const {
-      if constexpr (B::scaling != Scaling::none) {
-        u32 scale;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int block = (k + 8 * i) / B::block;
-          if (8 * i % B::block == 0)
-            scale = __shfl_sync(full_mask, present_[(block / 4 * slabs + slab) * 2 + half], block % 4, 4);
-          pairs[i] = multiply_pairs<Element>(pairs[i], scale);
-        }
-      }
-    }
-
-   private:
-    static constexpr int loads = divide_up(blocks, 4);
-
-    u32 fetched_[2 * slabs * loads];
-    u32 present_[2 * slabs * loads];
-  };
-
   static void multiply(const Params& params, const Origin& origin, Shared& shared,
                        PipelineState<Config::stages>& state, Sums& sums) {
-    const int end = uniform(origin.bounds.k_end);
-    if (end == 0) return;
-    StageScales scales;
-    scales.fetch(params, origin, 0);
+    const int begin = uniform(origin.bounds.k_begin), end = uniform(origin.bounds.k_end);
+    if (begin == end) return;
+    Scales scales;
+    scales.fetch(params, origin.moved(0, first_column()), begin);
     int unreleased = 0;
 #pragma unroll 1
-    for (int first = 0; first < end; first += Config::tile_k) {
+    for (int first = begin; first < end; first += Config::tile_k) {
       scales.advance();
-      scales.fetch(params, origin, first + Config::tile_k);
+      scales.fetch(params, origin.moved(0, first_column()), first + Config::tile_k);
       const Stage& stage = shared.stages[state.stage];
       state.wait_until_full(shared.pipeline);
       Stored stored = read_batch(stage, 0);
+      Sums partial;
 #pragma unroll
       for (int k = 0; k < Config::tile_k; k += batch) {
         Widened weights;
         widen_batch(stored, k, scales, weights);
         if (k + batch < Config::tile_k) stored = read_batch(stage, k + batch);
-        multiply_batch(stage, k, weights, sums);
-        // The previous stage has been read once only the first batch of this one is pending. A branch
-        // here would make the compiler serialise wgmma.
+        multiply_batch(stage, k, weights, promotes ? partial : sums);
+        // The previous stage has been read once only the first batch of this one is pending.
         wgmma_wait<1>();
-        if (k == 0) shared.pipeline.empty[unreleased].arrive_if(first > 0 && lane_index() == 0);
+        if (!promotes && k == 0) release_if(first > begin, shared.pipeline.empty[unreleased]);
+      }
+      if constexpr (promotes) {
+        wgmma_wait<0>();
+        fence_operand(partial);
+        release_if(true, shared.pipeline.empty[state.stage]);
+        scales.promote(partial, sums);
       }
       unreleased = state.stage;
       state.advance();
     }
-    wgmma_wait<0>();
-    fence_operand(sums);
-    arrive_as_warp(shared.pipeline.empty[unreleased]);
+    if constexpr (!promotes) {
+      wgmma_wait<0>();
+      fence_operand(sums);
+      release_if(true, shared.pipeline.empty[unreleased]);
+    }
+  }
+
+  // A branch here would make the compiler serialise wgmma.
+  static void release_if(bool condition, Mbarrier& empty) {
+    if constexpr (cluster == 1) {
+      empty.arrive_if(condition && lane_index() == 0);
+    } else {
+      empty.arrive_remote_if(condition && lane_index() < cluster, lane_index() % cluster);
+    }
   }
 
   static Stored read_batch(const Stage& stage, int k) {
@@ -241,7 +230,7 @@ class HopperWiden {
     return stored;
   }
 
-  static void widen_batch(const Stored& stored, int k, const StageScales& scales, Widened& weights) {
+  static void widen_batch(const Stored& stored, int k, const Scales& scales, Widened& weights) {
 #pragma unroll
     for (int i = 0; i < 2 * slabs; ++i) {
       const int slab = i / 2, half = i % 2;
@@ -260,7 +249,8 @@ class HopperWiden {
     for (int i = 0; i < batch / 16 * slabs; ++i) {
       const int slab = i % slabs, slice = i / slabs;
       Wgmma<Element, Config::tile_m>::template multiply<false>(
-          sums[slab], weights[slab][slice], stage.a.descriptor() + stage.a.step_to(0, k + 16 * slice), true);
+          sums[slab], weights[slab][slice], stage.a.descriptor() + stage.a.step_to(0, k + 16 * slice),
+          !promotes || k + slice > 0);
     }
     wgmma_commit();
   }

@@ -3,9 +3,16 @@
 
 #include "gemm/sm90/piece_scales.cuh"
 #include "gemm/sm90/producer.cuh"
+#include "gemm/sm90/scale_producer.cuh"
 #include "tile/named_barrier.cuh"
 
 namespace kiln {
+
+template <int Slabs, int Count>
+void clear(float (&sum)[Slabs][Count]) {
+#pragma unroll
+  for (int i = 0; i < Slabs * Count; ++i) sum[i % Slabs][i / Slabs] = 0;
+}
 
 // The warpgroup owns Config::consumer_rows rows of a tile, in slabs of wgmma's 64.
 template <class Config>
@@ -25,14 +32,15 @@ class Mainloop {
         b_(stages->b.tile.descriptor()) {}
 
   // Issues the wgmma of `steps` stages, at least one. Only the first `last_k` of the last stage's K count.
-  // finish() waits for them. `callback` runs once in each step, while the tensor cores are busy.
-  template <class Callback>
+  // finish() waits for them. `callback` runs once in each step, while the tensor cores are busy. Only
+  // the first `Width` columns are computed.
+  template <int Width = Config::wgmma_n, class Callback>
   void multiply(Accumulators& sum, int steps, int last_k, Callback callback) {
     // With a path that skips the loop, ptxas would serialise wgmma.
     __builtin_assume(steps > 0);
     if constexpr (Config::promotes) clear(sum);
     unreleased_ = none;
-#pragma unroll 1
+#pragma unroll Config::unroll
     for (int step = 0; step < steps; ++step) {
       if (!looks_ahead || step == 0) state_.wait_until_full(pipeline_);
       if constexpr (Config::group_form == GroupForm::packed_k) {
@@ -41,7 +49,7 @@ class Mainloop {
       if constexpr (Config::promotes) {
         promote_stage(sum, step + 1 < steps, [&] { callback(step); });
       } else {
-        multiply_stage(sum, step > 0);
+        multiply_stage<Width>(sum, step > 0);
         // The previous wgmma group has finished reading its stage once only this one is pending.
         wgmma_wait<1>();
         if (releases_early ? unreleased_ != none : step > 0) release(unreleased_);
@@ -65,9 +73,8 @@ class Mainloop {
     }
   }
 
-  // Releases the stages of a tile whose rows belong to no group.
-  void discard(Accumulators& sum, int steps) {
-    clear(sum);
+  // Releases the stages of a tile whose rows are not wanted.
+  void discard(int steps) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       state_.wait_until_full(pipeline_);
@@ -83,7 +90,7 @@ class Mainloop {
   using A = typename Config::A;
   using B = typename Config::B;
   using Scales = PieceScales<Config>;
-  using Instruction = Wgmma<typename A::Element, Config::wgmma_n, typename B::Element>;
+  using Partial = float[Config::wgmma_n / 2];
   static constexpr int instruction_k = wgmma_k<typename A::Element>;
 
   // An FP8 stage is promoted to f32 in pieces: one slab by wgmma_n columns by 128 of K. A wide tile waits for
@@ -97,25 +104,23 @@ class Mainloop {
   static constexpr bool releases_early = Config::consumers == 1 && Config::tile_n > 64;
   static constexpr int none = -1;
 
-  static void clear(Accumulators& sum) {
-#pragma unroll
-    for (int i = 0; i < slabs * Config::tile_n / 2; ++i) sum[i % slabs][i / slabs] = 0;
-  }
-
-  void issue(typename Instruction::Sum& sum, int slab, int column, int k, bool accumulate) const {
+  template <int Width = Config::wgmma_n>
+  void issue(float* sum, int slab, int column, int k, bool accumulate) const {
     const u32 offset = state_.stage * (sizeof(Stage<Config>) / 16);
-    Instruction::template multiply<A::transposed, B::transposed>(
-        sum, moved_descriptor(a_, offset + stages_->a.step_to(64 * slab, k)),
+    Wgmma<typename A::Element, Width, typename B::Element>::template multiply<A::transposed, B::transposed>(
+        *reinterpret_cast<float(*)[Width / 2]>(sum),
+        moved_descriptor(a_, offset + stages_->a.step_to(64 * slab, k)),
         moved_descriptor(b_, offset + stages_->b.step_to(column, k)), accumulate);
   }
 
+  template <int Width>
   void multiply_stage(Accumulators& sum, bool accumulate) const {
     fence_operand(sum);
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < Config::tile_k; k += instruction_k) {
 #pragma unroll
-      for (int slab = 0; slab < slabs; ++slab) issue(sum[slab], slab, 0, k, accumulate || k > 0);
+      for (int slab = 0; slab < slabs; ++slab) issue<Width>(sum[slab], slab, 0, k, accumulate || k > 0);
     }
     wgmma_commit();
   }
@@ -124,7 +129,7 @@ class Mainloop {
   template <class Callback>
   void promote_stage(Accumulators& sum, bool has_next, Callback callback) const {
     constexpr int lead = Config::partial_sums - 1;
-    typename Instruction::Sum partial[Config::partial_sums];
+    Partial partial[Config::partial_sums];
     Scales scales[pieces];
 
     if (lead > 0) start_piece(0, partial[0]);
@@ -159,7 +164,7 @@ class Mainloop {
     return {index / (slabs * parts), index / parts % slabs, index % parts * Config::wgmma_n};
   }
 
-  void start_piece(int index, typename Instruction::Sum& partial) const {
+  void start_piece(int index, Partial& partial) const {
     const auto [block, slab, column] = piece_at(index);
     wgmma_fence();
 #pragma unroll

@@ -1,9 +1,7 @@
-// The producers of the Hopper GEMMs: one thread loads the operands with TMA, and a warp their block
-// scales.
+// The producer of the Hopper GEMMs: one thread loads the operands with TMA.
 #pragma once
 
 #include "gemm/sm90/stage.cuh"
-#include "ptx/global.cuh"
 
 namespace kiln {
 
@@ -147,63 +145,6 @@ class Producer {
   Stage<Config>* stages_;
   Pipeline<Config::stages>& pipeline_;
 
-  PipelineState<Config::stages> state_;
-};
-
-// Used by a whole warp. Scales may have any layout and alignment, so they go one at a time and not by TMA.
-template <class Config>
-class ScaleProducer {
- public:
-  using Params = typename Config::Params;
-  using Origin = Position<Config::batch_axes>;
-
-  ScaleProducer(const Params& params, GemmPipeline<Config>& pipeline)
-      : params_(params), pipeline_(pipeline) {}
-
-  void load(const Origin& origin, int first_step, int end_step) {
-#pragma unroll 1
-    for (int step = first_step; step < end_step; ++step) {
-      state_.wait_until_empty(pipeline_);
-#pragma unroll
-      for (int block = 0; block < Config::tile_k / promotion_k; ++block) {
-        const int k = step * Config::tile_k + block * promotion_k;
-        float* scales = pipeline_.scales_at(state_.stage, block);
-        fetch<typename Config::B>(scales, origin, origin.column, k);
-        fetch<typename Config::A>(scales + pipeline_.b_scales, origin, origin.row, k);
-      }
-      if constexpr (Config::f32_scales) {
-        pipeline_.full[state_.stage].arrive_after_cp_async();
-      } else {
-        pipeline_.full[state_.stage].arrive_if(true);
-      }
-      state_.advance();
-    }
-  }
-
-  // Copies must not outlive the threads that started them.
-  void finish() const { cp_async_wait_all(); }
-
- private:
-  template <class Side>
-  void fetch(float* scales, const Origin& origin, int first, int k) const {
-    if constexpr (Side::scale_run > 0) {
-#pragma unroll 4
-      for (int base = 0; base < scale_count<Side>; base += 32) {
-        const int i = base + lane_index();
-        if (i >= scale_count<Side>) break;
-        const unsigned place = i * Side::scale_run;
-        const auto* scale = Side::scale(params_, origin, place / Side::span, first + place % Side::span, k);
-        if constexpr (Config::f32_scales) {
-          cp_async_padded<4>(shared_address(scales + i), scale, 4);
-        } else {
-          scales[i] = widen(*scale);
-        }
-      }
-    }
-  }
-
-  const Params& params_;
-  GemmPipeline<Config>& pipeline_;
   PipelineState<Config::stages> state_;
 };
 

@@ -9,6 +9,7 @@
 //   static constexpr bool promotes = false;                    // FP8: partial sums move to f32
 //   static constexpr int wgmma_n = 256, partial_sums = 0;      // FP8: their width, and how many are live
 //   static constexpr bool block_scales = false, f32_scales = true;
+//   static constexpr int scale_warps = 1;                      // that load them
 //   static Position<batch_axes> extents(params);               // of A's rows by B's columns
 //   struct A {                                                 // and likewise B
 //     using Element = bf16;
@@ -17,12 +18,14 @@
 //     static constexpr int batched = 0b0;             // as in tile/box.cuh
 //     static constexpr int scale_run = 0, overlap_unit = 1;  // see scale_count and shifted_inside
 //     static constexpr bool transposed = false, constant = false, evict_first = false;
+//     static constexpr bool scales_in_fours = false;  // four along K can be loaded at once
 //     static const TensorMap& map(params, int dual);
 //     static int slice_rows(params);                              // of a box
 //     static auto scale(params, at, int dual, int outer, int k);  // a pointer, if it has block scales
 //   };
 //
-// Params has the tensor maps `a`, `b` and any `dual`, and the sizes `k` and `raster_group`.
+// Params has the tensor maps `a`, `b` and any `dual`, the sizes `k` and `raster_group`, and for flexible
+// tiles `width`.
 #pragma once
 
 #include "ptx/thread.cuh"
@@ -89,12 +92,39 @@ struct ClusterPlace {
 
   template <class Schedule>
   static auto own_tile(const typename Config::Params& params, const Schedule& schedule, unsigned index) {
-    auto origin = schedule[index].moved(0, column() * Config::B::span);
-    origin = is_side_by_side(origin) ? origin.moved(0, row() * Config::B::span)
-                                     : origin.moved(row() * Config::A::span, 0);
-    origin.row = shifted_inside<typename Config::A>(origin.row, Config::extents(params).row);
-    origin.column = shifted_inside<typename Config::B>(origin.column, Config::extents(params).column);
+    auto origin = unshifted_tile(params, schedule, index);
+    origin.row = shifted_inside<typename Config::A>(origin.row, Config::A::span, Config::extents(params).row);
+    origin.column =
+        shifted_inside<typename Config::B>(origin.column, width(params), Config::extents(params).column);
     return origin;
+  }
+
+  // Whether a consumer's rows hold any result that lies inside the matrix, and that no other tile computes.
+  template <class Schedule>
+  static bool has_own_results(const typename Config::Params& params, const Schedule& schedule, unsigned index,
+                              int first_row) {
+    const auto place = unshifted_tile(params, schedule, index), extents = Config::extents(params);
+    const int top = own_tile(params, schedule, index).row + first_row;
+    return place.column < extents.column &&
+           max(top, place.row) < min(top + Config::consumer_rows, extents.row);
+  }
+
+  // The columns of a tile that are in use. Flexible tiles share the result's columns evenly.
+  static int width(const typename Config::Params& params) {
+    if constexpr (requires { params.width; }) {
+      return params.width;
+    } else {
+      return Config::B::span;
+    }
+  }
+
+  template <class Schedule>
+  static auto unshifted_tile(const typename Config::Params& params, const Schedule& schedule,
+                             unsigned index) {
+    auto origin = schedule[index].moved(0, column() * Config::B::span);
+    if constexpr (requires { params.width; }) origin.column = origin.column / Config::B::span * params.width;
+    return is_side_by_side(origin) ? origin.moved(0, row() * Config::B::span)
+                                   : origin.moved(row() * Config::A::span, 0);
   }
 
   static bool is_side_by_side(const Position<Config::batch_axes>& origin) {
@@ -105,13 +135,12 @@ struct ClusterPlace {
   // instead, wherever it does no harm to store an element twice. It starts at a multiple of
   // Side::overlap_unit; 0 forbids it.
   template <class Side>
-  static int shifted_inside(int start, unsigned extent) {
+  static int shifted_inside(int start, int span, unsigned extent) {
     if constexpr (Side::overlap_unit == 0)
       return start;
     else
-      return min(
-          start,
-          max(static_cast<int>(divide_up(extent, Side::overlap_unit) * Side::overlap_unit) - Side::span, 0));
+      return min(start,
+                 max(static_cast<int>(divide_up(extent, Side::overlap_unit) * Side::overlap_unit) - span, 0));
   }
 
   // The blocks with this one's rows of A, and those with its columns of B.
@@ -132,6 +161,10 @@ struct GemmPipeline : Pipeline<Config::stages> {
   static constexpr int b_scales = scale_count<typename Config::B>;
   static constexpr int block_scales = divide_up(b_scales + scale_count<typename Config::A>, 2) * 2;
   static constexpr int stage_scales = Config::tile_k / promotion_k * block_scales;
+  static constexpr bool scales_in_fours = Config::A::scales_in_fours || Config::B::scales_in_fours;
+  // One for each thread's copies, and one for each warp's stores.
+  static constexpr int scale_warps = Config::scale_warps,
+                       scale_arrivals = scale_warps * (32 + scales_in_fours);
   // Warps that read scales, or pass over stages, do not move in step with the rest of their warpgroup.
   static constexpr int reader_threads =
       stage_scales > 0 || Config::group_form != GroupForm::none ? 32 : warpgroup_threads;
@@ -158,7 +191,7 @@ void init_pipeline(const typename Config::Params& params, StagePipeline& pipelin
     if constexpr (Config::Epilogue::gemms > 1) prefetch_tensor_map(params.dual);
     constexpr int readers =
         Config::tile_m / Config::consumer_rows * warpgroup_threads / StagePipeline::reader_threads;
-    pipeline.init(Config::block_scales ? 1 + 32 : 1, readers * Place::tiles);
+    pipeline.init(1 + (Config::block_scales ? StagePipeline::scale_arrivals : 0), readers * Place::tiles);
     fence_mbarrier_init();
   }
   __syncthreads();

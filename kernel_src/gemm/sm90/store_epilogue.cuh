@@ -40,8 +40,7 @@ class StoreEpilogue {
   // `origin` is the first of the warp's 16 rows in the first slab. No store is deferred unless a tile
   // follows.
   void write(const float (&sum)[slabs][Config::tile_n / 2], const Origin& origin, bool has_next) {
-#pragma unroll 1
-    while (deferred_stores > 0 && pending_ > 0) store_deferred();
+    store_all_deferred();
 #pragma unroll
     for (int slab = 0; slab < slabs; ++slab)
       write_slab(sum[slab], origin.moved(64 * slab, 0), slab, has_next);
@@ -61,6 +60,11 @@ class StoreEpilogue {
       for (int i = 0; i < (deferred_stores - 1) * pairs; ++i)
         deferred_[i / pairs][i % pairs] = deferred_[i / pairs + 1][i % pairs];
     }
+  }
+
+  void store_all_deferred() {
+#pragma unroll 1
+    while (deferred_stores > 0 && pending_ > 0) store_deferred();
   }
 
   void finish() const {
