@@ -46,7 +46,7 @@ class BackwardScores {
   template <bool IsFunctionApplied = false>
   Probability probability(int i, float score, float scale, float lse) const {
     // A bias such as -1e30 leaves a row's LSE so coarse that P could overflow.
-    const auto at_most_1 = [&](float logit) { return fast_exp2(min_or_nan(fmaf(logit, scale, -lse), 0)); };
+    const auto at_most_1 = [&](float logit) { return min_or_nan(fast_exp2(fmaf(logit, scale, -lse)), 1); };
     if constexpr (IsFunctionApplied) {
       return {at_most_1(score), 1};
     } else if constexpr (Config::has_score_function) {

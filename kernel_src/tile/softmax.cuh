@@ -37,21 +37,21 @@ struct OnlineSoftmax {
   static constexpr bool is_exact = Config::exact_row_max || is_fp8;
 
   // Returns whether a row_max may have changed in this warp. If so, O must be multiplied by `rescale`. A
-  // row's bits never depend on another row.
-  bool update(const Scores& s, float scale, bool is_first, Probabilities& p, float (&rescale)[2]) {
+  // row's bits never depend on another row. S may be overwritten.
+  bool update(Scores& s, float scale, bool is_first, Probabilities& p, float (&rescale)[2]) {
     bool updates = is_first || is_exact;
     bool too_large[2] = {updates, updates};
     float block_sum[2];
 #pragma unroll 1
     while (true) {
+      Exponent exponents[2] = {{scale, row_max[0]}, {scale, row_max[1]}};
       if (updates) {
         update_row_max(s, scale, too_large, rescale);
-        if (__builtin_expect(__any_sync(full_mask, is_huge(0) || is_huge(1)), 0)) {
-          exponentiate<true>(s, scale, p, block_sum);
-          break;
-        }
+        exponents[0].maximum = row_max[0];
+        exponents[1].maximum = row_max[1];
+        if (__any_sync(full_mask, is_huge(0) || is_huge(1))) subtract_from_huge_rows(s, exponents);
       }
-      exponentiate<false>(s, scale, p, block_sum);
+      exponentiate(s, exponents, p, block_sum);
       // Otherwise the additions sink out of the loop, and all of the unrounded P stays in registers.
       fence_operand(block_sum);
       too_large[0] = block_sum[0] > largest_block_sum || is_huge(0);
@@ -88,10 +88,20 @@ struct OnlineSoftmax {
     return __fmul_rn(Config::has_score_function ? within_range(score) : score, scale);
   }
 
-  template <bool MayBeHuge>
-  float exponent(float score, float scale, int row) const {
-    if (MayBeHuge && is_huge(row)) return rounded_logit(score, scale) - row_max[row] + p_shift;
-    return fmaf(score, scale, is_fp8 ? p_shift - row_max[row] : -row_max[row]);
+  // Takes a row's scores to S * scale - maximum.
+  struct Exponent {
+    float scale, maximum;
+  };
+
+  void subtract_from_huge_rows(Scores& s, Exponent (&exponents)[2]) const {
+    Exponent now[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      now[row] = is_huge(row) ? exponents[row] : Exponent{1, 0};
+      exponents[row] = is_huge(row) ? Exponent{1, 0} : exponents[row];
+    }
+#pragma unroll
+    for (int i = 0; i < count; ++i) s[i] = rounded_logit(s[i], now[i / 2 % 2].scale) - now[i / 2 % 2].maximum;
   }
 
   void update_row_max(const Scores& s, float scale, const bool (&wanted)[2], float (&rescale)[2]) {
@@ -109,13 +119,14 @@ struct OnlineSoftmax {
     }
   }
 
-  template <bool MayBeHuge>
-  void exponentiate(const Scores& s, float scale, Probabilities& p, float (&block_sum)[2]) const {
+  static void exponentiate(const Scores& s, const Exponent (&exponents)[2], Probabilities& p,
+                           float (&block_sum)[2]) {
 #pragma unroll
     for (int i = 0; i < count; i += 2) {
       const int row = i / 2 % 2;
-      const float low = fast_exp2(exponent<MayBeHuge>(s[i], scale, row));
-      const float high = fast_exp2(exponent<MayBeHuge>(s[i + 1], scale, row));
+      const float offset = is_fp8 ? p_shift - exponents[row].maximum : -exponents[row].maximum;
+      const float low = fast_exp2(fmaf(s[i], exponents[row].scale, offset));
+      const float high = fast_exp2(fmaf(s[i + 1], exponents[row].scale, offset));
       block_sum[row] = (i < 4 ? low : block_sum[row] + low) + high;
       p[i / 2] = pack<typename Config::ElementP>(low, high);
     }

@@ -96,7 +96,7 @@ class Bias(Feature):
     """The batch shares it, as in T5. It gets no gradient."""
 
     def declare(self, graph: kiln.Graph) -> dict[str, Any]:
-        return {"bias": graph.input("bias", "bf16", [1, self.heads, "queries", "keys"])}
+        return {"bias": graph.input("bias", "bf16", [1, self.heads, "queries", "keys"], align=16)}
 
     def make(self) -> tuple[list[Tensor], dict[str, Peer]]:
         bias = randn(1, self.heads, self.length, self.length)

@@ -24,7 +24,6 @@ constexpr Knob hopper_gemm_knobs[] = {
     knob(&HopperGemmKnobs::store_order, "retire", {0, 1}, keeps_bits),
     knob(&HopperGemmKnobs::evict_first, "once", {0, 2}, keeps_bits),
     knob(&HopperGemmKnobs::pdl, "dependent", {0, 1}, keeps_bits),
-    knob(&HopperGemmKnobs::unroll, "unroll", {1, 8}, keeps_bits),
 };
 
 // Beyond its accumulators, a thread needs this many registers for one subtile of a simple epilogue.
@@ -111,7 +110,6 @@ void emit(const FusionGroup& fusion, const HopperGemmKnobs& knobs, PlanBuilder& 
   }
   loop.declare(kernel, fusion, plan);
 
-  kernel.constant("unroll", knobs.unroll);
   kernel.flag("pingpong", knobs.pingpong != 0);
   kernel.flag("setmaxnreg", setup.uses_setmaxnreg());
   setup.epilogue.declare(kernel);

@@ -110,12 +110,12 @@ int HopperMainloop::stage_extras() const {
   return static_cast<int>(16 + tile_k / promotion_k * scales * 4);
 }
 
-// A warp has the registers for 128 rows' scales.
+// Beside several consumers, a warp has few registers to hold scales in.
 int HopperMainloop::scale_warps() const {
   if (!gemm.has_block_scales()) return 0;
   const int held = (has_scales_in_fours(gemm, gemm.a, scale_run_of_a(*this)) ? tile_m : 0) +
                    (has_scales_in_fours(gemm, gemm.b, scale_run_of_b(*this)) ? tile_n : 0);
-  return held > 128 && consumers > 1 ? 2 : 1;
+  return consumers > 1 ? std::clamp(held / 64, 1, 3) : 1;
 }
 
 Expr HopperMainloop::width() const {

@@ -77,7 +77,6 @@ void emit(const FusionGroup& fusion, const HopperSplitKnobs& knobs, PlanBuilder&
     kernel.resident_blocks = 2;
   setup.loop.declare(kernel, fusion, plan);
 
-  kernel.constant("unroll", 1);
   kernel.constant("least_n", knobs.tile_n - knobs.flex);
   kernel.flag("swap_ab", setup.swap_ab);
   render_epilogue(kernel, fusion, Gemm(fusion).frame);

@@ -28,7 +28,6 @@ struct HopperGemmKnobs : Knobs {
   int store_order = derived;      // 0: what is quantised by column is stored first; 1: by row
   int evict_first = 0;  // the operand that is read once, and should leave L2 first: 1 for A, 2 for B
   int pdl = 1;          // programmatic dependent launch (PDL)
-  int unroll = 1;
 };
 
 struct HopperSplitKnobs : Knobs {

@@ -135,17 +135,18 @@ class HopperBackward {
     const bool closes_tile = uniform(gemms_.header().closes_tile) != 0;
     gemms_.wait_s_and_dp();
 
-    apply_softcap<Config>(params_, params_.scale, gemms_.s);
+    auto& s = gemms_.s;
+    apply_softcap<Config>(params_, params_.scale, s);
     const float scale = softmax_scale_log2<Config>(params_, params_.scale);
     const BackwardScores<Config> scores = this_block();
     if constexpr (Config::stages_bias) {
-      shared_.bias[warp_].add_to(gemms_.s, params_.scale);
+      shared_.bias[warp_].add_to(s, params_.scale);
       if (!closes_tile) fetch_bias(gemms_.next_header());
     }
-    if constexpr (Config::has_additive_function) scores.apply_additive_function(gemms_.s);
+    if constexpr (Config::has_additive_function) scores.apply_additive_function(s);
     if (is_masked) {
-      scores.apply_mask(gemms_.s);
-      mask_scores();
+      scores.apply_mask(s);
+      mask_scores(s);
     }
 
 #pragma unroll
@@ -162,7 +163,7 @@ class HopperBackward {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int query = Config::kv_resident ? i % 2 : i / 2;
-        const float score = gemms_.s[first + i];
+        const float score = s[first + i];
         const auto [exact, slope] = scores.template probability<Config::has_additive_function>(
             first + i, score, scale, lse.of[query]);
         p[i] = scores.after_dropout(first + i, exact);
@@ -214,7 +215,7 @@ class HopperBackward {
     return queue_.work().rows.first + 16 * warp_ + fragment_row(lane, 2 * row);
   }
 
-  void mask_scores() {
+  void mask_scores(float (&s)[count]) const {
     const BackwardWork& work = queue_.work();
     const int lane = fresh_lane_index();
     const int first_column = gemms_.header().first_column + fragment_column(lane, 0);
@@ -226,7 +227,7 @@ class HopperBackward {
 #pragma unroll
       for (int pair = 0; pair < count / 2; ++pair) {
         const int i = pair / 2 * 4 + 2 * row + pair % 2;
-        if (!columns.contains(fragment_column(0, i))) gemms_.s[i] = -infinity();
+        if (!columns.contains(fragment_column(0, i))) s[i] = -infinity();
       }
     }
   }

@@ -7,6 +7,7 @@
 #include "attention/score_function.cuh"
 #include "ptx/global.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/shared.cuh"
 
 namespace kiln {
 

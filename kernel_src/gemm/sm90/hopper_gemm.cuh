@@ -33,6 +33,7 @@ struct HopperGemm {
   // At the power limit, a GEMM's time follows its energy, so a consumer multiplies no rows in vain. Warps
   // that quantise may wait for each other.
   static constexpr bool skips_tiles = !is_grouped && Config::Epilogue::quantized == 0;
+  static constexpr int no_results = -1;  // as a row
   static constexpr int warp_staging = Config::warp_staging;
 
   struct Shared {
@@ -71,7 +72,7 @@ struct HopperGemm {
     void advance() {
       has_next = same_in_warp(schedule.reaches(tile));
       if (has_next) next = Place::own_tile(params, schedule, tile).moved(first_row, 0);
-      if (skips_tiles && has_next) has_results = Place::has_own_results(params, schedule, tile, first_row);
+      if (skips_tiles && !Place::has_own_results(params, schedule, tile, first_row)) next.row = no_results;
       tile += Place::count();
     }
 
@@ -79,7 +80,7 @@ struct HopperGemm {
     decltype(Place::schedule(params)) schedule;
     int first_row;
     unsigned tile = Place::index();
-    bool has_next, has_results;
+    bool has_next;
     Origin next;
   };
 
@@ -95,7 +96,7 @@ struct HopperGemm {
     TilePrefetch next_tile{params, Place::schedule(params), first_row};
     for (next_tile.advance(); next_tile.has_next;) {
       const Origin origin = next_tile.next;
-      if (is_own && skips_tiles && !next_tile.has_results) {
+      if (is_own && skips_tiles && origin.row == no_results) {
         pass_over(steps_of<Config>(origin.bounds), warp, mainloop, writer);
         next_tile.advance();
       } else if (is_own) {

@@ -38,17 +38,16 @@ class Mainloop {
   void multiply(Accumulators& sum, int steps, int last_k, Callback callback) {
     // With a path that skips the loop, ptxas would serialise wgmma.
     __builtin_assume(steps > 0);
-    if constexpr (Config::promotes) clear(sum);
-    unreleased_ = none;
-#pragma unroll Config::unroll
-    for (int step = 0; step < steps; ++step) {
-      if (!looks_ahead || step == 0) state_.wait_until_full(pipeline_);
-      if constexpr (Config::group_form == GroupForm::packed_k) {
-        if (step == steps - 1 && last_k < Config::tile_k) clear_from(last_k);
-      }
-      if constexpr (Config::promotes) {
-        promote_stage(sum, step + 1 < steps, [&] { callback(step); });
-      } else {
+    if constexpr (Config::promotes) {
+      multiply_and_promote(sum, steps, callback);
+    } else {
+      unreleased_ = none;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        state_.wait_until_full(pipeline_);
+        if constexpr (Config::group_form == GroupForm::packed_k) {
+          if (step == steps - 1 && last_k < Config::tile_k) clear_from(last_k);
+        }
         multiply_stage<Width>(sum, step > 0);
         // The previous wgmma group has finished reading its stage once only this one is pending.
         wgmma_wait<1>();
@@ -60,8 +59,8 @@ class Mainloop {
           release(unreleased_);
           unreleased_ = none;
         }
+        state_.advance();
       }
-      state_.advance();
     }
   }
 
@@ -97,7 +96,8 @@ class Mainloop {
   // the next stage under its first wgmma, which gained 2 to 4% on an H100.
   static constexpr int parts = Config::tile_n / Config::wgmma_n;
   static constexpr int pieces = Config::tile_k / promotion_k * slabs * parts;
-  static constexpr bool looks_ahead = Config::promotes && Config::tile_n > 128 && Config::stages > 3;
+  static constexpr bool looks_ahead =
+      Config::partial_sums == 1 && slabs * Config::tile_n > 128 && Config::stages > 3;
 
   // A warpgroup that would wait for the next stage anyway releases this one first. On an H100 that gained
   // up to 2% where one warpgroup streams weights past 128 rows, and lost as much with two, or with 16 rows.
@@ -125,20 +125,41 @@ class Mainloop {
     wgmma_commit();
   }
 
+  using Partials = Partial[greater(Config::partial_sums, 1)];
+
+  // Where it looks ahead, a stage's first piece starts in the step before, so that the loop's branch too runs
+  // under a wgmma.
+  template <class Callback>
+  void multiply_and_promote(Accumulators& sum, int steps, Callback callback) {
+    Partials partial;
+    clear(sum);
+    if constexpr (looks_ahead) {
+      state_.wait_until_full(pipeline_);
+      start_piece(0, partial[0]);
+    }
+#pragma unroll 1
+    for (int step = 0; step < steps - looks_ahead; ++step) {
+      if constexpr (!looks_ahead) state_.wait_until_full(pipeline_);
+      promote_stage(sum, partial, looks_ahead, [&] { callback(step); });
+      if constexpr (looks_ahead) start_piece(0, partial[0]);
+    }
+    if constexpr (looks_ahead) promote_stage(sum, partial, false, [] {});
+  }
+
   // While one partial accumulator is promoted, the tensor cores work for the other warpgroup, or on a second.
   template <class Callback>
-  void promote_stage(Accumulators& sum, bool has_next, Callback callback) const {
+  void promote_stage(Accumulators& sum, Partials& partial, bool waits_for_next, Callback callback) {
     constexpr int lead = Config::partial_sums - 1;
-    Partial partial[Config::partial_sums];
     Scales scales[pieces];
 
     if (lead > 0) start_piece(0, partial[0]);
 #pragma unroll
     for (int piece = 0; piece < pieces; ++piece) {
       const bool is_last = piece == pieces - 1;
-      if (piece + lead < pieces) start_piece(piece + lead, partial[(piece + lead) % Config::partial_sums]);
+      if (piece + lead < pieces && !(looks_ahead && piece == 0))
+        start_piece(piece + lead, partial[(piece + lead) % Config::partial_sums]);
       if (piece == 0) {
-        if (looks_ahead && has_next) state_.next().wait_until_full(pipeline_);
+        if (waits_for_next) state_.next().wait_until_full(pipeline_);
         read_scales(scales);
         callback();
       }
@@ -155,6 +176,7 @@ class Mainloop {
       fence_operand(sum[slab]);
     }
     if (Scales::reads_late) release(state_.stage);
+    state_.advance();
   }
 
   struct Piece {
