@@ -58,6 +58,16 @@ if(NOT KILN_CUDA_INCLUDE)
   message(FATAL_ERROR " The CUDA headers were not found. Set CUDA_HOME, or run scripts/setup to fetch them.")
 endif()
 
+# Optional. The frontend is in PyPI's nvidia-cudnn-frontend, which pip's build and scripts/setup fetch.
+option(KILN_WITH_CUDNN "Call cuDNN for attention, if its headers and its frontend's are found" ON)
+file(GLOB wheel_roots ${PROJECT_SOURCE_DIR}/.deps/venv/lib/python3*/site-packages)
+find_path(KILN_CUDNN_FRONTEND_INCLUDE cudnn_frontend.h HINTS ${wheel_roots} PATH_SUFFIXES include)
+find_path(KILN_CUDNN_INCLUDE cudnn.h HINTS ${KILN_CUDA_INCLUDE} ${PROJECT_SOURCE_DIR}/.deps/cudnn PATH_SUFFIXES include)
+set(KILN_HAS_CUDNN 0)
+if(KILN_WITH_CUDNN AND KILN_CUDNN_FRONTEND_INCLUDE AND KILN_CUDNN_INCLUDE AND EXISTS ${KILN_CUDA_INCLUDE}/crt/host_defines.h)
+  set(KILN_HAS_CUDNN 1)
+endif()
+
 add_library(kiln_dependencies INTERFACE)
 target_include_directories(kiln_dependencies SYSTEM INTERFACE
   ${KILN_FMT_INCLUDE} ${KILN_SPDLOG_INCLUDE} ${KILN_XXHASH_INCLUDE} ${KILN_SQLITE_INCLUDE}

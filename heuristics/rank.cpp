@@ -105,7 +105,8 @@ void consider_vendors(RankingContext& context) {
         !context.admits(*engine))
       continue;
     const std::optional<Choice> leader =
-        context.gpu.is_measured() ? std::nullopt : engine->leading_choice(context.fusion, context.gpu);
+        context.gpu.is_measured() ? std::nullopt
+                                  : engine->leading_choice(context.fusion, context.gpu, context.typical());
     if (!leader) {
       context.refuse(*engine, "it has not been timed here; `kiln warm --tune` does that");
       continue;

@@ -21,6 +21,7 @@ class RankingContext {
 
   // An extent at the bucket's typical sizes, and at its least.
   std::int64_t typical(const Expr& extent) const { return extent.evaluate(typical_); }
+  std::span<const std::int64_t> typical() const { return typical_; }
   std::int64_t least(const Expr& extent) const { return extent.evaluate(least_); }
   // At the typical sizes, but for one of them.
   std::int64_t with_size(const Expr& extent, int size, std::int64_t value) const {

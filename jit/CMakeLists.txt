@@ -8,6 +8,11 @@ kiln_layer(fusion fusion USES launch)
 kiln_layer(codegen codegen USES fusion compile)
 # The registry lists the vendors' engines, so the two folders are one library.
 kiln_layer(engines "engines;vendor" USES codegen)
+# cuDNN's frontend takes a minute to compile, and has little to do.
+set(cudnn_includes ${KILN_CUDNN_FRONTEND_INCLUDE} ${KILN_CUDNN_INCLUDE})
+list(TRANSFORM cudnn_includes PREPEND -isystem)
+set_source_files_properties(vendor/cudnn/library.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_DEFINITIONS KILN_HAS_CUDNN=${KILN_HAS_CUDNN} COMPILE_OPTIONS "$<${KILN_HAS_CUDNN}:-O0;${cudnn_includes}>")
 # The host compiles some of the same headers as NVRTC.
 target_include_directories(kiln_codegen PUBLIC ${PROJECT_SOURCE_DIR}/kernel_src)
 

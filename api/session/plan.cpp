@@ -88,7 +88,7 @@ const Executable* Plan::State::without_workspace(const Executable& chosen, Value
   if (!request->forced_name().empty() || session->pins.find(*request, symbols, session->gpu()) != nullptr ||
       request->problem().constraints.batch_invariant)
     return nullptr;
-  if (PlanSpec::parse(chosen.variant().name).calls_vendor()) return &load(symbols, device, request, &chosen);
+  if (chosen.variant().calls_vendor()) return &load(symbols, device, request, &chosen);
 
   const std::string general = "general_gemm";
   const Partition parts = partition(request->problem());

@@ -138,9 +138,7 @@ void Warming::warm(std::size_t target, const Need& need) {
 
   // The machine that runs it may lack the library.
   std::optional<Resolution> stand_in;
-  const std::vector<Step>& steps = found.record->variant.steps;
-  if (found.record->pin.empty() &&
-      std::any_of(steps.begin(), steps.end(), [](const Step& step) { return step.vendor != nullptr; })) {
+  if (found.record->pin.empty() && found.record->variant.calls_vendor()) {
     stand_in = resolve(session_, targets_[target].request, targets_[target].symbols,
                        {.stored = true, .reconsidered = need.reconsidered, .without_vendors = true});
   }

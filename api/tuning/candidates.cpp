@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include "api/session/assembler.h"
 #include "api/session/resolve.h"
 #include "jit/engines/emit.h"
 #include "jit/fusion/partition.h"
@@ -83,18 +84,23 @@ namespace {
 
 constexpr int most_suggestions = 4;
 
-// What the engine's library suggests for one fusion group.
+// What the engine's library suggests for one fusion group, if it is installed.
 std::vector<KnobValues> suggestions(Machine& machine, const Request& request, Values symbols,
                                     const GpuProfile& gpu, const Engine& engine, const FusionGroup& fusion) {
   PlanBuilder probe(request.problem(), gpu, {});
   if (engine.vendor == nullptr || Choice(engine).emit(fusion, probe)) return {};
   const Step step = request.bind(probe.finish("").variant).steps.front();
+  if (step.shape.grid[0].evaluate(symbols) == 0) return {};
   // The library looks only at the addresses' alignment.
   const auto* address = reinterpret_cast<const void*>(unused_address);
   std::array<ParamLine, max_param_bytes / sizeof(ParamLine)> call{};
   for (const Slot& slot : step.table.slots)
     SlotWriter(slot).write(machine.driver(), symbols, address, call.data());
-  return machine.library(*engine.vendor).suggest(call.data(), most_suggestions);
+  try {
+    return machine.library(*engine.vendor).suggest(call.data(), most_suggestions);
+  } catch (const KernelRefused&) {
+    return {};
+  }
 }
 
 }  // namespace
@@ -115,40 +121,36 @@ std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Val
 
 namespace {
 
-// Returns false if the library is missing.
-bool add_library_plans(SessionState& session, const Candidates& bucket, const Partition& parts,
-                       std::vector<PlanSpec>& plans) {
+void add_library_plans(SessionState& session, const Candidates& bucket, const Partition& parts,
+                       const PlanSpec& leader, std::vector<PlanSpec>& plans) {
   const RelaxedCapture relaxed(session.machine().driver());
   const ContextScope scope(session.machine(), tuning_device(session));
+  std::vector<PlanSpec> rivals =
+      vendor_plans(session.machine(), *bucket.request, bucket.symbols, session.gpu(), plans.front());
   try {
-    const Request& request = *bucket.request;
-    std::vector<PlanSpec> rivals =
-        vendor_plans(session.machine(), request, bucket.symbols, session.gpu(), plans.front());
     // Timings decide only if the rule's first choice is among them.
-    rivals.push_back(
-        rank_plans(parts, session.gpu(), request.ranges(request.bucket(bucket.symbols)), Mode::best)
-            .plans.front());
-    for (PlanSpec& plan : rivals) {
-      if (std::count(plans.begin(), plans.end(), plan) == 0) plans.push_back(std::move(plan));
-    }
-    return true;
+    if (leader.calls_vendor()) check_libraries(session, emit_plan(parts, session.gpu(), leader).variant);
+    rivals.push_back(leader);
   } catch (const KernelRefused& error) {
-    session.log(LogLevel::info, "only Kiln's own kernels are tuned: {}", error.what());
-    return false;
+    session.log(LogLevel::info, "{} is not tuned: {}", leader.name(), error.what());
+  }
+  for (PlanSpec& plan : rivals) {
+    if (std::count(plans.begin(), plans.end(), plan) == 0) plans.push_back(std::move(plan));
   }
 }
 
-// None for a bucket that is empty or pinned.
-std::vector<PlanSpec> own_plans(SessionState& session, const Target& target, const Partition& parts,
-                                std::size_t most) {
+bool is_empty_or_pinned(SessionState& session, const Target& target) {
   const Request& request = *target.request;
   const auto is_empty = [&](const Request::Bucketed& axis) { return target.symbols[axis.symbol] == 0; };
-  if (std::any_of(request.bucketed().begin(), request.bucketed().end(), is_empty)) return {};
-  if (session.pins.find(request, target.symbols, session.gpu()) != nullptr) return {};
-  Ranking ranking = rank_plans(parts, session.gpu(), request.ranges(request.bucket(target.symbols)),
-                               session.mode == Mode::best ? Mode::own : session.mode);
-  std::vector<PlanSpec> plans = std::move(ranking.plans);
-  plans.resize(std::min(plans.size(), most));
+  return std::any_of(request.bucketed().begin(), request.bucketed().end(), is_empty) ||
+         session.pins.find(request, target.symbols, session.gpu()) != nullptr;
+}
+
+std::vector<PlanSpec> own_plans(const Ranking& ranking, std::size_t most) {
+  std::vector<PlanSpec> plans;
+  for (const PlanSpec& plan : ranking.plans) {
+    if (plans.size() < most && !plan.calls_vendor()) plans.push_back(plan);
+  }
   std::copy_n(ranking.unproven.begin(), std::min(ranking.unproven.size(), most), std::back_inserter(plans));
   return plans;
 }
@@ -170,12 +172,15 @@ void Candidates::skip(const Logger& log, const Error& error) const {
 std::vector<Candidates> list_candidates(SessionState& session, const std::vector<Target>& targets,
                                         int candidates) {
   std::vector<Candidates> buckets;
-  bool with_library = session.mode == Mode::best;
+  const bool with_library = session.mode == Mode::best;
   for (const Target& target : targets) {
     const Request& request = *target.request;
     Candidates& bucket = buckets.emplace_back(Candidates{target.request, target.symbols});
+    if (is_empty_or_pinned(session, target)) continue;
     const Partition parts = partition(request.problem());
-    std::vector<PlanSpec> plans = own_plans(session, target, parts, candidates);
+    const Ranking ranking =
+        rank_plans(parts, session.gpu(), request.ranges(request.bucket(target.symbols)), session.mode);
+    std::vector<PlanSpec> plans = own_plans(ranking, candidates);
     if (plans.size() < (with_library ? 1 : 2)) continue;
     try {
       bucket.symbols = sizes_to_tune(target);
@@ -183,7 +188,7 @@ std::vector<Candidates> list_candidates(SessionState& session, const std::vector
       bucket.skip(session.log, error);
       continue;
     }
-    if (with_library) with_library = add_library_plans(session, bucket, parts, plans);
+    if (with_library) add_library_plans(session, bucket, parts, ranking.plans.front(), plans);
     if (plans.size() < 2) continue;
     for (const PlanSpec& plan : plans) {
       bucket.untimed.push_back({request.problem_key(), candidate_key(parts, session.gpu(), plan), plan.name(),

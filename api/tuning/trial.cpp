@@ -129,7 +129,7 @@ std::vector<double> Trial::time(List<Plan> plans, double budget_ms_each) {
   for (Launch& launch : launches) {
     candidates.emplace_back([&](int copy) { launch.run(rotation.addresses(copy), stream(), scratch); });
   }
-  return time_interleaved(state_->gpu.stream(), candidates, rotation.copies(), budget_ms_each);
+  return time_candidates(state_->gpu.stream(), candidates, rotation.copies(), budget_ms_each);
 }
 
 void Trial::reset() {

@@ -42,6 +42,16 @@ struct BackwardShape : AttentionShape {
     return dividing_heads(std::min<std::int64_t>(wanted_tiles / resident_tiles(rows), 256));
   }
 
+  // For long sequences, adding up the splits' gradients costs little beside an idle part of the GPU. So these
+  // are the fewest that give three waves of tiles even at half the typical length, which the bucket also
+  // holds.
+  int splits_of_long_sequences(int rows, int wave) const {
+    const std::int64_t wanted = ceil_div(2 * 3 * wave, resident_tiles(rows));
+    int most = 1;
+    while (most < std::min(attention.heads_per_key_head, 256) && dividing_heads(most) < wanted) ++most;
+    return dividing_heads(most);
+  }
+
   std::int64_t all_keys;  // of a typical sequence, whatever its window
 };
 
@@ -72,7 +82,9 @@ void offer_hopper(RankingContext& context, const BackwardShape& shape, bool adds
 
   // Tiles of unequal length need two waves to balance.
   const int wave = context.gpu.sm_count;
-  const int splits = shape.splits(knobs.tile_m, wave * (shape.tiles_are_equal() ? 1 : 2));
+  const int splits = std::min(shape.queries, shape.keys) >= 4096 && !shape.tiles_are_equal()
+                         ? shape.splits_of_long_sequences(knobs.tile_m, wave)
+                         : shape.splits(knobs.tile_m, wave * (shape.tiles_are_equal() ? 1 : 2));
   knobs.split_heads = splits;
   // A section of just under a wave keeps the least in L2. The long tiles of several heads balance better in
   // two.

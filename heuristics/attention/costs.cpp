@@ -124,6 +124,9 @@ struct Block {
     if (warpgroups == 3)
       slowdown = (shape.attention.head_size > 128 ? 1.08 : 1) *
                  (knobs.schedule == HopperAttentionKnobs::dynamic ? 1.045 : 1);
+    // Heads between 64 and 128 fill their boxes badly, so that L2 bounds them. The tall tile reads a third
+    // less.
+    if (warpgroups == 3 && shape.attention.head_size > 64 && shape.attention.head_size < 128) slowdown = 0.85;
   }
 
   Costs costs;

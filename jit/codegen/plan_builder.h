@@ -53,9 +53,14 @@ class PlanBuilder {
     plan_.variant.steps.push_back(std::move(step));
   }
 
-  void add_library_call(const Vendor& vendor, ParamTable table, const Expr& results) {
-    plan_.variant.steps.push_back(
-        {&vendor, 0, std::move(table), {.grid = {min(results, 1), 1, condition}, .threads = 1}});
+  // The call is made where `is_served` is not 0. `add_fallback` adds the steps that do its work elsewhere,
+  // and where the library declines.
+  void add_library_call(const Vendor& vendor, ParamTable table, const Expr& is_served, auto add_fallback) {
+    std::vector<Step>& steps = plan_.variant.steps;
+    const std::size_t call = steps.size();
+    steps.push_back({&vendor, 0, std::move(table), {.grid = {min(is_served, 1), 1, 1}, .threads = 1}});
+    add_fallback();
+    steps[call].kernel = static_cast<int>(steps.size() - call - 1);
   }
 
   // The grid of a kernel that loops over its tiles, with so many blocks on each SM, or with 0, a block for

@@ -16,6 +16,7 @@
 #include "jit/support/fail.h"
 #include "jit/support/text.h"
 #include "jit/vendor/cublaslt/engine.h"
+#include "jit/vendor/cudnn/engine.h"
 
 namespace kiln {
 namespace {
@@ -62,7 +63,7 @@ std::span<const Engine* const> all_engines() {
                                   &mma_attention, &hopper_backward, &mma_backward,     &merge,
                                   &pointwise,     &reduce,          &quantize,         &row,
                                   &sm100_gemm,    &sm120_gemm,      &sm100_attention,  &sm120_attention,
-                                  &cublaslt};
+                                  &cublaslt,      &cudnn,           &cudnn_backward};
   return all;
 }
 

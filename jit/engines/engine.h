@@ -67,7 +67,9 @@ struct Engine {
   // The library that it calls in place of a kernel. Its knobs are then the library's to suggest.
   const Vendor* vendor = nullptr;
   // Of a vendor's: what the rule puts first on a GPU where Kiln's kernels have never been timed, if anything.
-  std::optional<Choice> (*leading_choice)(const FusionGroup& fusion, const GpuProfile& gpu) = nullptr;
+  // `sizes` are the typical ones.
+  std::optional<Choice> (*leading_choice)(const FusionGroup& fusion, const GpuProfile& gpu,
+                                          std::span<const std::int64_t> sizes) = nullptr;
   // It has run only in the simulator. No rule picks it: the tuner does, once it has checked it on the GPU.
   bool is_unproven = false;
 

@@ -189,6 +189,11 @@ class WorkspaceLayout {
     return operand;
   }
 
+  // Makes room up to this offset.
+  void extend_to(const Expr& end) {
+    bytes_ = max(bytes_, ceil_div(end, workspace_alignment) * workspace_alignment);
+  }
+
   const Expr& bytes() const { return bytes_; }
 
  private:

@@ -1,4 +1,4 @@
-// Captures the candidates in CUDA graphs, and replays them in turns.
+// Captures the candidates in CUDA graphs, and replays them.
 #include "jit/launch/device_timer.h"
 
 #include <algorithm>
@@ -17,6 +17,8 @@ constexpr int most_runs_per_replay = 1024;
 constexpr double most_rounds = 1000;
 // Enough for a median to pass over two disturbed rounds.
 constexpr double least_rounds = 5;
+// On an H100, GEMMs from about this long ran into the power limit, and the clock took this long to follow.
+constexpr double least_sustained_us = 40, least_settling_us = 50'000;
 
 class Replay {
  public:
@@ -52,16 +54,46 @@ class Replay {
   double estimate_us_ = 0;
 };
 
+// Each candidate settles and is then timed, alone, in the order A B B A, which cancels a steady drift.
+std::vector<double> time_sustained(const DeviceStream& stream, const std::vector<Replay>& replays,
+                                   double budget_ms_each) {
+  const double run_us = std::max(budget_ms_each * 1000 / 4, least_settling_us);
+  const auto sustain = [&](const Replay& replay) {
+    const int count = static_cast<int>(std::ceil(run_us / replay.estimate_us()));
+    for (int i = 0; i < count; ++i) replay.run();
+    return count * replay.runs();
+  };
+  // A GPU that has been idle is allowed more power at first.
+  for (const Replay& replay : replays) sustain(replay);
+  std::vector<double> means(replays.size());
+  for (std::size_t turn = 0; turn < 2 * replays.size(); ++turn) {
+    const std::size_t index = std::min(turn, 2 * replays.size() - 1 - turn);
+    sustain(replays[index]);
+    const DeviceEvent start(stream);
+    const int runs = sustain(replays[index]);
+    const DeviceEvent end(stream);
+    stream.synchronize();
+    means[index] += end.microseconds_since(start) / runs / 2;
+  }
+  return means;
+}
+
 }  // namespace
 
-std::vector<double> time_interleaved(const DeviceStream& stream, std::span<const Candidate> candidates,
-                                     int copies, double budget_ms_each) {
+std::vector<double> time_candidates(const DeviceStream& stream, std::span<const Candidate> candidates,
+                                    int copies, double budget_ms_each) {
   if (candidates.empty()) return {};
   std::vector<Replay> replays;
   double round_us = 0;
   for (const Candidate& candidate : candidates) {
     round_us += replays.emplace_back(stream, candidate, copies).estimate_us();
   }
+  const auto is_long = [](const Replay& replay) {
+    return replay.estimate_us() >= least_sustained_us * replay.runs();
+  };
+  if (std::all_of(replays.begin(), replays.end(), is_long))
+    return time_sustained(stream, replays, budget_ms_each);
+
   const double budget_us = budget_ms_each * 1000 * static_cast<double>(replays.size());
   const int rounds = static_cast<int>(std::clamp(budget_us / round_us, least_rounds, most_rounds));
 

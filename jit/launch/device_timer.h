@@ -1,5 +1,5 @@
-// Times work on the GPU fairly. A GPU at its power limit is faster or slower by what ran before, so the
-// candidates take turns.
+// Times work on the GPU as a job would see it. Long work runs into the power limit, and then at a clock that
+// its own draw decides, so each candidate runs alone. Short work takes turns, which is quicker.
 #pragma once
 
 #include <functional>
@@ -13,9 +13,9 @@ namespace kiln {
 // Puts one run on the stream, over the tensors of this copy.
 using Candidate = std::function<void(int copy)>;
 
-// Microseconds for one run of each candidate: the median over replays of a CUDA graph that goes round the
+// Microseconds for one run of each candidate: over replays of a CUDA graph that goes round the
 // copies from 0 to copies - 1.
-std::vector<double> time_interleaved(const DeviceStream& stream, std::span<const Candidate> candidates,
-                                     int copies, double budget_ms_each);
+std::vector<double> time_candidates(const DeviceStream& stream, std::span<const Candidate> candidates,
+                                    int copies, double budget_ms_each);
 
 }  // namespace kiln

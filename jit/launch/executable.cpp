@@ -19,7 +19,8 @@ void check_architecture(const Machine& machine, const GpuProfile& gpu, int devic
 Executable::Stage::Stage(Machine& machine, const Step& source, std::span<const Kernel> kernels, int device)
     : step(source),
       grid_variables(variables_of(step.shape)),
-      draft{.params = std::vector<ParamLine>(ceil_div(step.table.bytes, sizeof(ParamLine)))},
+      draft{.params = std::vector<ParamLine>(ceil_div(
+                step.vendor != nullptr ? step.vendor->call_bytes : step.table.bytes, sizeof(ParamLine)))},
       grid_{Formula(step.shape.grid[0]), Formula(step.shape.grid[1]), Formula(step.shape.grid[2])} {
   if (step.vendor == nullptr) {
     key = kernels[step.kernel].key;
@@ -70,9 +71,9 @@ std::optional<Executable::Grid> Executable::Stage::grid(Values values) const {
   return extents;
 }
 
-void Executable::Stage::launch(const Driver& driver, const Grid& grid, ParamLine* params,
-                               CUstream stream) const {
-  if (library_ != nullptr) return library_->run(params, stream);
+int Executable::Stage::launch(const Driver& driver, const Grid& grid, ParamLine* params,
+                              CUstream stream) const {
+  if (library_ != nullptr) return library_->run(params, stream) ? step.kernel : 0;
   const CUlaunchConfig config{.gridDimX = grid[0],
                               .gridDimY = grid[1],
                               .gridDimZ = grid[2],
@@ -89,6 +90,7 @@ void Executable::Stage::launch(const Driver& driver, const Grid& grid, ParamLine
       driver.launch_kernel(&config, reinterpret_cast<CUfunction>(kernel_), arguments, nullptr);
   if (result == CUDA_ERROR_INVALID_CLUSTER_SIZE) throw ClusterRefused(step.shape.cluster);
   driver.check(result, "launching a kernel");
+  return 0;
 }
 
 Executable::Executable(Machine& machine, Variant variant, std::span<const Kernel> kernels, GpuProfile gpu,
@@ -144,7 +146,8 @@ void Executable::launch(Values values, const Addresses& addresses, CUstream stre
   const Driver& driver = machine_.driver();
   std::array<ParamLine, max_param_bytes / sizeof(ParamLine)> params;
   const VariableSet changed = unusual(values);
-  for (const Stage& stage : stages_) {
+  for (auto next = stages_.begin(); next != stages_.end();) {
+    const Stage& stage = *next++;
     const Stage::Draft& draft = stage.draft;
     const auto grid = (stage.grid_variables & changed) != 0 ? stage.grid(values) : draft.grid;
     if (!grid) continue;
@@ -158,7 +161,7 @@ void Executable::launch(Values values, const Addresses& addresses, CUstream stre
       }
       ++index;
     }
-    stage.launch(driver, *grid, params.data(), stream);
+    next += stage.launch(driver, *grid, params.data(), stream);
   }
 }
 

@@ -65,7 +65,8 @@ class Executable {
     void prepare(const Driver& driver, Values values);
     // Nothing if the step is skipped at these values.
     std::optional<Grid> grid(Values values) const;
-    void launch(const Driver& driver, const Grid& grid, ParamLine* params, CUstream stream) const;
+    // Returns how many of the next steps it has made needless.
+    int launch(const Driver& driver, const Grid& grid, ParamLine* params, CUstream stream) const;
 
     const Step& step;
     Key key = {};

@@ -38,7 +38,8 @@ void LaunchBlock::resize(Values values) {
 void LaunchBlock::run(const Addresses& addresses, CUstream stream) {
   const ContextScope scope(executable_->machine(), device_);
   const Driver& driver = executable_->machine().driver();
-  for (Block& block : blocks_) {
+  for (auto next = blocks_.begin(); next != blocks_.end();) {
+    Block& block = *next++;
     if (!block.grid) continue;
     ParamLine* params = block.params.data();
     for (std::size_t index = 0; auto& patch : block.patches) {
@@ -51,7 +52,7 @@ void LaunchBlock::run(const Addresses& addresses, CUstream stream) {
       }
       block.bases[index++] = base;
     }
-    block.stage->launch(driver, *block.grid, params, stream);
+    next += block.stage->launch(driver, *block.grid, params, stream);
   }
 }
 

@@ -89,7 +89,9 @@ void validate(const Variant& variant, std::size_t kernel_count) {
     if (step.vendor == nullptr) {
       require(static_cast<std::size_t>(step.kernel) < kernel_count, "a step names no kernel");
     } else {
-      require(step.table.bytes == step.vendor->call_bytes, "a library call has a struct of another size");
+      require(step.table.bytes <= step.vendor->call_bytes, "a library call has a struct of another size");
+      require(step.kernel >= 0 && step.kernel <= &variant.steps.back() - &step,
+              "a library call stands for steps that are not there");
     }
     require(step.table.bytes >= 1 && step.table.bytes <= max_param_bytes, "a struct's size is out of range");
     const LaunchShape& shape = step.shape;

@@ -2,6 +2,7 @@
 // Every expression is over the variables of the Problem.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string>
@@ -86,7 +87,9 @@ struct Vendor;
 struct Step {
   // Null for a kernel. A library call's table fills its call, and its shape says only whether it is skipped.
   const Vendor* vendor = nullptr;
-  int kernel = 0;  // an index into the kernels that come with the variant
+  // An index into the kernels that come with the variant. Of a library call: how many of the next steps do
+  // its work if it is skipped, or if the library declines it.
+  int kernel = 0;
   ParamTable table;
   LaunchShape shape;
 
@@ -111,6 +114,9 @@ struct Variant {
   Expr workspace_bytes = 0;  // never falls as a size grows
   std::vector<Limit> limits;
 
+  bool calls_vendor() const {
+    return std::any_of(steps.begin(), steps.end(), [](const Step& step) { return step.vendor != nullptr; });
+  }
   bool operator==(const Variant&) const = default;
 };
 

@@ -23,8 +23,9 @@ class VendorLibrary {
   virtual int version() const = 0;
   // What the library's own rule would try, best first: the values of its engine's knobs, in their order.
   virtual std::vector<std::vector<int>> suggest(const void* call, int most) const = 0;
-  // At sizes that the call's algorithm cannot serve, the library's first suggestion runs.
-  virtual void run(const void* call, CUstream stream) const = 0;
+  // At sizes that the call's algorithm cannot serve, the library's first suggestion runs. Returns false, with
+  // nothing launched, if it has none.
+  virtual bool run(const void* call, CUstream stream) const = 0;
 };
 
 // What is known of a library without opening it.
@@ -32,7 +33,7 @@ struct Vendor {
   std::string_view name;      // in stored plans
   std::string_view title;     // in messages
   std::string_view function;  // what a step calls
-  int call_bytes;
+  int call_bytes;             // a stored plan's call may be shorter, and its other fields are then 0
   // Throws Error if the library is missing, and tries again at the next call.
   const VendorLibrary& (*open)();
 };

@@ -99,6 +99,8 @@ def time_graphs(graphs: Mapping[str, torch.cuda.CUDAGraph], pace: Pace) -> dict[
     if pace.alternate:
         return alternate({side: partial(time_replay, graph) for side, graph in graphs.items()}, pace.seconds)
     times = dict.fromkeys(graphs, 0.0)
+    # A GPU that has been idle is allowed more power at first, which would favour the first side by 2%.
+    sustain(graphs[list(graphs)[-1]], pace)
     for side in [*graphs, *reversed(list(graphs))]:
         times[side] += sustain(graphs[side], pace) / 2
     return times

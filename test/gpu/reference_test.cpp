@@ -132,7 +132,7 @@ TEST_CASE("reference: the timer goes round every copy, for each candidate" * nee
   gpu.fill(marks.get(), 0, 2 * copies);
   const std::vector<Candidate> candidates{[&](int copy) { gpu.fill(marks.get() + copy, 1, 1); },
                                           [&](int copy) { gpu.fill(marks.get() + copies + copy, 2, 1); }};
-  const std::vector<double> times = time_interleaved(gpu.stream(), candidates, copies, 1);
+  const std::vector<double> times = time_candidates(gpu.stream(), candidates, copies, 1);
   REQUIRE(times.size() == 2);
   CHECK(std::min(times[0], times[1]) > 0);
   std::vector<u8> seen(2 * copies);

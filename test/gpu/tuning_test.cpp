@@ -1,33 +1,18 @@
-// The tuner and cuBLASLt on a real GPU.
+// The tuner on a real GPU.
 #include <doctest/doctest.h>
 
 #include <cmath>
 
 #include "api/ops/attention.h"
 #include "api/session/access.h"
-#include "api/tuning/candidates.h"
 #include "api/tuning/tune.h"
 #include "jit/launch/device_handles.h"
-#include "jit/vendor/cublaslt/library.h"
-#include "test/support/gemms.h"
+#include "test/gpu/tuning.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/needs_gpu.h"
-#include "test/support/scratch_cache.h"
 
 namespace kiln::test {
 namespace {
-
-constexpr TuneOptions briefly{.candidates = 3, .budget = std::chrono::milliseconds(5)};
-
-struct Tuning : ScratchCache {
-  Session open(Mode mode = Mode::own) {
-    return Session(
-        {.cache_dir = folder,
-         .mode = mode,
-         .log_level = LogLevel::warning,
-         .log_sink = [this](LogLevel, std::string_view message) { warnings.emplace_back(message); }});
-  }
-};
 
 // c = a * b + c, over [m, 64] x [64, 64].
 Graph accumulation() {
@@ -38,31 +23,6 @@ Graph accumulation() {
                {.alias = "c"});
   graph.set_dims("m", {64});
   return graph;
-}
-
-Graph projection() {
-  Graph graph("projection");
-  const Value x = graph.input("x", DType::bf16, {"m", 2048});
-  graph.output("y", graph.matmul(x, graph.input("w", DType::bf16, {2048, 256}, {1, 2048})), DType::bf16);
-  return graph;
-}
-
-bool has_cublaslt() {
-  try {
-    return has_gpu() && cublaslt::vendor.open().version() > 0;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
-std::vector<std::string> library_plans(const Graph& graph, Values symbols = {}) {
-  const ContextScope scope(system_machine(), current_device);
-  std::vector<std::string> names;
-  for (const PlanSpec& plan :
-       tuning::vendor_plans(system_machine(), Request(graph, ""), symbols, system_machine().profile(0),
-                            PlanSpec::parse("general_gemm[tile=64]")))
-    names.push_back(plan.name());
-  return names;
 }
 
 int node_count(const DeviceGraph& graph) {
@@ -121,55 +81,6 @@ TEST_SUITE("tuning" * needs_gpu()) {
     CHECK(std::isinf(outcomes.at(1).time_us));
     CHECK(mentions(outcomes.at(1).fault, "should be"));
     CHECK(std::isfinite(tuning::benchmark_on_gpu({{{"m", 64}}, {right}, wrong, 1}).at(0).time_us));
-  }
-}
-
-TEST_SUITE("cublaslt" * doctest::skip(!has_cublaslt())) {
-  TEST_CASE("cublaslt: each suggestion is right, for every layout and dtype and with a bias") {
-    std::vector<GemmSpec> specs;
-    for (const char* layout : {"rrr", "rrc", "rcr", "rcc", "crr", "crc", "ccr", "ccc"})
-      specs.push_back({200, 328, 264, layout});
-    specs.push_back({203, 133, 71, "rcr", DType::f16, DType::f32, 8});
-    specs.push_back({200, 328, 264, "rcr", DType::f32, DType::f32});
-    specs.push_back({1, 512, 8192});
-    const auto add_bias = [](Graph& graph, Value product) {
-      return graph.add(product, graph.input("bias", DType::bf16, {1024}));
-    };
-    for (const int m : {1, 16, 700}) specs.push_back({.m = m, .n = 1024, .k = 4096, .epilogue = add_bias});
-    specs.push_back({.m = 200, .n = 328, .k = 264, .epilogue = mixed_epilogue(200, 328)});
-    std::vector<KernelCase> cases;
-    for (const GemmSpec& spec : specs) {
-      const Graph graph = gemm_graph(spec);
-      const std::vector<std::string> plans = library_plans(graph);
-      CHECK_MESSAGE(!plans.empty(), graph.name());
-      for (const std::string& plan : plans) cases.push_back({graph, plan});
-      cases.push_back({graph, "cublaslt[workspace=0]"});
-    }
-    check_on_gpu(cases);
-  }
-
-  TEST_CASE_FIXTURE(Tuning, "cublaslt: it competes in the mode best") {
-    CHECK(open(Mode::best).tune({projection()}, {.dims = {{"m", {300}}}}, briefly).timed >
-          briefly.candidates);
-    CHECK(open(Mode::best).tune({projection()}, {.dims = {{"m", {300}}}}, briefly).timed == 0);
-    CHECK(warnings == std::vector<std::string>{});
-  }
-
-  TEST_CASE_FIXTURE(Tuning, "cublaslt: an algorithm serves other sizes, and its first use can be captured") {
-    const Graph graph = projection();
-    for (const std::int64_t tuned_at : {1, 4096}) {
-      const Plan plan = open().plan(graph, {library_plans(graph, {&tuned_at, 1}).at(0)});
-      for (const int m : {1, 7, 1000}) {
-        Trial trial(graph, {{"m", m}});
-        const Workspace workspace = trial.workspace(32 << 20);
-        const DeviceStream stream(system_driver());
-        const DeviceGraph captured(stream, [&] { plan.execute(trial.views(), stream.get(), workspace); });
-        captured.replay();
-        stream.synchronize();
-        const Verdict verdict = trial.verify();
-        CHECK_MESSAGE(verdict.passed, verdict.message);
-      }
-    }
   }
 }
 

@@ -69,7 +69,7 @@ def test_sustained_runs_go_there_and_back(load, monkeypatch):
     measure, order = load("measure"), []
     monkeypatch.setattr(measure, "sustain", lambda graph, pace: order.append(graph) or len(order))
     times = measure.time_graphs({"a": "A", "b": "B"}, load("results").Pace(1, 1, alternate=False))
-    assert (order, times) == (list("ABBA"), {"a": 2.5, "b": 2.5})
+    assert (order, times) == (list("BABBA"), {"a": 3.5, "b": 3.5})
 
 
 def test_the_check_sees_one_wrong_element(load):

@@ -4,10 +4,12 @@
 #include <cstdlib>
 
 #include "api/session/access.h"
+#include "api/tuning/checker.h"
 #include "api/tuning/tune.h"
 #include "test/simulated/cases.h"
 #include "test/simulated/planted.h"
 #include "test/support/gemms.h"
+#include "test/support/needs_gpu.h"
 
 namespace kiln::test {
 namespace {
@@ -95,6 +97,21 @@ TEST_SUITE("an unproven engine" * doctest::skip(!simulates(Feature::tcgen05))) {
     CHECK(cache.warned_once("could not be checked"));
     CHECK(tune().plans.at(0).plan == unproven);
   }
+}
+
+// This one runs on hardware too. The general kernel stands for an unproven one.
+TEST_CASE("the helper finds a wrong and a faulting kernel, and this process keeps its GPU" * needs_gpu()) {
+  const KernelCase one{gemm_graph({70, 72, 136}), "general_gemm[tile=64]"};
+  const auto fault_with = [&](std::string_view right, std::string_view wrong) {
+    ScratchCache cache;
+    plant(cache, one, Mutation::replacing("gemm/general_gemm.cuh", right, wrong));
+    return tuning::Checker(cache.folder, 0, one.graph, {}).fault_of(one.plan);
+  };
+  CHECK(mentions(fault_with("k += tile_k", "k += 2 * tile_k").value(), "should be"));
+  CHECK_FALSE(
+      mentions(fault_with("pdl_wait();", "*reinterpret_cast<volatile int*>(8) = 0;").value(), "should be"));
+  CHECK_FALSE(fault_with("pdl_wait();", "pdl_wait(); "));
+  check_on_gpu({one});
 }
 
 }  // namespace kiln::test

@@ -17,7 +17,7 @@ struct HostLibrary : VendorLibrary {
   int version() const override { return 130100; }
   std::vector<std::vector<int>> suggest(const void* /*call*/, int /*most*/) const override { return {}; }
 
-  void run(const void* untyped, CUstream /*stream*/) const override {
+  bool run(const void* untyped, CUstream /*stream*/) const override {
     const auto& call = *static_cast<const cublaslt::Call*>(untyped);
     REQUIRE((DType{call.operand_dtype} == DType::bf16 && DType{call.result_dtype} == DType::f32));
     REQUIRE(call.lda >= (call.transpose_a != 0 ? call.k : call.m));
@@ -35,6 +35,7 @@ struct HostLibrary : VendorLibrary {
       static_cast<float*>(call.d)[column * call.ldd + row] = sum;
     }
     ++calls;
+    return true;
   }
 
   mutable int calls = 0;

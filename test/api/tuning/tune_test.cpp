@@ -20,8 +20,9 @@ struct ScriptedLibrary : VendorLibrary {
   std::vector<std::vector<int>> suggest(const void* /*call*/, int /*most*/) const override {
     return {{release, 1, 66, 20, 1, 0, 0, 3, 35, 0, 2}};
   }
-  void run(const void* call, CUstream stream) const override {
+  bool run(const void* call, CUstream stream) const override {
     calls.emplace_back(*static_cast<const cublaslt::Call*>(call), stream);
+    return true;
   }
 
   int release = 130100;
@@ -150,7 +151,8 @@ TEST_CASE_FIXTURE(Tuned,
   }
   SUBCASE("faster") {
     times = {{"cublaslt", 9}};
-    CHECK(tune(1, best).plans.at(0).kernels.empty());
+    // The one kernel serves the calls that the library declines.
+    CHECK(tune(1, best).plans.at(0).kernels.size() == 1);
     CHECK(chosen(best).starts_with("cublaslt[version=130100,workspace=1,algorithm=66,"));
     CHECK(chosen() == ranked[0]);
     // The candidates that were built only to be timed are gone.

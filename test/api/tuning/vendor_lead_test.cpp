@@ -2,7 +2,10 @@
 #include <cstdlib>
 
 #include "api/tuning/tune.h"
+#include "jit/graph/graph_def.h"
 #include "test/api/session/rig.h"
+#include "test/support/backward_case.h"
+#include "test/support/formats.h"
 #include "test/support/gemms.h"
 
 namespace kiln {
@@ -11,8 +14,12 @@ namespace {
 struct CountingLibrary : VendorLibrary {
   int version() const override { return 130100; }
   std::vector<std::vector<int>> suggest(const void* /*call*/, int /*most*/) const override { return {}; }
-  void run(const void* /*call*/, CUstream /*stream*/) const override { ++calls; }
+  bool run(const void* /*call*/, CUstream /*stream*/) const override {
+    ++calls;
+    return serves;
+  }
 
+  bool serves = true;
   mutable int calls = 0;
 };
 
@@ -54,6 +61,51 @@ TEST_CASE("the rule puts the library first only off Hopper, and before an epilog
     CHECK(leads(fused, gpu.c_str()) == (gpu == "b200"));
     CHECK_FALSE(leads(plain, gpu.c_str(), Mode::own));
   }
+}
+
+TEST_CASE("the libraries lead for FP8 where they have kernels, and for dense prefill") {
+  using namespace test::formats;
+  const auto leaders = [](const Graph& graph) {
+    std::string gpus;
+    for (const std::string gpu : {"a100", "l40s", "h100", "b200", "rtx5090"}) {
+      if (Session({.gpu = gpu}).explain(graph, {}).plans.at(0).plan.starts_with("cu")) gpus += gpu + " ";
+    }
+    return gpus;
+  };
+  const auto of_gemm = [&](test::FactorSpec a, test::FactorSpec b) {
+    return leaders(test::scaled_graph({512, 512, 512, a, b}));
+  };
+  CHECK(of_gemm(wide_fp8, {DType::e4m3}) == "l40s b200 rtx5090 ");
+  CHECK(of_gemm(fp8, fp8) == "b200 ");
+  CHECK(of_gemm(swizzled(mxfp8), swizzled(mxfp8)) == "b200 rtx5090 ");
+  CHECK(of_gemm(swizzled(nvfp4), swizzled(nvfp4)) == "b200 rtx5090 ");
+  CHECK(of_gemm(mxfp8, mxfp8).empty());
+  CHECK(of_gemm(outer_major(fp8_rows), fp8_blocks).empty());
+
+  AttentionCase forward{.result = DType::bf16, .queries = 900, .keys = 900, .amax = false};
+  BackwardCase backward{.queries = 900, .keys = 900};
+  for (const Graph& graph : {forward.graph(), backward.graph()})
+    CHECK(leaders(graph) == "a100 l40s b200 rtx5090 ");
+  forward.queries = 1;
+  backward.deterministic = true;
+  for (const Graph& graph : {forward.graph(), backward.graph()}) CHECK(leaders(graph).empty());
+}
+
+TEST_CASE_FIXTURE(WithLibrary, "Kiln's kernels take a call that the library declines, and only that") {
+  const Graph attention = BackwardCase{.queries = 900, .keys = 900}.graph();
+  for (const Graph& one : {graph, attention}) {
+    Launch launch = open().plan(one).prepare({});
+    std::vector<const void*> addresses;
+    for (int i = 0; i < std::ssize(GraphAccess::def(one).tensors); ++i)
+      addresses.push_back(tensor_address(i));
+    for (const bool is_served : {true, false}) {
+      serves = is_served;
+      recorder.launches.clear();
+      launch.run(addresses, nullptr, ample_workspace());
+      CHECK(recorder.launches.empty() == is_served);
+    }
+  }
+  CHECK(calls == 4);
 }
 
 TEST_CASE_FIXTURE(WithLibrary, "the library leads with no workspace, until timings say otherwise") {

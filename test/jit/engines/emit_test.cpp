@@ -102,7 +102,7 @@ TEST_CASE("the compiler catches a table or a shared-memory size that drifts from
     check_rejects(ErrorCode::compiler, words, [&] { compile(source); });
   };
   rejects("  i32 k;", "  i64 k;", "static assertion failed");
-  rejects("shared_bytes = 8704", "shared_bytes = 9728", "disagree on shared memory");
+  rejects("shared_bytes = ", "shared_bytes = 1024 + ", "disagree on shared memory");
 }
 
 }  // namespace kiln::test

@@ -43,8 +43,9 @@ TEST_CASE("every example graph has a plan for each architecture, but for FP8 on 
       const Explanation ranking = Session({.gpu = gpu}).explain(graph, first_dims(graph));
       if (gpu == "a100" && graph.name() == "attention_fp8") {
         CHECK(ranking.plans.empty());
-        CHECK(ranking.declined.back().reason ==
-              "FP8 needs the tensor cores of sm_89 or later, and this is sm_80");
+        CHECK(std::ranges::any_of(ranking.declined, [](const auto& engine) {
+          return engine.reason == "FP8 needs the tensor cores of sm_89 or later, and this is sm_80";
+        }));
         continue;
       }
       REQUIRE(!ranking.plans.empty());
