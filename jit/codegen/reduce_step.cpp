@@ -53,7 +53,10 @@ void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, c
   }
   // Neighbouring threads follow the contiguous axis, whether that is kept or reduced.
   const bool is_short = element_count(reduced.extents).as_constant().value_or(threads) <= 32;
-  const int across = is_short || std::count(kept.strides.begin(), kept.strides.end(), 1) > 0 ? 32 : 1;
+  const bool keeps_contiguous = std::count(kept.strides.begin(), kept.strides.end(), 1) > 0;
+  // Few results still fill the GPU if a block takes only one 32-byte sector of each row.
+  const bool are_few = element_count(kept.extents).as_constant().value_or(max_extent) <= 8192;
+  const int across = is_short ? 32 : !keeps_contiguous ? 1 : are_few ? 32 / source.element_bytes() : 32;
 
   auto kernel = KernelBuilder::single_pass("elementwise/reduce.cuh", "Reduce",
                                            ceil_div(element_count(kept.extents), across), threads);

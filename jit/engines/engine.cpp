@@ -44,14 +44,20 @@ Unsupported out_of_range(const Knob& entry, int value) {
                      step > 1 ? fmt::format(" in steps of {}", step) : "");
 }
 
+// With a plan, it adds the launches that make the copies.
+FusionGroup on_copies(const Engine& engine, FusionGroup fusion, PlanBuilder* plan = nullptr) {
+  if (!engine.reads_concat) fusion = on_joined_copy(std::move(fusion), plan);
+  return engine.aligns_operands ? on_aligned_copies(std::move(fusion), plan) : std::move(fusion);
+}
+
 // Asks a question of the part of a group that an engine's own functions see.
 template <class Question>
 Unsupported ask_of_kept(const Engine& engine, const FusionGroup& fusion, Question question) {
-  const bool copies = engine.aligns_operands && needs_aligned_copies(fusion);
+  const bool copies = (engine.aligns_operands && needs_aligned_copies(fusion)) ||
+                      (!engine.reads_concat && has_joined_weights(fusion));
   if (fusion.quantizations.empty() && !copies) return question(fusion);
   WorkspaceLayout unused;
-  const FusionGroup kept = hand_over_quantizations(engine, fusion, unused).kept;
-  return question(copies ? on_aligned_copies(kept) : kept);
+  return question(on_copies(engine, hand_over_quantizations(engine, fusion, unused).kept));
 }
 
 }  // namespace
@@ -141,7 +147,7 @@ Unsupported Choice::emit(const FusionGroup& fusion, PlanBuilder& plan) {
   if (Unsupported reason = engine_->declines(fusion, plan.gpu)) return reason;
   if (Unsupported reason = resolve_knobs(fusion, plan.gpu)) return reason;
   const Handover parts = hand_over_quantizations(*engine_, fusion, plan.workspace);
-  engine_->emit(engine_->aligns_operands ? on_aligned_copies(parts.kept, &plan) : parts.kept, values_, plan);
+  engine_->emit(on_copies(*engine_, parts.kept, &plan), values_, plan);
   for (const FusionGroup& later : parts.later) {
     if (Unsupported reason = Choice(QuantizeKnobs{}).emit(later, plan)) return reason;
   }

@@ -62,6 +62,8 @@ struct Engine {
   bool (*applies)(const FusionGroup& fusion, const Quantization& one) = nullptr;
   // Whether operands that are not aligned are copied for it. Its other functions see only the copies.
   bool aligns_operands = false;
+  // Whether it reads weights that are a concat where they are. If not, it too sees a copy.
+  bool reads_concat = false;
   // An engine whose main loop it shares, so that equal knobs give equal bits.
   const Engine* rounds_like = nullptr;
   // The library that it calls in place of a kernel. Its knobs are then the library's to suggest.

@@ -62,6 +62,10 @@ BufferAssignment::BufferAssignment(const Problem& problem, Partition& result)
   for (int tensor = 0; tensor < std::ssize(problem_.tensors); ++tensor) {
     const TensorDef& output = problem_.tensors[tensor];
     if (!output.is_output) continue;
+    if (made_by<ScatterOp>(problem_, output.value)) {
+      demand_scatter(problem_.values[output.value].producer, operand_of(problem_, tensor));
+      continue;
+    }
     // A quantize op writes straight to an output, where later kernels read it too.
     const bool is_written_directly =
         quantized_dtype(problem_, output.value) && output.alias < 0 &&
@@ -82,6 +86,16 @@ void BufferAssignment::demand(const Placement& store) {
       return demand({node->inputs[0], *source});
   }
   stages_[last_anchor(problem_, store) + 1].push_back(store);
+}
+
+// In the scatter's own stage, the updates and the indices are ready, and no anchor's kernel takes the store.
+// Scatters that wait for nothing share the first stage, and so a launch.
+void BufferAssignment::demand_scatter(int node, const Operand& output) {
+  const Node& scatter = problem_.nodes[node];
+  const Placement store{scatter.inputs[2],
+                        indexed_view_of(problem_, scatter, {output, locate(scatter.inputs[1], DType::i32)})};
+  const bool waits = last_anchor(problem_, store) >= 0 || !is_given(problem_, scatter.inputs[1]);
+  stages_[waits ? node + 1 : 0].push_back(store);
 }
 
 Operand BufferAssignment::copy_of(ValueId value, DType dtype, const Shape& shape) {

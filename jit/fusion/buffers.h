@@ -39,6 +39,7 @@ class BufferAssignment {
   // A copy with no gaps, in another shape.
   Operand copy_of(ValueId value, DType dtype, const Shape& shape);
   void demand(const Placement& store);
+  void demand_scatter(int node, const Operand& output);
 
   const Problem& problem_;
   Partition& result_;

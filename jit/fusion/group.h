@@ -26,7 +26,8 @@ struct Operand {
   int align;
   bool constant = false;
   std::vector<Scales> scales;  // its real value is the stored one times all of these
-  // Only what pointwise ops load has these: the further parts of a concat, or one gather's indices.
+  // The further parts of a concat, or the indices of one gather or scatter. Only pointwise and row kernels
+  // store through them. They and epilogues load through them, and a GEMM's weights may be a concat.
   std::vector<Continuation> continuations;
   std::vector<Indices> indices;
 

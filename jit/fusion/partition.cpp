@@ -7,6 +7,7 @@
 
 #include "jit/fusion/buffers.h"
 #include "jit/fusion/chain.h"
+#include "jit/fusion/views.h"
 
 namespace kiln {
 namespace {
@@ -75,7 +76,8 @@ void add_gemm_operands(FusionGroup& fusion, BufferAssignment& buffers) {
   fusion.operands.emplace_back(std::move(left));
   for (const Node* gemm : {fusion.anchor, fusion.dual}) {
     if (gemm == nullptr) continue;
-    Operand right = buffers.locate_scaled(gemm->inputs[1], dtype);
+    const std::optional<Operand> joined = joined_weights(*fusion.problem, gemm->inputs[1], dtype);
+    Operand right = joined ? *joined : buffers.locate_scaled(gemm->inputs[1], dtype);
     ScaleAndBias outer{take_invariant_scales(right, -2)};
     outer.scales.insert(outer.scales.begin(), row_scales.begin(), row_scales.end());
     if (const auto* grouped = std::get_if<GroupedMatmulOp>(&gemm->op)) {
@@ -202,7 +204,7 @@ void take_results(FusionGroup& fusion, std::vector<Placement>& stores,
 void take_store_on_the_way(FusionGroup& fusion, std::vector<Placement>& stores) {
   const Chain chain = chain_of(*fusion.problem, results_of(fusion, {}));
   const auto found = std::find_if(stores.begin(), stores.end(), [&](const Placement& store) {
-    return store.operand.shape == fusion.shape &&
+    return store.operand.shape == fusion.shape && store.operand.is_strided() &&
            chain.nodes.contains(fusion.problem->values[store.value].producer);
   });
   if (found == stores.end()) return;

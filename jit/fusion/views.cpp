@@ -106,7 +106,8 @@ std::optional<Operand> given_operand(const Problem& problem, ValueId value) {
 
 Operand indexed_view_of(const Problem& problem, const Node& view, const std::vector<Operand>& inputs) {
   Operand result = inputs[0];
-  result.shape = problem.values[view.outputs[0]].shape;
+  result.shape =
+      problem.values[std::holds_alternative<ScatterOp>(view.op) ? view.inputs[2] : view.outputs[0]].shape;
   if (const auto* op = std::get_if<ConcatOp>(&view.op)) {
     Expr start = 0;
     for (std::size_t part = 1; part < inputs.size(); ++part) {
@@ -115,7 +116,7 @@ Operand indexed_view_of(const Problem& problem, const Node& view, const std::vec
     }
     return result;
   }
-  const int axis = std::get<GatherOp>(view.op).axis;
+  const int axis = indexed_axis(view.op).value();
   Indices indices{inputs[1], inputs[0].shape[axis], inputs[0].strides[axis]};
   if (indices.stride == 1) align_to(result, 1);
   result.strides.insert(result.strides.erase(result.strides.begin() + axis), indices.operand.shape.size(), 0);
@@ -124,6 +125,27 @@ Operand indexed_view_of(const Problem& problem, const Node& view, const std::vec
   indices.operand.shape.resize(result.shape.size() - axis, 1);
   result.indices.push_back(std::move(indices));
   return result;
+}
+
+std::optional<Operand> joined_weights(const Problem& problem, ValueId value, DType dtype) {
+  // Each part has a tensor map, and no tile may span two.
+  constexpr std::size_t most_parts = 4;
+  constexpr std::int64_t least_tile = 64;
+  const Node* node = producer_of(problem, value);
+  const auto* op = node != nullptr ? std::get_if<ConcatOp>(&node->op) : nullptr;
+  if (op == nullptr || op->axis != 1 || node->inputs.size() > most_parts || dtype_bits(dtype) != 16)
+    return std::nullopt;
+  std::vector<Operand> parts;
+  for (const ValueId input : node->inputs) {
+    const std::optional<Operand> part = given_operand(problem, input);
+    if (!part || part->shape.size() != 2 || part->dtype != dtype || part->align < 16 || part->strides[0] != 1)
+      return std::nullopt;
+    const std::int64_t columns = part->shape[1].as_constant().value_or(0);
+    if (columns == 0 || columns % least_tile != 0) return std::nullopt;
+    parts.push_back(*part);
+    parts[0].constant = parts[0].constant && part->constant;
+  }
+  return indexed_view_of(problem, *node, parts);
 }
 
 }  // namespace kiln

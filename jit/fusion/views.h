@@ -20,7 +20,10 @@ std::optional<Operand> source_of(const Problem& problem, const Node& view, const
 // An input, or strided views of one that all fold.
 std::optional<Operand> given_operand(const Problem& problem, ValueId value);
 
-// The result of a concat or a gather, where its inputs lie as these do.
+// The result of a concat or a gather, or the place of a scatter's updates, where its inputs lie as these do.
 Operand indexed_view_of(const Problem& problem, const Node& view, const std::vector<Operand>& inputs);
+
+// A concat of weights along N, if a GEMM can read them where they are.
+std::optional<Operand> joined_weights(const Problem& problem, ValueId value, DType dtype);
 
 }  // namespace kiln

@@ -47,6 +47,7 @@ enum class PointwiseKind {
   neg,
   sin,
   cos,
+  floor,
   logical_not,
   identity,
 };
@@ -87,6 +88,7 @@ enum class IntegerRule {
   keeps,     // integers give an integer
   only,      // likewise, and it takes nothing else
   selects,   // likewise, whatever its first operand is
+  rounds,    // it gives an integer, from its operand in f32
   compares,  // it gives 0 or 1, and compares two integers exactly
   tests,     // it gives 0 or 1, by whether its operands are 0
 };
@@ -126,6 +128,11 @@ struct ConcatOp {
 };
 // Inputs data and indices, whose axes take the place of `axis`.
 struct GatherOp {
+  static constexpr auto fusion = FusionKind::pointwise;
+  int axis;
+};
+// Inputs data, indices and updates, which replace what a gather would read. Its result overwrites the data.
+struct ScatterOp {
   static constexpr auto fusion = FusionKind::pointwise;
   int axis;
 };
@@ -274,17 +281,22 @@ struct MergeOp {
   bool lse_base2;
 };
 
-using Op = std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp,
-                        GroupedMatmulOp, DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp, IotaOp,
-                        ScoreOp, ScoreIndexOp, ReshapeOp, TransposeOp, SliceOp, ConcatOp, GatherOp>;
+using Op =
+    std::variant<ConstantOp, PointwiseOp, CastOp, MatmulOp, ReduceOp, AttentionOp, MergeOp, GroupedMatmulOp,
+                 DequantizeOp, QuantizeOp, CallOp, AttentionBackwardOp, IotaOp, ScoreOp, ScoreIndexOp,
+                 ReshapeOp, TransposeOp, SliceOp, ConcatOp, GatherOp, ScatterOp>;
 
 inline bool is_strided_view(const Op& op) {
   return std::holds_alternative<ReshapeOp>(op) || std::holds_alternative<TransposeOp>(op) ||
          std::holds_alternative<SliceOp>(op);
 }
-inline bool is_indexed_view(const Op& op) {
-  return std::holds_alternative<ConcatOp>(op) || std::holds_alternative<GatherOp>(op);
+// The axis that a gather's or a scatter's second input indexes.
+inline std::optional<int> indexed_axis(const Op& op) {
+  if (const auto* gather = std::get_if<GatherOp>(&op)) return gather->axis;
+  const auto* scatter = std::get_if<ScatterOp>(&op);
+  return scatter != nullptr ? std::optional(scatter->axis) : std::nullopt;
 }
+inline bool is_indexed_view(const Op& op) { return std::holds_alternative<ConcatOp>(op) || indexed_axis(op); }
 
 // Of attention or of its backward pass; null for any other op.
 inline const AttentionOp* attention_of(const Op& op) {

@@ -198,6 +198,8 @@ void check_alias(const GraphDef& graph, const Structure& structure, int output) 
     const auto is_live = [&](ValueId value) { return structure.is_live(value); };
     if (std::count(node.inputs.begin(), node.inputs.end(), graph.tensors[input].value) == 0) continue;
     if (std::none_of(node.outputs.begin(), node.outputs.end(), is_live)) continue;
+    if (std::holds_alternative<ScatterOp>(node.op) && node.outputs[0] == graph.tensors[output].value)
+      continue;
     const bool elementwise = std::holds_alternative<PointwiseOp>(node.op) ||
                              std::holds_alternative<CastOp>(node.op) ||
                              std::holds_alternative<CallOp>(node.op);
@@ -207,6 +209,30 @@ void check_alias(const GraphDef& graph, const Structure& structure, int output) 
          "an alias",
          quote(graph.tensor_names[output]), quote(graph.tensor_names[input]), op_name(node.op),
          elementwise ? "broadcasts" : "reads");
+  }
+}
+
+// A scatter writes only its updates, so all else must be in place already.
+void check_scatter(const GraphDef& graph, const Structure& structure, const Node& scatter) {
+  const ValueId data = scatter.inputs[0], result = scatter.outputs[0];
+  const int input = graph.values[data].input;
+  std::ptrdiff_t uses = 0;
+  bool is_in_place = false;
+  for (const TensorDef& tensor : graph.tensors) {
+    uses += tensor.is_output && (tensor.value == result || tensor.value == data) ? 1 : 0;
+    is_in_place = is_in_place || (tensor.value == result && tensor.alias == input);
+  }
+  for (const Node& node : graph.nodes) {
+    if (std::any_of(node.outputs.begin(), node.outputs.end(),
+                    [&](ValueId id) { return structure.is_live(id); }))
+      uses += std::count_if(node.inputs.begin(), node.inputs.end(),
+                            [&](ValueId id) { return id == data || id == result; });
+  }
+  if (!is_in_place || uses != 2) {
+    fail(ErrorCode::invalid_graph,
+         "scatter: it works in place, so its result must be one output whose alias is {}, and no other op or "
+         "output may read either",
+         quote(graph.tensor_names[input]));
   }
 }
 
@@ -233,6 +259,10 @@ class Canonicalizer {
 
  private:
   std::vector<int> ordered_outputs() const {
+    for (const Node& node : graph_.nodes) {
+      if (std::holds_alternative<ScatterOp>(node.op) && structure_.is_live(node.outputs[0]))
+        check_scatter(graph_, structure_, node);
+    }
     std::vector<int> outputs;
     for (int index = 0; index < std::ssize(graph_.tensors); ++index) {
       if (graph_.tensors[index].is_output) outputs.push_back(index);

@@ -95,7 +95,8 @@ constexpr i64 reduction_fan_in = 64;
 Array by_position(const Array& lse) { return lse.rank == 2 ? permute(lse, {1, 0}) : permute(lse, {0, 2, 1}); }
 
 template <class Kind>
-constexpr bool is_view_op = llvm::is_one_of<Kind, ReshapeOp, TransposeOp, SliceOp, ConcatOp, GatherOp>::value;
+constexpr bool is_view_op =
+    llvm::is_one_of<Kind, ReshapeOp, TransposeOp, SliceOp, ConcatOp, GatherOp, ScatterOp>::value;
 
 class Evaluation {
  public:
@@ -199,7 +200,7 @@ class Evaluation {
     const bool is_integer = graph_.values[id].is_integer;
     std::vector<Tensor> inputs;
     for (const ValueId input : node.inputs) {
-      const bool is_index = std::holds_alternative<GatherOp>(node.op) && !inputs.empty();
+      const bool is_index = indexed_axis(node.op) && inputs.size() == 1;
       inputs.push_back(is_integer || is_index ? integer(input) : values_[input]);
     }
     const Tensor result = evaluate_view(instance_, node, inputs);

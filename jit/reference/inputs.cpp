@@ -196,7 +196,7 @@ class InputMaker {
       if (std::holds_alternative<AttentionOp>(node.op)) prepare(node);
       if (std::holds_alternative<AttentionBackwardOp>(node.op)) prepare_backward(node);
       if (std::holds_alternative<GroupedMatmulOp>(node.op)) prepare_groups(node, groups);
-      if (std::holds_alternative<GatherOp>(node.op)) prepare_indices(node);
+      if (indexed_axis(node.op)) prepare_indices(node);
     }
     return std::move(inputs_);
   }
@@ -268,7 +268,7 @@ class InputMaker {
   void prepare_indices(const Node& node) {
     const ValueId indices = under_views(graph_, node.inputs[1]);
     const int tensor = graph_.values[indices].input;
-    const std::int64_t extent = instance_.shape(node.inputs[0])[std::get<GatherOp>(node.op).axis];
+    const std::int64_t extent = instance_.shape(node.inputs[0])[indexed_axis(node.op).value()];
     if (tensor < 0 || extent == 0 || !is_open(tensor)) return;
     std::vector<double> drawn(instance_.input(indices).count());
     for (double& index : drawn) index = static_cast<double>(random_() % extent);

@@ -28,11 +28,18 @@ Tensor evaluate_view(const Instance& instance, const Node& view, const std::vect
       processor.run(Copy{part, part_of(result, concat->axis, start, part.shape[concat->axis])}, part.count());
       start += part.shape[concat->axis];
     }
-  } else if (const auto* gather = std::get_if<GatherOp>(&view.op)) {
+  } else if (const std::optional<int> axis = indexed_axis(view.op)) {
     i64 inner = 1;
-    for (int axis = gather->axis + 1; axis < x.rank; ++axis) inner *= x.shape[axis];
-    const double missing = instance.graph.values[view.outputs[0]].is_integer ? -1 : NAN;
-    processor.run(Gather{x.shape[gather->axis], inner, missing, x, inputs[1], result}, result.count());
+    for (int later = *axis + 1; later < x.rank; ++later) inner *= x.shape[later];
+    const i64 extent = x.shape[*axis];
+    if (std::holds_alternative<GatherOp>(view.op)) {
+      const double missing = instance.graph.values[view.outputs[0]].is_integer ? -1 : NAN;
+      processor.run(Gather{extent, inner, missing, x, inputs[1], result}, result.count());
+    } else {
+      const Tensor writers = allocate(processor, bounded_format, {extent});
+      processor.run(FindWriters{inputs[1], writers}, extent);
+      processor.run(Scatter{inputs[1].count(), inner, x, writers, inputs[2], result}, result.count());
+    }
   } else {
     Array source = x;
     if (const auto* op = std::get_if<TransposeOp>(&view.op)) source = permute(x, op->axes);

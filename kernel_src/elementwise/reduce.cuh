@@ -32,7 +32,7 @@ struct Reduce {
     float partial = Reduction::empty();
     if (result < params.results) {
       const auto* source = params.source + Config::kept_offset(params, result);
-#pragma unroll 4
+#pragma unroll 8
       for (i64 i = blockIdx.y * along + row; i < params.reduced; i += gridDim.y * along) {
         partial = Reduction::fold(partial, widen(source[Config::reduced_offset(params, i)]));
       }

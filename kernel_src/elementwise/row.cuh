@@ -57,7 +57,10 @@ class Row {
     pdl_wait();
     pdl_launch_dependents();
     if constexpr (sums_columns) {
-      for (u32 tile = blockIdx.x; tile * block_rows < params_.all_rows; tile += gridDim.x) process(tile);
+      for (u32 tile = blockIdx.x; tile * block_rows < params_.all_rows; tile += gridDim.x) {
+        prefetch(tile + gridDim.x);
+        process(tile);
+      }
       store_column_sums();
     } else {
       process(blockIdx.x / cluster);
@@ -81,6 +84,14 @@ class Row {
       row /= extents.batch[axis];
     }
     return at;
+  }
+
+  // The sums leave registers for few rows at once, too few to keep memory busy.
+  void prefetch(u32 tile) const {
+    const At at = locate(tile * block_rows + threadIdx.x / across);
+    Epilogue::each_input(params_, at, [&](auto view) {
+      view.template prefetch<1, strips * strip_step, across>(at.row, 0, threadIdx.x % across);
+    });
   }
 
   void process(u32 tile) {

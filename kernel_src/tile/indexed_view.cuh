@@ -1,5 +1,4 @@
-// Views of a concat and of a gather, which only pointwise ops load from. In both, runs of `Run` columns lie
-// together.
+// Views of a concat, and of a gather or a scatter. In both, runs of `Run` columns lie together.
 #pragma once
 
 #include "tile/view.cuh"
@@ -51,7 +50,7 @@ Joined<Run, First, Second, IsSecond> joined(const First& first, const Second& se
   return {first, second, is_second, first.rows, first.columns};
 }
 
-// An index outside the axis reads nothing, and gives `missing`.
+// An index outside the axis reads or writes nothing, and gives `missing`.
 template <int Run, class Data, class Indices>
 struct Gathered {
   auto as_bits() const {
@@ -62,11 +61,28 @@ struct Gathered {
   template <int Width>
   Strip<Width> load(int row, int column) const {
     return load_in_runs<Width, Run>(column, [&]<int Count>(Strip<Count>& piece, int at) {
-      const u32 index = __float_as_uint(indices.as_bits().template load<1>(row, at)[0]);
+      const u32 index = index_at(row, at);
 #pragma unroll
       for (int i = 0; i < Count; ++i) piece[i] = missing;
       if (index < extent) piece = data.moved(index * stride).template load<Count>(row, at);
     });
+  }
+
+  template <int Width>
+  void store(int row, int column, const Strip<Width>& strip) const {
+    constexpr int count = lesser(Width, Run);
+#pragma unroll
+    for (int i = 0; i < Width; i += count) {
+      Strip<count> piece;
+#pragma unroll
+      for (int j = 0; j < count; ++j) piece[j] = strip[i + j];
+      const u32 index = index_at(row, column + i);
+      if (index < extent) data.moved(index * stride).store(row, column + i, piece);
+    }
+  }
+
+  u32 index_at(int row, int column) const {
+    return __float_as_uint(indices.as_bits().template load<1>(row, column)[0]);
   }
 
   template <int Rows, int Columns, int Threads>

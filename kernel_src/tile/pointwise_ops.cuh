@@ -77,6 +77,8 @@ inline int floor_div(int a, int b) {
   if (b == 0 || b == -1) return mul(a, b);
   return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
 }
+// It saturates, and gives 0 for NaN.
+inline int floor(float x) { return __float2int_rd(x); }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int neg(int x) { return sub(0, x); }
@@ -107,6 +109,7 @@ inline Both max(float, float a, float b) { return {share(a, b), share(b, a)}; }
 inline Both min(float, float a, float b) { return {share(b, a), share(a, b)}; }
 
 inline float identity(float, float) { return 1; }
+inline float floor(float, float) { return 0; }
 inline float neg(float, float) { return -1; }
 inline float abs(float, float x) { return x > 0 ? 1 : x < 0 ? -1 : 0; }
 inline float relu(float, float x) { return x > 0 ? 1 : 0; }

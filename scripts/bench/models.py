@@ -9,6 +9,7 @@ import copy
 import json
 import multiprocessing
 import re
+import time
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
@@ -95,6 +96,19 @@ def make_step(config: Any, step: str) -> Callable[[Any], Tensor]:
     return train if step == "train" else infer
 
 
+def time_first_pass(name: str, step: str) -> None:
+    model = make_models(name, False)[KILN].train(step == "train")
+    call, times = make_step(model.config, step), []
+    for _ in range(2):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call(model)
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    compiles = kiln.torch.session().counters().compiles
+    print(f"{name:<12} {step:<11} {times[0] - times[1]:.2f} s longer, with {compiles} compiles", flush=True)
+
+
 def run_case(name: str, step: str, arguments: argparse.Namespace, all_compiled: Any, gpu: Any) -> None:
     torch.manual_seed(0)
     torch.cuda.set_stream(torch.cuda.Stream())
@@ -133,11 +147,19 @@ def run_case(name: str, step: str, arguments: argparse.Namespace, all_compiled: 
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 runs[KILN].replay()
                 torch.cuda.synchronize()
-            for kernel in sorted(profile.key_averages(), key=lambda each: -each.device_time_total)[:12]:
+            for kernel in sorted(profile.key_averages(), key=lambda each: -each.device_time_total)[:20]:
                 print(
                     f"  {kernel.device_time_total:>9.1f} us {kernel.count:>3} x {kernel.key[:100]}",
                     flush=True,
                 )
+
+
+def run_all(processes: list[Any]) -> int:
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return int(any(process.exitcode for process in processes))
 
 
 def main() -> int:
@@ -148,6 +170,9 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=0.25, help="to settle, and of timing, in each run")
     parser.add_argument("--both", action="store_true", help="also time the patched model under torch.compile")
     parser.add_argument("--profile", action="store_true", help="list the patched model's longest kernels")
+    parser.add_argument(
+        "--first-pass", action="store_true", help="only compare a new process's first pass with its second"
+    )
     arguments = parser.parse_args()
     cases = [
         (name, step) for name in MODELS for step in STEPS if re.search(arguments.filter, f"{name} {step}")
@@ -155,19 +180,16 @@ def main() -> int:
     if not cases:
         parser.error(f"no case matches {arguments.filter!r}")
 
+    context = multiprocessing.get_context("fork")
+    if arguments.first_pass:
+        return run_all([context.Process(target=time_first_pass, args=case) for case in cases])
     print(
         f"{'MODEL':<12} {'STEP':<11} {'KILN US':>9} {'PEER US':>9} {'RATIO':>6} MEMORY  {'PEER':<14}",
         "BOTH" * arguments.both,
         flush=True,
     )
-    context = multiprocessing.get_context("fork")
     shared = (arguments, context.Barrier(len(cases)), context.Lock())
-    processes = [context.Process(target=run_case, args=(*case, *shared)) for case in cases]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    return int(any(process.exitcode for process in processes))
+    return run_all([context.Process(target=run_case, args=(*case, *shared)) for case in cases])
 
 
 if __name__ == "__main__":

@@ -11,11 +11,18 @@ import kiln
 from workloads import Round, Workload, empty, randn
 
 EPS = 1e-6
+torch._dynamo.config.recompile_limit = 64  # all cases share one function
 
 
 @cache
-def compiled(function: Callable[..., object]) -> Callable[..., object]:
-    return torch.compile(function, dynamic=False)
+def compiled(function: Callable[..., tuple[Tensor, ...]]) -> Callable[..., object]:
+    """It fills tensors that rotate as Kiln's do. A fresh result would have one address, and stay in L2."""
+
+    def fill(inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        for output, result in zip(outputs, function(*inputs), strict=True):
+            output.copy_(result)
+
+    return torch.compile(fill, dynamic=False)
 
 
 class Rows(Workload):
@@ -43,12 +50,12 @@ class Rows(Workload):
         inputs = [randn(self.m, self.n) for _ in self.matrices] + [randn(self.n) for _ in self.rows]
         source, target = (empty(int(self.bytes) // 4) for _ in range(2))
         reference = type(self).reference
+        outputs = [*(empty(self.n) for _ in self.sums), empty(self.m, self.n)]
         peers = {
-            "inductor": partial(compiled(reference), *inputs),
+            "inductor": partial(compiled(reference), inputs, outputs),
             "copy": partial(torch.neg, source, out=target),
         }
-        tensors = [*inputs, *(empty(self.n) for _ in self.sums), empty(self.m, self.n)]
-        return Round(tensors, peers, lambda: reference(*(x.float() for x in inputs))[-1])
+        return Round([*inputs, *outputs], peers, lambda: reference(*(x.float() for x in inputs))[-1])
 
 
 def inverse_rms(graph: kiln.Graph, x: kiln.Value) -> kiln.Value:

@@ -151,14 +151,25 @@ class CaseRunner:
         x, w_transposed, y = tensors.tensors
         w = w_transposed.t()
         torch.backends.cuda.preferred_blas_library("default")
-        calls: dict[str, measure.Call] = {
+        expected = tensors.expected()
+        calls: dict[str, Callable[[], torch.Tensor]] = {
             RULE: lambda: kiln.torch.linear(x, w, out=y),
             "torch.mm": lambda: torch.mm(x, w_transposed, out=y),
         }
+        if "gradients" in self.job.case:
+            x, w = x[None].requires_grad_(), w.requires_grad_()
+            calls = {
+                RULE: lambda: kiln.torch.linear(x, w),
+                "F.linear": lambda: torch.nn.functional.linear(x, w),
+            }
+
+        def keep(call: Callable[[], torch.Tensor]) -> None:
+            y.copy_(call().detach().view_as(y))
+
         timers = {}
         for side in [side for side in calls if side not in self.job.failed]:
             with self.trying(Timing(side, is_peer=side != RULE)) as timing:
-                self.check(timing, calls[side], tensors, tensors.expected())
+                self.check(timing, partial(keep, calls[side]), tensors, expected)
                 timers[side] = partial(measure.time_eager, calls[side])
         self.driver.send("")
         return measure.alternate(timers, pace.seconds)

@@ -3,6 +3,8 @@
 from tensors import torch
 
 import kiln.torch
+from kiln.torch._mlp import gated_mlp
+from kiln.torch._qkv import project_qkv
 
 F = torch.nn.functional
 
@@ -64,9 +66,45 @@ def loss_case(make, reduction, softcap):
     )
 
 
-def moe_case(make, activation):
-    operands = [make(2, 30, 64), make(5, 96, 64), make(5, 64, 48), make(2, 30, 2)]
-    ids = torch.rand(2, 30, 4, device=operands[0].device).topk(2).indices  # the last expert gets nothing
+def heads_case(make):
+    def of_heads(function):
+        return lambda x, w: function(x[..., 32:160].unflatten(-1, (4, 32)), w)
+
+    theirs = of_heads(lambda x, w: F.rms_norm(x, [32], w, 1e-6))
+    return of_heads(kiln.torch.rms_norm), theirs, [make(2, 9, 192), make(32)]
+
+
+def qkv_case(make, has_bias):
+    def ours(x, *others):
+        return project_qkv(x / 8, *others, *[None] * (6 - len(others)))
+
+    def theirs(x, *others):
+        return F.linear(x / 8, torch.cat(others[:3]), torch.cat(others[3:]) if has_bias else None)
+
+    sizes = (256, 64, 64)
+    return (
+        ours,
+        theirs,
+        [make(2, 35, 64), *(make(n, 64) for n in sizes), *(make(n) for n in sizes if has_bias)],
+    )
+
+
+def mlp_case(make, activation):
+    def theirs(x, gate, up, down, residual):
+        z = F.linear(x / 8, gate)
+        h = F.silu(z) if activation == "silu" else F.gelu(z, approximate="tanh")
+        return F.linear(h * F.linear(x / 8, up), down / 8) + residual
+
+    return (
+        lambda x, gate, up, down, residual: gated_mlp(x / 8, gate, up, down / 8, activation, residual),
+        theirs,
+        [make(2, 35, 64), make(96, 64), make(96, 64), make(64, 96), make(2, 35, 64)],
+    )
+
+
+def moe_case(make, activation, tokens=30):
+    operands = [make(2, tokens, 64), make(5, 96, 64), make(5, 64, 48), make(2, tokens, 2)]
+    ids = torch.rand(2, tokens, 4, device=operands[0].device).topk(2).indices  # the last expert gets nothing
 
     def theirs(x, gate_up, down, weights):
         gate, up = torch.einsum("btk,btenk->bten", x / 8, gate_up[ids]).chunk(2, -1)
@@ -85,6 +123,10 @@ CASES = [
         for options in [(False, 64, True), (True, 64, False), (False, 16, False), (True, 32, True)]
     ),
     *((loss_case, *options) for options in [("mean", None), ("sum", 2.0), ("none", None)]),
+    (heads_case,),
+    *((qkv_case, has_bias) for has_bias in (False, True)),
+    *((mlp_case, activation) for activation in ("silu", "gelu_tanh")),
+    (moe_case, "silu", 260),  # too many to rank
     *((moe_case, activation) for activation in ("silu", "gelu_tanh", "relu")),
 ]
 NAMES = ["-".join([case.__name__, *map(str, options)]) for case, *options in CASES]

@@ -15,6 +15,7 @@ SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
 GROUPED = SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 CONFIGS = {
     "llama": GROUPED,
+    "qwen2": GROUPED,
     "qwen3": GROUPED,
     "gemma2": GROUPED
     | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 48},

@@ -19,6 +19,9 @@ class Host:
     def is_plain(self, tensors):
         return True
 
+    def is_eager(self, tensors):
+        return not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in tensors)
+
     def linear(self, x, w, w_up, bias, activation, residual, constant, y, preactivation, up):
         self.launches.append("linear" if w_up is None else "gated_linear")
         z, u = plain.linear(x, w, bias), 1 if w_up is None else plain.linear(x, w_up)
@@ -42,7 +45,8 @@ class Host:
     def formula(self, formula, tensors, *constants):
         self.launches.append(formula.name)
         count = len(formula.inputs)
-        fill(tensors[count:], formula.function(*tensors[:count], *constants))
+        inputs = [x.long() if x is not None and x.dtype == torch.int32 else x for x in tensors[:count]]
+        fill(tensors[count:], formula.function(*inputs, *constants))
 
     def attention(self, *arguments, **keywords):
         self.launches.append("attention")

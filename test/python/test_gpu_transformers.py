@@ -15,7 +15,7 @@ import kiln.torch
 
 pytestmark = pytest.mark.gpu
 
-MODELS = pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gpt2", "phi3"])
+MODELS = pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "phi3"])
 SLACK = 1.25  # two bf16 runs round differently, so their errors are only about equal
 
 
@@ -93,11 +93,13 @@ def test_generate_compiles_whole():
     assert_as_close(lambda m: generate(m, "left", "static", **options.get(m, {})), exact, stock, patched)
 
 
-def test_a_compiled_model_with_a_window_trains():
+@pytest.mark.parametrize("form", ["plain", "left", "packed"])
+def test_a_compiled_model_with_a_window_trains(form):
+    torch.compiler.reset()
     exact, stock, patched = models("gemma2")
     compiled = copy.deepcopy(patched)
-    compiled.compile(backend="aot_eager")
-    assert_as_close(lambda model: train(model, "left"), exact, stock, compiled)
+    compiled.compile(backend="aot_eager", fullgraph=True)
+    assert_as_close(lambda model: train(model, form), exact, stock, compiled)
 
 
 def use(*names):

@@ -1,7 +1,7 @@
 """Norms, rotary, the loss and experts without a GPU: their formulas, their refusals and their graphs."""
 
 import pytest
-from layer_cases import CASES, NAMES, loss_case, results_and_gradients
+from layer_cases import CASES, NAMES, heads_case, loss_case, mlp_case, qkv_case, results_and_gradients
 from tensors import meta, torch
 
 import kiln
@@ -21,7 +21,9 @@ def test_results_and_gradients(case, host):
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("case", [CASES[3], CASES[4], CASES[-2]])
+@pytest.mark.parametrize(
+    "case", [CASES[3], CASES[4], (heads_case,), (qkv_case, True), (mlp_case, "silu"), CASES[-2]]
+)
 def test_second_derivatives(case, host):
     torch.manual_seed(0)
     ours, theirs, operands = case[0](make, *case[1:])

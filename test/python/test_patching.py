@@ -26,6 +26,7 @@ def test_what_is_patched():
     assert all(after[name] is before[name] for name in before)
     assert model.config._attn_implementation == "kiln"
     counts = {"linear": 15, "gated MLP": 2, "norm": 5, "attention": 2, "residuals": 2, "loss": 1}
+    counts["rotary tables"] = 1
     assert {part: moved(model).count(part) for part in set(moved(model))} == counts
     assert moved(pickle.loads(pickle.dumps(model))) == moved(model)
     assert "model.layers.*.mlp" in str(kiln.torch.report(model))

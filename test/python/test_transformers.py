@@ -14,6 +14,9 @@ from kiln.torch.transformers import _attention, _mask
 
 pytestmark = pytest.mark.usefixtures("host")
 
+BEFORE_ATTENTION = ["normalize", "project", "rotate_pairs"]
+FROM_ATTENTION = ["attention", "linear", "normalize", "gated_linear", "linear", "normalize", "linear"]
+
 
 @pytest.fixture(params=["read", "unread"])
 def reading(request, monkeypatch):
@@ -104,18 +107,27 @@ def test_offsets_from_a_collator_split_a_row():
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4)
 
 
-def test_a_model_traces_whole_onto_kilns_ops(monkeypatch):
+@pytest.mark.parametrize(("name", "form"), [("llama", "left"), ("llama", "plain"), ("gemma2", "packed")])
+def test_a_model_traces_whole_onto_kilns_ops(monkeypatch, name, form):
     monkeypatch.undo()
-    model = kiln.torch.patch(make("llama").to("meta", torch.bfloat16))
-    arguments, targets = batch("left", "meta")[0], []
+    model = kiln.torch.patch(make(name).to("meta", torch.bfloat16))
+    arguments, targets = batch(form, "meta")[0], []
+    torch.compiler.reset()
 
     def record(graph, inputs):
         targets.extend(str(node.target) for node in graph.graph.nodes)
         return graph
 
     torch.compile(model, backend=record, fullgraph=True)(**arguments, use_cache=False)
-    counts = {"attention": 2, "gated_linear": 2, "linear": 11}
+    counts = {"attention": 2, "project_qkv": 2, "gated_mlp": 2, "linear": 3}
     assert {op: targets.count(f"kiln.{op}.default") for op in counts} == counts
+
+
+@pytest.mark.parametrize("form", ["plain", "left", "packed"])
+def test_a_traced_mask_means_what_it_does_untraced(monkeypatch, form):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    monkeypatch.setattr(_mask, "_read_rules", lambda rule: (_mask.Layout(rule is _mask.CAUSAL), None))
+    assert_same(lambda model: train(model, form), make("gemma2"), strict=True)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -302,8 +314,39 @@ def test_checkpointing(reentrant):
 @torch.no_grad()
 def test_the_launches_of_a_layer(host):
     kiln.torch.patch(make("llama", num_hidden_layers=1))(**batch("plain", "cpu")[0])
-    attention = ["normalize", "linear", "linear", "linear", "rotate_pairs", "attention", "linear"]
-    assert host.launches == [*attention, "normalize", "gated_linear", "linear", "normalize", "linear"]
+    assert host.launches == ["rotary_tables", *BEFORE_ATTENTION, *FROM_ATTENTION]
+
+
+@torch.no_grad()
+def test_the_launches_of_a_step_with_a_static_cache(host):
+    model = kiln.torch.patch(make("llama", num_hidden_layers=1))
+    cache, ids = (
+        transformers.StaticCache(model.config, max_cache_len=9),
+        batch("plain", "cpu")[0]["input_ids"],
+    )
+    model(ids[:, :8], past_key_values=cache)
+    host.launches.clear()
+    model(ids[:, 8:9], past_key_values=cache)
+    assert host.launches == ["rotary_tables", *BEFORE_ATTENTION, "append", "advance", *FROM_ATTENTION]
+    with pytest.raises(IndexError):
+        model(ids[:, 9:10], past_key_values=cache)
+
+
+def test_an_mlp_trains_with_nine_gemms(host):
+    mlp = kiln.torch.patch(make("llama")).model.layers[0].mlp
+    mlp(torch.ones(4, 256, requires_grad=True)).sum().backward()
+    forward, gradients = ["gated_linear", "linear"], ["linear"] * 2 + ["weight_gradient"] * 2
+    assert host.launches == [*forward, "weight_gradient", "mlp_backward", *gradients]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_a_hook_on_one_projection_is_called(host, name):
+    def run(model):
+        model.model.layers[0].self_attn.k_proj.register_forward_hook(lambda module, x, y: 2 * y)
+        return train(model, "plain")
+
+    assert_same(run, make(name))
+    assert host.launches.count("project") == 1
 
 
 def test_importing_kiln_does_not_import_transformers():

@@ -42,6 +42,31 @@ Graph views_into_attention() {
   return graph;
 }
 
+// Scatters of an input, of a GEMM's result at computed places, of a row kernel's, and along the last axis.
+Graph scatters() {
+  Graph graph("scatters");
+  const Value places = graph.input("places", DType::i32, {5}, {}, {.align = 4});
+  const Value fresh = graph.input("fresh", DType::bf16, {5, 64});
+  const Value product = graph.matmul(fresh, graph.input("w", DType::bf16, {64, 24}));
+  const auto scatter = [&](const std::string& name, DType dtype, List<Size> shape, Value indices,
+                           Value updates, int axis) {
+    const Value data = graph.input(name, dtype, shape);
+    return [=, &graph] {
+      graph.output("new_" + name, graph.scatter(data, indices, updates, axis), dtype, {.alias = name});
+    };
+  };
+  const Value centred = graph.sub(fresh, graph.reduce(fresh, Reduction::max, {-1}, true));
+  const Value rounded =
+      graph.pointwise("floor", {graph.mul(graph.transpose(fresh, {1, 0}), graph.constant(4))});
+  for (const auto& add_output :
+       {scatter("a", DType::bf16, {40, 64}, places, fresh, 0),
+        scatter("b", DType::f32, {40, 24}, graph.sub(places, graph.constant(9)), product, 0),
+        scatter("c", DType::bf16, {40, 64}, places, centred, 0),
+        scatter("d", DType::i32, {64, 40}, places, rounded, 1)})
+    add_output();
+  return graph;
+}
+
 }  // namespace
 
 TEST_CASE("graphs with views are right" * needs_gpu()) {
@@ -49,7 +74,13 @@ TEST_CASE("graphs with views are right" * needs_gpu()) {
   std::vector<KernelCase> cases{{attention_layer_graph()},
                                 {views_in_an_epilogue(false)},
                                 {views_in_an_epilogue(true)},
-                                {views_into_attention()}};
+                                {views_into_attention()},
+                                {scatters()},
+                                {joined_weights_graph(3)},
+                                {joined_weights_graph(150)},
+                                {joined_weights_graph(40), "mma_gemm"}};
+  if (present_gpu().has(Feature::wgmma))
+    cases.push_back({joined_weights_graph(150), "hopper_gemm[m=128,n=64,cluster_m=2,cluster_n=2]"});
   for (unsigned seed = 0; seed < draws; ++seed) cases.push_back({random_view_graph(seed)});
   check_on_gpu(cases);
 }

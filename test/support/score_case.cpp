@@ -36,8 +36,8 @@ Value sum_of_every_op(Graph& graph, Value score) {
   const auto add = [&](const char* op, List<Value> operands) {
     sum = graph.sub(graph.pointwise(op, operands), sum);
   };
-  for (const char* op :
-       {"relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "abs", "neg", "sin", "cos", "identity"})
+  for (const char* op : {"relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "abs", "neg", "sin", "cos",
+                         "floor", "identity"})
     add(op, {score});
   for (const char* op : {"log", "sqrt", "rsqrt"}) add(op, {positive});
   for (const char* op : {"max", "min"})

@@ -141,6 +141,17 @@ Graph attention_layer_graph() {
   return graph;
 }
 
+Graph joined_weights_graph(std::int64_t rows) {
+  Graph graph("joined weights");
+  const Value x = graph.input("x", DType::bf16, {"m", 136});
+  std::vector<Value> weights;
+  for (const int columns : {192, 64, 64})
+    weights.push_back(graph.input(fmt::format("w{}", weights.size()), DType::bf16, {136, columns}, {1, 136}));
+  graph.output("y", graph.matmul(x, graph.concat(weights, 1)), DType::bf16);
+  graph.set_dims("m", {rows});
+  return graph;
+}
+
 Graph random_view_graph(unsigned seed) { return std::move(RandomViews(seed).graph); }
 
 }  // namespace kiln::test

@@ -154,6 +154,7 @@ void bind_graph(nb::module_& module) {
           [](Graph& graph, const std::vector<Value>& parts, int axis) { return graph.concat(parts, axis); },
           "parts"_a, "axis"_a)
       .def("gather", &Graph::gather, "x"_a, "indices"_a, "axis"_a)
+      .def("scatter", &Graph::scatter, "x"_a, "indices"_a, "updates"_a, "axis"_a)
       .def("matmul", matmul, "a"_a, "b"_a, nb::kw_only(), "precision"_a = "f32")
       .def("grouped_matmul", &Graph::grouped_matmul, "a"_a, "b"_a, "offsets"_a, "bias"_a = none)
       .def("dequantize", dequantize, "data"_a, "scales"_a, "block"_a = nb::tuple(), "layout"_a = "linear")

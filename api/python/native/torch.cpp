@@ -3,6 +3,7 @@
 
 #include "api/python/native/bindings.h"
 #include "api/python/native/torch_ops.h"
+#include "api/session/access.h"
 
 namespace kiln::python {
 namespace {
@@ -45,6 +46,8 @@ void bind_torch(nb::module_& module) {
       .def("session", &TorchHost::session, nb::rv_policy::copy)
       .def("set_session", &TorchHost::set_session)
       .def("warming_session", &TorchHost::warming_session)
+      .def_static("has_wgmma",
+                  [](const Session& session) { return SessionAccess::gpu(session).has(Feature::wgmma); })
       .def("set_constraints", &TorchHost::set_constraints)
       .def("start_recording", &TorchHost::start_recording)
       .def("stop_recording", &TorchHost::stop_recording)

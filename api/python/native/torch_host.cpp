@@ -113,11 +113,12 @@ bool TorchHost::is_plain(List<nb::handle> tensors) const {
   });
 }
 
-bool TorchHost::is_unobserved(List<nb::handle> tensors) const {
-  if (is_true(is_autocasting_())) return false;
-  return !is_true(is_grad_enabled_()) || std::none_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
-    return !tensor.is_none() && is_true(nb::getattr(tensor, requires_grad_));
-  });
+bool TorchHost::is_autocasting() const { return is_true(is_autocasting_()); }
+
+bool TorchHost::needs_gradient(List<nb::handle> tensors) const {
+  return is_true(is_grad_enabled_()) && std::any_of(tensors.begin(), tensors.end(), [&](nb::handle tensor) {
+           return !tensor.is_none() && is_true(nb::getattr(tensor, requires_grad_));
+         });
 }
 
 bool TorchHost::is_recorded(nb::handle tensor) const { return recorded_ && is_true(tensor.attr("is_meta")); }

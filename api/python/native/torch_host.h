@@ -51,7 +51,9 @@ class TorchHost {
   // each tensor's memory holds its values.
   bool is_plain(List<nb::handle> tensors) const;
   // Whether neither autocast nor autograd has a part in a call on them.
-  bool is_unobserved(List<nb::handle> tensors) const;
+  bool is_unobserved(List<nb::handle> tensors) const { return !is_autocasting() && !needs_gradient(tensors); }
+  bool is_autocasting() const;
+  bool needs_gradient(List<nb::handle> tensors) const;
   bool is_eager(List<nb::handle> tensors) const { return is_plain(tensors) && is_unobserved(tensors); }
 
   bool has_memory(nb::handle tensor) const { return try_describe(tensor).has_value(); }

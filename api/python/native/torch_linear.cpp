@@ -83,7 +83,10 @@ nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_
                       const Activation& activation, nb::handle residual, nb::handle out,
                       nb::handle constant) {
   if (!nb::isinstance<nb::bool_>(constant)) return nb::none();
-  if (x.is_none() || w.is_none() || !host.is_eager({x, w, w_up, bias, residual, out})) return nb::none();
+  if (x.is_none() || w.is_none() || !host.is_plain({x, w, w_up, bias, residual, out}) ||
+      host.is_autocasting())
+    return nb::none();
+  if (host.needs_gradient({x, w, w_up, bias, residual, out})) return nb::borrow(Py_NotImplemented);
   std::optional<TensorView> rows = host.try_view(x);
   const std::optional<TensorView> weights = host.try_view(w);
   if (!rows || !weights || rows->rank == 0 || weights->rank != 2) return nb::none();

@@ -16,7 +16,8 @@ namespace kiln::python {
 using Activation = std::optional<std::string>;
 
 // The whole of an eager call of kiln.torch.linear, or with `w_up` of gated_linear. Returns None, having done
-// nothing, if the call needs the dispatcher, a copy or an error message.
+// nothing, if the call needs the dispatcher, a copy or an error message, and NotImplemented if it needs
+// autograd.
 nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
                       const Activation& activation, nb::handle residual, nb::handle out, nb::handle constant);
 

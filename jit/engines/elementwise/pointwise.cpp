@@ -42,8 +42,15 @@ Frame pointwise_frame(const FusionGroup& fusion) {
 }
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, PointwiseKnobs& knobs) {
-  const auto columns = pointwise_frame(fusion).column.extent.as_constant();
-  const bool is_light = fusion.epilogue.size() + fusion.loads.size() + fusion.stores.size() <= 24;
+  const Axis column = pointwise_frame(fusion).column;
+  const auto columns = column.extent.as_constant();
+  // One number serves a whole strip of these.
+  const auto shared_loads =
+      std::count_if(fusion.loads.begin(), fusion.loads.end(), [&](const Placement& load) {
+        return load.operand.stride(column.index) == 0 && load.operand.is_strided();
+      });
+  const bool is_light =
+      std::ssize(fusion.epilogue) + std::ssize(fusion.loads) - shared_loads + std::ssize(fusion.stores) <= 48;
   derive(knobs, knobs.width, columns && *columns % 8 == 0 && is_light ? 8 : 1);
   const auto strips = std::min<std::uint64_t>(ceil_div(columns.value_or(threads), knobs.width), threads);
   derive(knobs, knobs.across, static_cast<int>(std::bit_ceil(strips)));

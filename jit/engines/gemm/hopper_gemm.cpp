@@ -125,6 +125,7 @@ constinit const Engine engines::hopper_gemm =
                                                        .knobs = hopper_gemm_knobs,
                                                        .inspect = inspect_hopper_gemm,
                                                        .applies = can_quantize,
-                                                       .aligns_operands = true});
+                                                       .aligns_operands = true,
+                                                       .reads_concat = true});
 
 }  // namespace kiln

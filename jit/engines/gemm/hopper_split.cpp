@@ -62,6 +62,7 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Hopp
   if (knobs.flex > 0 &&
       (!setup.swap_ab || setup.loop.promotes() || gemm.b.transposed() || knobs.flex >= knobs.tile_n))
     return "flex must be under n, and needs swap=1 and rows of 16 bits or more that are contiguous along k";
+  if (knobs.flex > 0 && !gemm.b.operand.is_strided()) return "flexible tiles cannot follow a concat";
   if (Unsupported reason = setup.loop.misfit()) return reason;
   if (!setup.has_registers_for(1)) return "the accumulators do not fit in registers";
   return shared_memory_misfit(setup.shared_bytes(), gpu);
@@ -91,6 +92,7 @@ constinit const Engine engines::hopper_split =
                                                         .knobs = hopper_split_knobs,
                                                         .inspect = inspect_hopper_split,
                                                         .aligns_operands = true,
+                                                        .reads_concat = true,
                                                         .rounds_like = &engines::hopper_gemm});
 
 }  // namespace kiln

@@ -99,4 +99,19 @@ FusionGroup on_aligned_copies(FusionGroup fusion, PlanBuilder* plan) {
   return fusion;
 }
 
+bool has_joined_weights(const FusionGroup& fusion) {
+  return fusion.kind == FusionKind::matmul && !fusion.operands[1]->continuations.empty();
+}
+
+FusionGroup on_joined_copy(FusionGroup fusion, PlanBuilder* plan) {
+  if (!has_joined_weights(fusion)) return fusion;
+  WorkspaceLayout unused;
+  Operand& weights = *fusion.operands[1];
+  const Operand copy =
+      (plan != nullptr ? plan->workspace : unused).allocate_column_major(weights.dtype, weights.shape);
+  if (plan != nullptr) add_copy_step(*plan, fusion, weights, copy);
+  weights = copy;
+  return fusion;
+}
+
 }  // namespace kiln

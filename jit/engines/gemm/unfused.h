@@ -30,4 +30,8 @@ bool needs_aligned_copies(const FusionGroup& fusion);
 // The group on such copies. With a plan, it adds the launches that make them.
 FusionGroup on_aligned_copies(FusionGroup fusion, PlanBuilder* plan = nullptr);
 
+// Likewise for weights that are a concat.
+bool has_joined_weights(const FusionGroup& fusion);
+FusionGroup on_joined_copy(FusionGroup fusion, PlanBuilder* plan = nullptr);
+
 }  // namespace kiln

@@ -42,6 +42,7 @@ constexpr PointwiseTraits pointwise_rows[] = {
     {PointwiseKind::neg, "neg", 1, IntegerRule::keeps},
     {PointwiseKind::sin, "sin"},
     {PointwiseKind::cos, "cos"},
+    {PointwiseKind::floor, "floor", 1, IntegerRule::rounds},
     {PointwiseKind::logical_not, "not", 1, IntegerRule::tests},
     {PointwiseKind::identity, "identity", 1, IntegerRule::keeps},
 };

@@ -1,4 +1,4 @@
-// Views: reshape, transpose, slice, concat and gather.
+// Views: reshape, transpose, slice, concat, gather and scatter.
 #include <algorithm>
 
 #include "jit/graph/ops/definition.h"
@@ -51,6 +51,18 @@ std::vector<Value> build_gather(Graph& graph, const OpEntry& entry) {
   return {graph.gather(entry.in[0], entry.in[1], std::get<GatherOp>(entry.op).axis)};
 }
 
+std::vector<Value> build_scatter(Graph& graph, const OpEntry& entry) {
+  return {graph.scatter(entry.in[0], entry.in[1], entry.in[2], std::get<ScatterOp>(entry.op).axis)};
+}
+
+Shape gathered_shape(const Rules& rules, ValueId data, ValueId indices, int axis) {
+  if (!rules.graph().values[indices].is_integer)
+    rules.refuse("the indices, {}, are not integers", rules.describe(indices));
+  Shape shape = rules.shape(data);
+  shape.insert(shape.erase(shape.begin() + axis), rules.shape(indices).begin(), rules.shape(indices).end());
+  return shape;
+}
+
 }  // namespace
 
 std::vector<OpDefinition> view_ops() {
@@ -84,7 +96,14 @@ std::vector<OpDefinition> view_ops() {
            .operands = "data and indices",
            .attributes = {attribute("axis", &GatherOp::axis, Attribute::required)},
            .side_inputs = 0b10,
-           .build = build_gather}};
+           .build = build_gather},
+          {.name = "scatter",
+           .prototype = ScatterOp{},
+           .operand_count = 3,
+           .operands = "data, indices and updates",
+           .attributes = {attribute("axis", &ScatterOp::axis, Attribute::required)},
+           .side_inputs = 0b10,
+           .build = build_scatter}};
 }
 
 Value Graph::reshape(Value x, List<Size> shape) {
@@ -169,12 +188,21 @@ Value Graph::concat(List<Value> parts, int axis) {
 Value Graph::gather(Value x, Value indices, int axis) {
   Rules rules(*def_, "gather");
   const ValueId data = rules.operand(x), places = rules.operand(indices, {DType::i32});
-  if (!def_->values[places].is_integer)
-    rules.refuse("the indices, {}, are not integers", rules.describe(places));
   axis = rules.axis(axis, data);
-  Shape shape = rules.shape(data);
-  shape.insert(shape.erase(shape.begin() + axis), rules.shape(places).begin(), rules.shape(places).end());
-  return add_view(rules, GatherOp{axis}, {data, places}, shape, def_->values[data].is_integer);
+  return add_view(rules, GatherOp{axis}, {data, places}, gathered_shape(rules, data, places, axis),
+                  def_->values[data].is_integer);
+}
+
+Value Graph::scatter(Value x, Value indices, Value updates, int axis) {
+  Rules rules(*def_, "scatter");
+  const ValueId data = rules.operand(x), places = rules.operand(indices, {DType::i32});
+  const ValueId values = rules.operand(updates);
+  if (rules.declared(data) == nullptr) rules.refuse("the data, {}, must be an input", rules.describe(data));
+  axis = rules.axis(axis, data);
+  if (const Shape wanted = gathered_shape(rules, data, places, axis); rules.shape(values) != wanted)
+    rules.refuse("the updates, {}, must have the shape {}", rules.describe(values), rules.show(wanted));
+  return add_view(rules, ScatterOp{axis}, {data, places, values}, Shape(rules.shape(data)),
+                  def_->values[data].is_integer && def_->values[values].is_integer);
 }
 
 }  // namespace kiln

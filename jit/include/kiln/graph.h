@@ -172,6 +172,9 @@ class KILN_API Graph {
   Value concat(List<Value> parts, int axis);
   // As numpy.take, but an index outside the axis gives NaN, or -1 among integers.
   Value gather(Value x, Value indices, int axis);
+  // The input `x`, with `updates` where a gather would read. An index outside the axis writes nothing. It
+  // works in place, so the result must be an output whose alias is `x`, and no other op may read either.
+  Value scatter(Value x, Value indices, Value updates, int axis);
 
   Value matmul(Value a, Value b, Precision precision = Precision::f32);
   // One GEMM for each group. The ranks choose the form, and rows of no group are 0:

@@ -9,7 +9,8 @@ namespace kiln::reference {
 // clang-format off
 enum class Function {
   add, sub, mul, div, floor_div, max, min, eq, ne, lt, le, gt, ge, logical_and, logical_or, select,
-  relu, gelu, gelu_tanh, silu, sigmoid, tanh, exp, log, sqrt, rsqrt, abs, neg, sin, cos, logical_not, identity,
+  relu, gelu, gelu_tanh, silu, sigmoid, tanh, exp, log, sqrt, rsqrt, abs, neg, sin, cos, floor,
+  logical_not, identity,
 };
 // clang-format on
 
@@ -46,6 +47,7 @@ inline double exactly(Function function, double x, double y) {
     case Function::neg: return -x;
     case Function::sin: return sin(x);
     case Function::cos: return cos(x);
+    case Function::floor: return isnan(x) ? 0 : fmin(fmax(floor(x), -0x1p31), 0x1p31 - 1);
     case Function::logical_not: return x == 0;
     case Function::select:
     case Function::identity: break;
@@ -91,6 +93,7 @@ inline Bounded apply(Function function, Bounded x, Bounded y) {
     case Function::add:
     case Function::sub:
     case Function::floor_div:
+    case Function::floor:
     case Function::mul: return adding(2 * f32_roundoff);
     case Function::div:
       if (y.error > 0 && fabs(y.value) <= y.error) return {result.value, infinity()};

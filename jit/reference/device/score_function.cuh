@@ -43,6 +43,7 @@ inline double exact_slope(Function function, bool by_y, double x, double y) {
   if (function == Function::add || function == Function::sub)
     return by_y && function == Function::sub ? -1 : 1;
   if (function == Function::mul) return by_y ? x : y;
+  if (function == Function::floor) return 0;
   const bool has_pole = function == Function::div || function == Function::log ||
                         function == Function::sqrt || function == Function::rsqrt;
   const double step = 1e-6 * (has_pole ? fmax(fabs(by_y ? y : x), 1e-100) : 1);

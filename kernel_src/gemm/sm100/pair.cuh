@@ -44,8 +44,8 @@ struct PairShare : Config {
   struct B : Config::B {
     static constexpr int extent = Config::B::extent / Config::blocks;
     static constexpr int span = lesser(extent, Config::B::span);
-    static const TensorMap& map(const typename Config::Params& params, int dual) {
-      return Config::B::map(params, dual + PairPlace<Config>::rank());
+    static const TensorMap& map(const typename Config::Params& params, int dual, int outer) {
+      return Config::B::map(params, dual + PairPlace<Config>::rank(), outer);
     }
   };
 

@@ -77,7 +77,7 @@ class Sm100Gemm {
   static void set_up(const Params& params, Shared& shared, int warp) {
     if (threadIdx.x == 0) {
       prefetch_tensor_map(params.a);
-      prefetch_tensor_map(Share::B::map(params, 0));
+      prefetch_tensor_map(Share::B::map(params, 0, 0));
       shared.pipeline.init((Place::leads() ? blocks : 1) + (Config::block_scales ? 32 : 0), 1);
       shared.sums.init(1, store_warps * blocks);
       fence_mbarrier_init();

@@ -230,7 +230,10 @@ class Mainloop {
     if constexpr (Place::tiles == 1) {
       pipeline_.empty[stage].arrive_if(thread == 0);
     } else {
-      if (thread < Place::tiles) pipeline_.empty[stage].arrive_remote(Place::part() * Place::tiles + thread);
+      const bool shares =
+          thread % Config::cluster_m == Place::row() || thread / Config::cluster_m == Place::column();
+      if (thread < Place::tiles && (Config::cluster_m == 1 || Config::cluster_n == 1 || shares))
+        pipeline_.empty[stage].arrive_remote(Place::part() * Place::tiles + thread);
     }
   }
 

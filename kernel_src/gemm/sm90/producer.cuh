@@ -118,7 +118,8 @@ class Producer {
   template <class Side, class Visit>
   void each_box(const Origin& origin, int step, int slice, Visit visit) const {
     using Operand = OperandTile<Config, Side>;
-    const int outer = is_same<Side, A> ? origin.row : origin.column;
+    const int start = is_same<Side, A> ? origin.row : origin.column;
+    const int outer = start - Side::part_start(start);
     const int k = origin.bounds.k_begin + step * Config::tile_k;
 
 #pragma unroll 1
@@ -130,7 +131,7 @@ class Producer {
       for (int dual = 0; dual < Operand::duals; ++dual) {
 #pragma unroll
         for (int i = 0; i < Operand::dual_boxes; ++i) {
-          visit(Side::map(params_, dual), box.moved(i * Operand::Tile::box_columns),
+          visit(Side::map(params_, dual, start), box.moved(i * Operand::Tile::box_columns),
                 Side::transposed ? dual * Operand::dual_boxes + i : i,
                 Side::transposed ? first_row : dual * Side::span + first_row);
         }

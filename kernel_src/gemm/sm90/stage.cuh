@@ -19,7 +19,8 @@
 //     static constexpr int scale_run = 0, overlap_unit = 1;  // see scale_count and shifted_inside
 //     static constexpr bool transposed = false, constant = false, evict_first = false;
 //     static constexpr bool scales_in_fours = false;  // four along K can be loaded at once
-//     static const TensorMap& map(params, int dual);
+//     static const TensorMap& map(params, int dual, int outer);   // of a concat, the part that has `outer`
+//     static int part_start(int outer);
 //     static int slice_rows(params);                              // of a box
 //     static auto scale(params, at, int dual, int outer, int k);  // a pointer, if it has block scales
 //   };
@@ -191,7 +192,8 @@ void init_pipeline(const typename Config::Params& params, StagePipeline& pipelin
     if constexpr (Config::Epilogue::gemms > 1) prefetch_tensor_map(params.dual);
     constexpr int readers =
         Config::tile_m / Config::consumer_rows * warpgroup_threads / StagePipeline::reader_threads;
-    pipeline.init(1 + (Config::block_scales ? StagePipeline::scale_arrivals : 0), readers * Place::tiles);
+    pipeline.init(1 + (Config::block_scales ? StagePipeline::scale_arrivals : 0),
+                  readers * (Config::cluster_m + Config::cluster_n - 1));
     fence_mbarrier_init();
   }
   __syncthreads();

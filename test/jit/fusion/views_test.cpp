@@ -33,6 +33,32 @@ TEST_CASE("halves of one weight are a dual GEMM, which writes through a transpos
   CHECK(kernels_of(graph) == std::vector{gemm});
 }
 
+TEST_CASE("Hopper's GEMM reads a concat of weights in place, and another GPU's copies it") {
+  CHECK(emit_for(joined_weights_graph(8), "").variant.steps.size() == 1);
+  CHECK(emit_for(joined_weights_graph(8), "", "a100").variant.steps.size() == 2);
+  check_rejects(ErrorCode::unsupported, "would span two parts",
+                [] { emit_for(joined_weights_graph(8), "hopper_gemm[n=128]"); });
+}
+
+TEST_CASE("scatters of inputs share a launch, and work only in place") {
+  const auto make = [](bool is_in_place, bool is_read) {
+    Graph graph;
+    const Value places = graph.input("places", DType::i32, {"s"}),
+                fresh = graph.input("fresh", DType::bf16, {"s", 8});
+    const Value keys = graph.input("keys", DType::bf16, {"t", 8}),
+                values = graph.input("values", DType::bf16, {"t", 8});
+    graph.output("new_keys", graph.scatter(keys, places, fresh, 0), DType::bf16, {.alias = "keys"});
+    graph.output("new_values", graph.scatter(values, places, fresh, 0), DType::bf16,
+                 {.alias = is_in_place ? "values" : ""});
+    if (is_read) graph.output("old", graph.relu(values), DType::bf16);
+    return graph;
+  };
+  CHECK(kernels_of(Graph::from_json(make(true, false).to_json())) == std::vector{map});
+  check_rejects(ErrorCode::invalid_graph, "whose alias is \"values\"",
+                [&] { kernels_of(make(false, false)); });
+  check_rejects(ErrorCode::invalid_graph, "may read either", [&] { kernels_of(make(true, true)); });
+}
+
 TEST_CASE("axes join in place only where their strides are declared to allow it") {
   for (const Size& pitch : {Size(32), Size(40), Size("pitch")}) {
     Graph graph;
@@ -80,6 +106,8 @@ TEST_CASE("a view that does not fit is refused with the op and the rule") {
   refuses("may differ only along axis 0", [&] { graph.concat({x, other}, 0); });
   refuses("gather: the indices, a computed [3, 5], are not integers",
           [&] { graph.gather(x, graph.relu(other), 0); });
+  refuses("must have the shape [3, 12]", [&] { graph.scatter(x, graph.iota({3}, 0), other, 0); });
+  refuses("must be an input", [&] { graph.scatter(graph.relu(other), graph.iota({3}, 0), other, 0); });
   refuses("too long a formula", [&] {
     for (Value doubled = x;;) doubled = graph.concat({doubled, doubled}, 0);
   });

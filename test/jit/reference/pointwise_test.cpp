@@ -48,6 +48,7 @@ constexpr PlainOp plain_ops[] = {
     {"neg", 1, [](float x, float) { return -x; }},
     {"sin", 1, [](float x, float) { return std::sin(x); }},
     {"cos", 1, [](float x, float) { return std::cos(x); }},
+    {"floor", 1, [](float x, float) { return std::floor(x); }},
     {"not", 1, [](float x, float) -> float { return x == 0; }},
     {"identity", 1, [](float x, float) { return x; }},
 };

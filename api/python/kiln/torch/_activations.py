@@ -16,6 +16,14 @@ class Activation(NamedTuple):
     backward: Callable[[Tensor, Tensor], Tensor]  # from the gradient of its result, and its input
 
 
+def _silu_backward(dy: Tensor, z: Tensor) -> Tensor:
+    """aten's has no derivative of its own."""
+    if not torch.is_grad_enabled():
+        return aten.silu_backward(dy, z)
+    sigmoid = z.sigmoid()
+    return dy * sigmoid * (1 + z * (1 - sigmoid))
+
+
 # By the names of Kiln's pointwise ops.
 ACTIVATIONS: dict[str | None, Activation] = {
     None: Activation(lambda z: z, lambda dy, z: dy),
@@ -24,7 +32,7 @@ ACTIVATIONS: dict[str | None, Activation] = {
     "gelu_tanh": Activation(
         partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward, approximate="tanh")
     ),
-    "silu": Activation(F.silu, aten.silu_backward),
+    "silu": Activation(F.silu, _silu_backward),
     "sigmoid": Activation(torch.sigmoid, lambda dy, z: aten.sigmoid_backward(dy, z.sigmoid())),
     "tanh": Activation(torch.tanh, lambda dy, z: aten.tanh_backward(dy, z.tanh())),
 }

@@ -1,7 +1,8 @@
 """Runs a function that is written with a tensor's operators as one of Kiln's graphs."""
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ def _pointwise(op: str, reflected: bool = False) -> Callable[..., "Term"]:
 
 
 def _reduction(kind: str) -> Callable[..., "Term"]:
-    def method(self: "Term", dim: int, keepdim: bool = False) -> "Term":
-        return Term(self.graph, self.graph.reduce(self.value, kind, [dim], keepdims=keepdim))  # type: ignore[arg-type]
+    def method(self: "Term", dim: int | tuple[int, ...], keepdim: bool = False) -> "Term":
+        axes = [dim] if isinstance(dim, int) else dim
+        return Term(self.graph, self.graph.reduce(self.value, kind, axes, keepdims=keepdim))  # type: ignore[arg-type]
 
     return method
 
@@ -28,8 +30,9 @@ def _reduction(kind: str) -> Callable[..., "Term"]:
 class Term:
     """A value of a graph. Its methods are named as a tensor's, so that a formula also runs on PyTorch."""
 
-    def __init__(self, graph: Graph, value: Value) -> None:
-        self.graph, self.value = graph, value
+    def __init__(self, graph: Graph, value: Value, shape: Sequence[int | str] = ()) -> None:
+        """Only an input knows its shape."""
+        self.graph, self.value, self.shape = graph, value, shape
 
     def apply(self, op: str, *operands: "Term | float") -> "Term":
         values = [x.value if isinstance(x, Term) else self.graph.constant(x) for x in operands]
@@ -41,54 +44,109 @@ class Term:
     def where(self, condition: "Term", other: "Term | float") -> "Term":
         return self.apply("select", condition, self, other)
 
+    def t(self) -> "Term":
+        return Term(self.graph, self.graph.transpose(self.value, [1, 0]))
+
+    def __matmul__(self, other: "Term") -> "Term":
+        return Term(self.graph, self.graph.matmul(self.value, other.value))
+
+    def __getitem__(self, index: "Term | tuple[Any, slice]") -> "Term":
+        """`x[indices]` or `x[..., start:stop:step]`."""
+        if isinstance(index, Term):
+            return Term(self.graph, self.graph.gather(self.value, index.value, 0))
+        return Term(self.graph, self.graph.slice(self.value, -1, *index[1].indices(sys.maxsize)))
+
+    def narrow(self, dim: int, start: int, length: int) -> "Term":
+        return Term(self.graph, self.graph.slice(self.value, dim, start, start + length))
+
+    def index_copy(self, dim: int, index: "Term", source: "Term") -> "Term":
+        return Term(self.graph, self.graph.scatter(self.value, index.value, source.value, dim))
+
+    def index_put(self, indices: tuple["Term"], values: "Term") -> "Term":
+        return self.index_copy(0, indices[0], values)
+
     __add__, __radd__ = _pointwise("add"), _pointwise("add", True)
     __sub__, __rsub__ = _pointwise("sub"), _pointwise("sub", True)
     __mul__, __rmul__ = _pointwise("mul"), _pointwise("mul", True)
     __truediv__, __rtruediv__ = _pointwise("div"), _pointwise("div", True)
-    eq, exp, log, rsqrt, sigmoid, tanh = map(_pointwise, ("eq", "exp", "log", "rsqrt", "sigmoid", "tanh"))
+    __lt__, __ge__, __and__, eq = map(_pointwise, ("lt", "ge", "and", "eq"))
+    exp, log, rsqrt, sigmoid, tanh = map(_pointwise, ("exp", "log", "rsqrt", "sigmoid", "tanh"))
+    sin, cos, floor = map(_pointwise, ("sin", "cos", "floor"))
     sum, mean, amax = map(_reduction, ("sum", "mean", "max"))
 
 
-def columns(like: Any, count: int) -> Any:
-    """The integers from 0 to `count`, as a term or a tensor, whichever `like` is."""
+# These give a term or a tensor, whichever they are given.
+
+
+def columns(like: Any, count: Any) -> Any:
+    """The integers from 0 to `count`."""
     if isinstance(like, Term):
         return Term(like.graph, like.graph.iota([count], 0))
     return torch.arange(count, device=like.device)
 
 
+def rows(like: Any, count: Any) -> Any:
+    """The same as a column."""
+    if isinstance(like, Term):
+        return Term(like.graph, like.graph.iota([count, 1], 0))
+    return columns(like, count)[:, None]
+
+
+def cat(parts: Sequence[Any], dim: int) -> Any:
+    if isinstance(parts[0], Term):
+        return Term(parts[0].graph, parts[0].graph.concat([part.value for part in parts], dim))
+    return torch.cat(list(parts), dim)
+
+
+def as_words(integers: Tensor) -> tuple[Tensor, Tensor]:
+    """Graphs have no int64, so they take its low and high words, each with a last axis of 1."""
+    low, high = integers.long().unsqueeze(-1).view(torch.int32).chunk(2, -1)
+    return low, high
+
+
 class Formula:
     """A function of tensors, and then of constants, which returns a tuple.
 
-    `inputs` and `outputs` give each tensor's axes: "mn n" is a matrix and a row. The axis n has the length of
-    the first tensor's last, and is part of the plan. An axis 1 has that length, and any other is a symbol.
-    Tensors with the same prefix, as in "q:mn", have the same strides.
+    `inputs` and `outputs` give each tensor's axes: "mN N" is a matrix and a row. A capital's length is part
+    of the plan, an axis 1 has that length, and any other is a symbol. Tensors with the same prefix, as in
+    "q:mN", have the same strides. The output "=x" overwrites the input x, which is then passed twice.
     """
 
     def __init__(self, function: Callable[..., tuple[Any, ...]], inputs: str, outputs: str) -> None:
         self.function, self.name = function, function.__name__.lstrip("_")
+        self.key = f"{self.name} {inputs}"
         self.inputs = dict(zip(inspect.signature(function).parameters, inputs.split(), strict=False))
         self.outputs = {f"out{i}": axes for i, axes in enumerate(outputs.split())}
+        # The first input and axis that has each capital.
+        self.fixed: dict[str, tuple[int, int]] = {}
+        for index, spec in enumerate(self.inputs.values()):
+            for axis, letter in enumerate(spec.rpartition(":")[2]):
+                if letter.isupper():
+                    self.fixed.setdefault(letter, (index, axis))
 
-    def launch(self, tensors: tuple[Tensor | None, ...], *constants: object) -> None:
+    def launch(self, tensors: tuple[Any, ...], *constants: object) -> None:
         """`tensors` has the inputs and then fresh outputs, with None for those that are left out."""
-        assert tensors[0] is not None
-        width = tensors[0].shape[-1]
-        key = f"{self.name}{width}{constants}"
-        host.run_formula(key, tensors, lambda forms: self._graph(forms, width, constants))
+        lengths = [tensors[index].size(axis) for index, axis in self.fixed.values()]
+        key = f"{self.key}{lengths}{constants}"
+        host.run_formula(key, tensors, lambda forms: self._graph(forms, lengths, constants))
 
-    def _graph(self, forms: list[Form | None], width: int, constants: tuple[object, ...]) -> Graph:
+    def _graph(self, forms: list[Form | None], lengths: list[int], constants: tuple[object, ...]) -> Graph:
         graph = Graph(self.name)
+        sizes = dict(zip(self.fixed, lengths, strict=True)) | {"1": 1}
 
         def declare(name: str, spec: str, form: Form, result: Term | None = None) -> Term:
             owner, _, axes = spec.rpartition(":")
+            if result is not None and spec.startswith("="):
+                graph.output(name, result.value, form.dtype, alias=spec[1:])
+                return result
             strides: list[int | str] = [f"{owner or name}_stride{axis}" for axis in range(len(axes))]
             if form.unit_axis >= 0:
                 strides[form.unit_axis] = 1
             if result is not None:
                 graph.output(name, result.value, form.dtype, strides, align=form.align)
                 return result
-            shape: list[int | str] = [width if axis == "n" else 1 if axis == "1" else axis for axis in axes]
-            return Term(graph, graph.input(name, form.dtype, shape, strides, align=form.align))
+            shape = [sizes.get(axis, axis) for axis in axes]
+            return Term(graph, graph.input(name, form.dtype, shape, strides, align=form.align), shape)
 
         terms = [
             form and declare(*each, form) for each, form in zip(self.inputs.items(), forms, strict=False)

@@ -20,18 +20,20 @@ def _with_slope(z: Any, activation: str) -> tuple[Any, Any]:
     u, du = z, 1.0
     if activation == "gelu_tanh":
         linear, cubic = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715
-        u, du = z * (linear + cubic * z * z), linear + 3 * cubic * z * z
+        square = z * z
+        u, du = z * (linear + cubic * square), linear + 3 * cubic * square
     sigmoid = u.sigmoid()
-    return z * sigmoid, sigmoid + z * sigmoid * (1 - sigmoid) * du
+    value = z * sigmoid
+    return value, sigmoid + value * (1 - sigmoid) * du
 
 
-@formula("mn mn", "mn")
+@formula("mN mN", "mN")
 def _gate(gate: Any, up: Any, activation: str) -> tuple[Any]:
     return (_with_slope(gate, activation)[0] * up,)
 
 
-@formula("mn mn mn", "mn mn")
-def _gate_backward(gate: Any, up: Any, dy: Any, activation: str) -> tuple[Any, Any]:
+@formula("mN mN mN", "mN mN")
+def gate_backward(gate: Any, up: Any, dy: Any, activation: str) -> tuple[Any, Any]:
     value, slope = _with_slope(gate, activation)
     return dy * up * slope, dy * value
 
@@ -82,5 +84,5 @@ def _allocate_gradients(gate: Tensor, *_: object) -> Tensor:
 def _gradients(gate: Tensor, up: Tensor, dy: Tensor, activation: str) -> Tensor:
     """Those of the gate and of `up`, side by side."""
     dz = _allocate_gradients(gate)
-    _gate_backward.launch((as_rows(gate), as_rows(up), as_rows(dy), *as_rows(dz).chunk(2, -1)), activation)
+    gate_backward.launch((as_rows(gate), as_rows(up), as_rows(dy), *as_rows(dz).chunk(2, -1)), activation)
     return dz

@@ -10,7 +10,7 @@ from ._activations import ACTIVATION_NAMES, ACTIVATIONS
 from ._arguments import FLOATS, as_rows, autocast, check_choice, check_rows, check_tensor, needs_gradient
 from ._gate import gate_gradients
 from ._host import host
-from ._op import define_op
+from ._op import define_op, recorder
 
 _try_eager = host.try_linear
 
@@ -34,7 +34,10 @@ def linear(
     """
     if not is_dynamo_compiling() and activation in ACTIVATION_NAMES:
         y: Tensor | None = _try_eager(x, w, None, bias, activation, residual, out, constant)
-        if y is not None:
+        if y is NotImplemented:
+            if activation is None and out is None and not torch._C._are_functorch_transforms_active():
+                return _record_plain(x, w, bias, None, residual, constant, False)  # type: ignore[no-any-return]
+        elif y is not None:
             return y
 
     check_choice("constant", constant, (False, True))
@@ -59,7 +62,7 @@ def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str | None
     """
     if not is_dynamo_compiling() and activation in ACTIVATION_NAMES and w_up is not None:
         y: Tensor | None = _try_eager(x, w_gate, w_up, None, activation, None, None, False)
-        if y is not None:
+        if y is not None and y is not NotImplemented:
             return y
 
     x, w_gate, w_up = autocast(x, w_gate, w_up)
@@ -114,7 +117,9 @@ def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
     ctx.save_for_backward(x, w, output[1] if ctx.kept else bias)
 
 
-def _linear_backward(ctx: Any, dy: Tensor | None, dz_outside: Tensor | None) -> tuple[Tensor | None, ...]:
+def _linear_backward(
+    ctx: Any, dy: Tensor | None, dz_outside: Tensor | None = None
+) -> tuple[Tensor | None, ...]:
     x, w, saved = ctx.saved_tensors
     needs_x, needs_w, needs_bias, _, needs_residual = ctx.needs_input_grad[:5]
     dx = dw = dbias = None
@@ -127,9 +132,19 @@ def _linear_backward(ctx: Any, dy: Tensor | None, dz_outside: Tensor | None) -> 
     if dz is not None:
         dz = _dense(dz)
         dx = linear(dz, w.t()) if needs_x else None
-        dw = _weight_gradient(as_rows(dz), as_rows(x)) if needs_w else None
+        dw = weight_gradient(as_rows(dz), as_rows(x)) if needs_w else None
         dbias = as_rows(dz).sum(0) if needs_bias else None
     return dx, dw, dbias, None, dy if needs_residual else None, None, None
+
+
+def _plain_forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
+    """Takes the arguments of `_linear`. In here autograd is off, so the call is a bare launch."""
+    ctx.activation, residual, constant, ctx.kept = others
+    ctx.save_for_backward(x, w, None)
+    return linear(x, w, bias, None, residual, constant=constant)
+
+
+_record_plain = recorder("linear", _plain_forward, _linear_backward)
 
 
 def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
@@ -184,8 +199,8 @@ def _gated_backward(ctx: Any, dy: Tensor | None, *outside: Tensor | None) -> tup
     dgate, dup = (d if more is None else d + more for d, more in zip((dgate, dup), outside, strict=True))
     return (
         linear(dgate, w_gate.t(), residual=linear(dup, w_up.t())) if needs_x else None,
-        _weight_gradient(as_rows(dgate), as_rows(x)) if needs_gate else None,
-        _weight_gradient(as_rows(dup), as_rows(x)) if needs_up else None,
+        weight_gradient(as_rows(dgate), as_rows(x)) if needs_gate else None,
+        weight_gradient(as_rows(dup), as_rows(x)) if needs_up else None,
         None,
         None,
     )
@@ -216,7 +231,7 @@ def _weight_gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tenso
 
 
 @define_op("weight_gradient", _allocate_weight_gradient, _weight_gradient_backward, _save_weight_gradient)
-def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+def weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
     """`dy.T @ x`. Unlike in `linear`, K has any length with no new plan."""
     dw = _allocate_weight_gradient(dy, x)
     host.weight_gradient(dy, x, dw)

@@ -66,7 +66,7 @@ def _capped(logits: Any, softcap: float) -> Any:
     return (logits * (1 / softcap)).tanh() * softcap if softcap else logits
 
 
-@formula("mn m1", "m1 m1")
+@formula("mN m1", "m1 m1")
 def _cross_entropy(logits: Any, target: Any, count: int, softcap: float) -> tuple[Any, Any]:
     """The loss and the log-sum-exp. Both are 0 / 0 where the target is no class."""
     z, is_target = _capped(logits, softcap), target.eq(columns(logits, count))
@@ -75,7 +75,7 @@ def _cross_entropy(logits: Any, target: Any, count: int, softcap: float) -> tupl
     return lse - z.where(is_target, 0).sum(-1, keepdim=True), lse
 
 
-@formula("mn m1 m1 m1", "mn")
+@formula("mN m1 m1 m1", "mN")
 def _cross_entropy_backward(
     logits: Any, target: Any, lse: Any, d_loss: Any, count: int, softcap: float
 ) -> tuple[Any]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import FLOATS, as_rows, check_rows, check_tensor
-from ._formula import formula
+from ._formula import Formula, formula
 from ._op import define_op, refuse_backward
 
 
@@ -54,7 +54,7 @@ def _standardize(x: Any, eps: float, centered: bool) -> tuple[Any, Any]:
     return x * scale, scale
 
 
-@formula("mn n n mn", "mn mn")
+@formula("mN N N mN", "mN mN")
 def _normalize(
     x: Any,
     weight: Any,
@@ -71,15 +71,26 @@ def _normalize(
     return y if bias is None else y + bias, total
 
 
-@formula("mn n mn mn", "mn n n")
+@formula("mN N mN mN", "mN N N")
 def _normalize_backward(
     x: Any, weight: Any, dy: Any, d_total: Any, eps: float, centered: bool, offset: float
 ) -> tuple[Any, Any, Any]:
+    leading = tuple(range(len(x.shape) - 1))
     unit, scale = _standardize(x, eps, centered)
     d_unit = dy * (weight + offset)
     dx = d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)
     dx = (dx - d_unit.mean(-1, keepdim=True) if centered else dx) * scale
-    return dx if d_total is None else dx + d_total, (dy * unit).sum(0), dy.sum(0)
+    return dx if d_total is None else dx + d_total, (dy * unit).sum(leading), dy.sum(leading)
+
+
+# By the rank of their operands. The heads of queries or keys may be a slice of a wider row, and stay an axis.
+_FORWARD = {2: _normalize, 3: Formula(_normalize.function, "mHN N N mHN", "mHN mHN")}
+_BACKWARD = {2: _normalize_backward, 3: Formula(_normalize_backward.function, "mHN N mHN mHN", "mHN N N")}
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    has_heads = x.dim() == 4 and not x.is_contiguous() and x.stride(2) == x.shape[3]
+    return x.flatten(0, 1) if has_heads else as_rows(x)
 
 
 def _allocate(
@@ -99,8 +110,9 @@ def _backward(ctx: Any, dy: Tensor | None, d_total: Tensor | None) -> tuple[Tens
     x, weight = ctx.saved_tensors
     needs = ctx.needs_input_grad
     dy = torch.zeros_like(x) if dy is None else dy
-    rows, d_rows = as_rows(x), as_rows(dy.contiguous())
-    d_total = as_rows(d_total.contiguous()) if ctx.has_residual and d_total is not None else None
+    rows = _as_rows(x)
+    d_rows = dy.contiguous().view(rows.shape)
+    d_total = d_total.contiguous().view(rows.shape) if ctx.has_residual and d_total is not None else None
     if torch.is_grad_enabled():  # a second derivative may follow
         dx, dw, db = _normalize_backward.function(
             rows.float(), weight.float(), d_rows.float(), d_total, *ctx.options
@@ -128,8 +140,11 @@ def _norm(
 ) -> tuple[Tensor, Tensor]:
     """The second result is the sum with a residual, and otherwise empty."""
     y, total = _allocate(x, weight, bias, residual)
-    added, kept = (None, None) if residual is None else (as_rows(residual), as_rows(total))
-    _normalize.launch((as_rows(x), weight, bias, added, as_rows(y), kept), eps, centered, offset, total.dtype)
+    rows = _as_rows(x)
+    shape = rows.shape
+    added, kept = (None, None) if residual is None else (residual.reshape(shape), total.view(shape))
+    tensors = (rows, weight, bias, added, y.view(shape), kept)
+    _FORWARD[len(shape)].launch(tensors, eps, centered, offset, total.dtype)
     return y, total
 
 
@@ -152,5 +167,5 @@ def _gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dx, dw, db = _allocate_gradients(x, weight, needs_weight, needs_bias)
     results = (dx, dw if needs_weight else None, db if needs_bias else None)
-    _normalize_backward.launch((x, weight, dy, d_total, *results), eps, centered, offset)
+    _BACKWARD[x.dim()].launch((x, weight, dy, d_total, *results), eps, centered, offset)
     return dx, dw, db

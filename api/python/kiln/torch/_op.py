@@ -44,7 +44,7 @@ def define_op(
             return results
 
         # torch.func needs the form with `setup_context`, each call of which inspects a signature.
-        eager = _function(name, forward=forward, backward=backward)
+        record = recorder(name, forward, backward)
         transformed = _function(
             name, forward=lambda *arguments: _as_tuple(op(*arguments)), setup_context=save, backward=backward
         )
@@ -60,12 +60,18 @@ def define_op(
             if not host.is_plain(tensors + listed) or needs_gradient(*listed):
                 return op(*arguments)
             if needs_gradient(*tensors):
-                return eager.apply(*arguments)
+                return record(*arguments)
             return launch(*arguments)
 
         return call
 
     return define
+
+
+def recorder(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """An autograd.Function's `apply` for plain tensors, without its checks for torch.func."""
+    function = _function(name, forward=forward, backward=backward)
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined, no-any-return]
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:

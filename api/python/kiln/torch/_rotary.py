@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ._arguments import FLOATS, check_choice, check_tensor, needs_gradient
-from ._formula import formula
+from ._formula import as_words, cat, formula
+from ._host import is_eager
 from ._op import define_op
 
 
@@ -38,33 +39,62 @@ def rotary(
         )
     if needs_gradient(cos, sin):
         raise NotImplementedError("cos, sin: rotary has no gradient for them; detach them")
-    return rotate(q, k, cos, sin, interleaved, cos.shape[-1] == dim)
+    q, k = _rotary(q.transpose(1, 2), k.transpose(1, 2), cos, sin, interleaved, cos.shape[-1] == dim, False)
+    return q.transpose(1, 2), k.transpose(1, 2)
 
 
-def rotate(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, by_element: bool
-) -> tuple[Tensor, Tensor]:
-    """With `by_element`, the tables have a number for each element that is rotated."""
-    results: tuple[Tensor, Tensor] = _rotary(q, k, cos, sin, interleaved, by_element, False)
-    return results
+def rotate_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """As transformers has it: on [batch, heads, seq, dim], with a number for each element."""
+    if not is_eager(q, k, cos, sin):
+        return _rotary(q, k, cos, sin, False, True, False)  # type: ignore[no-any-return]
+    # Results that are parts of one tensor take one launch.
+    both = _by_token(q, q.shape[1] + k.shape[1])
+    tensors = (q, k, _as_table(cos, q), _as_table(sin, q), *both.chunk(2, -1), None, None)
+    _rotate_pairs.launch(tensors, False, True, False, True)
+    q, k = both.split_with_sizes((q.shape[1], k.shape[1]), 1)
+    return q, k
 
 
-@formula(
-    2 * "q:bhsn " + 2 * "k:bgsn " + 2 * "cos:b1sn " + 2 * "sin:b1sn ", 2 * "new_q:bhsn " + 2 * "new_k:bgsn "
-)
+def _pairs(interleaved: bool, count: int) -> tuple[tuple[Any, slice], tuple[Any, slice]]:
+    """Indexes the first elements of so many pairs, and the second."""
+    if interleaved:
+        return (..., slice(0, 2 * count, 2)), (..., slice(1, 2 * count, 2))
+    return (..., slice(0, count)), (..., slice(count, 2 * count))
+
+
+# The kernel's tiles run along the sequence, which is longer than the heads are many.
+@formula("bhsD bgsD b1sW b1sW", 2 * "new_q:bhsn " + 2 * "new_k:bgsn ")
 def _rotate_pairs(
-    q1: Any, q2: Any, k1: Any, k2: Any, cos1: Any, cos2: Any, sin1: Any, sin2: Any, transposed: bool
+    q: Any, k: Any, cos: Any, sin: Any, interleaved: bool, by_element: bool, transposed: bool, joins: bool
 ) -> tuple[Any, ...]:
+    first, second = _pairs(interleaved, cos.shape[-1] // 2 if by_element else cos.shape[-1])
+    cos1, cos2, sin1, sin2 = (
+        (cos[first], cos[second], sin[first], sin[second]) if by_element else (cos, cos, sin, sin)
+    )
+
     def turn(x1: Any, x2: Any) -> tuple[Any, Any]:
         if transposed:
             return x1 * cos1 + x2 * sin2, x2 * cos2 - x1 * sin1
         return x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2
 
-    return *turn(q1, q2), *turn(k1, k2)
+    if joins:
+        return *turn(cat([q[first], k[first]], 1), cat([q[second], k[second]], 1)), None, None
+    return *turn(q[first], q[second]), *turn(k[first], k[second])
+
+
+def _by_token(like: Tensor, heads: int) -> Tensor:
+    """An empty [batch, heads, seq, dim], in which each token's heads lie together."""
+    batch, _, seq, dim = like.shape
+    return like.new_empty_strided((batch, heads, seq, dim), (seq * heads * dim, dim, heads * dim, 1))
+
+
+def _as_table(x: Tensor, q: Tensor) -> Tensor:
+    batch = x.stride(0) if x.dim() == 3 and x.shape[0] > 1 else 0
+    return x.as_strided((q.shape[0], 1, *x.shape[-2:]), (batch, 0, *x.stride()[-2:]))
 
 
 def _allocate(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape)
+    return _by_token(q, q.shape[1]), _by_token(k, k.shape[1])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -81,37 +111,31 @@ def _backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
 def _rotary(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, by_element: bool, transposed: bool
 ) -> tuple[Tensor, Tensor]:
-    pairs = cos.shape[-1] // 2 if by_element else cos.shape[-1]
-
-    # The kernel's tiles run along the sequence, which is longer than the heads are many.
-    def halves(
-        x: Tensor, strides: tuple[int, ...], heads: int, is_split: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        batch, seq, head, column = strides
-        step, gap = (1, 0) if not is_split else (2, 1) if interleaved else (1, pairs)
-        shape, strides = (q.shape[0], heads, q.shape[1], pairs), (batch, head, seq, step * column)
-        return x.as_strided(shape, strides), x.as_strided(shape, strides, x.storage_offset() + gap * column)
-
-    def of_heads(x: Tensor) -> tuple[Tensor, Tensor]:
-        return halves(x, x.stride(), x.shape[2])
-
-    def of_table(x: Tensor) -> tuple[Tensor, Tensor]:
-        batch = x.stride(0) if x.dim() == 3 and x.shape[0] > 1 else 0
-        return halves(x, (batch, x.stride(-2), 0, x.stride(-1)), 1, by_element)
-
-    is_whole = 2 * pairs == q.shape[3]
-    rotated = _allocate(q, k) if is_whole else (_copy(q), _copy(k))
-    tensors = (
-        *of_heads(q),
-        *of_heads(k),
-        *of_table(cos),
-        *of_table(sin),
-        *of_heads(rotated[0]),
-        *of_heads(rotated[1]),
-    )
-    _rotate_pairs.launch(tensors, transposed)
-    return rotated
+    """Takes [batch, heads, seq, dim]. With `by_element`, the tables have a number for each element."""
+    count = cos.shape[-1] // 2 if by_element else cos.shape[-1]
+    first, second = _pairs(interleaved, count)
+    new_q, new_k = _allocate(q, k)
+    if 2 * count < q.shape[3]:
+        new_q.copy_(q.detach())
+        new_k.copy_(k.detach())
+    results = (new_q[first], new_q[second], new_k[first], new_k[second])
+    tensors = (q, k, _as_table(cos, q), _as_table(sin, q), *results)
+    _rotate_pairs.launch(tensors, interleaved, by_element, transposed, False)
+    return new_q, new_k
 
 
-def _copy(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
+@formula("bs1 bs1 N", 4 * "table:bsn ")
+def _rotary_tables(low: Any, high: Any, frequencies: Any, scale: float) -> tuple[Any, ...]:
+    angle = (low + (high + (low < 0)) * 2.0**32) * frequencies
+    cos, sin = angle.cos() * scale, angle.sin() * scale
+    return cos, cos, sin, sin
+
+
+def rotary_tables(
+    positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """`cos` and `sin` for `rotate_halves`, of positions [batch, seq]."""
+    shape = (*positions.shape, 2 * frequencies.shape[0])
+    cos, sin = positions.new_empty(shape, dtype=dtype), positions.new_empty(shape, dtype=dtype)
+    _rotary_tables.launch((*as_words(positions), frequencies, *cos.chunk(2, -1), *sin.chunk(2, -1)), scale)
+    return cos, sin

@@ -48,7 +48,10 @@ class StockAttention(NamedTuple):
     implementation: str
     eager: Callable[..., Any]
     supports_sdpa: bool
-    rotary: Callable[..., Any] | None = None  # its rotary function, if Kiln's computes the same
+    # Only where Kiln's rotary function computes the same as the module's.
+    rotary: Callable[..., Any] | None = None
+    stock_class: type | None = None
+    joins_projections: bool = False  # so that a stand-in can take the module's place
 
     @staticmethod
     def of(module: nn.Module) -> "StockAttention | None":

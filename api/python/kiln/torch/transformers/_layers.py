@@ -1,7 +1,5 @@
 """The patched forms of a model's modules. Each asks at every call whether Kiln serves it."""
 
-from functools import cache
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,16 +8,14 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from .._arguments import autocast, needs_gradient
+from .._arguments import autocast
 from .._linear import gated_linear, linear
 from .._loss import cross_entropy
+from .._mlp import gated_mlp
 from .._moe import mix_experts
 from .._norms import norm
-from .._rotary import rotate
 from ._parts import Part, Patched, is_bare, why_not, why_not_gemm
 from ._recognition import ACTIVATIONS
-
-ROTARY = "apply_rotary_pos_emb"
 
 
 class Linear(Patched):
@@ -42,11 +38,11 @@ class GatedMlp(Patched):
     _modules: dict[str, Any]
 
     def forward(self, x: Tensor) -> Tensor:
-        h = self.hidden(x)
-        return super().forward(x) if h is None else self._modules[self._kiln.details.down](h)  # type: ignore[misc]
+        return self.add_to(None, x)
 
-    def hidden(self, x: Tensor) -> Tensor | None:
-        gate, up, activation, _ = (self._modules[name] for name in self._kiln.details)
+    def add_to(self, residual: Tensor | None, x: Tensor) -> Tensor:
+        """`residual + self(x)`, in the epilogue of the last GEMM."""
+        gate, up, activation, down = (self._modules[name] for name in self._kiln.details)
         is_plain = (
             type(activation) in ACTIVATIONS
             and is_bare(activation)
@@ -59,33 +55,24 @@ class GatedMlp(Patched):
             or up.bias is not None
             or why_not_gemm(x, gate.weight, up.weight)
         ):
-            return None
-        weights = gate.matrix().chunk(2) if gate is up else (gate.matrix(), up.matrix())
-        return gated_linear(x, weights[0], weights[1], ACTIVATIONS[type(activation)])
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        """`residual + self(x)`, in the epilogue of the last GEMM."""
-        down = self._modules[self._kiln.details.down]
-        h = self.hidden(x) if is_bare(down, Linear) and not why_not_gemm(x, down.weight, down.bias) else None
-        return (
-            residual + self.forward(x)
-            if h is None
-            else linear(h, down.matrix(), down.bias, residual=residual)
-        )
+            y: Tensor = super().forward(x)  # type: ignore[misc]
+        else:
+            w_gate, w_up = gate.matrix().chunk(2) if gate is up else (gate.matrix(), up.matrix())
+            name = ACTIVATIONS[type(activation)]
+            if is_bare(down, Linear) and down.bias is None and not why_not_gemm(x, down.weight):
+                return gated_mlp(x, w_gate, w_up, down.matrix(), name, residual)
+            y = down(gated_linear(x, w_gate, w_up, name))
+        return y if residual is None else residual + y
 
 
 class Norm(Patched):
-    """Under torch.compile it runs the stock code, which Inductor fuses with its neighbours."""
-
     weight: Tensor
 
     def forward(self, x: Tensor, *others: Any, **keywords: Any) -> Tensor:
-        if not is_compiling():
-            reason = "it has further arguments" if others or keywords else self.why_not(x)
-            if not reason:
-                return self.normalize(x, None)
+        if reason := "it has further arguments" if others or keywords else self.why_not(x):
             self._kiln.go_back(reason)
-        return super().forward(x, *others, **keywords)  # type: ignore[misc]
+            return super().forward(x, *others, **keywords)  # type: ignore[misc]
+        return self.normalize(x, None)
 
     def why_not(self, x: Tensor) -> str:
         if reason := why_not(x, self.weight, getattr(self, "bias", None)):
@@ -108,7 +95,7 @@ class DecoderLayer(Patched):
     _modules: dict[str, Any]
 
     def forward(self, hidden_states: Tensor, *others: Any, **keywords: Any) -> Tensor:
-        if others or is_compiling():
+        if others:
             return super().forward(hidden_states, *others, **keywords)  # type: ignore[misc]
         *names, defaults = self._kiln.details
         first_norm, attention, second_norm, mlp = (self._modules[name] for name in names)
@@ -140,64 +127,6 @@ class Experts(Patched):
         return mix_experts(
             operands[0], operands[1], operands[2], top_k_index, top_k_weights, self._kiln.details
         ).to(hidden_states.dtype)
-
-
-class RotaryAttention(Patched):
-    """Runs the module's own `forward`, in which the name of the rotary function means Kiln's."""
-
-    def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        stock = super().forward  # type: ignore[misc]
-        if is_compiling():
-            return stock(*arguments, **keywords)
-        return _with_rotary(stock.__func__, stock.__globals__[ROTARY], self._kiln.details.rotary)(
-            self, *arguments, **keywords
-        )
-
-
-class _Scope(dict[str, Any]):
-    """A function's globals, with some replaced. The others follow their module."""
-
-    def __init__(self, others: dict[str, Any], **replaced: Any) -> None:
-        super().__init__(replaced, __builtins__=others["__builtins__"])
-        self.others = others
-
-    def __missing__(self, name: str) -> Any:
-        return self.others[name]
-
-
-@cache
-def _with_rotary(forward: Any, stock: Any, recognised: Any) -> Any:
-    def apply(*tensors: Tensor, **keywords: Any) -> Any:
-        if len(tensors) != 4 or keywords or not _can_rotate(*tensors):
-            return stock(*tensors, **keywords)
-        q, k, cos, sin = tensors
-        q, k = rotate(q.transpose(1, 2), k.transpose(1, 2), cos, sin, interleaved=False, by_element=True)
-        return q.transpose(1, 2), k.transpose(1, 2)
-
-    if stock is not recognised:  # another library has replaced it since
-        return forward
-    scope = _Scope(forward.__globals__, **{ROTARY: apply})
-    result = FunctionType(
-        forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__
-    )
-    result.__kwdefaults__ = forward.__kwdefaults__
-    return result
-
-
-def _can_rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if (
-        why_not(q, k, cos, sin)
-        or needs_gradient(cos, sin)
-        or q.dim() != 4
-        or not q.dtype == k.dtype == cos.dtype
-    ):
-        return False
-    batch, _, seq, dim = q.shape
-    return (
-        (*k.shape[:1], *k.shape[2:]) == (batch, seq, dim)
-        and dim % 2 == 0
-        and sin.shape == cos.shape in ((batch, seq, dim), (1, seq, dim))
-    )
 
 
 class CausalLoss:

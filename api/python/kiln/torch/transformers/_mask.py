@@ -11,6 +11,8 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from .._arguments import is_on_gpu
+
 Rule = Callable[..., Any]
 
 CAUSAL = masking_utils.causal_mask_function
@@ -150,7 +152,11 @@ def make_mask(mask_function: Rule = CAUSAL, attention_mask: Tensor | None = None
         torch.empty((), dtype=sizes.get("dtype"), device=sizes.get("device")).expand(shape).as_subclass(Mask)
     )
     is_plain = mask_function is CAUSAL or mask_function is EVERY_KEY
-    layout = (_translate if is_plain else _translate_untraced)(mask_function, attention_mask, **sizes)
+    if is_plain or not torch.compiler.is_compiling():
+        layout, sequence_ids = _read_rules(mask_function)
+    else:
+        layout, sequence_ids = _infer_rules(mask_function, attention_mask, **sizes)
+    layout = None if layout is None else _translate(layout, sequence_ids, attention_mask, **sizes)
     mask.description = Description(
         sizes | {"mask_function": mask_function, "attention_mask": attention_mask}, layout, {}
     )
@@ -158,7 +164,8 @@ def make_mask(mask_function: Rule = CAUSAL, attention_mask: Tensor | None = None
 
 
 def _translate(
-    mask_function: Rule,
+    layout: Layout,
+    sequence_ids: Tensor | None,
     padding: Tensor | None,
     batch_size: int,
     q_length: int,
@@ -169,9 +176,6 @@ def _translate(
     **_: object,
 ) -> Layout | None:
     """The offsets are the positions of the first query and key. `padding` is true at real tokens."""
-    layout, sequence_ids = _read_rules(mask_function)
-    if layout is None:
-        return None
     if padding is not None and (
         padding.dim() != 2 or padding.dtype != torch.bool or sequence_ids is not None
     ):
@@ -183,22 +187,70 @@ def _translate(
         return layout
 
     has_diagonal = layout.causal or layout.left >= 0
-    end = q_offset + (q_length - kv_offset) if has_diagonal else kv_length
-    if isinstance(end, Tensor):
-        layout.key_counts = end.to(torch.int32).expand(batch_size).contiguous()
-    elif not (q_length if has_diagonal else 0) <= end <= kv_length:
-        return None
-    elif q_length == 1 and end > 1 and not torch.is_grad_enabled():
-        # `generate` compiles its steps into CUDA graphs, and would record one for each value of a number.
-        layout.key_counts = torch.full((batch_size,), end, dtype=torch.int32, device=device)
-    elif end < kv_length:
-        layout.key_count = end
+    end: int | Tensor
+    if has_diagonal and isinstance(q_offset, Tensor):
+        # The lookup fails on the device if the cache has no room.
+        ends = torch.arange(q_length - kv_offset, kv_length + 1, dtype=torch.int32, device=device)
+        layout.key_counts = ends.index_select(0, q_offset.expand(batch_size))
+        end = layout.key_counts[:, None]
+    else:
+        count: Any = q_offset + (q_length - kv_offset) if has_diagonal else kv_length
+        if not (q_length if has_diagonal else 0) <= count <= kv_length:
+            return None
+        if q_length == 1 and count > 1 and not torch.is_grad_enabled():
+            # `generate` compiles its steps into CUDA graphs, and would record one for each value of a number.
+            layout.key_counts = torch.full((batch_size,), count, dtype=torch.int32, device=device)
+        elif count < kv_length:
+            layout.key_count = count
+        # A row that repeats one value has only real tokens, or none.
+        if padding is not None and layout.causal and padding.stride(1) == 0 and padding.shape[1] == count > 1:
+            return layout
+        end = count
     if padding is not None:
         _add_padding(layout, pad(padding, (-kv_offset, kv_offset + kv_length - padding.shape[1])), end)
     return layout
 
 
-_translate_untraced = torch.compiler.disable(_translate, reason="Kiln reads this mask's rule from closures")
+def declare_unpadded(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """A hook. Given no mask, transformers searches its own positions for packing, and waits for the GPU."""
+    tokens = arguments[0] if arguments else keywords.get("input_ids")
+    tokens = keywords.get("inputs_embeds") if tokens is None else tokens
+    is_bare = all(
+        keywords.get(name) is None for name in ("attention_mask", "position_ids", "past_key_values")
+    )
+    if not is_bare or len(arguments) > 1 or model.config._attn_implementation != "kiln":
+        return None
+    if not isinstance(tokens, Tensor) or tokens.dim() < 2 or tokens.shape[1] < 2 or not is_on_gpu(tokens):
+        return None
+    real = torch.ones((1, 1), dtype=torch.bool, device=tokens.device).expand(tokens.shape[:2])
+    return arguments, keywords | {"attention_mask": real}
+
+
+def _infer_rules(
+    mask_function: Rule,
+    padding: Tensor | None,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    device: torch.device | str,
+    **others: Any,
+) -> tuple[Layout | None, Tensor | None]:
+    """As `_read_rules`, for torch.compile, which cannot look into closures.
+
+    With no rule of the model's own, transformers joins causality only with a window, chunks or packing.
+    """
+    size = others.get("local_size")
+    is_chunked = size is not None and size == getattr(others.get("config"), "attention_chunk_size", None)
+    is_causal = "allow_is_bidirectional_skip" not in others
+    if others.get("use_vmap", True) or not _is(mask_function, ALL_OF) or is_chunked or not is_causal:
+        return None, None
+    layout = Layout(True, -1 if size is None else size - 1)
+    has_cache = isinstance(others.get("q_offset"), Tensor) or q_length != kv_length
+    if padding is not None or others.get("allow_is_causal_skip") or has_cache or q_length == 1:
+        return layout, None
+    rows, places = torch.arange(batch_size, device=device)[:, None], torch.arange(1, q_length, device=device)
+    goes_on = mask_function(rows, 0, places, places - 1).expand(batch_size, -1)
+    return layout, pad((~goes_on).cumsum(1), (1, 0))
 
 
 def _read_rules(mask_function: Rule) -> tuple[Layout | None, Tensor | None]:

@@ -123,6 +123,15 @@ def why_not_gemm(*tensors: Tensor | None) -> str:
     return why_not(*tensors) or _why_not_on(tensors[0], uses_tensor_cores=True)
 
 
+# A meta tensor has no GPU, so warming says which it stands for.
+meta_has_wgmma = True
+
+
+def reads_joined_weights(x: Tensor) -> bool:
+    """Only Hopper's GEMMs read several weights as one, without a copy."""
+    return _generation(x.device) == 9 if x.is_cuda else meta_has_wgmma
+
+
 def _why_not_on(x: Tensor | None, uses_tensor_cores: bool = False) -> str:
     major = _generation(x.device) if x is not None and x.is_cuda else 9
     if major not in (8, 9, 10, 12):

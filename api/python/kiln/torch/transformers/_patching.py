@@ -14,7 +14,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.pytorch_utils import Conv1D
 
 from .._report import Entry
-from . import _layers, _recognition
+from . import _layers, _mask, _recognition, _self_attention
 from ._attention import StockAttention
 from ._parts import Part, apply_patch, has_accelerate_hook, remove_patch
 
@@ -43,6 +43,8 @@ def patch_modules(model: nn.Module, strict: bool) -> None:
         elif _has_causal_loss(module):
             vars(module)["_kiln"] = Part("loss", strict)
             vars(module)["_loss_function"] = _layers.CausalLoss(module._kiln)
+        if isinstance(module, PreTrainedModel) and _recognition.counts_positions(module):
+            module.register_forward_pre_hook(_mask.declare_unpadded, with_kwargs=True)
     _switch_attention(model, {key for key, (_, reason) in refusals.items() if not reason})
 
 
@@ -50,6 +52,8 @@ def unpatch_modules(model: nn.Module) -> None:
     for module in model.modules():
         remove_patch(module)
         vars(module).pop("_kiln", None)
+        for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _mask.declare_unpadded]:
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
         if isinstance(vars(module).get("_loss_function"), _layers.CausalLoss):
             del vars(module)["_loss_function"]
         stock = vars(module).pop("_kiln_stock_attention", None)
@@ -91,14 +95,21 @@ def _recognize(module: Any) -> tuple[type | None, Part] | None:
             "linear", refusal=refusal, details="transposed" if forward is Conv1D.forward else None
         )
     if stock := StockAttention.of(module):
-        rotary = forward.__globals__.get(_layers.ROTARY)
-        if _layers.ROTARY in forward.__code__.co_names and _is_half_rotation(rotary):
-            return _layers.RotaryAttention, Part("attention", details=stock._replace(rotary=rotary))
+        rotary = forward.__globals__.get(_self_attention.ROTARY)
+        if _self_attention.ROTARY in forward.__code__.co_names and _is_half_rotation(rotary):
+            projects = all(name in module._modules for name in _self_attention.PROJECTIONS)
+            stock = stock._replace(
+                rotary=rotary,
+                stock_class=type(module),
+                joins_projections=projects and _recognition.only_calls(forward, _self_attention.PROJECTIONS),
+            )
+            return _self_attention.RotaryAttention, Part("attention", details=stock)
         return None, Part("attention", details=stock)
     for name, patch, recognize in (
         ("norm", _layers.Norm, _recognition.norm),
         ("gated MLP", _layers.GatedMlp, _recognition.gated_mlp),
         ("residuals", _layers.DecoderLayer, _recognition.decoder_layer),
+        ("rotary tables", _self_attention.RotaryEmbedding, _recognition.is_rotary_embedding),
         ("experts", _layers.Experts, _recognition.experts_activation),
     ):
         if details := recognize(module):

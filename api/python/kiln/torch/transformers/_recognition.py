@@ -1,7 +1,8 @@
 """Finds out what a module computes, in training and in evaluation. Its name counts for nothing."""
 
+import dis
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -135,6 +136,31 @@ def decoder_layer(module: nn.Module) -> DecoderLayer | None:
     return _in_both_modes(recognize) if takes_hidden_states else None
 
 
+def only_calls(method: Any, children: Collection[str]) -> bool:
+    """Whether a stand-in for `self` will do: it sets no attribute, and looks into none of these children."""
+    steps = list(dis.get_instructions(method.__code__))
+    return "__class__" not in method.__code__.co_freevars and not any(
+        step.opname in ("STORE_ATTR", "DELETE_ATTR")
+        or step.argval in ("setattr", "isinstance", "type")
+        or (step.argval in children and after.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+        for step, after in zip(steps, steps[1:], strict=False)
+    )
+
+
+def counts_positions(model: nn.Module) -> bool:
+    """Whether it numbers the tokens where it is given no positions, and only causal masks read padding."""
+    forward = inspect.unwrap(type(model).forward)
+    names = set(forward.__code__.co_names)
+    masks = {name for name in names if "mask" in name}
+    arguments = ["self", "input_ids", "attention_mask", "position_ids", "past_key_values", "inputs_embeds"]
+    return (
+        {"arange", "rotary_emb"} <= names
+        and bool(masks)
+        and masks <= {"create_causal_mask", "create_sliding_window_causal_mask"}
+        and list(inspect.signature(forward).parameters)[:6] == arguments
+    )
+
+
 # Modules and functions that compute by themselves are run on random numbers.
 
 
@@ -214,6 +240,30 @@ def is_half_rotation(function: Callable[..., Any]) -> bool:
         )
 
     return bool(_probe(lambda _: _agrees(function, ours, (2, 6, 5, 8), (2, 3, 5, 8), (2, 5, 8), (2, 5, 8))))
+
+
+def is_rotary_embedding(module: nn.Module) -> bool:
+    """Whether it gives the tables for a half rotation, from frequencies that do not follow the positions."""
+    kind, frequencies = vars(module).get("rope_type"), module._buffers.get("inv_freq")
+    if not isinstance(kind, str) or "dynamic" in kind or kind == "longrope" or frequencies is None:
+        return False
+
+    def recognize(training: bool) -> bool:
+        own, positions = 1 / torch.arange(1.0, len(frequencies) + 1), torch.arange(10).view(2, 5) ** 3
+        copy = _stand_in(module, training=training, _buffers={"inv_freq": own}, attention_scaling=0.5)
+        angles = (positions[..., None] * own).repeat(1, 1, 2)
+        tables = type(module).forward(copy, torch.zeros(2, 5, 8, dtype=torch.float16), positions)
+        return list(inspect.signature(type(module).forward).parameters) == [
+            "self",
+            "x",
+            "position_ids",
+        ] and all(
+            (table.dtype, table.shape) == (torch.float16, angles.shape)
+            and torch.allclose(table.float(), 0.5 * function(angles), atol=1e-3)
+            for table, function in zip(tables, (torch.cos, torch.sin), strict=True)
+        )
+
+    return frequencies.dim() == 1 and "attention_scaling" in vars(module) and bool(_probe(recognize))
 
 
 def experts_activation(module: nn.Module) -> str | None:

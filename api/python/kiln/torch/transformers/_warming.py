@@ -12,7 +12,7 @@ from transformers import DynamicCache, StaticCache
 
 from ..._native import Graph, WarmResult
 from .._host import host
-from . import _mask
+from . import _mask, _parts
 from ._patching import patch_modules
 
 # A tensor's layout, and so its plan, can differ where an axis has length 1.
@@ -23,14 +23,14 @@ def warm_model(
     model: nn.Module, gpu: str | None, max_tokens: int, max_batch: int, training: bool
 ) -> WarmResult:
     session = host.warming_session(gpu or "")
-    graphs = _record(_meta_copy(model), training)
+    graphs = _record(_meta_copy(model), training, host.has_wgmma(session))
     config = model.config.get_text_config()
     # A token has a row for each of its experts, and in the norms of queries and keys, for each head.
     rows = {
         "grouped": _experts_for_each_token(config),
         "normalize": getattr(config, "num_attention_heads", 1),
     }
-    rows |= dict.fromkeys(("gate", "weigh"), rows["grouped"])
+    rows |= {"gate": rows["grouped"]}
     for graph in graphs:
         most = dict.fromkeys(
             ("m", "tokens", "queries", "keys"), max_tokens * rows.get(graph.name.split("_")[0], 1)
@@ -82,7 +82,8 @@ class _AssumeFalse(TorchFunctionMode):
         return False if func is Tensor.__bool__ and args[0].is_meta else func(*args, **kwargs or {})
 
 
-def _record(model: Any, training: bool) -> list[Graph]:
+def _record(model: Any, training: bool, has_wgmma: bool) -> list[Graph]:
+    _parts.meta_has_wgmma = has_wgmma
     host.start_recording()
     try:
         with _AssumeFalse(), torch.inference_mode(False):
@@ -94,7 +95,7 @@ def _record(model: Any, training: bool) -> list[Graph]:
                         _train(model.train(), batch)
     finally:
         graphs = host.stop_recording()
-        _mask.meta_is_left_padded = False
+        _mask.meta_is_left_padded, _parts.meta_has_wgmma = False, True
     if not graphs:
         raise ValueError(
             "model: none of its calls would run on Kiln; it must be in f16 or bf16, or under autocast"
