@@ -21,7 +21,7 @@ void offer_mma_gemms(RankingContext& context) {
   if (context.least(gemm.k()) > 0 && context.admits(engines::hopper_widen)) {
     const GemmShape by_weights = weights_last(gemm).b.k.index == gemm.b.k.index ? sizes : sizes.transposed();
     if (2 * by_weights.tiles(64, 128) >= sizes.sm_count) {
-      offer_hopper_widen(context, by_weights);
+      offer_hopper_widen(context, gemm, by_weights);
     } else {
       context.refuse(engines::hopper_widen, "its tiles would leave half of the SMs idle");
     }
@@ -34,17 +34,26 @@ void offer_general_gemm(RankingContext& context, const Gemm& gemm) {
   const std::int64_t m = context.typical(gemm.m());
   const std::int64_t n = context.typical(gemm.n() * gemm.b.duals());
   const std::int64_t matrices = std::max<std::int64_t>(context.typical(gemm.frame.matrices()), 1);
-  const bool fills_gpu = ceil_div(m, 128) * ceil_div(n, 128) >= ceil_div(context.gpu.sm_count, matrices);
-  const bool is_large = fills_gpu && std::min(m, n) > 64 && most_accumulators(context.fusion) > 128 &&
-                        context.mode != Mode::fallback;
-  // Where nothing faster serves, parts of K fill the SMs that few tiles would leave idle.
-  constexpr std::int64_t least_part_k = 256;
-  const std::int64_t tiles = std::max<std::int64_t>(matrices * ceil_div(m, 64) * ceil_div(n, 64), 1);
-  const std::int64_t parts = std::min(
-      {2 * context.gpu.sm_count / tiles, context.typical(gemm.k()) / least_part_k, std::int64_t{64}});
-  if (context.candidates.empty() && parts >= 4 && context.mode != Mode::fallback)
-    context.offer(GeneralGemmKnobs{.split_k = static_cast<int>(parts)});
-  context.offer(GeneralGemmKnobs{.tile = is_large ? 128 : derived});
+  const auto tiles_of = [&](int rows, int columns) {
+    return std::max<std::int64_t>(matrices * ceil_div(m, rows) * ceil_div(n, columns), 1);
+  };
+  const int sm_count = context.gpu.sm_count;
+  const bool is_tuned = context.mode != Mode::fallback;
+  const bool can_be_large = is_tuned && std::min(m, n) > 64 && most_accumulators(context.fusion) > 128;
+  if (is_tuned && context.candidates.empty()) {
+    // Where nothing faster serves, parts of K fill the SMs that few tiles would leave idle.
+    const std::int64_t most_parts = std::min<std::int64_t>(context.typical(gemm.k()) / 192, 64);
+    const std::int64_t of_large = sm_count / tiles_of(128, 128), of_small = 2 * sm_count / tiles_of(64, 64);
+    if (can_be_large && of_large >= 2 && of_large <= most_parts)
+      context.offer(GeneralGemmKnobs{.tile = 128, .split_k = static_cast<int>(of_large)});
+    if (std::min(of_small, most_parts) >= 4)
+      context.offer(GeneralGemmKnobs{.split_k = static_cast<int>(std::min(of_small, most_parts))});
+    const bool fills_waves =
+        2 * ceil_div(tiles_of(128, 256), sm_count) <= ceil_div(tiles_of(128, 128), sm_count);
+    if (can_be_large && fills_waves && most_accumulators(context.fusion) >= 192 && !gemm.has_block_scales())
+      context.offer(GeneralGemmKnobs{.tile = 128, .tile_n = 256});
+  }
+  context.offer(GeneralGemmKnobs{.tile = can_be_large && tiles_of(128, 128) >= sm_count ? 128 : derived});
 }
 
 }  // namespace

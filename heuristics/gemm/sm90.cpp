@@ -20,17 +20,60 @@ struct Tile {
   int n;
   int k = 64;  // in 16-bit elements
   int pingpong = 0;
+  int consumers = derived;
 };
 
-constexpr Tile persistent_tiles[] = {
-    {128, 256},     {256, 160},        {256, 128},    {192, 128},        {128, 144},        {128, 208},
-    {128, 64},      {64, 192},         {128, 224},    {128, 192},        {128, 192, 64, 1}, {192, 128, 64, 1},
-    {128, 160},     {128, 160, 64, 1}, {128, 128},    {128, 128, 64, 1}, {128, 112},        {128, 96},
-    {128, 80},      {64, 128},         {64, 96},      {64, 64},          {64, 32},          {64, 192, 128},
-    {64, 128, 128}, {64, 112, 128},    {64, 96, 128}, {64, 80, 128},     {64, 64, 128},     {64, 32, 128}};
+constexpr Tile persistent_tiles[] = {{128, 256},
+                                     {256, 160},
+                                     {256, 128},
+                                     {192, 128},
+                                     {128, 144},
+                                     {128, 208},
+                                     {128, 64},
+                                     {64, 192},
+                                     {128, 224},
+                                     {128, 192},
+                                     {128, 192, 64, 1},
+                                     {192, 128, 64, 1},
+                                     {128, 160},
+                                     {128, 160, 64, 1},
+                                     {128, 128},
+                                     {128, 128, 64, 1},
+                                     {128, 112},
+                                     {128, 96},
+                                     {128, 80},
+                                     {64, 128},
+                                     {64, 96},
+                                     {64, 64},
+                                     {64, 32},
+                                     {64, 192, 128},
+                                     {64, 128, 128},
+                                     {64, 112, 128},
+                                     {64, 96, 128},
+                                     {64, 80, 128},
+                                     {64, 64, 128},
+                                     {64, 32, 128},
+                                     {192, 192, 64, 0, 3},
+                                     {192, 160, 64, 0, 3},
+                                     {192, 96, 64, 0, 3}};
 
 // L2 feeds the SMs more slowly than they multiply, so tiles share their loads.
 constexpr std::pair<int, int> clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}};
+
+using ValueOf = std::function<std::int64_t(const Expr&)>;
+
+// Offers the cheapest at the typical sizes, and pieces if only the rows vary.
+void offer_by_rows(RankingContext& context, const Gemm& gemm, std::size_t most,
+                   const std::function<Shortlist(const ValueOf&)>& estimate) {
+  const bool is_first = context.candidates.empty();
+  offer_cheapest(context, estimate([&](const Expr& extent) { return context.typical(extent); }), most);
+  const std::optional<int> rows = gemm.m().as_variable();
+  const bool has_one_size = rows && (gemm.frame.matrices() * gemm.n() * gemm.k()).as_constant();
+  if (!is_first || !has_one_size || gemm.grouping || !takes_pieces(context.fusion)) return;
+  offer_pieces(context, *rows, [&](std::int64_t count) {
+    return estimate([&](const Expr& extent) { return context.with_size(extent, *rows, count); });
+  });
+}
 
 class HopperRule {
  public:
@@ -44,18 +87,11 @@ class HopperRule {
   }
 
   void offer() {
-    offer_cheapest(context_, estimate([&](const Expr& extent) { return context_.typical(extent); }),
-                   most_offered);
-    const std::optional<int> rows = gemm_.m().as_variable();
-    const bool has_one_size = rows && (gemm_.frame.matrices() * gemm_.n() * gemm_.k()).as_constant();
-    if (!has_one_size || !takes_pieces(context_.fusion)) return;
-    offer_pieces(context_, *rows, [&](std::int64_t count) {
-      return estimate([&](const Expr& extent) { return context_.with_size(extent, *rows, count); });
-    });
+    offer_by_rows(context_, gemm_, most_offered, [&](const ValueOf& value_of) { return estimate(value_of); });
   }
 
  private:
-  Shortlist estimate(const std::function<std::int64_t(const Expr&)>& value_of) {
+  Shortlist estimate(const ValueOf& value_of) {
     sizes_ = {value_of(gemm_.frame.matrices()),
               value_of(gemm_.m()),
               value_of(gemm_.n() * gemm_.b.duals()),
@@ -66,6 +102,7 @@ class HopperRule {
               gemm_.has_block_scales()};
     consider_persistent();
     consider_split();
+    consider_flexible();
     return std::exchange(estimates_, {});
   }
 
@@ -93,9 +130,12 @@ class HopperRule {
 
   void consider_persistent() {
     if (std::min(sizes_.m, sizes_.n) <= 32) return;
-    for (const auto& [m, n, k, pingpong] : persistent_tiles) {
+    for (const auto& [m, n, k, pingpong, consumers] : persistent_tiles) {
       const int threads = pingpong != 0 || m % 128 != 0 ? 128 : 256;
-      if (m * n / threads > most_accumulators(context_.fusion)) continue;
+      // Three warpgroups have registers only for the plainest epilogue, and lost to two in FP8.
+      if (consumers == 3 ? most_accumulators(context_.fusion) < 192 || packing_ > 1
+                         : m * n / threads > most_accumulators(context_.fusion))
+        continue;
       // While one warpgroup promotes its FP8 sums, the tensor cores need the other.
       if (pingpong != 0 && packing_ > 1) continue;
       // Deep stages are for weights that stream from memory past few rows.
@@ -110,10 +150,12 @@ class HopperRule {
         HopperGemmKnobs knobs{.tile_m = m,
                               .tile_n = n,
                               .tile_k = in_elements(k),
+                              .consumers = consumers,
                               .pingpong = pingpong,
                               .cluster_m = cluster_m,
                               .cluster_n = cluster_n,
                               .evict_first = is_read_once(sizes_.m, m * cluster_m) ? 2 : 0};
+        if (consumers == 3) knobs.subtile_n = 32;
         // The smallest tiles stay within half an SM, so that the next kernel can start beside them.
         if (is_tiny) knobs.stages = 6;
         // A lone warpgroup with one tile has no main loop to defer its stores to, and lost 0.2 µs by trying.
@@ -165,6 +207,33 @@ class HopperRule {
     }
   }
 
+  // Tiles that share the rows evenly can fill a few waves exactly, where whole tiles leave a part idle.
+  void consider_flexible() {
+    constexpr int flex = 24, most_waves = 4;
+    if (sizes_.m <= 96 || sizes_.m > sizes_.n || packing_ > 1) return;
+    for (const auto& [cluster_m, cluster_n] : std::span(clusters).first(3)) {
+      for (int n = 96; n <= 256; n += 32) {
+        const std::int64_t across = ceil_div(sizes_.m, n * cluster_n) * cluster_n;
+        if (ceil_div(sizes_.m, across * 8) * 8 < n - flex) continue;
+        for (const int m : {64, 128, 192, 256}) {
+          const std::int64_t tiles = sizes_.matrices * ceil_div(sizes_.n, m * cluster_m) * cluster_m * across;
+          for (const int split_k : {1, 2, 3, 4}) {
+            if (tiles * split_k > most_waves * context_.gpu.sm_count ||
+                (split_k > 1 && sizes_.k < 384 * split_k))
+              continue;
+            consider(HopperSplitKnobs{.tile_m = m,
+                                      .tile_n = n,
+                                      .split_k = split_k,
+                                      .cluster_m = cluster_m,
+                                      .cluster_n = cluster_n,
+                                      .evict_first = is_read_once(sizes_.m, n) ? 1 : 0,
+                                      .flex = flex});
+          }
+        }
+      }
+    }
+  }
+
   RankingContext& context_;
   const Gemm& gemm_;
   int packing_;  // elements in 16 bits
@@ -200,14 +269,28 @@ void offer_hopper_grouped(RankingContext& context, const Gemm& gemm) {
   offer(128, 128, stage_k, 1, 2);
 }
 
-// Widening a tile's weights takes as long as multiplying them by 112 rows.
-void offer_hopper_widen(RankingContext& context, const GemmShape& sizes) {
-  Shortlist list;
-  for (const auto& [m, n] :
-       {std::pair(256, 128), {192, 128}, {128, 128}, {64, 128}, {32, 128}, {128, 256}, {64, 256}, {32, 256}})
-    shortlist(context, list, sizes.tiles_each(m, n) * n * (112 + m),
-              HopperWidenKnobs{.tile_m = m, .tile_n = n});
-  offer_cheapest(context, list, offered_per_engine);
+// Widening a tile's weights takes as long as multiplying them by 112 rows. A lone warpgroup has nothing to
+// hide that under, and reads so many rows for its few columns that two blocks must share them.
+void offer_hopper_widen(RankingContext& context, const Gemm& gemm, GemmShape sizes) {
+  constexpr std::pair<int, int> tiles[] = {{256, 128}, {192, 128}, {128, 128}, {96, 128},
+                                           {64, 128},  {32, 128},  {128, 256}, {64, 256},
+                                           {32, 256},  {128, 64},  {96, 64},   {64, 64}};
+  const bool has_own_rows = weights_last(gemm).b.k.index == gemm.b.k.index;
+  std::vector<HopperWidenKnobs> fitting;
+  for (const auto& [m, n] : tiles) {
+    if (const auto knobs =
+            context.fitted(HopperWidenKnobs{.tile_m = m, .tile_n = n, .cluster_n = n == 64 ? 2 : 1}))
+      fitting.push_back(*knobs);
+  }
+  offer_by_rows(context, gemm, offered_per_engine, [&](const ValueOf& value_of) {
+    if (!gemm.grouping) (has_own_rows ? sizes.m : sizes.n) = value_of(gemm.m());
+    Shortlist list;
+    for (const HopperWidenKnobs& knobs : fitting) {
+      const double each = sizes.tiles_each(knobs.tile_m, knobs.tile_n);
+      list.emplace(each * std::max(knobs.tile_n, 88) * (112 + knobs.tile_m), knobs);
+    }
+    return list;
+  });
 }
 
 }  // namespace kiln

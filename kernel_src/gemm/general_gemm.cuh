@@ -2,7 +2,7 @@
 //
 // Besides an epilogue (tile/epilogue.cuh), Config has, for example:
 //
-//   static constexpr int tile = 128;
+//   static constexpr int tile_m = 128, tile_n = 256;
 //   static constexpr bool a_transposed = false, b_transposed = false;  // K is not the contiguous axis
 //   static constexpr bool split_k = false;  // see own_part_of_k
 //   static View a(params, at), b(params, at), dual(params, at);  // rows or columns by K; if transposed, K by
@@ -19,25 +19,24 @@ template <class Config>
 struct GeneralGemm {
   using Params = typename Config::Params;
   using Origin = Position<Config::batch_axes>;
-  static constexpr int tile = Config::tile;
-  static constexpr int tile_k = 16;
+  static constexpr int tile_m = Config::tile_m, tile_n = Config::tile_n, tile_k = 16;
   // The two weights of a dual GEMM take a half each of the tile's columns.
   static constexpr int duals = Config::Epilogue::gemms;
-  // Threads stand 16 x 16. Each owns a 4 x 4 square in every 64 x 64 quarter of the tile.
-  static constexpr int owned = tile / 16;
+  // Threads stand 16 x 16. Each owns a 4 x 4 square in every 64 x 64 square of the tile.
+  static constexpr int rows = tile_m / 16, columns = tile_n / 16;
 
-  static_assert(Config::threads == 256 && tile % (64 * duals) == 0);
+  static_assert(Config::threads == 256 && tile_n % (64 * duals) == 0);
 
-  using Panel = float[tile_k][tile + 4];
   struct alignas(16) Four : Strip<4> {};
   struct alignas(16) Shared {
-    Panel a[2];
-    Panel b[2];
+    float a[2][tile_k][tile_m + 4];
+    float b[2][tile_k][tile_n + 4];
   };
 
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
-    auto schedule = gemm_schedule<Config, tile, tile / duals>(params, Config::Epilogue::extents(params), 8);
+    auto schedule =
+        gemm_schedule<Config, tile_m, tile_n / duals>(params, Config::Epilogue::extents(params), 8);
     ThreadEpilogue<Config> epilogue(params);
     pdl_wait();
     // Only the offsets of groups say how many tiles there are.
@@ -49,9 +48,9 @@ struct GeneralGemm {
   static void compute_tile(const Params& params, Shared& shared, const Origin& origin,
                            ThreadEpilogue<Config>& epilogue) {
     const Bounds& bounds = origin.bounds;
-    float sum[owned][owned] = {};
-    PanelCopy<Config::a_transposed, tile> a;
-    PanelCopy<Config::b_transposed, tile / duals> b[duals];
+    float sum[rows][columns] = {};
+    PanelCopy<Config::a_transposed, tile_m> a;
+    PanelCopy<Config::b_transposed, tile_n / duals> b[duals];
     const auto fetch = [&](int k) {
       a.fetch(Config::a(params, origin), origin.row, k);
       b[0].fetch(Config::b(params, origin), origin.column, k);
@@ -63,7 +62,7 @@ struct GeneralGemm {
       const int live_k = bounds.k_end - k;
       a.put(shared.a[buffer], 0, live_k);
 #pragma unroll
-      for (int dual = 0; dual < duals; ++dual) b[dual].put(shared.b[buffer], dual * tile / duals, live_k);
+      for (int dual = 0; dual < duals; ++dual) b[dual].put(shared.b[buffer], dual * tile_n / duals, live_k);
       __syncthreads();
       if (live_k > tile_k) fetch(k + tile_k);
       multiply_panels(shared.a[buffer], shared.b[buffer], sum);
@@ -73,13 +72,13 @@ struct GeneralGemm {
     pdl_launch_dependents();
 
 #pragma unroll
-    for (int i = 0; i < owned; ++i) {
+    for (int i = 0; i < rows; ++i) {
 #pragma unroll
-      for (int j = 0; j < owned / duals; j += 4) {
+      for (int j = 0; j < columns / duals; j += 4) {
         Strip<4> accumulators[duals];
 #pragma unroll
         for (int e = 0; e < 4 * duals; ++e)
-          accumulators[e / 4][e % 4] = sum[i][e / 4 * owned / duals + j + e % 4];
+          accumulators[e / 4][e % 4] = sum[i][e / 4 * columns / duals + j + e % 4];
         epilogue.template store<4>(origin.moved(place(thread_row(), i), place(thread_column(), j)),
                                    accumulators);
       }
@@ -91,20 +90,20 @@ struct GeneralGemm {
   static int thread_column() { return threadIdx.x / 32 % 2 * 8 + threadIdx.x % 8; }
   static int place(int thread, int index) { return index / 4 * 64 + thread * 4 + index % 4; }
 
-  static void multiply_panels(const Panel& a, const Panel& b, float (&sum)[owned][owned]) {
+  static void multiply_panels(const auto& a, const auto& b, float (&sum)[rows][columns]) {
 #pragma unroll
     for (int k = 0; k < tile_k; ++k) {
-      Four rows[owned / 4], columns[owned / 4];
+      Four of_a[rows / 4], of_b[columns / 4];
 #pragma unroll
-      for (int i = 0; i < owned; i += 4) {
-        rows[i / 4] = reinterpret_cast<const Four&>(a[k][place(thread_row(), i)]);
-        columns[i / 4] = reinterpret_cast<const Four&>(b[k][place(thread_column(), i)]);
-      }
+      for (int i = 0; i < rows; i += 4)
+        of_a[i / 4] = reinterpret_cast<const Four&>(a[k][place(thread_row(), i)]);
 #pragma unroll
-      for (int i = 0; i < owned; ++i) {
+      for (int j = 0; j < columns; j += 4)
+        of_b[j / 4] = reinterpret_cast<const Four&>(b[k][place(thread_column(), j)]);
 #pragma unroll
-        for (int j = 0; j < owned; ++j)
-          sum[i][j] = fmaf(rows[i / 4][i % 4], columns[j / 4][j % 4], sum[i][j]);
+      for (int i = 0; i < rows; ++i) {
+#pragma unroll
+        for (int j = 0; j < columns; ++j) sum[i][j] = fmaf(of_a[i / 4][i % 4], of_b[j / 4][j % 4], sum[i][j]);
       }
     }
   }
@@ -136,7 +135,7 @@ struct GeneralGemm {
     }
 
     // What lies past the end of K repeats the edge, and may be infinite.
-    void put(Panel& panel, int first, int live_k) {
+    void put(auto& panel, int first, int live_k) {
 #pragma unroll
       for (int i = 0; i < strips; ++i) {
         if (live_k < tile_k) {

@@ -88,6 +88,9 @@ TEST_SUITE("mma GEMMs" * needs_gpu()) {
     graphs.push_back(
         scaled_graph({.m = 3001, .n = 3001, .k = 150, .b = mxfp4, .epilogue = mixed_epilogue(3001, 3001)}));
     check_each_with(graphs, {"hopper_widen", "hopper_widen[m=24,n=64,k=64]"});
+    check_each_with(
+        {scaled_graph({300, 328, 1440, {}, fp8_blocks}), scaled_graph({300, 328, 1440, {}, mxfp4})},
+        {"hopper_widen[m=128,n=128]", "hopper_widen[m=96,n=64,cluster_n=2]"});
   }
 
   TEST_CASE("hopper_widen is right in groups, with a bias and as duals") {

@@ -112,9 +112,10 @@ TEST_SUITE("cublaslt" * doctest::skip(!is_installed(cublaslt::vendor))) {
       for (const std::string& plan : plans) cases.push_back({graph, plan});
       cases.push_back({graph, "cublaslt[workspace=0]"});
     }
-    // Kiln's kernels take these: the first has too odd a number of rows, and the others need Blackwell.
+    // Kiln's kernels take these: the first has blocks that are no multiple of four, and the others need
+    // Blackwell.
     for (const ScaledSpec& spec :
-         std::vector<ScaledSpec>{{201, 384, 512, outer_major(fp8_rows), fp8_blocks},
+         std::vector<ScaledSpec>{{200, 384, 384, outer_major(fp8_rows), fp8_blocks},
                                  {200, 336, 512, swizzled(mxfp8), swizzled(mxfp8)},
                                  {200, 336, 512, swizzled(nvfp4), swizzled(nvfp4)}}) {
       CHECK(library_plans(scaled_graph(spec)).empty());

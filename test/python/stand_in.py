@@ -7,6 +7,7 @@ from tensors import torch
 
 import kiln.torch.transformers._warming  # noqa: F401  (and with it every other module)
 from kiln.torch import _formula, _linear
+from kiln.torch._arguments import as_rows
 from kiln.torch.transformers import _attention, _parts
 
 
@@ -16,8 +17,8 @@ class Host:
     def __init__(self):
         self.launches = []
 
-    def is_plain(self, tensors):
-        return True
+    def route(self, arguments):
+        return 2 if self.is_eager([x for x in arguments if isinstance(x, torch.Tensor)]) else 1
 
     def is_eager(self, tensors):
         return not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in tensors)
@@ -30,7 +31,7 @@ class Host:
 
     def weight_gradient(self, dy, x, dw):
         self.launches.append("weight_gradient")
-        fill([dw], [dy.t() @ x])
+        fill([dw], [as_rows(dy).t() @ as_rows(x)])
 
     def scaled_linear(self, x, w, x_scales, w_scales, recipes, bias, offsets, activation, gated, y):
         self.launches.append("grouped_linear")
@@ -45,6 +46,10 @@ class Host:
     def formula(self, formula, tensors, *constants):
         self.launches.append(formula.name)
         count = len(formula.inputs)
+        tensors = [
+            x if x is None else x[None].flatten(0, -rank)
+            for x, rank in zip(tensors, formula.ranks, strict=True)
+        ]
         inputs = [x.long() if x is not None and x.dtype == torch.int32 else x for x in tensors[:count]]
         fill(tensors[count:], formula.function(*inputs, *constants))
 

@@ -52,7 +52,7 @@ void add_hopper_gemms(std::vector<KernelCase>& cases) {
   append(cases, {scaled_graph({300, 264, 1024, fp8_rows, fp8_blocks})},
          {"hopper_gemm[m=256,n=128,cluster_n=2]", "hopper_gemm[m=64,n=32,k=256]"});
   append(cases, {scaled_graph({100, 264, 400, {}, fp8_blocks}), scaled_graph({100, 200, 352, {}, mxfp4})},
-         {"hopper_widen[m=48,n=128,cluster_n=2,split=2]"});
+         {"hopper_widen[m=48,n=128,cluster_n=2]"});
   append(cases,
          {scaled_graph({100, 200, 352, {}, mxfp4}),
           scaled_graph({100, 136, 352, mxfp8, swizzled(mxfp4), Form::masked_rows, 3})},
@@ -159,7 +159,7 @@ std::vector<KernelCase> small_gemms(const GpuProfile& gpu) {
            {gemm_graph({1, 75, 131, "rcr", DType::f32}), gemm_graph({70, 1, 33, "rrc", DType::f32}),
             gemm_graph({.m = 70, .n = 75, .k = 131, .layout = "rrc", .epilogue = mixed_epilogue(70, 75)}),
             scaled_graph({70, 72, 400, fp8, fp8_blocks})},
-           {"general_gemm[split=4]"});
+           {"general_gemm[split=4]", "general_gemm[tile=128,n=256]"});
   }
   append(cases,
          {gemm_graph({19, 200, 1480}), gemm_graph({1, 72, 8}), scaled_graph({19, 200, 352, {}, mxfp4})},

@@ -17,14 +17,36 @@ bool is_eager(const TorchHost& host, const std::vector<nb::handle>& tensors) {
   return is_plain(host, tensors) && host.is_unobserved(tensors);
 }
 
-void run_formula(TorchHost& host, std::string key, const nb::tuple& tensors, nb::handle build) {
+enum class Route { dispatcher, autograd, launch };
+
+// Of a call with these arguments, of any types.
+Route route(const TorchHost& host, const nb::tuple& arguments) {
+  std::vector<nb::handle> tensors;
+  tensors.reserve(arguments.size());
+  for (const nb::handle argument : arguments) {
+    if (host.is_tensor(argument)) tensors.push_back(argument);
+    if (!nb::isinstance<nb::list>(argument)) continue;
+    // An autograd.Function would not notice that a tensor in a list needs a gradient.
+    const auto listed = nb::cast<std::vector<nb::handle>>(argument);
+    if (!is_plain(host, listed) || host.needs_gradient(listed)) return Route::dispatcher;
+  }
+  if (!is_plain(host, tensors)) return Route::dispatcher;
+  return host.needs_gradient(tensors) ? Route::autograd : Route::launch;
+}
+
+// `ranks` has that of each tensor in the graph.
+void run_formula(TorchHost& host, std::string key, const nb::tuple& tensors, const nb::bytes& ranks,
+                 nb::handle build) {
+  Flattener flattener(host);
   Formula formula{std::move(key)};
   std::vector<TensorView> views;
   views.reserve(tensors.size());
+  formula.forms.reserve(tensors.size());
   for (const nb::handle tensor : tensors) {
+    const int rank = static_cast<const std::uint8_t*>(ranks.data())[formula.forms.size()];
     std::optional<ops::Form>& form = formula.forms.emplace_back();
     if (tensor.is_none()) continue;
-    const TensorView& view = views.emplace_back(host.view(tensor, "a tensor"));
+    const TensorView& view = views.emplace_back(flattener.view(tensor, "a tensor", rank));
     // One plan serves a column of numbers at any address and length.
     form =
         view.shape.at(view.rank - 1) == 1 ? ops::by_element(view.dtype, view.rank - 1) : ops::form_of(view);
@@ -51,7 +73,8 @@ void bind_torch(nb::module_& module) {
       .def("set_constraints", &TorchHost::set_constraints)
       .def("start_recording", &TorchHost::start_recording)
       .def("stop_recording", &TorchHost::stop_recording)
-      .def("is_plain", is_plain)
+      .def("route", [](const TorchHost& host,
+                       const nb::tuple& arguments) { return static_cast<int>(route(host, arguments)); })
       .def("is_eager", is_eager)
       .def("try_linear", try_linear, optional, optional, optional, optional, optional, optional, optional,
            optional)

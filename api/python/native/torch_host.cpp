@@ -48,6 +48,32 @@ bool can_fill(const TensorView& out, List<TensorView> inputs) {
   return has_distinct_elements(out) && std::none_of(inputs.begin(), inputs.end(), overlaps);
 }
 
+bool flatten(TensorView& view, int rank) {
+  const int joined = view.rank - rank + 1;
+  std::int64_t rows = 1;
+  std::int64_t stride = 0;
+  for (int axis = joined - 1; axis >= 0; --axis) {
+    if (rows == 1) stride = view.stride[axis];
+    if (view.shape[axis] > 1 && view.stride[axis] != rows * stride && !is_empty(view)) return false;
+    rows *= view.shape[axis];
+  }
+  const TensorView whole = view;
+  view.shape = {rows};
+  view.stride = {stride};
+  view.rank = rank;
+  std::copy_n(whole.shape.begin() + joined, rank - 1, view.shape.begin() + 1);
+  std::copy_n(whole.stride.begin() + joined, rank - 1, view.stride.begin() + 1);
+  return true;
+}
+
+TensorView Flattener::view(nb::handle tensor, std::string_view name, int rank) {
+  std::optional<TensorView> direct = host_.try_view(tensor);
+  if (direct && (direct->rank == rank || flatten(*direct, rank))) return *direct;
+  // PyTorch also takes more axes than a view has.
+  const nb::object joined = tensor.attr("unsqueeze")(0).attr("flatten")(0, -rank);
+  return host_.view(copies_.emplace_back(joined), name);
+}
+
 TorchHost::TorchHost() {
   const nb::module_ torch = nb::module_::import_("torch");
   tensor_type_ = torch.attr("Tensor");

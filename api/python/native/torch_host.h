@@ -56,6 +56,7 @@ class TorchHost {
   bool needs_gradient(List<nb::handle> tensors) const;
   bool is_eager(List<nb::handle> tensors) const { return is_plain(tensors) && is_unobserved(tensors); }
 
+  bool is_tensor(nb::handle object) const { return nb::isinstance(object, tensor_type_); }
   bool has_memory(nb::handle tensor) const { return try_describe(tensor).has_value(); }
   // Empty for a tensor that view() refuses.
   std::optional<TensorView> try_view(nb::handle tensor) const;
@@ -92,6 +93,21 @@ class TorchHost {
   std::optional<std::map<StandardOp, Graph>> recorded_;
   // What the latest description of a meta tensor points to.
   mutable std::vector<std::int64_t> meta_shape_, meta_strides_;
+};
+
+// Joins leading axes into one, to leave `rank`, if a single stride can step through them.
+bool flatten(TensorView& view, int rank);
+
+// Gives views of tensors whose leading axes are one, and holds the copies that this took.
+class Flattener {
+ public:
+  explicit Flattener(const TorchHost& host) : host_(host) {}
+
+  TensorView view(nb::handle tensor, std::string_view name, int rank = 2);
+
+ private:
+  const TorchHost& host_;
+  std::vector<nb::object> copies_;
 };
 
 // Whether a kernel can fill `out` while it reads `inputs`. It errs towards no.

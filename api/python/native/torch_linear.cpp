@@ -15,22 +15,6 @@ TensorView transposed(TensorView matrix) {
   return matrix;
 }
 
-// Joins all axes but the last into one, if a single stride can step through them.
-bool flatten(TensorView& view) {
-  const int last = view.rank - 1;
-  std::int64_t rows = 1;
-  std::int64_t stride = 0;
-  for (int axis = last - 1; axis >= 0; --axis) {
-    if (rows == 1) stride = view.stride[axis];
-    if (view.shape[axis] > 1 && view.stride[axis] != rows * stride) return false;
-    rows *= view.shape[axis];
-  }
-  view.shape = {rows, view.shape[last]};
-  view.stride = {stride, view.stride[last]};
-  view.rank = 2;
-  return true;
-}
-
 // Follows PyTorch's setting, which `allow_tf32` and set_float32_matmul_precision() change too.
 Precision precision_of(const TensorView& operand) {
   if (operand.dtype != DType::f32) return Precision::f32;
@@ -100,7 +84,7 @@ nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_
   const std::span shape(extents.data(), rows->rank);
   shape.back() = weights->shape[1];
   const bool is_float = dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f32;
-  if (!is_float || !fits(rows, shape) || !flatten(*rows)) return nb::none();
+  if (!is_float || !fits(rows, shape) || !flatten(*rows, 2)) return nb::none();
   shape.back() = weights->shape[0];
 
   LinearCall call(*rows, *weights, activation, constant.is(Py_True));
@@ -116,12 +100,12 @@ nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_
   }
   if (!residual.is_none()) {
     std::optional<TensorView> view = host.try_view(residual);
-    if (!fits(view, shape) || !flatten(*view)) return nb::none();
+    if (!fits(view, shape) || !flatten(*view, 2)) return nb::none();
     call.add_residual(*view);
   }
   nb::object y = out.is_none() ? host.new_empty(x, shape) : nb::borrow(out);
   std::optional<TensorView> result = host.try_view(y);
-  if (!fits(result, shape) || !flatten(*result) || !call.add_result(*result)) return nb::none();
+  if (!fits(result, shape) || !flatten(*result, 2) || !call.add_result(*result)) return nb::none();
 
   call.launch(host, x);
   if (!out.is_none()) host.mark_written(out);
@@ -131,18 +115,20 @@ nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_
 void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
             const Activation& activation, nb::handle residual, bool constant, nb::handle y,
             nb::handle preactivation, nb::handle up) {
-  LinearCall call(host.view(x, "x"), host.view(w, "w"), activation, constant);
+  Flattener rows(host);
+  LinearCall call(rows.view(x, "x"), host.view(w, "w"), activation, constant);
   if (!w_up.is_none()) call.add_up_weights(host.view(w_up, "w_up"));
   if (!bias.is_none()) call.add_bias(host.view(bias, "bias"));
-  if (!residual.is_none()) call.add_residual(host.view(residual, "residual"));
-  call.add_result(host.view(y, "out"));
-  if (!preactivation.is_none()) call.add_preactivation(host.view(preactivation, "preactivation"));
-  if (!up.is_none()) call.add_up(host.view(up, "up"));
+  if (!residual.is_none()) call.add_residual(rows.view(residual, "residual"));
+  call.add_result(rows.view(y, "out"));
+  if (!preactivation.is_none()) call.add_preactivation(rows.view(preactivation, "preactivation"));
+  if (!up.is_none()) call.add_up(rows.view(up, "up"));
   call.launch(host, x);
 }
 
 void weight_gradient(TorchHost& host, nb::handle dy, nb::handle x, nb::handle dw) {
-  const TensorView views[] = {transposed(host.view(dy, "dy")), host.view(x, "x"), host.view(dw, "dw")};
+  Flattener rows(host);
+  const TensorView views[] = {transposed(rows.view(dy, "dy")), rows.view(x, "x"), host.view(dw, "dw")};
   const ops::WeightGradient op{views[2].shape[0], views[2].shape[1], form_of(views[0]),
                                form_of(views[1]), form_of(views[2]), precision_of(views[0])};
   host.launch(op, views, x);

@@ -21,7 +21,7 @@ using Activation = std::optional<std::string>;
 nb::object try_linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
                       const Activation& activation, nb::handle residual, nb::handle out, nb::handle constant);
 
-// These take matrices that Python has checked, and fresh results.
+// These take tensors that Python has checked, and fresh results.
 void linear(TorchHost& host, nb::handle x, nb::handle w, nb::handle w_up, nb::handle bias,
             const Activation& activation, nb::handle residual, bool constant, nb::handle y,
             nb::handle preactivation, nb::handle up);

@@ -119,12 +119,15 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowK
       lanes_of_block = std::max(lanes_of_block, static_cast<int>(one.block_along(-1)) / knobs.width);
   }
   const std::int64_t wanted = ceil_div(all_strips, usual_strips);
-  derive(knobs, knobs.across,
-         wanted <= 32 ? std::max(power_of_two(wanted), lanes_of_block)
-                      : static_cast<int>(std::min<std::int64_t>(round_up(wanted, 32), most_threads)));
-  const int blocks = power_of_two(ceil_div(all_strips, knobs.across * most_strips));
   const bool can_cluster =
       gpu.has(Feature::clusters) && fusion.reductions.empty() && fusion.shape.back().as_constant();
+  // Where one full block would hold the row, two of half the size took 4% less time on an H100.
+  const bool halves = can_cluster && ceil_div(all_strips, most_strips) == most_threads;
+  derive(knobs, knobs.across,
+         wanted <= 32 ? std::max(power_of_two(wanted), lanes_of_block)
+                      : static_cast<int>(
+                            std::min<std::int64_t>(round_up(wanted, 32), most_threads / (halves ? 2 : 1))));
+  const int blocks = power_of_two(ceil_div(all_strips, knobs.across * most_strips));
   derive(knobs, knobs.cluster, can_cluster && blocks <= 8 ? blocks : 1);
   // The sums of columns need every strip of a row in registers.
   const std::int64_t needed = ceil_div(all_strips, knobs.across * knobs.cluster);

@@ -22,7 +22,7 @@ constexpr Knob general_gemm_knobs[] = {
     knob(&GeneralGemmKnobs::tile, "tile", {64, 128, 64}, keeps_bits),
     knob(&GeneralGemmKnobs::pdl, "dependent", {0, 1}, keeps_bits),
     knob(&GeneralGemmKnobs::split_k, "split", {1, 64}, splits_sum),
-    knob(&GeneralGemmKnobs::blocks_per_sm, "resident", {1, 4}, keeps_bits),
+    knob(&GeneralGemmKnobs::tile_n, "n", {64, 256, 64}, keeps_bits),
 };
 
 void declare_operand(KernelBuilder& kernel, const std::string& name, const GemmOperand& factor,
@@ -39,22 +39,21 @@ void declare_operand(KernelBuilder& kernel, const std::string& name, const GemmO
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, GeneralGemmKnobs& knobs) {
   const int narrowest = fusion.dual != nullptr ? 128 : 64;
   derive(knobs, knobs.tile, narrowest);
-  if (knobs.tile < narrowest) return "a dual GEMM takes a tile of 128";
+  derive(knobs, knobs.tile_n, knobs.tile);
+  if (knobs.tile_n % narrowest != 0) return "a dual GEMM takes a tile of 128";
   return split_k_misfit(fusion, knobs.split_k);
 }
 
 void add_gemm_step(const FusionGroup& fusion, const GeneralGemmKnobs& knobs, PlanBuilder& plan) {
   const Gemm gemm = with_parts_of_k(Gemm(fusion), fusion, knobs.split_k);
-  const int tile = knobs.tile;
-  const Expr tiles = gemm.tiles(tile, tile / gemm.b.duals());
+  const Expr tiles = gemm.tiles(knobs.tile, knobs.tile_n / gemm.b.duals());
   KernelBuilder kernel("gemm/general_gemm.cuh", "GeneralGemm");
   kernel.shape = {.grid = {plan.blocks_for(tiles, 0), 1, 1},
                   .threads = 256,
-                  .shared_bytes = 4 * 16 * (tile + 4) * 4,
+                  .shared_bytes = 2 * 16 * (knobs.tile + knobs.tile_n + 8) * 4,
                   .dependent = knobs.pdl != 0};
-  kernel.constant("tile", tile);
+  kernel.constants({{"tile_m", knobs.tile}, {"tile_n", knobs.tile_n}});
   kernel.size("k", gemm.k());
-  kernel.resident_blocks = knobs.blocks_per_sm;
   declare_parts_of_k(kernel, gemm, knobs.split_k, 16);
   render_epilogue(kernel, fusion, gemm.frame);
   declare_operand(kernel, "a", gemm.a, gemm, "params.rows");

@@ -9,7 +9,6 @@
 #include "jit/engines/elementwise/pointwise.h"
 #include "jit/engines/gemm/gemm.h"
 #include "jit/engines/gemm/knobs.h"
-#include "jit/engines/gemm/unfused.h"
 
 namespace kiln {
 namespace {
@@ -30,7 +29,6 @@ constexpr Knob hopper_widen_knobs[] = {
     knob(&HopperWidenKnobs::raster_group, "band", {1, 64}, keeps_bits),
     knob(&HopperWidenKnobs::pdl, "dependent", {0, 1}, keeps_bits),
     knob(&HopperWidenKnobs::cluster_n, "cluster_n", {1, 4}, keeps_bits),
-    knob(&HopperWidenKnobs::split_k, "split", {1, 8}, splits_sum),
 };
 
 // Beyond its accumulators, a thread needs this many registers for each slab of weights, and this many more.
@@ -59,7 +57,7 @@ Unsupported inspect_hopper_widen(const FusionGroup& fusion) {
 
 struct HopperWidenSetup {
   HopperWidenSetup(const FusionGroup& fusion, const HopperWidenKnobs& knobs)
-      : gemm(with_parts_of_k(weights_last(Gemm(fusion)), fusion, knobs.split_k)),
+      : gemm(weights_last(Gemm(fusion))),
         weights(gemm.b, widened_dtype(gemm)),
         tile_m(knobs.tile_m),
         tile_n(knobs.tile_n),
@@ -102,8 +100,6 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, Hopp
   if (fusion.dual != nullptr && setup.slabs() != 2) return "for a dual GEMM, each warpgroup takes 128 of n";
   if (setup.slabs() * setup.tile_m > 256) return "a thread holds at most 128 accumulators";
   if (promotes && setup.registers() > 240) return "the partial accumulators do not fit beside the others";
-  if (Unsupported reason = split_k_misfit(fusion, knobs.split_k)) return reason;
-  if (Unsupported reason = setup.gemm.beyond_tma()) return reason;
   derive(knobs, knobs.stages,
          stages_that_fit(gpu, setup.stage_bytes(), setup.has_registers_for(2) && knobs.cluster_n == 1));
   setup.stages = knobs.stages;
@@ -123,7 +119,7 @@ void declare_weights(KernelBuilder& kernel, const HopperWidenSetup& setup, std::
                             setup.weights.render(kernel, name, operand, frame, "params.columns")));
 }
 
-void add_widening_step(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder& plan) {
+void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder& plan) {
   const HopperWidenSetup setup(fusion, knobs);
   const Gemm& gemm = setup.gemm;
   const DType element = setup.weights.element;
@@ -156,7 +152,6 @@ void add_widening_step(const FusionGroup& fusion, const HopperWidenKnobs& knobs,
                     {"a_batched", batch_mask(a, gemm.frame.batch)}});
   kernel.flag("setmaxnreg", setup.uses_setmaxnreg());
   kernel.size("k", gemm.k());
-  declare_parts_of_k(kernel, gemm, knobs.split_k, setup.tile_k);
   kernel.size("raster_group", knobs.raster_group);
   kernel.tensor_map("a", a.location,
                     map_recipe(a, {gemm.frame.batch, gemm.a.outer, gemm.a.k}, setup.a_box(), 64));
@@ -170,11 +165,6 @@ void add_widening_step(const FusionGroup& fusion, const HopperWidenKnobs& knobs,
   plan.limit("the GEMM's k", gemm.k(), 1, most_k);
   plan.limit("the number of tiles", tiles);
   add_step_with_reductions(plan, kernel, fusion, {kernel.shape.grid[0] * (4 * setup.consumers)});
-}
-
-void emit(const FusionGroup& fusion, const HopperWidenKnobs& knobs, PlanBuilder& plan) {
-  add_split_k_steps(plan, fusion, knobs.split_k,
-                    [&](const FusionGroup& part) { add_widening_step(part, knobs, plan); });
 }
 
 }  // namespace

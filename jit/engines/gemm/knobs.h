@@ -59,7 +59,6 @@ struct HopperWidenKnobs : Knobs {
   int raster_group = 8;
   int pdl = 1;
   int cluster_n = 1;
-  int split_k = 1;
 };
 
 struct Sm100GemmKnobs : Knobs {
@@ -122,8 +121,8 @@ struct GeneralGemmKnobs : Knobs {
 
   int tile = derived;
   int pdl = 1;
-  int split_k = 1;        // parts of K, whose sums further launches add
-  int blocks_per_sm = 1;  // that its registers must leave room for
+  int split_k = 1;       // parts of K, whose sums further launches add
+  int tile_n = derived;  // as `tile`, which is the rows
 };
 
 }  // namespace kiln

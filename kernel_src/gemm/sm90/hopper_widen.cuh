@@ -7,7 +7,7 @@
 //   static constexpr int tile_m = 128, tile_n = 256, tile_k = 128, stages = 4, consumers = 2;
 //   static constexpr int a_box = 32, b_box = 32, a_batched = 0b0;  // rows of a TMA box; as in tile/box.cuh
 //   static constexpr int cluster = 2;  // neighbouring tiles that share the loads of their rows
-//   static constexpr bool setmaxnreg = true, split_k = false;
+//   static constexpr bool setmaxnreg = true;
 //   struct B;     // an operand as tile/widen.cuh declares it, and `int batched`
 //   struct Dual;  // the second weights of a dual GEMM, or else B
 //
@@ -95,7 +95,7 @@ class HopperWiden {
       return IsWholeWarp ? uniform(schedule.reaches(tile)) : schedule.reaches(tile);
     };
     for (unsigned tile = blockIdx.x / cluster; reaches(tile); tile += gridDim.x / cluster)
-      visit(own_part_of_k<Config>(params, schedule[tile]).moved(0, rank() * span));
+      visit(schedule[tile].moved(0, rank() * span));
   }
 
   static void load_tiles(const Params& params, Shared& shared) {

@@ -55,6 +55,11 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
+def empty_like(x: Tensor) -> Tensor:
+    """It is contiguous. PyTorch takes twice as long to read a shape."""
+    return torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
+
+
 def autocast(*arguments: Any) -> Sequence[Any]:
     """Casts those that autocast would, if it is on. They need not have been checked."""
     if not torch.is_autocast_enabled("cuda"):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _attention_backward
 from ._arguments import FLOATS, check_choice, check_tensor, needs_gradient
-from ._attention_inputs import E4M3, Options, Sides, check_inputs, shape_inputs
+from ._attention_inputs import E4M3, Options, Sides, check_inputs, shape_inputs, with_gradients
 from ._host import host, is_eager
 from ._op import define_op, refuse_backward
 
@@ -127,7 +127,7 @@ def attention(
 
 def _without_gradients(sides: Sides) -> list[Tensor | None]:
     """Autograd does not look into a list that holds a None, so the op takes these three apart."""
-    return list(sides._replace(sinks=None, bias=None, qv=None))
+    return list(with_gradients(sides, None, None, None))
 
 
 def _read_window(window: Any) -> tuple[int, int]:
@@ -154,7 +154,7 @@ def _allocate(
     q: Tensor, v: Tensor, out_dtype: torch.dtype, lse: bool, amax: bool, out: Tensor | None = None
 ) -> list[Tensor | None]:
     return [
-        q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=out_dtype) if out is None else out,
+        q.new_empty(*q.shape[:-1], v.shape[-1], dtype=out_dtype) if out is None else out,
         q.new_empty(_lse_shape(q), dtype=torch.float32) if lse else None,
         q.new_empty((), dtype=torch.float32) if amax else None,
         q.new_empty((), dtype=torch.float32) if amax else None,
@@ -213,9 +213,7 @@ def _attention(
     amax: bool,
 ) -> list[Tensor]:
     options = (causal, left, right, scale, softcap, lse_base2, chunk, dropout)
-    return _run(
-        q, k, v, Sides(*sides)._replace(sinks=sinks, bias=bias, qv=qv), options, (out_dtype, lse, amax)
-    )
+    return _run(q, k, v, with_gradients(sides, sinks, bias, qv), options, (out_dtype, lse, amax))
 
 
 def merge_attention(

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attention_inputs import Sides
+from ._arguments import empty_like
+from ._attention_inputs import Sides, with_gradients
 from ._host import host
 from ._op import define_op, refuse_backward
 
@@ -46,7 +47,7 @@ def backward(ctx: Any, d_o: Tensor, *_: Tensor | None) -> tuple[Tensor | None, .
 def _allocate(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None, wants_dbias: bool, *_: object
 ) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (q, k, v, sinks, bias if wants_dbias else None) if x is not None]
+    return [empty_like(x) for x in (q, k, v, sinks, bias if wants_dbias else None) if x is not None]
 
 
 @define_op("attention_backward", _allocate, lambda *_: refuse_backward("attention's backward pass"))
@@ -72,7 +73,7 @@ def _gradients(
     deterministic: bool,
 ) -> list[Tensor]:
     results = _allocate(q, k, v, sinks, bias, wants_dbias)
-    inputs = [q, k, v, *Sides(*sides)._replace(sinks=sinks, bias=bias)]
+    inputs = [q, k, v, *with_gradients(sides, sinks, bias, None)]
     options = (causal, left, right, scale, softcap, lse_base2, chunk, dropout)
     # Read here, so that a compiled graph follows the setting too.
     deterministic |= torch.are_deterministic_algorithms_enabled()

@@ -51,7 +51,14 @@ DTYPES = Sides._make(INDICES for _ in Sides._fields)._replace(
     alibi_slopes=FLOATS,
 )
 NAMES = Sides(*Sides._fields)._replace(query_documents="documents", key_documents="documents")
-FIRST_OVER_SCORES = Sides._fields.index("bias")
+SINKS, QV, FIRST_OVER_SCORES = map(Sides._fields.index, ("sinks", "qv", "bias"))
+
+
+def with_gradients(sides: Sequence[Any], sinks: Any, bias: Any, qv: Any) -> Sides:
+    """Replaces the three that can have gradients."""
+    all_sides = list(sides)
+    all_sides[SINKS], all_sides[FIRST_OVER_SCORES], all_sides[QV] = sinks, bias, qv
+    return Sides(*all_sides)
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, sides: Sides) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -109,7 +110,8 @@ class Formula:
 
     `inputs` and `outputs` give each tensor's axes: "mN N" is a matrix and a row. A capital's length is part
     of the plan, an axis 1 has that length, and any other is a symbol. Tensors with the same prefix, as in
-    "q:mN", have the same strides. The output "=x" overwrites the input x, which is then passed twice.
+    "q:mN", have the same strides. The output "=x" overwrites the input x, which is then passed twice. Where a
+    tensor has more axes than it should, the leading ones are joined.
     """
 
     def __init__(self, function: Callable[..., tuple[Any, ...]], inputs: str, outputs: str) -> None:
@@ -117,20 +119,27 @@ class Formula:
         self.key = f"{self.name} {inputs}"
         self.inputs = dict(zip(inspect.signature(function).parameters, inputs.split(), strict=False))
         self.outputs = {f"out{i}": axes for i, axes in enumerate(outputs.split())}
+        specs = [self.inputs[spec[1:]] if spec[0] == "=" else spec for spec in f"{inputs} {outputs}".split()]
+        all_axes = [spec.rpartition(":")[2] for spec in specs]
+        self.ranks = bytes(map(len, all_axes))
+        self.variants: dict[tuple[object, ...], tuple[str, Callable[..., Graph]]] = {}
         # The first input and axis that has each capital.
         self.fixed: dict[str, tuple[int, int]] = {}
-        for index, spec in enumerate(self.inputs.values()):
-            for axis, letter in enumerate(spec.rpartition(":")[2]):
+        for index, axes in enumerate(all_axes[: len(self.inputs)]):
+            for axis, letter in enumerate(axes):
                 if letter.isupper():
-                    self.fixed.setdefault(letter, (index, axis))
+                    self.fixed.setdefault(letter, (index, axis - len(axes)))
 
     def launch(self, tensors: tuple[Any, ...], *constants: object) -> None:
         """`tensors` has the inputs and then fresh outputs, with None for those that are left out."""
         lengths = [tensors[index].size(axis) for index, axis in self.fixed.values()]
-        key = f"{self.key}{lengths}{constants}"
-        host.run_formula(key, tensors, lambda forms: self._graph(forms, lengths, constants))
+        variant = (*lengths, *constants)
+        if variant not in self.variants:
+            self.variants[variant] = f"{self.key}{variant}", partial(self._graph, lengths, constants)
+        key, build = self.variants[variant]
+        host.run_formula(key, tensors, self.ranks, build)
 
-    def _graph(self, forms: list[Form | None], lengths: list[int], constants: tuple[object, ...]) -> Graph:
+    def _graph(self, lengths: list[int], constants: tuple[object, ...], forms: list[Form | None]) -> Graph:
         graph = Graph(self.name)
         sizes = dict(zip(self.fixed, lengths, strict=True)) | {"1": 1}
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ._activations import ACTIVATIONS
-from ._arguments import as_rows
 from ._formula import formula
 from ._op import define_op, refuse_backward
 
@@ -72,7 +71,7 @@ def _allocate(z: Tensor, *_: object) -> Tensor:
 @define_op("gate", _allocate, _backward, _save)
 def _gate_halves(z: Tensor, activation: str) -> Tensor:
     y = _allocate(z)
-    _gate.launch((*as_rows(z).chunk(2, -1), as_rows(y)), activation)
+    _gate.launch((*z.chunk(2, -1), y), activation)
     return y
 
 
@@ -84,5 +83,5 @@ def _allocate_gradients(gate: Tensor, *_: object) -> Tensor:
 def _gradients(gate: Tensor, up: Tensor, dy: Tensor, activation: str) -> Tensor:
     """Those of the gate and of `up`, side by side."""
     dz = _allocate_gradients(gate)
-    gate_backward.launch((as_rows(gate), as_rows(up), as_rows(dy), *as_rows(dz).chunk(2, -1)), activation)
+    gate_backward.launch((gate, up, dy, *dz.chunk(2, -1)), activation)
     return dz

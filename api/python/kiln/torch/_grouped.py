@@ -67,7 +67,16 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, w, offsets = ctx.saved_tensors
     needs_x, needs_w, _, needs_bias = ctx.needs_input_grad[:4]
     dy = dy.to(x.dtype).contiguous()
-    dx = grouped_linear(dy, w.mT, offsets) if needs_x else None
+    ctx.maybe_clear_saved_tensors()
+    dw, dbias = _parameter_gradients(dy, x, offsets, needs_w, needs_bias)
+    del x  # before its gradient takes as much memory
+    dx = _grouped_linear(dy, w.mT, offsets, None, dy.dtype) if needs_x else None
+    return dx, dw, None, dbias, None
+
+
+def _parameter_gradients(
+    dy: Tensor, x: Tensor, offsets: Tensor, needs_w: bool, needs_bias: bool
+) -> tuple[Tensor | None, Tensor | None]:
     if x.dim() == 3 and (needs_w or needs_bias):
         # Each group becomes all its rows, with zeros in those that are not in use.
         groups, rows = x.shape[:2]
@@ -77,7 +86,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     dw = _grouped_gradient(dy, x, offsets) if needs_w else None
     # A GEMM with ones sums each group's rows. Eight columns keep it aligned for the fast kernels.
     dbias = _grouped_gradient(dy, x.new_ones(x.shape[0], 8), offsets)[..., 0] if needs_bias else None
-    return dx, dw, None, dbias, None
+    return dw, dbias
 
 
 @define_op("grouped_linear", _allocate, _backward, _save)

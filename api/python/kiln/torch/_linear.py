@@ -132,7 +132,7 @@ def _linear_backward(
     if dz is not None:
         dz = _dense(dz)
         dx = linear(dz, w.t()) if needs_x else None
-        dw = weight_gradient(as_rows(dz), as_rows(x)) if needs_w else None
+        dw = weight_gradient(dz, x) if needs_w else None
         dbias = as_rows(dz).sum(0) if needs_bias else None
     return dx, dw, dbias, None, dy if needs_residual else None, None, None
 
@@ -168,9 +168,7 @@ def _linear(
 ) -> tuple[Tensor, Tensor]:
     """The second result is the activation's input with `keep`, and otherwise empty."""
     y, z = _allocate(x, w, bias, activation, residual, constant, keep)
-    residual = None if residual is None else as_rows(residual)
-    kept = as_rows(z) if keep else None
-    host.linear(as_rows(x), w, None, bias, activation, residual, constant, as_rows(y), kept, None)
+    host.linear(x, w, None, bias, activation, residual, constant, y, z if keep else None, None)
     return y, z
 
 
@@ -199,8 +197,8 @@ def _gated_backward(ctx: Any, dy: Tensor | None, *outside: Tensor | None) -> tup
     dgate, dup = (d if more is None else d + more for d, more in zip((dgate, dup), outside, strict=True))
     return (
         linear(dgate, w_gate.t(), residual=linear(dup, w_up.t())) if needs_x else None,
-        weight_gradient(as_rows(dgate), as_rows(x)) if needs_gate else None,
-        weight_gradient(as_rows(dup), as_rows(x)) if needs_up else None,
+        weight_gradient(dgate, x) if needs_gate else None,
+        weight_gradient(dup, x) if needs_up else None,
         None,
         None,
     )
@@ -212,13 +210,13 @@ def _gated_linear(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The other results are those of the two GEMMs with `keep`, and otherwise empty."""
     y, gate, up = _allocate_gated(x, w_gate, w_up, activation, keep)
-    kept = (as_rows(gate), as_rows(up)) if keep else (None, None)
-    host.linear(as_rows(x), w_gate, w_up, None, activation, None, False, as_rows(y), *kept)
+    kept = (gate, up) if keep else (None, None)
+    host.linear(x, w_gate, w_up, None, activation, None, False, y, *kept)
     return y, gate, up
 
 
 def _allocate_weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
-    return x.new_empty((dy.shape[1], x.shape[1]))
+    return x.new_empty(dy.size(-1), x.size(-1))
 
 
 def _save_weight_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -232,7 +230,7 @@ def _weight_gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tenso
 
 @define_op("weight_gradient", _allocate_weight_gradient, _weight_gradient_backward, _save_weight_gradient)
 def weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
-    """`dy.T @ x`. Unlike in `linear`, K has any length with no new plan."""
+    """`dy.T @ x` over all leading axes. Unlike in `linear`, K has any length with no new plan."""
     dw = _allocate_weight_gradient(dy, x)
     host.weight_gradient(dy, x, dw)
     return dw

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._activations import ACTIVATIONS
-from ._arguments import as_rows, autocast, needs_gradient
+from ._arguments import autocast, empty_like, needs_gradient
 from ._formula import formula
 from ._gate import FUSED, gate_backward, gate_gradients
 from ._host import host
@@ -31,9 +31,12 @@ def gated_mlp(
 def _allocate(
     x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, residual: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    y = (x if residual is None else residual).new_empty((*x.shape[:-1], w_down.shape[0]))
-    hidden = (x.shape[:-1].numel(), w_gate.shape[0])
-    return y, x.new_empty(hidden), x.new_empty(hidden), x.new_empty(hidden)
+    *rows, _ = x.shape
+    y, gate = (
+        (x if residual is None else residual).new_empty(*rows, w_down.size(0)),
+        x.new_empty(*rows, w_gate.size(0)),
+    )
+    return y, gate, empty_like(gate), empty_like(gate)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -50,10 +53,10 @@ def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, 
     # Each is as large as all the layer's other activations, and goes as soon as it has been read.
     ctx.maybe_clear_saved_tensors()
     needs_x, needs_gate, needs_up, needs_down, needs_residual = ctx.needs_input_grad[:5]
-    rows, dy = as_rows(x), as_rows(d_out.to(x.dtype).contiguous())
+    dy = d_out.to(x.dtype).contiguous()
     is_differentiable = torch.is_grad_enabled()  # a second derivative may follow
     if is_differentiable:
-        gate, up = linear(rows, w_gate), linear(rows, w_up)
+        gate, up = linear(x, w_gate), linear(x, w_up)
         h = ACTIVATIONS[ctx.activation].forward(gate) * up
     dw_down = weight_gradient(dy, h) if needs_down else None
     del h
@@ -62,10 +65,10 @@ def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, 
     else:
         dgate, dup = _hidden_gradients(dy, w_down, gate, up, ctx.activation)
     del gate, up
-    dx = linear(dgate, w_gate.t(), residual=linear(dup, w_up.t())).view(x.shape) if needs_x else None
-    dw_gate = weight_gradient(dgate, rows) if needs_gate else None
+    dx = linear(dgate, w_gate.t(), residual=linear(dup, w_up.t())) if needs_x else None
+    dw_gate = weight_gradient(dgate, x) if needs_gate else None
     del dgate
-    dw_up = weight_gradient(dup, rows) if needs_up else None
+    dw_up = weight_gradient(dup, x) if needs_up else None
     return dx, dw_gate, dw_up, dw_down, d_out if needs_residual else None, None
 
 
@@ -73,11 +76,10 @@ def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, 
 def _gated_mlp(
     x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, residual: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The other results are the gate, `up` and their product, as matrices."""
+    """The other results are the gate, `up` and their product."""
     y, gate, up, h = _allocate(x, w_gate, w_up, w_down, residual, activation)
-    host.linear(as_rows(x), w_gate, w_up, None, activation, None, False, h, gate, up)
-    added = None if residual is None else as_rows(residual)
-    host.linear(h, w_down, None, None, None, added, False, as_rows(y), None, None)
+    host.linear(x, w_gate, w_up, None, activation, None, False, h, gate, up)
+    host.linear(h, w_down, None, None, None, residual, False, y, None, None)
     return y, gate, up, h
 
 
@@ -87,7 +89,7 @@ def _mlp_backward(dy: Any, w_down: Any, gate: Any, up: Any, activation: str) -> 
 
 
 def _allocate_gradients(dy: Tensor, w_down: Tensor, gate: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+    return empty_like(gate), empty_like(gate)
 
 
 @define_op("gated_mlp_backward", _allocate_gradients, lambda *_: refuse_backward("an MLP's backward pass"))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import FLOATS, as_rows, check_rows, check_tensor
+from ._arguments import FLOATS, as_rows, check_rows, check_tensor, empty_like
 from ._formula import Formula, formula
 from ._op import define_op, refuse_backward
 
@@ -83,20 +83,19 @@ def _normalize_backward(
     return dx if d_total is None else dx + d_total, (dy * unit).sum(leading), dy.sum(leading)
 
 
-# By the rank of their operands. The heads of queries or keys may be a slice of a wider row, and stay an axis.
-_FORWARD = {2: _normalize, 3: Formula(_normalize.function, "mHN N N mHN", "mHN mHN")}
-_BACKWARD = {2: _normalize_backward, 3: Formula(_normalize_backward.function, "mHN N mHN mHN", "mHN N N")}
+# The heads of queries or keys may be a slice of a wider row, and then stay an axis.
+_normalize_heads = Formula(_normalize.function, "mHN N N mHN", "mHN mHN")
+_normalize_heads_backward = Formula(_normalize_backward.function, "mHN N mHN mHN", "mHN N N")
 
 
-def _as_rows(x: Tensor) -> Tensor:
-    has_heads = x.dim() == 4 and not x.is_contiguous() and x.stride(2) == x.shape[3]
-    return x.flatten(0, 1) if has_heads else as_rows(x)
+def _has_heads(x: Tensor) -> bool:
+    return not x.is_contiguous() and x.dim() == 4 and x.stride(2) == x.shape[3]
 
 
 def _allocate(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(0) if residual is None else residual.new_empty(x.shape)
+    return empty_like(x), x.new_empty(0) if residual is None else empty_like(residual)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -109,23 +108,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, dy: Tensor | None, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     needs = ctx.needs_input_grad
-    dy = torch.zeros_like(x) if dy is None else dy
-    rows = _as_rows(x)
-    d_rows = dy.contiguous().view(rows.shape)
-    d_total = d_total.contiguous().view(rows.shape) if ctx.has_residual and d_total is not None else None
+    dy = torch.zeros_like(x) if dy is None else dy.contiguous()
+    d_total = d_total.contiguous() if ctx.has_residual and d_total is not None else None
     if torch.is_grad_enabled():  # a second derivative may follow
-        dx, dw, db = _normalize_backward.function(
-            rows.float(), weight.float(), d_rows.float(), d_total, *ctx.options
-        )
+        rows, d_rows = as_rows(x).float(), as_rows(dy).float()
+        dx, dw, db = _normalize_backward.function(rows, weight.float(), d_rows, None, *ctx.options)
+        dx = dx.view(x.shape) if d_total is None else dx.view(x.shape) + d_total
     else:
-        dx, dw, db = _gradients(rows, weight, d_rows, d_total, *ctx.options, needs[1], needs[2])
-    dx = dx.view(x.shape)
-    return (
-        *(d if needed else None for d, needed in zip((dx, dw, db, dx), needs, strict=False)),
-        None,
-        None,
-        None,
-    )
+        dx, dw, db = _gradients(x, weight, dy, d_total, *ctx.options, needs[1], needs[2])
+    gradients = [d if needed else None for d, needed in zip((dx, dw, db, dx), needs, strict=False)]
+    return *gradients, None, None, None
 
 
 @define_op("norm", _allocate, _backward, _save)
@@ -140,17 +132,14 @@ def _norm(
 ) -> tuple[Tensor, Tensor]:
     """The second result is the sum with a residual, and otherwise empty."""
     y, total = _allocate(x, weight, bias, residual)
-    rows = _as_rows(x)
-    shape = rows.shape
-    added, kept = (None, None) if residual is None else (residual.reshape(shape), total.view(shape))
-    tensors = (rows, weight, bias, added, y.view(shape), kept)
-    _FORWARD[len(shape)].launch(tensors, eps, centered, offset, total.dtype)
+    tensors = (x, weight, bias, residual, y, None if residual is None else total)
+    (_normalize_heads if _has_heads(x) else _normalize).launch(tensors, eps, centered, offset, total.dtype)
     return y, total
 
 
 def _allocate_gradients(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    dw, db = (weight.new_empty(weight.shape if needed else 0) for needed in others[-2:])
-    return x.new_empty(x.shape), dw, db
+    dw, db = [empty_like(weight) if needed else weight.new_empty(0) for needed in others[-2:]]
+    return empty_like(x), dw, db
 
 
 @define_op("norm_backward", _allocate_gradients, lambda *_: refuse_backward("a norm's backward pass"))
@@ -167,5 +156,6 @@ def _gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dx, dw, db = _allocate_gradients(x, weight, needs_weight, needs_bias)
     results = (dx, dw if needs_weight else None, db if needs_bias else None)
-    _BACKWARD[x.dim()].launch((x, weight, dy, d_total, *results), eps, centered, offset)
+    backward = _normalize_heads_backward if _has_heads(x) else _normalize_backward
+    backward.launch((x, weight, dy, d_total, *results), eps, centered, offset)
     return dx, dw, db

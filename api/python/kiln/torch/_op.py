@@ -4,10 +4,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._arguments import needs_gradient
 from ._host import host
 
 
@@ -44,7 +42,7 @@ def define_op(
             return results
 
         # torch.func needs the form with `setup_context`, each call of which inspects a signature.
-        record = recorder(name, forward, backward)
+        routes = (op, recorder(name, forward, backward), launch)
         transformed = _function(
             name, forward=lambda *arguments: _as_tuple(op(*arguments)), setup_context=save, backward=backward
         )
@@ -54,14 +52,7 @@ def define_op(
                 return op(*arguments)
             if torch._C._are_functorch_transforms_active():
                 return transformed.apply(*arguments)
-            tensors = [each for each in arguments if isinstance(each, Tensor)]
-            listed = [each for part in arguments if type(part) is list for each in part if each is not None]
-            # An autograd.Function would not notice that a tensor in a list needs a gradient.
-            if not host.is_plain(tensors + listed) or needs_gradient(*listed):
-                return op(*arguments)
-            if needs_gradient(*tensors):
-                return record(*arguments)
-            return launch(*arguments)
+            return routes[host.route(arguments)](*arguments)
 
         return call
 

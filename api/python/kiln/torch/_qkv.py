@@ -20,7 +20,7 @@ def _project(x: Any, w_q: Any, w_k: Any, w_v: Any, b_q: Any, b_k: Any, b_v: Any)
 
 
 def _allocate(x: Tensor, w_q: Tensor, w_k: Tensor, w_v: Tensor, *_: object) -> Tensor:
-    return x.new_empty((*x.shape[:-1], w_q.shape[0] + w_k.shape[0] + w_v.shape[0]))
+    return x.new_empty(*x.shape[:-1], w_q.size(0) + w_k.size(0) + w_v.size(0))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -30,14 +30,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, *weights = ctx.saved_tensors
     needs, sizes = ctx.needs_input_grad, [w.shape[0] for w in weights]
-    dy, dx = as_rows(dy.contiguous()), None
+    dy, dx = dy.contiguous(), None
     if needs[0]:
-        for part, w in zip(dy.split(sizes, 1), weights, strict=True):
+        for part, w in zip(dy.split_with_sizes(sizes, -1), weights, strict=True):
             dx = linear(part, w.t(), residual=dx)
     absent = (None,) * 3
-    dw = weight_gradient(dy, as_rows(x)).split(sizes) if any(needs[1:4]) else absent
-    db = dy.sum(0).split(sizes) if any(needs[4:]) else absent
-    gradients = (None if dx is None else dx.view(x.shape), *dw, *db)
+    dw = weight_gradient(dy, x).split_with_sizes(sizes) if any(needs[1:4]) else absent
+    db = as_rows(dy).sum(0).split_with_sizes(sizes) if any(needs[4:]) else absent
+    gradients = (dx, *dw, *db)
     return tuple(each if needed else None for each, needed in zip(gradients, needs, strict=True))
 
 
@@ -53,5 +53,5 @@ def project_qkv(
 ) -> Tensor:
     """The three results side by side. It takes all the biases or none."""
     y = _allocate(x, w_q, w_k, w_v)
-    _project.launch((as_rows(x), w_q, w_k, w_v, b_q, b_k, b_v, as_rows(y)))
+    _project.launch((x, w_q, w_k, w_v, b_q, b_k, b_v, y))
     return y

@@ -191,7 +191,7 @@ def _translate(
     if has_diagonal and isinstance(q_offset, Tensor):
         # The lookup fails on the device if the cache has no room.
         ends = torch.arange(q_length - kv_offset, kv_length + 1, dtype=torch.int32, device=device)
-        layout.key_counts = ends.index_select(0, q_offset.expand(batch_size))
+        layout.key_counts = ends[:, None].expand(-1, batch_size).index_select(0, q_offset.reshape(1))[0]
         end = layout.key_counts[:, None]
     else:
         count: Any = q_offset + (q_length - kv_offset) if has_diagonal else kv_length

@@ -97,7 +97,10 @@ def _project_all(x: Tensor, layers: list[Any]) -> Any:
         w.shape[0] % ROW_MULTIPLE != 0 or w.shape[1:] != x.shape[-1:] or w.stride(1) != 1 for w in weights
     ):
         return None
-    return project_qkv(*autocast(x, *weights, *biases)).split_with_sizes([w.shape[0] for w in weights], -1)
+    y = project_qkv(*autocast(x, *weights, *biases))
+    q, k, v = y.split_with_sizes([w.shape[0] for w in weights], -1)
+    # Attention saves v, and a view would keep q and k alive beside their rotations.
+    return q, k, v.contiguous() if y.requires_grad else v
 
 
 class _Scope(dict[str, Any]):
