@@ -144,10 +144,24 @@ int issuing_lane(Warp& warp, Mask lanes) {
   return lane;
 }
 
+void check_shared_descriptor(u64 descriptor) {
+  // Outside the address, the two offsets and the swizzles of 16-byte atoms, only bit 46 is set.
+  constexpr u64 fields = 0xc000'3fff'3fff'3fff;
+  if ((descriptor & ~fields) != u64{1} << 46)
+    fault("{:#018x} is not a shared memory descriptor that the simulator knows", descriptor);
+  // A base offset of 0 says that the swizzle's pattern, eight rows long, starts at a multiple of its size.
+  const MatrixDescriptor matrix(descriptor);
+  const u32 pattern_bytes = 8 * matrix.span;
+  if (matrix.span != MatrixDescriptor::chunk_bytes &&
+      (matrix.start % pattern_bytes >= matrix.span || matrix.stride % pattern_bytes != 0)) {
+    fault("the swizzled tile of the descriptor {:#018x} is not aligned to {} bytes", descriptor,
+          pattern_bytes);
+  }
+}
+
 // Gives 16 bytes of a block's shared memory to the operation that is being issued.
 auto shared_reader(Warp& warp, Block& block, u64 descriptor) {
-  if ((descriptor >> 46 & 7) != 1 || (descriptor >> 61 & 1) != 0)
-    fault("{:#018x} is not a shared memory descriptor that the simulator knows", descriptor);
+  check_shared_descriptor(descriptor);
   return [&warp, &block, epoch = warp.tensor.products.issue()](u32 address) {
     return warp.access_shared({block, address}, MatrixDescriptor::chunk_bytes, epoch, false, true,
                               &warp.tensor.clock);
@@ -240,9 +254,11 @@ class Product {
     const bool has_wide_step = a_in_tensor_memory_ || (shape.b.is_mn_major && kind_ != MmaKind::f16);
     const int step = group_.size() * (has_wide_step ? 16 : 8);
     const bool has_mn_major = shape.a.is_mn_major || shape.b.is_mn_major;
+    // The ISA promises mixed operand types only at 8 bits and below.
+    const bool mixes_16_bit_types = kind_ == MmaKind::f16 && shape.a.type != shape.b.type;
     if (!shape.is_known || shape.m != block_rows * group_.size() || shape.n == 0 || shape.n > most_n ||
         shape.n % step != 0 || (has_mn_major && kind_ >= MmaKind::mxf4) ||
-        (shape.a.is_mn_major && a_in_tensor_memory_) ||
+        (shape.a.is_mn_major && a_in_tensor_memory_) || mixes_16_bit_types ||
         (is_scaled() && kind_ != MmaKind::mxf4nvf4 && !shape.has_ue8m0_scales)) {
       fault("the instruction descriptor {:#010x} is invalid, or one that the simulator does not know", bits);
     }
@@ -273,7 +289,15 @@ class Product {
     record(warp, block, first, {block_rows, scale_cell(rows - 1).column + 1},
            {TensorAccess::operand, warp.tensor.products.issue(), warp.pc()});
     for (int row = 0; row < rows; ++row) {
-      const u32 word = block.tensor_memory.at(scale_cell(row).row, first.column + scale_cell(row).column);
+      const auto [lane, column] = scale_cell(row);
+      const u32 word = block.tensor_memory.at(lane, first.column + column);
+      // The ISA wants a copy in each quarter of the lanes, and does not say which one is read.
+      for (int other = lane + quarter_lanes; other < block_rows; other += quarter_lanes) {
+        const u32 difference = word ^ block.tensor_memory.at(other, first.column + column);
+        if (low_bits(difference >> 8 * operand.scale_id, 8 * blocks) != 0)
+          fault("lanes {} and {} of tensor memory differ in the scales of column {}", lane, other,
+                first.column + column);
+      }
       for (int i = 0; i < blocks; ++i) {
         const float factor = block_scale(word, operand.scale_id + i, shape.has_ue8m0_scales);
         for (int k = i * block_k; k < (i + 1) * block_k; ++k) matrix[k][row] *= factor;
