@@ -72,6 +72,7 @@ void Block::on_warp_exit() {
 
 Cluster::Cluster(Grid& owner, u64 index_in_grid) : grid(owner), index(index_in_grid) {
   for (u32 rank = 0; rank < grid.launch.cluster.count(); ++rank) blocks.emplace_back(*this, rank);
+  barrier.gathered.advance(start_of_cluster);
 }
 
 u32 Cluster::add_actor(std::string_view kind, const Warp* warp) {

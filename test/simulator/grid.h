@@ -37,6 +37,8 @@ struct Launch {
 inline constexpr u32 shared_window_bytes = 1 << 24;
 // griddepcontrol.wait makes this time known.
 inline constexpr Epoch end_of_previous_grid{0, 1};
+// By this time all of the cluster's blocks have started. barrier.cluster.wait makes it known.
+inline constexpr Epoch start_of_cluster{1, 1};
 
 struct Cluster;
 
@@ -74,7 +76,8 @@ struct Cluster {
 
   Grid& grid;
   const u64 index;
-  std::vector<std::pair<std::string_view, const Warp*>> actors{{"the previous grid", nullptr}};
+  std::vector<std::pair<std::string_view, const Warp*>> actors{{"the previous grid", nullptr},
+                                                               {"the cluster", nullptr}};
   WarpBarrier barrier;
   u32 live_warps = 0;
   std::deque<Block> blocks;

@@ -73,4 +73,17 @@ std::optional<TensorAccess> TensorMemory::record(Cell first, Cell extents, const
   return std::nullopt;
 }
 
+std::optional<TensorAccess> TensorMemory::find_pending(int first, int count, const Clock& clock) const {
+  for (std::size_t band = 0; band < histories_.size() / columns; ++band) {
+    for (int column = first; column < first + count; ++column) {
+      const auto& [write, reads] = histories_[band * columns + column];
+      if (write && !clock.has_seen(write->epoch)) return write;
+      for (const TensorAccess& read : reads) {
+        if (!clock.has_seen(read.epoch)) return read;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace kiln::sim

@@ -13,7 +13,7 @@
 namespace kiln::sim {
 
 struct TensorAccess {
-  enum Kind { load, store, copy, operand, accumulator, release };
+  enum Kind { load, store, copy, operand, accumulator };
 
   bool writes() const { return kind != load && kind != operand; }
 
@@ -26,6 +26,8 @@ struct TensorAccess {
 class TensorMemory {
  public:
   static constexpr int lanes = 128, columns = 512;
+  // What a warp of each block of a pair must execute.
+  enum Collective { alloc, dealloc, relinquish_permit };
 
   static Cell locate(u32 address) {
     return {static_cast<int>(address >> 16), static_cast<int>(address & 0xffff)};
@@ -43,10 +45,12 @@ class TensorMemory {
   // Records an access to a rectangle. Returns an earlier one that `clock` does not order before it.
   std::optional<TensorAccess> record(Cell first, Cell extents, const TensorAccess& access,
                                      const Clock& clock);
+  // An access to these columns that `clock` does not show to be complete.
+  std::optional<TensorAccess> find_pending(int first, int count, const Clock& clock) const;
 
   u32& at(int lane, int column) { return cells_[lane * columns + column]; }
 
-  int collectives = 0;  // the allocations and deallocations that it has begun
+  std::array<int, 3> collectives{};  // how many of each it has begun
 
  private:
   static constexpr int band_lanes = 16;  // the least that an instruction reaches

@@ -20,42 +20,52 @@ class CtaGroup {
 
   int size() const { return size_; }
   Block& member(Warp& warp, int index) const {
-    warp.block.tensor_memory.use_group(size_);
-    const std::size_t rank = warp.block.rank / size_ * size_ + index;
-    if (rank >= warp.block.cluster.blocks.size()) fault("the cluster has no block {} to pair with", rank);
-    Block& block = warp.block.cluster.blocks[rank];
+    Block& block = find(warp, index);
     if (block.live_warps == 0) fault("it works with {}, which has exited", block.name());
     return block;
   }
-  Block& peer(Warp& warp) const { return member(warp, static_cast<int>(warp.block.rank + 1) % size_); }
+  // The other block of a pair, even if it has exited. Without a pair, the warp's own.
+  Block& peer(Warp& warp) const { return find(warp, static_cast<int>(warp.block.rank + 1) % size_); }
 
  private:
+  Block& find(Warp& warp, int index) const {
+    warp.block.tensor_memory.use_group(size_);
+    const std::size_t rank = warp.block.rank / size_ * size_ + index;
+    if (rank >= warp.block.cluster.blocks.size()) fault("the cluster has no block {} to pair with", rank);
+    return warp.block.cluster.blocks[rank];
+  }
+
   int size_;
 };
 
-void record(Warp& warp, Block& block, Cell first, Cell extents, const TensorAccess& access) {
-  const auto earlier = block.tensor_memory.record(first, extents, access, warp.tensor.clock);
-  if (!earlier) return;
+[[noreturn]] void report_race(Warp& warp, Block& block, Cell first, std::string_view what,
+                              const TensorAccess& earlier) {
   fault("a race on tensor memory at ({}, {}) of {}: {} this {} after the {} by {}, at {}", first.row,
         first.column, block.name(),
-        warp.clock.has_seen(earlier->epoch) ? "no tcgen05.fence::after_thread_sync orders" : "nothing orders",
-        access.writes() ? "write" : "read", earlier->writes() ? "write" : "read",
-        block.cluster.describe_actor(earlier->epoch.actor),
-        warp.grid.program.describe(warp.grid.program.instructions[earlier->pc]));
+        warp.clock.has_seen(earlier.epoch) ? "no tcgen05.fence::after_thread_sync orders" : "nothing orders",
+        what, earlier.writes() ? "write" : "read", block.cluster.describe_actor(earlier.epoch.actor),
+        warp.grid.program.describe(warp.grid.program.instructions[earlier.pc]));
+}
+
+void record(Warp& warp, Block& block, Cell first, Cell extents, const TensorAccess& access) {
+  if (const auto earlier = block.tensor_memory.record(first, extents, access, warp.tensor.clock))
+    report_race(warp, block, first, access.writes() ? "write" : "read", *earlier);
 }
 
 // Whether the whole warp is here, and in a pair, one of the other block too. If not, it stalls.
-bool meet(Warp& warp, Mask lanes, const CtaGroup& group) {
+bool meet(Warp& warp, Mask lanes, const CtaGroup& group, TensorMemory::Collective kind) {
   if (!warp.converge()) return false;
   require_whole_warp(lanes);
-  int& own = warp.block.tensor_memory.collectives;
-  if (!std::exchange(warp.tensor.awaits_peer, true)) {
-    group.peer(warp);
+  if (group.size() == 2 && !warp.clock.has_seen(start_of_cluster))
+    fault("no barrier.cluster has shown that the other block of its pair has started");
+  int& own = warp.block.tensor_memory.collectives[kind];
+  if (!warp.tensor.awaits_peer) {
     ++own;
     ++warp.grid.progress;
   }
-  const Block& peer = warp.block.cluster.blocks[warp.block.rank ^ (group.size() - 1)];
-  warp.tensor.awaits_peer = peer.tensor_memory.collectives < own;
+  // The first warp may or may not wait for the second. Waiting shows a deadlock; going on, an early exit.
+  const bool waits = kind == TensorMemory::alloc || warp.block.cluster.index % 2 == 0;
+  warp.tensor.awaits_peer = group.peer(warp).tensor_memory.collectives[kind] < own && waits;
   if (warp.tensor.awaits_peer)
     warp.stall([] { return std::string("a warp of the other block of its pair"); });
   return !warp.tensor.awaits_peer;
@@ -66,33 +76,33 @@ Action allocate(Decoder& decoder) {
   decoder.require({"sync", "aligned", "b32"});
   return [group = CtaGroup(decoder), slot = decoder.address(0, decoder.space()), count = decoder.source(1)](
              Warp& warp, Mask lanes) {
-    if (!meet(warp, lanes, group)) return;
+    if (!meet(warp, lanes, group, TensorMemory::alloc)) return;
     const int first = warp.block.tensor_memory.allocate(warp.get_uniform(count, lanes));
     store_bits(warp.access(slot, 0, sizeof(u32), true), sizeof(u32), first);
   };
 }
 
-// tcgen05.dealloc address, columns. The next owner may write them at once.
+// tcgen05.dealloc address, columns. The next owner may write them at once, in both blocks of a pair.
 Action deallocate(Decoder& decoder) {
   decoder.require({"sync", "aligned", "b32"});
   return [group = CtaGroup(decoder), address = decoder.source(0), count = decoder.source(1)](Warp& warp,
                                                                                              Mask lanes) {
-    if (!meet(warp, lanes, group)) return;
+    if (!meet(warp, lanes, group, TensorMemory::dealloc)) return;
     const auto first = static_cast<u32>(warp.get_uniform(address, lanes));
     const auto columns = static_cast<int>(warp.get_uniform(count, lanes));
-    record(warp, warp.block, TensorMemory::locate(first), {block_rows, columns},
-           {TensorAccess::release, warp.now(), warp.pc()});
     warp.block.tensor_memory.free(first, columns);
+    for (Block* block : {&warp.block, &group.peer(warp)}) {
+      const Cell corner = TensorMemory::locate(first);
+      if (const auto earlier = block->tensor_memory.find_pending(corner.column, columns, warp.tensor.clock))
+        report_race(warp, *block, corner, "deallocation", *earlier);
+    }
   };
 }
 
 Action relinquish(Decoder& decoder) {
   decoder.require({"sync", "aligned"});
   return [group = CtaGroup(decoder)](Warp& warp, Mask lanes) {
-    if (!warp.converge()) return;
-    require_whole_warp(lanes);
-    warp.block.tensor_memory.use_group(group.size());
-    warp.block.tensor_memory.relinquish();
+    if (meet(warp, lanes, group, TensorMemory::relinquish_permit)) warp.block.tensor_memory.relinquish();
   };
 }
 
@@ -340,7 +350,8 @@ Action commit(Decoder& decoder) {
   return
       [=, group = CtaGroup(decoder), address = decoder.address(0, decoder.space())](Warp& warp, Mask lanes) {
         const int lane = issuing_lane(warp, lanes);
-        warp.block.tensor_memory.use_group(group.size());
+        // Neither block of a pair may have exited, even one that gets no signal.
+        for (int member = 0; member < group.size(); ++member) group.member(warp, member);
         const SharedPlace place = warp.locate_shared(address, lane, sizeof(u64));
         Clock done = warp.tensor.clock;
         done.advance(warp.tensor.products.flush());
