@@ -7,7 +7,8 @@
 namespace kiln::sim {
 namespace {
 
-// The ISA promises that a thread's operations run in order in these two cases only.
+// A thread's operations run in order in these two cases. PTX ISA 9.4 promises more (a write after an MMA's
+// read of A; a warp's loads and stores), but earlier versions do not.
 bool is_pipelined(const TensorAccess& earlier, const TensorAccess& later) {
   if (earlier.epoch.actor != later.epoch.actor) return false;
   if (earlier.kind == TensorAccess::copy) return later.kind == TensorAccess::operand;

@@ -48,7 +48,9 @@ class CtaGroup {
 }
 
 void record(Warp& warp, Block& block, Cell first, Cell extents, const TensorAccess& access) {
-  if (const auto earlier = block.tensor_memory.record(first, extents, access, warp.tensor.clock))
+  const bool by_whole_warp = access.kind == TensorAccess::load || access.kind == TensorAccess::store;
+  const Clock& clock = by_whole_warp ? warp.tensor.clock : warp.tensor.issuer_clock();
+  if (const auto earlier = block.tensor_memory.record(first, extents, access, clock))
     report_race(warp, block, first, access.writes() ? "write" : "read", *earlier);
 }
 
@@ -142,7 +144,9 @@ Action wait_for_transfers(Decoder& decoder, bool stores) {
   return [=](Warp& warp, Mask lanes) {
     if (!warp.converge()) return;
     require_whole_warp(lanes);
-    warp.tensor.clock.advance((stores ? warp.tensor.stores : warp.tensor.loads).flush());
+    const Epoch done = (stores ? warp.tensor.stores : warp.tensor.loads).flush();
+    warp.tensor.clock.advance(done);
+    warp.tensor.partial_clock.advance(done);
   };
 }
 
@@ -174,7 +178,7 @@ auto shared_reader(Warp& warp, Block& block, u64 descriptor) {
   check_shared_descriptor(descriptor);
   return [&warp, &block, epoch = warp.tensor.products.issue()](u32 address) {
     return warp.access_shared({block, address}, MatrixDescriptor::chunk_bytes, epoch, false, true,
-                              &warp.tensor.clock);
+                              &warp.tensor.issuer_clock());
   };
 }
 
@@ -353,7 +357,7 @@ Action commit(Decoder& decoder) {
         // Neither block of a pair may have exited, even one that gets no signal.
         for (int member = 0; member < group.size(); ++member) group.member(warp, member);
         const SharedPlace place = warp.locate_shared(address, lane, sizeof(u64));
-        Clock done = warp.tensor.clock;
+        Clock done = warp.tensor.issuer_clock();
         done.advance(warp.tensor.products.flush());
         const Mask ranks = receivers ? static_cast<u16>(warp.get(*receivers, lane)) : 1U << place.block.rank;
         for (const std::size_t rank : LanesOf(ranks)) {
@@ -369,6 +373,17 @@ Action commit(Decoder& decoder) {
       };
 }
 
+// A fence orders only its own thread's accesses, and a load or a store is of all 32 threads.
+void fence_before_sync(Warp& warp, Mask lanes) {
+  if (lanes == all_lanes) warp.clock.join(warp.tensor.clock);
+}
+
+void fence_after_sync(Warp& warp, Mask lanes) {
+  (lanes == all_lanes ? warp.tensor.clock : warp.tensor.partial_clock).join(warp.clock);
+  warp.tensor.partial_lanes = lanes == all_lanes ? 0 : lanes;
+  warp.tick();
+}
+
 Action tensor_operation(Decoder& decoder) {
   if (decoder.take("mma")) return Product(decoder);
   if (decoder.take("cp")) return copy(decoder);
@@ -380,13 +395,9 @@ Action tensor_operation(Decoder& decoder) {
   if (decoder.take("alloc")) return allocate(decoder);
   if (decoder.take("dealloc")) return deallocate(decoder);
   if (decoder.take("relinquish_alloc_permit")) return relinquish(decoder);
-  if (decoder.take("fence::before_thread_sync"))
-    return [](Warp& warp, Mask) { warp.clock.join(warp.tensor.clock); };
+  if (decoder.take("fence::before_thread_sync")) return fence_before_sync;
   decoder.require({"fence::after_thread_sync"});
-  return [](Warp& warp, Mask) {
-    warp.tensor.clock.join(warp.clock);
-    warp.tick();
-  };
+  return fence_after_sync;
 }
 
 }  // namespace
