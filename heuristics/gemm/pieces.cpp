@@ -13,7 +13,7 @@ namespace {
 constexpr std::size_t most_kernels = 24, most_pieces = 3;
 constexpr std::int64_t least_rows = 64, most_rows = 8192;
 // About the error of the estimates.
-constexpr double least_gain = 1.03;
+constexpr double least_gain = 1.035;
 
 // The rows from the run before it up to `rows` take the same time.
 struct Run {

@@ -167,7 +167,7 @@ class HopperRule {
         // without ping-pong lost 6%.
         const bool hides_epilogue = pingpong != 0 && n == 160 && cluster_m == 2 && cluster_n == 1 &&
                                     sizes_.instructions >= 8 && 2 * count >= 4 * context_.gpu.sm_count;
-        consider(knobs, hides_epilogue ? 0.9 : 1);
+        consider(knobs, hides_epilogue ? 0.85 : 1);
       }
     }
   }

@@ -25,6 +25,13 @@ class Mbarrier {
                  : "memory");
   }
 
+  // The same, for a thread whose earlier work that block relies on. The default scope is one block.
+  void arrive_for_cluster(int rank) {
+    asm volatile(
+        "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(map_to_rank(address(), rank))
+        : "memory");
+  }
+
   void arrive_remote_if(bool condition, int rank) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
@@ -49,6 +56,15 @@ class Mbarrier {
     asm volatile(
         "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(
             address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  // The counterpart of arrive_for_cluster.
+  void wait_for_cluster(int parity) const {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; "
+        "@!p bra again;}" ::"r"(address()),
         "r"(parity)
         : "memory");
   }

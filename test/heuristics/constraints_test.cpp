@@ -44,8 +44,8 @@ std::set<int> values_of(const char* knob, const Graph& graph) {
 }  // namespace
 
 TEST_CASE("under a cap, no GEMM or attention has more blocks than SMs, and no kernel starts early") {
-  const std::set<std::string> brief{"kiln_pointwise", "kiln_merge", "kiln_clear", "kiln_backward_prepare",
-                                    "kiln_backward_finish"};
+  const std::set<std::string> brief{"kiln_pointwise",        "kiln_merge",           "kiln_clear",
+                                    "kiln_backward_prepare", "kiln_backward_finish", "kiln_reduce"};
   for (const auto& [gpu, cap] : {std::pair("h100", 1), {"h100", 20}, {"l40s", 20}}) {
     for (const Graph& graph :
          {projection({cap}), projection({cap}, DType::e4m3), projection({cap}, DType::f32),

@@ -172,7 +172,7 @@ TEST_CASE("no large GEMM is left to the general kernel for its alignment, or to 
   CHECK(first_choice(gemm_graph({4096, 4096, 4099}), "a100").engine().name == "mma_gemm");
 
   GemmSpec spec{256, 256, 7168, "rcr", DType::f32, DType::f32};
-  CHECK(first_choice(gemm_graph(spec), "h100").as<GeneralGemmKnobs>().value().split_k == 16);
+  CHECK(first_choice(gemm_graph(spec), "h100").as<GeneralGemmKnobs>().value().split_k == 33);
   spec.m = spec.n = spec.k = 4096;
   CHECK(first_choice(gemm_graph(spec), "h100").as<GeneralGemmKnobs>().value().split_k == 1);
   spec.precision = Precision::tf32;

@@ -94,17 +94,26 @@ class Sm100Gemm {
     producer.drain();
   }
 
+  // For a barrier on which the other block may arrive.
+  static void wait_for_pair(const Mbarrier& barrier, int parity) {
+    if constexpr (blocks == 1) {
+      barrier.wait(parity);
+    } else {
+      barrier.wait_for_cluster(parity);
+    }
+  }
+
   static void multiply_tiles(const Params& params, Shared& shared) {
     PipelineState<Config::stages> stage;
     PipelineState<Config::accumulators> sum;
     if constexpr (Config::group_form != GroupForm::none) pdl_wait();
     Place::each_tile(params, [&](const Origin& origin, int steps) {
       if (steps == 0) return;
-      if (Place::leads()) sum.wait_until_empty(shared.sums);
+      if (Place::leads()) wait_for_pair(shared.sums.empty[sum.stage], sum.phase ^ 1);
       int k_left = origin.bounds.k_end - origin.bounds.k_begin;
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, k_left -= Config::tile_k) {
-        stage.wait_until_full(shared.pipeline);
+        wait_for_pair(shared.pipeline.full[stage.stage], stage.phase);
         prepare_stage(shared.stages[stage.stage], k_left);
         if (Place::leads()) {
           tensor_fence_after_sync();
@@ -114,7 +123,7 @@ class Sm100Gemm {
             if (step == steps - 1) tensor_commit<blocks>(shared.sums.full[sum.stage]);
           }
         } else if (elect_one()) {
-          shared.pipeline.full[stage.stage].arrive_remote(0);
+          shared.pipeline.full[stage.stage].arrive_for_cluster(0);
         }
         stage.advance();
       }
@@ -185,7 +194,7 @@ class Sm100Gemm {
         if constexpr (blocks == 1) {
           shared.sums.empty[state.stage].arrive_if(lane_index() == 0);
         } else if (lane_index() == 0) {
-          shared.sums.empty[state.stage].arrive_remote(0);
+          shared.sums.empty[state.stage].arrive_for_cluster(0);
         }
         state.advance();
       }

@@ -31,8 +31,9 @@ struct HopperGemm {
   static constexpr bool is_grouped = Config::group_form != GroupForm::none;
   static constexpr int consumer_warps = 4 * Config::consumers;
   // At the power limit, a GEMM's time follows its energy, so a consumer multiplies no rows in vain. Warps
-  // that quantise may wait for each other.
-  static constexpr bool skips_tiles = !is_grouped && Config::Epilogue::quantized == 0;
+  // that quantise may wait for each other, and other main loops have no registers to spare.
+  static constexpr bool skips_tiles =
+      !is_grouped && Config::Epilogue::quantized == 0 && is_same<Loop, Mainloop<Config>>;
   static constexpr int no_results = -1;  // as a row
   static constexpr int warp_staging = Config::warp_staging;
 
@@ -51,7 +52,9 @@ struct HopperGemm {
       if constexpr (Config::setmaxnreg) setmaxnreg_dec<Config::consumers == 3 ? 32 : 40>();
       if (warp == consumer_warps && elect_one()) load_tiles(params, shared);
       if constexpr (Config::block_scales) {
-        if (warp > consumer_warps && warp <= consumer_warps + Loop::StagePipeline::scale_warps)
+        // With a range of one warp, ptxas would not see that its values are uniform, and would spill.
+        constexpr int last = consumer_warps + Loop::StagePipeline::scale_warps;
+        if (last == consumer_warps + 1 ? warp == last : warp > consumer_warps && warp <= last)
           load_all_scales<Config, Place>(params, typename Loop::ScaleLoader(params, shared.pipeline));
       }
     } else {

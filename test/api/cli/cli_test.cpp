@@ -1,6 +1,8 @@
 // The `kiln` program, as a user runs it.
 #include <doctest/doctest.h>
+
 #include <unistd.h>
+#include <set>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -101,7 +103,8 @@ TEST_CASE_FIXTURE(Cli, "list and explain fit a terminal, and a shortened name is
 TEST_CASE_FIXTURE(Cli, "a second process finds what the first compiled, and show describes it") {
   const Words command{"warm", linear, "--gpu", "h100", "--dim", "m=4096"};
   const Json first = json(command);
-  CHECK(first["compiled"] == first["plans"][0]["kernels"].size());
+  const Json& kernels = first["plans"][0]["kernels"];
+  CHECK(first["compiled"] == std::set<Json>(kernels.begin(), kernels.end()).size());
   CHECK(first["hits"] == 0);
   const Json& plan = first["plans"].at(0);
   CHECK(plan["name"] == "linear");
