@@ -1,4 +1,4 @@
-"""The sets that time attention with a score function, a mask function or dropout, and its forms for serving."""
+"""The sets that time attention with score or mask functions or dropout, and its forms for serving."""
 
 import math
 from collections.abc import Callable
@@ -149,6 +149,7 @@ class Featured(Attention):
         sides, attends = self.feature.make()
         batch, length, heads, _ = self.q_shape
         tensors = [*operands, *sides, empty(batch, heads, length, dtype=torch.float32), empty(*self.o_shape)]
+        peers: dict[str, Callable[[], Tensor]]
         if not self.is_backward:
             peers = {side: partial(self.forward, attend, operands) for side, attend in attends.items()}
         else:
@@ -222,7 +223,7 @@ class LatentDecode(Workload):
 
 
 class LeftPaddedDecode(Attention):
-    """Each sequence's keys follow up to `padding` unused ones. The peer is Kiln on as many with no padding."""
+    """Each sequence's keys follow up to `padding` unused ones. The peer is Kiln on as many, unpadded."""
 
     padding = 500
 

@@ -205,7 +205,7 @@ def work(jobs: list[Job], top: int, pace: Pace, driver: Connection) -> None:
             ]
         baseline = Baseline(*jobs[0].baseline) if jobs[0].baseline else None
         launches = pool.map(
-            lambda each: baseline and BaselineLaunch(baseline, each.graphs[""], each.dims), workloads
+            lambda each: BaselineLaunch(baseline, each.graphs[""], each.dims) if baseline else None, workloads
         )
         torch.cuda.set_stream(torch.cuda.Stream())
         for _ in as_completed(futures):

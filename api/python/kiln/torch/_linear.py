@@ -36,7 +36,7 @@ def linear(
         y: Tensor | None = _try_eager(x, w, None, bias, activation, residual, out, constant)
         if y is NotImplemented:
             if activation is None and out is None and not torch._C._are_functorch_transforms_active():
-                return _record_plain(x, w, bias, None, residual, constant, False)  # type: ignore[no-any-return]
+                return _record_plain(x, w, bias, None, residual, constant, False)
         elif y is not None:
             return y
 

@@ -54,7 +54,7 @@ def mix_experts(
     """Takes matrices. An id that is no expert adds nothing."""
     places, offsets = _sort(ids, w_gate_up.shape[0])
     h = grouped_linear(_dispatch(x, places), w_gate_up, offsets, activation=activation, gated=True)
-    return _combine(grouped_linear(h, w_down, offsets), places, weights)  # type: ignore[no-any-return]
+    return _combine(grouped_linear(h, w_down, offsets), places, weights)
 
 
 @formula("m1 m1", "m1 e1")

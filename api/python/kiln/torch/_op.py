@@ -62,7 +62,7 @@ def define_op(
 def recorder(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
     """An autograd.Function's `apply` for plain tensors, without its checks for torch.func."""
     function = _function(name, forward=forward, backward=backward)
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined, no-any-return]
+    return super(torch.autograd.Function, function).apply
 
 
 def _function(name: str, **methods: Callable[..., Any]) -> Any:

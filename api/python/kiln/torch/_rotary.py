@@ -46,7 +46,7 @@ def rotary(
 def rotate_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """As transformers has it: on [batch, heads, seq, dim], with a number for each element."""
     if not is_eager(q, k, cos, sin):
-        return _rotary(q, k, cos, sin, False, True, False)  # type: ignore[no-any-return]
+        return _rotary(q, k, cos, sin, False, True, False)
     # Results that are parts of one tensor take one launch.
     both = _by_token(q, q.shape[1] + k.shape[1])
     tensors = (q, k, _as_table(cos, q), _as_table(sin, q), *both.chunk(2, -1), None, None)
