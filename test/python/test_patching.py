@@ -172,7 +172,18 @@ def test_an_old_transformers_is_named():
 
 @pytest.mark.parametrize(
     "model_type",
-    ["bert", "doge", "deepseek_v4", "exaone4", "falcon", "gemma3_text", "llama4_text", "mixtral", "olmo2"],
+    [
+        "bert",
+        "doge",
+        "deepseek_v4",
+        "exaone4",
+        "falcon",
+        "gemma3_text",
+        "llama4_text",
+        "mixtral",
+        "moshi",
+        "olmo2",
+    ],
 )
 def test_a_sample_of_all_model_types_gives_the_stock_result(model_type, host):
     assert all_models.compare("masked" if model_type == "bert" else "causal", model_type) == "same"

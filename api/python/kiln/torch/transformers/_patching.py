@@ -97,11 +97,8 @@ def _recognize(module: Any) -> tuple[type | None, Part] | None:
     if stock := StockAttention.of(module):
         rotary = forward.__globals__.get(_self_attention.ROTARY)
         if _self_attention.ROTARY in forward.__code__.co_names and _is_half_rotation(rotary):
-            projects = all(name in module._modules for name in _self_attention.PROJECTIONS)
             stock = stock._replace(
-                rotary=rotary,
-                stock_class=type(module),
-                joins_projections=projects and _recognition.only_calls(forward, _self_attention.PROJECTIONS),
+                rotary=rotary, stock_class=type(module), joins_projections=_projects(module)
             )
             return _self_attention.RotaryAttention, Part("attention", details=stock)
         return None, Part("attention", details=stock)
@@ -118,6 +115,13 @@ def _recognize(module: Any) -> tuple[type | None, Part] | None:
 
 
 _is_half_rotation = cache(_recognition.is_half_rotation)
+
+
+def _projects(attention: nn.Module) -> bool:
+    """Whether it makes q, k and v by calling three linear layers."""
+    classes = [type(attention._modules.get(name)) for name in _self_attention.PROJECTIONS]
+    is_linear = all(getattr(each, "forward", None) is nn.Linear.forward for each in classes)
+    return is_linear and _recognition.only_calls(type(attention).forward, _self_attention.PROJECTIONS)
 
 
 def _has_causal_loss(module: nn.Module) -> bool:

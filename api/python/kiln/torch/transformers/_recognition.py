@@ -137,13 +137,12 @@ def decoder_layer(module: nn.Module) -> DecoderLayer | None:
 
 
 def only_calls(method: Any, children: Collection[str]) -> bool:
-    """Whether a stand-in for `self` will do: it sets no attribute, and looks into none of these children."""
-    steps = list(dis.get_instructions(method.__code__))
+    """Whether a stand-in for `self` will do: it sets no attribute, and only calls these children."""
     return "__class__" not in method.__code__.co_freevars and not any(
         step.opname in ("STORE_ATTR", "DELETE_ATTR")
         or step.argval in ("setattr", "isinstance", "type")
-        or (step.argval in children and after.opname in ("LOAD_ATTR", "LOAD_METHOD"))
-        for step, after in zip(steps, steps[1:], strict=False)
+        or (step.argval in children and step.opname != "LOAD_METHOD" and "NULL|self" not in step.argrepr)
+        for step in dis.get_instructions(method.__code__)
     )
 
 
