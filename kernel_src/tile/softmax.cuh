@@ -84,8 +84,14 @@ struct OnlineSoftmax {
   // A row that has seen no key counts as huge, which costs it only time.
   bool is_huge(int row) const { return fabsf(row_max[row]) > largest_fused_logit; }
 
+  // A finite logit may overflow in base 2, so those past 2e38 are pressed together. They keep their order.
   static float rounded_logit(float score, float scale) {
-    return __fmul_rn(Config::has_score_function ? within_range(score) : score, scale);
+    if constexpr (Config::has_score_function) {
+      return __fmul_rn(within_range(score), scale);
+    } else {
+      const float half = __fmul_rn(score, 0.5f * scale);
+      return fmaxf(fminf(2 * half, fmaf(half, 0.25f, 1.75e38f)), fmaf(half, 0.25f, -1.75e38f));
+    }
   }
 
   // Takes a row's scores to S * scale - maximum.

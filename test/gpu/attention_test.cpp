@@ -337,6 +337,7 @@ TEST_SUITE("attention" * needs_gpu()) {
     for (const auto& [dtype, q, k] : {std::tuple{DType::bf16, 1.5e5, 1.5e5},
                                       {DType::bf16, 1.5e5, -1.5e5},
                                       {DType::bf16, 3e17, -7e17},
+                                      {DType::bf16, 3e17, 7e17},
                                       {DType::f16, 3e4, 2.1e4},
                                       {DType::e4m3, 416.0, 448.0}}) {
       // The rows of V are 1 to 4, in one block of keys and in several.

@@ -63,6 +63,7 @@ Graph all_but_attention() {
     const std::string_view name = op_name(PointwiseOp{static_cast<PointwiseKind>(kind)});
     std::vector operands{a};
     if (kind < static_cast<int>(PointwiseKind::relu)) operands.push_back(graph.constant(0.3));
+    if (name == "floor_div") operands = {graph.pointwise("floor", {a}), graph.constant(2)};
     if (name == "select") operands.push_back(a);
     graph.output(fmt::format("y_{}", name), graph.pointwise(name, operands), DType::bf16);
   }

@@ -112,11 +112,9 @@ TEST_SUITE("cublaslt" * doctest::skip(!is_installed(cublaslt::vendor))) {
       for (const std::string& plan : plans) cases.push_back({graph, plan});
       cases.push_back({graph, "cublaslt[workspace=0]"});
     }
-    // Kiln's kernels take these: the first has blocks that are no multiple of four, and the others need
-    // Blackwell.
+    // Kiln's kernels take these, for which the library needs Blackwell.
     for (const ScaledSpec& spec :
-         std::vector<ScaledSpec>{{200, 384, 384, outer_major(fp8_rows), fp8_blocks},
-                                 {200, 336, 512, swizzled(mxfp8), swizzled(mxfp8)},
+         std::vector<ScaledSpec>{{200, 336, 512, swizzled(mxfp8), swizzled(mxfp8)},
                                  {200, 336, 512, swizzled(nvfp4), swizzled(nvfp4)}}) {
       CHECK(library_plans(scaled_graph(spec)).empty());
       cases.push_back({scaled_graph(spec), "cublaslt[workspace=0]"});

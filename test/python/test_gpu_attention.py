@@ -8,6 +8,8 @@ from kiln.torch import attention, merge_attention
 
 pytestmark = pytest.mark.gpu
 
+NO_SIDES = (None, None, None, [None] * 18)  # of the op: sinks, bias, qv and the other optional tensors
+
 HEADS, KV_HEADS, SIZE = 4, 2, 64
 TOLERANCE, GRADIENT_TOLERANCE = 0.04, 0.08
 
@@ -96,8 +98,8 @@ def test_merging_halves_gives_the_whole(qkv):
 
 
 def test_opcheck_and_compile(qkv):
-    options = (None, -1, -1, None, 0.0, False, False, torch.bfloat16, False, False)
-    torch.library.opcheck(torch.ops.kiln.attention, (*qkv, None, [None] * 8, *options))
+    options = (None, -1, -1, None, 0.0, False, 0, 0.0, False, torch.bfloat16, False, False)
+    torch.library.opcheck(torch.ops.kiln.attention, (*qkv, *NO_SIDES, *options))
     compiled = torch.compile(attention, backend="aot_eager", fullgraph=True, dynamic=True)
     assert torch.equal(compiled(*qkv), attention(*qkv))
 
@@ -157,7 +159,7 @@ def test_gradients_follow_pytorchs_demand_for_determinism():
 
 def test_gradients_under_opcheck_and_compile(qkv):
     qkv = [x.requires_grad_() for x in qkv]
-    options = ("top_left", -1, -1, None, 0.0, False, True, torch.bfloat16, False, False)
-    torch.library.opcheck(torch.ops.kiln.attention, (*qkv, None, [None] * 8, *options))
+    options = ("top_left", -1, -1, None, 0.0, False, 0, 0.0, True, torch.bfloat16, False, False)
+    torch.library.opcheck(torch.ops.kiln.attention, (*qkv, *NO_SIDES, *options))
     o = torch.compile(attention, backend="aot_eager", fullgraph=True, dynamic=True)(*qkv)
     assert_gradients_close(o, reference(*qkv)[0], qkv, randn(*o.shape), GRADIENT_TOLERANCE)

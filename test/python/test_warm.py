@@ -6,6 +6,7 @@ from tensors import torch
 
 import kiln
 import kiln.torch
+from kiln.torch.transformers import _warming
 
 
 def test_a_model_is_warmed_once_and_left_as_it_was():
@@ -23,6 +24,15 @@ def test_a_model_is_warmed_once_and_left_as_it_was():
     assert {plan.name for plan in first.plans} > names
     assert kiln.torch.warm(model, "h100", max_tokens=8, max_batch=1).compiled == 0
     assert not any(entry.on_kiln for entry in kiln.torch.report(model))
+
+
+def test_packed_training_is_warmed():
+    model = kiln.torch.patch(make("llama", num_hidden_layers=1).to("meta", torch.bfloat16))
+    graphs = _warming._record(model, training=True, has_wgmma=True)
+    assert {graph.name for graph in graphs if "bounds" in graph.symbols} == {
+        "attention",
+        "attention_backward",
+    }
 
 
 def test_a_model_that_would_not_run_on_kiln_is_refused():

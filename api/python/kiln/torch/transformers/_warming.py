@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache, PreTrainedModel, StaticCache
 
 from ..._native import Graph, WarmResult
 from .._host import host
 from . import _mask, _parts
 from ._patching import patch_modules
+from ._recognition import counts_positions
 
 # A tensor's layout, and so its plan, can differ where an axis has length 1.
 BATCHES, PROMPT, TURNS = (1, 2), 24, (1, 8)
@@ -103,30 +104,33 @@ def _record(model: Any, training: bool, has_wgmma: bool) -> list[Graph]:
     return graphs
 
 
-def _inputs(batch: int, length: int, seen: int = 0) -> Iterator[dict[str, Tensor]]:
-    """Without a mask, with padding on the left, and with padding anywhere."""
+def _inputs(model: Any, batch: int, length: int, seen: int = 0) -> Iterator[dict[str, Tensor]]:
+    """Without a mask, packed, with padding on the left, and with padding anywhere."""
     ids = torch.zeros(batch, length, dtype=torch.long, device="meta")
     yield {"input_ids": ids}
+    # Other models count as packed already, since their positions cannot be read.
+    if any(isinstance(each, PreTrainedModel) and counts_positions(each) for each in model.modules()):
+        yield {"input_ids": ids, "position_ids": ids}
     for _mask.meta_is_left_padded in (True, False):
         yield {"input_ids": ids, "attention_mask": ids.new_ones(batch, seen + length)}
 
 
 def _infer(model: Any, batch: int) -> None:
-    for arguments in _inputs(batch, PROMPT):
+    for arguments in _inputs(model, batch, PROMPT):
         model(**arguments)
     if not model.can_generate():
         return
     for cache in (DynamicCache(config=model.config), StaticCache(config=model.config, max_cache_len=128)):
         seen = 0
         for length in (PROMPT, *TURNS):
-            for arguments in _inputs(batch, length, seen):
+            for arguments in _inputs(model, batch, length, seen):
                 after = copy.deepcopy(cache)
                 model(**arguments, past_key_values=after, use_cache=True)
             cache, seen = after, seen + length
 
 
 def _train(model: Any, batch: int) -> None:
-    for arguments in _inputs(batch, PROMPT):
+    for arguments in _inputs(model, batch, PROMPT):
         for use_cache in (False, True) if model.can_generate() else (None,):
             options = {} if use_cache is None else {"use_cache": use_cache, "labels": arguments["input_ids"]}
             model(**arguments, **options)[0].sum().backward()
