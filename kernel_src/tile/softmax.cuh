@@ -84,14 +84,19 @@ struct OnlineSoftmax {
   // A row that has seen no key counts as huge, which costs it only time.
   bool is_huge(int row) const { return fabsf(row_max[row]) > largest_fused_logit; }
 
-  // A finite logit may overflow in base 2, so those past 2e38 are pressed together. They keep their order.
-  static float rounded_logit(float score, float scale) {
-    if constexpr (Config::has_score_function) {
-      return __fmul_rn(within_range(score), scale);
-    } else {
-      const float half = __fmul_rn(score, 0.5f * scale);
-      return fmaxf(fminf(2 * half, fmaf(half, 0.25f, 1.75e38f)), fmaf(half, 0.25f, -1.75e38f));
-    }
+  // A finite logit may overflow in base 2, so a row whose largest is past 2e38 takes a flatter line from
+  // scores to logits. That keeps their order, and so P, which is then only 0 or 1.
+  struct Line {
+    float slope, offset;
+  };
+  static Line line_for(float largest, float scale) {
+    const bool is_far = !Config::has_score_function && fabsf(largest) > 2e38f;
+    return is_far ? Line{scale * 0.125f, largest < 0 ? -1.8e38f : 1.8e38f} : Line{scale, 0};
+  }
+
+  static float rounded_logit(float score, const Line& line) {
+    return Config::has_score_function ? __fmul_rn(within_range(score), line.slope)
+                                      : __fmaf_rn(score, line.slope, line.offset);
   }
 
   // Takes a row's scores to S * scale - maximum.
@@ -100,14 +105,16 @@ struct OnlineSoftmax {
   };
 
   void subtract_from_huge_rows(Scores& s, Exponent (&exponents)[2]) const {
-    Exponent now[2];
+    Line lines[2];
+    float maxima[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      now[row] = is_huge(row) ? exponents[row] : Exponent{1, 0};
+      lines[row] = is_huge(row) ? line_for(row_max[row], exponents[row].scale) : Line{1, 0};
+      maxima[row] = is_huge(row) ? row_max[row] : 0;
       exponents[row] = is_huge(row) ? Exponent{1, 0} : exponents[row];
     }
 #pragma unroll
-    for (int i = 0; i < count; ++i) s[i] = rounded_logit(s[i], now[i / 2 % 2].scale) - now[i / 2 % 2].maximum;
+    for (int i = 0; i < count; ++i) s[i] = rounded_logit(s[i], lines[i / 2 % 2]) - maxima[i / 2 % 2];
   }
 
   void update_row_max(const Scores& s, float scale, const bool (&wanted)[2], float (&rescale)[2]) {
@@ -116,7 +123,8 @@ struct OnlineSoftmax {
       float top[2] = {s[2 * row], s[2 * row + 1]};
 #pragma unroll
       for (int i = 2; i < count / 2; ++i) top[i % 2] = fmaxf(top[i % 2], s[i / 2 * 4 + 2 * row + i % 2]);
-      const float maximum = rounded_logit(fold_lanes<Max, 4>(fmaxf(top[0], top[1])), scale);
+      const float largest = fold_lanes<Max, 4>(fmaxf(top[0], top[1]));
+      const float maximum = rounded_logit(largest, line_for(largest * scale, scale));
       const bool updates = (__ballot_sync(full_mask, wanted[row]) >> (fresh_lane_index() & ~3) & 0xf) != 0;
       const float new_max = updates ? fmaxf(maximum, row_max[row]) : row_max[row];
       rescale[row] = fast_exp2(row_max[row] - new_max);
