@@ -6,7 +6,7 @@ option(KILN_UNITY_BUILD "Compile each folder as one unit: a quicker first build,
 add_library(kiln_settings INTERFACE)
 target_include_directories(kiln_settings INTERFACE
   ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/jit/include ${PROJECT_SOURCE_DIR}/api/include)
-# In a unity build, -Wshadow would object to another file's names. The lint applies it to each file alone.
+# In a unity build, GCC's -Wshadow would object to many names of other files. The lint applies clang's.
 target_compile_options(kiln_settings INTERFACE
   -Wall -Wextra $<$<NOT:$<BOOL:${KILN_UNITY_BUILD}>>:-Wshadow> -Wno-missing-field-initializers
   -ffunction-sections -fdata-sections $<$<BOOL:${KILN_WERROR}>:-Werror>)

@@ -98,8 +98,6 @@ constexpr Costs hopper_costs{.mma = 0.141,
                              .merge_traffic = 1.3};
 
 constexpr double bytes_per_us = 3e6;
-// A split with fewer keys is all overhead.
-constexpr int least_split = 256;
 
 // How an engine runs a tile.
 struct Block {

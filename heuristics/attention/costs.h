@@ -9,6 +9,9 @@
 
 namespace kiln {
 
+// A split with fewer keys is all overhead.
+constexpr int least_split = 256;
+
 // An attention at its bucket's typical sizes.
 struct AttentionShape {
   explicit AttentionShape(const RankingContext& context);

@@ -83,7 +83,7 @@ void rank_hopper(RankingContext& context, const AttentionShape& shape) {
 
 // A block fills an SM, so the keys are split until each SM has one.
 void rank_hopper_wide(RankingContext& context, const AttentionShape& shape) {
-  constexpr int tile_m = 64, least_split = 256;
+  constexpr int tile_m = 64;
   const int pack_gqa = shape.dividing_heads(tile_m);
   const std::int64_t tiles = std::max<std::int64_t>(shape.tiles(tile_m, pack_gqa), 1);
   const auto splits =

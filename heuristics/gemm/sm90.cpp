@@ -58,7 +58,7 @@ constexpr Tile persistent_tiles[] = {{128, 256},
                                      {192, 96, 64, 0, 3}};
 
 // L2 feeds the SMs more slowly than they multiply, so tiles share their loads.
-constexpr std::pair<int, int> clusters[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}};
+constexpr std::pair<int, int> cluster_shapes[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}};
 
 using ValueOf = std::function<std::int64_t(const Expr&)>;
 
@@ -143,7 +143,7 @@ class HopperRule {
       // Clusters of four columns leave SMs idle, and stream weights more slowly.
       const bool takes_four_columns = sizes_.m > 128 && sizes_.m <= 512 && m * k > 64 * 64;
       const bool is_tiny = m * n * k <= 64 * 64 * 64 && sizes_.k <= 512;
-      for (const auto& [cluster_m, cluster_n] : clusters) {
+      for (const auto& [cluster_m, cluster_n] : cluster_shapes) {
         const bool is_idle = sizes_.m <= m * (cluster_m - 1) || sizes_.n <= n * (cluster_n - 1);
         if (is_idle || (is_tiny && cluster_m * cluster_n > 1) || (cluster_n > 2 && !takes_four_columns))
           continue;
@@ -211,7 +211,7 @@ class HopperRule {
   void consider_flexible() {
     constexpr int flex = 24, most_waves = 4;
     if (sizes_.m <= 96 || sizes_.m > sizes_.n || packing_ > 1) return;
-    for (const auto& [cluster_m, cluster_n] : std::span(clusters).first(3)) {
+    for (const auto& [cluster_m, cluster_n] : std::span(cluster_shapes).first(3)) {
       for (int n = 96; n <= 256; n += 32) {
         const std::int64_t across = ceil_div(sizes_.m, n * cluster_n) * cluster_n;
         if (ceil_div(sizes_.m, across * 8) * 8 < n - flex) continue;

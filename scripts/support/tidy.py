@@ -1,8 +1,8 @@
-"""Runs clang-tidy, in parallel, on each C++ file whose inputs have changed since it last passed.
+"""Runs clang-tidy, in parallel, on the C++ files whose inputs have changed since they last passed.
 
 Usage: tidy.py BUILD_TREE FILE...
 
-Each file is checked alone, which also shows that it includes what it uses: a unity build cannot.
+Most of a check goes on parsing headers, so files that a unity build compiles as one are checked as one.
 """
 
 import hashlib
@@ -12,22 +12,32 @@ import re
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 CONFIG = Path(".clang-tidy")
 # Templates that nothing instantiates are not parsed, which saves about a third of the time.
 TIDY = ["clang-tidy", "--quiet", f"--config-file={CONFIG}", "--extra-arg=-fdelayed-template-parsing"]
 
 
-def read_flags(tree: Path) -> dict[Path, list[str]]:
-    """One command for each file, though several targets may build it."""
-    flags = {}
+class Unit(NamedTuple):
+    """What files must share to be checked together."""
+
+    folder_of_objects: Path
+    flags: tuple[str, ...]
+
+
+def read_units(tree: Path) -> dict[Path, Unit]:
+    """One unit for each file, though several targets may build it."""
+    units = {}
     for entry in json.loads((tree / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"])
-        flags[Path(entry["file"]).resolve()] = words[1 : words.index("-o")]
-    return flags
+        output = words.index("-o")
+        units[Path(entry["file"]).resolve()] = Unit(Path(words[output + 1]).parent, tuple(words[1:output]))
+    return units
 
 
 @cache
@@ -35,10 +45,10 @@ def includes(path: Path) -> list[str]:
     return re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(), re.MULTILINE)
 
 
-def inputs(source: Path, flags: list[str]) -> list[Path]:
-    """The file and the project's headers that it may include, at any depth."""
+def inputs(sources: list[Path], flags: tuple[str, ...]) -> list[Path]:
+    """The files and the project's headers that they may include, at any depth."""
     folders = [Path(flag[2:]) for flag in flags if flag.startswith("-I")]
-    found = [source]
+    found = list(sources)
     for path in found:
         candidates = (folder / name for name in includes(path) for folder in [path.parent, *folders])
         found += sorted({header.resolve() for header in candidates if header.is_file()}.difference(found))
@@ -46,18 +56,22 @@ def inputs(source: Path, flags: list[str]) -> list[Path]:
 
 
 def main(tree: Path, sources: list[Path]) -> int:
-    flags = read_flags(tree)
-    if unbuilt := [str(source) for source in sources if source not in flags]:
+    units = read_units(tree)
+    if unbuilt := [str(source) for source in sources if source not in units]:
         print(f"No target builds {', '.join(unbuilt)}", file=sys.stderr)
         return 1
+    members = defaultdict(list)
+    for source in sources:
+        members[units[source]].append(source)
     stamps = tree / "passed"
     stamps.mkdir(exist_ok=True)
     settings = subprocess.check_output([TIDY[0], "--version"]) + CONFIG.read_bytes()
 
-    def check(source: Path) -> bool:
-        command = [*TIDY, str(source), "--", *flags[source]]
+    def check(unit: Unit) -> bool:
+        *others, last = members[unit]
+        command = [*TIDY, str(last), "--", *unit.flags, *(f"--include={other}" for other in others)]
         digest = hashlib.sha256(settings + repr(command).encode())
-        for path in inputs(source, flags[source]):
+        for path in inputs(members[unit], unit.flags):
             digest.update(path.read_bytes())
         stamp = stamps / digest.hexdigest()
         if stamp.exists():
@@ -70,7 +84,7 @@ def main(tree: Path, sources: list[Path]) -> int:
         return result.returncode == 0
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return 0 if all(list(pool.map(check, sources))) else 1
+        return 0 if all(list(pool.map(check, members))) else 1
 
 
 if __name__ == "__main__":

@@ -65,12 +65,12 @@ TEST_CASE("a schedule visits each tile once, whatever the raster group") {
 }
 
 TEST_CASE("blocks that take every nth tile all get their share of the last rows") {
-  for (const int rows : {2, 3, 6}) {
-    const TileSchedule<1, 1, 0> schedule({rows, 66}, 8);
+  for (const int grid_rows : {2, 3, 6}) {
+    const TileSchedule<1, 1, 0> schedule({grid_rows, 66}, 8);
     for (unsigned block = 0; block < 66; ++block) {
       int last_rows = 0;
       for (unsigned tile = block; schedule.reaches(tile); tile += 66)
-        last_rows += schedule[tile].row == rows - 1 ? 1 : 0;
+        last_rows += schedule[tile].row == grid_rows - 1 ? 1 : 0;
       CHECK(last_rows == 1);
     }
   }

@@ -39,7 +39,7 @@ constexpr Knob hopper_attention_knobs[] = {
 };
 
 // What a consumer thread needs beside its operands and accumulators.
-constexpr int working_registers = 28;
+constexpr int forward_working_registers = 28;
 
 struct HopperAttentionSetup {
   HopperAttentionSetup(const FusionGroup& fusion, const GpuProfile& gpu, const HopperAttentionKnobs& knobs)
@@ -55,7 +55,7 @@ struct HopperAttentionSetup {
     shared_bytes = knobs.q_stages * knobs.tile_m * key_row + knobs.stages * tile_n * stage_row +
                    padded(4 * warpgroups * (stages_bias() ? staged_bias_bytes(16, tile_n) : 0) + 512, 1024);
     needed_registers = tile_n / 2 + (knobs.overlap == 1 ? 2 : 1) * tile_n / 4 + value_columns / 2 +
-                       working_registers + attention.in_place_function_registers(tile_n / 2);
+                       forward_working_registers + attention.in_place_function_registers(tile_n / 2);
 
     // A lone warpgroup cannot hide its own latencies, so it shares the SM if it can.
     resident_blocks =

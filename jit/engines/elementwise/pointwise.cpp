@@ -12,7 +12,7 @@
 namespace kiln {
 namespace {
 
-constexpr int threads = 256;
+constexpr int block_threads = 256;
 
 constexpr Capability pointwise_capability{
     .kind = FusionKind::pointwise,
@@ -23,7 +23,7 @@ constexpr Capability pointwise_capability{
 
 constexpr Knob pointwise_knobs[] = {
     knob(&PointwiseKnobs::width, "width", {1, 8}, changes_bits),
-    knob(&PointwiseKnobs::across, "across", {1, threads}, changes_bits),
+    knob(&PointwiseKnobs::across, "across", {1, block_threads}, changes_bits),
 };
 
 // Columns run along the first output's contiguous axis.
@@ -52,17 +52,20 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& /*gpu*/, 
   const bool is_light =
       std::ssize(fusion.epilogue) + std::ssize(fusion.loads) - shared_loads + std::ssize(fusion.stores) <= 48;
   derive(knobs, knobs.width, columns && *columns % 8 == 0 && is_light ? 8 : 1);
-  const auto strips = std::min<std::uint64_t>(ceil_div(columns.value_or(threads), knobs.width), threads);
+  const auto strips =
+      std::min<std::uint64_t>(ceil_div(columns.value_or(block_threads), knobs.width), block_threads);
   derive(knobs, knobs.across, static_cast<int>(std::bit_ceil(strips)));
-  if (8 % knobs.width != 0 || threads % knobs.across != 0) return "width and across must be powers of two";
+  if (8 % knobs.width != 0 || block_threads % knobs.across != 0)
+    return "width and across must be powers of two";
   return std::nullopt;
 }
 
 void emit(const FusionGroup& fusion, const PointwiseKnobs& knobs, PlanBuilder& plan) {
   const Frame frame = pointwise_frame(fusion);
   const int across = knobs.across;
-  auto kernel = KernelBuilder::single_pass("elementwise/pointwise.cuh", "Pointwise",
-                                           frame.tiles(threads / across, across * knobs.width), threads);
+  auto kernel =
+      KernelBuilder::single_pass("elementwise/pointwise.cuh", "Pointwise",
+                                 frame.tiles(block_threads / across, across * knobs.width), block_threads);
   kernel.constant("width", knobs.width);
   kernel.constant("across", across);
   render_epilogue(kernel, fusion, frame);
@@ -90,8 +93,8 @@ Operand add_clear_step(PlanBuilder& plan, DType dtype, const Shape& shape) {
   Shape padded_rows = shape;
   if (shape.size() > 1) padded_rows.back() = ceil_div(shape.back(), 4) * 4;
   const Expr words = element_count(padded_rows);
-  auto kernel =
-      KernelBuilder::single_pass("elementwise/clear.cuh", "Clear", ceil_div(words, 4 * threads), threads);
+  auto kernel = KernelBuilder::single_pass("elementwise/clear.cuh", "Clear",
+                                           ceil_div(words, 4 * block_threads), block_threads);
   kernel.address("words", DType::i32, zeros.location);
   kernel.stride("count", words);
   plan.limit("the number of blocks that clear the workspace", kernel.shape.grid[0]);

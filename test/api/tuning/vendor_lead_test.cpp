@@ -95,9 +95,8 @@ TEST_CASE_FIXTURE(WithLibrary, "Kiln's kernels take a call that the library decl
   const Graph attention = BackwardCase{.queries = 900, .keys = 900}.graph();
   for (const Graph& one : {graph, attention}) {
     Launch launch = open().plan(one).prepare({});
-    std::vector<const void*> addresses;
-    for (int i = 0; i < std::ssize(GraphAccess::def(one).tensors); ++i)
-      addresses.push_back(tensor_address(i));
+    std::vector<const void*> addresses(GraphAccess::def(one).tensors.size());
+    for (int i = 0; i < std::ssize(addresses); ++i) addresses[i] = tensor_address(i);
     for (const bool is_served : {true, false}) {
       serves = is_served;
       recorder.launches.clear();
