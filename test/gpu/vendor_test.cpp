@@ -67,6 +67,16 @@ struct DenseDraws : Draws {
   }
 };
 
+void check_captured(const Plan& plan, Trial trial) {
+  const Workspace workspace = trial.workspace(32 << 20);
+  const DeviceStream stream(system_driver());
+  const DeviceGraph captured(stream, [&] { plan.execute(trial.views(), stream.get(), workspace); });
+  captured.replay();
+  stream.synchronize();
+  const Verdict verdict = trial.verify();
+  CHECK_MESSAGE(verdict.passed, verdict.message);
+}
+
 }  // namespace
 
 TEST_SUITE("cublaslt" * doctest::skip(!is_installed(cublaslt::vendor))) {
@@ -134,14 +144,7 @@ TEST_SUITE("cublaslt" * doctest::skip(!is_installed(cublaslt::vendor))) {
     for (const std::int64_t tuned_at : {1, 4096}) {
       const Plan plan = open().plan(graph, {library_plans(graph, {&tuned_at, 1}).at(0)});
       for (const int m : {1, 7, 1000}) {
-        Trial trial(graph, {{"m", m}});
-        const Workspace workspace = trial.workspace(32 << 20);
-        const DeviceStream stream(system_driver());
-        const DeviceGraph captured(stream, [&] { plan.execute(trial.views(), stream.get(), workspace); });
-        captured.replay();
-        stream.synchronize();
-        const Verdict verdict = trial.verify();
-        CHECK_MESSAGE(verdict.passed, verdict.message);
+        check_captured(plan, Trial(graph, {{"m", m}}));
       }
     }
   }
@@ -185,14 +188,7 @@ TEST_SUITE("cudnn" * doctest::skip(!is_installed(cudnn::vendor))) {
     const Plan plan = open().plan(graph);
     for (const int length : {300, 777, 1024}) {
       CHECK(plan.prepare({{"s", length}}).name() == name);
-      Trial trial(graph, {{"s", length}});
-      const Workspace workspace = trial.workspace(32 << 20);
-      const DeviceStream stream(system_driver());
-      const DeviceGraph captured(stream, [&] { plan.execute(trial.views(), stream.get(), workspace); });
-      captured.replay();
-      stream.synchronize();
-      const Verdict verdict = trial.verify();
-      CHECK_MESSAGE(verdict.passed, verdict.message);
+      check_captured(plan, Trial(graph, {{"s", length}}));
     }
   }
 }
