@@ -34,7 +34,15 @@ Tally Store::export_bundle(const std::string& path, const DraftObserver& observe
   };
   if (!layer_errors_.empty()) refuse(layer_errors_.front());
   const bool replaces = llvm::sys::fs::exists(target);
+  std::vector<Key> shared_plans;
+  if (shared_ && replaces) {
+    if (const auto damage = verify().damage; !damage.empty()) refuse(damage.front());
+    shared_->for_each(Kind::plans, [&](const SharedFolder::File& file) { shared_plans.push_back(file.key); });
+  }
   pull_shared();
+  for (const Key& key : shared_plans) {
+    if (!summary(key)) refuse(fmt::format("plan {} could not be copied from {}", key.hex(), shared_->name()));
+  }
   const auto fill = [&](const AddEntries& add) {
     Tally written;
     const auto write = [&](const std::vector<Entry>& entries) {

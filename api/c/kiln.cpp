@@ -139,9 +139,6 @@ kiln_status kiln_plan_create(const kiln_session* session, const char* graph_json
   return create(plan, "plan", [&] { return unwrap(session).plan(read_graph(graph_json), {or_empty(name)}); });
 }
 
-using namespace kiln;
-using namespace kiln::c;
-
 namespace {
 
 static_assert(KILN_F32 == int(DType::f32) && KILN_BOOL == int(DType::boolean));

@@ -70,15 +70,15 @@ void require_gpu() {
 
 Measurement measure(const Plan& plan, const Sizes& sizes, bool check) {
   Measurement measurement{sizes, plan.prepare(sizes).name()};
-  Trial trial(plan.graph(), sizes);
-  if (check) measurement.verdict = trial.check(plan);
+  if (check) measurement.verdict = Trial(plan.graph(), sizes).check(plan);
   // The time of a wrong result must never count in a plan's favour.
   if (check && !measurement.verdict->passed) return measurement;
   if (system_driver().is_simulated) {
-    if (!check) trial.run(plan);
+    if (!check) Trial(plan.graph(), sizes).run(plan);
     return measurement;
   }
-  measurement.time_us = trial.time({plan}).front();
+  // The stored time competes with the tuner's, which are of full sequences.
+  measurement.time_us = Trial(plan.graph(), sizes, {.full_sequences = true}).time({plan}).front();
   SessionAccess::record_timing(plan, sizes, *measurement.time_us);
   return measurement;
 }

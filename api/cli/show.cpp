@@ -1,5 +1,6 @@
 // kiln show: all that the cache knows of one plan.
 #include <llvm/ADT/SmallVector.h>
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/ADT/StringRef.h>
 #include <cmath>
 #include <string_view>
@@ -14,8 +15,6 @@
 #include "jit/support/fail.h"
 
 namespace kiln::cli {
-
-PlanDetails read_details(const Session& session, std::string_view key_prefix, bool with_source);
 
 namespace {
 
@@ -103,8 +102,6 @@ class NamedVariant {
   std::vector<std::string> tensors_, symbols_;
 };
 
-}  // namespace
-
 PlanDetails read_details(const Session& session, std::string_view key_prefix, bool with_source) {
   Store& store = SessionAccess::store(session);
   const Key key = store.resolve(key_prefix);
@@ -141,8 +138,6 @@ PlanDetails read_details(const Session& session, std::string_view key_prefix, bo
   return details;
 }
 
-namespace {
-
 void print_section(std::string_view title, Table rows) {
   print_line("");
   print_line(title);
@@ -150,12 +145,13 @@ void print_section(std::string_view title, Table rows) {
   print_table(std::move(rows));
 }
 
-// A name reads "engine[knob=value,...]", with "+" between the parts of a partitioned graph.
+// A name reads "engine[knob=value,...]", with "+" between the parts of a partitioned graph, and "<=ROWS|"
+// between the kernels that share a bucket.
 void print_knobs(llvm::StringRef name) {
   llvm::SmallVector<llvm::StringRef> parts;
-  name.split(parts, '+');
+  llvm::SplitString(name, parts, "|+");
   for (const llvm::StringRef part : parts) {
-    const auto [engine, settings] = part.rtrim(']').split('[');
+    const auto [engine, settings] = part.split(']').first.split('[');
     llvm::SmallVector<llvm::StringRef> knobs;
     settings.split(knobs, ',', -1, /*KeepEmpty=*/false);
     Table rows;

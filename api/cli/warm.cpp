@@ -23,7 +23,7 @@ std::vector<std::string> dims_of(std::string_view sizes) {
 
 // The sizes are read as ranges, because this build may divide them into other buckets.
 Graph recover(Store& store, const Key& key) {
-  const std::optional<PlanRecord> record = store.find_plan(key);
+  const std::optional<PlanSummary> record = store.summary(key);
   if (!record) fail(ErrorCode::storage, "its entry cannot be read");
   Graph graph = Graph::from_json(record->graph);
   GraphAccess::def(graph).dims.clear();

@@ -18,8 +18,7 @@ namespace kiln::tuning {
 std::vector<std::int64_t> sizes_to_tune(const Target& target);
 
 // `own` with each fusion group that a library covers handed to it: the nth plan takes the nth algorithm that
-// it suggests for these sizes. Opens a library only if it covers one, and then throws KernelRefused if it is
-// missing.
+// it suggests for these sizes. Opens a library only if it covers one. A missing library suggests nothing.
 std::vector<PlanSpec> vendor_plans(Machine& machine, const Request& request, Values symbols,
                                    const GpuProfile& gpu, const PlanSpec& own);
 

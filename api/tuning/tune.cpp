@@ -2,6 +2,7 @@
 #include "api/tuning/tune.h"
 #include <cmath>
 #include <mutex>
+#include "api/session/assembler.h"
 #include "api/session/warm.h"
 #include "api/tuning/candidates.h"
 #include "api/tuning/checker.h"
@@ -175,7 +176,7 @@ class Tuner {
     } catch (const KernelRefused& error) {
       return error.what();
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::compiler) throw;
+      if (error.code() != ErrorCode::compiler || !blames_plan(error)) throw;
       return error.what();
     }
   }

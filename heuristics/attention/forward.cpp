@@ -58,7 +58,7 @@ void rank_hopper(RankingContext& context, const AttentionShape& shape) {
     knobs->section = AttentionShape::all_heads;
     knobs->evict_first = shape.rows() <= 64 ? 1 : 0;
     choices.push_back(*knobs);
-    // Memory bounds decoding, so a taller tile would only be one more kernel to compile.
+    // Memory bounds decoding, so this tile leads. Taller ones follow, for the tuner.
     if (shape.is_decoding()) offer_fastest_first(context, shape, choices);
   }
   using Tiles = std::span<const ForwardTile>;

@@ -16,7 +16,7 @@ class FunctionError : public Error {
   explicit FunctionError(const std::string& message) : Error(ErrorCode::compiler, message) {}
 };
 
-// The name by which a kernel calls a function: `float NAME(const float (&operands)[max_function_operands])`.
+// The name by which a kernel calls a function: `float NAME(kiln_operands x)`.
 std::string entry_of(const DeviceFunction& function);
 
 // Those of `functions` that `text` calls.

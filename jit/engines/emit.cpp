@@ -89,7 +89,8 @@ PlanSpec resolve_plan(const Partition& parts, const GpuProfile& gpu, std::string
   for (auto fusion = parts.groups.begin(); Choice & choice : spec.choices) resolve(choice, *fusion++);
   for (Piece& piece : spec.pieces) {
     const FusionGroup& fusion = parts.groups[piece.group];
-    if (!takes_pieces(fusion) || piece.choice.engine().vendor != nullptr)
+    if (!takes_pieces(fusion) || piece.choice.engine().vendor != nullptr ||
+        spec.choices[piece.group].engine().vendor != nullptr)
       require_served("only Kiln's own kernels share out rows, and only those of a GEMM with no constraints",
                      name, piece.choice);
     resolve(piece.choice, fusion);

@@ -187,9 +187,11 @@ void fuse_epilogue(FusionGroup& fusion, std::vector<Placement>& stores,
 
 // The other anchors write each result once. One with several uses goes through the workspace in f32.
 void take_results(FusionGroup& fusion, std::vector<Placement>& stores,
-                  const std::vector<Quantization>& quantizations, const BufferAssignment& buffers) {
+                  const std::vector<Quantization>& quantizations,
+                  const std::vector<FusedReduction>& column_reductions, const BufferAssignment& buffers) {
   const std::vector<ValueId>& results = fusion.anchor->outputs;
-  const std::vector<Placement> all = with_operands(stores, quantizations);
+  std::vector<Placement> all = with_operands(stores, quantizations);
+  for (const FusedReduction& one : column_reductions) all.push_back({one.value, one.destination});
   fusion.stores = take_if(stores, [&](const Placement& store) {
     const auto uses = [&](const Placement& other) {
       return chain_of(*fusion.problem, {other}).leaves.contains(store.value);
@@ -257,7 +259,7 @@ class Partitioner {
       }
       fuse_epilogue(fusion, rest, unapplied, buffers_);
     } else {
-      take_results(fusion, rest, unapplied, buffers_);
+      take_results(fusion, rest, unapplied, column_reductions_, buffers_);
     }
     add_later_groups(std::move(rest), std::move(unapplied));
     // Those groups ask for the anchors' results in turn.

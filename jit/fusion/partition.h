@@ -14,8 +14,8 @@ struct Partition {
 };
 
 // Each GEMM takes the pointwise ops that follow it at its own shape, their reductions to one number, and a
-// second GEMM that they join it with. The other pointwise ops get kernels of their own, and one that two
-// groups need is computed in both.
+// second GEMM that they join it with. The other pointwise ops join a row or quantize group, or get kernels of
+// their own. One that two groups need is computed in both.
 Partition partition(const Problem& problem);
 
 }  // namespace kiln

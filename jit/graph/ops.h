@@ -60,6 +60,7 @@ enum class FusionKind { pointwise, matmul, reduce, attention, attention_backward
 struct ConstantOp {
   static constexpr auto fusion = FusionKind::pointwise;
   float number;
+  int remainder = 0;  // what rounding took from an i32. Only the building of integer ops reads it
 };
 
 // No inputs. Each element is its own index along `axis`, which counts from 0.

@@ -13,7 +13,7 @@ namespace kiln {
 // Puts one run on the stream, over the tensors of this copy.
 using Candidate = std::function<void(int copy)>;
 
-// Microseconds for one run of each candidate: over replays of a CUDA graph that goes round the
+// Microseconds for one run of each candidate, measured over replays of a CUDA graph that goes round the
 // copies from 0 to copies - 1.
 std::vector<double> time_candidates(const DeviceStream& stream, std::span<const Candidate> candidates,
                                     int copies, double budget_ms_each);

@@ -44,6 +44,8 @@ TEST_CASE("pieces are in order, and only a free GEMM has them") {
   Graph invariant = linear(600);
   invariant.set_constraints({.batch_invariant = true});
   CHECK(PlanSpec::parse(ranked_plans(invariant).at(0)).pieces.empty());
+  CHECK_THROWS_WITH_AS(emit_for(linear(1), "hopper_gemm<=600|cublaslt"), doctest::Contains("share out rows"),
+                       Error);
   CHECK_THROWS_WITH_AS(emit_for(invariant, "hopper_gemm<=600|hopper_gemm"),
                        doctest::Contains("no constraints"), Error);
 }

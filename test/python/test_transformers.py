@@ -352,3 +352,21 @@ def test_a_hook_on_one_projection_is_called(host, name):
 def test_importing_kiln_does_not_import_transformers():
     code = "import sys, kiln.compat.flash_attn_interface, kiln.torch; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_positions_that_jump_also_start_a_document():
+    ids, positions = batch("plain", "cpu")[0]["input_ids"][:1, :8], torch.tensor([[0, 1, 2, 0, 1, 5, 6, 7]])
+    assert_same(lambda model: model(ids, position_ids=positions, use_cache=False).logits, make("llama"))
+
+
+def test_a_model_may_clip_its_projections_in_place(monkeypatch, host):
+    monkeypatch.setitem(CONFIGS, "olmo", CONFIGS["llama"])
+    assert_same(lambda model: train(model, "plain"), make("olmo", clip_qkv=0.5))
+    assert "project" in host.launches
+
+
+def test_a_patched_module_takes_its_own_keywords():
+    x = torch.randn(2, 256)
+    assert_same(lambda model: model.model.norm(hidden_states=x), make("phi3"))
+    assert_same(lambda model: model.model.layers[0].mlp(hidden_states=x), make("phi3"))
+    assert_same(lambda model: model.transformer.h[0].mlp.c_fc(x=x), make("gpt2"))

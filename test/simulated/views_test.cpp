@@ -67,7 +67,23 @@ Graph scatters() {
   return graph;
 }
 
+// An output of one kernel that the next one also reads, on its way to a sum of columns.
+Graph output_read_by_a_column_sum() {
+  Graph graph("an output that a column sum reads");
+  const Value x = graph.input("x", DType::f32, {40, 64});
+  const Value sums = graph.reduce(x, Reduction::sum, {0});
+  const Value centred = graph.sub(x, sums);
+  const Value scaled = graph.mul(centred, graph.reduce(centred, Reduction::max, {1}, true));
+  graph.output("sums", sums, DType::f32);
+  graph.output("totals", graph.reduce(scaled, Reduction::sum, {0}), DType::f32);
+  return graph;
+}
+
 }  // namespace
+
+TEST_CASE("a result that is an output also reaches a later sum of columns" * needs_gpu()) {
+  check_on_gpu(std::vector<KernelCase>{{output_read_by_a_column_sum()}});
+}
 
 TEST_CASE("graphs with views are right" * needs_gpu()) {
   const unsigned draws = number_in("KILN_SWEEP_DRAWS", present_gpu().has(Feature::wgmma) ? 24 : 0);

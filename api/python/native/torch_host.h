@@ -54,7 +54,6 @@ class TorchHost {
   bool is_unobserved(List<nb::handle> tensors) const { return !is_autocasting() && !needs_gradient(tensors); }
   bool is_autocasting() const;
   bool needs_gradient(List<nb::handle> tensors) const;
-  bool is_eager(List<nb::handle> tensors) const { return is_plain(tensors) && is_unobserved(tensors); }
 
   bool is_tensor(nb::handle object) const { return nb::isinstance(object, tensor_type_); }
   bool has_memory(nb::handle tensor) const { return try_describe(tensor).has_value(); }

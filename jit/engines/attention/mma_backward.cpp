@@ -65,7 +65,7 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, MmaB
   const AttentionBackward& attention = setup.attention;
   const bool can_add = !attention.deterministic && attention.dq != nullptr;
   const int widest =
-      gpu.arch >= Arch::sm90a ? MmaBackwardKnobs::added_in_fours : MmaBackwardKnobs::added_singly;
+      gpu.has(Feature::vector_atomics) ? MmaBackwardKnobs::added_in_fours : MmaBackwardKnobs::added_singly;
   derive(
       knobs, knobs.add_dq,
       can_add && setup.shared_bytes(true) <= gpu.block_shared_bytes ? widest : MmaBackwardKnobs::own_launch);

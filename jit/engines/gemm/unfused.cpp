@@ -39,9 +39,10 @@ void add_epilogue_step(PlanBuilder& plan, const FusionGroup& fusion, const std::
 }
 
 Unsupported split_k_misfit(const FusionGroup& fusion, int parts) {
-  if (parts > 1 && (fusion.dual != nullptr || fusion.grouping || !fusion.reductions.empty() ||
-                    fusion.shape.size() == max_rank))
+  if (parts > 1 && (fusion.dual != nullptr || fusion.grouping || !fusion.reductions.empty()))
     return "K cannot be split in a dual or grouped GEMM, or before a reduction";
+  if (parts > 1 && fusion.shape.size() == max_rank)
+    return "split-K needs one more axis than a result can have";
   return std::nullopt;
 }
 

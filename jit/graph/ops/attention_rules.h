@@ -13,6 +13,8 @@
 
 namespace kiln {
 
+// The backward pass has a rule for the strides of packed tensors.
+
 // Whether the rule binds an input, or an output, that holds this value.
 bool has_packed_strides(const Dataflow& graph, ValueId value, bool is_output);
 

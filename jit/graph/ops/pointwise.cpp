@@ -54,6 +54,32 @@ static_assert([] {
   return next == static_cast<int>(PointwiseKind::identity) + 1;
 }());
 
+const ConstantOp* constant_of(const GraphDef& graph, ValueId value) {
+  const int producer = graph.values[value].producer;
+  return producer < 0 ? nullptr : std::get_if<ConstantOp>(&graph.nodes[producer].op);
+}
+
+// In an op on integers, a whole constant that f32 cannot hold becomes the sum of two that it can.
+void restore_whole_constants(Graph& graph, IntegerRule rule, std::vector<ValueId>& inputs) {
+  const GraphDef& def = GraphAccess::def(graph);
+  const auto is_constant = [&](ValueId input) { return constant_of(def, input) != nullptr; };
+  const auto is_rounded = [&](ValueId input) {
+    return is_constant(input) && constant_of(def, input)->remainder != 0;
+  };
+  const auto is_whole = [&](ValueId input) { return def.values[input].is_integer || is_rounded(input); };
+  if (rule == IntegerRule::none || std::all_of(inputs.begin(), inputs.end(), is_constant) ||
+      !std::all_of(inputs.begin() + (rule == IntegerRule::selects ? 1 : 0), inputs.end(), is_whole))
+    return;
+  for (ValueId& input : inputs) {
+    if (!is_rounded(input)) continue;
+    const ConstantOp constant = *constant_of(def, input);
+    const auto whole = static_cast<int>(static_cast<double>(constant.number) + constant.remainder);
+    const int low = whole % 256;
+    const Value high = graph.constant(whole - low);
+    input = Rules(GraphAccess::def(graph), "constant").operand(graph.add(high, graph.constant(low)));
+  }
+}
+
 bool gives_integer(const GraphDef& graph, IntegerRule rule, const std::vector<ValueId>& inputs) {
   if (rule != IntegerRule::keeps && rule != IntegerRule::selects) return rule != IntegerRule::none;
   return std::all_of(inputs.begin() + (rule == IntegerRule::selects ? 1 : 0), inputs.end(),
@@ -102,15 +128,18 @@ Value Graph::constant(double number) {
   Rules rules(*def_, "constant");
   const auto rounded = static_cast<float>(number);
   if (!std::isfinite(rounded)) rules.refuse("{} is not a finite number in f32", number);
+  const bool is_i32 = number == std::trunc(number) && std::abs(number) < 0x1p31;
+  const int remainder = is_i32 ? static_cast<int>(number - rounded) : 0;
   // Equal constants are one value, as a graph file cannot tell whether they were.
   for (const Node& node : def_->nodes) {
     const auto* known = std::get_if<ConstantOp>(&node.op);
-    if (known != nullptr && std::bit_cast<int>(known->number) == std::bit_cast<int>(rounded)) {
+    if (known != nullptr && std::bit_cast<int>(known->number) == std::bit_cast<int>(rounded) &&
+        known->remainder == remainder) {
       return GraphAccess::value(*def_, node.outputs[0]);
     }
   }
   const bool is_integer = rounded == std::trunc(rounded) && std::abs(rounded) < 0x1p31F;
-  return rules.add_node(ConstantOp{rounded}, {}, {Shape()}, is_integer)[0];
+  return rules.add_node(ConstantOp{rounded, remainder}, {}, {Shape()}, is_integer)[0];
 }
 
 Value Graph::iota(List<Size> shape, int axis) {
@@ -134,10 +163,11 @@ Value Graph::pointwise(std::string_view op, List<Value> operands) {
                  std::array{"one operand", "two operands", "three operands"}[count - 1], operands.size());
   }
   std::vector<ValueId> inputs;
-  for (const Value operand : operands) {
-    inputs.push_back(rules.operand(operand));
-    if (integers == IntegerRule::only && !def_->values[inputs.back()].is_integer)
-      rules.refuse("takes integers, but {} is not one", rules.describe(inputs.back()));
+  for (const Value operand : operands) inputs.push_back(rules.operand(operand));
+  restore_whole_constants(*this, integers, inputs);
+  for (const ValueId input : inputs) {
+    if (integers == IntegerRule::only && !def_->values[input].is_integer)
+      rules.refuse("takes integers, but {} is not one", rules.describe(input));
   }
   return rules.add_node(PointwiseOp{kind}, inputs, {rules.broadcast(inputs)},
                         gives_integer(*def_, integers, inputs))[0];

@@ -95,6 +95,14 @@ TEST_CASE_FIXTURE(Tuned, "a second tuning times nothing, and a third only the ne
   CHECK(cache.warnings.empty());
 }
 
+TEST_CASE_FIXTURE(Tuned, "a compile that runs out of time does not rule its plan out") {
+  times = {{ranked.at(3), 1}};
+  setenv("KILN_COMPILE_TIMEOUT", "0.01", 1);
+  CHECK_THROWS_WITH_AS(tune(4), doctest::Contains("KILN_COMPILE_TIMEOUT"), Error);
+  unsetenv("KILN_COMPILE_TIMEOUT");
+  CHECK(tune(4).plans.at(0).plan == ranked[3]);
+}
+
 TEST_CASE_FIXTURE(Tuned, "timings outlive their plan, and choose for their own bucket and GPU alone") {
   times = {{ranked[1], 8}};
   const Session session = open();

@@ -56,6 +56,18 @@ TEST_CASE_FIXTURE(Cluster, "a damaged shared plan is a miss until it is stored a
   CHECK(host("c").find_plan(numbered_key(0)) == sample_plan(0));
 }
 
+TEST_CASE_FIXTURE(Cluster, "an export that lacks a damaged shared plan replaces no bundle") {
+  const std::string bundle = root + "/good.kiln";
+  Store first = host("a");
+  for (const int number : {0, 1}) REQUIRE_FALSE(first.put_plan(sample_plan(number)));
+  first.export_bundle(bundle);
+  host("b").export_bundle(bundle);
+  const std::string good = file_bytes(bundle);
+  set_file_bytes(file_of(0), file_bytes(file_of(0)).substr(0, 5000));
+  CHECK_THROWS_WITH_AS(host("c").export_bundle(bundle), doctest::Contains("was not written"), Error);
+  CHECK(file_bytes(bundle) == good);
+}
+
 TEST_CASE_FIXTURE(Cluster, "the cap holds in a shared folder too") {
   Store store = host("a", {.max_bytes = 1 << 20, .shared = true});
   for (int number = 0; number < 12; ++number) REQUIRE_FALSE(store.put_plan(sample_plan(number, 200'000)));

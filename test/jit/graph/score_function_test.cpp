@@ -46,6 +46,19 @@ TEST_CASE_FIXTURE(Scored, "a function's tensors must broadcast to the scores") {
       "which is [batch, 4, s, 1]");
 }
 
+TEST_CASE("a whole constant past 2^24 stays exact beside integers, and is rounded beside floats") {
+  const auto file_of = [](DType dtype, double number) {
+    Graph graph;
+    graph.output("y", graph.pointwise("eq", {graph.input("x", dtype, {8}), graph.constant(number)}),
+                 DType::i32);
+    CHECK(Graph::from_json(graph.to_json()).to_json() == graph.to_json());
+    return graph.to_json();
+  };
+  CHECK(file_of(DType::f32, 16777217) == file_of(DType::f32, 16777216));
+  CHECK(file_of(DType::i32, 16777217) != file_of(DType::i32, 16777216));
+  CHECK(file_of(DType::i32, 2147483647).find("255") != std::string::npos);
+}
+
 TEST_CASE_FIXTURE(Scored, "a function has a limit on its ops, and floor_div takes integers") {
   Value sum = key;
   for (int i = 1; i < max_score_ops; ++i) sum = graph.add(sum, key);

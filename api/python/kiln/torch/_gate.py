@@ -14,7 +14,7 @@ from ._op import define_op, refuse_backward
 FUSED = ("silu", "gelu_tanh")
 
 
-def _with_slope(z: Any, activation: str) -> tuple[Any, Any]:
+def _with_derivative(z: Any, activation: str) -> tuple[Any, Any]:
     """Both are z * sigmoid(u), for some u of z."""
     u, du = z, 1.0
     if activation == "gelu_tanh":
@@ -28,13 +28,13 @@ def _with_slope(z: Any, activation: str) -> tuple[Any, Any]:
 
 @formula("mN mN", "mN")
 def _gate(gate: Any, up: Any, activation: str) -> tuple[Any]:
-    return (_with_slope(gate, activation)[0] * up,)
+    return (_with_derivative(gate, activation)[0] * up,)
 
 
 @formula("mN mN mN", "mN mN")
 def gate_backward(gate: Any, up: Any, dy: Any, activation: str) -> tuple[Any, Any]:
-    value, slope = _with_slope(gate, activation)
-    return dy * up * slope, dy * value
+    value, derivative = _with_derivative(gate, activation)
+    return dy * up * derivative, dy * value
 
 
 def gate_halves(z: Tensor, activation: str | None) -> Tensor:
@@ -59,9 +59,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
     arguments = (*ctx.saved_tensors[0].chunk(2, -1), dy.contiguous(), ctx.activation)
-    return torch.cat(gate_gradients(*arguments), -1) if torch.is_grad_enabled() else _gradients(
-        *arguments
-    ), None
+    if torch.is_grad_enabled():
+        return torch.cat(gate_gradients(*arguments), -1), None
+    return _gradients(*arguments), None
 
 
 def _allocate(z: Tensor, *_: object) -> Tensor:

@@ -10,7 +10,7 @@ from ._linear import linear, weight_gradient
 from ._op import define_op
 
 # No tile of the GEMM may span two weights.
-ROW_MULTIPLE = 64
+JOINED_ROW_MULTIPLE = 64
 
 
 @formula("mK AK BK CK A B C", "mn")

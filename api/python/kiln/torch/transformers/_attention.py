@@ -13,6 +13,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .._arguments import FLOATS, autocast, needs_gradient
 from .._attention import attention
+from .._attention_backward import WIDEST_HEAD
+from .._sdpa import HEAD_MULTIPLE
 from ._mask import Description, Layout, Mask, can_read
 from ._parts import PLAIN_TYPES, Part, why_not_gemm
 
@@ -37,7 +39,6 @@ KNOWN_TENSORS = frozenset(
         "token_type_ids",
     }
 )
-MOST_HEAD_SIZE, HEAD_MULTIPLE = 256, 8
 # Without a backward pass, as in latent attention.
 WIDE_HEAD_SIZES = ((512, 512), (576, 512))
 
@@ -220,8 +221,8 @@ def _why_not(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> str:
     ):
         return "its operands broadcast"
     is_wide = (q.shape[3], v.shape[3]) in WIDE_HEAD_SIZES and not needs_gradient(q, k, v)
-    if not is_wide and any(x.shape[3] % HEAD_MULTIPLE != 0 or x.shape[3] > MOST_HEAD_SIZE for x in (q, v)):
-        return f"its head size is not a multiple of {HEAD_MULTIPLE} up to {MOST_HEAD_SIZE}"
+    if not is_wide and any(x.shape[3] % HEAD_MULTIPLE != 0 or x.shape[3] > WIDEST_HEAD for x in (q, v)):
+        return f"its head size is not a multiple of {HEAD_MULTIPLE} up to {WIDEST_HEAD}"
     if not 0 <= (keywords.get("dropout") or 0) < 1:
         return "it drops everything"
     if not _broadcasts_to_scores(keywords.get("position_bias"), q, k, FLOATS):

@@ -17,6 +17,13 @@ from .._norms import norm
 from ._parts import Part, Patched, is_bare, why_not, why_not_gemm
 from ._recognition import ACTIVATIONS
 
+OTHER_ARGUMENTS = "it has further arguments, or keywords"
+
+
+def _sole(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """A call's one positional argument, or None. Only a module's own `forward` knows its keywords."""
+    return arguments[0] if len(arguments) == 1 and not keywords else None
+
 
 class Linear(Patched):
     weight: Tensor
@@ -25,11 +32,12 @@ class Linear(Patched):
     def matrix(self) -> Tensor:
         return self.weight.t() if self._kiln.details == "transposed" else self.weight
 
-    def forward(self, input: Tensor) -> Tensor:
-        if reason := why_not_gemm(input, self.weight, self.bias):
+    def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
+        x = _sole(arguments, keywords)
+        if reason := OTHER_ARGUMENTS if x is None else why_not_gemm(x, self.weight, self.bias):
             self._kiln.go_back(reason)
-            return super().forward(input)  # type: ignore[misc]
-        return linear(input, self.matrix(), self.bias)
+            return super().forward(*arguments, **keywords)  # type: ignore[misc]
+        return linear(x, self.matrix(), self.bias)
 
 
 class GatedMlp(Patched):
@@ -37,8 +45,9 @@ class GatedMlp(Patched):
 
     _modules: dict[str, Any]
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.add_to(None, x)
+    def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
+        x = _sole(arguments, keywords)
+        return super().forward(*arguments, **keywords) if x is None else self.add_to(None, x)  # type: ignore[misc]
 
     def add_to(self, residual: Tensor | None, x: Tensor) -> Tensor:
         """`residual + self(x)`, in the epilogue of the last GEMM."""
@@ -68,10 +77,11 @@ class GatedMlp(Patched):
 class Norm(Patched):
     weight: Tensor
 
-    def forward(self, x: Tensor, *others: Any, **keywords: Any) -> Tensor:
-        if reason := "it has further arguments" if others or keywords else self.why_not(x):
+    def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
+        x = _sole(arguments, keywords)
+        if reason := OTHER_ARGUMENTS if x is None else self.why_not(x):
             self._kiln.go_back(reason)
-            return super().forward(x, *others, **keywords)  # type: ignore[misc]
+            return super().forward(*arguments, **keywords)  # type: ignore[misc]
         return self.normalize(x, None)
 
     def why_not(self, x: Tensor) -> str:

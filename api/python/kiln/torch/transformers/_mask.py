@@ -95,6 +95,8 @@ class Description:
     def separate_documents(self, position_ids: Tensor) -> None:
         """With a cache, transformers does not look for positions that restart. FlashAttention does."""
         starts = position_ids == 0
+        if self.layout is not None and self.layout.query_offsets is not None:
+            starts = starts | pad(position_ids.diff() != 1, (1, 0))  # where transformers has split it
         self.has_documents = not can_read(starts) or bool(starts[:, 1:].any())
         if self.has_documents:
             same_document = masking_utils.packed_sequence_mask_function(starts.cumsum(1))

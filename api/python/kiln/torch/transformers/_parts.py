@@ -15,8 +15,8 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
 
 from .._arguments import is_on_gpu
+from .._attention_inputs import HALVES
 
-HALVES = (torch.float16, torch.bfloat16)
 PLAIN_TYPES = (Tensor, nn.Parameter)
 
 

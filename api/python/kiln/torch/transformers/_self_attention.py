@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from .._arguments import autocast, needs_gradient
 from .._host import is_eager
-from .._qkv import ROW_MULTIPLE, project_qkv
+from .._qkv import JOINED_ROW_MULTIPLE, project_qkv
 from .._rotary import rotary_tables, rotate_halves
 from ._cache import on_kiln
 from ._layers import Linear
@@ -94,11 +94,14 @@ def _project_all(x: Tensor, layers: list[Any]) -> Any:
     if len({bias is None for bias in biases}) > 1:
         return None
     if any(
-        w.shape[0] % ROW_MULTIPLE != 0 or w.shape[1:] != x.shape[-1:] or w.stride(1) != 1 for w in weights
+        w.shape[0] % JOINED_ROW_MULTIPLE != 0 or w.shape[1:] != x.shape[-1:] or w.stride(1) != 1
+        for w in weights
     ):
         return None
     y = project_qkv(*autocast(x, *weights, *biases))
-    q, k, v = y.split_with_sizes([w.shape[0] for w in weights], -1)
+    # A model may clip these in place, which autograd refuses in the parts of an ordinary split.
+    split = torch.split_with_sizes if is_compiling() or not y.requires_grad else torch.unsafe_split_with_sizes
+    q, k, v = split(y, [w.shape[0] for w in weights], -1)
     # Attention saves v, and a view would keep q and k alive beside their rotations.
     return q, k, v.contiguous() if y.requires_grad else v
 
