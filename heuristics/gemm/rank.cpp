@@ -18,14 +18,8 @@ void offer_mma_gemms(RankingContext& context) {
 
   const bool streams = by_few.m <= 32 && context.admits(engines::mma_stream);
   if (streams && by_few.m <= 16) offer_mma_stream(context, by_few, swap);
-  if (context.least(gemm.k()) > 0 && context.admits(engines::hopper_widen)) {
-    const GemmShape by_weights = weights_last(gemm).b.k.index == gemm.b.k.index ? sizes : sizes.transposed();
-    if (2 * by_weights.tiles(64, 128) >= sizes.sm_count) {
-      offer_hopper_widen(context, gemm, by_weights);
-    } else {
-      context.refuse(engines::hopper_widen, "its tiles would leave half of the SMs idle");
-    }
-  }
+  if (context.least(gemm.k()) > 0 && context.admits(engines::hopper_widen))
+    offer_hopper_widen(context, gemm, sizes);
   if (streams && by_few.m > 16) offer_mma_stream(context, by_few, swap);
   if (context.admits(engines::mma_gemm)) offer_mma_gemm(context, sizes);
 }

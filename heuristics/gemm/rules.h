@@ -57,7 +57,6 @@ void offer_mma_gemm(RankingContext& context, const GemmShape& sizes);
 // sm90.cpp
 void offer_hopper_dense(RankingContext& context, const Gemm& gemm);
 void offer_hopper_grouped(RankingContext& context, const Gemm& gemm);
-// `sizes` have the weights as their columns.
 void offer_hopper_widen(RankingContext& context, const Gemm& gemm, GemmShape sizes);
 
 // blackwell.cpp

@@ -276,6 +276,11 @@ void offer_hopper_widen(RankingContext& context, const Gemm& gemm, GemmShape siz
                                            {64, 128},  {32, 128},  {128, 256}, {64, 256},
                                            {32, 256},  {128, 64},  {96, 64},   {64, 64}};
   const bool has_own_rows = weights_last(gemm).b.k.index == gemm.b.k.index;
+  if (!has_own_rows) sizes = sizes.transposed();
+  if (2 * sizes.tiles(64, 128) < sizes.sm_count) {
+    context.refuse(engines::hopper_widen, "its tiles would leave half of the SMs idle");
+    return;
+  }
   std::vector<HopperWidenKnobs> fitting;
   for (const auto& [m, n] : tiles) {
     if (const auto knobs =

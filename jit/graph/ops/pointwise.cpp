@@ -54,17 +54,12 @@ static_assert([] {
   return next == static_cast<int>(PointwiseKind::identity) + 1;
 }());
 
-const ConstantOp* constant_of(const GraphDef& graph, ValueId value) {
-  const int producer = graph.values[value].producer;
-  return producer < 0 ? nullptr : std::get_if<ConstantOp>(&graph.nodes[producer].op);
-}
-
 // In an op on integers, a whole constant that f32 cannot hold becomes the sum of two that it can.
 void restore_whole_constants(Graph& graph, IntegerRule rule, std::vector<ValueId>& inputs) {
   const GraphDef& def = GraphAccess::def(graph);
-  const auto is_constant = [&](ValueId input) { return constant_of(def, input) != nullptr; };
+  const auto is_constant = [&](ValueId input) { return made_by<ConstantOp>(def, input) != nullptr; };
   const auto is_rounded = [&](ValueId input) {
-    return is_constant(input) && constant_of(def, input)->remainder != 0;
+    return is_constant(input) && made_by<ConstantOp>(def, input)->remainder != 0;
   };
   const auto is_whole = [&](ValueId input) { return def.values[input].is_integer || is_rounded(input); };
   if (rule == IntegerRule::none || std::all_of(inputs.begin(), inputs.end(), is_constant) ||
@@ -72,7 +67,7 @@ void restore_whole_constants(Graph& graph, IntegerRule rule, std::vector<ValueId
     return;
   for (ValueId& input : inputs) {
     if (!is_rounded(input)) continue;
-    const ConstantOp constant = *constant_of(def, input);
+    const ConstantOp constant = *made_by<ConstantOp>(def, input);
     const auto whole = static_cast<int>(static_cast<double>(constant.number) + constant.remainder);
     const int low = whole % 256;
     const Value high = graph.constant(whole - low);

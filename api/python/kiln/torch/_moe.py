@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import FLOATS, as_rows, autocast, check_rows, check_tensor
+from ._arguments import FLOATS, as_rows, autocast, check_rows, check_tensor, empty_like
 from ._formula import as_words, columns, formula, rows
 from ._grouped import grouped_linear
 from ._op import define_op, refuse_backward
@@ -159,7 +159,7 @@ def _combine(sorted_rows: Tensor, places: Tensor, weights: Tensor | None) -> Ten
 def _allocate_gradients(
     sorted_rows: Tensor, places: Tensor, weights: Tensor, dy: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return sorted_rows.new_empty(sorted_rows.shape), weights.new_empty(weights.shape)
+    return empty_like(sorted_rows), empty_like(weights)
 
 
 @define_op(

@@ -246,17 +246,15 @@ def is_rotary_embedding(module: nn.Module) -> bool:
     kind, frequencies = vars(module).get("rope_type"), module._buffers.get("inv_freq")
     if not isinstance(kind, str) or "dynamic" in kind or kind == "longrope" or frequencies is None:
         return False
+    if list(inspect.signature(type(module).forward).parameters) != ["self", "x", "position_ids"]:
+        return False
 
     def recognize(training: bool) -> bool:
         own, positions = 1 / torch.arange(1.0, len(frequencies) + 1), torch.arange(10).view(2, 5) ** 3
         copy = _stand_in(module, training=training, _buffers={"inv_freq": own}, attention_scaling=0.5)
         angles = (positions[..., None] * own).repeat(1, 1, 2)
         tables = type(module).forward(copy, torch.zeros(2, 5, 8, dtype=torch.float16), positions)
-        return list(inspect.signature(type(module).forward).parameters) == [
-            "self",
-            "x",
-            "position_ids",
-        ] and all(
+        return all(
             (table.dtype, table.shape) == (torch.float16, angles.shape)
             and torch.allclose(table.float(), 0.5 * function(angles), atol=1e-3)
             for table, function in zip(tables, (torch.cos, torch.sin), strict=True)

@@ -75,10 +75,8 @@ class _Projecting:
 
     def _project(self, index: int, x: Tensor) -> Any:
         if self._input is None:
-            self._input, self._results = (
-                x,
-                _project_all(x, [getattr(self._module, name) for name in PROJECTIONS]),
-            )
+            self._input = x
+            self._results = _project_all(x, [getattr(self._module, name) for name in PROJECTIONS])
         if self._results is not None and x is self._input:
             return self._results[index]
         return getattr(self._module, PROJECTIONS[index])(x)
