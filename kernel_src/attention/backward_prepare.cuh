@@ -54,6 +54,12 @@ struct BackwardPrepare {
     }
   }
 
+  // An LSE this large may have been rounded up by enough to flush all of P. Lowered by more than that, it
+  // takes the row's largest P to 1, where the main kernels clamp it.
+  static float rounded_down(float lse) {
+    return fabsf(lse) > 1 << 22 ? fmaxf(fmaf(fabsf(lse), -0x1p-22f, lse), lowest_finite) : lse;
+  }
+
   // Returns this thread's share of dSinks.
   static float write_row_stats(const Params& params, const QuerySlot<Config>& slot) {
     constexpr int rounds = divide_up(Config::slot_queries, rows_at_once);
@@ -67,7 +73,7 @@ struct BackwardPrepare {
       const int token = slot.tokens.first + first_row + round * rows_at_once;
       const Strip<width> o = Config::o(params, slot).template load<width>(token, column);
       const Strip<width> d_o = Config::d_o(params, slot).template load<width>(token, column);
-      lse[round] = Config::lse(params, slot).template load<1>(token, 0)[0] * params.to_base_2;
+      lse[round] = Config::lse(params, slot).template load<1>(token, 0)[0] * params.to_base_e;
       delta_parts[round] = 0;
 #pragma unroll
       for (int i = 0; i < width; ++i) delta_parts[round] = fmaf(o[i], d_o[i], delta_parts[round]);
@@ -82,10 +88,10 @@ struct BackwardPrepare {
           fold_lanes<Sum, Config::across>(column < Config::value_size ? delta_parts[round] : 0);
       if (column > 0 || row >= Config::slot_queries) continue;
       const bool is_live = slot.tokens.first + row < slot.tokens.end && lse[round] != -infinity();
-      row_stats.lse[row] = is_live ? lse[round] : infinity();
+      row_stats.lse[row] = is_live ? rounded_down(lse[round]) : infinity();
       row_stats.delta[row] = is_live ? delta : 0;
       if constexpr (Config::has_dsinks) {
-        if (is_live) dsink -= fast_exp2(widen(params.sinks[slot.batch[1]]) * log2_e - lse[round]) * delta;
+        if (is_live) dsink -= fast_exp2((widen(params.sinks[slot.batch[1]]) - lse[round]) * log2_e) * delta;
       }
     }
     return dsink;

@@ -34,7 +34,7 @@ class BackwardScores {
     const float factor = Config::stages_bias ? 1 : params_.scale;
 #pragma unroll
     for (int i = 0; i < Count; ++i)
-      s[i] = within_range(Config::evaluate(params_, fragment_.at(i), s[i] * factor).logit);
+      s[i] = Config::evaluate(params_, fragment_.at(i), s[i] * factor).logit;
   }
 
   struct Probability {
@@ -42,20 +42,20 @@ class BackwardScores {
     float slope;  // of the score function
   };
 
-  // `score` is capped, or -infinity where it is masked. `scale` is softmax_scale_log2().
+  // `score` is capped, or -infinity where it is masked. `scale` is softmax_scale().
   template <bool IsFunctionApplied = false>
   Probability probability(int i, float score, float scale, float lse) const {
-    // A bias such as -1e30 leaves a row's LSE so coarse that P could overflow.
-    const auto at_most_1 = [&](float logit) { return min_or_nan(fast_exp2(fmaf(logit, scale, -lse)), 1); };
-    if constexpr (IsFunctionApplied) {
-      return {at_most_1(score), 1};
-    } else if constexpr (Config::has_score_function) {
+    // A large LSE is so coarse that P could overflow.
+    const auto at_most_1 = [&](float logit) {
+      return min_or_nan(fast_exp2(fmaf(logit, scale, -lse) * log2_e), 1);
+    };
+    if constexpr (Config::has_score_function && !IsFunctionApplied) {
       const ScoreResult result =
           Config::evaluate(params_, fragment_.at(i), score * capped_scale<Config>(params_, params_.scale));
       return score == -infinity() ? Probability{0, 0}
-                                  : Probability{at_most_1(within_range(result.logit)), result.slope};
+                                  : Probability{at_most_1(result.logit), result.slope};
     } else {
-      return {fast_exp2(fmaf(score, scale, -lse)), 1};
+      return {at_most_1(score), 1};
     }
   }
 

@@ -13,7 +13,7 @@ namespace kiln {
 // A query that sees no key or lies past the sequence has an infinite LSE and a delta of 0, so P = dS = 0.
 template <int Queries>
 struct RowStats {
-  float lse[Queries];    // in base 2
+  float lse[Queries];
   float delta[Queries];  // rowsum(dO * O)
 };
 

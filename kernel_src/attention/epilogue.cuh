@@ -7,6 +7,7 @@
 //   auto* o(params, RowIndex), lse(params, RowIndex);  float value_scale(params, sequence, head);
 #pragma once
 
+#include "attention/scores.cuh"
 #include "attention/spare_rows.cuh"
 #include "attention/store_row.cuh"
 #include "attention/work.cuh"
@@ -53,8 +54,9 @@ class AttentionEpilogue {
                         head};
 
       float sink = -infinity();
-      if constexpr (Config::has_sinks) sink = work.split == 0 ? widen(params_.sinks[head]) * log2_e : sink;
-      const auto [inverse_sum, lse] = softmax.finish(row, sink);
+      if constexpr (Config::has_sinks) sink = work.split == 0 ? widen(params_.sinks[head]) : sink;
+      const auto [inverse_sum, lse] = softmax.finish(
+          row, softmax_scale<Config>(params_, Config::score_scale(params_, work.sequence, work.head)), sink);
       const float scale = inverse_sum * Config::value_scale(params_, work.sequence, head);
 
       if constexpr (Config::has_o) {
@@ -69,9 +71,8 @@ class AttentionEpilogue {
       }
       if constexpr (Config::has_probability_amax) {
         // row_max is exact, so the largest P is known.
-        const bool has_keys = is_live && softmax.row_max[row] != softmax.lowest;
         probability_amax_ =
-            Amax::fold(probability_amax_, has_keys ? inverse_sum * (1 << softmax.p_shift) : 0);
+            Amax::fold(probability_amax_, is_live ? inverse_sum * (1 << softmax.p_shift) : 0);
       }
       if constexpr (Config::has_o_amax) {
         float amax = 0;

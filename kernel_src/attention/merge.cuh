@@ -19,16 +19,15 @@ struct Merge {
     pdl_launch_dependents();
     pdl_wait();
 
-    float row_max = -3e38f;
+    float row_max = lowest_finite;
     float row_sum = 0;
     Strip<width> sum{};
     Config::each_split(params, at, [&](auto o, auto lse_view) {
       const Strip<width> strip = o.template load<width>(at.row, at.column);
-      // Rounded, since an fma would leave a large LSE unequal to its own maximum.
-      const float lse = __fmul_rn(lse_view.template load<1>(at.row, 0)[0], params.to_base_2);
+      const float lse = lse_view.template load<1>(at.row, 0)[0];
       const float new_max = fmaxf(row_max, lse);
-      const float rescale = fast_exp2(row_max - new_max);
-      const float weight = fast_exp2(lse - new_max);
+      const float rescale = fast_exp2((row_max - new_max) * params.to_base_2);
+      const float weight = fast_exp2((lse - new_max) * params.to_base_2);
       row_max = new_max;
       row_sum = fmaf(row_sum, rescale, weight);
       // A split that saw no key counts for nothing, whatever its O holds.
@@ -42,9 +41,8 @@ struct Merge {
       Config::o(params, at).store(at.row, at.column, sum);
     }
     if constexpr (Config::has_lse) {
-      if (at.column == 0)
-        Config::lse(params, at)
-            .store(at.row, 0, Strip<1>{(row_max + fast_log2(row_sum)) * params.from_base_2});
+      const float lse = fmaf(fast_log2(row_sum), params.from_base_2, row_max * params.lse_unit);
+      if (at.column == 0) Config::lse(params, at).store(at.row, 0, Strip<1>{lse});
     }
   }
 };

@@ -1,6 +1,7 @@
 // Takes a warp's 16 rows of S to logits: the softcap, the score function and the masks. And dropout.
 //
 //   bool has_softcap, has_window, scales_by_head;  float score_scale(params, sequence, head);
+//   bool reads_score_scale;  // from a tensor, so it may have any sign
 #pragma once
 
 #include "attention/work.cuh"
@@ -9,27 +10,31 @@
 
 namespace kiln {
 
-// `scale` is Config::score_scale.
+// `scale` is Config::score_scale. Afterwards S rises with the score, as masks and maxima need.
 template <class Config>
 void apply_softcap(const typename Config::Params& params, float scale, float (&s)[Config::tile_n / 2]) {
   if constexpr (Config::has_softcap) {
     const float inward = scale * params.inverse_softcap;
 #pragma unroll
     for (int i = 0; i < Config::tile_n / 2; ++i) s[i] = fast_tanh(s[i] * inward);
+  } else if constexpr (Config::reads_score_scale) {
+    if (!__any_sync(full_mask, scale < 0)) return;
+#pragma unroll
+    for (int i = 0; i < Config::tile_n / 2; ++i) s[i] = -s[i];
   }
 }
 
-// The factor from S, capped or not, to scores.
+// The factor from that S to scores. If it were 0, a masked score would turn into NaN.
 template <class Config>
 float capped_scale(const typename Config::Params& params, float scale) {
   if constexpr (Config::has_softcap) scale = params.softcap;
-  return scale;
+  return Config::reads_score_scale ? max_or_nan(fabsf(scale), 1e-30f) : scale;
 }
 
-// The factor to base-2 logits from S, after its softcap and any score function.
+// The factor to logits from S, after its softcap and any score function.
 template <class Config>
-float softmax_scale_log2(const typename Config::Params& params, float scale) {
-  return Config::has_score_function ? log2_e : capped_scale<Config>(params, scale) * log2_e;
+float softmax_scale(const typename Config::Params& params, float scale) {
+  return Config::has_score_function ? 1 : capped_scale<Config>(params, scale);
 }
 
 // In all of these, the rows start at `first_row` of the tile.

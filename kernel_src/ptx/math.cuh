@@ -5,6 +5,7 @@ namespace kiln {
 
 constexpr float log2_e = 1.4426950408889634f;
 constexpr float ln_2 = 0.6931471805599453f;
+constexpr float lowest_finite = -0x1.fffffep127f;
 
 inline float infinity() { return __int_as_float(0x7f800000); }
 

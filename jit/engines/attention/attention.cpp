@@ -194,11 +194,11 @@ void declare_scores(KernelBuilder& kernel, const Attention& attention) {
   std::string scale = kernel.scalar("scale", op.scale);
   scale += times(In::q_scale);
   scale += times(In::k_scale);
+  kernel.flag("reads_score_scale", attention.has(In::q_scale) || attention.has(In::k_scale));
   kernel.flag("scales_by_head", by_head);
   constexpr std::string_view function =
       "static float {}(const Params& params, int sequence, int head) {{ return {}; }}";
-  // A scale of 0 would turn a masked score into NaN.
-  kernel.member(fmt::format(function, "score_scale", fmt::format("max_or_nan({}, 1e-30f)", scale)));
+  kernel.member(fmt::format(function, "score_scale", scale));
   kernel.member(fmt::format(function, "value_scale", value_scale + times(In::v_scale)));
 }
 
@@ -327,7 +327,7 @@ AttentionResults::AttentionResults(KernelBuilder& kernel, PlanBuilder& plan, con
   add_padding_step(plan, attention, lse, false, splits, true);
   declare_heads(kernel, "o", o, splits > 1);
   declare_rows(kernel, "lse", lse, splits > 1, -1, -2);
-  kernel.scalar("lse_unit", splits > 1 || attention.op.lse_base2 ? 1 : std::numbers::ln2_v<float>);
+  kernel.scalar("lse_unit", splits == 1 && attention.op.lse_base2 ? std::numbers::log2e_v<float> : 1);
 
   const auto declare_amax = [&](const std::string& name, bool wanted, std::optional<Operand>& partials) {
     kernel.flag("has_" + name, wanted);
@@ -346,7 +346,7 @@ void AttentionResults::finish(PlanBuilder& plan) const {
   if (partial_o_) {
     add_merge_step(plan, {shape_,
                           {{*partial_o_, *partial_lse_}},
-                          true,
+                          false,
                           fusion.destination(AttentionOp::o),
                           fusion.destination(AttentionOp::lse),
                           attention_.op.lse_base2});

@@ -157,7 +157,7 @@ void BackwardLaunches::add_prepare_step(int counters) const {
   kernel.address("counters", DType::i32, counters_);
   kernel.size("counter_count", counters);
   kernel.constant("across", threads_across(attention_.value_size));
-  kernel.scalar("to_base_2", attention_.op.lse_base2 ? 1 : std::numbers::log2e_v<float>);
+  kernel.scalar("to_base_e", attention_.op.lse_base2 ? std::numbers::ln2_v<float> : 1);
   const Frame frame = Attention::frame_of(*attention_.input(AttentionOp::saved_o));
   declare_view(kernel, "o", *attention_.input(AttentionOp::saved_o), frame);
   declare_view(kernel, "d_o", *attention_.input(AttentionOp::d_o), frame);

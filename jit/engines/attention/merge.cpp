@@ -65,6 +65,7 @@ void add_merge_step(PlanBuilder& plan, const MergeStep& merge) {
   kernel.member(render_extents(kernel, "", frame));
   kernel.scalar("to_base_2", merge.splits_in_base_2 ? 1 : std::numbers::log2e_v<float>);
   kernel.scalar("from_base_2", merge.lse_in_base_2 ? 1 : std::numbers::ln2_v<float>);
+  kernel.scalar("lse_unit", merge.lse_in_base_2 == merge.splits_in_base_2 ? 1 : std::numbers::log2e_v<float>);
   const auto view = [&](const std::string& name, const Operand& operand) {
     return render_view(kernel, name, operand, frame, "params.rows", "params.columns");
   };

@@ -22,7 +22,7 @@ struct MergeStep {
   bool splits_in_base_2;
   const Operand* o;  // either may be null
   const Operand* lse;
-  bool lse_in_base_2;
+  bool lse_in_base_2;  // true if the splits are
 };
 
 void add_merge_step(PlanBuilder& plan, const MergeStep& merge);

@@ -100,7 +100,7 @@ class Sm100Attention {
       typename Softmax::Probabilities p;
       float rescale[2];
       const bool rescales =
-          softmax[half].update(s[half], softmax_scale_log2<Config>(params_, scale), is_first, p, rescale);
+          softmax[half].update(s[half], softmax_scale<Config>(params_, scale), is_first, p, rescale);
       drop_probabilities<Config>(params_, work, block, first_row, p);
 
       if (half == 0 && !is_first) wait_for_pv();

@@ -146,7 +146,7 @@ class MmaAttention {
     for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
       float rescale[2];
       const bool rescales = softmax_[m_tile].update(
-          gemms_.s[m_tile], softmax_scale_log2<Config>(params_, scale_), is_first, gemms_.p[m_tile], rescale);
+          gemms_.s[m_tile], softmax_scale<Config>(params_, scale_), is_first, gemms_.p[m_tile], rescale);
       drop_probabilities<Config>(params_, shared_.work, block, 16 * m_tile_index(m_tile), gemms_.p[m_tile]);
       if (!rescales) continue;
 #pragma unroll

@@ -206,7 +206,7 @@ class MmaBackward {
                  typename Gemms::Operand& p) const {
 #pragma unroll
     for (int m_tile = 0; m_tile < m_tiles; ++m_tile) apply_softcap<Config>(params_, params_.scale, s[m_tile]);
-    const float scale = softmax_scale_log2<Config>(params_, params_.scale);
+    const float scale = softmax_scale<Config>(params_, params_.scale);
     if (!work_.unmasked_blocks.contains(step.block) || work_.rows.end - work_.rows.first < Shared::rows) {
       each_m_tile(step,
                   [&](int m_tile, const BackwardScores<Config>& scores) { scores.apply_mask(s[m_tile]); });

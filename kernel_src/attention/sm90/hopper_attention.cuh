@@ -268,7 +268,7 @@ class HopperAttention {
   // Returns whether O must be multiplied by `rescale`.
   bool softmax_step(bool opens_tile, Probabilities& p, float (&rescale)[2]) {
     const bool rescales =
-        softmax_.update(gemms_.s, softmax_scale_log2<Config>(params_, scale_), opens_tile, p, rescale);
+        softmax_.update(gemms_.s, softmax_scale<Config>(params_, scale_), opens_tile, p, rescale);
     drop_probabilities<Config>(params_, queue_.work(), blocks_.first, epilogue_.first_row(), p);
     return rescales;
   }

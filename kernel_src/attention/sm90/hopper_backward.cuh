@@ -137,7 +137,7 @@ class HopperBackward {
 
     auto& s = gemms_.s;
     apply_softcap<Config>(params_, params_.scale, s);
-    const float scale = softmax_scale_log2<Config>(params_, params_.scale);
+    const float scale = softmax_scale<Config>(params_, params_.scale);
     const BackwardScores<Config> scores = this_block();
     if constexpr (Config::stages_bias) {
       shared_.bias[warp_].add_to(s, params_.scale);

@@ -106,7 +106,7 @@ class HopperWideAttention {
     apply_score_function<Config>(params_, work, block, epilogue_.first_row(), scale, s);
     if (!uniform(work.unmasked_blocks.contains(block)))
       mask_scores<Config>(params_, work, block, epilogue_.first_row(), s);
-    softmax.update(s, softmax_scale_log2<Config>(params_, scale), is_first, p, rescale);
+    softmax.update(s, softmax_scale<Config>(params_, scale), is_first, p, rescale);
     drop_probabilities<Config>(params_, work, block, epilogue_.first_row(), p);
   }
 
