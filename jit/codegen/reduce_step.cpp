@@ -9,8 +9,6 @@
 namespace kiln {
 namespace {
 
-constexpr int threads = 256;
-
 // Some axes of a tensor, walked in row-major order.
 struct Walk {
   Shape extents;
@@ -52,11 +50,13 @@ void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, c
     walk.strides.push_back(source.strides[axis]);
   }
   // Neighbouring threads follow the contiguous axis, whether that is kept or reduced.
-  const bool is_short = element_count(reduced.extents).as_constant().value_or(threads) <= 32;
+  const bool is_short = element_count(reduced.extents).as_constant().value_or(max_extent) <= 32;
   const bool keeps_contiguous = std::count(kept.strides.begin(), kept.strides.end(), 1) > 0;
   // Few results still fill the GPU if a block takes only one 32-byte sector of each row.
-  const bool are_few = element_count(kept.extents).as_constant().value_or(max_extent) <= 8192;
-  const int across = is_short ? 32 : !keeps_contiguous ? 1 : are_few ? 32 / source.element_bytes() : 32;
+  const std::int64_t results = element_count(kept.extents).as_constant().value_or(max_extent);
+  const int across = is_short ? 32 : !keeps_contiguous ? 1 : results <= 8192 ? 32 / source.element_bytes() : 32;
+  // With few blocks, the time is that of one thread's loads in turn.
+  const int threads = keeps_contiguous && !is_short && parts == 1 && results <= 2048 ? 1024 : 256;
 
   auto kernel = KernelBuilder::single_pass("elementwise/reduce.cuh", "Reduce",
                                            ceil_div(element_count(kept.extents), across), threads);

@@ -4,6 +4,9 @@
 // results. A resident row is read once and stays in registers, those of a whole cluster if it is long. Any
 // other row is streamed: each pass reads it again.
 //
+// A block has no loads in flight while it reduces. Where few blocks fit an SM, each therefore takes several
+// rows in turn, through row_stages.cuh.
+//
 // Config:
 //   threads, shared_bytes
 //   across, cluster       the threads of a block, and the blocks, that share a row
@@ -15,6 +18,7 @@
 //   batch_axes, Epilogue  as in tile/epilogue.cuh; its reductions are sums down the columns
 #pragma once
 
+#include "elementwise/row_stages.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/thread.cuh"
 #include "tile/epilogue.cuh"
@@ -41,29 +45,35 @@ class Row {
   using Loaded = Strip<width>[strips][Config::inputs + 1];
   using Results = Strip<width>[Config::results];
 
+  static constexpr bool is_persistent = sums_columns || Config::stages > 0;
+  static constexpr int partial_floats = greater(Config::row_reductions * row_warps, 1);
+  static constexpr int column_sum_floats = sums_columns && block_rows > 1 ? Config::threads * strips * width : 0;
+
   struct Shared {
-    float partials[Config::row_reductions > 0 ? Config::row_reductions : 1][row_warps > 0 ? row_warps : 1];
+    // The partial results of a row's warps, and then the stages. At the end, the sums of columns.
+    float4 slots[greater(divide_up(partial_floats, 4) + RowStages<Config>::slots, divide_up(column_sum_floats, 4))];
   };
 
  public:
   static void run(const Params& params) { Row(params).process_rows(); }
 
  private:
-  explicit Row(const Params& params) : params_(params) {}
+  explicit Row(const Params& params)
+      : params_(params), stages_(shared().slots + divide_up(partial_floats, 4)) {}
 
   void process_rows() {
     // A block may write to another's shared memory only once that one has started.
     sync_cluster_start();
     pdl_wait();
     pdl_launch_dependents();
-    if constexpr (sums_columns) {
-      for (u32 tile = blockIdx.x; tile * block_rows < params_.all_rows; tile += gridDim.x) {
-        prefetch(tile + gridDim.x);
-        process(tile);
-      }
-      store_column_sums();
+    const u32 first = blockIdx.x / cluster;
+    if constexpr (is_persistent) {
+#pragma unroll
+      for (int stage = 0; stage < Config::stages; ++stage) fetch(first + stage * (gridDim.x / cluster));
+      for (u32 tile = first; tile * block_rows < params_.all_rows; tile += gridDim.x / cluster) process(tile);
+      if constexpr (sums_columns) store_column_sums();
     } else {
-      process(blockIdx.x / cluster);
+      process(first);
     }
   }
 
@@ -86,35 +96,45 @@ class Row {
     return at;
   }
 
-  // The sums leave registers for few rows at once, too few to keep memory busy.
-  void prefetch(u32 tile) const {
-    const At at = locate(tile * block_rows + threadIdx.x / across);
-    Epilogue::each_input(params_, at, [&](auto view) {
-      view.template prefetch<1, strips * strip_step, across>(at.row, 0, threadIdx.x % across);
-    });
+  // Calls visit(input, strip, view, column).
+  void each_input_strip(const At& origin, auto visit) const {
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) {
+      int input = 0;
+      Epilogue::each_input(params_, origin,
+                           [&](auto view) { visit(input++, strip, view, origin.column + strip * strip_step); });
+    }
+  }
+
+  void fetch(u32 tile) {
+    const At origin = locate(tile * block_rows + threadIdx.x / across);
+    if (tile * block_rows < params_.all_rows) {
+      each_input_strip(origin, [&](int input, int strip, const auto& view, int column) {
+        stages_.copy(input, strip, view, origin.row, column);
+      });
+    }
+    stages_.commit();
   }
 
   void process(u32 tile) {
     const u32 row = tile * block_rows + threadIdx.x / across;
     const At origin = locate(row);
     Loaded loaded;
+    if constexpr (Config::stages > 0) stages_.wait();
     if constexpr (Config::is_resident) load(origin, loaded);
+    if constexpr (Config::stages > 0) fetch(tile + Config::stages * (gridDim.x / cluster));
     reduce<0>(origin, loaded);
     each_strip(origin, loaded, [&](int strip, const At& at, Results& results) {
       store(strip, row < params_.all_rows ? at : at.moved(1, 0), results);
     });
     // With one pass, no barrier would lie between reading this row's partials and writing the next one's.
-    if constexpr (sums_columns && across > 32 && Config::passes == 1) __syncthreads();
+    if constexpr (is_persistent && across > 32 && Config::passes == 1) sync_row();
   }
 
   void load(const At& origin, Loaded& loaded) const {
-#pragma unroll
-    for (int strip = 0; strip < strips; ++strip) {
-      int input = 0;
-      Epilogue::each_input(params_, origin, [&](auto view) {
-        loaded[strip][input++] = view.template load<width>(origin.row, origin.column + strip * strip_step);
-      });
-    }
+    each_input_strip(origin, [&](int input, int strip, const auto& view, int column) {
+      loaded[strip][input] = stages_.load(input, strip, view, origin.row, column);
+    });
   }
 
   // The compiler drops whatever `visit` does not read.
@@ -169,6 +189,7 @@ class Row {
   }
 
   static Shared& shared() { return shared_storage<Shared, Config::shared_bytes>(); }
+  static float* floats() { return reinterpret_cast<float*>(shared().slots); }
 
   static void sync_cluster_start() {
 #if __CUDA_ARCH__ >= 900
@@ -186,7 +207,7 @@ class Row {
 
   // Gives the warp's partial result to every block of the row.
   void publish(int index) const {
-    float& place = shared().partials[index][blockIdx.x % cluster * across / 32 + threadIdx.x / 32];
+    float& place = floats()[index * row_warps + blockIdx.x % cluster * across / 32 + threadIdx.x / 32];
     if (lane_index() >= cluster) return;
     if constexpr (cluster == 1) place = reduced_[index];
 #if __CUDA_ARCH__ >= 900
@@ -197,13 +218,14 @@ class Row {
 
   template <class Reduction>
   static float fold_warps(int index) {
+    constexpr int lanes = row_warps <= 4 ? 1 : row_warps <= 16 ? 4 : 32;
+    const int lane = lane_index() % lanes;
     float partial = Reduction::empty();
 #pragma unroll
-    for (int first = 0; first < row_warps; first += 32) {
-      if (first + lane_index() < row_warps)
-        partial = Reduction::fold(partial, shared().partials[index][first + lane_index()]);
+    for (int first = 0; first < row_warps; first += lanes) {
+      if (first + lane < row_warps) partial = Reduction::fold(partial, floats()[index * row_warps + first + lane]);
     }
-    return fold_lanes<Reduction>(partial);
+    return fold_lanes<Reduction, lanes>(partial);
   }
 
   void store(int strip, const At& at, Results& results) {
@@ -243,19 +265,35 @@ class Row {
     Quantized::visit_data(params_, at, [&](auto view) { view.store(at.row, at.column, values); });
   }
 
-  // A later launch adds up these rows, whose length is padded to 16 bytes.
-  void store_column_sums() const {
+  // A later launch adds up the blocks' rows, whose length is padded to 16 bytes.
+  void store_column_sums() {
     Epilogue::each_reduction(params_, At{}, [&](int sum, auto, float* partials) {
-      const int row = blockIdx.x * block_rows + threadIdx.x / across;
+      const int row = blockIdx.x;
       const View<f32, lesser(width, 4)> view{partials, divide_up(params_.columns, 4) * 4, 1, row + 1,
                                              params_.columns};
+      if constexpr (block_rows > 1) add_rows_of_block(column_sums_[sum]);
+      if (threadIdx.x >= across) return;
 #pragma unroll
       for (int strip = 0; strip < strips; ++strip)
         view.store(row, first_column() + strip * strip_step, column_sums_[sum][strip]);
     });
   }
 
+  // The threads of the block's first row get the result.
+  static void add_rows_of_block(Strip<width> (&sums)[strips]) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < strips * width; ++i) floats()[i * Config::threads + threadIdx.x] = sums[i / width][i % width];
+    __syncthreads();
+#pragma unroll 1
+    for (int other = threadIdx.x + across; threadIdx.x < across && other < Config::threads; other += across) {
+#pragma unroll
+      for (int i = 0; i < strips * width; ++i) sums[i / width][i % width] += floats()[i * Config::threads + other];
+    }
+  }
+
   const Params& params_;
+  RowStages<Config> stages_;
   float reduced_[Config::row_reductions + 1] = {};
   Strip<width> column_sums_[Epilogue::reductions + 1][strips] = {};
 };

@@ -34,7 +34,7 @@ struct View {
     Strip<Width> strip;
 #pragma unroll
     for (int i = 0; i < Width; i += count) {
-      const auto piece = *at<count>(min(row, rows - 1), min(column + i, columns - count));
+      const auto piece = *nearest<count>(row, column + i);
 #pragma unroll
       for (int j = 0; j < count; ++j) strip[i + j] = widen(piece.element(j));
     }
@@ -105,6 +105,11 @@ struct View {
   template <int Count>
   Piece<Count>* at(int row, int column) const {
     return reinterpret_cast<Piece<Count>*>(base + row * row_stride + column * column_stride);
+  }
+
+  template <int Count>
+  Piece<Count>* nearest(int row, int column) const {
+    return at<Count>(min(row, rows - 1), min(column, columns - Count));
   }
 
   Element* base;

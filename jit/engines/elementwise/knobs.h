@@ -33,6 +33,8 @@ struct RowKnobs : Knobs {
   int across = derived;   // threads of a block along a row
   int cluster = derived;  // blocks along a row
   int threads = derived;
+  int stages = derived;  // rows that a block fetches ahead
+  int turns = derived;   // rows that it takes, if it has stages
 };
 
 struct ReduceKnobs : Knobs {

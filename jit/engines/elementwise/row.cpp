@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "jit/codegen/epilogue.h"
+#include "jit/codegen/occupancy.h"
 #include "jit/codegen/reduce_step.h"
 #include "jit/engines/elementwise/knobs.h"
 #include "jit/support/format.h"
@@ -26,6 +27,8 @@ constexpr Knob row_knobs[] = {
     knob(&RowKnobs::across, "across", {1, 1024}, changes_bits),
     knob(&RowKnobs::cluster, "cluster", {1, 8}, changes_bits),
     knob(&RowKnobs::threads, "threads", {32, 1024, 32}, keeps_bits),
+    knob(&RowKnobs::stages, "stages", {0, 4}, keeps_bits),
+    knob(&RowKnobs::turns, "turns", {1, 64}, keeps_bits),
 };
 
 // Elements of a row that a thread holds: as a rule, and at most.
@@ -100,6 +103,32 @@ bool is_resident(const FusionGroup& fusion, const RowKnobs& knobs) {
          knobs.width * knobs.strips * knobs.across * knobs.cluster;
 }
 
+// Each input's place among those that cp.async can copy in whole strips, or -1.
+struct StagedInputs {
+  StagedInputs(const FusionGroup& fusion, const RowKnobs& knobs) {
+    for (const auto& [value, input] : fusion.loads) {
+      const bool is_staged = input.is_strided() && input.shape == fusion.shape && input.stride(-1) == 1 &&
+                             knobs.width == 8 && input.element_bytes() == 2 && input.align >= 16;
+      places.push_back(is_staged ? count++ : -1);
+    }
+  }
+
+  int count = 0;
+  std::vector<int> places;
+};
+
+int shared_bytes(const FusionGroup& fusion, const RowKnobs& knobs) {
+  const int partials = std::max(Passes(fusion).reductions * (knobs.cluster * knobs.across / 32), 1);
+  const int strips = knobs.threads * knobs.strips;
+  const int stages = 4 * knobs.stages * StagedInputs(fusion, knobs).count * strips;
+  const int column_sums = !fusion.reductions.empty() && knobs.threads > knobs.across ? strips * knobs.width : 0;
+  return static_cast<int>(round_up(4 * std::max(partials + stages, column_sums), 16));
+}
+
+int resident_blocks(const FusionGroup& fusion, const RowKnobs& knobs) {
+  return fusion.reductions.empty() ? 1 : std::max(most_threads / knobs.threads, 1);
+}
+
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowKnobs& knobs) {
   derive(knobs, knobs.width, strip_width(fusion));
   const std::int64_t all_strips =
@@ -134,7 +163,14 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowK
   derive(knobs, knobs.strips,
          needed <= most_strips || !fusion.reductions.empty() ? static_cast<int>(needed) : usual_strips);
   derive(knobs, knobs.threads, knobs.across * (knobs.across <= 32 ? least_threads / knobs.across : 1));
+  const bool can_stage = is_resident(fusion, knobs) && StagedInputs(fusion, knobs).count > 0;
+  RowKnobs staged = knobs;
+  staged.stages = 1;
+  const bool stage_fits = shared_bytes(fusion, staged) <= shared_bytes_per_block(gpu, resident_blocks(fusion, knobs));
+  derive(knobs, knobs.stages, can_stage && stage_fits && (!fusion.reductions.empty() || knobs.cluster > 1) ? 1 : 0);
+  derive(knobs, knobs.turns, knobs.stages > 0 && fusion.reductions.empty() ? 8 : 1);
 
+  if (knobs.stages > 0 && !can_stage) return "stages need a resident row, and 16-bit inputs that are aligned to 16 bytes";
   if (strip_width(fusion) % knobs.width != 0) return "width must divide 8 and the length of a row";
   if (!std::has_single_bit<unsigned>(knobs.cluster)) return "cluster must be a power of two";
   if (knobs.across > 32 ? knobs.across != knobs.threads : 32 % knobs.across != 0)
@@ -146,7 +182,7 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowK
   if (!fusion.reductions.empty() && !is_resident(fusion, knobs))
     return "sums of columns need the whole row in registers";
   if (knobs.width * knobs.strips > 2 * most_elements) return "a thread cannot hold so many elements";
-  return std::nullopt;
+  return shared_memory_misfit(shared_bytes(fusion, knobs), gpu);
 }
 
 void emit(const FusionGroup& fusion, const RowKnobs& knobs, PlanBuilder& plan) {
@@ -156,20 +192,28 @@ void emit(const FusionGroup& fusion, const RowKnobs& knobs, PlanBuilder& plan) {
   const Expr rows = frame.matrices() * frame.row.extent;
   const Expr tiles = ceil_div(rows, block_rows) * min(frame.column.extent, 1);
   // Each block leaves a row of partial sums, so there are only as many as keep the SMs busy.
-  const int resident_blocks = fusion.reductions.empty() ? 1 : std::max(most_threads / knobs.threads, 1);
-  const Expr blocks = fusion.reductions.empty() ? tiles : min(tiles, plan.gpu.sm_count * resident_blocks);
+  Expr blocks = tiles;
+  if (!fusion.reductions.empty()) {
+    blocks = min(tiles, plan.gpu.sm_count * resident_blocks(fusion, knobs));
+  } else if (knobs.stages > 0) {
+    blocks = min(tiles, max(ceil_div(tiles, knobs.turns), plan.gpu.sm_count));
+  }
 
   auto kernel =
       KernelBuilder::single_pass("elementwise/row.cuh", "Row", blocks * knobs.cluster, knobs.threads);
   kernel.shape.cluster = knobs.cluster;
-  kernel.shape.shared_bytes =
-      knobs.across > 32 ? 4 * std::max(passes.reductions, 1) * knobs.cluster * knobs.across / 32 : 0;
-  kernel.resident_blocks = resident_blocks;
+  kernel.shape.shared_bytes = shared_bytes(fusion, knobs);
+  kernel.resident_blocks = resident_blocks(fusion, knobs);
+  const StagedInputs staged(fusion, knobs);
+  kernel.member(fmt::format("static constexpr int staged_index[{}] = {{{}}};", staged.places.size() + 1,
+                            join(staged.places)));
   kernel.constants({{"width", knobs.width},
                     {"strips", knobs.strips},
                     {"across", knobs.across},
                     {"cluster", knobs.cluster},
-                    {"passes", passes.count},
+                    {"stages", knobs.stages},
+{"staged_inputs", staged.count},
+{"passes", passes.count},
                     {"row_reductions", passes.reductions},
                     {"inputs", static_cast<int>(fusion.loads.size())},
                     {"results", passes.results}});
@@ -184,7 +228,7 @@ void emit(const FusionGroup& fusion, const RowKnobs& knobs, PlanBuilder& plan) {
   const auto is_per_row = [&](const Placement& store) { return store.operand.shape != fusion.shape; };
   if (std::any_of(fusion.stores.begin(), fusion.stores.end(), is_per_row))
     plan.limit("the length of a reduced row", frame.column.extent, 1);
-  add_step_with_reductions(plan, kernel, fusion, {blocks * block_rows, frame.column.extent});
+  add_step_with_reductions(plan, kernel, fusion, {blocks, frame.column.extent});
 }
 
 }  // namespace
