@@ -45,6 +45,7 @@ struct QuerySlot {
 struct BackwardWork {
   int sequence;
   int head;  // the first query head
+  int heads;
   int key_head;
   int split;      // of the KV head's query heads
   Interval rows;  // within the sequence; empty for a tile that the sequence does not need
@@ -68,7 +69,7 @@ RowIndex row_index(const BackwardWork& work, int row) {
           Config::kv_resident ? work.key_head : work.head};
 }
 
-// Used by a whole warp. A tile of `Rows` keys serves params.tile_heads query heads, and one of queries one.
+// Used by a whole warp. Resident rows serve params.resident_heads query heads, which params.head_splits tiles share.
 template <class Config, bool KvResident, int Rows, int Columns>
 class BackwardTileScheduler {
  public:
@@ -76,12 +77,14 @@ class BackwardTileScheduler {
 
   AttentionOrder order() const {
     return {static_cast<unsigned>(params_.batch_heads), static_cast<unsigned>(params_.tiles), 1,
-            static_cast<unsigned>(params_.section)};
+            static_cast<unsigned>(params_.section), static_cast<unsigned>(params_.last_section)};
   }
 
   BackwardWork operator[](unsigned index) const {
     const AttentionOrder::Place place = order()[index];
-    const unsigned first_head = place.batch_head * params_.tile_heads;
+    const unsigned splits = params_.head_splits, split = place.batch_head % splits;
+    const auto heads_before = [&](unsigned part) { return part * params_.resident_heads / splits; };
+    const unsigned first_head = place.batch_head / splits * params_.resident_heads + heads_before(split);
     // A causal mask makes the first keys the longest.
     const SequenceTile<Config, KvResident, Rows> tile(
         params_, first_head / params_.heads, KvResident ? params_.tiles - 1 - place.tile : place.tile);
@@ -90,12 +93,12 @@ class BackwardTileScheduler {
 
     BackwardWork work{.sequence = tile.sequence,
                       .head = static_cast<int>(first_head % params_.heads),
+                      .heads = static_cast<int>(heads_before(split + 1) - heads_before(split)),
+                      .split = static_cast<int>(split),
                       .rows = tile.used_rows(),
                       .row_base = tile.tokens.used.first,
                       .column_base = columns.first};
     work.key_head = static_cast<unsigned>(work.head) / params_.heads_per_key_head;
-    work.split =
-        static_cast<unsigned>(work.head - work.key_head * params_.heads_per_key_head) / params_.tile_heads;
     work.first_slot =
         first_head * params_.head_slots +
         (Config::packed_queries ? first_packed_tile(tile.sequence, queries.first, Config::slot_queries) : 0);
@@ -103,7 +106,7 @@ class BackwardTileScheduler {
     work.mask = window_of<KvResident>(params_, tile.tokens.used.size(), columns.size());
     if constexpr (Config::has_mask_function) {
       skip_masked_blocks<Config, Columns, KvResident>(
-          params_, work.sequence, work.head, params_.tile_heads,
+          params_, work.sequence, work.head, work.heads,
           {work.row_base + work.rows.first, work.row_base + work.rows.end}, work.blocks,
           work.unmasked_blocks);
     } else {

@@ -51,7 +51,7 @@ class TileScheduler {
   AttentionOrder order() const {
     return {static_cast<unsigned>(params_.batch_heads), static_cast<unsigned>(params_.tiles),
             Config::split_kv ? static_cast<unsigned>(params_.splits) : 1,
-            static_cast<unsigned>(params_.section)};
+            static_cast<unsigned>(params_.section), static_cast<unsigned>(params_.last_section)};
   }
 
   Work operator[](unsigned index) const {

@@ -7,8 +7,8 @@ namespace kiln {
 
 // Longest tile first, swizzled for L2. A batch_head is one batch entry's heads that share a tile. They go in
 // sections whose K and V fit L2 together. Within a section the last tiles come first, because a causal mask
-// makes them the longest. The remainder joins the last section: on its own, its longest tiles would start
-// when all else is nearly done.
+// makes them the longest. The last section has at least `last_section` of them: if it had few
+// tiles, its longest would start when all else is nearly done.
 struct AttentionOrder {
   struct Place {
     int batch_head;
@@ -21,7 +21,7 @@ struct AttentionOrder {
   constexpr Place operator[](unsigned index) const {
     const unsigned split = index / (batch_heads * tiles);
     index -= split * batch_heads * tiles;
-    const unsigned last = (greater(batch_heads / section, 1U) - 1) * section;
+    const unsigned last = (batch_heads - lesser(greater(section, last_section), batch_heads)) / section * section;
     const unsigned first = lesser(index / tiles / section * section, last);
     const unsigned width = first == last ? batch_heads - first : section;
     index -= first * tiles;
@@ -33,6 +33,7 @@ struct AttentionOrder {
   unsigned tiles;
   unsigned splits;
   unsigned section;
+  unsigned last_section;
 };
 
 // Packed sequences share one row of tiles. Sequence i starts at this one, which leaves it enough whatever its

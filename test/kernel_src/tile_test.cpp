@@ -91,6 +91,9 @@ TEST_CASE("attention visits each tile once, and a section's last tiles first") {
   const AttentionOrder uneven{.batch_heads = 7, .tiles = 5, .splits = 1, .section = 3};
   CHECK(uneven[18].batch_head == 6);
   CHECK(uneven[18].tile == 4);
+  const AttentionOrder long_tail{.batch_heads = 7, .tiles = 5, .splits = 1, .section = 2, .last_section = 4};
+  CHECK(long_tail[14].batch_head == 6);
+  CHECK(long_tail[14].tile == 4);
 }
 
 TEST_CASE("a packed sequence has enough tiles before the next starts") {

@@ -70,8 +70,8 @@ Unsupported AttentionBackward::misaligned() const {
 }
 
 Unsupported AttentionBackward::split_misfit(int split_heads) const {
-  if (heads_per_key_head % split_heads == 0) return std::nullopt;
-  return fmt::format("split must divide the {} query heads of a KV head", heads_per_key_head);
+  if (split_heads <= heads_per_key_head) return std::nullopt;
+  return fmt::format("split must be at most the {} query heads of a KV head", heads_per_key_head);
 }
 
 BackwardLaunches::BackwardLaunches(PlanBuilder& plan, const AttentionBackward& attention, int slot_queries,
@@ -132,15 +132,18 @@ Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tili
     kernel.address("dbias", DType::f32, dbias_of_each_score_.value().location);
     kernel.stride("dbias_stride", ceil_div(attention_.keys, 4) * 4);
   }
-  const int tile_heads = tiling.kv_resident ? attention_.heads_per_key_head / splits_ : 1;
+  const int resident_heads = tiling.kv_resident ? attention_.heads_per_key_head : 1;
+  const int splits = tiling.kv_resident ? splits_ : 1;
   const Expr& tokens = tiling.kv_resident ? attention_.keys : attention_.queries;
-  const Expr batch_heads = attention_.batch_heads(tile_heads);
+  const Expr batch_heads = attention_.batch_heads(resident_heads) * splits;
   const Expr tiles = attention_.tiles(tokens, tiling.rows);
   kernel.size("heads_per_key_head", attention_.heads_per_key_head);
-  kernel.size("tile_heads", tile_heads);
+  kernel.size("resident_heads", resident_heads);
+  kernel.size("head_splits", splits);
   kernel.size("batch_heads", batch_heads);
   kernel.size("tiles", tiles);
   kernel.size("section", ceil_div(tiling.section_tiles, max(ceil_div(tokens, tiling.rows), 1)));
+  kernel.size("last_section", attention_.last_section(tiles, plan_.gpu));
 
   declare_gradients(kernel);
   Expr count = batch_heads * tiles;

@@ -55,8 +55,8 @@ class BackwardLoader {
   BackwardLoader(const Params& params, Shared& shared)
       : params_(params), shared_(shared), work_(shared.work) {}
 
-  Step first_step() const { return {work_.blocks.empty() ? params_.tile_heads : 0, work_.blocks.first, 0}; }
-  bool is_live(Step step) const { return step.head < params_.tile_heads; }
+  Step first_step() const { return {work_.blocks.empty() ? work_.heads : 0, work_.blocks.first, 0}; }
+  bool is_live(Step step) const { return step.head < work_.heads; }
   Step after(Step step) const {
     const bool is_last = step.block + 1 == work_.blocks.end;
     return {step.head + is_last, is_last ? work_.blocks.first : step.block + 1, step.stage ^ 1};

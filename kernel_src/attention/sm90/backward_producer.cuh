@@ -132,7 +132,7 @@ void load_streamed(const typename Config::Params& params, BackwardShared<Config>
     const int block = Config::kv_resident ? work.blocks.first + work.blocks.end - 1 - step : step;
     const int column = block * Config::tile_n;
     const int live_rows = work.mask.keys - column;
-    const int heads = Config::kv_resident ? params.tile_heads : 1;
+    const int heads = Config::kv_resident ? work.heads : 1;
 #pragma unroll 1
     for (int head = 0; head < heads; ++head, state.advance()) {
       const Box<4> box{0, work.column_base + column, Config::kv_resident ? work.head + head : work.key_head,

@@ -54,6 +54,7 @@ void schedule_and_load_q(const typename Config::Params& params, AttentionShared<
   const TileScheduler<Config> scheduler(params);
   WorkWriter<Shared> queue(shared);
   PipelineState<Config::q_stages> state;
+  int phase = 0;
 
   for (unsigned index = blockIdx.x; index < scheduler.order().count();) {
     const Work work = scheduler[index];
@@ -82,10 +83,12 @@ void schedule_and_load_q(const typename Config::Params& params, AttentionShared<
         });
       }
       state.advance();
+      if constexpr (Config::dynamic_schedule) {
+        shared.tile_ending.wait(phase);
+        phase ^= 1;
+      }
     }
     if constexpr (Config::dynamic_schedule) {
-      // Taking the next tile before its Q can load would only unbalance the blocks.
-      if constexpr (Config::q_stages > 1) state.wait_until_empty(shared.q_pipeline);
       index = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(params.tile_counter, 1) : 0);
     } else {
       index += gridDim.x;
@@ -205,6 +208,9 @@ void load_blocks(const typename Config::Params& params, AttentionShared<Config>&
   BlockLoader<Config, typename Shared::VTile, true> values(params, shared, shared.v);
   WorkReader<Shared>(shared).for_each_block([&](const Work& work, int block) {
     if constexpr (LoadsK) keys.load(work, block);
+    // This leaves the scheduler time to load the next Q. Taking a tile any sooner would unbalance the blocks.
+    if constexpr (LoadsK && Config::dynamic_schedule)
+      shared.tile_ending.arrive_if(block == max(work.blocks.end - 4, work.blocks.first) && lane_index() == 0);
     if constexpr (LoadsV) values.load(work, block);
   });
   if constexpr (LoadsV) pdl_launch_dependents();

@@ -41,6 +41,7 @@ struct AttentionShared {
     v_pipeline.init(1, Config::widens_v ? 2 : readers);
     wide_v_pipeline.init(2, readers);
     ragged_v.init(1);
+    tile_ending.init(1);
     fence_mbarrier_init();
   }
 
@@ -67,6 +68,7 @@ struct AttentionShared {
   Pipeline<Config::stages> v_pipeline;
   Pipeline<Config::stages> wide_v_pipeline;
   Mbarrier ragged_v;
+  Mbarrier tile_ending;  // lets a dynamic schedule take the next tile
 };
 
 }  // namespace kiln
