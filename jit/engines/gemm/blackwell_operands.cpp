@@ -65,7 +65,6 @@ GemmOperand as_loaded(GemmOperand factor) {
 Unsupported inspect_blackwell_operands(const FusionGroup& fusion) {
   const Gemm gemm(fusion);
   if (Unsupported reason = gemm.beyond_tma()) return reason;
-  if (Unsupported reason = splits_rows_into_groups(gemm)) return reason;
   if (Unsupported reason = inspect_tensor_core_operands(fusion)) return reason;
   const DType a = gemm.a.operand.dtype, b = gemm.b.operand.dtype;
   if (dtype_bits(a) != dtype_bits(b))

@@ -88,6 +88,14 @@ Unsupported Gemm::misaligned() const {
   return std::nullopt;
 }
 
+Unsupported Gemm::misaligned_groups() const {
+  if (has_form(GroupedMatmulOp::Form::packed_rows) && a.transposed())
+    return "where groups divide the rows, the first operand must be contiguous along k";
+  if (has_form(GroupedMatmulOp::Form::packed_k) && !(a.transposed() && b.transposed()))
+    return "where groups divide k, operands cannot be contiguous along it";
+  return std::nullopt;
+}
+
 Unsupported Gemm::beyond_tensor_cores() const {
   if (is_tf32 || (a.operand.dtype != DType::f32 && b.operand.dtype != DType::f32)) return std::nullopt;
   return "it takes f32 operands only as a pair, in a matmul whose precision is tf32";
@@ -112,15 +120,12 @@ Unsupported inspect_tensor_core_operands(const FusionGroup& fusion) {
   const Gemm gemm(fusion);
   if (Unsupported reason = gemm.beyond_tensor_cores()) return reason;
   if (Unsupported reason = gemm.misaligned()) return reason;
+  if (Unsupported reason = gemm.misaligned_groups()) return reason;
   for (const GemmOperand* factor : {&gemm.a, &gemm.b}) {
     if (Unsupported reason = inspect_tensor_core_operand(*factor)) return reason;
-    // A group may start anywhere.
-    if (gemm.has_form(GroupedMatmulOp::Form::packed_k) && (!factor->transposed() || k_block(*factor) != 0)) {
-      return "where groups divide k, operands cannot be contiguous or scaled along it";
-    }
+    if (gemm.has_form(GroupedMatmulOp::Form::packed_k) && k_block(*factor) != 0)
+      return "where groups divide k, operands cannot be scaled along it";
   }
-  if (gemm.has_form(GroupedMatmulOp::Form::packed_rows) && gemm.a.transposed())
-    return "where groups divide the rows, the first operand must be contiguous along k";
   const DType a = gemm.a.operand.dtype;
   const DType b = gemm.b.operand.dtype;
   if (is_16_bit(a) && is_16_bit(b) && a != b) return "it does not multiply f16 by bf16";

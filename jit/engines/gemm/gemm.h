@@ -44,6 +44,8 @@ struct Gemm {
 
   // Why an operand cannot be moved 16 bytes at a time.
   Unsupported misaligned() const;
+  // The same from the start of each group, which may be any row or any place in K.
+  Unsupported misaligned_groups() const;
   Unsupported beyond_tensor_cores() const;
   // Why TMA cannot load the operands.
   Unsupported beyond_tma() const;

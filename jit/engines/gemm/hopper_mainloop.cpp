@@ -96,7 +96,7 @@ Unsupported inspect_hopper_gemm(const FusionGroup& fusion) {
   const DType b = gemm.b.operand.dtype;
   if (a != b && (dtype_bits(a) != 8 || dtype_bits(b) != 8))
     return fmt::format("wgmma does not multiply {} by {}", dtype_name(a), dtype_name(b));
-  if (Unsupported reason = splits_rows_into_groups(gemm)) return reason;
+  if (Unsupported reason = gemm.misaligned_groups()) return reason;
   if (Unsupported reason = inspect_wgmma_operand(gemm.a)) return reason;
   return inspect_wgmma_operand(gemm.b);
 }

@@ -29,17 +29,6 @@ std::vector<Expr> part_ends(const GemmOperand& factor) {
 
 }  // namespace
 
-Unsupported splits_rows_into_groups(const Gemm& gemm) {
-  if (gemm.has_form(GroupedMatmulOp::Form::packed_rows) && gemm.a.transposed())
-    return "TMA cannot start a group within a row, and the first operand is contiguous along m";
-  for (const GemmOperand* factor : {&gemm.a, &gemm.b}) {
-    if (gemm.has_form(GroupedMatmulOp::Form::packed_k) && !factor->transposed())
-      return fmt::format("TMA cannot start a group within a row, and the {} operand is contiguous along k",
-                         factor->ordinal());
-  }
-  return std::nullopt;
-}
-
 Unsupported operand_misfit(const GemmOperand& factor, int extent, int sharers) {
   const int box = swizzle_columns(factor.operand);
   if (factor.transposed() && extent % box != 0) {

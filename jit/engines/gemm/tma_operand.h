@@ -10,9 +10,6 @@ namespace kiln {
 // The elements in a row of a box, which is one swizzle of 128 bytes long.
 inline int swizzle_columns(const Operand& operand) { return 128 / operand.element_bytes(); }
 
-// Why TMA cannot start the GEMM's groups where they do.
-Unsupported splits_rows_into_groups(const Gemm& gemm);
-
 // Why `sharers` blocks cannot fetch a tile of this extent.
 Unsupported operand_misfit(const GemmOperand& factor, int extent, int sharers);
 
