@@ -63,8 +63,7 @@ class Declaration : public Rules {
   }
 
   Shape read_shape(List<Size> extents) {
-    if (extents.size() > max_rank) refuse("the rank is {}, over the limit of {}", extents.size(), max_rank);
-    Shape result = read_sizes("shape", extents, max_extent);
+    Shape result = read_extents(extents, symbol_reader());
     if (!fits_memory(result)) refuse("the shape {} is over the limit of 2^48 bytes", show(result));
     return result;
   }
@@ -75,7 +74,7 @@ class Declaration : public Rules {
       refuse("the shape {} needs {} strides, but there are {}", show(extents), extents.size(),
              strides.size());
     }
-    return read_sizes("stride", strides, max_tensor_bytes);
+    return read_sizes("stride", strides, max_tensor_bytes, symbol_reader());
   }
 
   void check_span(const Layout& layout) const {
@@ -173,16 +172,8 @@ class Declaration : public Rules {
   }
 
  private:
-  std::vector<Expr> read_sizes(std::string_view field, List<Size> sizes, std::int64_t most) {
-    std::vector<Expr> result;
-    for (const Size& size : sizes) {
-      const auto* number = std::get_if<std::int64_t>(&size.value);
-      if (number != nullptr && (*number < 0 || *number > most)) {
-        refuse("{}[{}] is {}, but must be from 0 to {}, or a symbol", field, result.size(), *number, most);
-      }
-      result.push_back(number != nullptr ? Expr(*number) : read_symbol(std::get<std::string>(size.value)));
-    }
-    return result;
+  SymbolReader symbol_reader() {
+    return [this](const std::string& symbol, std::size_t /*position*/) { return read_symbol(symbol); };
   }
 
   Expr read_symbol(const std::string& symbol) {

@@ -79,11 +79,6 @@ class MatmulRules : public Rules {
  private:
   bool is_dequantized(ValueId value) const { return made_by<DequantizeOp>(graph(), value) != nullptr; }
 
-  std::optional<DType> cast_of(ValueId value) const {
-    const auto* cast = made_by<CastOp>(graph(), under_views(graph(), value));
-    return cast == nullptr ? std::nullopt : std::optional(cast->dtype);
-  }
-
   std::optional<DType> stated_dtype(ValueId value) const {
     return stored_dtype(value) ? stored_dtype(value) : cast_of(value);
   }

@@ -69,26 +69,34 @@ void Rules::check_dtype(std::string_view what, DType dtype, List<DType> allowed)
   refuse("{} is {}; supported: {}", what, dtype_name(dtype), join(allowed, ", ", dtype_name));
 }
 
-Shape Rules::known_shape(List<Size> extents) const {
-  if (extents.size() > max_rank) refuse("the rank is {}, over the limit of {}", extents.size(), max_rank);
-  const std::vector<std::string>& symbols = graph_.symbols;
-  Shape result;
-  for (const Size& size : extents) {
-    if (const auto* number = std::get_if<std::int64_t>(&size.value)) {
-      if (*number < 0 || *number > max_extent)
-        refuse("shape[{}] is {}, but must be from 0 to {}, or a symbol", result.size(), *number, max_extent);
-      result.emplace_back(*number);
-      continue;
-    }
-    const auto& name = std::get<std::string>(size.value);
-    const auto index = static_cast<int>(std::find(symbols.begin(), symbols.end(), name) - symbols.begin());
-    if (!is_extent(graph_, index)) {
-      refuse("shape[{}] is {}, which is not in the shape of any input{}", result.size(),
-             quote(name.substr(0, max_name_bytes)), suggest(name, {symbols.begin(), symbols.end()}));
-    }
-    result.push_back(Expr::variable(index));
+std::vector<Expr> Rules::read_sizes(std::string_view field, List<Size> sizes, std::int64_t most,
+                                    const SymbolReader& read_symbol) const {
+  std::vector<Expr> result;
+  for (const Size& size : sizes) {
+    const auto* number = std::get_if<std::int64_t>(&size.value);
+    if (number != nullptr && (*number < 0 || *number > most))
+      refuse("{}[{}] is {}, but must be from 0 to {}, or a symbol", field, result.size(), *number, most);
+    result.push_back(number != nullptr ? Expr(*number)
+                                       : read_symbol(std::get<std::string>(size.value), result.size()));
   }
   return result;
+}
+
+Shape Rules::read_extents(List<Size> extents, const SymbolReader& read_symbol) const {
+  if (extents.size() > max_rank) refuse("the rank is {}, over the limit of {}", extents.size(), max_rank);
+  return read_sizes("shape", extents, max_extent, read_symbol);
+}
+
+Shape Rules::known_shape(List<Size> extents) const {
+  const std::vector<std::string>& symbols = graph_.symbols;
+  return read_extents(extents, [&](const std::string& name, std::size_t axis) {
+    const auto index = static_cast<int>(std::find(symbols.begin(), symbols.end(), name) - symbols.begin());
+    if (!is_extent(graph_, index)) {
+      refuse("shape[{}] is {}, which is not in the shape of any input{}", axis,
+             quote(name.substr(0, max_name_bytes)), suggest(name, {symbols.begin(), symbols.end()}));
+    }
+    return Expr::variable(index);
+  });
 }
 
 int Rules::axis(int index, const Shape& extents, std::string_view owner) const {
@@ -103,12 +111,17 @@ ValueId Rules::operand(Value value, List<DType> allowed) const {
   return id;
 }
 
+std::optional<DType> Rules::cast_of(ValueId value) const {
+  const auto* cast = made_by<CastOp>(graph_, under_views(graph_, value));
+  return cast == nullptr ? std::nullopt : std::optional(cast->dtype);
+}
+
 std::optional<DType> Rules::operand_dtype(List<ValueId> operands, List<DType> allowed) const {
   ValueId first = no_value;
   std::set<DType> casts;
   for (const ValueId id : operands) {
     if (viewed(id) == nullptr) {
-      if (const auto* cast = made_by<CastOp>(graph_, under_views(graph_, id))) casts.insert(cast->dtype);
+      if (const std::optional<DType> cast = cast_of(id)) casts.insert(*cast);
     } else if (first == no_value) {
       first = id;
     } else if (viewed(id)->dtype != viewed(first)->dtype) {

@@ -1,6 +1,7 @@
 // What the parts of the builder share: refusals, and the rules that hold for many ops.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -44,6 +45,11 @@ class Rules {
 
   void check_name(std::string_view name) const;
   void check_dtype(std::string_view what, DType dtype, List<DType> allowed) const;
+  // Numbers from 0 to `most`, and symbols, which `read_symbol` gets with their positions.
+  using SymbolReader = std::function<Expr(const std::string& name, std::size_t position)>;
+  std::vector<Expr> read_sizes(std::string_view field, List<Size> sizes, std::int64_t most,
+                               const SymbolReader& read_symbol) const;
+  Shape read_extents(List<Size> extents, const SymbolReader& read_symbol) const;
   // A shape of numbers, and of symbols that tensors have brought.
   Shape known_shape(List<Size> extents) const;
   // Counted from 0, where `index` may count from the end. `owner` names what has the shape.
@@ -51,6 +57,8 @@ class Rules {
   int axis(int index, ValueId value) const { return axis(index, shape(value), describe(value)); }
   // Refuses a declared input of any other dtype.
   ValueId operand(Value value, List<DType> allowed = readable_dtypes) const;
+  // The dtype of the cast that gives a value, under any strided views.
+  std::optional<DType> cast_of(ValueId value) const;
   // The one dtype that the operands of a GEMM are read as; nothing if they are all computed, and neither
   // their casts nor the inputs behind them agree on an allowed one.
   std::optional<DType> operand_dtype(List<ValueId> operands, List<DType> allowed) const;
