@@ -63,6 +63,10 @@ constexpr Alias aliases[] = {
     {"l40", "NVIDIA L40", Arch::sm89, 142, 96 * mib},
 };
 
+GpuProfile known_gpu(std::string name, Arch arch, int sm_count, std::int64_t l2_bytes) {
+  return {std::move(name), arch, sm_count, architecture(arch).block_shared_bytes, l2_bytes};
+}
+
 GpuProfile profile_of(const Alias& gpu) {
   return identify_gpu(gpu.driver_name, gpu.arch, gpu.sm_count, architecture(gpu.arch).block_shared_bytes,
                       gpu.l2_bytes);
@@ -116,15 +120,15 @@ std::string GpuProfile::description() const { return fmt::format("{}:{}", arch_n
 std::span<const GpuProfile> known_gpus() {
   // Never destroyed: other threads may plan while the process exits.
   static const auto& gpus = *new std::vector<GpuProfile>{
-      {"h100", Arch::sm90a, 132, 227 * kib, 50 * mib},
-      {"h100-pcie", Arch::sm90a, 114, 227 * kib, 50 * mib},
-      {"h200", Arch::sm90a, 132, 227 * kib, 50 * mib},
-      {"a100", Arch::sm80, 108, 163 * kib, 40 * mib},
-      {"l40s", Arch::sm89, 142, 99 * kib, 96 * mib},
-      {"rtx4090", Arch::sm89, 128, 99 * kib, 72 * mib},
-      {"b200", Arch::sm100, 148, 227 * kib, 126 * mib},
-      {"rtx5090", Arch::sm120, 170, 99 * kib, 96 * mib},
-      {"rtx-pro-6000", Arch::sm120, 188, 99 * kib, 128 * mib},
+      known_gpu("h100", Arch::sm90a, 132, 50 * mib),
+      known_gpu("h100-pcie", Arch::sm90a, 114, 50 * mib),
+      known_gpu("h200", Arch::sm90a, 132, 50 * mib),
+      known_gpu("a100", Arch::sm80, 108, 40 * mib),
+      known_gpu("l40s", Arch::sm89, 142, 96 * mib),
+      known_gpu("rtx4090", Arch::sm89, 128, 72 * mib),
+      known_gpu("b200", Arch::sm100, 148, 126 * mib),
+      known_gpu("rtx5090", Arch::sm120, 170, 96 * mib),
+      known_gpu("rtx-pro-6000", Arch::sm120, 188, 128 * mib),
   };
   return gpus;
 }
