@@ -192,6 +192,10 @@ void RankingContext::offer(Choice choice) {
   if (std::count(list.begin(), list.end(), choice) == 0) list.push_back(std::move(choice));
 }
 
+std::string Ranking::joined_refusals() const {
+  return join(refusals, "; ", [](const Refusal& refusal) { return refusal.engine + ": " + refusal.reason; });
+}
+
 Ranking rank_plans(const Partition& parts, const GpuProfile& gpu, std::span<const SizeRange> sizes,
                    Mode mode) {
   Ranking ranking;

@@ -25,6 +25,9 @@ struct Ranking {
   std::vector<PlanSpec> plans;  // best first, with resolved knobs; empty if nothing serves the problem
   std::vector<Refusal> refusals;
   std::vector<PlanSpec> unproven;  // with an engine that only the tuner may pick
+
+  // As in "engine: reason; engine: reason".
+  std::string joined_refusals() const;
 };
 
 // A pure function. Every plan in the result is correct over the whole of `sizes`, up to its limits on tile

@@ -355,9 +355,7 @@ std::string refusal_of(const Graph& graph, const GpuProfile& gpu, Mode mode) {
   const Request request(graph, "");
   const Ranking ranking = rank_plans(partition(request.problem()), gpu, request.ranges(0), mode);
   if (!ranking.plans.empty()) return "";
-  return fmt::format(
-      "no engine serves it on {} ({})", gpu.name,
-      join(ranking.refusals, "; ", [](auto& refusal) { return refusal.engine + ": " + refusal.reason; }));
+  return fmt::format("no engine serves it on {} ({})", gpu.name, ranking.joined_refusals());
 }
 
 }  // namespace

@@ -216,9 +216,8 @@ class Search {
     }
     Ranking ranking = rank_with_timings(session_, *request_, parts(), bucket_, gpu_, mode_);
     if (ranking.plans.empty()) {
-      fail(
-          ErrorCode::unsupported, "{}: no engine serves this graph on {} ({})", subject_, gpu_.name,
-          join(ranking.refusals, "; ", [](auto& refusal) { return refusal.engine + ": " + refusal.reason; }));
+      fail(ErrorCode::unsupported, "{}: no engine serves this graph on {} ({})", subject_, gpu_.name,
+           ranking.joined_refusals());
     }
     ranking.plans.resize(std::min(ranking.plans.size(), max_candidates));
     return ranking.plans;
