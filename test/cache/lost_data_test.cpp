@@ -121,20 +121,5 @@ TEST_CASE_FIXTURE(ScratchCache, "the group of a setgid folder can write all that
     CHECK((fs::status(path).permissions() & fs::perms::group_write) != fs::perms::none);
 }
 
-TEST_CASE("sizes and switches are read as people write them") {
-  CHECK(Child([] {
-          for (const auto& [text, bytes] :
-               {std::pair("10Gi", 10LL << 30), {"1.5G", 3LL << 29}, {"500 MB", 500LL << 20}}) {
-            setenv("KILN_CACHE_MAX_SIZE", text, 1);
-            REQUIRE(with_environment({}).max_bytes == bytes);
-          }
-          for (const auto& [text, shared] :
-               {std::pair("true", true), {"1", true}, {"Yes", true}, {"false", false}}) {
-            setenv("KILN_CACHE_SHARED", text, 1);
-            REQUIRE(with_environment({}).shared == shared);
-          }
-        }).succeeds());
-}
-
 }  // namespace
 }  // namespace kiln

@@ -217,20 +217,25 @@ TEST_CASE_FIXTURE(ScratchCache, "a 10 MB cap evicts the least recently used, and
   CHECK(store.pins().size() == 1);
 }
 
-TEST_CASE("the cap is written with a unit") {
+TEST_CASE("sizes and switches are read as people write them") {
   CHECK(Child([] {
-          for (const char* size : {"10M", "10 MB", "10mib", "10485760"}) {
-            setenv("KILN_CACHE_MAX_SIZE", size, 1);
-            CHECK(with_environment({}).max_bytes == 10 << 20);
+          for (const auto& [text, mib] : {std::pair("10M", 10LL),
+                                          {"10 MB", 10},
+                                          {"10mib", 10},
+                                          {"10485760", 10},
+                                          {"10Gi", 10240},
+                                          {"1.5G", 1536}}) {
+            setenv("KILN_CACHE_MAX_SIZE", text, 1);
+            CHECK(with_environment({}).max_bytes == mib << 20);
+          }
+          for (const auto& [text, shared] :
+               {std::pair("true", true), {"1", true}, {"Yes", true}, {"false", false}}) {
+            setenv("KILN_CACHE_SHARED", text, 1);
+            CHECK(with_environment({}).shared == shared);
           }
           for (const char* size : {"10", "-1G", "1.5.1G", "nan", "G", "99999999999T"}) {
             setenv("KILN_CACHE_MAX_SIZE", size, 1);
-            try {
-              with_environment({});
-              CHECK(false);
-            } catch (const Error& error) {
-              CHECK(mentions(error.what(), "KILN_CACHE_MAX_SIZE"));
-            }
+            check_rejects(ErrorCode::invalid_argument, "KILN_CACHE_MAX_SIZE", [] { with_environment({}); });
           }
         }).succeeds());
 }

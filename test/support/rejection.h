@@ -15,7 +15,8 @@ void check_rejects(ErrorCode code, std::string_view words, Call call) {
   INFO("expected an error that says: ", std::string(words));
   try {
     call();
-    FAIL_CHECK("the call succeeded");
+    // Not FAIL_CHECK, which goes unseen in a Child.
+    CHECK_MESSAGE(false, "the call succeeded");
   } catch (const Error& error) {
     const std::string message = error.what();
     CHECK_MESSAGE(error.code() == code, message);

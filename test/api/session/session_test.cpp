@@ -31,18 +31,11 @@ TEST_CASE("the environment fills in what the options leave empty") {
           CHECK(SessionAccess::store(session).folder() == cache.folder);
           CHECK(SessionAccess::mode(session) == Mode::fallback);
           CHECK(SessionAccess::mode(Session({.mode = Mode::best})) == Mode::best);
-          const auto failure = [](auto call) -> std::string {
-            try {
-              call();
-            } catch (const Error& error) {
-              return error.what();
-            }
-            return "";
-          };
-          CHECK(mentions(failure([&] { session.warm({rectifier()}); }), "KILN_COMPILE=never"));
+          check_rejects(ErrorCode::not_cached, "KILN_COMPILE=never", [&] { session.warm({rectifier()}); });
           for (const std::string variable : {"KILN_MODE", "KILN_COMPILE", "KILN_LOG"}) {
             setenv(variable.c_str(), "nevr", 1);
-            CHECK(failure([] { return Session(); }).starts_with(variable + ": \"nevr\" is not"));
+            check_rejects(ErrorCode::invalid_argument, variable + ": \"nevr\" is not",
+                          [] { return Session(); });
             setenv(variable.c_str(), "", 1);
           }
         }).succeeds());

@@ -9,6 +9,7 @@
 
 #include "cache/local/sqlite.h"
 #include "test/cache/fixtures.h"
+#include "test/support/rejection.h"
 
 namespace kiln {
 namespace {
@@ -41,10 +42,14 @@ void run_in_eight_processes(const std::function<void()>& body) {
 }
 
 TEST_CASE("a check that fails in a child process is seen") {
-  CHECK_FALSE(Child([] {
-                close(STDERR_FILENO);
-                CHECK(getpid() == 0);
-              }).succeeds());
+  const std::function<void()> failures[] = {[] { CHECK(getpid() == 0); }, [] { CHECK_THROWS(getpid()); },
+                                            [] { check_rejects(ErrorCode::storage, "", getpid); }};
+  for (const auto& failure : failures) {
+    CHECK_FALSE(Child([&] {
+                  close(STDERR_FILENO);
+                  failure();
+                }).succeeds());
+  }
 }
 
 TEST_CASE("eight processes on an empty or a damaged cache build each plan once") {
