@@ -152,6 +152,11 @@ StoreError Store::share(const PlanRecord& plan) {
 
 std::vector<Pin> Store::pins() {
   std::vector<Pin> all;
+  gather_pins(all);
+  return all;
+}
+
+StoreError Store::gather_pins(std::vector<Pin>& all) {
   const auto gather = [&](sql::Connection& connection) {
     Found<Pin> found = read_pins(connection);
     std::move(found.intact.begin(), found.intact.end(), std::back_inserter(all));
@@ -159,10 +164,13 @@ std::vector<Pin> Store::pins() {
     return false;
   };
   search(gather);
+  StoreError error;
+  const auto read = [&](const SharedFolder::File& file) {
+    if (StoreError failure = fetch(*shared_, Kind::pins, file.key, gather)) error = failure;
+  };
   if (shared_) {
-    guard(shared_->name(), [&] {
-      shared_->for_each(Kind::pins, [&](const auto& file) { fetch(*shared_, Kind::pins, file.key, gather); });
-    });
+    if (StoreError failure = guard(shared_->name(), [&] { shared_->for_each(Kind::pins, read); }))
+      error = failure;
   }
   // Ties are broken by contents, so that all processes agree.
   std::sort(all.begin(), all.end(), [](const Pin& a, const Pin& b) {
@@ -171,7 +179,7 @@ std::vector<Pin> Store::pins() {
   });
   std::set<Key> seen;
   std::erase_if(all, [&](const Pin& pin) { return !seen.insert(pin.key()).second; });
-  return all;
+  return error;
 }
 
 CompileLock Store::lock(const Key& key) { return database_.folder().lock(key, options_.compile_timeout); }
@@ -425,8 +433,8 @@ void Store::note_eviction(std::int64_t last_use) {
 
 // Remote backends.
 
-void Store::fetch(RemoteBackend& backend, Kind kind, const Key& key, const sql::Work& work) {
-  guard(backend.name(), [&] {
+StoreError Store::fetch(RemoteBackend& backend, Kind kind, const Key& key, const sql::Work& work) {
+  return guard(backend.name(), [&] {
     const std::optional<std::string> image = backend.get(kind, key);
     if (!image) return;
     try {
@@ -449,19 +457,25 @@ std::optional<PlanRecord> Store::pull_plan(RemoteBackend& backend, const Key& ke
   return std::move(stored->plan);
 }
 
-void Store::pull_timings(RemoteBackend& backend, const Key& problem) {
+StoreError Store::pull_timings(RemoteBackend& backend, const Key& problem) {
   std::vector<Entry> timings;
-  fetch(backend, Kind::timings, problem,
-        [&](auto& connection) { append_timings(connection, problem, timings); });
-  if (!timings.empty()) insert(timings);
+  const StoreError remote = fetch(backend, Kind::timings, problem,
+                                  [&](auto& connection) { append_timings(connection, problem, timings); });
+  const StoreError local = timings.empty() ? std::nullopt : insert(timings);
+  return remote ? remote : local;
 }
 
-void Store::pull_shared() {
-  if (!shared_) return;
+StoreError Store::pull_shared() {
+  if (!shared_) return std::nullopt;
+  const auto last_use = [&](const Key& key) {
+    std::optional<std::int64_t> time;
+    database_.transact(Access::read, [&](auto& connection) { time = read_last_use(connection, key); });
+    return time;
+  };
+  std::vector<Key> plans;
   shared_->for_each(Kind::plans, [&](const SharedFolder::File& file) {
-    std::optional<std::int64_t> last_used;
-    database_.transact(Access::read,
-                       [&](auto& connection) { last_used = read_last_use(connection, file.key); });
+    plans.push_back(file.key);
+    const std::optional<std::int64_t> last_used = last_use(file.key);
     if (!last_used) {
       pull_plan(*shared_, file.key, file.last_used);
     } else if (*last_used < file.last_used) {
@@ -469,7 +483,15 @@ void Store::pull_shared() {
                          [&](auto& connection) { write_last_use(connection, file.key, file.last_used); });
     }
   });
-  shared_->for_each(Kind::timings, [&](const SharedFolder::File& file) { pull_timings(*shared_, file.key); });
+  StoreError error;
+  shared_->for_each(Kind::timings, [&](const SharedFolder::File& file) {
+    if (StoreError failure = pull_timings(*shared_, file.key)) error = failure;
+  });
+  // Only now, because one copy may evict another.
+  for (const Key& key : plans) {
+    if (!last_use(key)) return fmt::format("plan {} could not be copied from {}", key.hex(), shared_->name());
+  }
+  return error;
 }
 
 StoreError Store::on_each_backend(const std::function<void(RemoteBackend&)>& work) {

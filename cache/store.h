@@ -86,6 +86,8 @@ class Store {
   std::vector<Timing> local_timings(const Key& problem);
   // Adds what the plan's own file cannot know.
   void complete(PlanSummary& plan, const std::set<std::string>& pins);
+  // Fills `all` as pins() does, and returns why it lacks a pin of the shared folder.
+  StoreError gather_pins(std::vector<Pin>& all);
   std::set<std::string> pin_keys();
   void record_use(const Key& key);
 
@@ -101,11 +103,12 @@ class Store {
   void note_eviction(std::int64_t last_use);
 
   // Runs `work` on a backend's bundle, if it has one under this key.
-  void fetch(RemoteBackend& backend, Kind kind, const Key& key, const sql::Work& work);
+  StoreError fetch(RemoteBackend& backend, Kind kind, const Key& key, const sql::Work& work);
   // These copy from a backend into the database. A plan brings its timings.
   std::optional<PlanRecord> pull_plan(RemoteBackend& backend, const Key& key, std::int64_t last_used);
-  void pull_timings(RemoteBackend& backend, const Key& problem);
-  void pull_shared();
+  StoreError pull_timings(RemoteBackend& backend, const Key& problem);
+  // Returns why the database still lacks a plan or a timing of the shared folder.
+  StoreError pull_shared();
   // These return only the shared folder's error, since nothing depends on Redis.
   StoreError on_each_backend(const std::function<void(RemoteBackend&)>& work);
   StoreError push_plan(const PlanRecord& plan, bool only_if_missing);

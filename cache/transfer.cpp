@@ -34,15 +34,10 @@ Tally Store::export_bundle(const std::string& path, const DraftObserver& observe
   };
   if (!layer_errors_.empty()) refuse(layer_errors_.front());
   const bool replaces = llvm::sys::fs::exists(target);
-  std::vector<Key> shared_plans;
-  if (shared_ && replaces) {
-    if (const auto damage = verify().damage; !damage.empty()) refuse(damage.front());
-    shared_->for_each(Kind::plans, [&](const SharedFolder::File& file) { shared_plans.push_back(file.key); });
-  }
-  pull_shared();
-  for (const Key& key : shared_plans) {
-    if (!summary(key)) refuse(fmt::format("plan {} could not be copied from {}", key.hex(), shared_->name()));
-  }
+  const auto check_part = [&](const StoreError& error) {
+    if (error && replaces) refuse(*error + "; a new file would get the rest");
+  };
+  check_part(pull_shared());
   const auto fill = [&](const AddEntries& add) {
     Tally written;
     const auto write = [&](const std::vector<Entry>& entries) {
@@ -52,8 +47,7 @@ Tally Store::export_bundle(const std::string& path, const DraftObserver& observe
     const auto copy = [&](const TableFile& file) {
       for_each_batch(file, [&](const Batch& batch) {
         for (const DamagedEntry& damage : batch.damage) {
-          if (replaces)
-            refuse(fmt::format("in {}, {}; a new file would get the rest", file.name, damage.what()));
+          check_part(fmt::format("in {}, {}", file.name, damage.what()));
           warn_of_damage(file.name, damage);
         }
         write(batch.intact);
@@ -62,7 +56,8 @@ Tally Store::export_bundle(const std::string& path, const DraftObserver& observe
     // From the bottom up, so that the plan that a lookup would find is written last.
     for (auto layer = layers_.rbegin(); layer != layers_.rend(); ++layer) copy(layer->file());
     copy(database_file(Access::inspect));
-    const std::vector<Pin> all_pins = pins();
+    std::vector<Pin> all_pins;
+    check_part(gather_pins(all_pins));
     write({all_pins.begin(), all_pins.end()});
     if (written == Tally()) refuse(fmt::format("the cache {} holds nothing", folder_));
   };

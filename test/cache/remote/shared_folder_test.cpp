@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "test/cache/fixtures.h"
+#include "test/support/rejection.h"
 
 namespace kiln {
 namespace {
@@ -56,16 +57,30 @@ TEST_CASE_FIXTURE(Cluster, "a damaged shared plan is a miss until it is stored a
   CHECK(host("c").find_plan(numbered_key(0)) == sample_plan(0));
 }
 
-TEST_CASE_FIXTURE(Cluster, "an export that lacks a damaged shared plan replaces no bundle") {
+TEST_CASE_FIXTURE(Cluster, "an export that lacks any shared entry replaces no bundle, but makes a new one") {
   const std::string bundle = root + "/good.kiln";
   Store first = host("a");
-  for (const int number : {0, 1}) REQUIRE_FALSE(first.put_plan(sample_plan(number)));
+  fill_with_each_kind(first);
   first.export_bundle(bundle);
-  host("b").export_bundle(bundle);
+  CHECK(host("b").export_bundle(bundle) == Tally{2, 1, 1});
   const std::string good = file_bytes(bundle);
-  set_file_bytes(file_of(0), file_bytes(file_of(0)).substr(0, 5000));
-  CHECK_THROWS_WITH_AS(host("c").export_bundle(bundle), doctest::Contains("was not written"), Error);
+
+  StoreOptions options{.shared = true};
+  const auto damage = [&](const std::string& kind) {
+    const std::filesystem::path file = *std::filesystem::directory_iterator(folder + "/bundles/" + kind);
+    std::filesystem::resize_file(file, 5000);
+  };
+  SUBCASE("a damaged plan") { damage("plans"); }
+  SUBCASE("a damaged timing") { damage("timings"); }
+  SUBCASE("a damaged pin") { damage("pins"); }
+  SUBCASE("a plan that this host's cap evicts") {
+    for (int number = 2; number < 12; ++number) REQUIRE_FALSE(first.put_plan(sample_plan(number, 200'000)));
+    options.max_bytes = 1 << 20;
+  }
+  Store last = host("c", options);
+  check_rejects(ErrorCode::storage, "was not written", [&] { last.export_bundle(bundle); });
   CHECK(file_bytes(bundle) == good);
+  CHECK(last.export_bundle(root + "/new.kiln").plans > 0);
 }
 
 TEST_CASE_FIXTURE(Cluster, "the cap holds in a shared folder too") {
