@@ -59,6 +59,13 @@ Array with_batch(const Array& array, int rank) {
   return broadcast(array, shape);
 }
 
+Array slice(Array array, int axis, i64 first, i64 count, i64 step) {
+  array.data += array.format.bytes_for(first * array.stride[axis]);
+  array.shape[axis] = count;
+  array.stride[axis] *= step;
+  return array;
+}
+
 Array permute(const Array& array, List<int> order) {
   Array result = array;
   for (int axis = 0; axis < array.rank; ++axis) {

@@ -34,6 +34,8 @@ Tensor allocate(Processor& processor, const Format& format, List<std::int64_t> s
 Array broadcast(const Array& array, List<std::int64_t> shape);
 // Gives a packed array the batch axis that it lacks. Its stride is 0.
 Array with_batch(const Array& array, int rank);
+// `count` places along an axis, `step` apart. The first must start on a byte, which only e2m1 may not.
+Array slice(Array array, int axis, i64 first, i64 count, i64 step = 1);
 // Axis i of the result is axis order[i] of the array.
 Array permute(const Array& array, List<int> order);
 

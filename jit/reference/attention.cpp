@@ -214,7 +214,7 @@ Tensor compute_attention(Processor& processor, const AttentionOp& op, DType p_dt
   task.o = with_batch(o, 4);
   task.lse = with_batch(lse, 3);
   task.largest_probability = with_batch(probabilities, 3);
-  task.weights = format_of(p_dtype);
+  task.p_format = format_of(p_dtype);
   run_either<AttentionWithFunctions>(processor, task, inputs);
   return probabilities;
 }
@@ -224,26 +224,26 @@ void compute_gradients(Processor& processor, const AttentionOp& op, const Attent
   using Backward = AttentionBackwardOp;
   const std::vector<Tensor>& inputs = given.tensors;
   const Array d_o = with_batch(inputs[AttentionOp::d_o], 4);
-  const Tensor row_dot = allocate(processor, bounded_format, extents_of(inputs[AttentionOp::saved_lse]));
-  const Tensor natural_lse = allocate(processor, bounded_format, extents_of(row_dot));
+  const Tensor delta = allocate(processor, bounded_format, extents_of(inputs[AttentionOp::saved_lse]));
+  const Tensor natural_lse = allocate(processor, bounded_format, extents_of(delta));
   const GradientRows rows{.o = permute(with_batch(inputs[AttentionOp::saved_o], 4), {0, 2, 1, 3}),
                           .d_o = permute(d_o, {0, 2, 1, 3}),
                           .lse = inputs[AttentionOp::saved_lse],
-                          .row_dot = with_batch(row_dot, 3),
+                          .delta = with_batch(delta, 3),
                           .natural_lse = with_batch(natural_lse, 3),
                           .lse_base2 = op.lse_base2};
-  processor.run(rows, row_dot.count());
+  processor.run(rows, delta.count());
 
   const std::vector<Sequence> in_use = given.sequences.in_use();
   const Memory sequence_memory = processor.copy_of<Sequence>(in_use);
   processor.run(
-      SinkGradient{inputs[AttentionOp::sinks], rows.row_dot, rows.natural_lse, outputs[Backward::dsinks],
+      SinkGradient{inputs[AttentionOp::sinks], rows.delta, rows.natural_lse, outputs[Backward::dsinks],
                    reinterpret_cast<const Sequence*>(sequence_memory.get()), std::ssize(in_use)},
       outputs[Backward::dsinks].count());
 
   const auto compute = [&](AttentionGradient::Kind kind, Side side, const Array& result) {
     const TiledScores scores(processor, op, given, in_use, side);
-    const AttentionGradient task{kind, scores.task, d_o, rows.row_dot, rows.natural_lse, result};
+    const AttentionGradient task{kind, scores.task, d_o, rows.delta, rows.natural_lse, result};
     run_either<AttentionGradientWithFunctions>(processor, task, given);
   };
   for (const auto kind : {AttentionGradient::dq, AttentionGradient::dk, AttentionGradient::dv}) {

@@ -50,8 +50,8 @@ class AttentionSequences {
 
 struct AttentionInputs {
   AttentionSequences sequences;
-  std::vector<Tensor>
-      tensors;  // as in the op's node, up to the functions. Computed operands have been rounded
+  // As in the op's node, up to the functions. Computed operands have been rounded.
+  std::vector<Tensor> tensors;
   LoadedScoreProgram functions;
 };
 

@@ -162,7 +162,7 @@ bool TensorSet::outputs_are_near(const std::vector<Tensor>& saved) {
     processor_.run(Differ{arrays_[input_count() + i], saved[i], reinterpret_cast<Spread*>(memory.get())},
                    saved[i].count());
     processor_.download(&spread, memory.get(), sizeof spread);
-    // Four steps of bf16, which attention rounds its weights to, or one of a coarser format.
+    // Four steps of bf16, which attention rounds P to, or one of a coarser format.
     const Format& format = saved[i].format;
     const double part = std::max(1.0 / 32, format.kind == Format::floating ? 2 * format.roundoff() : 0);
     if (!(std::bit_cast<double>(spread.gap) <= part * std::bit_cast<double>(spread.magnitude))) return false;

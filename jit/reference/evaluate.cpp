@@ -297,9 +297,9 @@ class Evaluation {
   }
 
   void compute(const AttentionOp& op, const Node& node) const {
-    const DType weights = op.operand_dtype == DType::e4m3 && p_in_f16_ ? DType::f16 : op.operand_dtype;
+    const DType p_dtype = op.operand_dtype == DType::e4m3 && p_in_f16_ ? DType::f16 : op.operand_dtype;
     const Tensor probabilities = compute_attention(
-        processor_, op, weights, attention_inputs(node, op.operand_dtype), arrays(node.outputs));
+        processor_, op, p_dtype, attention_inputs(node, op.operand_dtype), arrays(node.outputs));
     reduce(Reduction::amax, probabilities, output(node, AttentionOp::probability_amax));
   }
 

@@ -11,16 +11,9 @@ namespace {
 
 using Form = GroupedMatmulOp::Form;
 
-// Part of an array. It must start on a byte, as those of operands do: no bare one is e2m1.
-Array slice(Array array, int axis, GroupRange range) {
-  array.data += array.format.bytes_for(range.first * array.stride[axis]);
-  array.shape[axis] = range.count;
-  return array;
-}
-
 // Without its first axis.
 Array member(const Array& array, std::int64_t index) {
-  Array one = slice(array, 0, {index, 1});
+  Array one = slice(array, 0, index, 1);
   std::copy_n(array.shape + 1, --one.rank, one.shape);
   std::copy_n(array.stride + 1, one.rank, one.stride);
   return one;
@@ -47,12 +40,13 @@ void multiply_groups(Processor& processor, const GroupedMatmulOp& op, const Arra
   const bool divides_k = op.form == Form::packed_k;
   processor.fill(result.data, 0, result.count() * sizeof(Bounded));
   std::int64_t group = 0;
-  for (const GroupRange range :
+  for (const auto [first, count] :
        group_ranges(processor, op.form, offsets, a.shape[a.rank - (divides_k ? 1 : 2)])) {
-    const Array left = slice(op.form == Form::masked_rows ? member(a, group) : a, divides_k ? 1 : 0, range);
-    const Array right = divides_k ? slice(b, 0, range) : member(b, group);
+    const Array left =
+        slice(op.form == Form::masked_rows ? member(a, group) : a, divides_k ? 1 : 0, first, count);
+    const Array right = divides_k ? slice(b, 0, first, count) : member(b, group);
     Array part = op.form == Form::packed_rows ? result : member(result, group);
-    if (!divides_k) part = slice(part, 0, range);
+    if (!divides_k) part = slice(part, 0, first, count);
 
     const Matmul task{Accumulation::of_products(right.shape[0], format_of(op.operand_dtype)), left, right,
                       part};

@@ -16,7 +16,12 @@
 #include "jit/support/text.h"
 
 namespace kiln::reference {
+namespace {
 
+using enum AttentionOp::Input;
+using Form = GroupedMatmulOp::Form;
+
+// Whether one of an input's first `axes` has a stride of 0, so that an unused place is also a used one.
 bool shares_places(const Instance& instance, ValueId input, int axes) {
   const Extents strides = instance.extents(input_of(instance.graph, input)->strides);
   for (int axis = 0; axis < axes; ++axis) {
@@ -25,6 +30,9 @@ bool shares_places(const Instance& instance, ValueId input, int axes) {
   return false;
 }
 
+// A slot is all that has the same indices on the first `axes`, and `used` has a flag for each slot and then
+// starts again. Leaves alone a value that is computed, or whose slots share places. Gives the bytes of the
+// slots that `used` marks as unused, once.
 std::int64_t poison_slots(const Instance& instance, ValueId value, int axes, const std::vector<u8>& used) {
   if (!input_of(instance.graph, value) || used.empty() || shares_places(instance, value, axes)) return 0;
   const Tensor& target = instance.input(value);
@@ -33,10 +41,6 @@ std::int64_t poison_slots(const Instance& instance, ValueId value, int axes, con
   instance.processor.run(PoisonSlots{flags.get(), std::ssize(used), slot_elements, target}, target.count());
   return target.format.bytes_for(std::count(used.begin(), used.end(), 0) * slot_elements);
 }
-
-namespace {
-
-using Form = GroupedMatmulOp::Form;
 
 Form form_of(const Node& gemm) { return std::get<GroupedMatmulOp>(gemm.op).form; }
 
@@ -109,8 +113,6 @@ class Poisoner {
   std::vector<u8> used_;  // for each line
 };
 
-}  // namespace
-
 std::vector<double> make_offsets(const Instance& instance, const Node& gemm, GroupSizes sizes,
                                  std::mt19937_64& random) {
   const bool masked = form_of(gemm) == Form::masked_rows;
@@ -128,6 +130,7 @@ std::vector<double> make_offsets(const Instance& instance, const Node& gemm, Gro
   return numbers;
 }
 
+// Puts NaN in the data and the scales that belong to no group, unless another op reads them.
 void poison_spare_lines(const Instance& instance, const Node& gemm) {
   const Poisoner poisoner(instance, gemm);
   if (form_of(gemm) == Form::packed_k) {
@@ -138,6 +141,7 @@ void poison_spare_lines(const Instance& instance, const Node& gemm) {
   }
 }
 
+// The forward pass's O and LSE, not yet rounded.
 std::vector<Tensor> saved_results(const Instance& instance, const Node& backward) {
   const GraphDef& graph = instance.graph;
   GraphDef forward = graph;
@@ -156,10 +160,6 @@ std::vector<Tensor> saved_results(const Instance& instance, const Node& backward
   forward.nodes.push_back(std::move(node));
   return evaluate({instance.processor, forward, instance.symbols, instance.inputs});
 }
-
-namespace {
-
-using enum AttentionOp::Input;
 
 class InputMaker {
  public:
@@ -269,7 +269,7 @@ class InputMaker {
     const ValueId indices = under_views(graph_, node.inputs[1]);
     const int tensor = graph_.values[indices].input;
     const std::int64_t extent = instance_.shape(node.inputs[0])[indexed_axis(node.op).value()];
-    if (tensor < 0 || extent == 0 || !is_open(tensor)) return;
+    if (extent == 0 || !is_open(tensor)) return;
     std::vector<double> drawn(instance_.input(indices).count());
     for (double& index : drawn) index = static_cast<double>(random_() % extent);
     set(tensor, drawn);

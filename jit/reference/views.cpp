@@ -6,16 +6,6 @@
 #include "jit/reference/device/tasks.cuh"
 
 namespace kiln::reference {
-namespace {
-
-Array part_of(Array array, int axis, i64 start, i64 count, i64 step = 1) {
-  array.data += array.format.bytes_for(start * array.stride[axis]);
-  array.shape[axis] = count;
-  array.stride[axis] *= step;
-  return array;
-}
-
-}  // namespace
 
 Tensor evaluate_view(const Instance& instance, const Node& view, const std::vector<Tensor>& inputs) {
   Processor& processor = instance.processor;
@@ -25,7 +15,7 @@ Tensor evaluate_view(const Instance& instance, const Node& view, const std::vect
   if (result.count() == 0) return result;
   if (const auto* concat = std::get_if<ConcatOp>(&view.op)) {
     for (i64 start = 0; const Tensor& part : inputs) {
-      processor.run(Copy{part, part_of(result, concat->axis, start, part.shape[concat->axis])}, part.count());
+      processor.run(Copy{part, slice(result, concat->axis, start, part.shape[concat->axis])}, part.count());
       start += part.shape[concat->axis];
     }
   } else if (const std::optional<int> axis = indexed_axis(view.op)) {
@@ -44,7 +34,7 @@ Tensor evaluate_view(const Instance& instance, const Node& view, const std::vect
     Array source = x;
     if (const auto* op = std::get_if<TransposeOp>(&view.op)) source = permute(x, op->axes);
     if (const auto* op = std::get_if<SliceOp>(&view.op))
-      source = part_of(x, op->axis, op->start, result.shape[op->axis], op->step);
+      source = slice(x, op->axis, op->start, result.shape[op->axis], op->step);
     processor.run(Copy{source, result}, result.count());
   }
   return result;

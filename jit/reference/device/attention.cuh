@@ -20,8 +20,8 @@ struct Attention {
 
   struct Shared {
     Panels panels;
-    // By key and row: a dot product, then its logit, then its weight. With the last two, from_left is the
-    // weight's relative error.
+    // By key and row: a dot product, then its logit, then its unnormalized P. With the last two, from_left
+    // is P's relative error.
     Sum cells[tile_size][tile_size + 1];
     Softmax softmax[tile_size];
     i64 k_start[tile_size];
@@ -38,7 +38,7 @@ struct Attention {
   const RowTile* tiles;
   i64 tile_count;
   Format operands;
-  Format weights;  // what the GEMM P V takes
+  Format p_format;  // in the GEMM P V
   i64 window_left, window_right;
   bool bottom_right, lse_base2;
   double scale, softcap, dropout;
@@ -147,14 +147,14 @@ class AttentionBlock {
   void run() {
     const int begin = static_cast<int>(op_.first_key(sequence_, first_row_));
     const int end = static_cast<int>(larger(begin, op_.end_key(sequence_, first_row_ + rows_ - 1)));
-    const WeightedSum bounds = WeightedSum::of(op_.weights, end - begin, sequence_.repeats);
+    const PvBounds bounds = PvBounds::of(op_.p_format, end - begin, sequence_.repeats);
     PerThread<Sums> low, high;  // the two tiles of columns
     start();
     for (int first = begin; first < end; first += tile_size) {
       const int keys = static_cast<int>(smaller(tile_size, end - first));
       take_dot_products(first, keys);
       take_logits(first, keys);
-      take_weights(keys);
+      take_probabilities(keys);
       add_values(low, first_column_, first, keys, bounds);
       add_values(high, first_column_ + tile_size, first, keys, bounds);
     }
@@ -246,11 +246,11 @@ class AttentionBlock {
         const Bounded score = op_.capped(cell.bounded(drift), factor);
         logit = op_.logit<HasFunctions>(sequence_, head_, first_row_ + row, first + key, score).value;
       }
-      cell = {logit.value, static_cast<float>(weight_error(logit)), 0};
+      cell = {logit.value, static_cast<float>(p_error(logit)), 0};
     });
   }
 
-  void take_weights(int keys) const {
+  void take_probabilities(int keys) const {
     each_row([&](int row, Softmax& softmax) {
       for (int key = 0; key < keys; ++key) {
         softmax.key_max = fmax(softmax.key_max, shared_.cells[key][row].value);
@@ -258,8 +258,9 @@ class AttentionBlock {
       }
       softmax.raise_max(softmax.key_max);
     });
-    each_cell(keys,
-              [&](int row, int, Sum& cell) { cell.value = weight_of(cell.value, shared_.softmax[row].max); });
+    each_cell(keys, [&](int row, int, Sum& cell) {
+      cell.value = unnormalized_p(cell.value, shared_.softmax[row].row_max);
+    });
     each_row([&](int row, Softmax& softmax) {
       for (int key = 0; key < keys; ++key)
         softmax.add(shared_.cells[key][row].value, shared_.cells[key][row].from_left);
@@ -271,7 +272,7 @@ class AttentionBlock {
   }
 
   void add_values(PerThread<Sums>& sums, int first_column, int first, int keys,
-                  const WeightedSum& bounds) const {
+                  const PvBounds& bounds) const {
     const int columns = columns_from(first_column);
     if (columns <= 0) return;
     each_thread([&](int thread) {
@@ -291,17 +292,17 @@ class AttentionBlock {
       if (column >= columns) return Term{};
       const Term term = term_of(op_.v.load(shared_.v_start[key] + (first_column + column) * op_.v.stride[3]),
                                 bounds.accumulation.of_terms);
-      raise_to(&shared_.largest_value, same_bits<u64>(static_cast<double>(term.magnitude)));
+      atomic_max(&shared_.largest_value, bit_cast<u64>(static_cast<double>(term.magnitude)));
       return term;
     };
     multiply_panels<LeftErrors::squared>(shared_.panels, sums, keys, left, right);
   }
 
-  void store_columns(PerThread<Sums>& sums, int first_column, const WeightedSum& bounds) const {
+  void store_columns(PerThread<Sums>& sums, int first_column, const PvBounds& bounds) const {
     share(sums);
     each_cell(columns_from(first_column), [&](int row, int column, const Sum& sum) {
       const Bounded mean = bounds.normalize(sum, shared_.softmax[row],
-                                            same_bits<double>(shared_.largest_value) / (1 - op_.dropout));
+                                            bit_cast<double>(shared_.largest_value) / (1 - op_.dropout));
       op_.o.store(row_start(op_.o, row) + first_column + column, scaled(mean, op_.v_scale));
     });
   }

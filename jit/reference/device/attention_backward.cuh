@@ -10,17 +10,16 @@ namespace kiln::reference {
 inline Bounded probability_of(Bounded logit, Bounded lse) {
   if (logit.value == -infinity() || lse.value == -infinity()) return {0, 0};
   const double value = exp(logit.value - lse.value);
-  return {value,
-          value * (weight_error({logit.value, logit.error + lse.error}) + exp_relative_error(lse.value))};
+  return {value, value * (p_error({logit.value, logit.error + lse.error}) + exp_relative_error(lse.value))};
 }
 
-// What each row brings to the other tasks: its dO.O, and its LSE in base e. Called for each row.
+// What each row brings to the other tasks: delta = dO.O, and its LSE in base e. Called for each row.
 struct GradientRows {
   static constexpr const char* name = "GradientRows";
 
   Array o, d_o;  // [batch, head, position, column]
   Array lse;     // [batch, head, position], as are the results, which are dense
-  Array row_dot, natural_lse;
+  Array delta, natural_lse;
   bool lse_base2;
 
   void operator()(i64 row) const {
@@ -34,7 +33,7 @@ struct GradientRows {
       sum += a.value * b.value;
       error += a.error * b.magnitude + a.magnitude * b.error;
     }
-    row_dot.store(row, in_f32(sum, error, accumulation.of_result));
+    delta.store(row, in_f32(sum, error, accumulation.of_result));
     natural_lse.store(row, times(lse[row], {lse_base2 ? 1 / log2_e : 1, 0}));
   }
 };
@@ -43,18 +42,17 @@ struct GradientRows {
 struct SinkGradient {
   static constexpr const char* name = "SinkGradient";
 
-  Array sinks, row_dot, natural_lse, result;
+  Array sinks, delta, natural_lse, result;
   const Sequence* sequences;
   i64 sequence_count;
 
   void operator()(i64 head) const {
     double sum = 0, magnitude = 0, error = 0, rows = 0;
     for (const Sequence* sequence = sequences; sequence != sequences + sequence_count; ++sequence) {
-      const i64 first =
-          sequence->batch * row_dot.stride[0] + head * row_dot.stride[1] + sequence->first_query;
+      const i64 first = sequence->batch * delta.stride[0] + head * delta.stride[1] + sequence->first_query;
       KILN_ROLLED
       for (i64 row = first; row < first + sequence->queries; ++row) {
-        const Bounded term = times(probability_of(sinks[head], natural_lse.load(row)), row_dot.load(row));
+        const Bounded term = times(probability_of(sinks[head], natural_lse.load(row)), delta.load(row));
         sum -= term.value;
         magnitude += fabs(term.value);
         error += term.error;
@@ -81,7 +79,7 @@ struct AttentionGradient {
 
   Kind kind;
   Attention forward;  // for q, k, v, the mask and the logits. Its tiles are those of the result's rows
-  Array d_o, row_dot, natural_lse;
+  Array d_o, delta, natural_lse;
   Array result;  // the bias's is [batch, position, head, key], and starts as 0
 
   // The bias's gradient is written as it is computed, whatever its width.
@@ -247,7 +245,7 @@ class GradientBlock {
   void take_score_gradients() const {
     each_dot(op_.d_o, forward_.v, [&](int query, int key, Bounded dot, Sum& cell) {
       if (!forward_.sees(sequence_, query, key)) return;
-      const Bounded dp = after_dropout(dot, query, key), mean = of_query(op_.row_dot, query);
+      const Bounded dp = after_dropout(dot, query, key), mean = of_query(op_.delta, query);
       const Bounded difference = in_f32(dp.value - mean.value, dp.error + mean.error, f32_roundoff);
       cell = cell_of(times({cell.value, cell.from_left}, difference));
       if (op_.kind != AttentionGradient::dbias) return;

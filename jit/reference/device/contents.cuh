@@ -80,12 +80,12 @@ struct Compare {
     bool fits = false;
     if (expected.format.kind == Format::bounded) {
       const double fraction = misfit(stored[index].value, expected[index], stored.format);
-      raise_to(&finding->worst, same_bits<u64>(fraction));
+      atomic_max(&finding->worst, bit_cast<u64>(fraction));
       fits = fraction <= 1;
     } else {
       fits = stored.bits(stored.offset(index)) == expected.bits(expected.offset(index));
     }
-    if (!fits) lower_to(&finding->first_fault, index);
+    if (!fits) atomic_min(&finding->first_fault, index);
   }
 };
 
@@ -106,8 +106,8 @@ struct Differ {
   void operator()(i64 index) const {
     constexpr u64 infinite = u64{0x7ff} << 52;
     const double a = first[index].value, b = second[index].value;
-    if (a != b) raise_to(&spread->gap, same_bits<u64>(fabs(a - b)));
-    if (same_bits<u64>(fabs(b)) < infinite) raise_to(&spread->magnitude, same_bits<u64>(fabs(b)));
+    if (a != b) atomic_max(&spread->gap, bit_cast<u64>(fabs(a - b)));
+    if (bit_cast<u64>(fabs(b)) < infinite) atomic_max(&spread->magnitude, bit_cast<u64>(fabs(b)));
   }
 };
 
@@ -123,7 +123,7 @@ struct FindWrite {
     if (changed == 0) return;
     u64 byte = index * sizeof(u64);
     for (; (changed & 0xff) == 0; changed >>= 8) ++byte;
-    lower_to(&finding->first_fault, byte);
+    atomic_min(&finding->first_fault, byte);
   }
 };
 

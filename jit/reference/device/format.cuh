@@ -6,9 +6,7 @@
 namespace kiln::reference {
 
 // For exponents from -1022 to 1023.
-inline double power_of_two(int exponent) {
-  return same_bits<double>(static_cast<u64>(exponent + 1023) << 52);
-}
+inline double power_of_two(int exponent) { return bit_cast<double>(static_cast<u64>(exponent + 1023) << 52); }
 
 struct Format {
   // An exponent format has only powers of two, and an integer format of 8 bits is a boolean.
@@ -26,7 +24,7 @@ struct Format {
 
   // The distance between neighbouring values around x.
   double spacing(double x) const {
-    const int power = static_cast<int>(same_bits<u64>(fabs(x)) >> 52) - 1023;
+    const int power = static_cast<int>(bit_cast<u64>(fabs(x)) >> 52) - 1023;
     return power_of_two(static_cast<int>(larger(power, 1 - bias)) - mantissa_bits);
   }
 
@@ -50,7 +48,7 @@ struct Format {
     if (kind == integer) return bits == 8 ? code != 0 : static_cast<int>(code);
     if (kind == exponent) return code == 0xff ? not_a_number() : power_of_two(static_cast<int>(code) - bias);
     const u64 fields = code & (sign_bit() - 1);
-    double magnitude = same_bits<double>(fields << (52 - mantissa_bits)) * power_of_two(1023 - bias);
+    double magnitude = bit_cast<double>(fields << (52 - mantissa_bits)) * power_of_two(1023 - bias);
     if (magnitude > largest) magnitude = (code & mantissa_mask()) == 0 ? infinity() : not_a_number();
     return (code & sign_bit()) != 0 ? -magnitude : magnitude;
   }
@@ -58,14 +56,14 @@ struct Format {
   u32 encode(double x) const {
     if (kind == integer) return bits == 8 ? x != 0 : static_cast<u32>(static_cast<int>(x));
     if (kind == exponent) {
-      const i64 power = static_cast<i64>(same_bits<u64>(fabs(x)) >> 52) - 1023;
+      const i64 power = static_cast<i64>(bit_cast<u64>(fabs(x)) >> 52) - 1023;
       return static_cast<u32>(smaller(larger(power + bias, 0), 0xff));
     }
     if (isnan(x)) return sign_bit() - 1;
     const double magnitude = fabs(round(x));
-    const u32 sign = same_bits<i64>(x) < 0 ? sign_bit() : 0;
+    const u32 sign = bit_cast<i64>(x) < 0 ? sign_bit() : 0;
     if (isinf(magnitude)) return sign | (sign_bit() - 1 - mantissa_mask());
-    const u64 fields = same_bits<u64>(magnitude * power_of_two(bias - 1023));
+    const u64 fields = bit_cast<u64>(magnitude * power_of_two(bias - 1023));
     return sign | static_cast<u32>(fields >> (52 - mantissa_bits));
   }
 

@@ -32,8 +32,8 @@ struct Merge {
     for (int part = 0; part < 2; ++part) {
       // A part without keys counts for nothing, whatever its output holds.
       if (logits[part].value == -infinity()) continue;
-      const double share = weight_of(logits[part].value, softmax.max) / softmax.total;
-      const double relative = (1 + weight_error(logits[part])) * (1 + softmax.mean_error()) - 1;
+      const double share = unnormalized_p(logits[part].value, softmax.row_max) / softmax.row_sum;
+      const double relative = (1 + p_error(logits[part])) * (1 + softmax.mean_error()) - 1;
       const double error = isnan(share) ? 0 : share * relative + f32_smallest_normal;
       const Bounded term = times({share, error}, part_o[part][row * columns() + column]);
       sum = {sum.value + term.value, sum.error + term.error};

@@ -55,10 +55,10 @@ __forceinline__ void each_thread(Step step) {
 }
 
 // Most calls change nothing, and the plain read spares them the atomic.
-inline void raise_to(u64* place, u64 value) {
+inline void atomic_max(u64* place, u64 value) {
   if (value > *static_cast<volatile u64*>(place)) atomicMax(place, value);
 }
-inline void lower_to(u64* place, u64 value) {
+inline void atomic_min(u64* place, u64 value) {
   if (value < *static_cast<volatile u64*>(place)) atomicMin(place, value);
 }
 
@@ -107,8 +107,8 @@ void each_thread(Step step) {
   for (int thread = 0; thread < block_threads; ++thread) step(thread);
 }
 
-inline void raise_to(u64* place, u64 value) { *place = std::max(*place, value); }
-inline void lower_to(u64* place, u64 value) { *place = std::min(*place, value); }
+inline void atomic_max(u64* place, u64 value) { *place = std::max(*place, value); }
+inline void atomic_min(u64* place, u64 value) { *place = std::min(*place, value); }
 inline void set_nibble(u8* byte, int shift, u32 nibble) {
   *byte = static_cast<u8>((*byte & ~(0xf << shift)) | nibble << shift);
 }
@@ -128,15 +128,15 @@ void run_job(const Job<Task>& job) {
 #endif
 
 template <class To, class From>
-To same_bits(From from) {
+To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(to));
   return to;
 }
 
-inline double infinity() { return same_bits<double>(u64{0x7ff} << 52); }
-inline double not_a_number() { return same_bits<double>(u64{0xfff} << 51); }
+inline double infinity() { return bit_cast<double>(u64{0x7ff} << 52); }
+inline double not_a_number() { return bit_cast<double>(u64{0xfff} << 51); }
 
 constexpr i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 constexpr i64 larger(i64 a, i64 b) { return a > b ? a : b; }

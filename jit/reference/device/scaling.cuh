@@ -109,7 +109,7 @@ struct Quantize {
     const double least = exact_scales ? f32_smallest_normal / 2 : f32_smallest_normal;
     const double ratio = max_or_nan(fabs(amax) / element.largest, least);
     if (!exact_scales) return ratio;
-    const double below = same_bits<double>(same_bits<u64>(ratio) >> 52 << 52);
+    const double below = bit_cast<double>(bit_cast<u64>(ratio) >> 52 << 52);
     return !isfinite(ratio) ? not_a_number() : below < ratio ? 2 * below : below;
   }
 

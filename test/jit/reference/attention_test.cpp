@@ -15,7 +15,7 @@ namespace {
 // Attention row by row, either in float64 or as a kernel would round it.
 class PlainAttention {
  public:
-  // With FP8 operands, a kernel's weights are e4m3, and a wide kernel's f16.
+  // With FP8 operands, a kernel's P is e4m3, and a wide kernel's f16.
   enum Precision { exact, kernel, wide_kernel };
 
   // `missed` is how many of each row's last keys a faulty kernel leaves out; a negative one reads on.
@@ -83,15 +83,15 @@ class PlainAttention {
     return narrow(cap * (exact_ ? std::tanh(score / cap) : worst_tanh(score / cap, k_row)));
   }
 
-  double weighted_sum(const Numbers& weights, const std::vector<int>& rows, int column) {
+  double p_times_v(const Numbers& p, const std::vector<int>& rows, int column) {
     const Numbers& v = in_["v"];
     const DType dtype = case_.dtype == DType::e4m3 && wide_ ? DType::f16 : case_.dtype;
     const double lift = dtype == DType::e4m3 ? 256 : 1;
     std::vector<float> rounded, values;
     double sum = 0;
     for (std::size_t i = 0; i < rows.size(); ++i) {
-      rounded.push_back(round_to(dtype, weights[i] * lift));
-      sum += weights[i] * values.emplace_back(v[rows[i] * case_.v_size + column]);
+      rounded.push_back(round_to(dtype, p[i] * lift));
+      sum += p[i] * values.emplace_back(v[rows[i] * case_.v_size + column]);
     }
     return exact_ ? sum : plain_dot(dtype, rounded, values) / lift;
   }
@@ -100,20 +100,19 @@ class PlainAttention {
     const int token = (case_.packed_q ? number("cu_q", batch) : batch * case_.queries) + query;
     const std::vector<int> rows = visible_rows(batch, query, head);
     const double sink = case_.sinks ? in_["sinks"][head] : -INFINITY;
-    Numbers weights;
+    Numbers p;
     double max = sink;
-    for (const int row : rows)
-      max = std::max(max, weights.emplace_back(logit(token * case_.heads + head, row)));
+    for (const int row : rows) max = std::max(max, p.emplace_back(logit(token * case_.heads + head, row)));
     double total = case_.sinks ? std::exp(sink - max) : 0;
-    for (double& weight : weights) total = narrow(total + (weight = narrow(std::exp(narrow(weight - max)))));
+    for (double& each : p) total = narrow(total + (each = narrow(std::exp(narrow(each - max)))));
 
-    for (const double weight : weights) amax[0] = std::max(amax[0], weight / total);
+    for (const double each : p) amax[0] = std::max(amax[0], each / total);
     const int place = case_.packed_q ? head * case_.batch * case_.queries + token
                                      : (batch * case_.heads + head) * case_.queries + query;
     lse[place] = narrow(max + std::log(total)) * (case_.options.lse_base2 ? std::numbers::log2e : 1);
     for (int column = 0; column < case_.v_size; ++column) {
       o[(token * case_.heads + head) * case_.v_size + column] =
-          rows.empty() ? 0 : weighted_sum(weights, rows, column) / total * scale("v_scale");
+          rows.empty() ? 0 : p_times_v(p, rows, column) / total * scale("v_scale");
     }
   }
 

@@ -113,6 +113,21 @@ TEST_CASE("lengths include empty and full, offsets span the tokens, and pages ar
   CHECK_FALSE(std::is_sorted(pages.begin(), pages.end()));
 }
 
+TEST_CASE("full sequences, which timings take, use all their keys") {
+  const AttentionCase shape{.batch = 64, .keys = 32, .packed_q = true, .page_size = 4, .pages = 512};
+  CHECK(CpuTrial(shape.graph(), {.full_sequences = true}).get("lengths") == Numbers(64, 32));
+}
+
+TEST_CASE("outputs are near saved ones within a small part of their largest element, and a NaN never is") {
+  CpuTrial trial(padded_negation(), {}, {{"m", 1}});
+  trial.put("y", {64, 1, 0});
+  const std::vector<reference::Tensor> saved = trial.tensors.save_outputs();
+  for (const auto& [last, is_near] : {std::pair(2.0, true), {2.5, false}, {NAN, false}}) {
+    trial.put("y", {64, 1, last});
+    CHECK(trial.tensors.outputs_are_near(saved) == is_near);
+  }
+}
+
 TEST_CASE("sizes and contents that do not fit the graph are refused") {
   const auto refuses = [](std::string_view words, const Graph& graph, const TrialOptions& options,
                           List<Dim> dims) {

@@ -3,6 +3,7 @@
 
 #include "jit/reference/device/tasks.cuh"
 #include "jit/reference/processor.h"
+#include "jit/support/format.h"
 
 namespace kiln::reference {
 
@@ -10,10 +11,11 @@ namespace kiln::reference {
 TEST_CASE_TEMPLATE("a task compiles, and fits the shared memory of every GPU", Task, Copy, Randomize,
                    PoisonSlots, Compare, Differ, FindWrite, Pointwise, Cast, Reduce, Matmul, Attention, Merge,
                    GradientRows, SinkGradient, AttentionGradient, AttentionWithFunctions,
-                   AttentionGradientWithFunctions, Dequantize, AllowRounding, BlockMaximum, Quantize) {
+                   AttentionGradientWithFunctions, Dequantize, AllowRounding, BlockMaximum, Quantize, Iota,
+                   Gather, FindWriters, Scatter) {
   constexpr TaskInfo task = task_info<Task>();
   const Compilation compiled = compile(source_of(task, Arch::sm90a));
-  CHECK_MESSAGE(compiled.warnings.empty(), compiled.warnings.front());
+  CHECK(join(compiled.warnings) == "");
   for (const GpuProfile& gpu : known_gpus()) CHECK(task.shared_bytes <= gpu.block_shared_bytes);
 }
 

@@ -1,4 +1,4 @@
-// Pointwise ops, casts and reductions against plain f32 code.
+// Pointwise ops, casts, reductions and views against plain f32 code.
 #include <algorithm>
 #include <cmath>
 
@@ -152,6 +152,17 @@ TEST_CASE("over no elements, max is -inf and the other reductions are 0") {
   check_close(trial.expected(0), {0});
   check_close(trial.expected(1), {-INFINITY});
   check_close(trial.expected(2), {0});
+}
+
+TEST_CASE("views move elements, and a gather past its axis gives NaN") {
+  Graph graph;
+  const Value x = graph.input("x", DType::f16, {2, 4});
+  const Value joined = graph.concat({graph.slice(x, 1, 1, 4, 2), graph.slice(x, 1, 0, 1)}, 1);
+  graph.output("joined", graph.transpose(joined, {1, 0}), DType::f32);
+  graph.output("gathered", graph.gather(x, graph.input("indices", DType::i32, {2}), 1), DType::f32);
+  CpuTrial trial(graph, {.inputs = {{"x", {0, 1, 2, 3, 4, 5, 6, 7}}, {"indices", {2, 4}}}});
+  check_close(trial.expected(0), {1, 5, 3, 7, 0, 4});
+  check_close(trial.expected(1), {2, NAN, 6, NAN});
 }
 
 TEST_CASE("floor_div rounds down, and gives 0 for a divisor of 0") {
