@@ -1,4 +1,4 @@
-// kiln warm with a model, a recording and stale plans.
+// kiln warm with a model, a recording and stale plans, and how unusual plans are listed and shown.
 #include <doctest/doctest.h>
 
 #include <nlohmann/json.hpp>
@@ -92,6 +92,17 @@ TEST_CASE_FIXTURE(Warming, "list and show give a time, a rate and a margin, and 
     CHECK_MESSAGE(mentions(shown, part), shown);
 }
 
+TEST_CASE_FIXTURE(Warming, "show gives the knobs of each piece of a plan") {
+  const Session session({.cache_dir = folder, .gpu = "h100"});
+  const Plan plan = session.plan(Linear{}.graph(), {"hopper_split<=640|hopper_gemm"});
+  const Outcome outcome = kiln({"show", SessionAccess::record(plan, {{"m", 4}})->key.hex()});
+  REQUIRE_MESSAGE(outcome.status == 0, outcome.err);
+  const std::size_t first = outcome.out.find("Knobs of hopper_split\n");
+  const std::string knobs = outcome.out.substr(first, outcome.out.find("Launch 1") - first);
+  CHECK_MESSAGE(mentions(knobs, "Knobs of hopper_gemm\n"), knobs);
+  CHECK_MESSAGE(knobs.find_first_of("[]<|") == std::string::npos, knobs);
+}
+
 TEST_CASE_FIXTURE(Warming, "a recording has a graph on each line") {
   const auto line = [](int m) {
     Graph graph = Linear{}.graph();
@@ -112,7 +123,8 @@ TEST_CASE_FIXTURE(Warming, "a stale plan is shown even if its graph is no longer
   CHECK(mentions(outcome.out, "address of #2"));
 }
 
-TEST_CASE_FIXTURE(Warming, "stale plans are rebuilt for all the sizes that they served") {
+TEST_CASE_FIXTURE(Warming,
+                  "stale plans are rebuilt for all the sizes that they served, which is no use of them") {
   CHECK(result({"--stale"})["plans"].empty());
   const Session session({.cache_dir = folder, .gpu = "h100", .mode = Mode::fallback});
   const PlanRecord current = *SessionAccess::record(session.plan(Linear{}.graph()), {{"m", 4}});
@@ -128,8 +140,10 @@ TEST_CASE_FIXTURE(Warming, "stale plans are rebuilt for all the sizes that they 
   leave("m=100000..", "h100");
   leave("", "h100");
   leave("m=1..8", "a100");
+  run_sql("UPDATE plans SET last_used = 1");
 
   const Json rebuilt = result({"--stale"});
+  CHECK(ask_sql("SELECT max(last_used) FROM plans WHERE build = 'an older build'") == 1);
   CHECK(rebuilt["hits"] == 0);
   REQUIRE(rebuilt["skipped"].size() == 2);
   CHECK(mentions(rebuilt["skipped"][0]["reason"], "forced by name"));
