@@ -22,18 +22,14 @@ AttentionCase prefill(int heads, int length, Causal causal = Causal::none) {
           .amax = false};
 }
 
-Choice first_choice(const AttentionCase& one, const std::string& gpu) {
-  return Choice::parse(ranked_plans(one.graph(), gpu).at(0));
-}
-
 }  // namespace
 
 TEST_CASE("mma attention takes the shorter tile while SMs would idle, and a causal grid counts as half") {
   // An A100 holds 216 tiles of 128 rows, and a head has 8.
-  CHECK(knob_of(first_choice(prefill(6, 1024), "a100"), "m") == 64);
-  CHECK(knob_of(first_choice(prefill(26, 1024), "a100"), "m") == 128);
-  CHECK(knob_of(first_choice(prefill(26, 1024, Causal::top_left), "a100"), "m") == 64);
-  CHECK(knob_of(first_choice(prefill(54, 1024, Causal::top_left), "a100"), "m") == 128);
+  CHECK(knob_of(first_choice(prefill(6, 1024).graph(), "a100"), "m") == 64);
+  CHECK(knob_of(first_choice(prefill(26, 1024).graph(), "a100"), "m") == 128);
+  CHECK(knob_of(first_choice(prefill(26, 1024, Causal::top_left).graph(), "a100"), "m") == 64);
+  CHECK(knob_of(first_choice(prefill(54, 1024, Causal::top_left).graph(), "a100"), "m") == 128);
 }
 
 TEST_CASE("mma attention does not crowd a causal grid's longest tiles into one wave") {
@@ -86,8 +82,8 @@ TEST_CASE("on Hopper, mma attention is the fallback, and takes what TMA cannot l
 
 TEST_CASE("Hopper's attention takes the tile that saves a wave") {
   // In 128 rows, these are 160 tiles for 132 SMs.
-  CHECK(knob_of(first_choice(prefill(32, 576), "h100"), "m") == 192);
-  CHECK(knob_of(first_choice(prefill(32, 512), "h100"), "m") == 128);
+  CHECK(knob_of(first_choice(prefill(32, 576).graph(), "h100"), "m") == 192);
+  CHECK(knob_of(first_choice(prefill(32, 512).graph(), "h100"), "m") == 128);
 }
 
 TEST_CASE(

@@ -8,12 +8,7 @@
 
 #include "test/support/kernel_cases.h"
 
-namespace kiln {
-namespace {
-
-using test::problem_of;
-
-}  // namespace
+namespace kiln::test {
 
 TEST_CASE("a bucket's ranges hold the sizes that were located in it, and its typical ones") {
   Graph graph;
@@ -59,4 +54,4 @@ TEST_CASE("the size of a pool of pages, and sizes of pointwise ops, have one buc
   CHECK(buckets.bounds(1).size() == 1);
 }
 
-}  // namespace kiln
+}  // namespace kiln::test

@@ -14,7 +14,7 @@ namespace {
 using namespace formats;
 
 std::string_view first_engine(const Graph& graph, const std::string& gpu) {
-  return Choice::parse(ranked_plans(graph, gpu).at(0)).engine().name;
+  return first_choice(graph, gpu).engine().name;
 }
 
 }  // namespace

@@ -17,13 +17,9 @@
 namespace kiln::test {
 namespace {
 
-Choice first_choice(const Graph& graph, const std::string& gpu = "h100") {
-  return Choice::parse(ranked_plans(graph, gpu).at(0));
-}
-
 // The distinct kernels that a graph with one symbol needs, up to this value of it.
 std::size_t kernels_up_to(const Graph& graph, std::int64_t most) {
-  const Problem problem = canonicalize(GraphAccess::def(graph)).problem;
+  const Problem problem = problem_of(graph);
   const GpuProfile& gpu = gpu_named("h100");
   const Buckets buckets(problem);
   std::set<BucketId> met;

@@ -122,6 +122,10 @@ std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu
   return names;
 }
 
+Choice first_choice(const Graph& graph, const std::string& gpu) {
+  return Choice::parse(ranked_plans(graph, gpu).at(0));
+}
+
 std::vector<std::string> unproven_plans(const Graph& graph, const std::string& gpu) {
   const Request request(graph, "");
   std::vector<std::string> names;

@@ -45,8 +45,9 @@ void check_compiles(const std::vector<KernelCase>& cases, const std::string& gpu
 
 // The plans that the rule offers at the first value of each of the graph's dims, best first.
 std::vector<std::string> ranked_plans(const Graph& graph, const std::string& gpu = "h100");
+Choice first_choice(const Graph& graph, const std::string& gpu = "h100");
 
-// Those that it leaves to the tuner, for a graph of fixed sizes.
+// The plans that the rule leaves to the tuner, for a graph of fixed sizes.
 std::vector<std::string> unproven_plans(const Graph& graph, const std::string& gpu);
 
 // Every plan that the rule offers for GEMMs of this layout, over a wide grid of sizes. `epilogue` makes

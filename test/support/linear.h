@@ -11,7 +11,7 @@ namespace kiln {
 struct Linear {
   std::int64_t n = 256;
   std::int64_t k = 128;
-  std::string_view activation = "relu";
+  std::string_view activation = "relu";  // empty: none
   bool constant_weights = false;
 
   Graph graph() const {
@@ -19,7 +19,8 @@ struct Linear {
     const Value x = graph.input("x", DType::bf16, {"m", k});
     const Value w = graph.input("w", DType::bf16, {k, n}, {1, k}, {.constant = constant_weights});
     const Value bias = graph.input("bias", DType::bf16, {n});
-    graph.output("y", graph.pointwise(activation, {graph.add(graph.matmul(x, w), bias)}), DType::bf16);
+    const Value sum = graph.add(graph.matmul(x, w), bias);
+    graph.output("y", activation.empty() ? sum : graph.pointwise(activation, {sum}), DType::bf16);
     return graph;
   }
 };

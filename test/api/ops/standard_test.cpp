@@ -3,7 +3,7 @@
 
 #include "api/ops/attention.h"
 #include "api/ops/linear.h"
-#include "jit/graph/problem.h"
+#include "test/jit/graph/helpers.h"
 
 using namespace kiln;
 using namespace kiln::ops;
@@ -13,8 +13,6 @@ namespace {
 Form form_at(std::uintptr_t address, List<std::int64_t> shape, List<std::int64_t> stride) {
   return form_of({reinterpret_cast<const void*>(address), DType::bf16, shape, stride});
 }
-
-Problem problem_of(const Graph& graph) { return canonicalize(GraphAccess::def(graph)).problem; }
 
 }  // namespace
 
@@ -43,7 +41,7 @@ TEST_CASE("a linear layer is the problem of the example file") {
                      .activation = "relu",
                      .constant_weights = true};
   const Graph file = Graph::from_file(KILN_SOURCE_DIR "/examples/graphs/linear.json");
-  CHECK(problem_of(layer.graph()).text() == problem_of(file).text());
+  CHECK(text_of(layer.graph()) == text_of(file));
 }
 
 TEST_CASE("a gated layer activates the GEMM of its first weights") {
@@ -62,7 +60,7 @@ TEST_CASE("a gated layer activates the GEMM of its first weights") {
   const Value gate = by_hand.matmul(x, by_hand.input("w_gate", DType::bf16, {64, 256}, {1, 64}));
   const Value up = by_hand.matmul(x, by_hand.input("w_up", DType::bf16, {64, 256}));
   by_hand.output("y", by_hand.mul(by_hand.silu(gate), up), DType::bf16);
-  CHECK(problem_of(layer).text() == problem_of(by_hand).text());
+  CHECK(text_of(layer) == text_of(by_hand));
 }
 
 TEST_CASE("attention binds its tensors in the documented order, with no fixed length") {
@@ -83,7 +81,7 @@ TEST_CASE("attention binds its tensors in the documented order, with no fixed le
   CHECK(graph.tensor_names() == std::vector<std::string>{"q", "k", "v", "cu_seqlens_q", "seqlens_kv",
                                                          "page_table", "sinks", "out", "lse"});
   // Tokens, pages, bounds, batch and pages for each sequence.
-  CHECK(problem_of(graph).size_count == 5);
+  CHECK(canonical(graph).problem.size_count == 5);
 }
 
 TEST_CASE("attention's backward pass binds its tensors in the documented order") {

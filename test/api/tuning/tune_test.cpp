@@ -62,18 +62,9 @@ struct Tuned : ScriptedLibrary, Rig {
     return open(options).plan(graph).prepare({{"m", m}}).name();
   }
 
-  const Linear layer;
-  Graph graph = biased(layer);
+  Graph graph = Linear{.activation = ""}.graph();
   std::vector<std::string> ranked, measured;
   std::map<std::string, double> times;
-
-  static Graph biased(const Linear& sizes) {
-    Graph result("linear");
-    const Value x = result.input("x", DType::bf16, {"m", sizes.k});
-    const Value product = result.matmul(x, result.input("w", DType::bf16, {sizes.k, sizes.n}, {1, sizes.k}));
-    result.output("y", result.add(product, result.input("bias", DType::bf16, {sizes.n})), DType::bf16);
-    return result;
-  }
 };
 
 TEST_CASE_FIXTURE(Tuned, "a second tuning times nothing, and a third only the new candidate") {

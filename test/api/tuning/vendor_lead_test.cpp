@@ -134,13 +134,11 @@ TEST_CASE_FIXTURE(WithoutLibrary, "without the library Kiln's kernels serve, and
 }
 
 TEST_CASE_FIXTURE(Rig, "the modes own and best use each other's plans of Kiln's kernels") {
-  for (const auto& [warmed, served, m] :
-       {std::tuple(Mode::own, Mode::best, 1), {Mode::best, Mode::own, 200}}) {
-    Graph graph = rectifier(64 + 8 * m);
-    graph.set_dims("m", {m});
-    open({.mode = warmed}).warm({graph});
-    CHECK_NOTHROW(open({.mode = served, .compile = false}).plan(graph).prepare({{"m", m}}));
-  }
+  Mode warmed = Mode::own, served = Mode::best;
+  SUBCASE("own serves best") {}
+  SUBCASE("best serves own") { std::swap(warmed, served); }
+  open({.mode = warmed}).warm({rectifier()});
+  CHECK_NOTHROW(open({.mode = served, .compile = false}).plan(rectifier()).prepare({{"m", 4}}));
 }
 
 TEST_CASE_FIXTURE(WithLibrary,

@@ -3,7 +3,6 @@
 
 #include <doctest/doctest.h>
 
-#include "jit/engines/emit.h"
 #include "jit/reference/device/call.cuh"
 #include "jit/reference/processor.h"
 #include "test/support/functions.h"
@@ -15,8 +14,7 @@ namespace kiln::test {
 namespace {
 
 KernelSource only_kernel(const Graph& graph) {
-  const EmittedPlan plan =
-      emit_plan(canonicalize(GraphAccess::def(graph)).problem, gpu_named("h100"), ranked_plans(graph).at(0));
+  const EmittedPlan plan = emit_for(graph, "");
   REQUIRE(plan.sources.size() == 1);
   return plan.sources[0];
 }

@@ -2,7 +2,7 @@
 #include <doctest/doctest.h>
 
 #include <set>
-#include "jit/graph/problem.h"
+
 #include "test/jit/graph/helpers.h"
 #include "test/support/attention_case.h"
 #include "test/support/backward_case.h"
@@ -18,8 +18,6 @@ struct Scored {
   Value k = graph.input("k", DType::bf16, {"b", "t", 2, 64});
   Value key = graph.score_index(ScoreIndex::key);
 };
-
-std::string key_of(const Graph& graph) { return canonicalize(GraphAccess::def(graph)).problem.text(); }
 
 }  // namespace
 
@@ -56,6 +54,7 @@ TEST_CASE("a whole constant past 2^24 stays exact beside integers, and is rounde
   };
   CHECK(file_of(DType::f32, 16777217) == file_of(DType::f32, 16777216));
   CHECK(file_of(DType::i32, 16777217) != file_of(DType::i32, 16777216));
+  // It is written as a multiple of 256, which f32 holds, plus the rest.
   CHECK(file_of(DType::i32, 2147483647).find("255") != std::string::npos);
 }
 
@@ -81,17 +80,17 @@ TEST_CASE("each extended case keeps its key through a file, and no two share one
   for (const BackwardCase& one : extended_backward_cases()) graphs.push_back(one.graph());
   std::set<std::string> keys;
   for (const Graph& graph : graphs) {
-    CHECK(key_of(Graph::from_json(graph.to_json())) == key_of(graph));
-    keys.insert(key_of(graph));
+    CHECK(text_of(Graph::from_json(graph.to_json())) == text_of(graph));
+    keys.insert(text_of(graph));
   }
   CHECK(keys.size() == graphs.size());
 }
 
 // Pins and timings are stored under it.
 TEST_CASE("a graph of format 1 has the key that it had") {
-  CHECK(key_of(BackwardCase{.queries = 3, .keys = 5}.graph())
+  CHECK(text_of(BackwardCase{.queries = 3, .keys = 5}.graph())
             .ends_with("%0 %1 %2 - - - - - - - - %3 %4 %5 -> %6 %7 %8 -\n"));
-  CHECK(key_of(AttentionCase{.lse = false, .amax = false}.graph())
+  CHECK(text_of(AttentionCase{.lse = false, .amax = false}.graph())
             .ends_with("softcap=0 %0 %1 %2 - - - - - - - - -> %3 - -\n"));
 }
 
