@@ -14,7 +14,7 @@ from ._op import define_op, refuse_backward
 FUSED = ("silu", "gelu_tanh")
 
 
-def _with_derivative(z: Any, activation: str) -> tuple[Any, Any]:
+def with_derivative(z: Any, activation: str) -> tuple[Any, Any]:
     """Both are z * sigmoid(u), for some u of z."""
     u, du = z, 1.0
     if activation == "gelu_tanh":
@@ -28,12 +28,12 @@ def _with_derivative(z: Any, activation: str) -> tuple[Any, Any]:
 
 @formula("mN mN", "mN")
 def _gate(gate: Any, up: Any, activation: str) -> tuple[Any]:
-    return (_with_derivative(gate, activation)[0] * up,)
+    return (with_derivative(gate, activation)[0] * up,)
 
 
 @formula("mN mN mN", "mN mN")
 def gate_backward(gate: Any, up: Any, dy: Any, activation: str) -> tuple[Any, Any]:
-    value, derivative = _with_derivative(gate, activation)
+    value, derivative = with_derivative(gate, activation)
     return dy * up * derivative, dy * value
 
 

@@ -50,7 +50,7 @@ def grouped_linear(
 
     if w.dtype in FLOATS and needs_gradient(x, w, bias):
         # The backward pass needs the GEMM's own result, so the activation comes after it.
-        z = _grouped_linear(x, w, offsets, bias, dtype)
+        z = grouped_gemm(x, w, offsets, bias, dtype)
         return gate_halves(z, activation) if gated else ACTIVATIONS[activation].forward(z)
     return scaled_layer(x, w, x_scales, w_scales, x_recipe, w_recipe, bias, offsets, activation, gated, dtype)
 
@@ -70,7 +70,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     ctx.maybe_clear_saved_tensors()
     dw, dbias = _parameter_gradients(dy, x, offsets, needs_w, needs_bias)
     del x  # before its gradient takes as much memory
-    dx = _grouped_linear(dy, w.mT, offsets, None, dy.dtype) if needs_x else None
+    dx = grouped_gemm(dy, w.mT, offsets, None, dy.dtype) if needs_x else None
     return dx, dw, None, dbias, None
 
 
@@ -83,14 +83,14 @@ def _parameter_gradients(
         used = (torch.arange(rows, device=x.device) < offsets[:, None])[..., None]
         x, dy = (as_rows(torch.where(used, each, 0)) for each in (x, dy))
         offsets = torch.arange(groups + 1, dtype=torch.int32, device=x.device) * rows
-    dw = _grouped_gradient(dy, x, offsets) if needs_w else None
+    dw = grouped_gradient(dy, x, offsets) if needs_w else None
     # A GEMM with ones sums each group's rows. Eight columns keep it aligned for the fast kernels.
-    dbias = _grouped_gradient(dy, x.new_ones(x.shape[0], 8), offsets)[..., 0] if needs_bias else None
+    dbias = grouped_gradient(dy, x.new_ones(x.shape[0], 8), offsets)[..., 0] if needs_bias else None
     return dw, dbias
 
 
 @define_op("grouped_linear", _allocate, _backward, _save)
-def _grouped_linear(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def grouped_gemm(x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     y = _allocate(x, w, offsets, bias, dtype)
     host.scaled_linear(x, w, [], [], (None, None), bias, offsets.contiguous(), None, False, y)
     return y
@@ -106,7 +106,7 @@ def _gradient_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None
 
 
 @define_op("grouped_gradient", _allocate_gradient, _gradient_backward, _save)
-def _grouped_gradient(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+def grouped_gradient(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     """`dy.T @ x` over each group's rows."""
     dw = _allocate_gradient(dy, x, offsets)
     host.grouped_gradient(dy.t(), x, offsets.contiguous(), dw)

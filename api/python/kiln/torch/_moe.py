@@ -5,9 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import FLOATS, as_rows, autocast, check_rows, check_tensor, empty_like
+from ._activations import ACTIVATION_NAMES
+from ._arguments import (
+    FLOATS,
+    as_rows,
+    autocast,
+    check_choice,
+    check_rows,
+    check_tensor,
+    empty_like,
+    needs_gradient,
+)
 from ._formula import as_words, columns, formula, rows
-from ._grouped import grouped_linear
+from ._gate import FUSED, gate_gradients, gate_halves, with_derivative
+from ._grouped import grouped_gemm, grouped_gradient, grouped_linear
 from ._op import define_op, refuse_backward
 
 # Up to so many rows are sorted by comparing each with all others, in two launches.
@@ -42,6 +53,7 @@ def moe(
             f"expert_ids: the shape is {list(expert_ids.shape)}, but must be that of x with top_k last"
         )
     check_tensor("expert_weights", expert_weights, FLOATS, x.device, expert_ids.shape)
+    check_choice("activation", activation, ACTIVATION_NAMES)
     weights = expert_weights.where((expert_ids >= 0) & (expert_ids < experts), torch.nan)
     return mix_experts(as_rows(x), w_gate_up, w_down, as_rows(expert_ids), as_rows(weights), activation).view(
         x.shape
@@ -53,6 +65,9 @@ def mix_experts(
 ) -> Tensor:
     """Takes matrices. An id that is no expert adds nothing."""
     places, offsets = _sort(ids, w_gate_up.shape[0])
+    if needs_gradient(x, w_gate_up, w_down, weights):
+        y: Tensor = _mix(x, w_gate_up, w_down, weights, places, offsets, activation)[0]
+        return y
     h = grouped_linear(_dispatch(x, places), w_gate_up, offsets, activation=activation, gated=True)
     return _combine(grouped_linear(h, w_down, offsets), places, weights)
 
@@ -90,10 +105,6 @@ def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return places, offsets
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 def _save_places(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
 
@@ -128,45 +139,117 @@ def _weigh(sorted_rows: Any, places: Any, weights: Any) -> tuple[Any]:
     return (sum(terms[1:], terms[0]),)
 
 
-@formula("pN mK mK1 m1N pN", "=d_rows mk1")
-def _weigh_backward(sorted_rows: Any, places: Any, weights: Any, dy: Any, d_rows: Any) -> tuple[Any, Any]:
-    return d_rows.index_put((places,), dy * weights), (dy * sorted_rows[places]).sum(-1, keepdim=True)
-
-
-def _combine_backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, Tensor | None]:
-    sorted_rows, places, weights = ctx.saved_tensors
-    if weights is None:
-        return _dispatch(dy, places), None, None
-    if torch.is_grad_enabled():  # a second derivative may follow
-        operands = (sorted_rows, places, weights.to(dy.dtype).unsqueeze(2), dy.unsqueeze(1))
-        d_rows, d_weights = _weigh_backward.function(*operands, torch.zeros_like(sorted_rows))
-        return d_rows, None, d_weights.squeeze(2)
-    d_rows, d_weights = _gradients(sorted_rows, places, weights, dy.contiguous())
-    return d_rows, None, d_weights
-
-
 def _allocate_tokens(sorted_rows: Tensor, places: Tensor, *_: object) -> Tensor:
     return sorted_rows.new_empty((places.shape[0], sorted_rows.shape[1]))
 
 
-@define_op("moe_combine", _allocate_tokens, _combine_backward, _save)
+def _combine_backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+    """Only a call without weights is ever differentiated."""
+    return _dispatch(dy, ctx.saved_tensors[0]), None, None
+
+
+@define_op("moe_combine", _allocate_tokens, _combine_backward, _save_places)
 def _combine(sorted_rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     y = _allocate_tokens(sorted_rows, places)
     _weigh.launch((sorted_rows, places, None if weights is None else weights.unsqueeze(2), y.unsqueeze(1)))
     return y
 
 
-def _allocate_gradients(
-    sorted_rows: Tensor, places: Tensor, weights: Tensor, dy: Tensor
+def _allocate_mix(
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, weights: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return empty_like(sorted_rows), empty_like(weights)
+    return x.new_empty(x.shape), x.new_empty((weights.numel(), w_gate_up.shape[1]))
 
 
-@define_op(
-    "moe_combine_backward", _allocate_gradients, lambda *_: refuse_backward("the backward pass of moe")
-)
-def _gradients(sorted_rows: Tensor, places: Tensor, weights: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    d_rows, d_weights = _allocate_gradients(sorted_rows, places, weights, dy)
-    inputs = (sorted_rows, places, weights.unsqueeze(2), dy.unsqueeze(1), d_rows)
-    _weigh_backward.launch((*inputs, d_rows, d_weights.unsqueeze(2)))
-    return d_rows, d_weights
+def _save_mix(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.activation = inputs
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*tensors, output[1])
+
+
+def _mix_backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    """A weight's gradient is also dh . h, so the experts' outputs need not be kept."""
+    if dy is None:
+        return (None,) * 7
+    x, w_gate_up, w_down, weights, places, offsets, z = ctx.saved_tensors
+    ctx.maybe_clear_saved_tensors()
+    needs_x, needs_gate_up, needs_down, needs_weights = ctx.needs_input_grad[:4]
+    dy_rows = _dispatch(dy.contiguous(), places)
+    dh = grouped_gemm(dy_rows, w_down.mT, offsets, None, x.dtype)
+    if torch.is_grad_enabled():  # a second derivative may follow
+        z = grouped_gemm(_dispatch(x, places), w_gate_up, offsets, None, x.dtype)
+    is_fused = ctx.activation in FUSED and not torch.is_grad_enabled()
+    dz, weighted_h, d_weights = (_gradients if is_fused else _plain_gradients)(
+        z, dh, places, weights, ctx.activation
+    )
+    del z, dh
+    # The larger gradient comes first, so that the least is alive beside both.
+    dw_gate_up = grouped_gradient(dz, _dispatch(x, places), offsets) if needs_gate_up else None
+    dx = _combine(grouped_gemm(dz, w_gate_up.mT, offsets, None, x.dtype), places, None) if needs_x else None
+    del dz
+    dw_down = grouped_gradient(dy_rows, weighted_h, offsets) if needs_down else None
+    return dx, dw_gate_up, dw_down, d_weights if needs_weights else None, None, None, None
+
+
+@define_op("moe", _allocate_mix, _mix_backward, _save_mix)
+def _mix(
+    x: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    weights: Tensor,
+    places: Tensor,
+    offsets: Tensor,
+    activation: str | None,
+) -> tuple[Tensor, Tensor]:
+    """The second result is the first GEMM's. No other tensor of sorted rows outlives the call."""
+    z = grouped_gemm(_dispatch(x, places), w_gate_up, offsets, None, x.dtype)
+    return _combine(
+        grouped_gemm(gate_halves(z, activation), w_down, offsets, None, x.dtype), places, weights
+    ), z
+
+
+def _plain_gradients(
+    z: Tensor, dh: Tensor, places: Tensor, weights: Tensor, activation: str | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    by_row = weights.new_zeros(weights.numel()).index_put((places,), weights)[:, None]
+    (gate, up), h = z.chunk(2, -1), gate_halves(z, activation)
+    dz = torch.cat(gate_gradients(gate, up, (dh * by_row).to(z.dtype), activation), -1)
+    return dz, (h * by_row).to(z.dtype), (dh.float() * h).sum(-1)[places].to(weights.dtype)
+
+
+@formula("pN pN pN mK mK1 pN pN pN", "=dgate =dup =weighted_h mk1")
+def _weigh_backward(
+    gate: Any,
+    up: Any,
+    dh: Any,
+    places: Any,
+    weights: Any,
+    dgate: Any,
+    dup: Any,
+    weighted_h: Any,
+    activation: str,
+) -> tuple[Any, ...]:
+    up, dh = up[places], dh[places]
+    value, derivative = with_derivative(gate[places], activation)
+    h, weighted_dh = value * up, dh * weights
+    results = ((dgate, weighted_dh * up * derivative), (dup, weighted_dh * value), (weighted_h, h * weights))
+    return *(rows.index_put((places,), each) for rows, each in results), (dh * h).sum(-1, keepdim=True)
+
+
+def _allocate_gradients(
+    z: Tensor, dh: Tensor, places: Tensor, weights: Tensor, *_: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_like(z), empty_like(dh), empty_like(weights)
+
+
+@define_op("moe_backward", _allocate_gradients, lambda *_: refuse_backward("the backward pass of moe"))
+def _gradients(
+    z: Tensor, dh: Tensor, places: Tensor, weights: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`dh` is not yet weighted. The results are dz, h times its weight, and the weights' gradient."""
+    dz, weighted_h, d_weights = _allocate_gradients(z, dh, places, weights)
+    sorted_rows = (*dz.chunk(2, -1), weighted_h)
+    inputs = (*z.chunk(2, -1), dh, places, weights.unsqueeze(2), *sorted_rows)
+    _weigh_backward.launch((*inputs, *sorted_rows, d_weights.unsqueeze(2)), activation)
+    return dz, weighted_h, d_weights
