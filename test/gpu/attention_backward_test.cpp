@@ -247,6 +247,13 @@ TEST_SUITE("attention_backward" * needs_gpu()) {
     check_on_gpu(on_each({graph}, plans_of<Engine>(graph)));
   }
 
+  TEST_CASE("backward: a KV head's query heads may be split unevenly") {
+    const Graph graph =
+        BackwardCase{.batch = 2, .queries = 300, .keys = 400, .heads = 14, .kv_heads = 2}.graph();
+    check_on_gpu(on_each(
+        {graph}, {"hopper_backward[split=2]", "hopper_backward[add_dq=0,split=5]", "mma_backward[split=3]"}));
+  }
+
   TEST_CASE("backward: dense tensors may have any layout and alignment") {
     std::vector<KernelCase> cases;
     for (const bool deterministic : {false, true}) {

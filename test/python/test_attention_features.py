@@ -149,6 +149,27 @@ def test_a_row_of_the_lowest_finite_bias_has_equal_weights(device):
     )
 
 
+@pytest.mark.parametrize("by_bias", [False, True])
+def test_one_key_takes_all_at_any_finite_score(device, by_bias):
+    x, v, d_o = (torch.randn(1, KEYS, 1, SIZE, device=device).bfloat16() for _ in range(3))
+    x, v = x.sign(), v.requires_grad_()  # so each token's largest score is with itself
+    for score in (1.7e7, 1.3e9, 7.7e20, 1.1e30, 3.3e38):
+        options = {"bias": torch.eye(KEYS, device=device) * score} if by_bias else {"scale": score / SIZE}
+        o, lse = attention(x, x, v, return_lse=True, **options)
+        assert torch.equal(o, v)
+        torch.testing.assert_close(lse, torch.full_like(lse, score))
+        assert torch.equal(torch.autograd.grad(o, v, d_o)[0], d_o)
+
+
+@torch.no_grad()
+def test_the_scale_of_fp8_keys_may_have_any_sign(device):
+    q, k, v = operands(device)
+    k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))
+    k_scale = torch.tensor([[-1.5, 0], [1, -0.5]], device=device)
+    got = attention(q, k, v, "bottom_right", k_scale=k_scale)
+    assert_close(got, plain.sequence(q, k.float() * k_scale[:, None, :, None], v, True)[0], TOLERANCE)
+
+
 @pytest.mark.parametrize("form", ["left", "gaps"])
 @torch.no_grad()
 def test_a_patched_model_on_a_padded_batch(device, form):

@@ -205,6 +205,8 @@ std::vector<KernelCase> small_attention(const GpuProfile& gpu) {
   const Graph several_waves =
       BackwardCase{.batch = 2, .queries = 140, .keys = 270, .heads = 2, .kv_heads = 2}.graph();
   append(cases, {several_waves}, {"mma_backward[add_dq=1]"});
+  const Graph five_heads = BackwardCase{.queries = 70, .keys = 140, .heads = 10, .kv_heads = 2}.graph();
+  append(cases, {five_heads}, {is_hopper ? "hopper_backward[split=3]" : "mma_backward[split=2]"});
   if (!is_hopper) return cases;
   // The sizes of a kernel's tensors are parameters, so these cost no compile.
   for (const int length : {1, 63, 64, 65, 127, 129}) {
@@ -215,6 +217,7 @@ std::vector<KernelCase> small_attention(const GpuProfile& gpu) {
            {"hopper_backward[add_dq=1]"});
   }
   append(cases, {several_waves}, {"hopper_backward[add_dq=1]"});
+  append(cases, {causal(700, 700)}, {"hopper_attention[m=64,n=64,q_stages=1,schedule=2]"});
   append(cases, {forward.front().graph()}, {"mma_attention"});
   return cases;
 }
@@ -243,6 +246,11 @@ std::vector<KernelCase> small_elementwise(const GpuProfile& gpu) {
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (gpu.has(Feature::wgmma) || i % 3 == 1) cases.push_back({rows[i]});
   }
+  // Each block takes several turns.
+  append(cases, {rms_norm_graph(50, 520), norm_backward_graph(150, 520)}, {"row[stages=2,turns=4]"});
+  if (gpu.has(Feature::clusters))
+    append(cases, {softmax_graph(9, 2048), rms_norm_graph(19, 2048)},
+           {"row[across=64,cluster=2,stages=1,turns=4]"});
   return cases;
 }
 
