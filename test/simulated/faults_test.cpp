@@ -115,7 +115,7 @@ TEST_SUITE("SM100's kernels" * doctest::skip(!simulates(Feature::tcgen05))) {
                                .qk_size = 64,
                                .v_size = 64,
                                .options = {.causal = Causal::top_left}};
-    for (const char* header : {"attention/sm100/sm100_attention.cuh", "attention/sm100/forward_products.cuh"})
+    for (const char* header : {"attention/sm100/sm100_attention.cuh", "attention/sm100/forward_mma.cuh"})
       check_every_wait_is_needed(header, {{causal.graph(), "sm100_attention[n=32,schedule=1]"}});
   }
 }

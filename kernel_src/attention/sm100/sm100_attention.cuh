@@ -1,4 +1,4 @@
-// Attention forward on tcgen05, in 16 bits. Hopper's producers load it, one more warp issues the products,
+// Attention forward on tcgen05, in 16 bits. Hopper's producers load it, one more warp issues the MMAs,
 // and each of one or two warpgroups takes the softmax of 128 rows.
 //
 // A warp sees its 32 lanes of tensor memory as two fragments of 16 rows, so masks, functions, the softmax and
@@ -10,7 +10,7 @@
 
 #include "attention/epilogue.cuh"
 #include "attention/scores.cuh"
-#include "attention/sm100/forward_products.cuh"
+#include "attention/sm100/forward_mma.cuh"
 #include "attention/sm90/forward_producer.cuh"
 
 namespace kiln {
@@ -23,7 +23,7 @@ class Sm100Attention {
   static void run(const Params& params) {
     Shared& shared = shared_storage<Shared, Config::shared_bytes>();
     const int warp = warp_index();
-    if (warp == product_warp) tensor_allocate<1>(shared.handover.first_column, Config::tensor_columns);
+    if (warp == mma_warp) tensor_allocate<1>(shared.handover.first_column, Config::tensor_columns);
     if (threadIdx.x == 0) {
       shared.handover.init();
       shared.init(/*readers=*/1, /*other_warps=*/1);
@@ -34,7 +34,7 @@ class Sm100Attention {
     if (warp >= Shared::consumer_warps) {
       if constexpr (Config::consumer_registers > 0) setmaxnreg_dec<Config::producer_registers>();
       produce<Config>(params, shared, warp - Shared::consumer_warps);
-      if (warp == product_warp) TensorProducts<Config>(shared, shared.handover).run();
+      if (warp == mma_warp) AttentionMmaWarp<Config>(shared, shared.handover).run();
     } else {
       if constexpr (Config::consumer_registers > 0) setmaxnreg_inc<Config::consumer_registers>();
       AttentionEpilogue<Config>::template fill_spare_rows<Shared::consumer_warps>(params);
@@ -42,7 +42,7 @@ class Sm100Attention {
       tensor_fence_before_sync();
     }
     __syncthreads();
-    if (warp == product_warp) {
+    if (warp == mma_warp) {
       tensor_fence_after_sync();
       tensor_free<1>(shared.handover.first_column, Config::tensor_columns);
     }
@@ -52,7 +52,7 @@ class Sm100Attention {
   struct Shared : AttentionShared<Config> {
     TensorHandover<Config> handover;
   };
-  static constexpr int product_warp = Shared::consumer_warps + Shared::producer_warps;
+  static constexpr int mma_warp = Shared::consumer_warps + Shared::producer_warps;
   using Softmax = OnlineSoftmax<Config>;
 
   Sm100Attention(const Params& params, Shared& shared, int warp)

@@ -1,5 +1,5 @@
 // The persistent GEMM on tcgen05. One warp loads with TMA, one fetches any block scales, and one issues the
-// products. Eight warps move each finished tile from tensor memory to registers, which frees its accumulator
+// MMAs. Eight warps move each finished tile from tensor memory to registers, which frees its accumulator
 // at once, and then store it as Hopper's consumers do.
 //
 // Config has the members that gemm/sm90/hopper_gemm.cuh and gemm/scale_chunks.cuh list, and for example:
@@ -38,11 +38,11 @@ class Sm100Gemm {
         if (warp == scale_warp)
           load_all_scales<Config, Place>(params, ChunkProducer<Config>(params, shared.pipeline));
       }
-      if (warp == product_warp) multiply_tiles(params, shared);
+      if (warp == mma_warp) multiply_tiles(params, shared);
       __syncwarp();
     }
     cluster_sync<blocks>();
-    if (warp == product_warp) {
+    if (warp == mma_warp) {
       tensor_fence_after_sync();
       tensor_free<blocks>(shared.first_column, Config::tensor_columns);
     }
@@ -57,7 +57,7 @@ class Sm100Gemm {
   using Instruction = TensorMma<Config::blocks, Config::tile_n, typename A::Element, typename B::Element,
                                 A::transposed, B::transposed, Config::scale_block>;
   static constexpr int blocks = Config::blocks;
-  static constexpr int store_warps = 8, load_warp = 8, scale_warp = 9, product_warp = 10;
+  static constexpr int store_warps = 8, load_warp = 8, scale_warp = 9, mma_warp = 10;
   static constexpr int instruction_k = wgmma_k<typename A::Element>;
 
   struct Shared {
@@ -73,7 +73,7 @@ class Sm100Gemm {
     static int place_of(int warp) { return warp % 4 * 2 + warp / 4; }
   };
 
-  // In a pair, only the leading block issues products. The other relays to it that its own stages are full.
+  // In a pair, only the leading block issues MMAs. The other relays to it that its own stages are full.
   static void set_up(const Params& params, Shared& shared, int warp) {
     if (threadIdx.x == 0) {
       prefetch_tensor_map(params.a);
@@ -84,7 +84,7 @@ class Sm100Gemm {
     }
     __syncwarp();
     cluster_sync_relaxed<blocks>();
-    if (warp == product_warp) tensor_allocate<blocks>(shared.first_column, Config::tensor_columns);
+    if (warp == mma_warp) tensor_allocate<blocks>(shared.first_column, Config::tensor_columns);
     __syncthreads();
   }
 
@@ -143,22 +143,22 @@ class Sm100Gemm {
     __syncwarp();
   }
 
-  // Each stage has columns of its own for its scales, since the ISA does not order a copy after the product
+  // Each stage has columns of its own for its scales, since the ISA does not order a copy after the MMA
   // before it.
   static void multiply_stage(const Shared& shared, int index, u32 sum, bool accumulate) {
     const Stage<Share>& stage = shared.stages[index];
-    constexpr int b_chunks = divide_up(Config::tile_n, 128), depth_columns = 4 * (1 + b_chunks);
+    constexpr int b_chunks = divide_up(Config::tile_n, 128), chunk_columns = 4 * (1 + b_chunks);
     const u32 scales = shared.first_column + Config::accumulators * Config::tile_n +
-                       index * Config::scale_depth * depth_columns;
+                       index * Config::scale_depth * chunk_columns;
     if constexpr (Config::block_scales) {
 #pragma unroll
-      for (int depth = 0; depth < Config::scale_depth; ++depth) {
-        const u32 first = scales + depth * depth_columns;
-        tensor_copy_scales<blocks>(first, shared.pipeline.a_scales[index].address(depth, 0));
+      for (int k_chunk = 0; k_chunk < Config::scale_depth; ++k_chunk) {
+        const u32 first = scales + k_chunk * chunk_columns;
+        tensor_copy_scales<blocks>(first, shared.pipeline.a_scales[index].address(k_chunk, 0));
 #pragma unroll
         for (int chunk = 0; chunk < b_chunks; ++chunk)
           tensor_copy_scales<blocks>(first + 4 + 4 * chunk,
-                                     shared.pipeline.b_scales[index].address(depth, 128 * chunk));
+                                     shared.pipeline.b_scales[index].address(k_chunk, 128 * chunk));
       }
     }
 #pragma unroll
@@ -167,7 +167,7 @@ class Sm100Gemm {
       const u64 b = moved_descriptor(tensor_descriptor(stage.b.tile.descriptor()), stage.b.step_to(0, k));
       if constexpr (Config::block_scales) {
         const int block = k / instruction_k * Config::scale_depth;
-        const u32 first = scales + block / 4 * depth_columns;
+        const u32 first = scales + block / 4 * chunk_columns;
         Instruction::multiply_scaled(sum, a, b, first, first + 4, block % 4, accumulate || k > 0);
       } else {
         Instruction::multiply(sum, a, b, accumulate || k > 0);

@@ -1,7 +1,7 @@
-// The warp that issues both GEMMs of SM100's attention, and what it shares with the softmax warpgroups.
+// The MMA warp of SM100's attention, which issues both GEMMs, and what it shares with the softmax warpgroups.
 //
 // The warpgroups take turns with one S, which each moves to registers at once. That leaves each a P of its
-// own, so no product overwrites what an earlier one may still read.
+// own, so no MMA overwrites what an earlier one may still read.
 #pragma once
 
 #include "attention/sm90/forward_shared.cuh"
@@ -35,11 +35,11 @@ struct TensorHandover {
 };
 
 template <class Config>
-class TensorProducts {
+class AttentionMmaWarp {
  public:
   using Shared = AttentionShared<Config>;
 
-  TensorProducts(Shared& shared, TensorHandover<Config>& handover) : shared_(shared), handover_(handover) {}
+  AttentionMmaWarp(Shared& shared, TensorHandover<Config>& handover) : shared_(shared), handover_(handover) {}
 
   // A warpgroup's next S is issued before its last P V, so that it is ready when the softmax ends.
   void run() {
