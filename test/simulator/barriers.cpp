@@ -13,8 +13,8 @@ constexpr i64 most_mbarrier_count = (1 << 20) - 1;
 void WarpBarrier::complete_if_full(u32 live) {
   if (arrived == 0 || arrived < (expected != 0 ? expected : live)) return;
   complete();
-  for (BarrierWait* wait : std::exchange(waiters, {})) *wait = {true, completed, voters, votes};
-  arrived = voters = votes = 0;
+  for (BarrierWait* wait : std::exchange(waiters, {})) *wait = {true, completed};
+  arrived = 0;
 }
 
 Mbarrier::Mbarrier(u32 actor, u32 address, i64 count)

@@ -23,7 +23,6 @@ struct Phases {
 struct BarrierWait {
   bool is_over = false;
   Clock clock;
-  u32 voters = 0, votes = 0;  // of bar.red
 };
 
 // Of bar.sync or of barrier.cluster. It counts whole warps.
@@ -33,7 +32,6 @@ struct WarpBarrier : Phases {
 
   u32 arrived = 0;
   u32 expected = 0;  // 0: all that have not exited
-  u32 voters = 0, votes = 0;
   std::vector<BarrierWait*> waiters;
 };
 
@@ -41,10 +39,7 @@ class Mbarrier : public Phases {
  public:
   Mbarrier(u32 actor, u32 address, i64 count);
 
-  bool is_valid() const { return expected_ != 0; }
-  void invalidate() { expected_ = 0; }
   void arrive(i64 count);
-  void add_pending_arrival() { ++pending_; }
   void expect_bytes(i64 bytes);
   // The time at which a copy or a tcgen05.commit that signals the current phase has completed.
   Epoch start_copy();

@@ -23,30 +23,12 @@ void add_special_axis(std::map<std::string, Special, std::less<>>& table) {
   add("ntid", [](const Warp& warp, int) -> u64 { return warp.grid.launch.block.extents[Axis]; });
   add("ctaid", [](const Warp& warp, int) -> u64 { return warp.block.coordinate(Axis); });
   add("nctaid", [](const Warp& warp, int) -> u64 { return warp.grid.launch.grid.extents[Axis]; });
-  add("cluster_ctaid", [](const Warp& warp, int) -> u64 {
-    return warp.grid.launch.cluster.coordinate(warp.block.rank, Axis);
-  });
-  add("cluster_nctaid", [](const Warp& warp, int) -> u64 { return warp.grid.launch.cluster.extents[Axis]; });
-  add("clusterid", [](const Warp& warp, int) -> u64 {
-    return warp.grid.launch.clusters().coordinate(warp.block.cluster.index, Axis);
-  });
-  add("nclusterid", [](const Warp& warp, int) -> u64 { return warp.grid.launch.clusters().extents[Axis]; });
 }
 
 Special find_special(std::string_view name) {
   static const auto& table = *[] {
     auto* all = new std::map<std::string, Special, std::less<>>{
-        {"%laneid", [](const Warp&, int lane) -> u64 { return lane; }},
-        {"%lanemask_eq", [](const Warp&, int lane) -> u64 { return 1U << lane; }},
-        {"%lanemask_lt", [](const Warp&, int lane) -> u64 { return low_bits(all_lanes, lane); }},
-        {"%lanemask_le", [](const Warp&, int lane) -> u64 { return low_bits(all_lanes, lane + 1); }},
-        {"%lanemask_gt", [](const Warp&, int lane) -> u64 { return ~low_bits(all_lanes, lane + 1); }},
-        {"%lanemask_ge", [](const Warp&, int lane) -> u64 { return ~low_bits(all_lanes, lane); }},
-        {"%warpid", [](const Warp& warp, int) -> u64 { return warp.index; }},
-        {"%cluster_ctarank", [](const Warp& warp, int) -> u64 { return warp.block.rank; }},
-        {"%cluster_nctarank", [](const Warp& warp, int) -> u64 { return warp.grid.launch.cluster.count(); }},
-        {"%dynamic_smem_size", [](const Warp& warp, int) -> u64 { return warp.grid.launch.shared_bytes; }},
-        {"WARP_SZ", [](const Warp&, int) -> u64 { return warp_size; }}};
+        {"%laneid", [](const Warp&, int lane) -> u64 { return lane; }}};
     add_special_axis<0>(*all);
     add_special_axis<1>(*all);
     add_special_axis<2>(*all);

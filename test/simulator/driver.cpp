@@ -158,7 +158,6 @@ Launch describe_launch(const CUlaunchConfig& config, const Kernel& kernel, void*
                 {},
                 config.sharedMemBytes,
                 false};
-  if (kernel.entry->required_cluster != 0) launch.cluster.extents[0] = kernel.entry->required_cluster;
   for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
       const auto& cluster = attribute.value.clusterDim;
@@ -308,10 +307,11 @@ void encode_tensor_map(CUtensorMap* opaque, CUtensorMapDataType type, cuuint32_t
               swizzle <= CU_TENSOR_MAP_SWIZZLE_128B && fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE &&
               std::count(steps, steps + rank, 1) == rank,
           "the simulator does not know this kind of tensor map", CUDA_ERROR_NOT_SUPPORTED);
-  TensorMap map{.data_type = static_cast<u8>(type),
+  // In the order of CUtensorMapDataType.
+  constexpr u8 element_bytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};
+  TensorMap map{.element_bytes = element_bytes[type],
                 .rank = static_cast<u8>(rank),
                 .swizzle_bytes = static_cast<u8>(16 << swizzle)};
-  map.element_bytes = map.element_type().bits / 8;
   for (cuuint32_t axis = 0; axis < rank; ++axis) {
     require(extents[axis] >= 1 && extents[axis] <= u64{1} << 32, "a tensor's extents are from 1 to 2^32");
     require(box[axis] >= 1 && box[axis] <= 256, "a box's extents are from 1 to 256");

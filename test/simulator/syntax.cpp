@@ -122,12 +122,11 @@ class Parser {
     read.parameters = parse_parameters(scope, read.is_entry);
     while (lexer_.peek().starts_with('.')) {
       const std::string_view directive = lexer_.next();
-      if (directive == ".noreturn" || directive == ".explicitcluster") continue;
+      if (directive == ".noreturn") continue;
       auto product = static_cast<u32>(lexer_.number());
       while (lexer_.accept(",")) product *= lexer_.number();
       if (directive == ".maxntid" || directive == ".reqntid") read.max_threads = product;
       if (directive == ".minnctapersm") read.min_blocks = product;
-      if (directive == ".reqnctapercluster") read.required_cluster = product;
     }
     Function& function = module_.functions[read.name] = read;
     if (lexer_.accept(";")) return;

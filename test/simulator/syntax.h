@@ -55,7 +55,6 @@ struct Function {
   int first_statement = -1;  // if it is only declared
   u32 max_threads = 1024;
   u32 min_blocks = 1;
-  u32 required_cluster = 0;
 };
 
 struct Statement {

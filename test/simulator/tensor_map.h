@@ -11,15 +11,8 @@ namespace kiln::sim {
 struct TensorMap {
   static constexpr u32 valid = 0x70616d74;
 
-  Type element_type() const {
-    // In the order of CUtensorMapDataType.
-    return type_named(
-        std::array{"u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16"}.at(data_type));
-  }
-
   u64 address;
   u32 mark = valid;
-  u8 data_type;  // a CUtensorMapDataType
   u8 element_bytes;
   u8 rank;
   u8 swizzle_bytes;  // 16 for none

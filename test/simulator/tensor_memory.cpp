@@ -13,7 +13,7 @@ bool is_pipelined(const TensorAccess& earlier, const TensorAccess& later) {
   if (earlier.epoch.actor != later.epoch.actor) return false;
   if (earlier.kind == TensorAccess::copy) return later.kind == TensorAccess::operand;
   return earlier.kind == TensorAccess::accumulator && later.kind == TensorAccess::accumulator &&
-         earlier.product == later.product;
+         earlier.chain == later.chain;
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ struct TensorAccess {
   Kind kind;
   Epoch epoch;
   int pc;
-  u64 product = 0;  // of an accumulator: its address, shape and kind
+  u64 chain = 0;  // MMAs run in order if this is equal: the accumulator's address, shape and kind
 };
 
 class TensorMemory {

@@ -265,7 +265,7 @@ SharedPlace Warp::locate_shared(Space space, u64 address, u32 align) const {
 Mbarrier& Warp::mbarrier(SharedPlace place) {
   access_shared(place, sizeof(u64), now(), false);
   const auto found = place.block.mbarriers.find(place.offset);
-  if (found == place.block.mbarriers.end() || !found->second.is_valid())
+  if (found == place.block.mbarriers.end())
     fault("no mbarrier has been initialised at {:#x} of {}", place.offset, place.block.name());
   return found->second;
 }

@@ -72,11 +72,11 @@ struct TensorWork {
   const Clock& clock_of(Mask lanes) const { return (lanes & ~partial_lanes) == 0 ? partial_clock : clock; }
   const Clock& issuer_clock() const { return clock_of(1U << *issuer); }
 
-  AsyncQueue products, loads, stores;  // the first has tcgen05.mma and tcgen05.cp
-  Clock clock = {};                    // what is ordered before the next of them, in every lane
-  Clock partial_clock = {};            // the same for `partial_lanes`, which have fenced without the rest
+  AsyncQueue mmas, loads, stores;  // the first has tcgen05.mma and tcgen05.cp
+  Clock clock = {};                // what is ordered before the next of them, in every lane
+  Clock partial_clock = {};        // the same for `partial_lanes`, which have fenced without the rest
   Mask partial_lanes = 0;
-  std::optional<int> issuer = {};  // the lane that has issued products
+  std::optional<int> issuer = {};  // the lane that has issued MMAs
   bool awaits_peer = false;
 };
 

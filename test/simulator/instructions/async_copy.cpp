@@ -48,13 +48,11 @@ Action copy_async(Decoder& decoder) {
 }
 
 Action arrive_after_copies(Decoder& decoder) {
-  decoder.require({"arrive", "b64"});
-  return [counts = decoder.take("noinc"), address = decoder.address(0, decoder.space())](Warp& warp,
-                                                                                         Mask lanes) {
+  decoder.require({"arrive", "noinc", "b64"});
+  return [address = decoder.address(0, decoder.space())](Warp& warp, Mask lanes) {
     const Epoch copied = warp.copies.flush();
     for (const int lane : LanesOf(lanes)) {
       Mbarrier& barrier = warp.mbarrier(warp.locate_shared(address, lane, sizeof(u64)));
-      if (!counts) barrier.add_pending_arrival();
       warp.grid.complete_sometime(warp, warp.block, [&barrier, copied] {
         barrier.gathered.advance(copied);
         barrier.arrive(1);
@@ -84,7 +82,6 @@ class GlobalSide {
   }
 
   u32 bytes() const { return rows_ * row_bytes_; }
-  const TensorMap& map() const { return map_; }
   bool starts_outside() const { return *std::min_element(corner_.begin(), corner_.end()) < 0; }
 
   // Calls visit(global, offset in shared memory, bytes) for each chunk that has bytes inside the tensor. An
@@ -196,16 +193,14 @@ Action bulk_load(Decoder& decoder, Space space, bool is_tensor) {
 Action bulk_store(Decoder& decoder, bool is_tensor, bool reduces) {
   decoder.require({"shared::cta", "bulk_group"});
   const GlobalOperand to(decoder, 0, is_tensor);
-  std::optional<Reduction> operation;
-  if (reduces) operation.emplace(decoder, is_tensor ? Type() : decoder.type());
+  std::optional<Reduction> reduction;
+  if (reduces) reduction.emplace(decoder, decoder.type());
   return [=, from = decoder.address(1, Space::shared)](Warp& warp, Mask lanes) {
     for (const int lane : LanesOf(lanes)) {
       const GlobalSide destination = to.resolve(warp, lane);
       if (destination.starts_outside()) fault("a box that is stored cannot start at a negative coordinate");
       const SharedPlace place = warp.locate_shared(from, lane, to.shared_align());
       warp.access_shared(place, destination.bytes(), warp.bulk_copies.issue(), false, true);
-      std::optional<Reduction> reduction = operation;
-      if (reduction && is_tensor) reduction->type = destination.map().element_type();
       destination.for_each_chunk(warp, place.offset, true, [&](u8* global, u32 offset, u32 bytes) {
         const u8* shared = place.block.shared_bytes(offset, bytes);
         if (!reduction) return static_cast<void>(std::memcpy(global, shared, bytes));

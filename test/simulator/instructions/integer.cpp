@@ -133,7 +133,6 @@ Action bit_operation(Decoder& decoder, const Type& type) {
     return lanewise<u32, u32, u32, u32>(decoder, [](auto... x) { return permute_bytes(x...); });
   if (name == "shf") return funnel_shift(decoder);
   if (name == "popc") return unary([](u64 a) { return std::popcount(a); });
-  if (name == "cnot") return unary([](u64 a) { return a == 0; });
   if (name == "clz") return unary([=](u64 a) { return type.bits - std::bit_width(a); });
   if (name == "brev") {
     return unary([=](u64 a) {

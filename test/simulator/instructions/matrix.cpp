@@ -127,7 +127,7 @@ MatrixShape take_shape(Decoder& decoder, std::string_view prefix) {
   return shape;
 }
 
-// In a shape of this depth. An e2m1 that takes a whole byte is not known.
+// e2m1 is known only packed two to a byte, which makes K 64.
 Elements take_elements(Decoder& decoder, const MatrixShape& shape) {
   const Type type = decoder.type();
   if (!type.is_float() || type.bits > 32 || (type.bits < 8 && shape.k != most_k)) decoder.unknown();

@@ -8,7 +8,7 @@
 
 namespace kiln::sim {
 
-// An instruction is 32 bytes deep.
+// An instruction's K spans 32 bytes.
 inline constexpr int most_k = 64, most_n = 256;
 
 inline void require_whole_warp(Mask lanes) {

@@ -69,9 +69,7 @@ Action atomic(Decoder& decoder) {
   const std::vector<Register> values = decoder.sources(decoder.operand(first + 1), type);
   const std::vector<Register> results =
       first == 1 ? decoder.destinations() : std::vector<Register>(values.size());
-  const bool swaps = decoder.take("cas");
-  const Register replacement = swaps ? decoder.source(first + 2, type) : Register();
-  const std::optional<Reduction> reduction = swaps ? std::nullopt : std::optional(Reduction(decoder, type));
+  const Reduction reduction(decoder, type);
   const u32 size = type.total_bits() / 8;
   return [=](Warp& warp, Mask lanes) {
     if (first == 1) poll_memory(warp, address, lanes);
@@ -79,10 +77,7 @@ Action atomic(Decoder& decoder) {
       u8* data = warp.access(address, lane, size * values.size(), true, true);
       for (std::size_t i = 0; i < values.size(); ++i, data += size) {
         const u64 old = load_bits(data, size), value = low_bits(warp.get(values[i], lane), type.total_bits());
-        store_bits(data, size,
-                   reduction      ? (*reduction)(old, value)
-                   : old == value ? warp.get(replacement, lane)
-                                  : old);
+        store_bits(data, size, reduction(old, value));
         warp.set(results[i], lane, old);
         if (load_bits(data, size) != old) ++warp.grid.progress;
       }
@@ -116,9 +111,13 @@ Action create_policy(Decoder& decoder) {
 }  // namespace
 
 bool decode_memory(Decoder& decoder) {
-  static constexpr Decoder::Maker makers[] = {
-      {"ld", load},    {"ldu", load},         {"st", store},          {"atom", atomic},
-      {"red", atomic}, {"mapa", map_address}, {"prefetch", prefetch}, {"createpolicy", create_policy}};
+  static constexpr Decoder::Maker makers[] = {{"ld", load},
+                                              {"st", store},
+                                              {"atom", atomic},
+                                              {"red", atomic},
+                                              {"mapa", map_address},
+                                              {"prefetch", prefetch},
+                                              {"createpolicy", create_policy}};
   return decoder.emit_from(makers);
 }
 

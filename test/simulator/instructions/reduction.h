@@ -8,11 +8,11 @@
 namespace kiln::sim {
 
 struct Reduction {
-  enum Operation { add, min, max, bit_and, bit_or, bit_xor, increment, decrement, exchange };
+  enum Operation { add, min, max, bit_and, bit_or, bit_xor };
 
   // Takes the operation's modifier.
   Reduction(Decoder& decoder, const Type& of) : type(of) {
-    const int index = decoder.take_one_of({"add", "min", "max", "and", "or", "xor", "inc", "dec", "exch"});
+    const int index = decoder.take_one_of({"add", "min", "max", "and", "or", "xor"});
     if (index < 0) decoder.unknown();
     operation = static_cast<Operation>(index);
     decoder.ignore({"noftz"});
@@ -29,12 +29,9 @@ struct Reduction {
       case max: return is_less ? b : a;
       case bit_and: return a & b;
       case bit_or: return a | b;
-      case bit_xor: return a ^ b;
-      case increment: return a >= b ? 0 : a + 1;
-      case decrement: return a == 0 || a > b ? b : a - 1;
-      case exchange: break;
+      case bit_xor: break;
     }
-    return b;
+    return a ^ b;
   }
 
   u64 of_floats(u64 old, u64 operand) const {

@@ -34,17 +34,14 @@ void emit_cluster_barrier(Decoder& decoder) {
   });
 }
 
-// bar.sync id, threads; bar.arrive; and bar.red d, id, threads, predicate.
+// bar.sync id, threads; and bar.arrive
 void emit_block_barrier(Decoder& decoder) {
-  enum Kind { sync, arrive, reduce };
   decoder.ignore({"cta", "aligned"});
-  const int kind = decoder.take_one_of({"sync", "arrive", "red"});
-  if (kind < 0) decoder.unknown();
-  const std::size_t first = kind == reduce ? 1 : 0;
-  const Register id = decoder.source(first);
+  const bool waits = decoder.take("sync");
+  if (!waits) decoder.require({"arrive"});
+  const Register id = decoder.source(0);
   const std::optional<Register> threads =
-      decoder.operand_count() > 1 + 2 * first ? std::optional(decoder.source(first + 1)) : std::nullopt;
-  const Register vote = kind == reduce ? decoder.source(decoder.operand_count() - 1) : Register();
+      decoder.operand_count() > 1 ? std::optional(decoder.source(1)) : std::nullopt;
 
   decoder.emit([=](Warp& warp, Mask lanes) {
     if (!warp.converge()) return;
@@ -56,19 +53,14 @@ void emit_block_barrier(Decoder& decoder) {
       fault("it expects {} threads at barrier {}, and another warp {}", count, index,
             barrier.expected * warp_size);
     barrier.expected = count / warp_size;
-    barrier.voters += std::popcount(lanes);
-    barrier.votes += std::popcount(warp.ballot(vote) & lanes);
     warp.release_to(barrier.gathered);
-    if (kind != arrive) barrier.waiters.push_back(&warp.barrier_wait.emplace());
+    if (waits) barrier.waiters.push_back(&warp.barrier_wait.emplace());
     barrier.complete_if_full(warp.block.live_warps);
     warp.grid.announce(warp);
   });
-  if (kind == arrive) return;
+  if (!waits) return;
 
-  const int reduction = kind == reduce ? decoder.take_one_of({"popc", "and", "or"}) : 0;
-  if (reduction < 0) decoder.unknown();
-  if (kind == reduce) decoder.type();
-  decoder.emit([=, result = kind == reduce ? decoder.destination() : Register()](Warp& warp, Mask lanes) {
+  decoder.emit([=](Warp& warp, Mask lanes) {
     const BarrierWait& wait = *warp.barrier_wait;
     if (!wait.is_over) {
       return warp.stall([&warp, index = warp.get(id, first_lane(lanes))] {
@@ -77,8 +69,6 @@ void emit_block_barrier(Decoder& decoder) {
       });
     }
     warp.clock.join(wait.clock);
-    const u32 value = std::array<u32, 3>{wait.votes, wait.votes == wait.voters, wait.votes != 0}[reduction];
-    for (const int lane : LanesOf(lanes)) warp.set(result, lane, value);
   });
 }
 
@@ -94,17 +84,17 @@ Action initialize_mbarrier(Decoder& decoder, Space space) {
   };
 }
 
-// mbarrier.arrive state, [barrier], count; where with .expect_tx the count is of bytes.
+// mbarrier.arrive _, [barrier], count; where with .expect_tx the count is of bytes.
 Action arrive_on_mbarrier(Decoder& decoder, Space space) {
+  if (decoder.operand(0).text != "_") decoder.unknown();
   const bool expects = decoder.take("expect_tx"), is_relaxed = decoder.take("relaxed");
   const std::optional<Register> count =
       decoder.operand_count() > 2 ? std::optional(decoder.source(2)) : std::nullopt;
-  return [=, address = decoder.address(1, space), state = decoder.destination()](Warp& warp, Mask lanes) {
+  return [=, address = decoder.address(1, space)](Warp& warp, Mask lanes) {
     for (const int lane : LanesOf(lanes)) {
       Mbarrier& barrier = warp.mbarrier(warp.locate_shared(address, lane, sizeof(u64)));
       const i64 amount = count ? static_cast<u32>(warp.get(*count, lane)) : 1;
       barrier.gathered.join(is_relaxed ? warp.clock_at_fence : warp.clock);
-      warp.set(state, lane, barrier.phase);
       if (expects) barrier.expect_bytes(amount);
       barrier.arrive(expects ? 1 : amount);
     }
@@ -113,9 +103,8 @@ Action arrive_on_mbarrier(Decoder& decoder, Space space) {
   };
 }
 
-// The state that an arrival returns is its phase, so both forms of a wait compare a parity.
 Action test_mbarrier(Decoder& decoder, Space space) {
-  decoder.ignore({"parity"});
+  decoder.require({"parity"});
   return [address = decoder.address(1, space), phase = decoder.source(2), result = decoder.destination()](
              Warp& warp, Mask lanes) {
     Mbarrier* barrier = nullptr;
@@ -140,23 +129,8 @@ Action mbarrier_operation(Decoder& decoder) {
   decoder.ignore({"release", "acquire"});
   if (decoder.take("init")) return initialize_mbarrier(decoder, space);
   if (decoder.take("arrive")) return arrive_on_mbarrier(decoder, space);
-  if (decoder.take_one_of({"test_wait", "try_wait"}) >= 0) return test_mbarrier(decoder, space);
-  const Address address = decoder.address(0, space);
-  if (decoder.take("inval")) {
-    return [=](Warp& warp, Mask lanes) {
-      for (const int lane : LanesOf(lanes)) {
-        const SharedPlace place = warp.locate_shared(address, lane, sizeof(u64));
-        warp.mbarrier(place).invalidate();
-      }
-    };
-  }
-  decoder.require({"expect_tx"});
-  decoder.ignore({"relaxed"});
-  return [=, bytes = decoder.source(1)](Warp& warp, Mask lanes) {
-    for (const int lane : LanesOf(lanes))
-      warp.mbarrier(warp.locate_shared(address, lane, sizeof(u64)))
-          .expect_bytes(static_cast<u32>(warp.get(bytes, lane)));
-  };
+  if (decoder.take_one_of({"test_wait", "try_wait"}) < 0) decoder.unknown();
+  return test_mbarrier(decoder, space);
 }
 
 Action fence(Decoder& decoder) {

@@ -176,7 +176,7 @@ void check_shared_descriptor(u64 descriptor) {
 // Gives 16 bytes of a block's shared memory to the operation that is being issued.
 auto shared_reader(Warp& warp, Block& block, u64 descriptor) {
   check_shared_descriptor(descriptor);
-  return [&warp, &block, epoch = warp.tensor.products.issue()](u32 address) {
+  return [&warp, &block, epoch = warp.tensor.mmas.issue()](u32 address) {
     return warp.access_shared({block, address}, MatrixDescriptor::chunk_bytes, epoch, false, true,
                               &warp.tensor.issuer_clock());
   };
@@ -192,8 +192,7 @@ Action copy(Decoder& decoder) {
     const u64 descriptor = warp.get(from, lane);
     for (int member = 0; member < group.size(); ++member) {
       Block& block = group.member(warp, member);
-      record(warp, block, first, {block_rows, 4},
-             {TensorAccess::copy, warp.tensor.products.issue(), warp.pc()});
+      record(warp, block, first, {block_rows, 4}, {TensorAccess::copy, warp.tensor.mmas.issue(), warp.pc()});
       const auto fetch = shared_reader(warp, block, descriptor);
       for (int row = 0; row < block_rows; ++row) {
         std::memcpy(&block.tensor_memory.at(row, first.column),
@@ -205,9 +204,9 @@ Action copy(Decoder& decoder) {
 }
 
 // tcgen05.mma [d], a, b, instruction descriptor, [scales of a], [scales of b], accumulate
-class Product {
+class TensorMma {
  public:
-  explicit Product(Decoder& decoder)
+  explicit TensorMma(Decoder& decoder)
       : group_(decoder),
         kind_(take_kind(decoder)),
         a_in_tensor_memory_(decoder.operand(1).kind == Operand::address),
@@ -231,7 +230,7 @@ class Product {
     check(shape, bits);
     const auto b = std::make_unique_for_overwrite<Matrix>(), a = std::make_unique_for_overwrite<Matrix>();
     const Elements b_elements(type_named(shape.b.type));
-    const int depth = 8 * b_elements.per_word(), share = shape.n / group_.size();
+    const int size_k = 8 * b_elements.per_word(), share = shape.n / group_.size();
     for (int member = 0; member < group_.size(); ++member) {
       const u64 descriptor = warp.get(b_, lane);
       read_shared_operand(descriptor, 0, share, b_elements, shape.b.is_mn_major,
@@ -244,10 +243,10 @@ class Product {
       // Each block scales all of B by its own copy of the scales.
       const auto scaled_b = is_scaled() ? std::make_unique<Matrix>(*b) : nullptr;
       if (is_scaled()) {
-        scale(warp, block, warp.effective(a_scales_, lane), shape, shape.a, block_rows, depth, *a);
-        scale(warp, block, warp.effective(b_scales_, lane), shape, shape.b, shape.n, depth, *scaled_b);
+        scale(warp, block, warp.effective(a_scales_, lane), shape, shape.a, block_rows, size_k, *a);
+        scale(warp, block, warp.effective(b_scales_, lane), shape, shape.b, shape.n, size_k, *scaled_b);
       }
-      accumulate(warp, lane, block, shape, depth, *a, is_scaled() ? *scaled_b : *b);
+      accumulate(warp, lane, block, shape, size_k, *a, is_scaled() ? *scaled_b : *b);
     }
   }
 
@@ -287,8 +286,7 @@ class Product {
                                  [&](int row, int k, float x) { a[k][row] = x; });
     }
     const Cell first = TensorMemory::locate(place);
-    record(warp, block, first, {block_rows, 8},
-           {TensorAccess::operand, warp.tensor.products.issue(), warp.pc()});
+    record(warp, block, first, {block_rows, 8}, {TensorAccess::operand, warp.tensor.mmas.issue(), warp.pc()});
     for (int row = 0; row < block_rows; ++row) {
       for (int k = 0, count = elements.per_word(); k < 8 * count; ++k)
         a[k][row] = elements.at(block.tensor_memory.at(row, first.column + k / count), k % count);
@@ -296,12 +294,12 @@ class Product {
   }
 
   void scale(Warp& warp, Block& block, u32 address, const InstructionDescriptor& shape,
-             const InstructionDescriptor::Operand& operand, int rows, int depth, Matrix& matrix) const {
-    const int block_k = kind_ == MmaKind::mxf4nvf4 ? 16 : 32, blocks = depth / block_k;
+             const InstructionDescriptor::Operand& operand, int rows, int size_k, Matrix& matrix) const {
+    const int block_k = kind_ == MmaKind::mxf4nvf4 ? 16 : 32, blocks = size_k / block_k;
     if (operand.scale_id % blocks != 0) fault("{} scales cannot start at byte {}", blocks, operand.scale_id);
     const Cell first = TensorMemory::locate(address);
     record(warp, block, first, {block_rows, scale_cell(rows - 1).column + 1},
-           {TensorAccess::operand, warp.tensor.products.issue(), warp.pc()});
+           {TensorAccess::operand, warp.tensor.mmas.issue(), warp.pc()});
     for (int row = 0; row < rows; ++row) {
       const auto [lane, column] = scale_cell(row);
       const u32 word = block.tensor_memory.at(lane, first.column + column);
@@ -319,18 +317,18 @@ class Product {
     }
   }
 
-  void accumulate(Warp& warp, int lane, Block& block, const InstructionDescriptor& shape, int depth,
+  void accumulate(Warp& warp, int lane, Block& block, const InstructionDescriptor& shape, int size_k,
                   const Matrix& a, const Matrix& b) const {
     const u64 address = warp.effective(d_, lane);
     const Cell first = TensorMemory::locate(address);
-    const u64 product = address << 32 | static_cast<u64>(kind_) << 16 | shape.n;
+    const u64 chain = address << 32 | static_cast<u64>(kind_) << 16 | shape.n;
     record(warp, block, first, {block_rows, shape.n},
-           {TensorAccess::accumulator, warp.tensor.products.issue(), warp.pc(), product});
+           {TensorAccess::accumulator, warp.tensor.mmas.issue(), warp.pc(), chain});
     const bool adds = (warp.ballot(accumulates_) >> lane & 1) != 0;
     const float sign = shape.a.is_negated == shape.b.is_negated ? 1 : -1;
     for (int row = 0; row < block_rows; ++row) {
       std::array<float, most_n> sums{};
-      for (int k = 0; k < depth; ++k) {
+      for (int k = 0; k < size_k; ++k) {
         for (int n = 0; n < shape.n; ++n) sums[n] += a[k][row] * b[k][n];
       }
       auto* d = reinterpret_cast<float*>(&block.tensor_memory.at(row, first.column));
@@ -358,7 +356,7 @@ Action commit(Decoder& decoder) {
         for (int member = 0; member < group.size(); ++member) group.member(warp, member);
         const SharedPlace place = warp.locate_shared(address, lane, sizeof(u64));
         Clock done = warp.tensor.issuer_clock();
-        done.advance(warp.tensor.products.flush());
+        done.advance(warp.tensor.mmas.flush());
         const Mask ranks = receivers ? static_cast<u16>(warp.get(*receivers, lane)) : 1U << place.block.rank;
         for (const std::size_t rank : LanesOf(ranks)) {
           if (rank >= warp.block.cluster.blocks.size()) fault("the cluster has no block {} to signal", rank);
@@ -385,7 +383,7 @@ void fence_after_sync(Warp& warp, Mask lanes) {
 }
 
 Action tensor_operation(Decoder& decoder) {
-  if (decoder.take("mma")) return Product(decoder);
+  if (decoder.take("mma")) return TensorMma(decoder);
   if (decoder.take("cp")) return copy(decoder);
   if (decoder.take("commit")) return commit(decoder);
   if (decoder.take("ld")) return transfer(decoder, false);

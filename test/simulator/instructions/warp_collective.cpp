@@ -34,7 +34,7 @@ Action shuffle(Decoder& decoder) {
 Action vote(Decoder& decoder) {
   decoder.require({"sync"});
   decoder.type();
-  const int mode = decoder.take_one_of({"all", "any", "uni", "ballot"});
+  const int mode = decoder.take_one_of({"all", "any", "ballot"});
   if (mode < 0) decoder.unknown();
   return [=, predicate = decoder.source(1), members = decoder.source(2), result = decoder.destination()](
              Warp& warp, Mask lanes) {
@@ -42,44 +42,25 @@ Action vote(Decoder& decoder) {
     const Mask all_votes = warp.ballot(predicate);
     for (const int lane : LanesOf(lanes)) {
       const Mask voters = lanes & warp.get(members, lane), votes = all_votes & voters;
-      warp.set(result, lane,
-               std::array<u32, 4>{votes == voters, votes != 0, votes == voters || votes == 0, votes}[mode]);
+      warp.set(result, lane, std::array<u32, 3>{votes == voters, votes != 0, votes}[mode]);
     }
   };
 }
 
-// Each lane's result is a function of its own value and, in turn, those of its members.
-template <class Fold>
-Action fold_members(Decoder& decoder, const Type& type, Fold fold) {
-  decoder.require({"sync"});
-  return [=, value = decoder.source(1, type), members = decoder.source(2), result = decoder.destination()](
-             Warp& warp, Mask lanes) {
-    if (!warp.converge(members, lanes)) return;
-    Lanes<u64> values;
-    for (const int lane : LanesOf(lanes)) values[lane] = warp.get(value, lane);
-    for (const int lane : LanesOf(lanes))
-      warp.set(result, lane, fold(values, lane, lanes & warp.get(members, lane)));
-  };
-}
-
 Action reduce_lanes(Decoder& decoder) {
+  decoder.require({"sync"});
   const Type type = decoder.type();
-  return fold_members(decoder, type,
-                      [reduction = Reduction(decoder, type)](const Lanes<u64>& values, int, Mask members) {
-                        u64 total = values[first_lane(members)];
-                        for (const int other : LanesOf(members & (members - 1)))
-                          total = reduction(total, values[other]);
-                        return total;
-                      });
-}
-
-Action match_lanes(Decoder& decoder) {
-  decoder.require({"any"});
-  return fold_members(decoder, decoder.type(), [](const Lanes<u64>& values, int lane, Mask members) {
-    Mask same = 0;
-    for (const int other : LanesOf(members)) same |= Mask{values[other] == values[lane]} << other;
-    return same;
-  });
+  return [reduction = Reduction(decoder, type), value = decoder.source(1, type), members = decoder.source(2),
+          result = decoder.destination()](Warp& warp, Mask lanes) {
+    if (!warp.converge(members, lanes)) return;
+    const Lanes<u32> values = warp.read<u32>(value);
+    for (const int lane : LanesOf(lanes)) {
+      const Mask own = lanes & warp.get(members, lane);
+      u64 total = values[first_lane(own)];
+      for (const int other : LanesOf(own & (own - 1))) total = reduction(total, values[other]);
+      warp.set(result, lane, total);
+    }
+  };
 }
 
 // The same members always elect the same lane.
@@ -95,19 +76,11 @@ Action elect(Decoder& decoder) {
   };
 }
 
-Action active_mask(Decoder& decoder) {
-  decoder.require({"b32"});
-  return [result = decoder.destination()](Warp& warp, Mask lanes) {
-    for (const int lane : LanesOf(lanes)) warp.set(result, lane, lanes);
-  };
-}
-
 }  // namespace
 
 bool decode_warp_collective(Decoder& decoder) {
-  static constexpr Decoder::Maker makers[] = {{"shfl", shuffle},       {"vote", vote},
-                                              {"redux", reduce_lanes}, {"match", match_lanes},
-                                              {"elect", elect},        {"activemask", active_mask}};
+  static constexpr Decoder::Maker makers[] = {
+      {"shfl", shuffle}, {"vote", vote}, {"redux", reduce_lanes}, {"elect", elect}};
   return decoder.emit_from(makers);
 }
 
