@@ -51,16 +51,15 @@ constexpr Fault faults[] = {
      "a race"},
 };
 
-std::string run_with(const Fault& fault) {
-  const Graph graph =
-      fault.plan == std::string_view("row") ? rms_norm_graph(3, 4096) : gemm_graph({130, 136, 392});
-  return report_on({graph, fault.plan}, Mutation::replacing(fault.header, fault.right, fault.wrong));
+KernelCase case_for(const char* plan) {
+  return {plan == std::string_view("row") ? rms_norm_graph(3, 4096) : gemm_graph({130, 136, 392}), plan};
 }
 
-// Deletes each of the header's waits, fences and barriers in turn. One of the cases must then fail. The lanes
-// of a warp share a clock in the simulator, so it cannot miss a __syncwarp. Nor does a kernel of these cases
-// write the offsets that a pdl_wait guards.
+// Deletes each of the header's waits, fences and barriers in turn. One of the cases, which all pass as they
+// are, must then fail. It leaves __syncwarp, since a warp's lanes share a clock in the simulator, and
+// pdl_wait, since no kernel of these cases writes the offsets that it guards.
 void check_every_wait_is_needed(std::string_view header, const std::vector<KernelCase>& cases) {
+  check_on_gpu(cases);
   const std::regex statement(
       R"(\b(?!pdl_)[\w.\[\]]*(wait|fence|drain|cluster_sync|__syncthreads)\w*(<\w+>)?\([^;{]*\);)");
   const std::string whole = Mutation::replacing(header, "", "").text;
@@ -79,8 +78,10 @@ void check_every_wait_is_needed(std::string_view header, const std::vector<Kerne
 
 TEST_SUITE("the simulator" * doctest::skip(!simulates(Feature::wgmma))) {
   TEST_CASE("each planted fault is caught") {
+    check_on_gpu({case_for(hopper), case_for(mma), case_for("general_gemm"), case_for("row")});
     for (const Fault& fault : faults) {
-      const std::string report = run_with(fault);
+      const std::string report =
+          report_on(case_for(fault.plan), Mutation::replacing(fault.header, fault.right, fault.wrong));
       CHECK_MESSAGE(mentions(report, fault.report), std::string(fault.name), ": ", report);
     }
   }

@@ -19,7 +19,9 @@ Mutation Mutation::replacing(std::string_view header, std::string_view right, st
   for (const EmbeddedHeader& each : embedded_headers()) {
     if (each.path == header) text = each.text;
   }
-  return {header, text.replace(text.find(right), right.size(), wrong)};
+  const std::size_t place = text.find(right);
+  REQUIRE_MESSAGE(place != std::string::npos, std::string(header), " lacks ", std::string(right));
+  return {header, text.replace(place, right.size(), wrong)};
 }
 
 void plant(ScratchCache& cache, const KernelCase& one, const Mutation& mutation) {

@@ -1,5 +1,5 @@
 // Plans that call cuBLASLt, against the reference. The host stands in for the library, which it can because a
-// simulated GPU's memory is its own. test/gpu/tuning_test.cpp has the real one.
+// simulated GPU's memory is its own. test/gpu/vendor_test.cpp has the real one.
 #include <doctest/doctest.h>
 
 #include "api/session/access.h"

@@ -13,13 +13,13 @@ namespace {
 // A GEMM's epilogue and a quantisation read a concat and a gather.
 Graph views_in_an_epilogue(bool is_column_major) {
   Graph graph("views in an epilogue");
-  const Value product =
+  const Value gemm =
       graph.matmul(graph.input("x", DType::bf16, {72, 64}), graph.input("w", DType::bf16, {64, 96}));
   const Value residual = graph.concat(
       {graph.input("left", DType::bf16, {72, 40}), graph.input("right", DType::f32, {72, 56})}, 1);
   const Value bias =
       graph.gather(graph.input("biases", DType::bf16, {5, 96}), graph.input("kinds", DType::i32, {72}), 0);
-  const Value y = graph.add(graph.add(product, residual), bias);
+  const Value y = graph.add(graph.add(gemm, residual), bias);
   graph.output("y", is_column_major ? graph.transpose(y, {1, 0}) : y, DType::bf16);
   const Quantized narrow = graph.quantize(graph.add(residual, bias), {1, 32}, DType::e4m3, DType::e8m0);
   graph.output("data", narrow.data, DType::e4m3);
@@ -47,7 +47,7 @@ Graph scatters() {
   Graph graph("scatters");
   const Value places = graph.input("places", DType::i32, {5}, {}, {.align = 4});
   const Value fresh = graph.input("fresh", DType::bf16, {5, 64});
-  const Value product = graph.matmul(fresh, graph.input("w", DType::bf16, {64, 24}));
+  const Value gemm = graph.matmul(fresh, graph.input("w", DType::bf16, {64, 24}));
   const auto scatter = [&](const std::string& name, DType dtype, List<Size> shape, Value indices,
                            Value updates, int axis) {
     const Value data = graph.input(name, dtype, shape);
@@ -60,7 +60,7 @@ Graph scatters() {
       graph.pointwise("floor", {graph.mul(graph.transpose(fresh, {1, 0}), graph.constant(4))});
   for (const auto& add_output :
        {scatter("a", DType::bf16, {40, 64}, places, fresh, 0),
-        scatter("b", DType::f32, {40, 24}, graph.sub(places, graph.constant(9)), product, 0),
+        scatter("b", DType::f32, {40, 24}, graph.sub(places, graph.constant(9)), gemm, 0),
         scatter("c", DType::bf16, {40, 64}, places, centred, 0),
         scatter("d", DType::i32, {64, 40}, places, rounded, 1)})
     add_output();
