@@ -1,7 +1,6 @@
 // Attention's functions, dropout, padding and features of serving, in both passes, against the reference.
 #include <doctest/doctest.h>
 
-#include <cstdlib>
 #include <tuple>
 
 #include "jit/launch/machine.h"

@@ -49,13 +49,13 @@ Answers answers_in(const Graph& graph, Batch batch, std::int64_t width, const st
   std::vector<Dim> dims;
   for (const auto& [symbol, values] : batch.dims) dims.push_back({symbol, values.front()});
 
-  // Another GPU's plans are not this one's standard, so only the ranking sees the constraints.
-  Graph free = graph;
-  free.set_constraints({});
+  // Batch invariance ties plans to one GPU's rule, and these may be another's. So only the ranking sees it.
+  Graph unconstrained = graph;
+  unconstrained.set_constraints({});
   Answers answers;
   Trial trial(graph, dims, batch.options);
   for (const std::string& name : ranked_plans(at(graph, batch.dims), profile)) {
-    trial.run(Session().plan(free, {name}));
+    trial.run(Session().plan(unconstrained, {name}));
     const std::vector<double> output = trial.read(names.back());
     const std::int64_t length = std::ssize(output) / batch.rows;
     const auto row = output.begin() + batch.place * length;
@@ -72,15 +72,15 @@ std::vector<std::string> distinct_answers(const Graph& graph, const std::vector<
     running.push_back(std::async(std::launch::async, answers_in, graph, batch, width, profile));
   Answers answers;
   for (auto& each : running) answers.merge(each.get());
-  std::vector<std::string> givers;
-  for (const auto& [answer, giver] : answers) givers.push_back(giver);
-  return givers;
+  std::vector<std::string> plans;
+  for (const auto& [answer, plan] : answers) plans.push_back(plan);
+  return plans;
 }
 
 void check_invariant(const Graph& graph, const std::vector<Batch>& batches, std::int64_t width) {
   for (const char* profile : {"h100", "l40s"}) {
-    const std::vector<std::string> givers = distinct_answers(graph, batches, width, profile);
-    CHECK_MESSAGE(givers.size() == 1, join(givers, "\n"));
+    const std::vector<std::string> plans = distinct_answers(graph, batches, width, profile);
+    CHECK_MESSAGE(plans.size() == 1, join(plans, "\n"));
   }
 }
 

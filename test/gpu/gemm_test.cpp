@@ -120,8 +120,8 @@ TEST_SUITE("GEMMs" * needs_gpu()) {
     const auto add = [&](const Sizes& a, const Sizes& b, const Sizes& b_strides = {}) {
       Graph& graph = graphs.emplace_back(fmt::format("batch {}", graphs.size()));
       const Value left = graph.input("a", DType::bf16, a);
-      const Value product = graph.matmul(left, graph.input("b", DType::bf16, b, b_strides));
-      graph.output("c", graph.add(product, graph.input("bias", DType::f32, {b.back()})), DType::bf16);
+      const Value gemm = graph.matmul(left, graph.input("b", DType::bf16, b, b_strides));
+      graph.output("c", graph.add(gemm, graph.input("bias", DType::f32, {b.back()})), DType::bf16);
     };
     add({5, 70, 64}, {5, 64, 136});
     add({300, 130, 64}, {64, 72});
@@ -144,8 +144,8 @@ TEST_SUITE("GEMMs" * needs_gpu()) {
     for (const std::string empty : {"m", "n", "k"}) {
       Graph graph("empty " + empty);
       const Value a = graph.input("a", DType::bf16, {"m", "k"});
-      const Value product = graph.matmul(a, graph.input("b", DType::bf16, {"k", "n"}));
-      graph.output("c", graph.add(product, graph.constant(3)), DType::bf16);
+      const Value gemm = graph.matmul(a, graph.input("b", DType::bf16, {"k", "n"}));
+      graph.output("c", graph.add(gemm, graph.constant(3)), DType::bf16);
       for (const char* symbol : {"m", "n", "k"}) graph.set_dims(symbol, {symbol == empty ? 0 : 24});
       cases.push_back({graph});
     }

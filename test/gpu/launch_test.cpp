@@ -232,8 +232,8 @@ TEST_CASE("a launch under PDL waits for a slow kernel that signals early" * need
       INFO(launch.name(), " at m = ", m, ", constant weights: ", constant);
       CHECK(SessionAccess::record(plan, {{"m", m}})->variant.steps[0].shape.dependent);
       Trial trial(graph, {{"m", m}});
-      const Trial dual(graph, {{"m", m}});
-      wait_for(dual);
+      const Trial pristine(graph, {{"m", m}});
+      wait_for(pristine);
       // A kernel's first launch may wait for the stream while it loads, and so hide an early read.
       launched_output(trial, launch);
       const Workspace workspace = trial.workspace(ample_workspace);
@@ -242,7 +242,7 @@ TEST_CASE("a launch under PDL waits for a slow kernel that signals early" * need
       Writes writes{};
       for (const Binding input : {x, w, bias}) {
         if (input == w && constant) continue;
-        writes[input] = {trial.addresses()[input], dual.addresses()[input],
+        writes[input] = {trial.addresses()[input], pristine.addresses()[input],
                          element_count(trial.views()[input])};
         driver.check(driver.fill_bytes(device_pointer(writes[input].to), 0xff, 2 * writes[input].count,
                                        trial.stream()),

@@ -93,7 +93,7 @@ TEST_SUITE("mma GEMMs" * needs_gpu()) {
         {"hopper_widen[m=128,n=128]", "hopper_widen[m=96,n=64,cluster_n=2]"});
   }
 
-  TEST_CASE("hopper_widen is right in groups, with a bias and as duals") {
+  TEST_CASE("hopper_widen is right in groups, with a bias and as dual GEMMs") {
     std::vector<Graph> graphs;
     for (const Form form : {Form::packed_rows, Form::masked_rows}) {
       graphs.push_back(scaled_graph({700, 1160, 352, {}, mxfp4, form, 7, true, true}));
@@ -102,7 +102,7 @@ TEST_SUITE("mma GEMMs" * needs_gpu()) {
     check_each_with(graphs, {"hopper_widen", "hopper_widen[m=16,n=128]"});
   }
 
-  TEST_CASE("the mma GEMMs are right in groups, with a bias and as duals") {
+  TEST_CASE("the mma GEMMs are right in groups, with a bias and as dual GEMMs") {
     std::vector<Graph> graphs;
     for (const Form form : {Form::packed_rows, Form::masked_rows}) {
       graphs.push_back(scaled_graph({.m = 150, .n = 136, .k = 264, .form = form, .bias = true}));

@@ -1,6 +1,7 @@
 // Graphs that take several kernels, against the reference.
 #include <doctest/doctest.h>
 
+#include "jit/graph/ops.h"
 #include "jit/support/format.h"
 #include "test/support/kernel_cases.h"
 #include "test/support/needs_gpu.h"
@@ -10,12 +11,16 @@ namespace kiln::test {
 TEST_SUITE("partitioned graphs" * needs_gpu()) {
   TEST_CASE("every pointwise op is right") {
     std::vector<KernelCase> cases;
-    for (const std::string op : {"add", "sub", "mul", "div", "max", "min", "relu", "gelu", "gelu_tanh",
-                                 "silu", "sigmoid", "tanh", "exp", "log", "sqrt", "rsqrt", "abs", "neg"}) {
-      Graph graph(op);
-      std::vector<Value> operands{graph.mul(graph.input("x", DType::f32, {3, 50, 72}), graph.constant(3))};
-      if (cases.size() < 6) operands.push_back(graph.input("y", DType::f16, {50, 1}));
-      graph.output("z", graph.pointwise(op, operands), DType::f32);
+    for (int kind = 0; kind <= static_cast<int>(PointwiseKind::identity); ++kind) {
+      const PointwiseTraits& op = traits_of(static_cast<PointwiseKind>(kind));
+      Graph graph{std::string(op.name)};
+      const bool is_integer = op.integers == IntegerRule::only;
+      const Value x = graph.input("x", is_integer ? DType::i32 : DType::f32, {3, 50, 72});
+      std::vector<Value> operands{graph.mul(x, graph.constant(3))};
+      if (op.operands > 1)
+        operands.push_back(graph.input("y", is_integer ? DType::i32 : DType::f16, {50, 1}));
+      if (op.operands > 2) operands.push_back(x);
+      graph.output("z", graph.pointwise(op.name, operands), DType::f32);
       cases.push_back({graph});
     }
     check_on_gpu(cases);
@@ -38,7 +43,8 @@ TEST_SUITE("partitioned graphs" * needs_gpu()) {
 
   TEST_CASE("reductions are right over any axes") {
     std::vector<KernelCase> cases;
-    for (const Reduction kind : {Reduction::sum, Reduction::max, Reduction::amax}) {
+    for (const Reduction kind :
+         {Reduction::sum, Reduction::max, Reduction::amax, Reduction::min, Reduction::mean}) {
       for (const std::vector<int>& axes : {std::vector<int>{}, {0}, {1}, {2}, {0, 2}, {0, 1}}) {
         Graph graph(fmt::format("reduction {} over [{}]", static_cast<int>(kind), join(axes)));
         graph.output("y", graph.reduce(graph.input("x", DType::bf16, {7, 900, 130}), kind, axes), DType::f32);

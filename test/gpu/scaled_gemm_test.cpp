@@ -51,7 +51,7 @@ TEST_SUITE("scaled GEMMs" * needs_gpu()) {
     check_on_gpu(on_each(graphs, {"hopper_gemm[n=256,cluster_m=2]", "hopper_gemm[m=64,n=128,k=256]"}));
   }
 
-  TEST_CASE("scaled GEMMs take epilogues and duals, and any layout runs") {
+  TEST_CASE("scaled GEMMs take epilogues and dual GEMMs, and any layout runs") {
     check_scaled({{.m = 200,
                    .n = 576,
                    .k = 2880,
@@ -78,7 +78,7 @@ TEST_SUITE("scaled GEMMs" * needs_gpu()) {
     const Graph graph = scaled_graph({.m = 1, .n = 1, .k = 4096, .a = {e4m3}, .b = {e4m3}, .result = f32});
     for (const char* plan : {"", "hopper_gemm", "hopper_split[k=256]"}) {
       Trial trial(graph, {}, {.inputs = {{"a", line}, {"b", line}}});
-      trial.check(Session().plan(graph, {plan}));
+      trial.run(Session().plan(graph, {plan}));
       CHECK(std::abs(trial.read("c").at(0) - 69631) <= 128);
     }
   }

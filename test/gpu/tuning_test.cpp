@@ -18,9 +18,8 @@ namespace {
 Graph accumulation() {
   Graph graph("accumulation");
   const Value a = graph.input("a", DType::bf16, {"m", 64});
-  const Value product = graph.matmul(a, graph.input("b", DType::bf16, {64, 64}));
-  graph.output("d", graph.add(product, graph.input("c", DType::bf16, {"m", 64})), DType::bf16,
-               {.alias = "c"});
+  const Value gemm = graph.matmul(a, graph.input("b", DType::bf16, {64, 64}));
+  graph.output("d", graph.add(gemm, graph.input("c", DType::bf16, {"m", 64})), DType::bf16, {.alias = "c"});
   graph.set_dims("m", {64});
   return graph;
 }
@@ -71,9 +70,8 @@ TEST_SUITE("tuning" * needs_gpu()) {
     const Graph graph = accumulation();
     Graph other("the same tensors, another sum");
     const Value a = other.input("a", DType::bf16, {"m", 64});
-    const Value product = other.matmul(a, other.input("b", DType::bf16, {64, 64}));
-    other.output("d", other.sub(product, other.input("c", DType::bf16, {"m", 64})), DType::bf16,
-                 {.alias = "c"});
+    const Value gemm = other.matmul(a, other.input("b", DType::bf16, {64, 64}));
+    other.output("d", other.sub(gemm, other.input("c", DType::bf16, {"m", 64})), DType::bf16, {.alias = "c"});
     const Plan right = open().plan(graph), wrong = open().plan(other);
     CHECK(Trial(graph, {{"m", 64}}).agree({right, open().plan(graph, {"general_gemm"})}));
     const auto outcomes = tuning::benchmark_on_gpu({{{"m", 64}}, {right, wrong}, std::nullopt, 1});
