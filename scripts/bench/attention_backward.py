@@ -21,7 +21,7 @@ def leaf(x: Tensor) -> Tensor:
 
 
 class Backward(Attention):
-    """The peer is cuDNN, through autograd."""
+    """The peer is cuDNN, through autograd. Of the gradients, only dV is checked."""
 
     def __init__(self, case: str) -> None:
         super().__init__(case)
@@ -62,7 +62,7 @@ class Backward(Attention):
 
 
 class DeterministicBackward(Backward):
-    """The peer is Kiln's own plan without the promise."""
+    """The peer is Kiln's own non-deterministic plan."""
 
     def __init__(self, case: str) -> None:
         super().__init__(case)

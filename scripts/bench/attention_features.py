@@ -28,7 +28,7 @@ torch._functorch.config.donated_buffer = False
 
 
 class Feature:
-    """One feature of causal attention: as the tensors and ops of a graph, and as PyTorch has it."""
+    """One feature of attention: as the tensors and ops of a graph, and as PyTorch has it."""
 
     def __init__(self, batch: int, length: int, heads: int) -> None:
         self.batch, self.length, self.heads = batch, length, heads
@@ -117,7 +117,10 @@ FEATURES = {"alibi": Alibi, "documents": Documents, "chunks": Chunks, "bias": Bi
 
 
 class Featured(Attention):
-    """Reads a case of Attention with a feature's name, and then "backward" for that pass alone."""
+    """Reads a case of Attention with a feature's name, and then "backward" for that pass alone.
+
+    Its FLOPs include the blocks that a mask function hides.
+    """
 
     def __init__(self, case: str) -> None:
         super().__init__(case)

@@ -18,7 +18,6 @@ WEIGHTS = {
 # Each drawn set, with its least M and its share of the draws.
 DRAWN_SETS = {"gemm_drawn": (1, 1.0), "gemm_dgrad": (512, 0.1), "gemm_wgrad": (512, 0.1)}
 
-
 HEAD_SIZES = (64, 72, 80, 96, 128, 128, 192, 256)
 LEAST_LENGTH, MOST_LENGTH = 100, 16384
 ATTENTION_SHARE = 0.4

@@ -76,7 +76,8 @@ void measure_compiles(const std::string& cache) {
   const auto compile = [&](int layer_index) {
     return microseconds([&] { session.warm({layer(activations[layer_index])}, options); }) / 1e6;
   };
-  report("cold compile, opening NVRTC and the cache", compile(0), "s",
+  const double first = compile(0);  // before explain() opens the cache
+  report("cold compile, opening NVRTC and the cache", first, "s",
          session.explain(layer("relu"), {{"m", rows}}).plans[0].plan);
   report("cold compile, the next", compile(1), "s");
   std::vector<Graph> graphs(activations.size());

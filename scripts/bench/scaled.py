@@ -150,9 +150,9 @@ class DualQuantize(Gemm):
         _, n, k = self.sizes
         graph = kiln.Graph("dual_quantize")
         x = graph.input("x", "bf16", ["m", k])
-        product = graph.matmul(x, graph.input("w", "bf16", [k, n], [1, k], constant=constant))
+        gemm = graph.matmul(x, graph.input("w", "bf16", [k, n], [1, k], constant=constant))
         for name, block in self.blocks:
-            self.quantize(graph, product, name, block)
+            self.quantize(graph, gemm, name, block)
         return graph
 
     @staticmethod
