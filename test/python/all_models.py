@@ -137,7 +137,7 @@ def main(wanted):
             print(f"{kind} {model_type}: {outcome}", flush=True)
             outcomes[outcome.partition(":")[0]] += 1
     print(dict(outcomes))
-    return outcomes["DIFFERENT"] > 0
+    return outcomes["DIFFERENT"] > 0 or outcomes["same"] == 0
 
 
 if __name__ == "__main__":

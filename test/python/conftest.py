@@ -8,18 +8,20 @@ from checkout import EXAMPLES
 import kiln
 
 LIBRARY_VARIABLES = {"KILN_NVRTC", "KILN_NVJITLINK", "KILN_CUBLASLT", "KILN_CUDNN", "KILN_CUDART"}
-SIMULATOR_VARIABLES = {"KILN_SIMULATED_GPU", "KILN_SIMULATOR_SEED", "KILN_PTX_DIR", "KILN_CACHE_DIR"}
+SIMULATOR_VARIABLES = {"KILN_SIMULATED_GPU", "KILN_SIMULATOR_SEED", "KILN_PTX_DIR"}
+SIMULATOR_VARIABLES |= {"KILN_CACHE_DIR", "KILN_MODE"}  # as scripts/simulate sets them
 IS_SIMULATED = "KILN_SIMULATED_GPU" in os.environ
 REQUIRES_GPU = os.environ.get("KILN_REQUIRE_GPU") == "1"
 
 
 def pytest_collection_modifyitems(config, items):
     """The simulated tests run under scripts/simulate, and nothing else does."""
-    is_wanted = [bool(item.get_closest_marker("simulated")) == IS_SIMULATED for item in items]
-    config.hook.pytest_deselected(
-        items=[item for item, wanted in zip(items, is_wanted, strict=True) if not wanted]
-    )
-    items[:] = [item for item, wanted in zip(items, is_wanted, strict=True) if wanted]
+
+    def belongs(item):
+        return bool(item.get_closest_marker("simulated")) == IS_SIMULATED
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
 
 
 @pytest.hookimpl(wrapper=True)

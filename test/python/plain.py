@@ -100,12 +100,12 @@ def sequence(
     is_empty = ~seen.any(-1, keepdim=True)
     scores = scores.masked_fill(~seen, -torch.inf).masked_fill(is_empty, 0)
     lse = scores.logsumexp(-1)
-    weights = scores.softmax(-1).masked_fill(is_empty, 0)
+    p = scores.softmax(-1).masked_fill(is_empty, 0)
     if sinks is not None:
-        weights = weights * (lse - sinks.float()[:, None]).sigmoid()[..., None]
+        p = p * (lse - sinks.float()[:, None]).sigmoid()[..., None]
     lse = lse.masked_fill(is_empty[..., 0], -torch.inf)
     lse = lse if sinks is None else lse.logaddexp(sinks.float()[:, None])
-    return torch.einsum("...hqk,...khd->...qhd", weights * kept, v), lse
+    return torch.einsum("...hqk,...khd->...qhd", p * kept, v), lse
 
 
 def distances(queries, keys, device):

@@ -65,7 +65,7 @@ def train(model, form):
 
 
 def generate(model, form, cache, prompt=PROMPT, **options):
-    """The logits of each step. The tokens are forced, so that a near tie cannot part two models' ways."""
+    """The logits of each step. The tokens are forced, so that a near tie cannot make two models diverge."""
     arguments, _ = batch(form, model.device)
     output = model.eval().generate(
         **{name: tensor[:, -prompt:] for name, tensor in arguments.items()},

@@ -135,8 +135,8 @@ class Linear(Layer):
         super().__init__(rng)
         self.residual = rng.choice([None, None, self.dtype, F32])
         self.out = rng.choice([None, None, "own", "residual"])
-        self.learns = rng.random() < 0.12
-        if self.learns:
+        self.needs_grad = rng.random() < 0.12
+        if self.needs_grad:
             self.activation = self.residual = self.out = None
 
     def check(self, ops, rng, m):
@@ -150,10 +150,10 @@ class Linear(Layer):
         expected = gemm(by_transposed, x.double(), w.double(), self.k)
         expected = (expected if bias is None else expected.plus(bias)).activated(self.activation)
         expected = expected if residual is None else expected.plus(residual)
-        x, w = (each.detach().requires_grad_(self.learns) for each in (x, w))
+        x, w = (each.detach().requires_grad_(self.needs_grad) for each in (x, w))
         y = ops.linear(x, w, bias, self.activation, residual, out)
         expected.check(y.detach() if out is None else out, dtype)
-        if self.learns:
+        if self.needs_grad:
             check_gradients(y, x, w, by_transposed)
 
 
@@ -161,7 +161,7 @@ class GatedLinear(Layer):
     def __init__(self, rng):
         super().__init__(rng)
         self.weights = rng.choice(["apart", "stacked", "interleaved"])
-        self.learns = rng.random() < 0.25  # the kernel then stores both GEMMs' results too
+        self.needs_grad = rng.random() < 0.25  # the kernel then stores both GEMMs' results too
 
     def check(self, ops, rng, m):
         x, w = self.rows(m), self.wide("w", 2 * self.n, self.k)
@@ -171,7 +171,7 @@ class GatedLinear(Layer):
             "interleaved": (w[0::2], w[1::2]),
         }[self.weights]
         gate, up = (gemm(by_transposed, x.double(), each.double(), self.k) for each in pair)
-        y = ops.gated_linear(x.detach().requires_grad_(self.learns), *pair, self.activation)
+        y = ops.gated_linear(x.detach().requires_grad_(self.needs_grad), *pair, self.activation)
         gate.activated(self.activation).times(up).check(y.detach(), self.dtype)
 
 
@@ -201,11 +201,8 @@ def draw_formats(rng):
 class ScaledLinear(Layer):
     def __init__(self, rng):
         super().__init__(rng)
-        self.formats, self.gated, self.names_recipes = (
-            draw_formats(rng),
-            rng.random() < 0.3,
-            rng.random() < 0.5,
-        )
+        self.formats = draw_formats(rng)
+        self.gated, self.names_recipes = rng.random() < 0.3, rng.random() < 0.5
         self.k += self.k % 2 * any(each and each.dtype == E2M1 for each in self.formats)
         # Narrow operands give results whose product f16 cannot hold.
         self.out_dtype = rng.choice([BF16, BF16, F32, BF16 if self.gated else F16])
@@ -258,10 +255,10 @@ class ScaledLinear(Layer):
 class GroupedLinear(ScaledLinear):
     def __init__(self, rng):
         super().__init__(rng)
-        self.groups, self.masked, self.learns = (size(rng, 9),), rng.random() < 0.3, rng.random() < 0.12
-        if self.learns or rng.random() < 0.5:
+        self.groups, self.masked, self.needs_grad = (size(rng, 9),), rng.random() < 0.3, rng.random() < 0.12
+        if self.needs_grad or rng.random() < 0.5:
             self.formats = (None, None)
-        if self.learns:
+        if self.needs_grad:
             self.activation, self.gated, self.out_dtype = None, False, self.dtype
 
     def check(self, ops, rng, m):
@@ -269,13 +266,11 @@ class GroupedLinear(ScaledLinear):
         numbers = torch.arange(groups, device=tensors.DEVICE)[:, None]
         if self.masked:
             m = math.ceil(m / groups)
-            offsets = indices(
-                [rng.choice([0, m, *[rng.randint(0, m)] * 3]) for _ in range(groups)], tensors.DEVICE
-            )
+            offsets = indices([rng.choice([0, m, *[rng.randint(0, m)] * 3]) for _ in range(groups)])
             member = torch.arange(m, device=tensors.DEVICE) < offsets[:, None]
         else:
             ends = [rng.randint(0, m) for _ in range(groups - 1)] + [rng.choice([m, rng.randint(0, m)])]
-            offsets = indices([0, *sorted(ends)], tensors.DEVICE)
+            offsets = indices([0, *sorted(ends)])
             member = (
                 torch.bucketize(torch.arange(m, device=tensors.DEVICE), offsets[1:], right=True) == numbers
             )
@@ -291,10 +286,10 @@ class GroupedLinear(ScaledLinear):
         if self.formats[0] is None:
             arguments["x"].masked_fill_(~(member if self.masked else member.any(0))[..., None], torch.nan)
         bias = own_rows(arguments["bias"][:, None].double()) if self.has_bias else None
-        arguments |= {name: arguments[name].detach().requires_grad_() for name in "xw" if self.learns}
+        arguments |= {name: arguments[name].detach().requires_grad_() for name in "xw" if self.needs_grad}
         y = ops.grouped_linear(offsets=offsets, **arguments)
         self.expected(multiply, x, w, bias).check(y.detach(), self.out_dtype)
-        if self.learns:
+        if self.needs_grad:
             check_gradients(y, arguments["x"], arguments["w"], multiply)
 
 

@@ -19,8 +19,8 @@ def described(tensors):
     return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
 
 
-def indices(values, device=DEVICE):
-    return torch.tensor(values, dtype=torch.int32, device=device)
+def indices(values, device=None):
+    return torch.tensor(values, dtype=torch.int32, device=device or DEVICE)
 
 
 def misaligned(tensor):
@@ -29,9 +29,9 @@ def misaligned(tensor):
 
 
 def assert_close(got, expected, tolerance=0.02):
-    """Each element, to within a part of its own size and of the typical size."""
+    """Each element, to within a part of its own size and of the typical finite size."""
     expected = expected.detach().float()
-    typical = expected.square().mean().sqrt().item() if expected.numel() else 0
+    typical = expected.nan_to_num(0, 0, 0).square().mean().sqrt().item() if expected.numel() else 0
     torch.testing.assert_close(got.detach().float(), expected, rtol=tolerance, atol=tolerance * typical)
 
 

@@ -137,7 +137,7 @@ def test_scaled_dot_product_attention(device, query, key, mask, options):
 
 
 @torch.no_grad()
-def test_a_row_of_the_lowest_finite_bias_has_equal_weights(device):
+def test_a_row_of_the_lowest_finite_bias_has_equal_probabilities(device):
     q, k, v = (x.transpose(1, 2)[:, :KV_HEADS] for x in operands(device))
     bias = torch.zeros(QUERIES, KEYS, device=device).bfloat16()
     bias[3], bias[4], bias[5:, :9] = torch.finfo(bias.dtype).min, -torch.inf, torch.finfo(bias.dtype).min
@@ -201,7 +201,7 @@ def test_bad_arguments_are_named(options, error, message):
         attention(X, X, X, **options)
 
 
-def test_the_new_arguments_trace_whole_with_their_gradients():
+def test_a_bias_masks_and_dropout_trace_whole_with_their_gradients():
     q, bias = meta(2, 8, 4, 32, grad=True), meta(4, 8, 8, grad=True)
     compiled = torch.compile(attention, backend="aot_eager", fullgraph=True)
     o = compiled(q, X, X, bias=bias, mask=meta(8, dtype=torch.bool), dropout=0.1, chunk=4)

@@ -112,7 +112,7 @@ def test_the_graphs_rules_are_value_errors(qkv):
         attention(q[..., :20], k[..., :20], v[..., :20])
     with pytest.raises(ValueError, match="seqlens_kv"):
         attention(q, k, v, seqlens_kv=indices([1, 2, 3]))
-    attention(q, k, v, scale=SIZE**-0.5)
+    attention(q, k, v, scale=SIZE**-0.5)  # leaves a plan that a scale of NaN must not find
     with pytest.raises(ValueError, match="scale is nan"):
         attention(q, k, v, scale=float("nan"))
 

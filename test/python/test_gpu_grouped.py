@@ -49,9 +49,9 @@ def test_results_and_gradients(offsets):
     assert_gradients_close(got, expected, inputs, randn(*got.shape))
 
 
-@pytest.mark.parametrize("learns", [False, True])
-def test_a_gate(learns):
-    x, w = rows_for(OFFSETS), (randn(G, N, K) / K**0.5).requires_grad_(learns)
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_gate(needs_grad):
+    x, w = rows_for(OFFSETS), (randn(G, N, K) / K**0.5).requires_grad_(needs_grad)
     gate, up = reference(x, w, OFFSETS).chunk(2, -1)
     assert_close(
         grouped_linear(x, w, indices(OFFSETS), activation="silu", gated=True), F.silu(gate) * up, 0.03

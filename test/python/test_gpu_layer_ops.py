@@ -11,6 +11,14 @@ import kiln.torch
 WIDE_NORMS = [(norm_case, True, True, 700, width) for width in (1, 4096, 20000)]
 
 
+def assert_close_to_float64(ours, theirs, operands):
+    exact = [x.detach().double().requires_grad_() for x in operands]
+    for got, expected in zip(
+        results_and_gradients(ours, operands), results_and_gradients(theirs, exact), strict=True
+    ):
+        assert_close(got, expected, 0.08)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES + WIDE_NORMS, ids=[*NAMES, "1", "4096", "20000"])
 @pytest.mark.parametrize("compiled", [False, True])
@@ -18,11 +26,7 @@ def test_results_and_gradients(case, compiled):
     ours, theirs, operands = case[0](lambda *shape: randn(*shape, grad=True), *case[1:])
     torch.compiler.reset()
     ours = torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours
-    exact = [x.detach().double().requires_grad_() for x in operands]
-    for got, expected in zip(
-        results_and_gradients(ours, operands), results_and_gradients(theirs, exact), strict=True
-    ):
-        assert_close(got, expected, 0.08)
+    assert_close_to_float64(ours, theirs, operands)
 
 
 @pytest.mark.simulated
@@ -32,12 +36,9 @@ def test_results_and_gradients_in_the_simulator(case, monkeypatch):
 
     simulated.install(monkeypatch)
     torch.manual_seed(0)
-    ours, theirs, operands = case[0](lambda *shape: torch.randn(shape).bfloat16().requires_grad_(), *case[1:])
-    exact = [x.detach().double().requires_grad_() for x in operands]
-    for got, expected in zip(
-        results_and_gradients(ours, operands), results_and_gradients(theirs, exact), strict=True
-    ):
-        assert_close(got, expected, 0.08)
+    assert_close_to_float64(
+        *case[0](lambda *shape: torch.randn(shape).bfloat16().requires_grad_(), *case[1:])
+    )
 
 
 @torch.no_grad()

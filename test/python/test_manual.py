@@ -29,7 +29,7 @@ def cases(language, needs_gpu=lambda _: False):
     ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -149,7 +149,7 @@ def commands():
             yield pytest.param(lines, id=page, marks=[pytest.mark.gpu] * needs_gpu)
 
 
-@pytest.mark.parametrize("lines", commands())
+@pytest.mark.parametrize("lines", list(commands()))
 def test_commands_succeed(lines, tmp_path, graph):
     (tmp_path / "examples").symlink_to(EXAMPLES)
     (tmp_path / "mlp.json").write_text(graph.to_json())
