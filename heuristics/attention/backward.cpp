@@ -1,7 +1,6 @@
 // The ranking rules for attention's backward pass. Their tiles and thresholds were measured on an H100, in
 // bf16.
 #include <algorithm>
-#include <cmath>
 #include <span>
 #include <string>
 #include <vector>
@@ -40,36 +39,19 @@ struct BackwardShape : AttentionShape {
 
   // The splits of a KV head's query heads that give up to `wanted_tiles`.
   int splits(int rows, int wanted_tiles) const {
-    return dividing_heads(std::min<std::int64_t>(wanted_tiles / resident_tiles(rows), 256));
+    const std::int64_t most = std::min<std::int64_t>(wanted_tiles / resident_tiles(rows), 256);
+    // Uneven splits fall out of step and miss L2, but two of them are still 10% faster than none.
+    return std::max(dividing_heads(most), most > 1 && attention.heads_per_key_head > 1 ? 2 : 1);
   }
 
-  // Microseconds on an H100 for the launch with resident K and V and for adding up its splits, where the
-  // sequences are `part` of their typical length.
-  double estimate(int rows, int splits, int sm_count, double part) const {
-    constexpr double per_score = 1.6 / (128 * 64), per_tile = 5, join = 5, join_per_element = 2.4e-6;
-    const int sizes = attention.head_size + attention.value_size, sharing = attention.heads_per_key_head;
-    const double key_heads = 1.0 * sequences * attention.heads / sharing;
-    const double tiles = key_heads * std::ceil(all_keys * part / rows) * splits;
-    const double head = queries * part * rows * per_score * sizes / 256;
-    const double longest = ceil_div(sharing, splits) * head + per_tile;
-    const double mean = (tiles_are_equal() ? 1 : 0.55) * head * sharing / splits + per_tile;
-    const double waves = tiles / sm_count;
-    const double all = tiles_are_equal() ? (std::ceil(waves) - 1) * mean + longest : waves * mean + 0.15 * longest;
-    return std::max(all, longest) +
-           (splits > 1 ? join + join_per_element * splits * key_heads * all_keys * part * sizes : 0);
-  }
-
-  // A bucket reaches down to half its typical length. Each split costs workspace, so it must gain something.
-  int fastest_splits(int rows, int sm_count) const {
-    const auto cost = [&](int splits) {
-      double product = 1;
-      for (const double part : {0.6, 0.8, 1.0}) product *= estimate(rows, splits, sm_count, part);
-      return std::cbrt(product);
-    };
-    int best = 1;
-    for (int splits = 2; splits <= std::min(attention.heads_per_key_head, 256); ++splits)
-      best = cost(splits) < 0.97 * cost(best) ? splits : best;
-    return best;
+  // For long sequences, adding up the splits' gradients costs little beside an idle part of the GPU. So these
+  // are the fewest that give three waves of tiles even at half the typical length, which the bucket also
+  // holds. More than four only cost workspace.
+  int splits_of_long_sequences(int rows, int wave) const {
+    const std::int64_t wanted = std::min<std::int64_t>(ceil_div(2 * 3 * wave, resident_tiles(rows)), 4);
+    int most = 1;
+    while (most < std::min(attention.heads_per_key_head, 256) && dividing_heads(most) < wanted) ++most;
+    return dividing_heads(most);
   }
 
   std::int64_t all_keys;  // of a typical sequence, whatever its window
@@ -100,8 +82,11 @@ void offer_hopper(RankingContext& context, const BackwardShape& shape, bool adds
                    &HopperBackwardKnobs::dq_tile_n, knobs);
   if (std::max(attention.head_size, attention.value_size) <= 64) knobs.resident_stages = 2;
 
+  // Tiles of unequal length need two waves to balance.
   const int wave = context.gpu.sm_count;
-  const int splits = shape.fastest_splits(knobs.tile_m, wave);
+  const int splits = std::min(shape.queries, shape.keys) >= 4096 && !shape.tiles_are_equal()
+                         ? shape.splits_of_long_sequences(knobs.tile_m, wave)
+                         : shape.splits(knobs.tile_m, wave * (shape.tiles_are_equal() ? 1 : 2));
   knobs.split_heads = splits;
   // A section of just under a wave keeps the least in L2. The long tiles of several heads balance better in
   // two.

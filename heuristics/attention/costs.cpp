@@ -18,11 +18,11 @@ AttentionShape::AttentionShape(const RankingContext& context)
   if (attention.op.window_left >= 0) keys = std::min(keys, attention.op.window_left + queries);
 }
 
-bool AttentionShape::tiles_are_equal() const {
-  return attention.op.window_right < 0 && attention.op.window_left < 0 &&
-         !attention.has(AttentionOp::cu_seqlens_q) && !attention.has(AttentionOp::seqlens_q) &&
-         !attention.has(AttentionOp::seqlens_kv) && !attention.has(AttentionOp::kv_starts) &&
-         !attention.has_mask_function();
+bool AttentionShape::tiles_are_equal(int tile_queries) const {
+  const bool has_window = attention.op.window_right >= 0 || attention.op.window_left >= 0;
+  return (!has_window || queries <= tile_queries) && !attention.has(AttentionOp::cu_seqlens_q) &&
+         !attention.has(AttentionOp::seqlens_q) && !attention.has(AttentionOp::seqlens_kv) &&
+         !attention.has(AttentionOp::kv_starts) && !attention.has_mask_function();
 }
 
 int AttentionShape::dividing_heads(std::int64_t most) const {
@@ -123,8 +123,9 @@ struct Block {
       slowdown = (shape.attention.head_size > 128 ? 1.08 : 1) *
                  (knobs.schedule == HopperAttentionKnobs::dynamic ? 1.045 : 1);
     // Heads between 64 and 128 fill their boxes badly, so that L2 bounds them. The tall tile reads a third
-    // less.
-    if (warpgroups == 3 && shape.attention.head_size > 64 && shape.attention.head_size < 128) slowdown = 0.85;
+    // less. It matters most where rows straddle L2's sectors.
+    const int head_size = shape.attention.head_size;
+    if (warpgroups == 3 && head_size > 64 && head_size < 128) slowdown = head_size % 16 == 0 ? 0.85 : 0.72;
   }
 
   Costs costs;

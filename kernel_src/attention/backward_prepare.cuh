@@ -1,7 +1,8 @@
 // The preprocess of attention's backward pass. A block fills one slot of the workspace: it writes the
 // RowStats, clears dQ's accumulator, and leaves each warp's share of dSinks. Beside backward_work.cuh's,
-// Config has has_dsinks, `across` (threads to a row), and the Views o, d_o and lse, each of (params, slot).
-// With packed sequences it also has the gradients as the main kernels do, whose spare rows are zeroed here.
+// Config has has_score_function, has_dsinks, `across` (threads to a row), and the Views o, d_o and lse, each
+// of (params, slot). With packed sequences it also has the gradients as the main kernels do, whose spare rows
+// are zeroed here.
 #pragma once
 
 #include "attention/backward_work.cuh"
@@ -54,10 +55,23 @@ struct BackwardPrepare {
     }
   }
 
-  // An LSE this large may have been rounded up by enough to flush all of P. Lowered by more than that, it
+  static bool is_large(float lse) { return fabsf(lse) > 1 << 22 && lse != -infinity(); }
+
+  // Each warp finds out for itself.
+  static bool has_coarse_lse(const Params& params, const QuerySlot<Config>& slot) {
+    bool found = Config::has_score_function;
+#pragma unroll
+    for (int row = 0; row < Config::slot_queries; row += 32) {
+      const int token = slot.tokens.first + row + lane_index();
+      found |= is_large(Config::lse(params, slot).template load<1>(token, 0)[0] * params.to_base_e);
+    }
+    return __any_sync(full_mask, found);
+  }
+
+  // A large LSE may have been rounded up by enough to flush all of P. Lowered by more than that, it
   // takes the row's largest P to 1, where the main kernels clamp it.
   static float rounded_down(float lse) {
-    return fabsf(lse) > 1 << 22 ? fmaxf(fmaf(fabsf(lse), -0x1p-22f, lse), lowest_finite) : lse;
+    return is_large(lse) ? fmaxf(fmaf(fabsf(lse), -0x1p-22f, lse), lowest_finite) : lse;
   }
 
   // Returns this thread's share of dSinks.
@@ -79,7 +93,9 @@ struct BackwardPrepare {
       for (int i = 0; i < width; ++i) delta_parts[round] = fmaf(o[i], d_o[i], delta_parts[round]);
     }
 
+    const bool is_coarse = has_coarse_lse(params, slot);
     auto& row_stats = reinterpret_cast<RowStats<Config::slot_queries>*>(params.row_stats)[slot.index];
+    if (threadIdx.x == 0) row_stats.is_coarse = is_coarse;
     float dsink = 0;
 #pragma unroll
     for (int round = 0; round < rounds; ++round) {
@@ -88,7 +104,8 @@ struct BackwardPrepare {
           fold_lanes<Sum, Config::across>(column < Config::value_size ? delta_parts[round] : 0);
       if (column > 0 || row >= Config::slot_queries) continue;
       const bool is_live = slot.tokens.first + row < slot.tokens.end && lse[round] != -infinity();
-      row_stats.lse[row] = is_live ? rounded_down(lse[round]) : infinity();
+      row_stats.lse[row] =
+          is_live ? (is_coarse ? rounded_down(lse[round]) : lse[round] * log2_e) : infinity();
       row_stats.delta[row] = is_live ? delta : 0;
       if constexpr (Config::has_dsinks) {
         if (is_live) dsink -= fast_exp2((widen(params.sinks[slot.batch[1]]) - lse[round]) * log2_e) * delta;

@@ -7,6 +7,41 @@
 
 namespace kiln {
 
+// Calls visit<IsCoarse>(). The clamp would cost the whole kernel 3%, so only coarse blocks have it.
+template <class Config>
+void with_coarseness(int is_coarse, auto visit) {
+  if (Config::has_score_function || __builtin_expect(uniform(is_coarse), 0)) {
+    visit.template operator()<true>();
+  } else {
+    visit.template operator()<false>();
+  }
+}
+
+// The RowStats of a thread's resident queries, which are 8 apart.
+template <class Config, int Rows>
+struct ThreadRowStats {
+  ThreadRowStats() = default;
+  ThreadRowStats(const typename Config::Params& params, const BackwardWork& work, int first_row) {
+    if constexpr (!Config::kv_resident) {
+      const auto* slots =
+          reinterpret_cast<const RowStats<Config::slot_queries>*>(params.row_stats) + work.first_slot;
+      const auto query = [&](int row) -> unsigned { return min(first_row + 8 * row, work.rows.end - 1); };
+      const auto slot = [&](int row) -> auto& { return slots[query(row) / Config::slot_queries]; };
+      is_coarse = __any_sync(full_mask, slot(0).is_coarse | slot(Rows - 1).is_coarse);
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) {
+        lse[row] =
+            slot(row).lse[query(row) % Config::slot_queries] * (is_coarse && !slot(row).is_coarse ? ln_2 : 1);
+        delta[row] = slot(row).delta[query(row) % Config::slot_queries];
+      }
+    }
+  }
+
+  float lse[Rows] = {};
+  float delta[Rows] = {};
+  int is_coarse = 0;
+};
+
 // For a warp's 16 resident rows, from `first_row` of the sequence, and one block of streamed columns.
 template <class Config>
 class BackwardScores {
@@ -33,8 +68,7 @@ class BackwardScores {
   void apply_additive_function(float (&s)[Count]) const {
     const float factor = Config::stages_bias ? 1 : params_.scale;
 #pragma unroll
-    for (int i = 0; i < Count; ++i)
-      s[i] = Config::evaluate(params_, fragment_.at(i), s[i] * factor).logit;
+    for (int i = 0; i < Count; ++i) s[i] = Config::evaluate(params_, fragment_.at(i), s[i] * factor).logit;
   }
 
   struct Probability {
@@ -43,19 +77,17 @@ class BackwardScores {
   };
 
   // `score` is capped, or -infinity where it is masked. `scale` is softmax_scale().
-  template <bool IsFunctionApplied = false>
+  template <bool IsCoarse, bool IsFunctionApplied = false>
   Probability probability(int i, float score, float scale, float lse) const {
-    // A large LSE is so coarse that P could overflow.
     const auto at_most_1 = [&](float logit) {
       return min_or_nan(fast_exp2(fmaf(logit, scale, -lse) * log2_e), 1);
     };
     if constexpr (Config::has_score_function && !IsFunctionApplied) {
       const ScoreResult result =
           Config::evaluate(params_, fragment_.at(i), score * capped_scale<Config>(params_, params_.scale));
-      return score == -infinity() ? Probability{0, 0}
-                                  : Probability{at_most_1(result.logit), result.slope};
+      return score == -infinity() ? Probability{0, 0} : Probability{at_most_1(result.logit), result.slope};
     } else {
-      return {at_most_1(score), 1};
+      return {IsCoarse ? at_most_1(score) : fast_exp2(fmaf(score, scale * log2_e, -lse)), 1};
     }
   }
 

@@ -13,8 +13,10 @@ namespace kiln {
 // A query that sees no key or lies past the sequence has an infinite LSE and a delta of 0, so P = dS = 0.
 template <int Queries>
 struct RowStats {
-  float lse[Queries];
+  float lse[Queries];    // in base 2, unless `is_coarse`
   float delta[Queries];  // rowsum(dO * O)
+  // An LSE is so large that P needs a clamp, and might overflow in base 2. Always set with a score function.
+  alignas(16) int is_coarse;
 };
 
 // Whether a tile may reach into rows that are not the sequence's, which can hold NaN.
@@ -69,7 +71,8 @@ RowIndex row_index(const BackwardWork& work, int row) {
           Config::kv_resident ? work.key_head : work.head};
 }
 
-// Used by a whole warp. Resident rows serve params.resident_heads query heads, which params.head_splits tiles share.
+// Used by a whole warp. Resident rows serve params.resident_heads query heads, which params.head_splits tiles
+// share.
 template <class Config, bool KvResident, int Rows, int Columns>
 class BackwardTileScheduler {
  public:
@@ -77,7 +80,7 @@ class BackwardTileScheduler {
 
   AttentionOrder order() const {
     return {static_cast<unsigned>(params_.batch_heads), static_cast<unsigned>(params_.tiles), 1,
-            static_cast<unsigned>(params_.section), static_cast<unsigned>(params_.last_section)};
+            static_cast<unsigned>(params_.section), 1};
   }
 
   BackwardWork operator[](unsigned index) const {

@@ -18,6 +18,7 @@
 //   batch_axes, Epilogue  as in tile/epilogue.cuh; its reductions are sums down the columns
 #pragma once
 
+#include "elementwise/row_exchange.cuh"
 #include "elementwise/row_stages.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/thread.cuh"
@@ -46,12 +47,14 @@ class Row {
   using Results = Strip<width>[Config::results];
 
   static constexpr bool is_persistent = sums_columns || Config::stages > 0;
-  static constexpr int partial_floats = greater(Config::row_reductions * row_warps, 1);
-  static constexpr int column_sum_floats = sums_columns && block_rows > 1 ? Config::threads * strips * width : 0;
+  using Exchange = RowExchange<Config::row_reductions, row_warps, cluster>;
+  static constexpr int column_sum_floats =
+      sums_columns && block_rows > 1 ? Config::threads* strips* width : 0;
 
   struct Shared {
-    // The partial results of a row's warps, and then the stages. At the end, the sums of columns.
-    float4 slots[greater(divide_up(partial_floats, 4) + RowStages<Config>::slots, divide_up(column_sum_floats, 4))];
+    typename Exchange::Shared exchange;
+    // The stages, and at the end the sums of columns.
+    float4 slots[greater(greater(RowStages<Config>::slots, divide_up(column_sum_floats, 4)), 1)];
   };
 
  public:
@@ -59,11 +62,9 @@ class Row {
 
  private:
   explicit Row(const Params& params)
-      : params_(params), stages_(shared().slots + divide_up(partial_floats, 4)) {}
+      : params_(params), exchange_(shared().exchange), stages_(shared().slots) {}
 
   void process_rows() {
-    // A block may write to another's shared memory only once that one has started.
-    sync_cluster_start();
     pdl_wait();
     pdl_launch_dependents();
     const u32 first = blockIdx.x / cluster;
@@ -101,8 +102,9 @@ class Row {
 #pragma unroll
     for (int strip = 0; strip < strips; ++strip) {
       int input = 0;
-      Epilogue::each_input(params_, origin,
-                           [&](auto view) { visit(input++, strip, view, origin.column + strip * strip_step); });
+      Epilogue::each_input(params_, origin, [&](auto view) {
+        visit(input++, strip, view, origin.column + strip * strip_step);
+      });
     }
   }
 
@@ -127,8 +129,6 @@ class Row {
     each_strip(origin, loaded, [&](int strip, const At& at, Results& results) {
       store(strip, row < params_.all_rows ? at : at.moved(1, 0), results);
     });
-    // With one pass, no barrier would lie between reading this row's partials and writing the next one's.
-    if constexpr (is_persistent && across > 32 && Config::passes == 1) sync_row();
   }
 
   void load(const At& origin, Loaded& loaded) const {
@@ -174,59 +174,25 @@ class Row {
           }
         });
       });
+      int count = 0;
       each_reduction([&]<class Reduction>(auto one, Reduction) {
         reduced_[one.index] = fold_lanes<Reduction, lesser(across, 32)>(partials[one.index]);
-        if constexpr (across > 32) publish(one.index);
+        if constexpr (across > 32) exchange_.send(one.index, reduced_[one.index]);
+        ++count;
       });
-      if constexpr (across > 32) sync_row();
+      if constexpr (across > 32) exchange_.wait(count);
       each_reduction([&]<class Reduction>(auto one, Reduction) {
-        if constexpr (across > 32) reduced_[one.index] = fold_warps<Reduction>(one.index);
+        if constexpr (across > 32) reduced_[one.index] = exchange_.template fold<Reduction>(one.index);
         if constexpr (is_same<Reduction, Mean>)
           reduced_[one.index] = fast_divide(reduced_[one.index], params_.columns);
       });
+      exchange_.advance();
       reduce<Pass + 1>(origin, loaded);
     }
   }
 
   static Shared& shared() { return shared_storage<Shared, Config::shared_bytes>(); }
   static float* floats() { return reinterpret_cast<float*>(shared().slots); }
-
-  static void sync_cluster_start() {
-#if __CUDA_ARCH__ >= 900
-    cluster_sync_relaxed<cluster>();
-#endif
-  }
-
-  static void sync_row() {
-#if __CUDA_ARCH__ >= 900
-    cluster_sync<cluster>();
-#else
-    __syncthreads();
-#endif
-  }
-
-  // Gives the warp's partial result to every block of the row.
-  void publish(int index) const {
-    float& place = floats()[index * row_warps + blockIdx.x % cluster * across / 32 + threadIdx.x / 32];
-    if (lane_index() >= cluster) return;
-    if constexpr (cluster == 1) place = reduced_[index];
-#if __CUDA_ARCH__ >= 900
-    if constexpr (cluster > 1)
-      store_to_cluster(map_to_rank(shared_address(&place), lane_index()), reduced_[index]);
-#endif
-  }
-
-  template <class Reduction>
-  static float fold_warps(int index) {
-    constexpr int lanes = row_warps <= 4 ? 1 : row_warps <= 16 ? 4 : 32;
-    const int lane = lane_index() % lanes;
-    float partial = Reduction::empty();
-#pragma unroll
-    for (int first = 0; first < row_warps; first += lanes) {
-      if (first + lane < row_warps) partial = Reduction::fold(partial, floats()[index * row_warps + first + lane]);
-    }
-    return fold_lanes<Reduction, lanes>(partial);
-  }
 
   void store(int strip, const At& at, Results& results) {
     Epilogue::each_output(params_, at,
@@ -283,16 +249,19 @@ class Row {
   static void add_rows_of_block(Strip<width> (&sums)[strips]) {
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < strips * width; ++i) floats()[i * Config::threads + threadIdx.x] = sums[i / width][i % width];
+    for (int i = 0; i < strips * width; ++i)
+      floats()[i * Config::threads + threadIdx.x] = sums[i / width][i % width];
     __syncthreads();
 #pragma unroll 1
     for (int other = threadIdx.x + across; threadIdx.x < across && other < Config::threads; other += across) {
 #pragma unroll
-      for (int i = 0; i < strips * width; ++i) sums[i / width][i % width] += floats()[i * Config::threads + other];
+      for (int i = 0; i < strips * width; ++i)
+        sums[i / width][i % width] += floats()[i * Config::threads + other];
     }
   }
 
   const Params& params_;
+  Exchange exchange_;
   RowStages<Config> stages_;
   float reduced_[Config::row_reductions + 1] = {};
   Strip<width> column_sums_[Epilogue::reductions + 1][strips] = {};

@@ -81,10 +81,6 @@ inline u32 map_to_rank(u32 address, int rank) {
   return remote;
 }
 
-inline void store_to_cluster(u32 address, float x) {
-  asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(x) : "memory");
-}
-
 inline void load_from_cluster(u32 address, float (&x)[4]) {
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])

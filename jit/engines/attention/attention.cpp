@@ -98,11 +98,6 @@ Expr Attention::tiles(const Expr& tokens, int tile_tokens) const {
   return has(AttentionOp::cu_seqlens_q) ? (full + sequences) * min(tokens, 1) : full;
 }
 
-Expr Attention::last_section(const Expr& tiles, const GpuProfile& gpu) const {
-  // With three waves, the short tiles fill in around the long ones.
-  return op.window_right < 0 ? 1 : ceil_div(3 * gpu.sm_count, max(tiles, 1));
-}
-
 Frame Attention::frame_of(const Operand& operand) {
   const Shape& shape = operand.shape;
   return {{shape.size() == 4 ? Axis{-4, shape[0]} : Axis{}, {-2, shape.end()[-2]}},
@@ -305,7 +300,10 @@ void declare_attention_inputs(KernelBuilder& kernel, PlanBuilder& plan, const At
   kernel.size("tiles", attention.tiles(attention.queries, tiling.tile_queries));
   kernel.size("splits", tiling.splits);
   kernel.size("section", tiling.section);
-  kernel.size("last_section", attention.last_section(attention.tiles(attention.queries, tiling.tile_queries), plan.gpu));
+  // With three waves in it, a causal mask's short tiles fill in around the long ones.
+  const Expr head_tiles = max(attention.tiles(attention.queries, tiling.tile_queries), 1);
+  kernel.size("last_section",
+              attention.op.window_right < 0 ? 1 : ceil_div(3 * plan.gpu.sm_count, head_tiles));
   plan.limit("the number of tiles", tiling.count(attention));
   kernel.constant("page_size", attention.page_size);
   if (const Operand* table = attention.input(In::page_table)) {

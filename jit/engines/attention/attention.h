@@ -44,8 +44,6 @@ struct Attention {
   Expr batch_heads(int heads_together) const;
   // Of one such pack, for the queries or the keys.
   Expr tiles(const Expr& tokens, int tile_tokens) const;
-  // Of an AttentionOrder with so many tiles to a head.
-  Expr last_section(const Expr& tiles, const GpuProfile& gpu) const;
 
   // Sees q, k, v or o as tokens by head size, for each batch entry (or page) and head.
   static Frame frame_of(const Operand& operand);

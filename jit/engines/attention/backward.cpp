@@ -79,7 +79,7 @@ BackwardLaunches::BackwardLaunches(PlanBuilder& plan, const AttentionBackward& a
     : plan_(plan), attention_(attention), slot_queries_(slot_queries), dq_accum_(dq_accum), splits_(splits) {
   const auto floats = [&](const Shape& shape) { return plan.workspace.allocate(DType::f32, shape); };
   counters_ = plan.workspace.allocate(DType::i32, {counters}).location;
-  row_stats_ = floats({slots() * 2 * slot_queries}).location;
+  row_stats_ = floats({slots() * (row_stats_bytes(slot_queries) / 4)}).location;
   if (dq_accum) dq_accum_location_ = floats({slots() * slot_queries * dq_accum->columns}).location;
   if (splits > 1 && attention.dk != nullptr) partial_dk_ = floats(with_splits(attention.dk->shape, splits));
   if (splits > 1 && attention.dv != nullptr) partial_dv_ = floats(with_splits(attention.dv->shape, splits));
@@ -143,7 +143,6 @@ Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tili
   kernel.size("batch_heads", batch_heads);
   kernel.size("tiles", tiles);
   kernel.size("section", ceil_div(tiling.section_tiles, max(ceil_div(tokens, tiling.rows), 1)));
-  kernel.size("last_section", attention_.last_section(tiles, plan_.gpu));
 
   declare_gradients(kernel);
   Expr count = batch_heads * tiles;
@@ -158,6 +157,7 @@ void BackwardLaunches::add_prepare_step(int counters) const {
   declare_slots(kernel);
   kernel.size("slots", slots());
   kernel.address("counters", DType::i32, counters_);
+  kernel.flag("has_score_function", attention_.has_score_function());
   kernel.size("counter_count", counters);
   kernel.constant("across", threads_across(attention_.value_size));
   kernel.scalar("to_base_e", attention_.op.lse_base2 ? std::numbers::ln2_v<float> : 1);

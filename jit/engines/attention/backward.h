@@ -11,6 +11,9 @@
 
 namespace kiln {
 
+// Of a RowStats.
+constexpr int row_stats_bytes(int queries) { return 8 * queries + 16; }
+
 struct AttentionBackward : Attention {
   explicit AttentionBackward(const FusionGroup& source);
 

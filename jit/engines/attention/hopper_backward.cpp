@@ -76,7 +76,7 @@ struct Pass {
     const int tiles =
         resident_stages * rows * (qk_row + (computes_dqk ? vdo_row : 0)) +
         columns * (qk_stages * qk_row + vdo_stages * vdo_row + (adds_dq ? 4 * rows + 2 * qk_row : 0));
-    const int row_stats = kv_resident ? qk_stages * 8 * columns : 0;
+    const int row_stats = kv_resident ? qk_stages * row_stats_bytes(columns) : 0;
     const int bookkeeping = 288 + 32 * qk_stages + 16 * (vdo_stages + resident_stages);
     const int bias = kv_resident ? staged_bias_bytes(columns, 16) : staged_bias_bytes(16, columns);
     return padded(tiles + row_stats + (stages_bias() ? rows / 16 * bias : 0) + bookkeeping, 1024);

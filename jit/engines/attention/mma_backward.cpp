@@ -38,7 +38,8 @@ struct MmaBackwardSetup {
   int shared_bytes(bool adds_dq) const {
     const int row_bytes = 2 * (padded(attention.head_size, 64) + padded(attention.value_size, 64));
     constexpr int work_bytes = 128;
-    return padded((m + 2 * n) * row_bytes + (adds_dq ? 4 : 2) * m * n + 16 * n + work_bytes, 1024);
+    return padded((m + 2 * n) * row_bytes + (adds_dq ? 4 : 2) * m * n + 2 * row_stats_bytes(n) + work_bytes,
+                  1024);
   }
 
   int dq_columns() const { return padded(attention.head_size, 32); }

@@ -34,7 +34,7 @@ struct RowKnobs : Knobs {
   int cluster = derived;  // blocks along a row
   int threads = derived;
   int stages = derived;  // rows that a block fetches ahead
-  int turns = derived;   // rows that it takes, if it has stages
+  int rows = derived;    // that it takes one after another, if it has stages
 };
 
 struct ReduceKnobs : Knobs {

@@ -28,7 +28,7 @@ constexpr Knob row_knobs[] = {
     knob(&RowKnobs::cluster, "cluster", {1, 8}, changes_bits),
     knob(&RowKnobs::threads, "threads", {32, 1024, 32}, keeps_bits),
     knob(&RowKnobs::stages, "stages", {0, 4}, keeps_bits),
-    knob(&RowKnobs::turns, "turns", {1, 64}, keeps_bits),
+    knob(&RowKnobs::rows, "rows", {1, 64}, keeps_bits),
 };
 
 // Elements of a row that a thread holds: as a rule, and at most.
@@ -121,8 +121,10 @@ int shared_bytes(const FusionGroup& fusion, const RowKnobs& knobs) {
   const int partials = std::max(Passes(fusion).reductions * (knobs.cluster * knobs.across / 32), 1);
   const int strips = knobs.threads * knobs.strips;
   const int stages = 4 * knobs.stages * StagedInputs(fusion, knobs).count * strips;
-  const int column_sums = !fusion.reductions.empty() && knobs.threads > knobs.across ? strips * knobs.width : 0;
-  return static_cast<int>(round_up(4 * std::max(partials + stages, column_sums), 16));
+  const int column_sums =
+      !fusion.reductions.empty() && knobs.threads > knobs.across ? strips * knobs.width : 0;
+  return static_cast<int>(round_up(16 + 8 * partials, 16) +
+                          round_up(4 * std::max({stages, column_sums, 1}), 16));
 }
 
 int resident_blocks(const FusionGroup& fusion, const RowKnobs& knobs) {
@@ -147,15 +149,15 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowK
     if (!scales_whole_rows(one))
       lanes_of_block = std::max(lanes_of_block, static_cast<int>(one.block_along(-1)) / knobs.width);
   }
-  const std::int64_t wanted = ceil_div(all_strips, usual_strips);
+  std::int64_t wanted = ceil_div(all_strips, usual_strips);
+  // On an H100, a block of 128 threads with one strip each was 4% faster than one of 64 with two.
+  if (wanted > 32 && knobs.strips == derived)
+    wanted = std::max(wanted, std::min<std::int64_t>(all_strips, least_threads));
   const bool can_cluster =
       gpu.has(Feature::clusters) && fusion.reductions.empty() && fusion.shape.back().as_constant();
-  // Where one full block would hold the row, two of half the size took 4% less time on an H100.
-  const bool halves = can_cluster && ceil_div(all_strips, most_strips) == most_threads;
   derive(knobs, knobs.across,
          wanted <= 32 ? std::max(power_of_two(wanted), lanes_of_block)
-                      : static_cast<int>(
-                            std::min<std::int64_t>(round_up(wanted, 32), most_threads / (halves ? 2 : 1))));
+                      : static_cast<int>(std::min<std::int64_t>(round_up(wanted, 32), most_threads)));
   const int blocks = power_of_two(ceil_div(all_strips, knobs.across * most_strips));
   derive(knobs, knobs.cluster, can_cluster && blocks <= 8 ? blocks : 1);
   // The sums of columns need every strip of a row in registers.
@@ -166,11 +168,17 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowK
   const bool can_stage = is_resident(fusion, knobs) && StagedInputs(fusion, knobs).count > 0;
   RowKnobs staged = knobs;
   staged.stages = 1;
-  const bool stage_fits = shared_bytes(fusion, staged) <= shared_bytes_per_block(gpu, resident_blocks(fusion, knobs));
-  derive(knobs, knobs.stages, can_stage && stage_fits && (!fusion.reductions.empty() || knobs.cluster > 1) ? 1 : 0);
-  derive(knobs, knobs.turns, knobs.stages > 0 && fusion.reductions.empty() ? 8 : 1);
+  const bool stage_fits =
+      shared_bytes(fusion, staged) <= shared_bytes_per_block(gpu, resident_blocks(fusion, knobs));
+  // Stages pay where only one or two blocks fit an SM.
+  const bool are_few = fusion.reductions.empty()
+                           ? knobs.threads * knobs.strips * knobs.cluster >= most_threads * most_strips
+                           : knobs.across > 32;
+  derive(knobs, knobs.stages, can_stage && stage_fits && are_few ? 1 : 0);
+  derive(knobs, knobs.rows, knobs.stages > 0 && fusion.reductions.empty() ? 8 : 1);
 
-  if (knobs.stages > 0 && !can_stage) return "stages need a resident row, and 16-bit inputs that are aligned to 16 bytes";
+  if (knobs.stages > 0 && !can_stage)
+    return "stages need a resident row, and 16-bit inputs that are aligned to 16 bytes";
   if (strip_width(fusion) % knobs.width != 0) return "width must divide 8 and the length of a row";
   if (!std::has_single_bit<unsigned>(knobs.cluster)) return "cluster must be a power of two";
   if (knobs.across > 32 ? knobs.across != knobs.threads : 32 % knobs.across != 0)
@@ -196,7 +204,7 @@ void emit(const FusionGroup& fusion, const RowKnobs& knobs, PlanBuilder& plan) {
   if (!fusion.reductions.empty()) {
     blocks = min(tiles, plan.gpu.sm_count * resident_blocks(fusion, knobs));
   } else if (knobs.stages > 0) {
-    blocks = min(tiles, max(ceil_div(tiles, knobs.turns), plan.gpu.sm_count));
+    blocks = min(tiles, max(ceil_div(tiles, knobs.rows), plan.gpu.sm_count));
   }
 
   auto kernel =
@@ -212,8 +220,8 @@ void emit(const FusionGroup& fusion, const RowKnobs& knobs, PlanBuilder& plan) {
                     {"across", knobs.across},
                     {"cluster", knobs.cluster},
                     {"stages", knobs.stages},
-{"staged_inputs", staged.count},
-{"passes", passes.count},
+                    {"staged_inputs", staged.count},
+                    {"passes", passes.count},
                     {"row_reductions", passes.reductions},
                     {"inputs", static_cast<int>(fusion.loads.size())},
                     {"results", passes.results}});

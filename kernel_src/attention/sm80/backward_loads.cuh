@@ -72,7 +72,7 @@ class BackwardLoader {
     const int first = step.block * Config::tile_n;
     load_side<!kv_resident>(shared_.streamed[step.stage], step.head, work_.column_base + first,
                             work_.mask.keys - first);
-    constexpr int floats = 2 * Config::tile_n;
+    constexpr int floats = sizeof(RowStats<Config::tile_n>) / 4;
     if (kv_resident && threadIdx.x < floats / 4) {
       cp_async_or_zero(shared_address(&shared_.row_stats[step.stage]) + 16 * threadIdx.x,
                        params_.row_stats + slot_of(step) * floats + 4 * threadIdx.x, true);

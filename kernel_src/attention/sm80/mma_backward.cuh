@@ -74,7 +74,7 @@ class MmaBackward {
       loader_.load_resident();
       loader_.load_streamed(step);
     }
-    const ThreadRowStats lse = resident_row_stats(&RowStats<Config::tile_n>::lse);
+    const auto resident = resident_row_stats();
     cp_async_wait_all();
     barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
 #pragma unroll 1
@@ -85,7 +85,7 @@ class MmaBackward {
       typename Gemms::Scores s = {};
       Gemms::template add_scores<Config::head_size>(s, shared_.resident.qk, first_row(), streamed.qk);
       typename Gemms::Operand p;
-      compute_p(step, s, lse, p);
+      compute_p(step, s, resident, p);
       barrier_arrive(NamedBarrier::backward_p_written, Config::threads);
       if constexpr (kv_resident) Gemms::template add_gradient<Config::value_size>(dv, p, streamed.vdo);
       cp_async_wait_all();
@@ -99,7 +99,7 @@ class MmaBackward {
 
   void run_dqk_warp() {
     float gradient[m_tiles][divide_up(Config::head_size, 32) * 16] = {};
-    const ThreadRowStats delta = resident_row_stats(&RowStats<Config::tile_n>::delta);
+    const auto resident = resident_row_stats();
     barrier_sync(NamedBarrier::backward_block_boundary, Config::threads);
 #pragma unroll 1
     for (Step step = loader_.first_step(); loader_.is_live(step); step = loader_.after(step)) {
@@ -107,7 +107,9 @@ class MmaBackward {
       typename Gemms::Scores dp_minus_delta;
       each_score([&](int m_tile, int i) {
         dp_minus_delta[m_tile][i] =
-            Config::has_dropout ? 0 : row_stat(shared_.row_stats[step.stage].delta, delta, m_tile, i) * -1;
+            Config::has_dropout
+                ? 0
+                : row_stat(shared_.row_stats[step.stage].delta, resident.delta, m_tile, i) * -1;
       });
       Gemms::template add_scores<Config::value_size>(dp_minus_delta, shared_.resident.vdo, first_row(),
                                                      streamed.vdo);
@@ -115,8 +117,9 @@ class MmaBackward {
         each_m_tile(step, [&](int m_tile, const BackwardScores<Config>& scores) {
 #pragma unroll
           for (int i = 0; i < Config::tile_n / 2; ++i) {
-            dp_minus_delta[m_tile][i] = scores.after_dropout(i, dp_minus_delta[m_tile][i]) -
-                                        row_stat(shared_.row_stats[step.stage].delta, delta, m_tile, i);
+            dp_minus_delta[m_tile][i] =
+                scores.after_dropout(i, dp_minus_delta[m_tile][i]) -
+                row_stat(shared_.row_stats[step.stage].delta, resident.delta, m_tile, i);
           }
         });
       }
@@ -174,35 +177,20 @@ class MmaBackward {
     });
   }
 
-  // Of this thread's rows, where those are queries.
-  struct ThreadRowStats {
-    float of[m_tiles][2];
-  };
-
-  ThreadRowStats resident_row_stats(auto member) const {
-    ThreadRowStats rows{};
-    if constexpr (!kv_resident) {
-      const auto* slots =
-          reinterpret_cast<const RowStats<Config::tile_n>*>(params_.row_stats) + work_.first_slot;
-#pragma unroll
-      for (int i = 0; i < 2 * m_tiles; ++i) {
-        const unsigned query =
-            min(work_.rows.first + first_row() + 8 * i + lane_index() / 4, work_.rows.end - 1);
-        rows.of[i / 2][i % 2] = (slots[query / Config::tile_n].*member)[query % Config::tile_n];
-      }
-    }
-    return rows;
+  using ResidentStats = ThreadRowStats<Config, 2 * m_tiles>;
+  ResidentStats resident_row_stats() const {
+    return {params_, work_, work_.rows.first + first_row() + lane_index() / 4};
   }
 
   // Of the query that accumulator i belongs to.
-  static float row_stat(const float* of_columns, const ThreadRowStats& rows, int m_tile, int i) {
-    if constexpr (!kv_resident) return rows.of[m_tile][i / 2 % 2];
+  static float row_stat(const float* of_columns, const float* of_rows, int m_tile, int i) {
+    if constexpr (!kv_resident) return of_rows[2 * m_tile + i / 2 % 2];
     const float2 both = reinterpret_cast<const float2*>(of_columns)[i / 4 * 4 + lane_index() % 4];
     return i % 2 == 0 ? both.x : both.y;
   }
 
   // Also passes P to the dK warp, times the derivative of its logit.
-  void compute_p(Step step, typename Gemms::Scores& s, const ThreadRowStats& lse,
+  void compute_p(Step step, typename Gemms::Scores& s, const ResidentStats& resident,
                  typename Gemms::Operand& p) const {
 #pragma unroll
     for (int m_tile = 0; m_tile < m_tiles; ++m_tile) apply_softcap<Config>(params_, params_.scale, s[m_tile]);
@@ -215,19 +203,23 @@ class MmaBackward {
     const BackwardScores<Config> scores[] = {scores_of(step, 0), scores_of(step, m_tiles - 1)};
     // No load of shared memory can move past a store, so they all come first.
     typename Gemms::Operand passed;
-    each_pair([&](int m_tile, int fragment, int word, int i) {
-      float kept[2], sloped[2];
+    const int is_coarse = kv_resident ? shared_.row_stats[step.stage].is_coarse : resident.is_coarse;
+    with_coarseness<Config>(is_coarse, [&]<bool IsCoarse> {
+      each_pair([&](int m_tile, int fragment, int word, int i) {
+        float kept[2], sloped[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float score = s[m_tile][i + half];
-        const float row_lse = row_stat(shared_.row_stats[step.stage].lse, lse, m_tile, i + half);
-        const auto [exact, slope] = scores[m_tile].probability(i + half, score, scale, row_lse);
-        kept[half] = scores[m_tile].after_dropout(i + half, exact);
-        // The bias comes after the softcap.
-        sloped[half] = exact * slope * (Config::writes_dbias ? 1 : scores[m_tile].cap_slope(score));
-      }
-      p[m_tile][fragment][word] = pack<Element>(kept[0], kept[1]);
-      passed[m_tile][fragment][word] = pack<Element>(sloped[0], sloped[1]);
+        for (int half = 0; half < 2; ++half) {
+          const float score = s[m_tile][i + half];
+          const float row_lse = row_stat(shared_.row_stats[step.stage].lse, resident.lse, m_tile, i + half);
+          const auto [exact, slope] =
+              scores[m_tile].template probability<IsCoarse>(i + half, score, scale, row_lse);
+          kept[half] = scores[m_tile].after_dropout(i + half, exact);
+          // The bias comes after the softcap.
+          sloped[half] = exact * slope * (Config::writes_dbias ? 1 : scores[m_tile].cap_slope(score));
+        }
+        p[m_tile][fragment][word] = pack<Element>(kept[0], kept[1]);
+        passed[m_tile][fragment][word] = pack<Element>(sloped[0], sloped[1]);
+      });
     });
     each_fragment([&](int m_tile, int fragment) {
       store_shared(fragment_address(0, m_tile, fragment) + 16 * lane_index(), passed[m_tile][fragment]);

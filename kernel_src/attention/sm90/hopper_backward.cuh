@@ -73,7 +73,8 @@ class HopperBackward {
   void consume() {
     pingpong_.begin();
     for (; !queue_.blocks().empty(); queue_.advance()) {
-      if constexpr (!Config::kv_resident) load_row_stats();
+      if constexpr (!Config::kv_resident)
+        row_stats_ = {params_, queue_.work(), resident_row(fresh_lane_index(), 0)};
       mainloop();
       store_gradients();
       queue_.release(queue_.slot());
@@ -129,15 +130,16 @@ class HopperBackward {
     }
   }
 
-  // P = 2^(S * scale - LSE), and dS = P * (dP - delta). Returns whether the block closes the tile.
+  // P = exp(S * scale - LSE), and dS = P * (dP - delta). Returns whether the block closes the tile.
   bool softmax_backward() {
     const bool is_masked = uniform(gemms_.header().is_masked) != 0;
     const bool closes_tile = uniform(gemms_.header().closes_tile) != 0;
+    int is_coarse = row_stats_.is_coarse;
+    if constexpr (Config::kv_resident) is_coarse = gemms_.row_stats().is_coarse;
     gemms_.wait_s_and_dp();
 
     auto& s = gemms_.s;
     apply_softcap<Config>(params_, params_.scale, s);
-    const float scale = softmax_scale<Config>(params_, params_.scale);
     const BackwardScores<Config> scores = this_block();
     if constexpr (Config::stages_bias) {
       shared_.bias[warp_].add_to(s, params_.scale);
@@ -148,11 +150,20 @@ class HopperBackward {
       scores.apply_mask(s);
       mask_scores(s);
     }
+    with_coarseness<Config>(is_coarse, [&]<bool IsCoarse> { compute_p_and_ds<IsCoarse>(scores); });
+    // Otherwise this work sinks into the next ping-pong turn.
+    if constexpr (Config::computes_dv) fence_operand(gemms_.p);
+    if constexpr (Config::computes_dqk) fence_operand(gemms_.ds);
+    return closes_tile;
+  }
 
+  template <bool IsCoarse>
+  void compute_p_and_ds(const BackwardScores<Config>& scores) {
+    const float scale = softmax_scale<Config>(params_, params_.scale);
 #pragma unroll
     for (int first = 0; first < count; first += 4) {
-      Pair lse = row_lse_;
-      Pair delta = row_delta_;
+      Pair lse{row_stats_.lse[0], row_stats_.lse[1]};
+      Pair delta{row_stats_.delta[0], row_stats_.delta[1]};
       if constexpr (Config::kv_resident) {
         const int column = fragment_column(lane_index(), first);
         lse = reinterpret_cast<const Pair&>(gemms_.row_stats().lse[column]);
@@ -163,8 +174,8 @@ class HopperBackward {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int query = Config::kv_resident ? i % 2 : i / 2;
-        const float score = s[first + i];
-        const auto [exact, slope] = scores.template probability<Config::has_additive_function>(
+        const float score = gemms_.s[first + i];
+        const auto [exact, slope] = scores.template probability<IsCoarse, Config::has_additive_function>(
             first + i, score, scale, lse.of[query]);
         p[i] = scores.after_dropout(first + i, exact);
         ds[i] =
@@ -180,10 +191,6 @@ class HopperBackward {
         gemms_.ds[(first + i) / 2] = pack<Element>(ds[i], ds[i + 1]);
       }
     }
-    // Otherwise this work sinks into the next ping-pong turn.
-    if constexpr (Config::computes_dv) fence_operand(gemms_.p);
-    if constexpr (Config::computes_dqk) fence_operand(gemms_.ds);
-    return closes_tile;
   }
 
   BackwardScores<Config> this_block() const {
@@ -232,17 +239,6 @@ class HopperBackward {
     }
   }
 
-  void load_row_stats() {
-    const auto* slots = reinterpret_cast<const RowStats<Config::slot_queries>*>(params_.row_stats);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const unsigned query = min(resident_row(fresh_lane_index(), row), queue_.work().rows.end - 1);
-      const auto& slot = slots[queue_.work().first_slot + query / Config::slot_queries];
-      row_lse_.of[row] = slot.lse[query % Config::slot_queries];
-      row_delta_.of[row] = slot.delta[query % Config::slot_queries];
-    }
-  }
-
   void store_gradients() const {
     const int lane = fresh_lane_index();
 #pragma unroll
@@ -269,8 +265,7 @@ class HopperBackward {
   WorkReader<Shared> queue_;
   PingPongBarrier<Config::warpgroups> pingpong_;
   BackwardGemms<Config> gemms_;
-  Pair row_lse_{};
-  Pair row_delta_{};
+  ThreadRowStats<Config, 2> row_stats_;
   int published_slot_ = 0;  // of the block whose dS is in shared memory
 };
 

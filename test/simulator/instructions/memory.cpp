@@ -40,7 +40,29 @@ Action load(Decoder& decoder) {
   };
 }
 
+// st.async [place], value, [mbarrier]. Its signal releases what the warp has done before.
+Action store_async(Decoder& decoder) {
+  decoder.require({"weak", "mbarrier::complete_tx::bytes", "f32"});
+  const Space space = decoder.space();
+  const Address to = decoder.address(0, space), signalled = decoder.address(2, space);
+  return [=, value = decoder.sources(decoder.operand(1), type_named("f32")).at(0)](Warp& warp, Mask lanes) {
+    for (const int lane : LanesOf(lanes)) {
+      const SharedPlace place = warp.locate_shared(to, lane, sizeof(float));
+      const SharedPlace signal = warp.locate_shared(signalled, lane, sizeof(u64));
+      if (&place.block != &signal.block) fault("the mbarrier is not in the block that gets the bytes");
+      Mbarrier& barrier = warp.mbarrier(signal);
+      const Epoch epoch = barrier.start_copy();
+      store_bits(warp.access_shared(place, sizeof(float), epoch, true), sizeof(float), warp.get(value, lane));
+      barrier.gathered.join(warp.clock);
+      warp.grid.complete_sometime(warp, place.block,
+                                  [&barrier, epoch] { barrier.finish_copy(epoch, sizeof(float)); });
+    }
+    warp.tick();
+  };
+}
+
 Action store(Decoder& decoder) {
+  if (decoder.take("async")) return store_async(decoder);
   const bool is_strong = take_semantics(decoder);
   const Type type = decoder.type();
   const Address address = decoder.address(0, decoder.space());
