@@ -98,6 +98,9 @@ struct Passes {
   std::vector<int> amax_of_quantized;
 };
 
+// A long chain has many values live for each element.
+bool is_heavy(const FusionGroup& fusion) { return fusion.epilogue.size() > 48 || fusion.loads.size() > 8; }
+
 bool is_resident(const FusionGroup& fusion, const RowKnobs& knobs) {
   return fusion.shape.back().as_constant().value_or(max_extent) <=
          knobs.width * knobs.strips * knobs.across * knobs.cluster;
@@ -128,18 +131,23 @@ int shared_bytes(const FusionGroup& fusion, const RowKnobs& knobs) {
 }
 
 int resident_blocks(const FusionGroup& fusion, const RowKnobs& knobs) {
-  return fusion.reductions.empty() ? 1 : std::max(most_threads / knobs.threads, 1);
+  if (!fusion.reductions.empty()) return std::max(most_threads / knobs.threads, 1);
+  // One block runs while the other waits for its cluster. That leaves registers for one input.
+  const auto varies = [](const Placement& load) { return load.operand.stride(-1) != 0; };
+  const bool is_light =
+      !is_heavy(fusion) && std::count_if(fusion.loads.begin(), fusion.loads.end(), varies) == 1;
+  return knobs.cluster > 1 && knobs.threads <= most_threads && is_light ? 2 : 1;
 }
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowKnobs& knobs) {
   derive(knobs, knobs.width, strip_width(fusion));
   const std::int64_t all_strips =
       ceil_div(fusion.shape.back().as_constant().value_or(assumed_columns), knobs.width);
-  // A long chain has many values live for each element.
-  const bool is_heavy = fusion.epilogue.size() > 48 || fusion.loads.size() > 8;
-  const int usual_strips =
-      knobs.strips != derived ? knobs.strips : std::max((is_heavy ? 4 : usual_elements) / knobs.width, 1);
-  const int most_strips = knobs.strips != derived || is_heavy ? usual_strips : most_elements / knobs.width;
+  const int usual_strips = knobs.strips != derived
+                               ? knobs.strips
+                               : std::max((is_heavy(fusion) ? 4 : usual_elements) / knobs.width, 1);
+  const int most_strips =
+      knobs.strips != derived || is_heavy(fusion) ? usual_strips : most_elements / knobs.width;
   const auto power_of_two = [](std::int64_t least) {
     return static_cast<int>(std::bit_ceil<std::uint64_t>(least));
   };

@@ -70,8 +70,8 @@ def _capped(logits: Any, softcap: float) -> Any:
 def _cross_entropy(logits: Any, target: Any, count: int, softcap: float) -> tuple[Any, Any]:
     """The loss and the log-sum-exp. Both are 0 / 0 where the target is no class."""
     z, is_target = _capped(logits, softcap), target.eq(columns(logits, count))
-    top, found = z.amax(-1, keepdim=True), is_target.sum(-1, keepdim=True)
-    lse = (z - top).exp().sum(-1, keepdim=True).log() + top + 0 / found
+    top, is_class = z.amax(-1, keepdim=True), (target >= 0) & (target < count)
+    lse = (z - top).exp().sum(-1, keepdim=True).log() + top + 0 / is_class
     return lse - z.where(is_target, 0).sum(-1, keepdim=True), lse
 
 

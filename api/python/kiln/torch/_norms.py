@@ -15,26 +15,24 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, residual: Tensor | No
 
     With `residual`, it normalises `x + residual`, and returns a tuple of the result and that sum.
     """
-    return norm(x, weight, None, eps, residual, centered=False)
+    return _checked_norm(x, weight, None, eps, residual, centered=False)
 
 
 def layer_norm(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5, residual: Tensor | None = None
 ) -> Any:
     """As `F.layer_norm` over the last axis. `residual` is as in `rms_norm`."""
-    return norm(x, weight, bias, eps, residual, centered=True)
+    return _checked_norm(x, weight, bias, eps, residual, centered=True)
 
 
-def norm(
+def _checked_norm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     eps: float,
     residual: Tensor | None,
     centered: bool,
-    offset: float = 0.0,
 ) -> Any:
-    """`offset` is added to the weight, as Gemma does."""
     check_rows(x, FLOATS)
     check_tensor("weight", weight, FLOATS, x.device, x.shape[-1:])
     if bias is not None:
@@ -43,7 +41,7 @@ def norm(
         check_tensor("residual", residual, dict.fromkeys([x.dtype, torch.float32]), x.device, x.shape)
     if not isinstance(eps, int | float) or not eps >= 0:
         raise ValueError(f"eps: expected a number that is not negative, not {eps!r}")
-    y, total = _norm(x, weight, bias, residual, float(eps), centered, offset)
+    y, total = norm(x, weight, bias, residual, float(eps), centered, 0.0)
     return y if residual is None else (y, total)
 
 
@@ -121,7 +119,7 @@ def _backward(ctx: Any, dy: Tensor | None, d_total: Tensor | None) -> tuple[Tens
 
 
 @define_op("norm", _allocate, _backward, _save)
-def _norm(
+def norm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -130,7 +128,7 @@ def _norm(
     centered: bool,
     offset: float,
 ) -> tuple[Tensor, Tensor]:
-    """The second result is the sum with a residual, and otherwise empty."""
+    """The second result is the sum with a residual, or empty. Gemma adds an `offset` to the weight."""
     y, total = _allocate(x, weight, bias, residual)
     tensors = (x, weight, bias, residual, y, None if residual is None else total)
     (_normalize_heads if _has_heads(x) else _normalize).launch(tensors, eps, centered, offset, total.dtype)

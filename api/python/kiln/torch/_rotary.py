@@ -8,7 +8,7 @@ from torch import Tensor
 from ._arguments import FLOATS, check_choice, check_tensor, needs_gradient
 from ._formula import as_words, cat, formula
 from ._host import is_eager
-from ._op import define_op
+from ._op import define_op, refuse_backward
 
 
 def rotary(
@@ -113,12 +113,14 @@ def _rotary(
 ) -> tuple[Tensor, Tensor]:
     """Takes [batch, heads, seq, dim]. With `by_element`, the tables have a number for each element."""
     count = cos.shape[-1] // 2 if by_element else cos.shape[-1]
-    first, second = _pairs(interleaved, count)
     new_q, new_k = _allocate(q, k)
     if 2 * count < q.shape[3]:
         new_q.copy_(q.detach())
         new_k.copy_(k.detach())
-    results = (new_q[first], new_q[second], new_k[first], new_k[second])
+    if interleaved or 2 * count < q.shape[3]:
+        results = [x[pair] for x in (new_q, new_k) for pair in _pairs(interleaved, count)]
+    else:
+        results = [*new_q.chunk(2, -1), *new_k.chunk(2, -1)]  # in half the time
     tensors = (q, k, _as_table(cos, q), _as_table(sin, q), *results)
     _rotate_pairs.launch(tensors, interleaved, by_element, transposed, False)
     return new_q, new_k
@@ -131,11 +133,19 @@ def _rotary_tables(low: Any, high: Any, frequencies: Any, scale: float) -> tuple
     return cos, cos, sin, sin
 
 
+def _allocate_tables(
+    positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    cos = positions.new_empty((*positions.shape, 2 * frequencies.shape[0]), dtype=dtype)
+    return cos, torch.empty_like(cos)
+
+
+# As an op it is opaque to Inductor, which would otherwise take each sine again for every head.
+@define_op("rotary_tables", _allocate_tables, lambda *_: refuse_backward("rotary_tables"))
 def rotary_tables(
     positions: Tensor, frequencies: Tensor, scale: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """`cos` and `sin` for `rotate_halves`, of positions [batch, seq]."""
-    shape = (*positions.shape, 2 * frequencies.shape[0])
-    cos, sin = positions.new_empty(shape, dtype=dtype), positions.new_empty(shape, dtype=dtype)
+    cos, sin = _allocate_tables(positions, frequencies, scale, dtype)
     _rotary_tables.launch((*as_words(positions), frequencies, *cos.chunk(2, -1), *sin.chunk(2, -1)), scale)
     return cos, sin

@@ -82,7 +82,7 @@ class Norm(Patched):
         if reason := OTHER_ARGUMENTS if x is None else self.why_not(x):
             self._kiln.go_back(reason)
             return super().forward(*arguments, **keywords)  # type: ignore[misc]
-        return self.normalize(x, None)
+        return self.normalize(x, None)[0]
 
     def why_not(self, x: Tensor) -> str:
         if reason := why_not(x, self.weight, getattr(self, "bias", None)):
@@ -93,9 +93,10 @@ class Norm(Patched):
         return "" if x.shape[-1:] == self.weight.shape else "its weight broadcasts"
 
     def normalize(self, x: Tensor, residual: Tensor | None) -> Any:
+        """The result, and the sum with any residual."""
         eps, centered, offset = self._kiln.details
         return norm(
-            x, self.weight, getattr(self, "bias", None), getattr(self, eps), residual, centered, offset
+            x, self.weight, getattr(self, "bias", None), residual, float(getattr(self, eps)), centered, offset
         )
 
 

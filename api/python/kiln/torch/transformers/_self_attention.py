@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._arguments import autocast, needs_gradient
-from .._host import is_eager
+from .._arguments import FLOATS, autocast, needs_gradient
 from .._qkv import JOINED_ROW_MULTIPLE, project_qkv
 from .._rotary import rotary_tables, rotate_halves
 from ._cache import on_kiln
@@ -21,21 +20,26 @@ PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
 class RotaryEmbedding(Patched):
-    """Under torch.compile it runs the stock code, of which Inductor makes one kernel too."""
-
     inv_freq: Tensor
     attention_scaling: float
 
     def forward(self, x: Tensor, position_ids: Tensor) -> Any:
-        is_plain = (
-            is_eager(position_ids, self.inv_freq)
-            and (position_ids.dim(), position_ids.dtype) == (2, torch.int64)
-            and self.inv_freq.dtype != torch.float64
-            and x.device == position_ids.device == self.inv_freq.device
+        if reason := why_not(x) or self.why_not(x.device, position_ids):
+            self._kiln.go_back(reason)
+            return super().forward(x, position_ids)  # type: ignore[misc]
+        return rotary_tables(position_ids, self.inv_freq, float(self.attention_scaling), x.dtype)
+
+    def why_not(self, device: torch.device, position_ids: Tensor) -> str:
+        if (type(position_ids), position_ids.dim(), position_ids.dtype) != (Tensor, 2, torch.int64):
+            return "its positions are not a plain matrix of int64"
+        frequencies = self.inv_freq
+        if type(frequencies) is not Tensor or frequencies.dtype not in FLOATS or frequencies.requires_grad:
+            return "its frequencies are not a plain tensor of up to 32 bits, or need a gradient"
+        return (
+            ""
+            if device == position_ids.device == frequencies.device
+            else "its tensors are on several devices"
         )
-        if is_plain and not why_not(x):
-            return rotary_tables(position_ids, self.inv_freq, self.attention_scaling, x.dtype)
-        return super().forward(x, position_ids)  # type: ignore[misc]
 
 
 class RotaryAttention(Patched):
