@@ -18,11 +18,11 @@ AttentionShape::AttentionShape(const RankingContext& context)
   if (attention.op.window_left >= 0) keys = std::min(keys, attention.op.window_left + queries);
 }
 
-bool AttentionShape::tiles_are_equal(int tile_queries) const {
-  const bool has_window = attention.op.window_right >= 0 || attention.op.window_left >= 0;
-  return (!has_window || queries <= tile_queries) && !attention.has(AttentionOp::cu_seqlens_q) &&
-         !attention.has(AttentionOp::seqlens_q) && !attention.has(AttentionOp::seqlens_kv) &&
-         !attention.has(AttentionOp::kv_starts) && !attention.has_mask_function();
+bool AttentionShape::tiles_are_equal() const {
+  return attention.op.window_right < 0 && attention.op.window_left < 0 &&
+         !attention.has(AttentionOp::cu_seqlens_q) && !attention.has(AttentionOp::seqlens_q) &&
+         !attention.has(AttentionOp::seqlens_kv) && !attention.has(AttentionOp::kv_starts) &&
+         !attention.has_mask_function();
 }
 
 int AttentionShape::dividing_heads(std::int64_t most) const {

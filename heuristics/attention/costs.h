@@ -19,7 +19,7 @@ struct AttentionShape {
   // Of one sequence and KV head.
   std::int64_t rows() const { return queries * attention.heads_per_key_head; }
   bool is_decoding() const { return rows() <= 64 || queries == 1; }
-  bool tiles_are_equal(int tile_queries = 0) const;
+  bool tiles_are_equal() const;
 
   // The greatest divisor of a KV head's query heads that is at most `most`; at least 1.
   int dividing_heads(std::int64_t most) const;

@@ -67,7 +67,7 @@ void rank_hopper(RankingContext& context, const AttentionShape& shape) {
     auto knobs = first_fit(context, shape, tiles, shape.queries < 128);
     if (!knobs) continue;
     if (is_fp8 && gains_from_widening_first(shape)) knobs->widen = 1;
-    if (shape.tiles_are_equal(knobs->tile_m / knobs->pack_gqa)) {
+    if (shape.tiles_are_equal()) {
       knobs->schedule = HopperAttentionKnobs::strided;
     } else {
       knobs->section = shape.section(knobs->pack_gqa, context.gpu);

@@ -37,20 +37,24 @@ struct OnlineSoftmax {
     bool updates = is_first || is_exact;
     bool too_large[2] = {updates, updates};
     float block_sum[2];
-    float offsets[2] = {row_max[0] * scale_log2, row_max[1] * scale_log2};
+    float offsets[2] = {stale_offsets_[0], stale_offsets_[1]};
 #pragma unroll 1
     while (true) {
       if (updates) {
         update_row_max(s, scale_log2, too_large, rescale);
-        offsets[0] = row_max[0] * scale_log2;
-        offsets[1] = row_max[1] * scale_log2;
-        if (__any_sync(full_mask, is_huge(offsets[0]) || is_huge(offsets[1]))) subtract_huge_maxima(s, offsets);
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          offsets[row] = row_max[row] * scale_log2;
+          stale_offsets_[row] = is_huge(offsets[row]) ? -infinity() : offsets[row];
+        }
+        if (__any_sync(full_mask, is_huge(offsets[0]) || is_huge(offsets[1])))
+          subtract_huge_maxima(s, offsets);
       }
       exponentiate(s, scale_log2, offsets, p, block_sum);
       // Otherwise the additions sink out of the loop, and all of the unrounded P stays in registers.
       fence_operand(block_sum);
-      too_large[0] = block_sum[0] > largest_block_sum || is_huge(offsets[0]);
-      too_large[1] = block_sum[1] > largest_block_sum || is_huge(offsets[1]);
+      too_large[0] = !(block_sum[0] <= largest_block_sum);
+      too_large[1] = !(block_sum[1] <= largest_block_sum);
       if (updates || !__any_sync(full_mask, too_large[0] || too_large[1])) break;
       updates = true;
     }
@@ -121,6 +125,9 @@ struct OnlineSoftmax {
       p[i / 2] = pack<typename Config::ElementP>(low, high);
     }
   }
+
+  // row_max * scale in base 2. A huge row has -infinity, which makes every block too large, and so exact.
+  float stale_offsets_[2] = {};
 };
 
 }  // namespace kiln
