@@ -4,8 +4,8 @@
 // results. A resident row is read once and stays in registers, those of a whole cluster if it is long. Any
 // other row is streamed: each pass reads it again.
 //
-// A block has no loads in flight while it reduces. Where few blocks fit an SM, each therefore takes several
-// rows in turn, through row_stages.cuh.
+// With sums of columns, a block takes tile after tile of rows. The sums leave registers for too few rows to
+// keep memory busy, so it fetches ahead through row_stages.cuh.
 //
 // Config:
 //   threads, shared_bytes
@@ -40,16 +40,15 @@ class Row {
   using At = Position<Config::batch_axes>;
   static constexpr int width = Config::width, strips = Config::strips, across = Config::across,
                        cluster = Config::cluster;
-  static constexpr int block_rows = Config::threads / across, row_warps = cluster * across / 32;
+  static constexpr int block_rows = Config::threads / across;
   static constexpr int strip_step = across * width;
   static constexpr bool sums_columns = Epilogue::reductions > 0;
   using Loaded = Strip<width>[strips][Config::inputs + 1];
   using Results = Strip<width>[Config::results];
 
-  static constexpr bool is_persistent = sums_columns || Config::stages > 0;
-  using Exchange = RowExchange<Config::row_reductions, row_warps, cluster>;
-  static constexpr int column_sum_floats =
-      sums_columns && block_rows > 1 ? Config::threads* strips* width : 0;
+  using Exchange = RowExchange<Config>;
+  static constexpr int column_sum_floats = sums_columns && block_rows > 1 ? (Config::threads* strips* width)
+                                                                          : 0;
 
   struct Shared {
     typename Exchange::Shared exchange;
@@ -67,14 +66,13 @@ class Row {
   void process_rows() {
     pdl_wait();
     pdl_launch_dependents();
-    const u32 first = blockIdx.x / cluster;
-    if constexpr (is_persistent) {
+    if constexpr (sums_columns) {
 #pragma unroll
-      for (int stage = 0; stage < Config::stages; ++stage) fetch(first + stage * (gridDim.x / cluster));
-      for (u32 tile = first; tile * block_rows < params_.all_rows; tile += gridDim.x / cluster) process(tile);
-      if constexpr (sums_columns) store_column_sums();
+      for (int stage = 0; stage < Config::stages; ++stage) fetch(blockIdx.x + stage * gridDim.x);
+      for (u32 tile = blockIdx.x; tile * block_rows < params_.all_rows; tile += gridDim.x) process(tile);
+      store_column_sums();
     } else {
-      process(first);
+      process(blockIdx.x / cluster);
     }
   }
 
@@ -124,7 +122,7 @@ class Row {
     Loaded loaded;
     if constexpr (Config::stages > 0) stages_.wait();
     if constexpr (Config::is_resident) load(origin, loaded);
-    if constexpr (Config::stages > 0) fetch(tile + Config::stages * (gridDim.x / cluster));
+    if constexpr (Config::stages > 0) fetch(tile + Config::stages * gridDim.x);
     reduce<0>(origin, loaded);
     each_strip(origin, loaded, [&](int strip, const At& at, Results& results) {
       store(strip, row < params_.all_rows ? at : at.moved(1, 0), results);

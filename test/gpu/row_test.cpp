@@ -19,9 +19,7 @@ TEST_SUITE("rows" * needs_gpu()) {
     for (const Graph& graph : graphs) {
       for (const std::string& plan : ranked_plans(graph)) cases.push_back({graph, plan});
     }
-    // Each block takes several rows.
-    for (const Graph& graph : {rms_norm_graph(700, 16384), softmax_graph(200, 32768)})
-      cases.push_back({graph, "row[stages=2,rows=4]"});
+    cases.push_back({norm_backward_graph(5000, 1024), "row[stages=3]"});
     check_on_gpu(cases);
   }
 }

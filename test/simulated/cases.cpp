@@ -246,11 +246,8 @@ std::vector<KernelCase> small_elementwise(const GpuProfile& gpu) {
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (gpu.has(Feature::wgmma) || i % 3 == 1) cases.push_back({rows[i]});
   }
-  // Each block takes several rows.
-  append(cases, {rms_norm_graph(50, 520), norm_backward_graph(150, 520)}, {"row[stages=2,rows=4]"});
-  if (gpu.has(Feature::clusters))
-    append(cases, {softmax_graph(9, 2048), rms_norm_graph(19, 2048)},
-           {"row[across=64,cluster=2,stages=1,rows=4]"});
+  // Each block takes several tiles of rows.
+  append(cases, {norm_backward_graph(150, 520)}, {"row", "row[stages=3,threads=128]"});
   return cases;
 }
 

@@ -34,7 +34,6 @@ struct RowKnobs : Knobs {
   int cluster = derived;  // blocks along a row
   int threads = derived;
   int stages = derived;  // rows that a block fetches ahead
-  int rows = derived;    // that it takes one after another, if it has stages
 };
 
 struct ReduceKnobs : Knobs {

@@ -28,7 +28,6 @@ constexpr Knob row_knobs[] = {
     knob(&RowKnobs::cluster, "cluster", {1, 8}, changes_bits),
     knob(&RowKnobs::threads, "threads", {32, 1024, 32}, keeps_bits),
     knob(&RowKnobs::stages, "stages", {0, 4}, keeps_bits),
-    knob(&RowKnobs::rows, "rows", {1, 64}, keeps_bits),
 };
 
 // Elements of a row that a thread holds: as a rule, and at most.
@@ -121,7 +120,7 @@ struct StagedInputs {
 };
 
 int shared_bytes(const FusionGroup& fusion, const RowKnobs& knobs) {
-  const int partials = std::max(Passes(fusion).reductions * (knobs.cluster * knobs.across / 32), 1);
+  const int partials = std::max(Passes(fusion).reductions * knobs.cluster * knobs.threads / 32, 1);
   const int strips = knobs.threads * knobs.strips;
   const int stages = 4 * knobs.stages * StagedInputs(fusion, knobs).count * strips;
   const int column_sums =
@@ -157,46 +156,46 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowK
     if (!scales_whole_rows(one))
       lanes_of_block = std::max(lanes_of_block, static_cast<int>(one.block_along(-1)) / knobs.width);
   }
+  const bool sums_columns = !fusion.reductions.empty();
   std::int64_t wanted = ceil_div(all_strips, usual_strips);
   // On an H100, a block of 128 threads with one strip each was 4% faster than one of 64 with two.
-  if (wanted > 32 && knobs.strips == derived)
+  if (wanted > 32 && knobs.strips == derived && !sums_columns)
     wanted = std::max(wanted, std::min<std::int64_t>(all_strips, least_threads));
-  const bool can_cluster =
-      gpu.has(Feature::clusters) && fusion.reductions.empty() && fusion.shape.back().as_constant();
+  const bool can_cluster = gpu.has(Feature::clusters) && !sums_columns && fusion.shape.back().as_constant();
+  // A block has no loads in flight while it reduces, so an SM needs several. Long rows take half-sized ones.
+  const std::int64_t least_across = ceil_div(all_strips, most_strips);
+  const bool halves = can_cluster && least_across >= most_threads && least_across <= 8 * most_threads / 2;
   derive(knobs, knobs.across,
          wanted <= 32 ? std::max(power_of_two(wanted), lanes_of_block)
-                      : static_cast<int>(std::min<std::int64_t>(round_up(wanted, 32), most_threads)));
+                      : static_cast<int>(
+                            std::min<std::int64_t>(round_up(wanted, 32), most_threads / (halves ? 2 : 1))));
   const int blocks = power_of_two(ceil_div(all_strips, knobs.across * most_strips));
   derive(knobs, knobs.cluster, can_cluster && blocks <= 8 ? blocks : 1);
   // The sums of columns need every strip of a row in registers.
   const std::int64_t needed = ceil_div(all_strips, knobs.across * knobs.cluster);
   derive(knobs, knobs.strips,
-         needed <= most_strips || !fusion.reductions.empty() ? static_cast<int>(needed) : usual_strips);
-  derive(knobs, knobs.threads, knobs.across * (knobs.across <= 32 ? least_threads / knobs.across : 1));
-  const bool can_stage = is_resident(fusion, knobs) && StagedInputs(fusion, knobs).count > 0;
+         needed <= most_strips || sums_columns ? static_cast<int>(needed) : usual_strips);
+  // Each block leaves a row of partial sums, which a second launch must read, so there should be few.
+  const int block_threads = knobs.across <= 32 ? least_threads : sums_columns ? most_threads : 0;
+  derive(knobs, knobs.threads, knobs.across * std::max(block_threads / knobs.across, 1));
+  const bool can_stage = sums_columns && StagedInputs(fusion, knobs).count > 0;
   RowKnobs staged = knobs;
   staged.stages = 1;
   const bool stage_fits =
       shared_bytes(fusion, staged) <= shared_bytes_per_block(gpu, resident_blocks(fusion, knobs));
-  // Stages pay where only one or two blocks fit an SM.
-  const bool are_few = fusion.reductions.empty()
-                           ? knobs.threads * knobs.strips * knobs.cluster >= most_threads * most_strips
-                           : knobs.across > 32;
-  derive(knobs, knobs.stages, can_stage && stage_fits && are_few ? 1 : 0);
-  derive(knobs, knobs.rows, knobs.stages > 0 && fusion.reductions.empty() ? 8 : 1);
+  derive(knobs, knobs.stages, can_stage && stage_fits && knobs.across > 32 ? 1 : 0);
 
   if (knobs.stages > 0 && !can_stage)
-    return "stages need a resident row, and 16-bit inputs that are aligned to 16 bytes";
+    return "stages need sums of columns, and 16-bit inputs that are aligned to 16 bytes";
   if (strip_width(fusion) % knobs.width != 0) return "width must divide 8 and the length of a row";
   if (!std::has_single_bit<unsigned>(knobs.cluster)) return "cluster must be a power of two";
-  if (knobs.across > 32 ? knobs.across != knobs.threads : 32 % knobs.across != 0)
-    return "across must divide a warp, or be the whole block";
-  if (knobs.cluster > 1 && (!can_cluster || knobs.across <= 32))
+  if (std::max(knobs.across, 32) % std::min(knobs.across, 32) != 0 || knobs.threads % knobs.across != 0)
+    return "across must divide a warp, or be whole warps that divide the block";
+  if (knobs.cluster > 1 && (!can_cluster || knobs.across <= 32 || knobs.across != knobs.threads))
     return "these rows cannot be shared by a cluster";
   if (!fusion.quantizations.empty() && (knobs.width != strip_width(fusion) || knobs.across < lanes_of_block))
     return "a block of scales must belong to neighbouring lanes";
-  if (!fusion.reductions.empty() && !is_resident(fusion, knobs))
-    return "sums of columns need the whole row in registers";
+  if (sums_columns && !is_resident(fusion, knobs)) return "sums of columns need the whole row in registers";
   if (knobs.width * knobs.strips > 2 * most_elements) return "a thread cannot hold so many elements";
   return shared_memory_misfit(shared_bytes(fusion, knobs), gpu);
 }
@@ -207,13 +206,8 @@ void emit(const FusionGroup& fusion, const RowKnobs& knobs, PlanBuilder& plan) {
   const int block_rows = knobs.threads / knobs.across;
   const Expr rows = frame.matrices() * frame.row.extent;
   const Expr tiles = ceil_div(rows, block_rows) * min(frame.column.extent, 1);
-  // Each block leaves a row of partial sums, so there are only as many as keep the SMs busy.
-  Expr blocks = tiles;
-  if (!fusion.reductions.empty()) {
-    blocks = min(tiles, plan.gpu.sm_count * resident_blocks(fusion, knobs));
-  } else if (knobs.stages > 0) {
-    blocks = min(tiles, max(ceil_div(tiles, knobs.rows), plan.gpu.sm_count));
-  }
+  const Expr blocks =
+      fusion.reductions.empty() ? tiles : min(tiles, plan.gpu.sm_count * resident_blocks(fusion, knobs));
 
   auto kernel =
       KernelBuilder::single_pass("elementwise/row.cuh", "Row", blocks * knobs.cluster, knobs.threads);
