@@ -140,13 +140,10 @@ struct Block {
 struct Lengths {
   Lengths(const AttentionShape& shape, const auto& knobs) {
     const AttentionOp& op = shape.attention.op;
-    const auto bounded = [](std::int64_t size) {
-      return static_cast<int>(size < 0 ? longest_sequence : std::min<std::int64_t>(size, longest_sequence));
-    };
-    const int queries = std::max(bounded(shape.queries), 1);
-    const int keys = bounded(shape.keys);
-    const Mask mask{keys, op.bottom_right ? keys - queries : 0, bounded(op.window_left),
-                    bounded(op.window_right)};
+    const int queries = std::max(clamped_length(shape.queries), 1);
+    const int keys = clamped_length(shape.keys);
+    const Mask mask{keys, op.bottom_right ? keys - queries : 0, clamped_length(op.window_left),
+                    clamped_length(op.window_right)};
     const int tile_queries = knobs.tile_m / knobs.pack_gqa;
     const int tiles = divide_up(queries, tile_queries);
     const int samples = std::min(tiles, 64);

@@ -169,9 +169,7 @@ class WorkspaceLayout {
   // A row-major tensor whose rows start on 16-byte boundaries. It has no gaps if it is one row.
   Operand allocate(DType dtype, const Shape& shape) {
     Operand operand{{Location::workspace, bytes_}, dtype, shape, {}, 16};
-    Shape padded = shape;
-    const int row_multiple = 16 / operand.element_bytes();
-    if (shape.size() > 1) padded.back() = ceil_div(shape.back(), row_multiple) * row_multiple;
+    const Shape padded = with_padded_rows(dtype, shape);
     operand.strides = row_major_strides(padded);
     for (std::size_t axis = 0; axis < shape.size(); ++axis) {
       if (shape[axis] == 1) operand.strides[axis] = 0;
@@ -188,6 +186,13 @@ class WorkspaceLayout {
     std::swap(operand.shape.end()[-2], operand.shape.back());
     std::swap(operand.strides.end()[-2], operand.strides.back());
     return operand;
+  }
+
+  // The shape that allocate() stores.
+  static Shape with_padded_rows(DType dtype, Shape shape) {
+    const int row_multiple = 128 / dtype_bits(dtype);
+    if (shape.size() > 1) shape.back() = ceil_div(shape.back(), row_multiple) * row_multiple;
+    return shape;
   }
 
   // Makes room up to this offset.

@@ -103,4 +103,18 @@ void drop_probabilities(const typename Config::Params& params, const Work& work,
   }
 }
 
+// All of the above in order, from S to P. Returns as OnlineSoftmax::update.
+template <class Config>
+bool softmax_of_block(const typename Config::Params& params, const Work& work, int block, unsigned first_row,
+                      bool is_first, float (&s)[Config::tile_n / 2], OnlineSoftmax<Config>& softmax,
+                      u32 (&p)[Config::tile_n / 4], float (&rescale)[2]) {
+  const float scale = Config::score_scale(params, work.sequence, work.head);
+  apply_softcap<Config>(params, scale, s);
+  apply_score_function<Config>(params, work, block, first_row, scale, s);
+  if (!uniform(work.unmasked_blocks.contains(block))) mask_scores<Config>(params, work, block, first_row, s);
+  const bool rescales = softmax.update(s, softmax_scale<Config>(params, scale), is_first, p, rescale);
+  drop_probabilities<Config>(params, work, block, first_row, p);
+  return rescales;
+}
+
 }  // namespace kiln

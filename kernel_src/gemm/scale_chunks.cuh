@@ -4,7 +4,7 @@
 // Config has the members that gemm/sm90/stage.cuh lists, and for example:
 //
 //   static constexpr int scale_block = 32;  // elements of K for each scale; 0 without scales
-//   static constexpr int scale_depth = 1;   // chunks along a stage's K
+//   static constexpr int k_chunks = 1;   // chunks along a stage's K
 //   static constexpr int scale_piece = 16;  // in A and in B: the bytes of a chunk that lie together in
 //   memory
 #pragma once
@@ -21,11 +21,11 @@ struct alignas(16) ScaleChunks {
   static constexpr int across = divide_up(Side::extent, 128);
 
   // Of the word with a row's four scales. The next three words are those of the rows 32, 64 and 96 further.
-  u32 address(int depth, int row) const {
-    return shared_address(bytes[depth][row / 128]) + swizzled_scale(row, 0);
+  u32 address(int k_chunk, int row) const {
+    return shared_address(bytes[k_chunk][row / 128]) + swizzled_scale(row, 0);
   }
 
-  u8 bytes[Config::scale_depth][across][chunk_bytes];
+  u8 bytes[Config::k_chunks][across][chunk_bytes];
 };
 
 template <class Config, bool HasScales = Config::block_scales>
@@ -78,17 +78,17 @@ class ChunkProducer {
     for (int base = 0; base < Side::extent; base += piece_rows) {
       const unsigned row = base + lane_index();
 #pragma unroll
-      for (int depth = 0; depth < Config::scale_depth; ++depth) {
+      for (int k_chunk = 0; k_chunk < Config::k_chunks; ++k_chunk) {
         const auto scale = [&](int block) {
-          const int k = (step * Config::scale_depth + depth) * chunk_k + block * Config::scale_block;
+          const int k = (step * Config::k_chunks + k_chunk) * chunk_k + block * Config::scale_block;
           return Side::scale(params_, origin, row / Side::span, first + row % Side::span, k);
         };
         if constexpr (piece == 1) {
-          store_shared(chunks.address(depth, row),
+          store_shared(chunks.address(k_chunk, row),
                        scale(0)->bits | scale(1)->bits << 8 | scale(2)->bits << 16 | scale(3)->bits << 24);
         } else {
           const u64 start = reinterpret_cast<u64>(scale(0)) / piece * piece;
-          cp_async_padded<piece>(chunks.address(depth, row), reinterpret_cast<const void*>(start), piece);
+          cp_async_padded<piece>(chunks.address(k_chunk, row), reinterpret_cast<const void*>(start), piece);
         }
       }
     }

@@ -44,30 +44,22 @@ void mma_pair(float* sum, const u32* a, const u32 (&b)[4]) {
   mma<Element>(sum + 4, a, b[2], b[3]);
 }
 
-#define KILN_LOAD_MATRICES(count, form, outputs, ...)                                                 \
-  if constexpr (Count == count)                                                                       \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x" #count form ".shared.b16 {" outputs "}, [%" #count "];" \
-               : __VA_ARGS__                                                                          \
-               : "r"(address)                                                                         \
-               : "memory")
-#define KILN_LOAD_ANY_COUNT(form)                                \
-  KILN_LOAD_MATRICES(1, form, "%0", "=r"(x[0]));                 \
-  KILN_LOAD_MATRICES(2, form, "%0, %1", "=r"(x[0]), "=r"(x[1])); \
-  KILN_LOAD_MATRICES(4, form, "%0, %1, %2, %3", "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]))
-
-// Loads Count matrices of 8 rows of 16 bytes from shared memory, one to a register. Lane i gives the address
+// Loads four matrices of 8 rows of 16 bytes from shared memory, one to a register. Lane i gives the address
 // of row i % 8 of matrix i / 8, and gets the 16-bit elements 2 * (i % 4) and the next of row i / 4; or, if
 // Transposed, element i / 4 of rows 2 * (i % 4) and the next.
-template <bool Transposed = false, int Count>
-void ldmatrix(u32 address, u32 (&x)[Count]) {
-  static_assert(Count == 1 || Count == 2 || Count == 4);
+template <bool Transposed = false>
+void ldmatrix(u32 address, u32 (&x)[4]) {
+#define KILN_LDMATRIX(form)                                                               \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                           \
+               : "r"(address)                                                             \
+               : "memory")
   if constexpr (Transposed) {
-    KILN_LOAD_ANY_COUNT(".trans");
+    KILN_LDMATRIX(".trans");
   } else {
-    KILN_LOAD_ANY_COUNT("");
+    KILN_LDMATRIX("");
   }
+#undef KILN_LDMATRIX
 }
-#undef KILN_LOAD_ANY_COUNT
-#undef KILN_LOAD_MATRICES
 
 }  // namespace kiln

@@ -31,7 +31,7 @@ void tensor_free(u32 address, int columns) {
 inline void tensor_fence_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 inline void tensor_fence_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
-// Arrives on the barrier of each block, once this thread's products and copies so far are complete.
+// Arrives on the barrier of each block, once this thread's MMAs and copies so far are complete.
 template <int Blocks>
 void tensor_commit(Mbarrier& barrier) {
   if constexpr (Blocks == 1) {
@@ -137,7 +137,7 @@ inline void tensor_store(u32 address, const float (&x)[16]) {
                : "memory");
 }
 
-// Such a fragment in pairs of 16-bit elements, a pair to a column: the A of a product.
+// Such a fragment in pairs of 16-bit elements, a pair to a column: the A of an MMA.
 template <int Count>
 void tensor_store_pairs(u32 address, const u32 (&pairs)[Count]) {
   static_assert(Count % 8 == 0);

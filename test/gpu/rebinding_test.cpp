@@ -2,24 +2,12 @@
 #include <doctest/doctest.h>
 
 #include "api/tuning/trial.h"
-#include "jit/graph/graph_def.h"
 #include "jit/support/format.h"
 #include "kiln/session.h"
+#include "test/support/kernel_cases.h"
 #include "test/support/needs_gpu.h"
 
-namespace kiln {
-namespace {
-
-std::vector<std::vector<double>> outputs_of(Trial& trial, const Graph& graph) {
-  const GraphDef& def = GraphAccess::def(graph);
-  std::vector<std::vector<double>> outputs;
-  for (std::size_t i = 0; i < def.tensors.size(); ++i) {
-    if (def.tensors[i].is_output) outputs.push_back(trial.read(def.tensor_names[i]));
-  }
-  return outputs;
-}
-
-}  // namespace
+namespace kiln::test {
 
 TEST_CASE("each example GEMM gives the same bits when rebound and resized" * needs_gpu()) {
   const Session session;
@@ -44,4 +32,4 @@ TEST_CASE("each example GEMM gives the same bits when rebound and resized" * nee
   }
 }
 
-}  // namespace kiln
+}  // namespace kiln::test

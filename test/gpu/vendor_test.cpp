@@ -87,8 +87,8 @@ TEST_SUITE("cublaslt" * doctest::skip(!is_installed(cublaslt::vendor))) {
     specs.push_back({203, 133, 71, "rcr", DType::f16, DType::f32, 8});
     specs.push_back({200, 328, 264, "rcr", DType::f32, DType::f32});
     specs.push_back({1, 512, 8192});
-    const auto add_bias = [](Graph& graph, Value product) {
-      return graph.add(product, graph.input("bias", DType::bf16, {1024}));
+    const auto add_bias = [](Graph& graph, Value result) {
+      return graph.add(result, graph.input("bias", DType::bf16, {1024}));
     };
     for (const int m : {1, 16, 700}) specs.push_back({.m = m, .n = 1024, .k = 4096, .epilogue = add_bias});
     specs.push_back({.m = 200, .n = 328, .k = 264, .epilogue = mixed_epilogue(200, 328)});

@@ -66,7 +66,7 @@ TEST_CASE("few tiles split K, and many take the largest tile") {
 }
 
 TEST_CASE("a costly activation runs under the other warpgroup's main loop") {
-  const auto gelu = [](Graph& graph, Value product) { return graph.gelu(product); };
+  const auto gelu = [](Graph& graph, Value result) { return graph.gelu(result); };
   CHECK(knob_of(first_choice(gemm_graph({.m = 4096, .n = 14336, .k = 4096, .epilogue = gelu})), "pingpong") ==
         1);
 }

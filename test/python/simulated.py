@@ -1,9 +1,8 @@
 """Under scripts/simulate, runs kiln.torch's kernels on CPU tensors, which DLPack describes as the GPU's."""
 
 import ctypes
-import sys
 
-from tensors import torch
+from tensors import torch, use_host
 
 import kiln.torch.transformers._warming  # noqa: F401  (and with it every other module)
 from kiln._native import TorchHost
@@ -77,7 +76,4 @@ def install(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "new_empty", new_empty)
         host = TorchHost()
-    for name, module in list(sys.modules.items()):
-        for attribute, value in (("host", host), ("is_on_gpu", lambda tensor: True)):
-            if name.startswith("kiln.torch.") and hasattr(module, attribute):
-                monkeypatch.setattr(module, attribute, value)
+    use_host(monkeypatch, host)

@@ -1,9 +1,7 @@
 """Runs kiln.torch on the CPU in f32, with plain PyTorch in the place of each launch."""
 
-import sys
-
 import plain
-from tensors import torch
+from tensors import torch, use_host
 
 import kiln.torch.transformers._warming  # noqa: F401  (and with it every other module)
 from kiln.torch import _formula, _linear
@@ -66,10 +64,7 @@ def fill(outputs, results):
 
 def install(monkeypatch):
     host = Host()
-    for name, module in list(sys.modules.items()):
-        for attribute, value in (("host", host), ("is_on_gpu", lambda tensor: True)):
-            if name.startswith("kiln.torch.") and hasattr(module, attribute):
-                monkeypatch.setattr(module, attribute, value)
+    use_host(monkeypatch, host)
     monkeypatch.setattr(_linear, "_try_eager", lambda *_: None)
     monkeypatch.setattr(_formula.Formula, "launch", lambda *arguments: host.formula(*arguments))
     monkeypatch.setattr(_attention, "attention", host.attention)

@@ -1,5 +1,7 @@
 """Random tensors on the GPU, meta tensors, and the comparisons that the tests share."""
 
+import sys
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -47,3 +49,11 @@ def assert_inductor_compiles_once(layer, inputs):
     for x in inputs:
         assert torch.equal(compiled(x), layer(x))
         compiled = torch.compiler.set_stance("fail_on_recompile")(compiled)
+
+
+def use_host(monkeypatch, host):
+    """kiln.torch launches through `host`, and takes tensors of the CPU."""
+    for name, module in list(sys.modules.items()):
+        for attribute, value in (("host", host), ("is_on_gpu", lambda tensor: True)):
+            if name.startswith("kiln.torch.") and hasattr(module, attribute):
+                monkeypatch.setattr(module, attribute, value)

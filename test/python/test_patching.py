@@ -47,6 +47,15 @@ def test_on_the_cpu_it_gives_the_stock_bits(name, implementation):
         train(kiln.torch.patch(stock, strict=True), "left")
 
 
+def test_rotary_tables_that_fall_back_are_reported(host):
+    model = kiln.torch.patch(make("llama"))
+    arguments = torch.ones(1, 3, 8), torch.arange(3.0)[None]
+    model.model.rotary_emb(*arguments)
+    assert "its positions are not a plain matrix of int64" in str(kiln.torch.report(model))
+    with pytest.raises(NotImplementedError, match="rotary tables"):
+        kiln.torch.patch(model, strict=True).model.rotary_emb(*arguments)
+
+
 def test_a_model_that_shares_its_config_is_unchanged():
     first = make("llama")
     second = type(first)(first.config)

@@ -119,7 +119,7 @@ def test_a_model_traces_whole_onto_kilns_ops(monkeypatch, name, form):
         return graph
 
     torch.compile(model, backend=record, fullgraph=True)(**arguments, use_cache=False)
-    counts = {"attention": 2, "project_qkv": 2, "gated_mlp": 2, "linear": 3}
+    counts = {"attention": 2, "project_qkv": 2, "gated_mlp": 2, "linear": 3, "rotary_tables": 1}
     assert {op: targets.count(f"kiln.{op}.default") for op in counts} == counts
 
 

@@ -22,16 +22,10 @@ std::vector<KernelCase> all_small_cases() {
   return all;
 }
 
-// All of a case's outputs, one after another.
-std::vector<std::vector<double>> outputs_of(const KernelCase& one) {
+std::vector<std::vector<double>> run_outputs(const KernelCase& one) {
   Trial trial(one.graph, first_dims(one.graph), one.options);
   trial.run(Session().plan(one.graph, {one.plan}));
-  const GraphDef& def = GraphAccess::def(one.graph);
-  std::vector<std::vector<double>> outputs;
-  for (std::size_t i = 0; i < def.tensors.size(); ++i) {
-    if (def.tensors[i].is_output) outputs.push_back(trial.read(def.tensor_names[i]));
-  }
-  return outputs;
+  return outputs_of(trial, one.graph);
 }
 
 // The largest difference, as a fraction of the largest finite value. One NaN alone makes it infinite.
@@ -101,7 +95,7 @@ TEST_CASE("calibration" * doctest::skip()) {
     INFO(one.graph.name(), " ", one.plan);
     // A last digit of FP8 is an eighth, and of bf16 a 128th.
     const double rounding = one.graph.to_json().find("\"quantize\"") != std::string::npos ? 0x1p-3 : 0x1p-7;
-    for (const std::vector<double>& output : outputs_of(one)) {
+    for (const std::vector<double>& output : run_outputs(one)) {
       std::vector<double> stored = output;
       const auto bytes = static_cast<std::streamsize>(stored.size() * sizeof(double));
       char* data = reinterpret_cast<char*>(stored.data());

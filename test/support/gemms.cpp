@@ -19,8 +19,8 @@ Graph gemm_graph(const GemmSpec& spec) {
   const Value a = graph.input("a", spec.operands, {spec.m, spec.k}, strides(0, spec.m, spec.k));
   const Value b = graph.input("b", spec.operands, {spec.k, spec.n}, strides(1, spec.k, spec.n),
                               {.constant = spec.constant});
-  const Value product = graph.matmul(a, b, spec.precision);
-  graph.output("c", spec.epilogue ? spec.epilogue(graph, product) : product, spec.result,
+  const Value result = graph.matmul(a, b, spec.precision);
+  graph.output("c", spec.epilogue ? spec.epilogue(graph, result) : result, spec.result,
                {.stride = strides(2, spec.m, spec.n)});
   return graph;
 }
@@ -70,12 +70,12 @@ Graph random_epilogue_graph(unsigned seed) {
 }
 
 std::function<Value(Graph&, Value)> mixed_epilogue(std::int64_t m, std::int64_t n) {
-  return [=](Graph& graph, Value product) {
+  return [=](Graph& graph, Value result) {
     const Value bias = graph.input("bias", DType::bf16, {n});
     const Value gain = graph.input("gain", DType::f32, {m, 1});
     const Value residual = graph.input("residual", DType::f16, {m, n});
     const Value alpha = graph.input("alpha", DType::f32, {1});
-    const Value scaled = graph.mul(graph.mul(product, alpha), graph.constant(0.125));
+    const Value scaled = graph.mul(graph.mul(result, alpha), graph.constant(0.125));
     return graph.add(graph.mul(graph.gelu(graph.add(scaled, bias)), gain), residual);
   };
 }

@@ -80,6 +80,15 @@ std::vector<Dim> first_dims(const Graph& graph) {
   return dims;
 }
 
+std::vector<std::vector<double>> outputs_of(Trial& trial, const Graph& graph) {
+  const GraphDef& def = GraphAccess::def(graph);
+  std::vector<std::vector<double>> outputs;
+  for (std::size_t i = 0; i < def.tensors.size(); ++i) {
+    if (def.tensors[i].is_output) outputs.push_back(trial.read(def.tensor_names[i]));
+  }
+  return outputs;
+}
+
 int number_in(const char* variable, int otherwise) {
   const char* text = std::getenv(variable);
   return text != nullptr ? std::atoi(text) : otherwise;

@@ -29,6 +29,8 @@ EmittedPlan emit_for(const Graph& graph, const std::string& plan, const std::str
 // The first value of each of the graph's dims.
 std::vector<Dim> first_dims(const Graph& graph);
 
+std::vector<std::vector<double>> outputs_of(Trial& trial, const Graph& graph);
+
 // The number in an environment variable, such as KILN_SWEEP_DRAWS.
 int number_in(const char* variable, int otherwise);
 

@@ -147,14 +147,15 @@ void declare_sequences(KernelBuilder& kernel, const Attention& attention) {
   kernel.size("heads", attention.heads);
 }
 
+int clamped_length(std::int64_t length) {
+  return static_cast<int>(length < 0 ? longest_sequence : std::min<std::int64_t>(length, longest_sequence));
+}
+
 void declare_window(KernelBuilder& kernel, const Attention& attention) {
   const AttentionOp& op = attention.op;
-  const auto bound = [](std::int64_t window) {
-    return window < 0 ? longest_sequence : std::min<std::int64_t>(window, longest_sequence);
-  };
   kernel.flag("has_window", op.window_left >= 0);
-  kernel.size("window_left", bound(op.window_left));
-  kernel.size("window_right", bound(op.window_right));
+  kernel.size("window_left", clamped_length(op.window_left));
+  kernel.size("window_right", clamped_length(op.window_right));
   kernel.size("bottom_right", op.bottom_right ? 1 : 0);
 }
 

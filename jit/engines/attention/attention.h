@@ -79,6 +79,9 @@ struct AttentionTiling {
 // Names a tensor whose rows cannot be moved 16 bytes at a time. Null ones are skipped.
 Unsupported misaligned_rows(List<std::pair<const char*, const Operand*>> tensors);
 
+// A length or a side of the window, as a Mask takes it. -1 is unbounded.
+int clamped_length(std::int64_t length);
+
 // What attention/sequences.cuh reads.
 void declare_sequences(KernelBuilder& kernel, const Attention& attention);
 

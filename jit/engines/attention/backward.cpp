@@ -130,7 +130,8 @@ Expr BackwardLaunches::declare(KernelBuilder& kernel, const BackwardTiling& tili
   kernel.flag("writes_dbias", tiling.writes_dbias);
   if (tiling.writes_dbias) {
     kernel.address("dbias", DType::f32, dbias_of_each_score_.value().location);
-    kernel.stride("dbias_stride", ceil_div(attention_.keys, 4) * 4);
+    kernel.stride("dbias_stride",
+                  WorkspaceLayout::with_padded_rows(DType::f32, dbias_of_each_score_->shape).back());
   }
   const int resident_heads = tiling.kv_resident ? attention_.heads_per_key_head : 1;
   const int splits = tiling.kv_resident ? splits_ : 1;

@@ -90,9 +90,7 @@ Operand add_conversion_step(PlanBuilder& plan, const FusionGroup& fusion, const 
 
 Operand add_clear_step(PlanBuilder& plan, DType dtype, const Shape& shape) {
   Operand zeros = plan.workspace.allocate(dtype, shape);
-  Shape padded_rows = shape;
-  if (shape.size() > 1) padded_rows.back() = ceil_div(shape.back(), 4) * 4;
-  const Expr words = element_count(padded_rows);
+  const Expr words = element_count(WorkspaceLayout::with_padded_rows(dtype, shape));
   auto kernel = KernelBuilder::single_pass("elementwise/clear.cuh", "Clear",
                                            ceil_div(words, 4 * block_threads), block_threads);
   kernel.address("words", DType::i32, zeros.location);

@@ -19,7 +19,7 @@ int scale_block(const GemmOperand& factor) {
   return scales.empty() ? 0 : static_cast<int>(scales[0].block_along(factor.k.index));
 }
 
-int scale_depth(const Gemm& gemm) {
+int k_chunks(const Gemm& gemm) {
   const int stage_k = stage_row_bytes * 8 / dtype_bits(gemm.a.operand.dtype);
   return gemm.has_block_scales() ? stage_k / (chunk_blocks * scale_block(gemm.a)) : 0;
 }
@@ -75,7 +75,7 @@ Unsupported inspect_blackwell_operands(const FusionGroup& fusion) {
 }
 
 int BlackwellOperands::scale_chunks() const {
-  return scale_depth(gemm) * static_cast<int>(ceil_div(tile_m, chunk_rows) + ceil_div(tile_n, chunk_rows));
+  return k_chunks(gemm) * static_cast<int>(ceil_div(tile_m, chunk_rows) + ceil_div(tile_n, chunk_rows));
 }
 
 int BlackwellOperands::stage_bytes() const {
@@ -99,7 +99,7 @@ void BlackwellOperands::declare(KernelBuilder& kernel, PlanBuilder& plan) const 
                     {"cluster_n", 1},
                     {"split_k", 1},
                     {"scale_block", scale_block(gemm.a)},
-                    {"scale_depth", scale_depth(gemm)}});
+                    {"k_chunks", k_chunks(gemm)}});
 
   int a_piece = scale_piece(gemm.a, gemm.has_form(GroupedMatmulOp::Form::packed_rows) ? 1 : tile_m);
   int b_piece = scale_piece(gemm.b, span());

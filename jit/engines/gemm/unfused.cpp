@@ -33,8 +33,8 @@ void add_epilogue_step(PlanBuilder& plan, const FusionGroup& fusion, const std::
                        .epilogue = fusion.epilogue,
                        .loads = fusion.loads,
                        .stores = fusion.stores};
-  for (auto place = sums.begin(); const ValueId product : fusion.accumulators())
-    epilogue.loads.push_back({product, *place++});
+  for (auto place = sums.begin(); const ValueId gemm : fusion.accumulators())
+    epilogue.loads.push_back({gemm, *place++});
   Choice(PointwiseKnobs{}).emit(epilogue, plan);
 }
 

@@ -66,11 +66,10 @@ class Sm100Attention {
   void consume() {
     for (Interval blocks = queue_.blocks(); !blocks.empty(); blocks = queue_.blocks()) {
       const Work& work = queue_.work();
-      const float scale = Config::score_scale(params_, work.sequence, work.head);
       Softmax softmax[2];
 #pragma unroll 1
       for (int block = blocks.first; block < blocks.end; ++block)
-        step(work, block, block == blocks.first, scale, softmax);
+        step(work, block, block == blocks.first, softmax);
       store(work, softmax);
       queue_.release(queue_.slot());
       queue_.advance();
@@ -80,7 +79,7 @@ class Sm100Attention {
 
   u32 fragment(u32 columns, int half) const { return columns + lanes_ + tensor_address(16 * half, 0); }
 
-  void step(const Work& work, int block, bool is_first, float scale, Softmax (&softmax)[2]) {
+  void step(const Work& work, int block, bool is_first, Softmax (&softmax)[2]) {
     typename Softmax::Scores s[2];
     handover_.s_full[group_].wait(phase_);
     tensor_fence_after_sync();
@@ -92,16 +91,10 @@ class Sm100Attention {
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const unsigned first_row = epilogues_[half].first_row();
-      apply_softcap<Config>(params_, scale, s[half]);
-      apply_score_function<Config>(params_, work, block, first_row, scale, s[half]);
-      if (!work.unmasked_blocks.contains(block))
-        mask_scores<Config>(params_, work, block, first_row, s[half]);
       typename Softmax::Probabilities p;
       float rescale[2];
-      const bool rescales =
-          softmax[half].update(s[half], softmax_scale<Config>(params_, scale), is_first, p, rescale);
-      drop_probabilities<Config>(params_, work, block, first_row, p);
+      const bool rescales = softmax_of_block(params_, work, block, epilogues_[half].first_row(), is_first,
+                                             s[half], softmax[half], p, rescale);
 
       if (half == 0 && !is_first) wait_for_pv();
       tensor_store_pairs(fragment(handover_.p(group_), half), p);

@@ -35,7 +35,7 @@ class MmaAttentionGemms {
     for (int i = 0; i < m_tiles * Config::tile_n / 2; ++i) s[i % m_tiles][i / m_tiles] = 0;
     if constexpr (widens) {
       add_widened_scores<Config::head_size>(shared_.q, shared_.k[stage]);
-      if constexpr (Config::has_qv) add_widened_scores<Config::value_size>(shared_.qv, shared_.v[stage]);
+      if constexpr (Config::has_qv) add_widened_scores<Config::value_size>(shared_.qv[0], shared_.v[stage]);
     } else {
 #pragma unroll
       for (int step = 0; step < head_steps; ++step) {
@@ -46,7 +46,7 @@ class MmaAttentionGemms {
 #pragma unroll
         for (int step = 0; step < divide_up(Config::value_size, mma_k<Element>); ++step) {
           Fragments qv;
-          load_step(shared_.qv, step, qv);
+          load_step(shared_.qv[0], step, qv);
           add_scores(qv, shared_.v[stage], step);
         }
       }

@@ -3,14 +3,13 @@
 
 #include "attention/sm80/tile_copy.cuh"
 #include "attention/work.cuh"
+#include "tile/several.cuh"
 #include "tile/shared_tile.cuh"
 
 namespace kiln {
 
 template <class Config>
 struct MmaAttentionShared {
-  struct Absent {};
-
   // The columns past a head's size hold zeros.
   static constexpr int padded(int bytes) { return divide_up(bytes, 64) * 64; }
   template <class Element, int Rows, int HeadSize, int Bytes = padded(HeadSize * sizeof(Element))>
@@ -23,7 +22,7 @@ struct MmaAttentionShared {
   alignas(1024) QueryTile<Config::head_size> q;
   KeyTile<Config::head_size> k[Config::stages];
   KeyTile<Config::value_size> v[Config::stages];
-  [[no_unique_address]] Choose<Config::has_qv, QueryTile<Config::value_size>, Absent> qv;
+  [[no_unique_address]] Several<QueryTile<Config::value_size>, Config::has_qv> qv;
   Work work;  // here, it takes no registers from the main loop
 };
 
@@ -48,7 +47,8 @@ void load_q(const typename Config::Params& params, MmaAttentionShared<Config>& s
       shared.q, work, [&](const RowIndex& at) { return Config::q(params, at); }, params.q_column_stride);
   if constexpr (Config::has_qv)
     load_queries<Config, Config::value_size, Config::qv_vector>(
-        shared.qv, work, [&](const RowIndex& at) { return Config::qv(params, at); }, params.qv_column_stride);
+        shared.qv[0], work, [&](const RowIndex& at) { return Config::qv(params, at); },
+        params.qv_column_stride);
 }
 
 // Loads a tile's blocks of K or of V, which must be asked for in order.

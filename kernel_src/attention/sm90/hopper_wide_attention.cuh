@@ -100,14 +100,7 @@ class HopperWideAttention {
     wgmma_wait<0>();
     fence_operand(s);
 
-    const Work& work = queue_.work();
-    const float scale = Config::score_scale(params_, work.sequence, work.head);
-    apply_softcap<Config>(params_, scale, s);
-    apply_score_function<Config>(params_, work, block, epilogue_.first_row(), scale, s);
-    if (!uniform(work.unmasked_blocks.contains(block)))
-      mask_scores<Config>(params_, work, block, epilogue_.first_row(), s);
-    softmax.update(s, softmax_scale<Config>(params_, scale), is_first, p, rescale);
-    drop_probabilities<Config>(params_, work, block, epilogue_.first_row(), p);
+    softmax_of_block(params_, queue_.work(), block, epilogue_.first_row(), is_first, s, softmax, p, rescale);
   }
 
   // The queries' part starts at `FirstColumn` of their tile.

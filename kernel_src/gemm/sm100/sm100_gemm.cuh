@@ -149,10 +149,10 @@ class Sm100Gemm {
     const Stage<Share>& stage = shared.stages[index];
     constexpr int b_chunks = divide_up(Config::tile_n, 128), chunk_columns = 4 * (1 + b_chunks);
     const u32 scales = shared.first_column + Config::accumulators * Config::tile_n +
-                       index * Config::scale_depth * chunk_columns;
+                       index * Config::k_chunks * chunk_columns;
     if constexpr (Config::block_scales) {
 #pragma unroll
-      for (int k_chunk = 0; k_chunk < Config::scale_depth; ++k_chunk) {
+      for (int k_chunk = 0; k_chunk < Config::k_chunks; ++k_chunk) {
         const u32 first = scales + k_chunk * chunk_columns;
         tensor_copy_scales<blocks>(first, shared.pipeline.a_scales[index].address(k_chunk, 0));
 #pragma unroll
@@ -166,7 +166,7 @@ class Sm100Gemm {
       const u64 a = moved_descriptor(tensor_descriptor(stage.a.tile.descriptor()), stage.a.step_to(0, k));
       const u64 b = moved_descriptor(tensor_descriptor(stage.b.tile.descriptor()), stage.b.step_to(0, k));
       if constexpr (Config::block_scales) {
-        const int block = k / instruction_k * Config::scale_depth;
+        const int block = k / instruction_k * Config::k_chunks;
         const u32 first = scales + block / 4 * chunk_columns;
         Instruction::multiply_scaled(sum, a, b, first, first + 4, block % 4, accumulate || k > 0);
       } else {

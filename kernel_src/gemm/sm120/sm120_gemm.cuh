@@ -57,17 +57,17 @@ class ScaledMmaMainloop {
     u32 columns[column_chunks][4];
   };
 
-  void load_scales(Scales& scales, int depth) const {
+  void load_scales(Scales& scales, int k_chunk) const {
     const int lane = lane_index();
 #pragma unroll
     for (int slab = 0; slab < slabs; ++slab) {
       const int row = first_row_ + 64 * slab + lane / 4 + lane % 2 * 8;
-      scales.rows[slab] = load_shared(pipeline_.a_scales[state_.stage].address(depth, row));
+      scales.rows[slab] = load_shared(pipeline_.a_scales[state_.stage].address(k_chunk, row));
     }
 #pragma unroll
     for (int chunk = 0; chunk < column_chunks; ++chunk) {
       load_shared(
-          pipeline_.b_scales[state_.stage].address(depth, 128 * chunk) + 16 * (lane % 4 * 8 + lane / 4),
+          pipeline_.b_scales[state_.stage].address(k_chunk, 128 * chunk) + 16 * (lane % 4 * 8 + lane / 4),
           scales.columns[chunk]);
     }
   }
@@ -78,7 +78,7 @@ class ScaledMmaMainloop {
     Scales scales;
 #pragma unroll
     for (int k = 0; k < Config::tile_k; k += slice_bytes) {
-      const int block = k / slice_bytes * Config::scale_depth;
+      const int block = k / slice_bytes * Config::k_chunks;
       if constexpr (Config::block_scales) {
         if (block % 4 == 0) load_scales(scales, block / 4);
       }

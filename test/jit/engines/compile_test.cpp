@@ -30,8 +30,8 @@ TEST_CASE("the general kernels compile for every architecture") {
 TEST_CASE(
     "every tile that the rule offers compiles cleanly, with the heaviest epilogue that it is offered for") {
   const EpilogueMaker bias_and_gelu = [](std::int64_t, std::int64_t n) {
-    return [n](Graph& graph, Value product) {
-      return graph.gelu(graph.add(product, graph.input("bias", DType::f32, {n})));
+    return [n](Graph& graph, Value result) {
+      return graph.gelu(graph.add(result, graph.input("bias", DType::f32, {n})));
     };
   };
   std::vector<KernelCase> cases;

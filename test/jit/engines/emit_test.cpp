@@ -81,8 +81,8 @@ TEST_CASE("sizes, strides and names stay out of the source") {
 }
 
 TEST_CASE("an epilogue reads as its graph") {
-  const Graph graph = gemm_graph({.m = 64, .n = 64, .k = 64, .epilogue = [](Graph& in, Value product) {
-                                    return in.relu(in.sub(product, in.input("bias", DType::f16, {64})));
+  const Graph graph = gemm_graph({.m = 64, .n = 64, .k = 64, .epilogue = [](Graph& in, Value result) {
+                                    return in.relu(in.sub(result, in.input("bias", DType::f16, {64})));
                                   }});
   const std::string text = emit_for(graph, "general_gemm").sources[0].text;
   CHECK(text.find("return View<f16, 8>{params.input0, 0, 1, params.rows, params.columns};") !=

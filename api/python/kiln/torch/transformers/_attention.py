@@ -15,7 +15,7 @@ from .._arguments import FLOATS, autocast, needs_gradient
 from .._attention import attention
 from .._attention_backward import WIDEST_HEAD
 from .._sdpa import HEAD_MULTIPLE
-from ._mask import Description, Layout, Mask, can_read
+from ._mask import Description, Layout, Mask, as_additive, can_read
 from ._parts import PLAIN_TYPES, Part, why_not_gemm
 
 # Models hand on whatever they were called with. Any other tensor than these, which are honoured or have no
@@ -163,7 +163,7 @@ def attend_paged(
     if reason := _why_not(query, k, v, keywords):
         part.go_back(reason)
         seen = _packed_causal_matrix(*offsets, query.shape[2], k.shape[2], window)
-        additive = torch.zeros_like(seen, dtype=query.dtype).masked_fill(~seen, torch.finfo(query.dtype).min)
+        additive = as_additive(seen, query.dtype)
         return _attend_as_before(part.details, module, query, k, v, additive, keywords)[0], None
     return _attend_on_kiln(query, k, v, layout, keywords), None
 

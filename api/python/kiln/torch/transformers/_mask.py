@@ -112,11 +112,11 @@ class Description:
 def _additive(dtype: torch.dtype = torch.float32, **arguments: Any) -> Tensor | None:
     """transformers' eager_mask copies a number from the host, which a CUDA graph cannot capture."""
     seen: Tensor | None = masking_utils.sdpa_mask(**arguments | {"allow_is_causal_skip": False})
-    return (
-        None
-        if seen is None
-        else torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
-    )
+    return None if seen is None else as_additive(seen, dtype)
+
+
+def as_additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
 
 
 class Mask(Tensor):

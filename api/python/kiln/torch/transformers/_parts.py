@@ -17,7 +17,8 @@ from torch.nn.modules import module as all_modules
 from .._arguments import is_on_gpu
 from .._attention_inputs import HALVES
 
-PLAIN_TYPES = (Tensor, nn.Parameter)
+# From PyTorch 2.11, a traced buffer has the type Buffer.
+PLAIN_TYPES = (Tensor, nn.Parameter, nn.Buffer)
 
 
 @dataclass

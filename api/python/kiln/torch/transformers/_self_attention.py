@@ -13,7 +13,7 @@ from .._qkv import JOINED_ROW_MULTIPLE, project_qkv
 from .._rotary import rotary_tables, rotate_halves
 from ._cache import on_kiln
 from ._layers import Linear
-from ._parts import Patched, is_bare, reads_joined_weights, why_not, why_not_gemm
+from ._parts import PLAIN_TYPES, Patched, is_bare, reads_joined_weights, why_not, why_not_gemm
 
 ROTARY = "apply_rotary_pos_emb"
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
@@ -33,7 +33,11 @@ class RotaryEmbedding(Patched):
         if (type(position_ids), position_ids.dim(), position_ids.dtype) != (Tensor, 2, torch.int64):
             return "its positions are not a plain matrix of int64"
         frequencies = self.inv_freq
-        if type(frequencies) is not Tensor or frequencies.dtype not in FLOATS or frequencies.requires_grad:
+        if (
+            type(frequencies) not in PLAIN_TYPES
+            or frequencies.dtype not in FLOATS
+            or frequencies.requires_grad
+        ):
             return "its frequencies are not a plain tensor of up to 32 bits, or need a gradient"
         return (
             ""
