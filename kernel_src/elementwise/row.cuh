@@ -47,13 +47,13 @@ class Row {
   using Results = Strip<width>[Config::results];
 
   using Exchange = RowExchange<Config>;
-  static constexpr int column_sum_floats = sums_columns && block_rows > 1 ? (Config::threads* strips* width)
-                                                                          : 0;
+  static constexpr int tile_floats = block_rows * strips * strip_step;
+  static constexpr int column_sum_slots = sums_columns && block_rows > 1 ? divide_up(tile_floats, 4) : 0;
 
   struct Shared {
     typename Exchange::Shared exchange;
     // The stages, and at the end the sums of columns.
-    float4 slots[greater(greater(RowStages<Config>::slots, divide_up(column_sum_floats, 4)), 1)];
+    float4 slots[greater(greater(RowStages<Config>::slots, column_sum_slots), 1)];
   };
 
  public:

@@ -40,7 +40,8 @@ class RowStages {
   auto load(int input, int strip, const View<Element, 8>& view, int row, int column) const {
     if constexpr (Config::stages > 0) {
       if (is_staged(input))
-        return View<Element, 8>{reinterpret_cast<Element*>(slot(input, strip)), 0, 1, 1, 8}.template load<8>(0, 0);
+        return View<Element, 8>{reinterpret_cast<Element*>(slot(input, strip)), 0, 1, 1, 8}.template load<8>(
+            0, 0);
     }
     return view.template load<Config::width>(row, column);
   }
@@ -49,7 +50,8 @@ class RowStages {
   static bool is_staged(int input) { return Config::staged_index[input] >= 0; }
 
   float4* slot(int input, int strip) const {
-    return own_ + ((stage_ * Config::staged_inputs + Config::staged_index[input]) * Config::strips + strip) * Config::threads;
+    return own_ + ((stage_ * Config::staged_inputs + Config::staged_index[input]) * Config::strips + strip) *
+                      Config::threads;
   }
 
   float4* own_;

@@ -32,18 +32,10 @@ class RotaryEmbedding(Patched):
     def why_not(self, device: torch.device, position_ids: Tensor) -> str:
         if (type(position_ids), position_ids.dim(), position_ids.dtype) != (Tensor, 2, torch.int64):
             return "its positions are not a plain matrix of int64"
-        frequencies = self.inv_freq
-        if (
-            type(frequencies) not in PLAIN_TYPES
-            or frequencies.dtype not in FLOATS
-            or frequencies.requires_grad
-        ):
+        own = self.inv_freq
+        if type(own) not in PLAIN_TYPES or own.dtype not in FLOATS or own.requires_grad:
             return "its frequencies are not a plain tensor of up to 32 bits, or need a gradient"
-        return (
-            ""
-            if device == position_ids.device == frequencies.device
-            else "its tensors are on several devices"
-        )
+        return "" if device == position_ids.device == own.device else "its tensors are on several devices"
 
 
 class RotaryAttention(Patched):
