@@ -54,7 +54,10 @@ void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, c
   const bool keeps_contiguous = std::count(kept.strides.begin(), kept.strides.end(), 1) > 0;
   // Few results still fill the GPU if a block takes only one 32-byte sector of each row.
   const std::int64_t results = element_count(kept.extents).as_constant().value_or(max_extent);
-  const int across = is_short ? 32 : !keeps_contiguous ? 1 : results <= 8192 ? 32 / source.element_bytes() : 32;
+  const int across = is_short            ? 32
+                     : !keeps_contiguous ? 1
+                     : results <= 8192   ? 32 / source.element_bytes()
+                                         : 32;
   // With few blocks, the time is that of one thread's loads in turn.
   const int threads = keeps_contiguous && !is_short && parts == 1 && results <= 2048 ? 1024 : 256;
 

@@ -41,7 +41,7 @@ class AttentionEpilogue {
     }
   }
 
-  void store(const Work& work, const OnlineSoftmax<Config>& softmax, const Accumulator& o, int slice = 0) {
+  void store(const Work& work, const auto& softmax, const Accumulator& o, int slice = 0) {
     const int lane = fresh_lane_index();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -71,8 +71,7 @@ class AttentionEpilogue {
       }
       if constexpr (Config::has_probability_amax) {
         // row_max is exact, so the largest P is known.
-        probability_amax_ =
-            Amax::fold(probability_amax_, is_live ? inverse_sum * (1 << softmax.p_shift) : 0);
+        probability_amax_ = Amax::fold(probability_amax_, is_live ? inverse_sum * (1 << softmax.p_shift) : 0);
       }
       if constexpr (Config::has_o_amax) {
         float amax = 0;

@@ -53,12 +53,10 @@ class Mbarrier {
 
   // Stores to `place` in block `rank` of the cluster, and delivers the bytes to the same barrier there.
   void store_async(float& place, float x, int rank) {
-#if __CUDA_ARCH__ >= 900
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
                      map_to_rank(shared_address(&place), rank)),
                  "f"(x), "r"(map_to_rank(address(), rank))
                  : "memory");
-#endif
   }
 
   // Waits for the phase of this parity to end. On a new barrier, parity 1 counts as ended.

@@ -56,6 +56,13 @@ inline void load_shared(u32 address, u32 (&x)[4]) {
                : "memory");
 }
 
+// The same place in the shared memory of the cluster's block `rank`.
+inline u32 map_to_rank(u32 address, int rank) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
 #if __CUDA_ARCH__ >= 900
 // Stores four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
 inline void stmatrix(u32 address, u32 a, u32 b, u32 c, u32 d) {
@@ -73,13 +80,6 @@ inline void stmatrix_transposed(u32 address, u32 a, u32 b, u32 c, u32 d) {
 
 // Orders this thread's accesses to shared memory with the async proxy: TMA and wgmma.
 inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// The same place in the shared memory of the cluster's block `rank`.
-inline u32 map_to_rank(u32 address, int rank) {
-  u32 remote;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
-  return remote;
-}
 
 inline void load_from_cluster(u32 address, float (&x)[4]) {
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"

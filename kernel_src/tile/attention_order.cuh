@@ -21,7 +21,8 @@ struct AttentionOrder {
   constexpr Place operator[](unsigned index) const {
     const unsigned split = index / (batch_heads * tiles);
     index -= split * batch_heads * tiles;
-    const unsigned last = (batch_heads - lesser(greater(section, last_section), batch_heads)) / section * section;
+    const unsigned last =
+        (batch_heads - lesser(greater(section, last_section), batch_heads)) / section * section;
     const unsigned first = lesser(index / tiles / section * section, last);
     const unsigned width = first == last ? batch_heads - first : section;
     index -= first * tiles;

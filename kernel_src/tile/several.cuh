@@ -6,6 +6,7 @@ namespace kiln {
 template <class T, int Count>
 struct Several {
   T& operator[](int i) { return items[i]; }
+  const T& operator[](int i) const { return items[i]; }
   T items[Count];
 };
 

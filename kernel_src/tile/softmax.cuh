@@ -12,8 +12,9 @@ namespace kiln {
 // is lazy: a block first uses the stale row_max, with no maximum taken. Only if P comes out too large is
 // row_max updated and the block exponentiated again.
 //
-// With Config::exact_row_max, or with P in e4m3, row_max is updated in every block.
-template <class Config>
+// With Config::exact_row_max, or with P in e4m3, row_max is updated in every block. `KeepsOffsets` spends
+// two registers to save a few instructions in each block: 1.4% of the time for heads of 64, on an H100.
+template <class Config, bool KeepsOffsets = true>
 struct OnlineSoftmax {
   static constexpr int count = Config::tile_n / 2;
   using Scores = float[count];
@@ -37,7 +38,10 @@ struct OnlineSoftmax {
     bool updates = is_first || is_exact;
     bool too_large[2] = {updates, updates};
     float block_sum[2];
-    float offsets[2] = {stale_offsets_[0], stale_offsets_[1]};
+    float offsets[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      offsets[row] = KeepsOffsets ? stale_offsets_[row] : as_stale(row_max[row] * scale_log2);
 #pragma unroll 1
     while (true) {
       if (updates) {
@@ -45,7 +49,7 @@ struct OnlineSoftmax {
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
           offsets[row] = row_max[row] * scale_log2;
-          stale_offsets_[row] = is_huge(offsets[row]) ? -infinity() : offsets[row];
+          stale_offsets_[row] = as_stale(offsets[row]);
         }
         if (__any_sync(full_mask, is_huge(offsets[0]) || is_huge(offsets[1])))
           subtract_huge_maxima(s, offsets);
@@ -86,6 +90,8 @@ struct OnlineSoftmax {
  private:
   // A row that has seen no key counts as huge, which costs it only time.
   static bool is_huge(float offset) { return fabsf(offset) > largest_fused_exponent; }
+  // -infinity makes every later block of a huge row too large, so that it subtracts again.
+  static float as_stale(float offset) { return is_huge(offset) ? -infinity() : offset; }
 
   void subtract_huge_maxima(Scores& s, float (&offsets)[2]) const {
     float maxima[2];
@@ -126,8 +132,7 @@ struct OnlineSoftmax {
     }
   }
 
-  // row_max * scale in base 2. A huge row has -infinity, which makes every block too large, and so exact.
-  float stale_offsets_[2] = {};
+  float stale_offsets_[2] = {};  // row_max * scale, in base 2
 };
 
 }  // namespace kiln

@@ -47,8 +47,8 @@ constexpr Fault faults[] = {
      "griddepcontrol.wait"},
     {"a store past an edge", "general_gemm", "tile/view.cuh", "if (row < rows && ", "if (",
      "outside every allocation"},
-    {"a missing barrier", "row", "elementwise/row.cuh", "if constexpr (across > 32) sync_row();", "",
-     "a race"},
+    {"a missing barrier", "row", "elementwise/row.cuh", "if constexpr (across > 32) exchange_.wait(count);",
+     "", "a race"},
 };
 
 KernelCase case_for(const char* plan) {

@@ -145,8 +145,8 @@ class MmaAttention {
 #pragma unroll
     for (int m_tile = 0; m_tile < m_tiles; ++m_tile) {
       float rescale[2];
-      const bool rescales = softmax_[m_tile].update(
-          gemms_.s[m_tile], softmax_scale<Config>(params_, scale_), is_first, gemms_.p[m_tile], rescale);
+      const bool rescales = softmax_[m_tile].update(gemms_.s[m_tile], softmax_scale<Config>(params_, scale_),
+                                                    is_first, gemms_.p[m_tile], rescale);
       drop_probabilities<Config>(params_, shared_.work, block, 16 * m_tile_index(m_tile), gemms_.p[m_tile]);
       if (!rescales) continue;
 #pragma unroll
@@ -161,7 +161,7 @@ class MmaAttention {
   KvLoader<Config, false> k_loader_;
   KvLoader<Config, true> v_loader_;
   MmaAttentionGemms<Config> gemms_;
-  OnlineSoftmax<Config> softmax_[m_tiles];
+  OnlineSoftmax<Config, /*KeepsOffsets=*/false> softmax_[m_tiles];
   float scale_;
 };
 
