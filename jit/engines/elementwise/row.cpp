@@ -176,8 +176,8 @@ Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowK
   derive(knobs, knobs.strips,
          needed <= most_strips || sums_columns ? static_cast<int>(needed) : usual_strips);
   // Each block leaves a row of partial sums, which a second launch must read, so there should be few.
-  const int block_threads = knobs.across <= 32 ? least_threads : sums_columns ? most_threads : 0;
-  derive(knobs, knobs.threads, knobs.across * std::max(block_threads / knobs.across, 1));
+  const int wanted_threads = knobs.across <= 32 ? least_threads : sums_columns ? most_threads : 0;
+  derive(knobs, knobs.threads, knobs.across * std::max(wanted_threads / knobs.across, 1));
   const bool can_stage = sums_columns && StagedInputs(fusion, knobs).count > 0;
   RowKnobs staged = knobs;
   staged.stages = 1;
