@@ -38,12 +38,9 @@ struct OnlineSoftmax {
     bool updates = is_first || is_exact;
     bool too_large[2] = {updates, updates};
     float block_sum[2];
-    float offsets[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row)
-      offsets[row] = KeepsOffsets ? stale_offsets_[row] : as_stale(row_max[row] * scale_log2);
 #pragma unroll 1
     while (true) {
+      float offsets[2];
       if (updates) {
         update_row_max(s, scale_log2, too_large, rescale);
 #pragma unroll
@@ -53,6 +50,10 @@ struct OnlineSoftmax {
         }
         if (__any_sync(full_mask, is_huge(offsets[0]) || is_huge(offsets[1])))
           subtract_huge_maxima(s, offsets);
+      } else {
+#pragma unroll
+        for (int row = 0; row < 2; ++row)
+          offsets[row] = KeepsOffsets ? stale_offsets_[row] : as_stale(row_max[row] * scale_log2);
       }
       exponentiate(s, scale_log2, offsets, p, block_sum);
       // Otherwise the additions sink out of the loop, and all of the unrounded P stays in registers.
