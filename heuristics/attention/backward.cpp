@@ -84,7 +84,7 @@ void offer_hopper(RankingContext& context, const BackwardShape& shape, bool adds
 
   // Tiles of unequal length need two waves to balance.
   const int wave = context.gpu.sm_count;
-  const int splits = std::min(shape.queries, shape.keys) >= 4096 && !shape.tiles_are_equal()
+  const int splits = std::min(shape.queries, shape.keys) >= 4096
                          ? shape.splits_of_long_sequences(knobs.tile_m, wave)
                          : shape.splits(knobs.tile_m, wave * (shape.tiles_are_equal() ? 1 : 2));
   knobs.split_heads = splits;

@@ -18,6 +18,7 @@ struct BackwardPrepare {
   using Params = typename Config::Params;
   static constexpr int width = 8;
   static constexpr int rows_at_once = Config::threads / Config::across;
+  static constexpr float largest_fine_lse = 1 << 22;
 
   static void run(const Params& params) {
     pdl_launch_dependents();
@@ -55,7 +56,7 @@ struct BackwardPrepare {
     }
   }
 
-  static bool is_large(float lse) { return fabsf(lse) > 1 << 22 && lse != -infinity(); }
+  static bool is_large(float lse) { return fabsf(lse) > largest_fine_lse && lse != -infinity(); }
 
   // Each warp finds out for itself.
   static bool has_coarse_lse(const Params& params, const QuerySlot<Config>& slot) {
@@ -103,7 +104,9 @@ struct BackwardPrepare {
       const float delta =
           fold_lanes<Sum, Config::across>(column < Config::value_size ? delta_parts[round] : 0);
       if (column > 0 || row >= Config::slot_queries) continue;
-      const bool is_live = slot.tokens.first + row < slot.tokens.end && lse[round] != -infinity();
+      // Where a bias hides every key, the LSE has lost their number, and each would get P = 1.
+      const float least = Config::has_score_function ? -largest_fine_lse : lowest_finite;
+      const bool is_live = slot.tokens.first + row < slot.tokens.end && !(lse[round] < least);
       row_stats.lse[row] =
           is_live ? (is_coarse ? rounded_down(lse[round]) : lse[round] * log2_e) : infinity();
       row_stats.delta[row] = is_live ? delta : 0;

@@ -7,10 +7,11 @@
 
 namespace kiln {
 
-// Calls visit<IsCoarse>(). The clamp would cost the whole kernel 3%, so only coarse blocks have it.
+// Calls visit<IsCoarse>(), for a uniform `is_coarse`. The clamp would cost the whole kernel 3%, so only
+// coarse blocks have it.
 template <class Config>
 void with_coarseness(int is_coarse, auto visit) {
-  if (Config::has_score_function || __builtin_expect(uniform(is_coarse), 0)) {
+  if (Config::has_score_function || __builtin_expect(is_coarse, 0)) {
     visit.template operator()<true>();
   } else {
     visit.template operator()<false>();

@@ -149,6 +149,14 @@ def test_a_row_of_the_lowest_finite_bias_has_equal_probabilities(device):
     )
 
 
+def test_a_row_that_a_bias_hides_whole_has_no_gradient(device):
+    q, k, v = operands(device)
+    bias = torch.zeros(QUERIES, KEYS, device=device)
+    bias[3], bias[4] = torch.finfo(bias.dtype).min, -1e9
+    gradients = torch.autograd.grad(attention(q, k, v, bias=bias)[:, 3:5].sum(), (q, k, v))
+    assert not any(gradient.any() for gradient in gradients)
+
+
 @pytest.mark.parametrize("by_bias", [False, True])
 def test_one_key_takes_all_at_any_finite_score(device, by_bias):
     x, v, d_o = (torch.randn(1, KEYS, 1, SIZE, device=device).bfloat16() for _ in range(3))

@@ -223,7 +223,9 @@ class GradientBlock {
       const Bounded score = forward_.capped(dot, {forward_.scale, 0});
       const Attention::Logit logit = forward_.logit<HasFunctions>(sequence_, query_head_, query, key, score);
       if (logit.value.value == -infinity()) return;
-      Bounded p = probability_of(logit.value, of_query(op_.natural_lse, query));
+      const Bounded lse = of_query(op_.natural_lse, query);
+      if (HasFunctions && lse.value < -0x1p22) return;  // the row is hidden whole
+      Bounded p = probability_of(logit.value, lse);
       if (op_.kind == AttentionGradient::dv) {
         cell = cell_of(after_dropout(p, query, key));
         return;

@@ -203,7 +203,7 @@ class MmaBackward {
     const BackwardScores<Config> scores[] = {scores_of(step, 0), scores_of(step, m_tiles - 1)};
     // No load of shared memory can move past a store, so they all come first.
     typename Gemms::Operand passed;
-    const int is_coarse = kv_resident ? shared_.row_stats[step.stage].is_coarse : resident.is_coarse;
+    const int is_coarse = kv_resident ? uniform(shared_.row_stats[step.stage].is_coarse) : resident.is_coarse;
     with_coarseness<Config>(is_coarse, [&]<bool IsCoarse> {
       each_pair([&](int m_tile, int fragment, int word, int i) {
         float kept[2], sloped[2];

@@ -135,7 +135,7 @@ class HopperBackward {
     const bool is_masked = uniform(gemms_.header().is_masked) != 0;
     const bool closes_tile = uniform(gemms_.header().closes_tile) != 0;
     int is_coarse = row_stats_.is_coarse;
-    if constexpr (Config::kv_resident) is_coarse = gemms_.row_stats().is_coarse;
+    if constexpr (Config::kv_resident) is_coarse = uniform(gemms_.row_stats().is_coarse);
     gemms_.wait_s_and_dp();
 
     auto& s = gemms_.s;
