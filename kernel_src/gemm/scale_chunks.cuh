@@ -4,9 +4,8 @@
 // Config has the members that gemm/sm90/stage.cuh lists, and for example:
 //
 //   static constexpr int scale_block = 32;  // elements of K for each scale; 0 without scales
-//   static constexpr int k_chunks = 1;   // chunks along a stage's K
-//   static constexpr int scale_piece = 16;  // in A and in B: the bytes of a chunk that lie together in
-//   memory
+//   static constexpr int k_chunks = 1;      // chunks along a stage's K
+//   static constexpr int scale_piece = 16;  // in A and in B: a chunk's bytes that lie together in memory
 #pragma once
 
 #include "gemm/sm90/stage.cuh"

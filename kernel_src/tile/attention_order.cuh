@@ -7,8 +7,8 @@ namespace kiln {
 
 // Longest tile first, swizzled for L2. A batch_head is one batch entry's heads that share a tile. They go in
 // sections whose K and V fit L2 together. Within a section the last tiles come first, because a causal mask
-// makes them the longest. The last section has at least `last_section` of them: if it had few
-// tiles, its longest would start when all else is nearly done.
+// makes them the longest. The last section has at least `last_section` of them: if it had few tiles, its
+// longest would start when all else is nearly done.
 struct AttentionOrder {
   struct Place {
     int batch_head;

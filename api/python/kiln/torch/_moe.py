@@ -204,9 +204,8 @@ def _mix(
 ) -> tuple[Tensor, Tensor]:
     """The second result is the first GEMM's. No other tensor of sorted rows outlives the call."""
     z = grouped_gemm(_dispatch(x, places), w_gate_up, offsets, None, x.dtype)
-    return _combine(
-        grouped_gemm(gate_halves(z, activation), w_down, offsets, None, x.dtype), places, weights
-    ), z
+    y_rows = grouped_gemm(gate_halves(z, activation), w_down, offsets, None, x.dtype)
+    return _combine(y_rows, places, weights), z
 
 
 def _plain_gradients(

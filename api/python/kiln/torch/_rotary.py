@@ -114,10 +114,11 @@ def _rotary(
     """Takes [batch, heads, seq, dim]. With `by_element`, the tables have a number for each element."""
     count = cos.shape[-1] // 2 if by_element else cos.shape[-1]
     new_q, new_k = _allocate(q, k)
-    if 2 * count < q.shape[3]:
+    is_partial = 2 * count < q.shape[3]
+    if is_partial:
         new_q.copy_(q.detach())
         new_k.copy_(k.detach())
-    if interleaved or 2 * count < q.shape[3]:
+    if interleaved or is_partial:
         results = [x[pair] for x in (new_q, new_k) for pair in _pairs(interleaved, count)]
     else:
         results = [*new_q.chunk(2, -1), *new_k.chunk(2, -1)]  # in half the time
