@@ -22,6 +22,18 @@ HEAD_SIZES = (64, 72, 80, 96, 128, 128, 192, 256)
 LEAST_LENGTH, MOST_LENGTH = 100, 16384
 ATTENTION_SHARE = 0.4
 
+# Each drawn set of rows, with its greatest width.
+ROW_SETS = {
+    "rms_norm_drawn": 16384,
+    "rms_norm_bwd_drawn": 16384,
+    "layer_norm_drawn": 16384,
+    "layer_norm_bwd_drawn": 16384,
+    "softmax_drawn": 65536,
+    "softmax_bwd_drawn": 65536,
+}
+ROW_COUNT, LEAST_WIDTH, WIDTH_MULTIPLE = 8192, 768, 64
+ROW_SHARE = 0.05
+
 
 def draw_cases(seed: int, count: int) -> list[tuple[str, str]]:
     """Sets and cases, with `count` of gemm_drawn."""
@@ -30,14 +42,30 @@ def draw_cases(seed: int, count: int) -> list[tuple[str, str]]:
         *draw_gemms(seed, count),
         *(("sdpa_fwd_drawn", case) for case in attention),
         *(("sdpa_bwd_drawn", f"{case} backward") for case in attention),
+        *draw_rows(seed, math.ceil(count * ROW_SHARE)),
     ]
+
+
+def log_uniform(draw: random.Random, least: int, most: int) -> int:
+    return round(least * math.pow(most / least, draw.random()))
+
+
+def draw_rows(seed: int, count: int) -> list[tuple[str, str]]:
+    """The width is log-uniform."""
+    cases = []
+    for name, most in ROW_SETS.items():
+        draw = random.Random(f"{name} {seed}")
+        for _ in range(count):
+            width = log_uniform(draw, LEAST_WIDTH, most) // WIDTH_MULTIPLE * WIDTH_MULTIPLE
+            cases.append((name, f"{ROW_COUNT}x{width}"))
+    return cases
 
 
 def draw_attention(draw: random.Random, count: int) -> list[str]:
     """The length is log-uniform, and a batch has 4,096 to 16,384 tokens."""
     cases = []
     for _ in range(count):
-        length = round(LEAST_LENGTH * (MOST_LENGTH / LEAST_LENGTH) ** draw.random())
+        length = log_uniform(draw, LEAST_LENGTH, MOST_LENGTH)
         batch = max(draw.randint(4096, 16384) // length, 1)
         group, size = draw.randint(1, 8), draw.choice(HEAD_SIZES)
         kv_heads = math.ceil(draw.randint(8, 32) / group)
@@ -53,7 +81,7 @@ def draw_gemms(seed: int, count: int) -> list[tuple[str, str]]:
     for name, (least, share) in DRAWN_SETS.items():
         draw = random.Random(f"{name} {seed}")
         for _ in range(math.ceil(count * share)):
-            m = round(least * (MOST_ROWS / least) ** draw.random())
+            m = log_uniform(draw, least, MOST_ROWS)
             n, k = draw.choice(shapes)
             cases.append((name, f"{m}x{n}x{k}"))
     return cases

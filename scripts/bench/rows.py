@@ -58,9 +58,26 @@ class Rows(Workload):
         return Round([*inputs, *outputs], peers, lambda: reference(*(x.float() for x in inputs))[-1])
 
 
+def row_mean(graph: kiln.Graph, x: kiln.Value) -> kiln.Value:
+    return graph.reduce(x, "mean", [-1], keepdims=True)
+
+
+def centered(graph: kiln.Graph, x: kiln.Value) -> kiln.Value:
+    return graph.sub(x, row_mean(graph, x))
+
+
 def inverse_rms(graph: kiln.Graph, x: kiln.Value) -> kiln.Value:
-    mean = graph.reduce(graph.mul(x, x), "mean", [-1], keepdims=True)
-    return graph.pointwise("rsqrt", [graph.add(mean, graph.constant(EPS))])
+    return graph.pointwise("rsqrt", [graph.add(row_mean(graph, graph.mul(x, x)), graph.constant(EPS))])
+
+
+def rms_norm_gradients(
+    graph: kiln.Graph, x: kiln.Value, dy: kiln.Value, w: kiln.Value
+) -> tuple[kiln.Value, kiln.Value]:
+    """Those of w and of x."""
+    scale, d_unit = inverse_rms(graph, x), graph.mul(dy, w)
+    unit = graph.mul(x, scale)
+    along = graph.mul(unit, row_mean(graph, graph.mul(d_unit, unit)))
+    return graph.reduce(graph.mul(dy, unit), "sum", [0]), graph.mul(graph.sub(d_unit, along), scale)
 
 
 class RmsNorm(Rows):
@@ -86,11 +103,34 @@ class RmsNormBackward(Rows):
         return (dy * unit).sum(0).to(x.dtype), dx.to(x.dtype)
 
     def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
+        return rms_norm_gradients(graph, *inputs)
+
+
+class LayerNorm(Rows):
+    rows = ("w", "b")
+
+    @staticmethod
+    def reference(x: Tensor, w: Tensor, b: Tensor) -> tuple[Tensor]:
+        return (F.layer_norm(x, w.shape, w, b, EPS),)
+
+    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
+        x, w, b = inputs
+        x = centered(graph, x)
+        return (graph.add(graph.mul(graph.mul(x, inverse_rms(graph, x)), w), b),)
+
+
+class LayerNormBackward(Rows):
+    matrices, rows, sums = ("x", "dy"), ("w",), ("dw", "db")
+
+    @staticmethod
+    def reference(x: Tensor, dy: Tensor, w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        dw, dx = RmsNormBackward.reference(x - x.float().mean(-1, keepdim=True), dy, w)
+        return dw.to(x.dtype), dy.sum(0), (dx - dx.mean(-1, keepdim=True)).to(x.dtype)
+
+    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
         x, dy, w = inputs
-        scale, d_unit = inverse_rms(graph, x), graph.mul(dy, w)
-        unit = graph.mul(x, scale)
-        along = graph.mul(unit, graph.reduce(graph.mul(d_unit, unit), "mean", [-1], keepdims=True))
-        return graph.reduce(graph.mul(dy, unit), "sum", [0]), graph.mul(graph.sub(d_unit, along), scale)
+        dw, dx = rms_norm_gradients(graph, centered(graph, x), dy, w)
+        return dw, graph.reduce(dy, "sum", [0]), centered(graph, dx)
 
 
 class Softmax(Rows):
@@ -102,3 +142,15 @@ class Softmax(Rows):
         (x,) = inputs
         e = graph.pointwise("exp", [graph.sub(x, graph.reduce(x, "max", [-1], keepdims=True))])
         return (graph.div(e, graph.reduce(e, "sum", [-1], keepdims=True)),)
+
+
+class SoftmaxBackward(Rows):
+    matrices = ("p", "dp")
+
+    @staticmethod
+    def reference(p: Tensor, dp: Tensor) -> tuple[Tensor]:
+        return ((p * (dp - (p.float() * dp).sum(-1, keepdim=True))).to(p.dtype),)
+
+    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
+        p, dp = inputs
+        return (graph.mul(p, graph.sub(dp, graph.reduce(graph.mul(p, dp), "sum", [-1], keepdims=True))),)

@@ -7,7 +7,7 @@ from attention_backward import Backward, DeterministicBackward, MmaBackward
 from attention_features import Featured, LatentDecode, LeftPaddedDecode
 from gemm import DrawnGemm, EagerLinear, F32Gemm, Gelu, Gemm, InputGradient, MmaGemm, SwiGlu, WeightGradient
 from grouped import Grouped
-from rows import RmsNorm, RmsNormBackward, Softmax
+from rows import LayerNorm, LayerNormBackward, RmsNorm, RmsNormBackward, Softmax, SoftmaxBackward
 from scaled import BlockFp8Gemm, DualQuantize, Fp8Gemm, Fp8WeightsGemm, Mxfp4Gemm
 from workloads import Workload
 
@@ -45,6 +45,12 @@ SETS: dict[str, Callable[[str], Workload]] = {
     "sdpa_bwd": Backward,
     "sdpa_bwd_det": DeterministicBackward,
     "sdpa_bwd_mma": MmaBackward,
+    "rms_norm_drawn": RmsNorm,
+    "rms_norm_bwd_drawn": RmsNormBackward,
+    "layer_norm_drawn": LayerNorm,
+    "layer_norm_bwd_drawn": LayerNormBackward,
+    "softmax_drawn": Softmax,
+    "softmax_bwd_drawn": SoftmaxBackward,
     "rms_norm": RmsNorm,
     "rms_norm_bwd": RmsNormBackward,
     "softmax": Softmax,
