@@ -224,7 +224,8 @@ class GradientBlock {
       const Attention::Logit logit = forward_.logit<HasFunctions>(sequence_, query_head_, query, key, score);
       if (logit.value.value == -infinity()) return;
       const Bounded lse = of_query(op_.natural_lse, query);
-      if (HasFunctions && lse.value < -0x1p22) return;  // the row is hidden whole
+      const bool is_hidden_whole = HasFunctions && forward_.functions.changes_scores() && lse.value < -0x1p22;
+      if (is_hidden_whole) return;
       Bounded p = probability_of(logit.value, lse);
       if (op_.kind == AttentionGradient::dv) {
         cell = cell_of(after_dropout(p, query, key));

@@ -36,6 +36,8 @@ struct ScoreProgram {
   const ScoreLeaf* leaves;
   int step_count, first_with_score;
   ScoreOperand bias, score_function, masks[2];
+
+  bool changes_scores() const { return bias != absent || score_function != absent; }
 };
 
 // The derivative by x, or by y. It is a difference quotient, and so shares no formula with the kernels.

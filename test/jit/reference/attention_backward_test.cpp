@@ -186,5 +186,15 @@ TEST_CASE("rows that meet nothing have gradient 0, and rows outside every sequen
   check_passes(PlainBackward(shape, trial, PlainBackward::kernel).judged_by(trial));
 }
 
+TEST_CASE("a row with a very low LSE counts as hidden under a bias, but not under a mask alone") {
+  const auto dv_with = [](const ScoreCase& scores, const char* input) {
+    const BackwardCase shape{.queries = 1, .keys = 1, .qk_size = 16, .v_size = 16, .scores = scores};
+    return CpuTrial(shape.graph(), {.inputs = {{"q", {-2048}}, {"k", {2048}}, {"do", {3}}, {input, {1}}}})
+        .expected(2)[0];
+  };
+  CHECK(dv_with({.mask = ScoreCase::matrix}, "mask") == 3);
+  CHECK(dv_with({.bias = ScoreCase::of_each_score}, "bias") == 0);
+}
+
 }  // namespace
 }  // namespace kiln
