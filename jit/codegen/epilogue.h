@@ -26,7 +26,7 @@ inline bool is_transposed(const Operand& data, const Frame& frame) {
 void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Frame& frame,
                      int chunk_columns = 0);
 
-// Adds a kernel that has an epilogue, and the launches that finish its fused reductions. Those reduce the
+// Adds a kernel that has an epilogue, and a launch for each kind of its fused reductions. Those reduce the
 // first axis of the partial results that it stores.
 void add_step_with_reductions(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion,
                               const Shape& partials_shape);

@@ -34,6 +34,23 @@ void declare_offset(KernelBuilder& kernel, std::string_view name, const Walk& wa
       name, body));
 }
 
+// Declares each_pair(), and the function of each destination's offsets.
+void declare_pairs(KernelBuilder& kernel, List<Operand> sources, List<Operand> destinations,
+                   const Shape& kept) {
+  std::string visits;
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    declare_offset(kernel, fmt::format("result{}", i), {kept, destinations[i].strides});
+    const std::string source =
+        kernel.address(fmt::format("source{}", i), sources[i].dtype, sources[i].location);
+    const std::string destination =
+        kernel.address(fmt::format("destination{}", i), destinations[i].dtype, destinations[i].location);
+    visits +=
+        fmt::format("  visit({0}, {1}, {2} + result{0}_offset(params, result));\n", i, source, destination);
+  }
+  kernel.member(
+      fmt::format("static void each_pair(const Params& params, i64 result, auto visit) {{\n{}}}", visits));
+}
+
 }  // namespace
 
 std::string_view reduction_type(Reduction kind) {
@@ -42,6 +59,12 @@ std::string_view reduction_type(Reduction kind) {
 
 void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, const std::vector<int>& axes,
                      const Operand& destination, int parts) {
+  add_reduce_step(plan, kind, List<Operand>(&source, 1), axes, List<Operand>(&destination, 1), parts);
+}
+
+void add_reduce_step(PlanBuilder& plan, Reduction kind, List<Operand> sources, const std::vector<int>& axes,
+                     List<Operand> destinations, int parts) {
+  const Operand& source = sources.front();
   Walk kept;
   Walk reduced;
   for (int axis = 0; axis < std::ssize(source.shape); ++axis) {
@@ -64,17 +87,16 @@ void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, c
   auto kernel = KernelBuilder::single_pass("elementwise/reduce.cuh", "Reduce",
                                            ceil_div(element_count(kept.extents), across), threads);
   kernel.shape.grid[1] = parts;
+  kernel.shape.grid[2] = std::ssize(sources);
   kernel.shape.shared_bytes = 4 * threads;
   kernel.type("Reduction", reduction_type(kind));
-  kernel.type("Result", device_type(destination.dtype));
   kernel.constant("across", across);
-  kernel.address("source", source.dtype, source.location);
-  kernel.address("destination", destination.dtype, destination.location);
+  kernel.constant("pairs", static_cast<int>(sources.size()));
   kernel.stride("results", element_count(kept.extents));
   kernel.stride("reduced", element_count(reduced.extents));
   declare_offset(kernel, "kept", kept);
   declare_offset(kernel, "reduced", reduced);
-  declare_offset(kernel, "result", {kept.extents, destination.strides});
+  declare_pairs(kernel, sources, destinations, kept.extents);
   plan.limit("the number of results of a reduction", kernel.shape.grid[0]);
   plan.add_step(kernel);
 }

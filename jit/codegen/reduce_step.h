@@ -15,4 +15,8 @@ std::string_view reduction_type(Reduction kind);
 void add_reduce_step(PlanBuilder& plan, Reduction kind, const Operand& source, const std::vector<int>& axes,
                      const Operand& destination, int parts = 1);
 
+// The same for several pairs in one launch. The sources differ only in their places.
+void add_reduce_step(PlanBuilder& plan, Reduction kind, List<Operand> sources, const std::vector<int>& axes,
+                     List<Operand> destinations, int parts = 1);
+
 }  // namespace kiln
