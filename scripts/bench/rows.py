@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import kiln
+from kiln.torch._formula import Term
+from kiln.torch._norms import normalize, normalize_backward
 from workloads import Round, Workload, empty, randn
 
 EPS = 1e-6
@@ -32,19 +34,18 @@ class Rows(Workload):
     rows: tuple[str, ...] = ()
     sums: tuple[str, ...] = ()  # outputs that are rows
     reference: Callable[..., tuple[Tensor, ...]]
+    compute: Callable[..., tuple[Term, ...]]
 
     def __init__(self, case: str) -> None:
         self.m, self.n = map(int, case.split("x"))
         self.dims, self.flops, self.bytes = {"m": self.m}, 0, 2 * self.m * self.n * (len(self.matrices) + 1)
         graph = kiln.Graph(type(self).__name__)
-        inputs = [graph.input(name, "bf16", ["m", self.n]) for name in self.matrices]
-        inputs += [graph.input(name, "bf16", [self.n]) for name in self.rows]
-        for name, value in zip([*self.sums, "y"], self.compute(graph, *inputs), strict=True):
-            graph.output(name, value, "bf16")
+        shapes: dict[str, list[int | str]] = {name: ["m", self.n] for name in self.matrices}
+        shapes |= {name: [self.n] for name in self.rows}
+        inputs = [Term(graph, graph.input(name, "bf16", shape), shape) for name, shape in shapes.items()]
+        for name, term in zip([*self.sums, "y"], self.compute(*inputs), strict=True):
+            graph.output(name, term.value, "bf16")
         self.graphs = {"": graph}
-
-    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
-        raise NotImplementedError
 
     def make_round(self) -> Round:
         inputs = [randn(self.m, self.n) for _ in self.matrices] + [randn(self.n) for _ in self.rows]
@@ -58,28 +59,6 @@ class Rows(Workload):
         return Round([*inputs, *outputs], peers, lambda: reference(*(x.float() for x in inputs))[-1])
 
 
-def row_mean(graph: kiln.Graph, x: kiln.Value) -> kiln.Value:
-    return graph.reduce(x, "mean", [-1], keepdims=True)
-
-
-def centered(graph: kiln.Graph, x: kiln.Value) -> kiln.Value:
-    return graph.sub(x, row_mean(graph, x))
-
-
-def inverse_rms(graph: kiln.Graph, x: kiln.Value) -> kiln.Value:
-    return graph.pointwise("rsqrt", [graph.add(row_mean(graph, graph.mul(x, x)), graph.constant(EPS))])
-
-
-def rms_norm_gradients(
-    graph: kiln.Graph, x: kiln.Value, dy: kiln.Value, w: kiln.Value
-) -> tuple[kiln.Value, kiln.Value]:
-    """Those of w and of x."""
-    scale, d_unit = inverse_rms(graph, x), graph.mul(dy, w)
-    unit = graph.mul(x, scale)
-    along = graph.mul(unit, row_mean(graph, graph.mul(d_unit, unit)))
-    return graph.reduce(graph.mul(dy, unit), "sum", [0]), graph.mul(graph.sub(d_unit, along), scale)
-
-
 class RmsNorm(Rows):
     rows = ("w",)
 
@@ -87,9 +66,9 @@ class RmsNorm(Rows):
     def reference(x: Tensor, w: Tensor) -> tuple[Tensor]:
         return (F.rms_norm(x, w.shape, w, EPS),)
 
-    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
-        x, w = inputs
-        return (graph.mul(graph.mul(x, inverse_rms(graph, x)), w),)
+    @staticmethod
+    def compute(x: Term, w: Term) -> tuple[Term, ...]:
+        return normalize.function(x, w, None, None, EPS, False, 0.0, torch.bfloat16)[:1]
 
 
 class RmsNormBackward(Rows):
@@ -102,8 +81,10 @@ class RmsNormBackward(Rows):
         dx = (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)) * scale
         return (dy * unit).sum(0).to(x.dtype), dx.to(x.dtype)
 
-    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
-        return rms_norm_gradients(graph, *inputs)
+    @staticmethod
+    def compute(x: Term, dy: Term, w: Term) -> tuple[Term, ...]:
+        dx, dw, _ = normalize_backward.function(x, w, dy, None, EPS, False, 0.0)
+        return dw, dx
 
 
 class LayerNorm(Rows):
@@ -113,10 +94,9 @@ class LayerNorm(Rows):
     def reference(x: Tensor, w: Tensor, b: Tensor) -> tuple[Tensor]:
         return (F.layer_norm(x, w.shape, w, b, EPS),)
 
-    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
-        x, w, b = inputs
-        x = centered(graph, x)
-        return (graph.add(graph.mul(graph.mul(x, inverse_rms(graph, x)), w), b),)
+    @staticmethod
+    def compute(x: Term, w: Term, b: Term) -> tuple[Term, ...]:
+        return normalize.function(x, w, b, None, EPS, True, 0.0, torch.bfloat16)[:1]
 
 
 class LayerNormBackward(Rows):
@@ -127,10 +107,10 @@ class LayerNormBackward(Rows):
         dw, dx = RmsNormBackward.reference(x - x.float().mean(-1, keepdim=True), dy, w)
         return dw.to(x.dtype), dy.sum(0), (dx - dx.mean(-1, keepdim=True)).to(x.dtype)
 
-    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
-        x, dy, w = inputs
-        dw, dx = rms_norm_gradients(graph, centered(graph, x), dy, w)
-        return dw, graph.reduce(dy, "sum", [0]), centered(graph, dx)
+    @staticmethod
+    def compute(x: Term, dy: Term, w: Term) -> tuple[Term, ...]:
+        dx, dw, db = normalize_backward.function(x, w, dy, None, EPS, True, 0.0)
+        return dw, db, dx
 
 
 class Softmax(Rows):
@@ -138,10 +118,10 @@ class Softmax(Rows):
     def reference(x: Tensor) -> tuple[Tensor]:
         return (x.softmax(-1),)
 
-    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
-        (x,) = inputs
-        e = graph.pointwise("exp", [graph.sub(x, graph.reduce(x, "max", [-1], keepdims=True))])
-        return (graph.div(e, graph.reduce(e, "sum", [-1], keepdims=True)),)
+    @staticmethod
+    def compute(x: Term) -> tuple[Term, ...]:
+        e = (x - x.amax(-1, keepdim=True)).exp()
+        return (e / e.sum(-1, keepdim=True),)
 
 
 class SoftmaxBackward(Rows):
@@ -151,6 +131,6 @@ class SoftmaxBackward(Rows):
     def reference(p: Tensor, dp: Tensor) -> tuple[Tensor]:
         return ((p * (dp - (p.float() * dp).sum(-1, keepdim=True))).to(p.dtype),)
 
-    def compute(self, graph: kiln.Graph, *inputs: kiln.Value) -> tuple[kiln.Value, ...]:
-        p, dp = inputs
-        return (graph.mul(p, graph.sub(dp, graph.reduce(graph.mul(p, dp), "sum", [-1], keepdims=True))),)
+    @staticmethod
+    def compute(p: Term, dp: Term) -> tuple[Term, ...]:
+        return (p * (dp - (p * dp).sum(-1, keepdim=True)),)

@@ -45,15 +45,14 @@ def _checked_norm(
     return y if residual is None else (y, total)
 
 
-def _standardize(x: Any, eps: float, centered: bool) -> tuple[Any, Any]:
-    """Also returns the factor that it applied."""
+def _center_and_scale(x: Any, eps: float, centered: bool) -> tuple[Any, Any]:
+    """Their product is the standardised x."""
     x = x - x.mean(-1, keepdim=True) if centered else x
-    scale = ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
-    return x * scale, scale
+    return x, ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
 
 
 @formula("mN N N mN", "mN mN")
-def _normalize(
+def normalize(
     x: Any,
     weight: Any,
     bias: Any,
@@ -65,25 +64,27 @@ def _normalize(
 ) -> tuple[Any, Any]:
     # The backward pass has only the rounded sum.
     total = x if residual is None else (x + residual).to(dtype)
-    y = _standardize(total, eps, centered)[0] * (weight + offset)
+    x, scale = _center_and_scale(total, eps, centered)
+    y = x * scale * (weight + offset if offset else weight)
     return y if bias is None else y + bias, total
 
 
 @formula("mN N mN mN", "mN N N")
-def _normalize_backward(
+def normalize_backward(
     x: Any, weight: Any, dy: Any, d_total: Any, eps: float, centered: bool, offset: float
 ) -> tuple[Any, Any, Any]:
+    """No mean waits for the scale, so that a row kernel takes them all in one pass after the centring."""
     leading = tuple(range(len(x.shape) - 1))
-    unit, scale = _standardize(x, eps, centered)
+    x, scale = _center_and_scale(x, eps, centered)
     d_unit = dy * (weight + offset)
-    dx = d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)
+    dx = d_unit - x * ((d_unit * x).mean(-1, keepdim=True) * scale * scale)
     dx = (dx - d_unit.mean(-1, keepdim=True) if centered else dx) * scale
-    return dx if d_total is None else dx + d_total, (dy * unit).sum(leading), dy.sum(leading)
+    return dx if d_total is None else dx + d_total, (dy * (x * scale)).sum(leading), dy.sum(leading)
 
 
 # The heads of queries or keys may be a slice of a wider row, and then stay an axis.
-_normalize_heads = Formula(_normalize.function, "mHN N N mHN", "mHN mHN")
-_normalize_heads_backward = Formula(_normalize_backward.function, "mHN N mHN mHN", "mHN N N")
+_normalize_heads = Formula(normalize.function, "mHN N N mHN", "mHN mHN")
+_normalize_heads_backward = Formula(normalize_backward.function, "mHN N mHN mHN", "mHN N N")
 
 
 def _has_heads(x: Tensor) -> bool:
@@ -110,7 +111,7 @@ def _backward(ctx: Any, dy: Tensor | None, d_total: Tensor | None) -> tuple[Tens
     d_total = d_total.contiguous() if ctx.has_residual and d_total is not None else None
     if torch.is_grad_enabled():  # a second derivative may follow
         rows, d_rows = as_rows(x).float(), as_rows(dy).float()
-        dx, dw, db = _normalize_backward.function(rows, weight.float(), d_rows, None, *ctx.options)
+        dx, dw, db = normalize_backward.function(rows, weight.float(), d_rows, None, *ctx.options)
         dx = dx.view(x.shape) if d_total is None else dx.view(x.shape) + d_total
     else:
         dx, dw, db = _gradients(x, weight, dy, d_total, *ctx.options, needs[1], needs[2])
@@ -131,7 +132,7 @@ def norm(
     """The second result is the sum with a residual, or empty. Gemma adds an `offset` to the weight."""
     y, total = _allocate(x, weight, bias, residual)
     tensors = (x, weight, bias, residual, y, None if residual is None else total)
-    (_normalize_heads if _has_heads(x) else _normalize).launch(tensors, eps, centered, offset, total.dtype)
+    (_normalize_heads if _has_heads(x) else normalize).launch(tensors, eps, centered, offset, total.dtype)
     return y, total
 
 
@@ -154,6 +155,6 @@ def _gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dx, dw, db = _allocate_gradients(x, weight, needs_weight, needs_bias)
     results = (dx, dw if needs_weight else None, db if needs_bias else None)
-    backward = _normalize_heads_backward if _has_heads(x) else _normalize_backward
+    backward = _normalize_heads_backward if _has_heads(x) else normalize_backward
     backward.launch((x, weight, dy, d_total, *results), eps, centered, offset)
     return dx, dw, db
