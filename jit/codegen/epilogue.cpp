@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <set>
 
 #include "jit/codegen/expressions.h"
@@ -62,6 +63,17 @@ void render_grouping(KernelBuilder& kernel, const std::optional<Grouping>& group
                             kernel.stride_or_literal("offsets_stride", grouping->offsets.stride(-1))));
 }
 
+// The operand of a reduction. In a row kernel, a product is left for the compiler to fuse with its sum.
+std::string render_term(const FusionGroup& fusion, const Expressions& names, ValueId value) {
+  const auto is_product = [&](const Node* node) {
+    const auto* op = std::get_if<PointwiseOp>(&node->op);
+    return node->outputs[0] == value && op != nullptr && op->kind == PointwiseKind::mul;
+  };
+  const auto product = std::find_if(fusion.epilogue.begin(), fusion.epilogue.end(), is_product);
+  if (fusion.kind != FusionKind::row || product == fusion.epilogue.end()) return names.in_f32(value);
+  return fmt::format("{} * {}", names.in_f32((*product)->inputs[0]), names.in_f32((*product)->inputs[1]));
+}
+
 // In a row kernel, the operands of the reductions follow all other results.
 std::string render_compute(const FusionGroup& fusion, Expressions& names, std::size_t inputs) {
   const bool is_row = fusion.kind == FusionKind::row;
@@ -78,7 +90,7 @@ std::string render_compute(const FusionGroup& fusion, Expressions& names, std::s
       continue;
     }
     body += fmt::format("      results[outputs + reductions + quantized + {}][i] = {};\n", reduced,
-                        names.in_f32(node->inputs[0]));
+                        render_term(fusion, names, node->inputs[0]));
     names.bind(node->outputs[0], fmt::format("reduced[{}]", reduced++));
   }
   for (int index = 0; const auto& [value, output] : fusion.stores) {
@@ -87,8 +99,8 @@ std::string render_compute(const FusionGroup& fusion, Expressions& names, std::s
                                                    : names.in_f32(value));
   }
   for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
-    body +=
-        fmt::format("      results[outputs + {}][i] = {};\n", i, names.in_f32(fusion.reductions[i].value));
+    body += fmt::format("      results[outputs + {}][i] = {};\n", i,
+                        render_term(fusion, names, fusion.reductions[i].value));
   }
   for (std::size_t i = 0; i < fusion.quantizations.size(); ++i) {
     body += fmt::format("      results[Quantized{}::result][i] = {};\n", i,
@@ -230,15 +242,19 @@ void render_epilogue(KernelBuilder& kernel, const FusionGroup& fusion, const Fra
 
 void add_step_with_reductions(PlanBuilder& plan, KernelBuilder& kernel, const FusionGroup& fusion,
                               const Shape& partials_shape) {
-  std::vector<Operand> partials;
+  struct Pairs {
+    std::vector<Operand> partials, destinations;
+  };
+  std::map<Reduction, Pairs> by_kind;
   for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
+    auto& [partials, destinations] = by_kind[fusion.reductions[i].kind];
     partials.push_back(plan.workspace.allocate(DType::f32, partials_shape));
+    destinations.push_back(fusion.reductions[i].destination);
     kernel.address(fmt::format("partials{}", i), DType::f32, partials.back().location);
   }
   plan.add_step(kernel);
-  for (std::size_t i = 0; i < fusion.reductions.size(); ++i) {
-    add_reduce_step(plan, fusion.reductions[i].kind, partials[i], {0}, fusion.reductions[i].destination);
-  }
+  for (const auto& [kind, pairs] : by_kind)
+    add_reduce_step(plan, kind, pairs.partials, {0}, pairs.destinations);
 }
 
 }  // namespace kiln

@@ -4,8 +4,8 @@
 // results. A resident row is read once and stays in registers, those of a whole cluster if it is long. Any
 // other row is streamed: each pass reads it again.
 //
-// With sums of columns, a block takes tile after tile of rows. The sums leave registers for too few rows to
-// keep memory busy, so it fetches ahead through row_stages.cuh.
+// A block has no loads in flight while it reduces, and the registers hold too few rows to keep memory busy.
+// So it prefetches a later tile of rows to L2. With sums of columns, blocks are persistent.
 //
 // Config:
 //   threads, shared_bytes
@@ -14,12 +14,13 @@
 //   is_resident           those cover the row
 //   passes, row_reductions, each_row_reduction(visit)   visit(RowReduction)
 //   inputs, results       the strips that Epilogue::compute takes and gives
+//   is_kept[]             an input is the same for all rows, and a persistent block loads it once
+//   is_prefetched[]       an input is prefetched, `prefetch_tiles` ahead
 //   amax_of_quantized[]   the reduction behind a quantisation's scale, or -1 where a row has several scales
 //   batch_axes, Epilogue  as in tile/epilogue.cuh; its reductions are sums down the columns
 #pragma once
 
 #include "elementwise/row_exchange.cuh"
-#include "elementwise/row_stages.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/thread.cuh"
 #include "tile/epilogue.cuh"
@@ -47,38 +48,35 @@ class Row {
   using Results = Strip<width>[Config::results];
 
   using Exchange = RowExchange<Config>;
-  static constexpr int tile_floats = block_rows * strips * strip_step;
-  static constexpr int column_sum_slots = sums_columns && block_rows > 1 ? divide_up(tile_floats, 4) : 0;
+  static constexpr int block_columns = strips * strip_step;
 
   struct Shared {
     typename Exchange::Shared exchange;
-    // The stages, and at the end the sums of columns.
-    float4 slots[greater(greater(RowStages<Config>::slots, column_sum_slots), 1)];
+    alignas(16) float column_sums[sums_columns && block_rows > 1 ? block_rows* block_columns : 1];
   };
 
  public:
   static void run(const Params& params) { Row(params).process_rows(); }
 
  private:
-  explicit Row(const Params& params)
-      : params_(params), exchange_(shared().exchange), stages_(shared().slots) {}
+  explicit Row(const Params& params) : params_(params), exchange_(shared().exchange) {}
 
   void process_rows() {
     pdl_wait();
     pdl_launch_dependents();
+    Loaded loaded;
+    u32 tile = blockIdx.x / cluster;
     if constexpr (sums_columns) {
-#pragma unroll
-      for (int stage = 0; stage < Config::stages; ++stage) fetch(blockIdx.x + stage * gridDim.x);
-      for (u32 tile = blockIdx.x; tile * block_rows < params_.all_rows; tile += gridDim.x) process(tile);
+      load(locate(0), loaded, [](int input) { return Config::is_kept[input]; });
+      for (; tile * block_rows < params_.all_rows; tile += gridDim.x / cluster) process(tile, loaded);
       store_column_sums();
     } else {
-      process(blockIdx.x / cluster);
+      process(tile, loaded);
     }
   }
 
-  static int first_column() {
-    return (blockIdx.x % cluster * strips * across + threadIdx.x % across) * width;
-  }
+  static int block_column() { return blockIdx.x % cluster * block_columns; }
+  static int first_column() { return block_column() + threadIdx.x % across * width; }
 
   // Threads past the last row repeat it, and store nothing.
   At locate(u32 row) const {
@@ -95,50 +93,45 @@ class Row {
     return at;
   }
 
-  // Calls visit(input, strip, view, column).
-  void each_input_strip(const At& origin, auto visit) const {
-#pragma unroll
-    for (int strip = 0; strip < strips; ++strip) {
-      int input = 0;
-      Epilogue::each_input(params_, origin, [&](auto view) {
-        visit(input++, strip, view, origin.column + strip * strip_step);
-      });
-    }
+  void prefetch(u32 tile) const {
+    const u32 row = tile * block_rows + threadIdx.x / across;
+    if (row >= params_.all_rows) return;
+    const At origin = locate(row);
+    int input = 0;
+    Epilogue::each_input(params_, origin, [&](auto view) {
+      if (Config::is_prefetched[input++])
+        view.template prefetch<1, block_columns, across>(origin.row, block_column(), threadIdx.x % across);
+    });
   }
 
-  void fetch(u32 tile) {
-    const At origin = locate(tile * block_rows + threadIdx.x / across);
-    if (tile * block_rows < params_.all_rows) {
-      each_input_strip(origin, [&](int input, int strip, const auto& view, int column) {
-        stages_.copy(input, strip, view, origin.row, column);
-      });
-    }
-    stages_.commit();
-  }
-
-  void process(u32 tile) {
+  void process(u32 tile, Loaded& loaded) {
     const u32 row = tile * block_rows + threadIdx.x / across;
     const At origin = locate(row);
-    Loaded loaded;
-    if constexpr (Config::stages > 0) stages_.wait();
-    if constexpr (Config::is_resident) load(origin, loaded);
-    if constexpr (Config::stages > 0) fetch(tile + Config::stages * gridDim.x);
+    if constexpr (Config::is_resident)
+      load(origin, loaded, [](int input) { return !Config::is_kept[input]; });
+    if constexpr (Config::prefetch_tiles > 0) prefetch(tile + Config::prefetch_tiles);
     reduce<0>(origin, loaded);
     each_strip(origin, loaded, [&](int strip, const At& at, Results& results) {
       store(strip, row < params_.all_rows ? at : at.moved(1, 0), results);
     });
   }
 
-  void load(const At& origin, Loaded& loaded) const {
-    each_input_strip(origin, [&](int input, int strip, const auto& view, int column) {
-      loaded[strip][input] = stages_.load(input, strip, view, origin.row, column);
-    });
+  void load(const At& origin, Loaded& loaded, auto is_wanted) const {
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) {
+      int input = 0;
+      Epilogue::each_input(params_, origin, [&](auto view) {
+        if (is_wanted(input))
+          loaded[strip][input] = view.template load<width>(origin.row, origin.column + strip * strip_step);
+        ++input;
+      });
+    }
   }
 
   // The compiler drops whatever `visit` does not read.
   void each_strip(At origin, Loaded& loaded, auto visit) const {
     do {
-      if constexpr (!Config::is_resident) load(origin, loaded);
+      if constexpr (!Config::is_resident) load(origin, loaded, [](int) { return true; });
 #pragma unroll
       for (int strip = 0; strip < strips; ++strip) {
         const At at = origin.moved(0, strip * strip_step);
@@ -146,7 +139,7 @@ class Row {
         Epilogue::compute(params_, at, loaded[strip], reduced_, results);
         visit(strip, at, results);
       }
-      origin.column += cluster * strips * strip_step;
+      origin.column += cluster * block_columns;
     } while (!Config::is_resident && static_cast<u32>(origin.column - first_column()) < params_.columns);
   }
 
@@ -190,7 +183,6 @@ class Row {
   }
 
   static Shared& shared() { return shared_storage<Shared, Config::shared_bytes>(); }
-  static float* floats() { return reinterpret_cast<float*>(shared().slots); }
 
   void store(int strip, const At& at, Results& results) {
     Epilogue::each_output(params_, at,
@@ -229,38 +221,37 @@ class Row {
     Quantized::visit_data(params_, at, [&](auto view) { view.store(at.row, at.column, values); });
   }
 
-  // A later launch adds up the blocks' rows, whose length is padded to 16 bytes.
+  // A later launch adds up the clusters' rows, whose length is padded to 16 bytes.
   void store_column_sums() {
+    using Floats = View<f32, lesser(width, 4)>;
     Epilogue::each_reduction(params_, At{}, [&](int sum, auto, float* partials) {
-      const int row = blockIdx.x;
-      const View<f32, lesser(width, 4)> view{partials, divide_up(params_.columns, 4) * 4, 1, row + 1,
-                                             params_.columns};
-      if constexpr (block_rows > 1) add_rows_of_block(column_sums_[sum]);
-      if (threadIdx.x >= across) return;
+      const int row = blockIdx.x / cluster;
+      const Floats result{partials, divide_up(params_.columns, 4) * 4, 1, row + 1, params_.columns};
+      const auto store_own = [&](const Floats& view, int view_row) {
 #pragma unroll
-      for (int strip = 0; strip < strips; ++strip)
-        view.store(row, first_column() + strip * strip_step, column_sums_[sum][strip]);
+        for (int strip = 0; strip < strips; ++strip)
+          view.store(view_row, first_column() + strip * strip_step, column_sums_[sum][strip]);
+      };
+      if constexpr (block_rows == 1) {
+        store_own(result, row);
+      } else {
+        const Floats rows{shared().column_sums, block_columns, 1, block_rows, block_columns};
+        __syncthreads();
+        store_own(rows, threadIdx.x / across);
+        __syncthreads();
+        for (int column = threadIdx.x; column < block_columns; column += Config::threads) {
+          Strip<1> total{};
+#pragma unroll 8
+          for (int each = 0; each < block_rows; ++each)
+            total[0] += shared().column_sums[each * block_columns + column];
+          result.store(row, column, total);
+        }
+      }
     });
-  }
-
-  // The threads of the block's first row get the result.
-  static void add_rows_of_block(Strip<width> (&sums)[strips]) {
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < strips * width; ++i)
-      floats()[i * Config::threads + threadIdx.x] = sums[i / width][i % width];
-    __syncthreads();
-#pragma unroll 1
-    for (int other = threadIdx.x + across; threadIdx.x < across && other < Config::threads; other += across) {
-#pragma unroll
-      for (int i = 0; i < strips * width; ++i)
-        sums[i / width][i % width] += floats()[i * Config::threads + other];
-    }
   }
 
   const Params& params_;
   Exchange exchange_;
-  RowStages<Config> stages_;
   float reduced_[Config::row_reductions + 1] = {};
   Strip<width> column_sums_[Epilogue::reductions + 1][strips] = {};
 };

@@ -19,7 +19,8 @@ TEST_SUITE("rows" * needs_gpu()) {
     for (const Graph& graph : graphs) {
       for (const std::string& plan : ranked_plans(graph)) cases.push_back({graph, plan});
     }
-    cases.push_back({norm_backward_graph(5000, 1024), "row[stages=3]"});
+    for (const int columns : {768, 2880, 4480, 5760, 9001, 10432, 13312})
+      cases.push_back({norm_backward_graph(700, columns)});
     check_on_gpu(cases);
   }
 }

@@ -247,7 +247,8 @@ std::vector<KernelCase> small_elementwise(const GpuProfile& gpu) {
     if (gpu.has(Feature::wgmma) || i % 3 == 1) cases.push_back({rows[i]});
   }
   // Each block takes several tiles of rows.
-  append(cases, {norm_backward_graph(150, 520)}, {"row", "row[stages=3,threads=128]"});
+  append(cases, {norm_backward_graph(150, 520)}, {"row", "row[threads=128,prefetch=1]"});
+  if (gpu.has(Feature::clusters)) cases.push_back({norm_backward_graph(11, 10248)});
   return cases;
 }
 

@@ -33,7 +33,8 @@ struct RowKnobs : Knobs {
   int across = derived;   // threads of a block along a row
   int cluster = derived;  // blocks along a row
   int threads = derived;
-  int stages = derived;  // rows that a block fetches ahead
+  // KiB for each SM. On an H100, 24 cost the gradients of norms up to 5%.
+  int prefetch = 32;
 };
 
 struct ReduceKnobs : Knobs {

@@ -21,15 +21,16 @@ TEST_CASE("a chain over rows is one launch with no workspace") {
   }
 }
 
-TEST_CASE("a norm's gradient sums its columns in the same kernel") {
-  CHECK(partition(problem_of(norm_backward_graph(8192, 4096))).groups.size() == 1);
+TEST_CASE("a norm's gradient sums its columns in the same kernel, and one more launch ends both sums") {
+  CHECK(emit_for(norm_backward_graph(8192, 4096), "").variant.steps.size() == 2);
 }
 
 TEST_CASE("the row kernels of common sizes do not spill") {
-  check_compiles({{rms_norm_graph(8192, 4096)},
-                  {rms_norm_graph(8192, 16384)},
-                  {softmax_graph(8192, 128256)},
-                  {norm_backward_graph(8192, 8192)}});
+  std::vector<KernelCase> cases{
+      {rms_norm_graph(8192, 4096)}, {rms_norm_graph(8192, 16384)}, {softmax_graph(8192, 128256)}};
+  for (const int columns : {128, 1024, 5120, 8192, 12288, 16384})
+    cases.push_back({norm_backward_graph(8192, columns)});
+  check_compiles(cases);
 }
 
 TEST_CASE("the kernels of a long chain of reductions hold a bounded number of ops each") {
