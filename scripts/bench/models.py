@@ -131,7 +131,10 @@ def run_case(name: str, step: str, arguments: argparse.Namespace, all_compiled: 
             again = partial(run_side, side)
             runs[side] = SimpleNamespace(replay=again) if step == "train" else measure.capture([again])
         expected = results["FlashAttention"]
-        assert (results[KILN] - expected).norm() <= LARGEST_ERROR * expected.norm(), f"{name} {step}: wrong"
+        for side, result in results.items():
+            assert (result - expected).norm() <= LARGEST_ERROR * expected.norm(), (
+                f"{name} {step}: {side} is wrong"
+            )
     finally:
         torch.cuda.synchronize()
         all_compiled.wait()

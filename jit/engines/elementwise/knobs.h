@@ -33,7 +33,7 @@ struct RowKnobs : Knobs {
   int across = derived;   // threads of a block along a row
   int cluster = derived;  // blocks along a row
   int threads = derived;
-  // KiB for each SM. On an H100, 24 cost the gradients of norms up to 5%.
+  // KiB for each SM. On an H100, 24 cost the gradients of norms up to 6%, and 40 up to 26%.
   int prefetch = 32;
 };
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from .._arguments import autocast
@@ -162,7 +161,6 @@ class CausalLoss:
         )
         if reason:
             self.part.go_back(reason)
-        if reason or is_compiling():
             return ForCausalLMLoss(
                 logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others
             )
