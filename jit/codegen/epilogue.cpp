@@ -63,15 +63,19 @@ void render_grouping(KernelBuilder& kernel, const std::optional<Grouping>& group
                             kernel.stride_or_literal("offsets_stride", grouping->offsets.stride(-1))));
 }
 
-// The operand of a reduction. In a row kernel, a product is left for the compiler to fuse with its sum.
+// A row kernel's reductions read a product as its factors, so that the compiler can fuse it with a sum.
+bool is_row_product(const FusionGroup& fusion, const Node& node) {
+  const auto* op = std::get_if<PointwiseOp>(&node.op);
+  return fusion.kind == FusionKind::row && op != nullptr && op->kind == PointwiseKind::mul;
+}
+
+// The operand of a reduction.
 std::string render_term(const FusionGroup& fusion, const Expressions& names, ValueId value) {
-  const auto is_product = [&](const Node* node) {
-    const auto* op = std::get_if<PointwiseOp>(&node->op);
-    return node->outputs[0] == value && op != nullptr && op->kind == PointwiseKind::mul;
-  };
-  const auto product = std::find_if(fusion.epilogue.begin(), fusion.epilogue.end(), is_product);
-  if (fusion.kind != FusionKind::row || product == fusion.epilogue.end()) return names.in_f32(value);
-  return fmt::format("{} * {}", names.in_f32((*product)->inputs[0]), names.in_f32((*product)->inputs[1]));
+  for (const Node* node : fusion.epilogue) {
+    if (node->outputs[0] == value && is_row_product(fusion, *node))
+      return fmt::format("{} * {}", names.in_f32(node->inputs[0]), names.in_f32(node->inputs[1]));
+  }
+  return names.in_f32(value);
 }
 
 // In a row kernel, the operands of the reductions follow all other results.
@@ -86,7 +90,7 @@ std::string render_compute(const FusionGroup& fusion, Expressions& names, std::s
   std::string body;
   for (int reduced = 0; const Node* node : fusion.epilogue) {
     if (kind_of(*node) != FusionKind::reduce) {
-      body += names.render(*node, "      ");
+      body += names.render(*node, "      ", is_row_product(fusion, *node));
       continue;
     }
     body += fmt::format("      results[outputs + reductions + quantized + {}][i] = {};\n", reduced,

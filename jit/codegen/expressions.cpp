@@ -34,12 +34,13 @@ void Expressions::bind_load(const Placement& source, const std::string& view,
   }
 }
 
-std::string Expressions::render(const Node& node, std::string_view indent) {
+std::string Expressions::render(const Node& node, std::string_view indent, bool may_be_unused) {
   const ValueId value = node.outputs[0];
   const int index = count_++;
-  // An integer may be read only as one, and a product only as its factors.
-  std::string code =
-      fmt::format("{}[[maybe_unused]] const float t{} = {};\n", indent, index, render_op(node, false));
+  // An integer may be read only as one.
+  std::string code = fmt::format("{}{}const float t{} = {};\n", indent,
+                                 may_be_unused || exact_.contains(value) ? "[[maybe_unused]] " : "", index,
+                                 render_op(node, false));
   floats_[value] = fmt::format("t{}", index);
   if (exact_.contains(value)) {
     code += fmt::format("{}const int n{} = {};\n", indent, index, render_op(node, true));

@@ -29,7 +29,7 @@ class Expressions {
   void differentiate_by(ValueId value) { slopes_[value] = "1.0f"; }
 
   // The statements that compute a node's result, each after `indent`.
-  std::string render(const Node& node, std::string_view indent);
+  std::string render(const Node& node, std::string_view indent, bool may_be_unused = false);
 
   const std::string& in_f32(ValueId value) const { return floats_.at(value); }
   const std::string& in_i32(ValueId value) const { return integers_.at(value); }
