@@ -43,16 +43,16 @@ class Row {
                        cluster = Config::cluster;
   static constexpr int block_rows = Config::threads / across;
   static constexpr int strip_step = across * width;
+  static constexpr int block_columns = strips * strip_step, tile_floats = block_rows * block_columns;
   static constexpr bool sums_columns = Epilogue::reductions > 0;
   using Loaded = Strip<width>[strips][Config::inputs + 1];
   using Results = Strip<width>[Config::results];
 
   using Exchange = RowExchange<Config>;
-  static constexpr int block_columns = strips * strip_step;
 
   struct Shared {
     typename Exchange::Shared exchange;
-    alignas(16) float column_sums[sums_columns && block_rows > 1 ? block_rows* block_columns : 1];
+    alignas(16) float column_sums[sums_columns && block_rows > 1 ? tile_floats : 1];
   };
 
  public:
