@@ -102,22 +102,6 @@ def test_a_compiled_model_with_a_window_trains(form):
     assert_as_close(lambda model: train(model, form), exact, stock, compiled)
 
 
-def test_a_model_that_inductor_compiles_takes_its_own_loss():
-    torch.compiler.reset()
-    exact, stock, patched = models("llama")
-    compiled = copy.deepcopy(patched)
-    compiled.compile(fullgraph=True)
-    arguments, real = batch("right", DEVICE)
-    labels = arguments["input_ids"].masked_fill(~real, -100)
-
-    def gradients(model):
-        model.train().zero_grad()
-        model(**arguments, labels=labels, use_cache=False).loss.backward()
-        return {name: each.grad for name, each in model.named_parameters()}
-
-    assert_as_close(gradients, exact, stock, compiled)
-
-
 def use(*names):
     for name in names:
         patched = models(name)[2]

@@ -118,18 +118,8 @@ def test_a_model_traces_whole_onto_kilns_ops(monkeypatch, name, form):
         targets.extend(str(node.target) for node in graph.graph.nodes)
         return graph
 
-    labels = arguments["input_ids"]
-    torch.compile(model, backend=record, fullgraph=True)(
-        **arguments, labels=labels, num_items_in_batch=labels.sum(), use_cache=False
-    )
-    counts = {
-        "attention": 2,
-        "project_qkv": 2,
-        "gated_mlp": 2,
-        "linear": 3,
-        "rotary_tables": 1,
-        "cross_entropy": 1,
-    }
+    torch.compile(model, backend=record, fullgraph=True)(**arguments, use_cache=False)
+    counts = {"attention": 2, "project_qkv": 2, "gated_mlp": 2, "linear": 3, "rotary_tables": 1}
     assert {op: targets.count(f"kiln.{op}.default") for op in counts} == counts
 
 

@@ -155,6 +155,7 @@ void BackwardLaunches::add_prepare_step(int counters) const {
   // The counters must be cleared even if there is no query.
   auto kernel = KernelBuilder::single_pass("attention/backward_prepare.cuh", "BackwardPrepare",
                                            max(slots(), 1), threads);
+  // Unbounded, heads of 64 take 68 registers, which leaves room for only three blocks.
   kernel.resident_blocks = attention_.value_size <= 64 ? 4 : 1;
   declare_slots(kernel);
   kernel.size("slots", slots());

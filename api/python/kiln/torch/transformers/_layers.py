@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from .._arguments import autocast
@@ -161,6 +162,8 @@ class CausalLoss:
         )
         if reason:
             self.part.go_back(reason)
+        # A compiled model adds a gradient of zeros to that of the logits, which only Inductor's loss fuses.
+        if reason or is_compiling():
             return ForCausalLMLoss(
                 logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **others
             )
