@@ -63,7 +63,7 @@ void render_grouping(KernelBuilder& kernel, const std::optional<Grouping>& group
                             kernel.stride_or_literal("offsets_stride", grouping->offsets.stride(-1))));
 }
 
-// A row kernel's reductions read a product as its factors, so that the compiler can fuse it with a sum.
+// A row kernel's reductions read a product as its factors, so that a sum of products compiles to FMAs.
 bool is_row_product(const FusionGroup& fusion, const Node& node) {
   const auto* op = std::get_if<PointwiseOp>(&node.op);
   return fusion.kind == FusionKind::row && op != nullptr && op->kind == PointwiseKind::mul;

@@ -14,7 +14,7 @@
 //   is_resident           those cover the row
 //   passes, row_reductions, each_row_reduction(visit)   visit(RowReduction)
 //   inputs, results       the strips that Epilogue::compute takes and gives
-//   is_kept[]             an input is the same for all rows, and a persistent block loads it once
+//   is_hoisted[]          an input is the same for all rows, and a persistent block loads it once
 //   is_prefetched[]       an input is prefetched, `prefetch_tiles` ahead
 //   amax_of_quantized[]   the reduction behind a quantisation's scale, or -1 where a row has several scales
 //   batch_axes, Epilogue  as in tile/epilogue.cuh; its reductions are sums down the columns
@@ -67,7 +67,7 @@ class Row {
     Loaded loaded;
     u32 tile = blockIdx.x / cluster;
     if constexpr (sums_columns) {
-      load(locate(0), loaded, [](int input) { return Config::is_kept[input]; });
+      load(locate(0), loaded, [](int input) { return Config::is_hoisted[input]; });
       for (; tile * block_rows < params_.all_rows; tile += gridDim.x / cluster) process(tile, loaded);
       store_column_sums();
     } else {
@@ -108,7 +108,7 @@ class Row {
     const u32 row = tile * block_rows + threadIdx.x / across;
     const At origin = locate(row);
     if constexpr (Config::is_resident)
-      load(origin, loaded, [](int input) { return !Config::is_kept[input]; });
+      load(origin, loaded, [](int input) { return !Config::is_hoisted[input]; });
     if constexpr (Config::prefetch_tiles > 0) prefetch(tile + Config::prefetch_tiles);
     reduce<0>(origin, loaded);
     each_strip(origin, loaded, [&](int strip, const At& at, Results& results) {

@@ -121,7 +121,7 @@ bool is_resident(const FusionGroup& fusion, const RowKnobs& knobs) {
 }
 
 // As a norm's weight is.
-bool is_shared_by_rows(const Operand& input) {
+bool is_row_invariant(const Operand& input) {
   for (int axis = -static_cast<int>(input.shape.size()); axis < -1; ++axis) {
     if (input.stride(axis) != 0) return false;
   }
@@ -129,7 +129,7 @@ bool is_shared_by_rows(const Operand& input) {
 }
 
 bool is_prefetched(const Operand& input) {
-  return input.is_strided() && input.stride(-1) == 1 && !is_shared_by_rows(input);
+  return input.is_strided() && input.stride(-1) == 1 && !is_row_invariant(input);
 }
 
 int shared_bytes(const FusionGroup& fusion, const RowKnobs& knobs) {
@@ -145,16 +145,9 @@ int prefetch_tiles(const FusionGroup& fusion, const GpuProfile& gpu, const RowKn
     column_bytes += is_prefetched(input) ? input.element_bytes() : 0;
   if (column_bytes == 0 || !is_resident(fusion, knobs)) return 0;
   const std::int64_t tile_bytes =
-      work_of(fusion, gpu).columns * column_bytes * (knobs.threads / knobs.across);
+      fusion.shape.back().as_constant().value_or(0) * column_bytes * (knobs.threads / knobs.across);
   return static_cast<int>(
       ceil_div(std::int64_t{knobs.prefetch} * 1024 * gpu.sm_count, std::max<std::int64_t>(tile_bytes, 1)));
-}
-
-int resident_blocks(const RowWork& work, const RowKnobs& knobs) {
-  if (work.column_sums > 0)
-    return std::max(persistent_threads(work, knobs.strips, knobs.width) / knobs.threads, 1);
-  // One block runs while the other waits for its cluster. That leaves registers for one input.
-  return knobs.cluster > 1 && knobs.threads <= 512 && !work.is_heavy && work.inputs == 1 ? 2 : 1;
 }
 
 Unsupported resolve_knobs(const FusionGroup& fusion, const GpuProfile& gpu, RowKnobs& knobs) {
@@ -181,28 +174,28 @@ void emit(const FusionGroup& fusion, const RowKnobs& knobs, PlanBuilder& plan) {
   const Frame frame = row_frame(fusion);
   const Passes passes(fusion);
   const RowWork work = work_of(fusion, plan.gpu);
+  const int resident_blocks = resident_row_blocks(work, knobs);
   const int block_rows = knobs.threads / knobs.across;
   const Expr rows = frame.matrices() * frame.row.extent;
   const Expr tiles = ceil_div(rows, block_rows) * min(frame.column.extent, 1);
-  const Expr blocks =
-      fusion.reductions.empty()
-          ? tiles
-          : min(tiles, resident_clusters(plan.gpu, knobs.cluster) * resident_blocks(work, knobs));
+  const Expr blocks = fusion.reductions.empty()
+                          ? tiles
+                          : min(tiles, resident_clusters(plan.gpu, knobs.cluster) * resident_blocks);
 
   auto kernel =
       KernelBuilder::single_pass("elementwise/row.cuh", "Row", blocks * knobs.cluster, knobs.threads);
   kernel.shape.cluster = knobs.cluster;
   kernel.shape.shared_bytes = shared_bytes(fusion, knobs);
-  kernel.resident_blocks = resident_blocks(work, knobs);
+  kernel.resident_blocks = resident_blocks;
   const auto declare_inputs = [&](std::string_view name, auto holds) {
     kernel.member(fmt::format("static constexpr bool {}[{}] = {{{}}};", name, fusion.loads.size() + 1,
                               join(fusion.loads, ", ", [&](const Placement& load) {
                                 return holds(load.operand) ? "true" : "false";
                               })));
   };
-  const bool can_keep =
+  const bool can_hoist =
       work.column_sums > 0 && knobs.threads <= persistent_threads(work, knobs.strips, knobs.width);
-  declare_inputs("is_kept", [&](const Operand& input) { return can_keep && is_shared_by_rows(input); });
+  declare_inputs("is_hoisted", [&](const Operand& input) { return can_hoist && is_row_invariant(input); });
   declare_inputs("is_prefetched", is_prefetched);
   kernel.constants({{"width", knobs.width},
                     {"strips", knobs.strips},

@@ -91,6 +91,13 @@ int persistent_threads(const RowWork& work, int strips, int width) {
   return threads;
 }
 
+int resident_row_blocks(const RowWork& work, const RowKnobs& knobs) {
+  if (work.column_sums > 0)
+    return std::max(persistent_threads(work, knobs.strips, knobs.width) / knobs.threads, 1);
+  // One block runs while the other waits for its cluster. That leaves registers for one input.
+  return knobs.cluster > 1 && knobs.threads <= most_threads && !work.is_heavy && work.inputs == 1 ? 2 : 1;
+}
+
 void derive_layout(const RowWork& work, RowKnobs& knobs) {
   const Strips strips(work, knobs);
   const bool is_persistent = work.column_sums > 0;

@@ -21,6 +21,9 @@ struct RowWork {
 // and column sum.
 int persistent_threads(const RowWork& work, int strips, int width);
 
+// The blocks that share an SM.
+int resident_row_blocks(const RowWork& work, const RowKnobs& knobs);
+
 // Fills in the knobs that are left to the engine, but for the width.
 void derive_layout(const RowWork& work, RowKnobs& knobs);
 
